@@ -1,0 +1,26 @@
+//! The agent's model and decisions: no I/O, and time is an argument.
+
+pub mod cgroup;
+pub mod dbus;
+pub mod document;
+pub mod figures;
+pub mod housekeeping;
+pub mod model;
+pub mod names;
+pub mod node;
+pub mod pod;
+pub mod quantity;
+pub mod renewal;
+pub mod server;
+pub mod settings;
+pub mod shutdown;
+pub mod volume;
+
+use std::time::Duration;
+
+/// A wait that starts at `first` and has doubled `times` times, up to `most`.
+pub fn doubled(first: Duration, times: u32, most: Duration) -> Duration {
+    first.saturating_mul(2_u32.saturating_pow(times)).min(most)
+}
+pub mod device;
+pub mod plugin;

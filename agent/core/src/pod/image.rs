@@ -1,0 +1,146 @@
+//! Image references, pull policy, and the credentials that fit an image.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use serde_json::Value;
+
+use crate::model::{Container, Key, Name, Objects, Pod, PullPolicy};
+
+const HUB: &str = "docker.io";
+
+/// Splits a reference into its name, tag and digest.
+fn parts(image: &str) -> (&str, Option<&str>, Option<&str>) {
+    let (rest, digest) = image.split_once('@').map_or((image, None), |(rest, digest)| (rest, Some(digest)));
+    match rest.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')) {
+        Some((name, tag)) => (name, Some(tag), digest),
+        None => (rest, None, digest),
+    }
+}
+
+/// Splits a name into its registry and its path there.
+fn registry(name: &str) -> (&str, &str) {
+    name.split_once('/').filter(|(first, _)| first.contains(['.', ':']) || *first == "localhost").unwrap_or((HUB, name))
+}
+
+/// The image's name with its registry spelled out, and with no tag or digest.
+pub fn repository(image: &str) -> String {
+    let (host, path) = registry(parts(image).0);
+    format!("{host}/{}{path}", if host == HUB && !path.contains('/') { "library/" } else { "" })
+}
+
+/// The reference to give the runtime: with `:latest` where it has no tag and no digest.
+pub fn with_default_tag(image: &str) -> Result<String, String> {
+    let (name, tag, digest) = parts(image);
+    let made_of = |text: &str, more: &str| {
+        !text.is_empty() && text.chars().all(|it| it.is_ascii_alphanumeric() || more.contains(it))
+    };
+    let (host, path) = registry(name);
+    let sound = made_of(host, ".-:[]")
+        && path.split('/').all(|part| made_of(part, "._-") && part == part.to_lowercase())
+        && tag.is_none_or(|tag| made_of(tag, "._-") && tag.len() <= 128)
+        && digest
+            .is_none_or(|digest| digest.split_once(':').is_some_and(|(_, hex)| hex.len() >= 32 && made_of(hex, "")));
+    match (sound, tag, digest) {
+        (false, ..) => Err(format!("{image:?} is not an image reference")),
+        (true, None, None) => Ok(format!("{image}:latest")),
+        (true, ..) => Ok(image.to_owned()),
+    }
+}
+
+pub fn pull_policy(container: &Container) -> PullPolicy {
+    container.image_pull_policy.unwrap_or(match parts(&container.image) {
+        (_, Some("latest"), _) | (_, None, None) => PullPolicy::Always,
+        _ => PullPolicy::IfNotPresent,
+    })
+}
+
+/// A login for a registry. It has no `Debug`, so that it cannot be logged.
+#[derive(Clone, PartialEq)]
+pub struct Login {
+    pub username: String,
+    pub password: String,
+}
+
+/// The logins in the pod's pull secrets that fit this image, the most specific first.
+pub fn logins(pod: &Pod, image: &str, objects: &Objects) -> Vec<Login> {
+    let secrets =
+        pod.spec.image_pull_secrets.iter().map(|it| Key::Secret(Name::new(&pod.metadata.namespace, &it.name)));
+    let files = secrets.filter_map(|key| {
+        let values = &objects.data(&key, true).ok()??.values;
+        values.get(".dockerconfigjson").or(values.get(".dockercfg"))
+    });
+    logins_in(files.map(|file| &*file.0), image)
+}
+
+/// The logins in Docker configuration files, of either format, that fit this image.
+pub fn logins_in<'a>(files: impl Iterator<Item = &'a [u8]>, image: &str) -> Vec<Login> {
+    let mut found = Vec::new();
+    for file in files.filter_map(|file| serde_json::from_slice::<Value>(file).ok()) {
+        for (pattern, entry) in file.get("auths").unwrap_or(&file).as_object().into_iter().flatten() {
+            let packed =
+                entry["auth"].as_str().and_then(|auth| String::from_utf8(STANDARD.decode(auth.trim()).ok()?).ok());
+            let pair = packed.as_deref().and_then(|auth| auth.split_once(':'));
+            let pair = pair.or(entry["username"].as_str().zip(entry["password"].as_str()));
+            if let Some((username, password)) = pair.filter(|_| fits(pattern, image)) {
+                found.push((pattern.len(), Login { username: username.into(), password: password.into() }));
+            }
+        }
+    }
+    found.sort_by_key(|(length, _)| std::cmp::Reverse(*length));
+    found.into_iter().map(|(_, login)| login).collect()
+}
+
+/// Whether a registry pattern covers an image: the same port, each part of the host by glob, and a path prefix.
+pub fn fits(pattern: &str, image: &str) -> bool {
+    let pattern = pattern.split_once("://").map_or(pattern, |(_, rest)| rest);
+    let (host, path) = pattern.split_once('/').unwrap_or((pattern, ""));
+    let path = ["v1/", "v2/"].iter().find_map(|api| path.strip_prefix(api)).unwrap_or(path);
+    let (image_host, image_path) = registry(parts(image).0);
+    let pieces = |host: &str| {
+        let (name, port) = host.split_once(':').unwrap_or((host, ""));
+        let name = if name == "index.docker.io" { HUB } else { name };
+        (name.split('.').map(str::to_owned).collect::<Vec<_>>(), port.to_owned())
+    };
+    let ((globs, port), (names, image_port)) = (pieces(host), pieces(image_host));
+    let glob = |(glob, name): (&String, &String)| match glob.split_once('*') {
+        Some((start, end)) => name.strip_prefix(start).is_some_and(|rest| rest.ends_with(end)),
+        None => glob == name,
+    };
+    port == image_port
+        && globs.len() == names.len()
+        && globs.iter().zip(&names).all(glob)
+        && image_path.starts_with(path)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_bare_name_gets_the_latest_tag() {
+        let digest = format!("app:1@sha256:{}", "a".repeat(64));
+        for (image, expected) in [("app", "app:latest"), ("host:5000/app", "host:5000/app:latest"), (&digest, &digest)]
+        {
+            assert_eq!(with_default_tag(image).unwrap(), expected);
+        }
+        for image in ["", "App", "a b", "app:", "app@sha256:1", "a//b"] {
+            assert!(with_default_tag(image).is_err(), "{image}");
+        }
+    }
+
+    #[test]
+    fn a_login_goes_only_to_its_own_registry() {
+        let cases = [
+            ("https://index.docker.io/v1/", "nginx", true),
+            ("*.example.com", "eu.example.com/app:1", true),
+            ("example.com/team", "example.com/team/app", true),
+            ("example.com/team", "example.com/other/app", false),
+            ("example.com", "example.com:5000/app", false),
+            ("example.com", "example.com.evil.test/app", false),
+            ("*.example.com", "example.com/app", false),
+        ];
+        for (pattern, image, expected) in cases {
+            assert_eq!(fits(pattern, image), expected, "{pattern} {image}");
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! Pods written in files: static pods, and manifests on their way to the API server.
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use super::decode::decode;
+use super::needs;
+use crate::model::{CONFIG_HASH, CONFIG_MIRROR, CONFIG_SOURCE, Key, Objects, Origin, Pod, sha256_hex};
+
+/// A pod from a manifest folder or URL.
+#[derive(Debug, PartialEq)]
+pub struct StaticPod {
+    pub pod: Arc<Pod>,
+    /// The whole manifest as the node completed it, in JSON: what the mirror pod is made from.
+    pub manifest: Box<str>,
+}
+
+fn expect_pod(document: &mut Value) -> Result<(), String> {
+    for (field, expected) in [("kind", "Pod"), ("apiVersion", "v1")] {
+        match document.get(field) {
+            Some(found) if found == expected => {}
+            Some(found) => return Err(format!("{field}: expected \"{expected}\", found {found}")),
+            None => return Err(format!("{field}: is missing; expected \"{expected}\"")),
+        }
+    }
+    for field in ["metadata", "spec"] {
+        if !document[field].is_object() {
+            return Err(format!("{field}: is missing, or is not a mapping"));
+        }
+    }
+    if document["metadata"].get("namespace").is_none_or(|it| it.is_null() || it == "") {
+        document["metadata"]["namespace"] = json!("default");
+    }
+    if let Some(members) = document.as_object_mut() {
+        members.remove("status");
+    }
+    Ok(())
+}
+
+/// Reads a manifest as the pod that the API server would send for it.
+pub fn as_from_api(mut document: Value) -> Result<Pod, String> {
+    expect_pod(&mut document)?;
+    if let (None, Some(prefix)) = (document["metadata"].get("name"), document["metadata"]["generateName"].as_str()) {
+        document["metadata"]["name"] = json!(format!("{prefix}x"));
+    }
+    decode(&mut document, Origin::Api)
+}
+
+/// Reads a manifest as a static pod of this node. Its UID is a hash of its content, so an edit makes a
+/// new pod, and saving the same content in another spelling does not.
+pub fn as_static(mut document: Value, origin: Origin, node: &str) -> Result<StaticPod, String> {
+    expect_pod(&mut document)?;
+    // Decoding first proves the shape of everything that is edited below.
+    let written = decode(&mut document, origin)?;
+    if written.metadata.name.is_empty() {
+        return Err("metadata.name: is required".into());
+    }
+    let uid = match written.uid().as_str() {
+        "" => sha256_hex(format!("{}\n{node}\n{document}", origin.as_str()).as_bytes())[..32].to_owned(),
+        given => given.to_owned(),
+    };
+    let mut annotations = written.metadata.annotations;
+    annotations.remove(CONFIG_MIRROR);
+    annotations.extend([(CONFIG_HASH.into(), uid.clone()), (CONFIG_SOURCE.into(), origin.as_str().into())]);
+    document["metadata"] = json!({
+        "name": format!("{}-{node}", written.metadata.name),
+        "namespace": written.metadata.namespace,
+        "uid": uid,
+        "labels": written.metadata.labels,
+        "annotations": annotations,
+    });
+    document["spec"]["nodeName"] = json!(node);
+    if origin == Origin::File {
+        // Otherwise the control plane would evict the mirror pod from a node that it cannot reach.
+        let mut tolerations = document["spec"]["tolerations"].as_array().cloned().unwrap_or_default();
+        tolerations.push(json!({"operator": "Exists", "effect": "NoExecute"}));
+        document["spec"]["tolerations"] = tolerations.into();
+    }
+    let mut pod = decode(&mut document, origin)?;
+    // Without a sound identity it cannot even be known as a refused pod.
+    let unsound = |it: &&String| ["metadata.name", "metadata.uid"].iter().any(|field| it.starts_with(field));
+    if let Some(fault) = pod.refusals.iter().find(unsound) {
+        return Err(fault.clone());
+    }
+    pod.refusals.extend(cluster_references(&pod));
+    Ok(StaticPod { pod: Arc::new(pod), manifest: document.to_string().into() })
+}
+
+/// A node may read only what the API server's own pods refer to.
+fn cluster_references(pod: &Pod) -> Vec<String> {
+    let mut found: Vec<String> = needs::references(pod, &Objects::default())
+        .into_iter()
+        .filter(|(_, key)| !matches!(key, Key::RuntimeClass(_)))
+        .map(|(field, key)| format!("{field}: a static pod cannot use {key}"))
+        .collect();
+    if !pod.spec.service_account_name.is_empty() {
+        found.push("spec.serviceAccountName: a static pod cannot use a service account".into());
+    }
+    found
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn manifest(spec: Value) -> Value {
+        json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "web"}, "spec": spec})
+    }
+
+    fn read(spec: Value) -> Arc<Pod> {
+        as_static(manifest(spec), Origin::File, "edge-1").unwrap().pod
+    }
+
+    #[test]
+    fn a_static_pod_is_named_after_its_node_and_identified_by_its_content() {
+        let one = read(json!({"containers": [{"name": "a", "image": "i:1"}]}));
+        assert_eq!((one.title().as_str(), one.refusals.len()), ("default/web-edge-1", 0));
+        assert_eq!(one.uid(), read(json!({"containers": [{"image": "i:1", "name": "a", "env": null}]})).uid());
+        assert_ne!(one.uid(), read(json!({"containers": [{"name": "a", "image": "i:2"}]})).uid());
+    }
+
+    #[test]
+    fn a_static_pod_cannot_use_the_clusters_objects() {
+        let pod = read(json!({"containers": [{"name": "a", "image": "i"}],
+            "volumes": [{"name": "v", "secret": {"secretName": "login"}}]}));
+        assert_eq!(pod.refusals, ["spec.volumes[0].secret: a static pod cannot use secret \"login\""]);
+    }
+
+    #[test]
+    fn a_document_of_any_other_shape_is_an_error_and_never_a_panic() {
+        let shapes = [
+            json!(7),
+            json!([]),
+            json!({"apiVersion": "v1", "kind": "Service"}),
+            json!({"apiVersion": "v1", "kind": "Pod", "metadata": [], "spec": {}}),
+            json!({"apiVersion": "v1", "kind": "Pod", "metadata": {}, "spec": {}}),
+            json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "a", "uid": "../b"}, "spec": {}}),
+            manifest(json!("text")),
+            manifest(json!({"containers": {}})),
+        ];
+        for shape in shapes {
+            assert!(as_static(shape.clone(), Origin::File, "n").is_err(), "{shape}");
+        }
+    }
+}

@@ -1,0 +1,27 @@
+//! Every decision about one pod, from reading its manifest to writing its status.
+
+pub mod admission;
+pub mod cgroup;
+pub mod decode;
+pub mod dns;
+pub mod env;
+pub mod field;
+pub mod huge;
+pub mod image;
+pub mod manifest;
+pub mod needs;
+pub mod observed;
+pub mod plan;
+pub mod probe;
+pub mod provider;
+pub mod resize;
+pub mod roster;
+pub mod status;
+pub mod support;
+pub mod users;
+mod validate;
+
+#[cfg(test)]
+pub(crate) mod fixture;
+#[cfg(test)]
+pub(crate) mod simulation;

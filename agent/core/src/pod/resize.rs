@@ -1,0 +1,118 @@
+//! Changing a running pod's CPU and memory.
+//!
+//! The spec says what is asked for; the status says what the node has granted (`allocatedResources`)
+//! and what each container runs with (`resources`). So the status is the only record needed.
+
+use super::admission;
+use super::observed::{Observed, Run, RunState};
+use crate::model::{Amounts, Container, Pod, PodStatus, Resources};
+
+const RESIZABLE: [&str; 2] = ["cpu", "memory"];
+
+/// Why a resize has not been granted.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pending {
+    /// `Infeasible` where the node is too small, and `Deferred` where it is too full.
+    pub reason: &'static str,
+    pub message: String,
+}
+
+/// The pod with the resources that were granted before, where its requests have changed since.
+pub fn as_granted(pod: &Pod, status: &PodStatus) -> Option<Pod> {
+    let earlier = |it: &Container| {
+        let status = status.container(&it.name)?;
+        Some(Resources {
+            requests: status.allocated_resources.clone(),
+            limits: status.resources.as_ref()?.limits.clone(),
+        })
+    };
+    let moved = |it: &Container| {
+        earlier(it).is_some_and(|old| RESIZABLE.iter().any(|name| old.request(name) != it.resources.request(name)))
+    };
+    if pod.is_static() || !pod.serving_containers().any(moved) {
+        return None;
+    }
+    let mut granted = pod.clone();
+    for it in granted.spec.init_containers.iter_mut().chain(&mut granted.spec.containers) {
+        it.resources = earlier(it).unwrap_or_else(|| it.resources.clone());
+    }
+    Some(granted)
+}
+
+/// Judges a pod's new requests beside the other pods'.
+pub fn judge<'a>(pod: &Pod, allocatable: &Amounts, others: impl Iterator<Item = &'a Pod>) -> Result<(), Pending> {
+    let own = allocatable
+        .iter()
+        .filter(|(name, _)| RESIZABLE.contains(&name.as_str()))
+        .map(|(name, it)| (name.clone(), *it))
+        .collect();
+    let pending = |reason| move |(_, message)| Pending { reason, message };
+    let infeasible = admission::shortage(pod, &own, [].into_iter()).map(pending("Infeasible"));
+    infeasible.or_else(|| admission::shortage(pod, &own, others).map(pending("Deferred"))).map_or(Ok(()), Err)
+}
+
+/// A running container whose resources are not the granted ones.
+pub struct Change<'a> {
+    pub container: &'a Container,
+    pub run: &'a Run,
+    pub needs_restart: bool,
+}
+
+/// Those that give memory up come first, so that the pod as a whole never holds more than before or after.
+pub fn changes<'a>(pod: &'a Pod, observed: &'a Observed) -> Vec<Change<'a>> {
+    let change = |container: &'a Container| {
+        let run = observed.latest(&container.name).filter(|run| run.state == RunState::Running)?;
+        let (old, new) = (run.resources.as_ref()?, &container.resources);
+        let moved = |name: &str| (old.request(name), old.limit(name)) != (new.request(name), new.limit(name));
+        let needs_restart = container
+            .resize_policy
+            .iter()
+            .any(|it| it.restart_policy == "RestartContainer" && moved(&it.resource_name));
+        RESIZABLE
+            .into_iter()
+            .any(moved)
+            .then_some((new.limit("memory") > old.limit("memory"), Change { container, run, needs_restart }))
+    };
+    let mut all: Vec<_> = pod.serving_containers().filter_map(change).collect();
+    all.sort_by_key(|(grows, _)| *grows);
+    all.into_iter().map(|(_, change)| change).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::pod::fixture::{pod_with, run};
+    use crate::quantity::Quantity;
+
+    fn asking(cpu: &str) -> Pod {
+        let policy = json!([{"resourceName": "memory", "restartPolicy": "RestartContainer"}]);
+        pod_with(json!({"resources": {"requests": {"cpu": cpu}}, "resizePolicy": policy}))
+    }
+
+    #[test]
+    fn a_pod_keeps_what_it_was_granted_until_its_new_requests_fit() {
+        let main = json!({"name": "main", "allocatedResources": {"cpu": "1"}, "resources": {}});
+        let status = serde_json::from_value(json!({"containerStatuses": [main]})).unwrap();
+        assert_eq!(as_granted(&asking("1000m"), &status), None);
+        assert_eq!(as_granted(&asking("2"), &status), Some(asking("1")));
+        let (node, other) = ([("cpu".into(), Quantity::from_value(3))].into(), asking("1"));
+        let reason = |cpu| judge(&asking(cpu), &node, [&other].into_iter()).err().map(|it| it.reason);
+        assert_eq!([reason("2"), reason("3"), reason("4")], [None, Some("Deferred"), Some("Infeasible")]);
+    }
+
+    #[test]
+    fn only_a_resource_whose_policy_says_so_costs_a_restart() {
+        let pod = asking("2");
+        let restarts = |old| {
+            let running =
+                Run { resources: serde_json::from_value(old).unwrap(), ..run(&pod, "main", 0, RunState::Running) };
+            let observed = Observed::new(Vec::new(), vec![running], &PodStatus::default());
+            changes(&pod, &observed).iter().map(|it| it.needs_restart).collect::<Vec<_>>()
+        };
+        assert_eq!(restarts(json!({"requests": {"cpu": 2}})), [false; 0]);
+        assert_eq!(restarts(json!({"requests": {"cpu": 1}})), [false]);
+        assert_eq!(restarts(json!({"requests": {"cpu": 2, "memory": 1}})), [true]);
+    }
+}

@@ -1,0 +1,70 @@
+//! holdfast's own settings. They have their own file, so the kubelet's still suits the kubelet.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Deserializer, de};
+
+use super::{Error, File, duration};
+
+/// How the agent takes part in pod networking.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase", expecting = "a map")]
+pub struct Cni {
+    /// Whether holdfast runs the chain. If not, CNI is left to the runtime.
+    pub managed: bool,
+    /// Where the runtime looks for network configurations.
+    pub conf_dir: PathBuf,
+    /// Where plugins are looked for, in order.
+    pub bin_dirs: Vec<PathBuf>,
+    /// Where each sandbox's chain and result are recorded.
+    pub state_dir: PathBuf,
+    /// The network to use, in place of the one that the runtime would choose.
+    pub network: Option<String>,
+    /// The time between rounds of CHECK.
+    #[serde(deserialize_with = "period")]
+    pub check_period: Duration,
+}
+
+impl Default for Cni {
+    fn default() -> Self {
+        Self {
+            managed: true,
+            conf_dir: "/etc/cni/net.d".into(),
+            bin_dirs: vec!["/opt/cni/bin".into()],
+            state_dir: "/var/lib/cni/holdfast".into(),
+            network: None,
+            check_period: Duration::from_secs(300),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Own {
+    cni: Option<Cni>,
+}
+
+fn period<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    let period = duration::parse(&String::deserialize(deserializer)?).map_err(de::Error::custom)?;
+    if period.is_zero() { Err(de::Error::custom("must be longer than zero")) } else { Ok(period) }
+}
+
+pub(super) fn read(file: &File) -> Result<Cni, Error> {
+    let at = |key: &str, cause: &str| Error::new(format!("{}: {key}", file.path.display()), cause);
+    let Some(document) = file.document()? else { return Ok(Cni::default()) };
+    let own: Own = serde_path_to_error::deserialize(document)
+        .map_err(|error| at(&error.path().to_string(), &error.inner().to_string()))?;
+    let mut cni = own.cni.unwrap_or_default();
+    cni.network.take_if(|name| name.is_empty());
+    if cni.bin_dirs.is_empty() {
+        return Err(at("cni.binDirs", "must name a folder"));
+    }
+    // The runtime is handed these paths too, and its working folder is not ours.
+    let single = [("cni.confDir", &cni.conf_dir), ("cni.stateDir", &cni.state_dir)];
+    let folders: Vec<_> = single.into_iter().chain(cni.bin_dirs.iter().map(|folder| ("cni.binDirs", folder))).collect();
+    if let Some((key, folder)) = folders.iter().find(|(_, folder)| !folder.is_absolute()) {
+        return Err(at(key, &format!("{folder:?} is not an absolute path")));
+    }
+    Ok(cni)
+}

@@ -1,0 +1,137 @@
+//! Wires the agent's parts together.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_core::settings::Settings;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use crate::api::Api;
+use crate::api::events::{Events, Subject};
+use crate::device::Devices;
+use crate::figures::{self, Figures};
+use crate::layout::Layout;
+use crate::network::{self, Network};
+use crate::node::{self, Facts, Registered};
+use crate::pod::board::Board;
+use crate::runtime::Runtime;
+use crate::store::Store;
+use crate::task::changed;
+use crate::volume::Volumes;
+use crate::{certificate, pod, registry, server, source};
+
+/// How long the runtime and the network get to prove themselves before the node is called not ready.
+const FIRST_LOOK: Duration = Duration::from_secs(3);
+
+/// The parts that workers share. Each guards its own state.
+pub struct Agent {
+    pub settings: Arc<Settings>,
+    /// The node's name.
+    pub name: String,
+    pub layout: Layout,
+    /// `None` when standalone.
+    pub api: Option<Api>,
+    pub events: Events,
+    pub store: Arc<Store>,
+    pub runtime: Arc<Runtime>,
+    pub network: Network,
+    pub volumes: Arc<Volumes>,
+    pub devices: Devices,
+    pub board: Board,
+    pub figures: Figures,
+    pub facts: watch::Receiver<Facts>,
+    pub registered: watch::Sender<Option<Registered>>,
+    /// Whether logind has announced a shutdown.
+    pub shutting_down: watch::Sender<bool>,
+    began: Instant,
+}
+
+impl Agent {
+    /// `Err` says why a pod cannot get a network of its own now.
+    pub fn network_ready(&self) -> Result<(), String> {
+        self.network.borrow().clone().and(self.runtime.state.borrow().network.clone())
+    }
+
+    /// Waits until the node is ready, or has had time to be.
+    pub async fn first_look(&self) {
+        let (mut runtime, mut network) = (self.runtime.state.subscribe(), self.network.clone());
+        while self.network_ready().is_err() && self.began.elapsed() < FIRST_LOOK {
+            tokio::select! {
+                () = changed(&mut runtime) => {}
+                () = changed(&mut network) => {}
+                () = tokio::time::sleep_until(self.began + FIRST_LOOK) => {}
+            }
+        }
+    }
+}
+
+/// Runs the agent until it is told to stop. Pods keep running after that.
+pub async fn run(settings: Settings) -> Result<(), String> {
+    let (settings, listen) = (Arc::new(settings), |kind| signal(kind).map_err(|error| error.to_string()));
+    let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+    let name = node::host::name(&settings)?;
+    let layout = Layout { root: settings.root_dir.clone(), logs: settings.pod_logs_dir.clone() };
+    let _alone = node::host::prepare(&settings, &layout)?;
+    if let Some(address) = settings.healthz {
+        server::health(address).await?;
+    }
+
+    let api = settings.kubeconfig.clone().map(Api::new);
+    let events = Events::start(api.clone(), &name);
+    let store = Arc::new(Store::open(&layout.own(), api.is_some()));
+    let runtime = Runtime::start(&settings)?;
+    let network = network::start(&settings.cni, &runtime, &store, &events);
+    let devices = Devices::start(&layout.root).await.map_err(|error| error.to_string())?;
+    let drivers = registry::start(&layout.root, devices.clone());
+    let volumes = Volumes::start(layout.clone(), &name, drivers.clone()).await?;
+    let facts = node::facts(settings.clone(), &name).await?;
+    let (registered, began) = (watch::Sender::new(None), Instant::now());
+    let agent = Agent {
+        settings,
+        name,
+        layout,
+        api,
+        events,
+        store,
+        runtime,
+        network,
+        volumes,
+        devices,
+        board: Board::default(),
+        figures: Figures::default(),
+        facts: facts.subscribe(),
+        registered,
+        shutting_down: watch::Sender::new(false),
+        began,
+    };
+    let agent = Arc::new(agent);
+    certificate::start(&agent).await;
+    server::start(&agent).await?;
+
+    let mode = if agent.api.is_some() { "" } else { ", standalone" };
+    agent.events.normal(
+        Subject::node(&agent.name),
+        "Starting",
+        format!("Starting holdfast {}{mode}", env!("CARGO_PKG_VERSION")),
+    );
+    crate::housekeeping::start(&agent, facts).await;
+    source::start(&agent);
+    match (&agent.api, agent.settings.pod_cidr.clone()) {
+        (Some(api), _) => node::join(&agent, api, &drivers),
+        (None, Some(range)) => drop(tokio::spawn(agent.runtime.clone().keep_pod_cidr(range))),
+        (None, None) => {}
+    }
+    tokio::spawn(crate::cgroup::keep(agent.clone()));
+    crate::shutdown::start(&agent);
+    tokio::spawn(pod::supervise(agent.clone()));
+    figures::pod_resources::serve(&agent).map_err(|error| error.to_string())?;
+
+    tokio::select! {
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    tracing::info!("stopping; pods keep running");
+    agent.store.disk.flush().await.map_err(|why| format!("cannot write the store: {why}"))
+}

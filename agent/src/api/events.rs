@@ -1,0 +1,187 @@
+//! Events: logged at once, and sent to the API server when it can be reached.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use holdfast_core::model::Pod;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
+use serde_json::json;
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+
+use super::{Api, Error, core_path, if_found};
+use crate::task::{Complaint, Retry};
+
+/// Events that wait for the uplink. Later ones are only logged.
+const BACKLOG: usize = 512;
+const BURST: u32 = 25;
+const REMEMBERED: usize = 128;
+const MAX_MESSAGE: usize = 1024;
+/// A repeated event is counted each time, but told less and less often, down to this.
+const SLOWEST_REPEAT: Duration = Duration::from_secs(300);
+
+#[derive(Clone)]
+pub struct Events(mpsc::Sender<(Box<Report>, Timestamp)>);
+
+/// What an event is about.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Subject(ObjectReference);
+
+#[derive(PartialEq)]
+struct Report {
+    subject: Subject,
+    warning: bool,
+    reason: String,
+    message: String,
+}
+
+struct Series {
+    report: Box<Report>,
+    name: String,
+    first: Timestamp,
+    count: i32,
+    quiet_until: Instant,
+    quiet: Retry,
+}
+
+impl Subject {
+    pub fn node(name: &str) -> Self {
+        let name = Some(name.to_owned());
+        Self(ObjectReference { kind: Some("Node".into()), uid: name.clone(), name, ..Default::default() })
+    }
+
+    pub fn pod(pod: &Pod) -> Self {
+        Self(ObjectReference {
+            api_version: Some("v1".into()),
+            kind: Some("Pod".into()),
+            namespace: Some(pod.metadata.namespace.clone()),
+            name: Some(pod.metadata.name.clone()),
+            uid: Some(pod.uid().to_string()),
+            ..Default::default()
+        })
+    }
+
+    pub fn container(pod: &Pod, name: &str) -> Self {
+        let lists =
+            [("initContainers", &pod.spec.init_containers), ("ephemeralContainers", &pod.spec.ephemeral_containers)];
+        let list = lists.iter().find(|(_, all)| all.iter().any(|it| it.name == name)).map_or("containers", |it| it.0);
+        Self(ObjectReference { field_path: Some(format!("spec.{list}{{{name}}}")), ..Self::pod(pod).0 })
+    }
+}
+
+impl Events {
+    pub fn start(api: Option<Api>, node: &str) -> Self {
+        let (sender, receiver) = mpsc::channel(BACKLOG);
+        if let Some(api) = api {
+            tokio::spawn(send_all(api, node.to_owned(), receiver));
+        }
+        Self(sender)
+    }
+
+    pub fn normal(&self, subject: Subject, reason: &str, message: impl Into<String>) {
+        self.add(Report { subject, warning: false, reason: reason.into(), message: message.into() });
+    }
+
+    pub fn warning(&self, subject: Subject, reason: &str, message: impl Into<String>) {
+        self.add(Report { subject, warning: true, reason: reason.into(), message: message.into() });
+    }
+
+    fn add(&self, mut report: Report) {
+        report.message.truncate(report.message.floor_char_boundary(MAX_MESSAGE));
+        let (it, reason) = (&report.subject.0, &report.reason);
+        let name = it.name.as_deref().unwrap_or_default();
+        let about = it.namespace.as_ref().map_or(format!("node {name}"), |namespace| format!("pod {namespace}/{name}"));
+        // A probe's output is the pod's own text, and must not start a line of the log.
+        let message = report.message.trim_end().replace(char::is_control, " ");
+        match report.warning {
+            true => tracing::warn!("{about}: {reason}: {message}"),
+            false => tracing::info!("{about}: {reason}: {message}"),
+        }
+        let _ = self.0.try_send((Box::new(report), Timestamp::now()));
+    }
+}
+
+/// Each object may have a burst of events sent, and then one for each period, whatever they say.
+/// This holds the moment at which its burst is whole again.
+#[derive(Default)]
+struct Allowances(BTreeMap<Option<String>, Instant>);
+
+impl Allowances {
+    fn take(&mut self, subject: &Subject) -> bool {
+        let now = Instant::now();
+        self.0.retain(|_, whole| *whole > now);
+        let whole = self.0.entry(subject.0.uid.clone()).or_insert(now);
+        let allowed = *whole - now <= SLOWEST_REPEAT * (BURST - 1);
+        *whole += if allowed { SLOWEST_REPEAT } else { Duration::ZERO };
+        allowed
+    }
+}
+
+async fn send_all(api: Api, node: String, mut queue: mpsc::Receiver<(Box<Report>, Timestamp)>) {
+    let (mut recent, mut complaint) = (VecDeque::<Series>::new(), Complaint::default());
+    let mut allowances = Allowances::default();
+    while let Some((report, at)) = queue.recv().await {
+        let known = recent.iter().position(|it| it.report == report).and_then(|index| recent.remove(index));
+        let mut series = known.unwrap_or_else(|| {
+            let name: String = report.subject.0.name.iter().flat_map(|name| name.chars()).take(230).collect();
+            let name = format!("{}.{:x}", name.trim_end_matches(['-', '.']), at.as_nanosecond());
+            let quiet = Retry::new(Duration::from_millis(1), SLOWEST_REPEAT);
+            Series { report, name, first: at, count: 0, quiet_until: Instant::now(), quiet }
+        });
+        series.count = series.count.saturating_add(1);
+        if series.quiet_until <= Instant::now() && allowances.take(&series.report.subject) {
+            let mut retry = Retry::uplink();
+            while let Err(error) = send(&api, &node, &series, at).await {
+                error.complain(&mut complaint, "record an event");
+                match error {
+                    Error::Unreachable(_) => retry.pause().await,
+                    Error::Refused(..) => break,
+                }
+            }
+            series.quiet_until = Instant::now() + series.quiet.next();
+        }
+        recent.push_front(series);
+        recent.truncate(REMEMBERED);
+    }
+}
+
+async fn send(api: &Api, node: &str, series: &Series, at: Timestamp) -> Result<(), Error> {
+    let Report { subject, warning, reason, message } = &*series.report;
+    let namespace = subject.0.namespace.as_deref().unwrap_or("default");
+    if series.count > 1 {
+        let patch = json!({"count": series.count, "lastTimestamp": Time(at)});
+        if if_found(api.patch(&core_path(namespace, "events", Some(&series.name)), &patch).await)?.is_some() {
+            return Ok(());
+        }
+    }
+    // Dashboards and alerts select a node's events by the component "kubelet".
+    let event = Event {
+        metadata: ObjectMeta { name: Some(series.name.clone()), ..Default::default() },
+        involved_object: subject.0.clone(),
+        type_: Some(if *warning { "Warning" } else { "Normal" }.into()),
+        reason: Some(reason.clone()),
+        message: Some(message.clone()),
+        count: Some(series.count),
+        first_timestamp: Some(Time(series.first)),
+        last_timestamp: Some(Time(at)),
+        source: Some(EventSource { component: Some("kubelet".into()), host: Some(node.into()) }),
+        reporting_component: Some("kubelet".into()),
+        reporting_instance: Some(node.into()),
+        ..Default::default()
+    };
+    api.create(&core_path(namespace, "events", None), &event).await.map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_objects_flood_is_cut_off_and_anothers_events_are_not() {
+        let mut allowances = Allowances::default();
+        assert_eq!((0..100).filter(|_| allowances.take(&Subject::node("loud"))).count(), 25);
+        assert!(allowances.take(&Subject::node("quiet")));
+    }
+}

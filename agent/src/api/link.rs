@@ -1,0 +1,199 @@
+//! The connections to the API server.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use http::header::{ACCEPT, CONTENT_TYPE, HOST, USER_AGENT};
+use http::{Method, Request, Response, StatusCode, Uri};
+use http_body_util::Full;
+use hyper::body::Incoming;
+use hyper::client::conn::{http1, http2};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use kube::client::ConfigExt;
+use kube::client::middleware::AuthLayer;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use tokio::sync::Mutex;
+use tokio::time::timeout;
+use tower::{BoxError, Layer, ServiceExt};
+
+use crate::net::{dial, explain};
+use crate::task::{Task, blocking, lock};
+
+/// kube-apiserver allows 100 streams on a connection by default, and one more would wait for a watch to end.
+const MAX_STREAMS: usize = 90;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+/// A silent connection is pinged after this long, and given up when the ping takes as long again.
+const SILENCE: Duration = Duration::from_secs(20);
+
+type Body = Full<Bytes>;
+
+pub struct Link {
+    kubeconfig: PathBuf,
+    /// The HTTP/2 connections. The lock also makes callers share one attempt to connect.
+    shared: Mutex<Vec<Arc<Connection>>>,
+    identity: std::sync::Mutex<Option<PathBuf>>,
+    down: AtomicBool,
+}
+
+/// Closed when its last user lets go.
+struct Connection {
+    sender: Sender,
+    server: Uri,
+    auth: Option<AuthLayer>,
+    _driver: Task,
+}
+
+enum Sender {
+    Shared(http2::SendRequest<Body>),
+    /// Behind a balancer that speaks only HTTP/1.1, each request has a connection of its own.
+    Single(Mutex<http1::SendRequest<Body>>),
+}
+
+pub struct Reply {
+    pub status: StatusCode,
+    pub body: Incoming,
+    /// Counts as one of the connection's streams.
+    _connection: Arc<Connection>,
+}
+
+impl Link {
+    pub fn new(kubeconfig: PathBuf) -> Self {
+        Self { kubeconfig, shared: Mutex::default(), identity: Default::default(), down: AtomicBool::new(false) }
+    }
+
+    pub async fn identify(&self, pem: Option<PathBuf>) {
+        *lock(&self.identity) = pem;
+        self.shared.lock().await.clear();
+    }
+
+    pub async fn send(
+        &self,
+        method: Method,
+        path: &str,
+        kind: &'static str,
+        body: Vec<u8>,
+        limit: Duration,
+    ) -> Result<Reply, String> {
+        let exchange = async { self.connection().await?.send(method, path, kind, body).await };
+        let reply = timeout(limit, exchange).await.unwrap_or_else(|_| Err(format!("no answer within {limit:?}")));
+        match (&reply, self.down.swap(reply.is_err(), Ordering::Relaxed)) {
+            (Err(why), false) => tracing::warn!("waiting for the API server: {why}"),
+            (Ok(_), true) => tracing::info!("the API server answers"),
+            _ => {}
+        }
+        if reply.as_ref().is_ok_and(|it| it.status == StatusCode::UNAUTHORIZED) {
+            // The kubeconfig may hold newer credentials than these connections were made with.
+            self.shared.lock().await.clear();
+        }
+        reply
+    }
+
+    async fn connection(&self) -> Result<Arc<Connection>, String> {
+        let mut shared = self.shared.lock().await;
+        shared.retain(|it| matches!(&it.sender, Sender::Shared(sender) if !sender.is_closed()));
+        if let Some(roomy) = shared.iter().find(|it| Arc::strong_count(it) <= MAX_STREAMS) {
+            return Ok(roomy.clone());
+        }
+        let identity = lock(&self.identity).clone();
+        let made = timeout(CONNECT_TIMEOUT, Box::pin(Connection::open(&self.kubeconfig, identity))).await;
+        let made = Arc::new(made.map_err(|_| format!("no connection within {CONNECT_TIMEOUT:?}"))??);
+        if let Sender::Shared(_) = made.sender {
+            shared.push(made.clone());
+        }
+        Ok(made)
+    }
+}
+
+impl Connection {
+    async fn open(path: &Path, identity: Option<PathBuf>) -> Result<Self, String> {
+        let in_file = |why: String| format!("{}: {why}", path.display());
+        let owned = path.to_owned();
+        let file =
+            blocking(move || Kubeconfig::read_from(owned).map_err(|error| explain(&error))).await.map_err(in_file)?;
+        let named_proxy = named_proxy(&file);
+        let config = kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await;
+        let mut config = config.map_err(|error| in_file(explain(&error)))?;
+        if let Some(pem) = identity.map(|path| path.to_string_lossy().into_owned()) {
+            let user = &mut config.auth_info;
+            (user.client_certificate_data, user.client_key_data) = (None, None);
+            (user.client_certificate, user.client_key) = (Some(pem.clone()), Some(pem));
+        }
+        let (server, name) = (config.cluster_url.clone(), config.tls_server_name.clone());
+        // Either may read files, or run a credential program.
+        let credentials = move || Ok((config.rustls_client_config()?, config.auth_layer()?));
+        let (mut tls, auth) =
+            blocking(move || credentials().map_err(|error: kube::Error| explain(&error))).await.map_err(in_file)?;
+        tls.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+
+        let proxy = dial::proxy_for(&server, named_proxy.as_deref(), dial::environment)?;
+        let io = dial::connect(&server, proxy.as_ref()).await?;
+        let (io, multiplexed) = match server.scheme_str() {
+            Some("http") => (io, false),
+            _ => dial::secure(io, &server, name.as_deref(), Arc::new(tls)).await?,
+        };
+        let (sender, _driver) = if multiplexed {
+            let mut builder = http2::Builder::new(TokioExecutor::new());
+            builder
+                .timer(TokioTimer::new())
+                .keep_alive_interval(SILENCE)
+                .keep_alive_timeout(SILENCE)
+                .keep_alive_while_idle(true);
+            let (sender, driver) = builder.handshake(TokioIo::new(io)).await.map_err(|error| explain(&error))?;
+            (Sender::Shared(sender), Task::spawn(async { drop(driver.await) }))
+        } else {
+            let (sender, driver) = http1::handshake(TokioIo::new(io)).await.map_err(|error| explain(&error))?;
+            (Sender::Single(Mutex::new(sender)), Task::spawn(async { drop(driver.await) }))
+        };
+        Ok(Self { sender, server, auth, _driver })
+    }
+
+    async fn send(
+        self: Arc<Self>,
+        method: Method,
+        path: &str,
+        kind: &'static str,
+        body: Vec<u8>,
+    ) -> Result<Reply, String> {
+        let request = Request::builder()
+            .method(method)
+            .header(USER_AGENT, concat!("holdfast/", env!("CARGO_PKG_VERSION")))
+            .header(ACCEPT, "application/json")
+            .header(CONTENT_TYPE, kind);
+        let request = match self.sender {
+            Sender::Shared(_) => request.uri(format!("{}{path}", self.server.to_string().trim_end_matches('/'))),
+            Sender::Single(_) => request
+                .uri(format!("{}{path}", self.server.path().trim_end_matches('/')))
+                .header(HOST, self.server.authority().map_or("", |it| it.as_str())),
+        };
+        let mut request = request.body(Body::from(body)).map_err(|error| explain(&error))?;
+        if let Some(auth) = &self.auth {
+            request = authorize(auth, request).await.map_err(|error| explain(&*error))?.into_body();
+        }
+        let response = match &self.sender {
+            Sender::Shared(sender) => sender.clone().send_request(request).await,
+            Sender::Single(sender) => sender.lock().await.send_request(request).await,
+        };
+        let (head, body) = response.map_err(|error| explain(&error))?.into_parts();
+        Ok(Reply { status: head.status, body, _connection: self })
+    }
+}
+
+/// kube hands credentials out only as a layer, so the request passes through one and comes back.
+fn authorize(
+    auth: &AuthLayer,
+    request: Request<Body>,
+) -> BoxFuture<'static, Result<Response<Request<Body>>, BoxError>> {
+    let hand_back = tower::service_fn(|request| std::future::ready(Ok::<_, BoxError>(Response::new(request))));
+    Box::pin(auth.layer(hand_back).oneshot(request))
+}
+
+/// The current cluster's own `proxy-url`. kube's reading of it mixes the environment in.
+fn named_proxy(file: &Kubeconfig) -> Option<String> {
+    let context = file.contexts.iter().find(|it| Some(&it.name) == file.current_context.as_ref())?.context.as_ref()?;
+    let cluster = file.clusters.iter().find(|it| it.name == context.cluster)?.cluster.as_ref()?;
+    cluster.proxy_url.clone().filter(|url| !url.is_empty())
+}

@@ -1,0 +1,149 @@
+//! The uplink: requests to the API server, as JSON.
+//!
+//! kube reads the kubeconfig and supplies credentials. The transport is our own, because kube's opens a
+//! connection for each watch, ignores `NO_PROXY`, and logs bodies that it cannot decode.
+
+pub mod events;
+mod link;
+pub mod watch;
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{Method, StatusCode};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use self::link::{Link, Reply};
+use crate::net::{escape, fetch};
+use crate::task::Complaint;
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+/// Far above any one object, and any one node's list.
+const MAX_BODY: usize = 64 << 20;
+const JSON: &str = "application/json";
+
+#[derive(Clone)]
+pub struct Api(Arc<Link>);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Error {
+    /// No answer came. The link has logged it.
+    Unreachable(String),
+    Refused(StatusCode, String),
+}
+
+impl Error {
+    pub fn is(&self, status: StatusCode) -> bool {
+        matches!(self, Self::Refused(code, _) if *code == status)
+    }
+
+    /// Logs a refusal once. An outage is logged by the link, not by everyone who meets it.
+    pub fn complain(&self, complaint: &mut Complaint, doing: &str) {
+        if let Self::Refused(..) = self {
+            complaint.raise(format!("cannot {doing}: {self}"));
+        }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unreachable(why) => write!(f, "the API server cannot be reached: {why}"),
+            Self::Refused(status, why) => write!(f, "{why} ({status})"),
+        }
+    }
+}
+
+/// Turns "not found" into `None`.
+pub fn if_found<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
+    match result {
+        Err(error) if error.is(StatusCode::NOT_FOUND) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// The path of a core resource in a namespace, or of one object of it.
+pub fn core_path(namespace: &str, resource: &str, name: Option<&str>) -> String {
+    let name = name.map(|name| format!("/{}", escape(name))).unwrap_or_default();
+    format!("/api/v1/namespaces/{}/{resource}{name}", escape(namespace))
+}
+
+impl Api {
+    /// Connects at its first request. The kubeconfig is read again for each new connection.
+    pub fn new(kubeconfig: PathBuf) -> Self {
+        Self(Arc::new(Link::new(kubeconfig)))
+    }
+
+    /// Later requests get new connections, with the certificate and key in this file in place of the kubeconfig's.
+    pub async fn identify(&self, pem: Option<PathBuf>) {
+        self.0.identify(pem).await;
+    }
+
+    pub async fn get(&self, path: &str) -> Result<Value, Error> {
+        self.call(Method::GET, path, JSON, Vec::new()).await
+    }
+
+    pub async fn create(&self, path: &str, object: &impl Serialize) -> Result<Value, Error> {
+        self.call(Method::POST, path, JSON, encode(object)).await
+    }
+
+    pub async fn replace(&self, path: &str, object: &impl Serialize) -> Result<Value, Error> {
+        self.call(Method::PUT, path, JSON, encode(object)).await
+    }
+
+    pub async fn patch(&self, path: &str, patch: &Value) -> Result<Value, Error> {
+        self.call(Method::PATCH, path, "application/strategic-merge-patch+json", encode(patch)).await
+    }
+
+    /// Deletes at once, unless the name has passed to another object. One that is gone is no error.
+    pub async fn delete(&self, path: &str, uid: &str) -> Result<(), Error> {
+        let options = json!({"gracePeriodSeconds": 0, "preconditions": {"uid": uid}});
+        match if_found(self.call(Method::DELETE, path, JSON, encode(&options)).await) {
+            Err(error) if !error.is(StatusCode::CONFLICT) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    async fn call(&self, method: Method, path: &str, kind: &'static str, body: Vec<u8>) -> Result<Value, Error> {
+        let whole = async { whole_body(self.open(method, path, kind, body).await?).await };
+        let bytes = tokio::time::timeout(2 * TIMEOUT, whole)
+            .await
+            .map_err(|_| Error::Unreachable("the answer stalled".into()))??;
+        serde_json::from_slice(&bytes).map_err(unreadable)
+    }
+
+    /// Sends a request, and returns a successful reply with its body unread.
+    async fn open(&self, method: Method, path: &str, kind: &'static str, body: Vec<u8>) -> Result<Reply, Error> {
+        let reply = self.0.send(method, path, kind, body, TIMEOUT).await.map_err(Error::Unreachable)?;
+        let status = reply.status;
+        if status.is_success() {
+            return Ok(reply);
+        }
+        let answer: Value = serde_json::from_slice(&whole_body(reply).await?).unwrap_or_default();
+        Err(Error::Refused(status, answer["message"].as_str().unwrap_or("the API server refused").into()))
+    }
+}
+
+fn encode(object: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(object).unwrap_or_default()
+}
+
+/// Says where the fault is and not what stands there, which may be a secret.
+fn unreadable(error: serde_json::Error) -> Error {
+    Error::Refused(
+        StatusCode::BAD_GATEWAY,
+        format!("the answer is not the JSON expected, at column {}", error.column()),
+    )
+}
+
+fn too_large() -> Error {
+    Error::Refused(StatusCode::BAD_GATEWAY, format!("the answer is larger than the limit of {MAX_BODY} bytes"))
+}
+
+async fn whole_body(mut reply: Reply) -> Result<Vec<u8>, Error> {
+    let bytes = fetch::read(&mut reply.body, MAX_BODY).await.map_err(Error::Unreachable)?;
+    if bytes.len() > MAX_BODY { Err(too_large()) } else { Ok(bytes) }
+}

@@ -1,0 +1,140 @@
+//! Following a collection: one complete list, then its changes.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use http::{Method, StatusCode};
+use http_body_util::BodyExt;
+use serde::Deserialize;
+use serde_json::Value;
+use serde_json::value::RawValue;
+use tokio::time::{Instant, timeout_at};
+
+use super::{Api, Error, JSON, MAX_BODY, too_large, unreadable, whole_body};
+use crate::net::{escape, explain};
+use crate::task::Retry;
+
+const PAGE: usize = 250;
+/// The least time that one watch is asked to last. Each takes up to twice this, so nodes drift apart.
+const WATCH_SECONDS: u64 = 900;
+
+pub enum Change<T> {
+    /// Every object, as of one moment.
+    Listed(Vec<T>),
+    Put(T),
+    Deleted(T),
+    Failed(Error),
+}
+
+/// Follows the objects at `path` that match a field selector, for ever. `read` makes each one compact
+/// as it arrives, so that a list is never held as a whole tree of JSON.
+pub async fn follow<T>(
+    api: &Api,
+    path: &str,
+    selector: &str,
+    read: impl Fn(Value) -> T,
+    mut on: impl FnMut(Change<T>),
+) -> Infallible {
+    let base = format!("{path}?fieldSelector={}", escape(selector));
+    let (mut version, mut retry) = (None, Retry::uplink());
+    loop {
+        let began = Instant::now();
+        let outcome = match &mut version {
+            Some(version) => watch(api, &base, version, &read, &mut on).await,
+            None => match list(api, &base, &read).await {
+                Ok((items, at)) => {
+                    version = Some(at);
+                    on(Change::Listed(items));
+                    continue;
+                }
+                Err(error) => Err(error),
+            },
+        };
+        if let Err(error) = outcome {
+            // A refusal may mean that the version is too old, or from a cluster since restored.
+            version = version.filter(|_| matches!(error, Error::Unreachable(_)));
+            if !error.is(StatusCode::GONE) {
+                on(Change::Failed(error));
+            }
+        }
+        if began.elapsed() > Duration::from_secs(60) {
+            retry.reset();
+        }
+        retry.pause().await;
+    }
+}
+
+async fn list<T>(api: &Api, base: &str, read: &impl Fn(Value) -> T) -> Result<(Vec<T>, String), Error> {
+    #[derive(Deserialize)]
+    struct Page<'a> {
+        metadata: Value,
+        // Required, so that some other JSON from a captive portal is not taken for an empty list.
+        #[serde(borrow)]
+        items: Vec<&'a RawValue>,
+    }
+    let (mut all, mut token) = (Vec::new(), String::new());
+    loop {
+        // With no version, the list is current even from a replica that lags, so no old pod comes back.
+        let path = format!("{base}&limit={PAGE}&continue={}", escape(&token));
+        let bytes = whole_body(api.open(Method::GET, &path, JSON, Vec::new()).await?).await?;
+        let page: Page<'_> = serde_json::from_slice(&bytes).map_err(unreadable)?;
+        for item in page.items {
+            all.push(read(serde_json::from_str(item.get()).map_err(unreadable)?));
+        }
+        token = text(&page.metadata["continue"]);
+        if token.is_empty() {
+            return Ok((all, text(&page.metadata["resourceVersion"])));
+        }
+    }
+}
+
+async fn watch<T>(
+    api: &Api,
+    base: &str,
+    version: &mut String,
+    read: &impl Fn(Value) -> T,
+    on: &mut impl FnMut(Change<T>),
+) -> Result<(), Error> {
+    let seconds = fastrand::u64(WATCH_SECONDS..2 * WATCH_SECONDS);
+    let path =
+        format!("{base}&watch=1&allowWatchBookmarks=1&timeoutSeconds={seconds}&resourceVersion={}", escape(version));
+    let mut reply = api.open(Method::GET, &path, JSON, Vec::new()).await?;
+    let overdue = Instant::now() + Duration::from_secs(seconds + 30);
+    let mut line = Vec::new();
+    while let Ok(Some(frame)) = timeout_at(overdue, reply.body.frame()).await {
+        let data = frame.map_err(|error| Error::Unreachable(explain(&error)))?.into_data().unwrap_or_default();
+        for piece in data.split_inclusive(|byte| *byte == b'\n') {
+            line.extend_from_slice(piece);
+            if line.len() > MAX_BODY {
+                return Err(too_large());
+            }
+            if !piece.ends_with(b"\n") {
+                continue;
+            }
+            let event: Event = serde_json::from_slice(&std::mem::take(&mut line)).map_err(unreadable)?;
+            if event.kind == "ERROR" {
+                let code =
+                    event.object["code"].as_u64().and_then(|code| StatusCode::from_u16(code.try_into().ok()?).ok());
+                return Err(Error::Refused(code.unwrap_or(StatusCode::GONE), text(&event.object["message"])));
+            }
+            *version = text(&event.object["metadata"]["resourceVersion"]);
+            match event.kind.as_str() {
+                "ADDED" | "MODIFIED" => on(Change::Put(read(event.object))),
+                "DELETED" => on(Change::Deleted(read(event.object))),
+                _ => {}
+            }
+        }
+    }
+    Ok(())
+}
+
+#[derive(Deserialize)]
+struct Event {
+    #[serde(rename = "type")]
+    kind: String,
+    object: Value,
+}
+
+fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_default().to_owned()
+}

@@ -1,0 +1,92 @@
+//! The command line.
+
+mod check;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::node::machine::VERSION;
+use crate::{agent, settings};
+
+/// Each volume or plugin that hangs holds one thread. Idle ones end.
+const BLOCKING_THREADS: usize = 64;
+
+fn agent_command(name: &'static str) -> Command {
+    let version =
+        Arg::new("version").long("version").num_args(0..=1).require_equals(true).default_missing_value("true");
+    Command::new(name)
+        .about("Run the node agent, with the kubelet's flags")
+        .args(settings::flags())
+        .arg(version.help("Print the Kubernetes version that the agent stands in for"))
+}
+
+fn command() -> Command {
+    let check = Command::new("check")
+        .about("Read pod manifests, CNI configurations and kubelet configurations as the agent would")
+        .arg(Arg::new("static").long("static").action(ArgAction::SetTrue).help("Judge pods as static pods"))
+        .arg(Arg::new("FILE").required(true).num_args(1..).value_parser(value_parser!(PathBuf)));
+    Command::new("holdfast")
+        .about(env!("CARGO_PKG_DESCRIPTION"))
+        .version(env!("CARGO_PKG_VERSION"))
+        .subcommand_required(true)
+        .arg_required_else_help(true)
+        .subcommands([agent_command("agent"), check])
+}
+
+pub fn main() -> ExitCode {
+    let called = std::env::args_os().next().unwrap_or_default();
+    if Path::new(&called).file_name().is_some_and(|name| name == "kubelet") {
+        return run_agent(agent_command("kubelet").get_matches());
+    }
+    let chosen = command().get_matches().remove_subcommand();
+    match chosen {
+        Some((name, matches)) if name == "check" => {
+            check::run(matches.get_many::<PathBuf>("FILE").into_iter().flatten(), matches.get_flag("static"))
+        }
+        Some((_, matches)) => run_agent(matches),
+        None => ExitCode::from(2),
+    }
+}
+
+fn run_agent(matches: ArgMatches) -> ExitCode {
+    if matches.get_one::<String>("version").is_some_and(|value| value != "false") {
+        let _ = writeln!(std::io::stdout(), "Kubernetes {VERSION}");
+        return ExitCode::SUCCESS;
+    }
+    let outcome = settings::load(&matches).map_err(|error| error.to_string()).and_then(|(settings, warnings)| {
+        drop(matches);
+        start_logging(settings.verbosity);
+        warnings.into_iter().for_each(|warning| tracing::warn!("{warning}"));
+        let mut builder = tokio::runtime::Builder::new_current_thread();
+        // Longer than the period of the node's readings, so that a thread is there when no new one can be made.
+        builder.thread_keep_alive(settings.node_status_update_frequency.saturating_add(Duration::from_secs(15)));
+        let runtime =
+            builder.enable_all().max_blocking_threads(BLOCKING_THREADS).build().map_err(|error| error.to_string())?;
+        let outcome = runtime.block_on(agent::run(settings));
+        // A call stuck on a dead mount must not keep the process from ending.
+        runtime.shutdown_timeout(Duration::from_secs(1));
+        outcome
+    });
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(why) => {
+            let _ = writeln!(std::io::stderr(), "holdfast: {why}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Only our own lines are shown: libraries' lines can quote requests and bodies, and so secrets.
+fn start_logging(verbosity: u32) {
+    let level = if verbosity >= 4 { LevelFilter::DEBUG } else { LevelFilter::INFO };
+    let lines =
+        tracing_subscriber::fmt::layer().with_target(false).with_writer(std::io::stderr).log_internal_errors(false);
+    let _ = tracing_subscriber::registry().with(lines).with(Targets::new().with_target("holdfast", level)).try_init();
+}

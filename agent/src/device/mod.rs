@@ -1,0 +1,122 @@
+//! Device plugins, and the devices that pods hold.
+//!
+//! No lock is held across a call to a plugin. A pod reserves devices in memory, asks their plugins,
+//! and only then is the assignment recorded. So a hung plugin holds up only the pods that need it.
+
+mod allocate;
+mod grant;
+mod ledger;
+mod plugin;
+mod socket;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+pub use holdfast_core::device::Request;
+use holdfast_sys::file::{At, make_folder};
+use tokio::sync::watch;
+use tokio::task::spawn_blocking;
+
+pub use self::grant::Grant;
+use self::ledger::Ledger;
+
+/// A handle on the node's devices.
+#[derive(Clone)]
+pub struct Devices {
+    ledger: Arc<Ledger>,
+}
+
+impl Devices {
+    /// Loads the assignments under `root`, and serves `device-plugins/kubelet.sock`.
+    pub async fn start(root: &Path) -> io::Result<Self> {
+        let source = Path::new("/proc/sys/kernel/random/boot_id");
+        let boot = std::fs::read_to_string(source).at(source)?;
+        Self::start_in_boot(root, boot.trim().to_owned()).await
+    }
+
+    async fn start_in_boot(root: &Path, boot: String) -> io::Result<Self> {
+        let folder = root.join("device-plugins");
+        let ledger = spawn_blocking({
+            let folder = folder.clone();
+            move || {
+                make_folder(&folder, 0o750)?;
+                socket::clear(&folder)?;
+                io::Result::Ok(Ledger::load(&folder, boot))
+            }
+        });
+        let devices = Self { ledger: Arc::new(ledger.await??) };
+        devices.ledger.expire_later();
+        socket::serve(folder, devices.clone())?;
+        Ok(devices)
+    }
+
+    /// Whether the Node may list devices that we do not know of. A pod would get none of those, and no error.
+    pub fn may_have_forgotten(&self) -> bool {
+        self.ledger.lost.load(Ordering::Relaxed)
+    }
+
+    /// Notes that the Node's unknown resources have been set to zero.
+    pub async fn caught_up(&self) {
+        let ledger = self.ledger.clone();
+        if ledger.lost.swap(false, Ordering::Relaxed) {
+            let _ = spawn_blocking(move || ledger.save(|_| {})).await;
+        }
+    }
+
+    /// How many devices each resource has, and how many are healthy. None is while its plugin is away.
+    pub fn capacity(&self) -> watch::Receiver<BTreeMap<String, (usize, usize)>> {
+        self.ledger.capacity.subscribe()
+    }
+
+    /// Changes when a plugin, a device's health or a release may let a waiting pod go on. A failed
+    /// call to a plugin is followed by no change: try again after a pause.
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.ledger.changes.subscribe()
+    }
+
+    /// Whether a plugin ever served this resource.
+    pub fn knows(&self, resource: &str) -> bool {
+        self.ledger.state().resources.contains_key(resource)
+    }
+
+    /// Frees a pod's devices. If that cannot be recorded, the pod is a holder again after a restart.
+    pub async fn release(&self, pod_uid: &str) {
+        let holds = {
+            let mut state = self.ledger.state();
+            let reserved = state.reserved.get_mut(pod_uid).map(|reserved| reserved.released = true);
+            reserved.is_some() || state.assignments.iter().any(|one| one.pod == pod_uid)
+        };
+        if holds {
+            let (ledger, pod) = (self.ledger.clone(), pod_uid.to_owned());
+            let _ = spawn_blocking(move || ledger.release(&pod)).await;
+        }
+    }
+
+    pub fn assignments(&self) -> Vec<holdfast_core::device::Assignment> {
+        self.ledger.state().assignments.clone()
+    }
+
+    /// The healthy devices of each resource, with their NUMA nodes.
+    pub fn healthy(&self) -> BTreeMap<String, BTreeMap<String, Vec<i64>>> {
+        let state = self.ledger.state();
+        let healthy = |resource: &String| {
+            let all = state.inventory(resource)?.iter().filter(|(_, it)| it.healthy);
+            Some((resource.clone(), all.map(|(id, it)| (id.clone(), it.numa_nodes.clone())).collect()))
+        };
+        state.resources.keys().filter_map(healthy).collect()
+    }
+
+    /// The pods that hold devices.
+    pub fn holders(&self) -> Vec<String> {
+        let pods: BTreeSet<_> = self.ledger.state().assignments.iter().map(|one| one.pod.clone()).collect();
+        pods.into_iter().collect()
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod double;
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,206 @@
+//! Filesystems, and what each pod keeps on them.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use holdfast_core::model::{Medium, Pod, PodStatus, Volume};
+use holdfast_core::volume::claim::VolumeId;
+use holdfast_core::volume::want::{Kind, Slot};
+use holdfast_proto::csi::node_client::NodeClient;
+use holdfast_proto::csi::volume_usage::Unit;
+use holdfast_proto::{cri, csi};
+use jiff::Timestamp;
+use serde::Serialize;
+use tokio::task::spawn_blocking;
+
+use super::census::{RUNTIME_PATIENCE, container_id, runtime_stats};
+use super::walk;
+use crate::agent::Agent;
+use crate::grpc::ask;
+
+const DRIVER_PATIENCE: Duration = Duration::from_secs(120);
+
+/// A filesystem's size, and what it or one thing on it uses. It serializes as the summary has it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Space {
+    #[serde(skip)]
+    pub time: Timestamp,
+    #[serde(skip)]
+    pub filesystem: u64,
+    #[serde(rename = "availableBytes")]
+    pub available: Option<u64>,
+    #[serde(rename = "capacityBytes")]
+    pub capacity: Option<u64>,
+    #[serde(rename = "usedBytes")]
+    pub used: Option<u64>,
+    pub inodes_free: Option<u64>,
+    pub inodes: Option<u64>,
+    pub inodes_used: Option<u64>,
+}
+
+pub struct VolumeSpace {
+    pub name: String,
+    pub claim: Option<String>,
+    /// Whether it counts towards the pod's ephemeral storage.
+    pub ephemeral: bool,
+    pub space: Space,
+}
+
+/// What one pod keeps on disks. Containers go by their names.
+#[derive(Default)]
+pub struct Holdings {
+    pub volumes: Vec<VolumeSpace>,
+    pub logs: BTreeMap<String, Space>,
+    pub layers: BTreeMap<String, Space>,
+}
+
+impl Space {
+    /// Some kinds of filesystem have no id.
+    pub fn is_on_one_filesystem_with(&self, other: &Self) -> bool {
+        self.filesystem == other.filesystem && (self.filesystem != 0 || self.capacity == other.capacity)
+    }
+
+    fn holding(self, usage: &cri::FilesystemUsage) -> Self {
+        let value = |it: &Option<cri::UInt64Value>| it.as_ref().map(|it| it.value);
+        Self { used: value(&usage.used_bytes), inodes_used: value(&usage.inodes_used), ..self }
+    }
+}
+
+impl Holdings {
+    /// The parts of its ephemeral storage that are under the root folder or among the logs.
+    pub fn on_node(&self) -> impl Iterator<Item = &Space> {
+        self.volumes.iter().filter(|it| it.ephemeral).map(|it| &it.space).chain(self.logs.values())
+    }
+}
+
+/// The bytes and the inodes that some things use together.
+pub fn total<'a>(parts: impl Iterator<Item = &'a Space>) -> (u64, u64) {
+    parts.fold((0, 0), |(bytes, inodes), it| {
+        (bytes.saturating_add(it.used.unwrap_or(0)), inodes.saturating_add(it.inodes_used.unwrap_or(0)))
+    })
+}
+
+fn statvfs(path: &Path) -> Option<Space> {
+    let it = nix::sys::statvfs::statvfs(path).ok()?;
+    let count = |number: u128| u64::try_from(number).ok();
+    let bytes = |blocks| count(u128::from(blocks) * u128::from(it.fragment_size()));
+    Some(Space {
+        time: Timestamp::now(),
+        filesystem: count(it.filesystem_id().into())?,
+        available: bytes(it.blocks_available()),
+        capacity: bytes(it.blocks()),
+        used: bytes(it.blocks().saturating_sub(it.blocks_free())),
+        inodes_free: count(it.files_free().into()),
+        inodes: count(it.files().into()),
+        inodes_used: count(it.files().saturating_sub(it.files_free()).into()),
+    })
+}
+
+/// The whole filesystem that holds a path.
+pub async fn filesystem(agent: &Agent, path: &Path) -> Option<Space> {
+    let (name, path) = (format!("filesystem {}", path.display()), path.to_owned());
+    agent.figures.meter.read(name, async { spawn_blocking(move || statvfs(&path)).await.ok()? }).await
+}
+
+async fn tree(agent: &Agent, folder: PathBuf) -> Option<Space> {
+    let name = format!("tree {}", folder.display());
+    let measure = move || {
+        let (bytes, inodes) = walk::usage(&folder)?;
+        Some(Space { used: Some(bytes), inodes_used: Some(inodes), ..statvfs(&folder)? })
+    };
+    agent.figures.meter.read(name, async { spawn_blocking(measure).await.ok()? }).await
+}
+
+/// Where the runtime keeps images, and where writable layers, with what it says that they use.
+pub async fn runtime_folders(agent: &Agent) -> Option<[(PathBuf, cri::FilesystemUsage); 2]> {
+    let mut client = agent.runtime.image_client();
+    let info = ask("ImageFsInfo", RUNTIME_PATIENCE, client.image_fs_info(cri::ImageFsInfoRequest {})).await.ok()?;
+    let first = |all: Vec<cri::FilesystemUsage>| {
+        let usage = all.into_iter().next()?;
+        Some((PathBuf::from(&usage.fs_id.as_ref()?.mountpoint), usage))
+    };
+    let images = first(info.image_filesystems)?;
+    Some([images.clone(), first(info.container_filesystems).unwrap_or(images)])
+}
+
+/// The filesystems of images and of writable layers.
+pub async fn runtime_filesystems(agent: &Agent) -> Option<[Space; 2]> {
+    let [(images, by_images), (layers, by_layers)] = runtime_folders(agent).await?;
+    Some([filesystem(agent, &images).await?.holding(&by_images), filesystem(agent, &layers).await?.holding(&by_layers)])
+}
+
+/// What each container has written over its image, by id. The runtime measures this at a pace of its own.
+pub async fn layers(agent: &Agent, filesystem: Space) -> BTreeMap<String, Space> {
+    let stats = runtime_stats(agent).await.into_iter();
+    stats.filter_map(|(id, it)| Some((id, filesystem.holding(it.writable_layer.as_ref()?)))).collect()
+}
+
+/// The logs of each container, all its runs together.
+pub async fn logs(agent: &Agent, pod: &Pod) -> BTreeMap<String, Space> {
+    let (mut all, folder) = (BTreeMap::new(), agent.layout.pod_logs(&pod.metadata));
+    for container in pod.all_containers() {
+        all.extend(tree(agent, folder.join(&container.name)).await.map(|space| (container.name.clone(), space)));
+    }
+    all
+}
+
+/// The volumes that the node itself makes, of those that `wanted` picks.
+pub async fn local_volumes(agent: &Agent, pod: &Pod, wanted: impl Fn(&Volume) -> bool) -> Vec<VolumeSpace> {
+    let mut all = Vec::new();
+    for (name, slot, _) in agent.volumes.placed(pod.uid()).into_iter().filter(|(_, slot, _)| slot.kind != Kind::Csi) {
+        let Some(volume) = pod.spec.volumes.iter().find(|it| it.name == name && wanted(it)) else { continue };
+        let in_memory = volume.empty_dir.as_ref().is_some_and(|it| it.medium != Medium::Disk);
+        let ephemeral = matches!(slot.kind, Kind::EmptyDir | Kind::ConfigMap) && !in_memory;
+        let space = tree(agent, agent.layout.content(&slot)).await;
+        all.extend(space.map(|space| VolumeSpace { name, claim: None, ephemeral, space }));
+    }
+    all
+}
+
+/// The volumes of CSI drivers. Only the driver is asked: the mount may be dead.
+pub async fn driver_volumes(agent: &Agent, pod: &Pod) -> Vec<VolumeSpace> {
+    let measure = |(name, slot, id): (String, Slot, Option<VolumeId>)| async move {
+        let volume = pod.spec.volumes.iter().find(|it| it.name == name)?;
+        let claim = volume.persistent_volume_claim.as_ref().map(|it| it.claim_name.clone());
+        Some(VolumeSpace { name, claim, ephemeral: false, space: ask_driver(agent, &slot, &id?).await? })
+    };
+    join_all(agent.volumes.placed(pod.uid()).into_iter().map(measure)).await.into_iter().flatten().collect()
+}
+
+async fn ask_driver(agent: &Agent, slot: &Slot, id: &VolumeId) -> Option<Space> {
+    let driver = agent.volumes.driver(&id.driver).filter(|it| it.volume_stats)?;
+    let text = |path: PathBuf| path.to_string_lossy().into_owned();
+    let request = csi::NodeGetVolumeStatsRequest {
+        volume_id: id.handle.clone(),
+        volume_path: text(agent.layout.content(slot)),
+        staging_target_path: if driver.stages {
+            text(agent.layout.stage(id).join("globalmount"))
+        } else {
+            String::new()
+        },
+    };
+    let call = async move {
+        let mut client = NodeClient::new(driver.channel);
+        let answer = ask("NodeGetVolumeStats", DRIVER_PATIENCE, client.node_get_volume_stats(request)).await;
+        let usage = answer.inspect_err(|why| tracing::debug!("driver {}: {why}", driver.name)).ok()?.usage;
+        let of = |unit| match usage.iter().find(|it| it.unit() == unit) {
+            Some(it) => [it.available, it.total, it.used].map(|number| number.try_into().ok()),
+            None => [None; 3],
+        };
+        let ([available, capacity, used], [inodes_free, inodes, inodes_used]) = (of(Unit::Bytes), of(Unit::Inodes));
+        let time = Timestamp::now();
+        let space = Space { time, filesystem: 0, available, capacity, used, inodes_free, inodes, inodes_used };
+        capacity.or(inodes).map(|_| space)
+    };
+    agent.figures.meter.read(format!("volume {}", id.unique_name()), call).await
+}
+
+/// The logs, local volumes and writable layers of a pod, given the layers of all containers.
+pub async fn holdings(agent: &Agent, pod: &Pod, status: &PodStatus, layers: &BTreeMap<String, Space>) -> Holdings {
+    let layers =
+        status.all_containers().filter_map(|it| Some((it.name.clone(), *layers.get(container_id(it))?))).collect();
+    Holdings { volumes: local_volumes(agent, pod, |_| true).await, logs: logs(agent, pod).await, layers }
+}

@@ -1,0 +1,61 @@
+//! Evicts a pod that keeps more on the disk than its own limits allow. It sleeps while no pod has such a limit.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use holdfast_core::housekeeping::limits::{self, Used};
+use holdfast_core::model::PodUid;
+use tokio::time::{Instant, sleep};
+
+use super::{AT_ONCE, EVICTED};
+use crate::agent::Agent;
+use crate::figures::storage::{self, Holdings, Space};
+use crate::pod::board::{Eviction, Post};
+use crate::task::changed;
+
+/// Large trees are measured less often, so that this takes at most one part in so many of the time.
+const DUTY: u32 = 20;
+
+pub async fn run(agent: Arc<Agent>) {
+    let (mut changes, mut evicted, mut pause) =
+        (agent.board.changes.subscribe(), BTreeSet::new(), super::period(&agent));
+    let limited = || agent.board.all().into_iter().filter(|it| it.active && limits::apply_to(&it.pod));
+    loop {
+        while limited().next().is_none() {
+            changed(&mut changes).await;
+        }
+        sleep(pause).await;
+        let began = Instant::now();
+        Box::pin(check(&agent, limited().collect(), &mut evicted)).await;
+        pause = super::period(&agent).max(began.elapsed() * DUTY);
+    }
+}
+
+async fn check(agent: &Agent, mut posts: Vec<Post>, evicted: &mut BTreeSet<PodUid>) {
+    evicted.retain(|uid| posts.iter().any(|it| it.pod.uid() == uid));
+    posts.retain(|it| !evicted.contains(it.pod.uid()));
+    let layers = match posts.iter().any(|it| limits::of_pod(&it.pod).is_some()) {
+        true => storage::layers(agent, Space::default()).await,
+        false => BTreeMap::new(),
+    };
+    for Post { pod, status, .. } in &posts {
+        let holdings = if limits::of_pod(pod).is_some() {
+            storage::holdings(agent, pod, status, &layers).await
+        } else {
+            let volumes = storage::local_volumes(agent, pod, |it| limits::of_volume(it).is_some()).await;
+            Holdings { volumes, ..Holdings::default() }
+        };
+        let mut used = Used::default();
+        for (name, space) in holdings.logs.into_iter().chain(holdings.layers) {
+            *used.containers.entry(name).or_default() += space.used.unwrap_or(0);
+        }
+        used.volumes.extend(
+            holdings.volumes.into_iter().filter(|it| it.ephemeral).filter_map(|it| Some((it.name, it.space.used?))),
+        );
+        if let Some(excess) = limits::excess(pod, &used) {
+            evicted.insert(pod.uid().clone());
+            let eviction = Eviction { reason: EVICTED, message: excess.message, grace_seconds: Some(AT_ONCE) };
+            super::evict(agent, pod, excess.signal, eviction);
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! A Kubernetes node agent for edge hosts. This library is the program's inside, and no interface of its own.
+
+pub mod cli;
+
+mod agent;
+mod api;
+mod certificate;
+mod cgroup;
+mod dbus;
+mod device;
+mod figures;
+mod grpc;
+mod housekeeping;
+mod layout;
+mod net;
+mod network;
+mod node;
+mod pod;
+mod registry;
+mod runtime;
+mod server;
+mod settings;
+mod shutdown;
+mod source;
+mod store;
+mod task;
+mod volume;
+mod watch;

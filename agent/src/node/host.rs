@@ -1,0 +1,77 @@
+//! What the host must be, and have, before anything starts.
+
+use std::fs::File;
+use std::path::Path;
+
+use holdfast_core::settings::Settings;
+use holdfast_sys::file::{At, make_folder};
+use nix::fcntl::{Flock, FlockArg};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::stat::{Mode, umask};
+
+use crate::layout::{CONTAINER_LOGS, Layout};
+
+/// What `protectKernelDefaults` holds the kernel to. The agent never sets them itself.
+const KERNEL_DEFAULTS: [(&str, &str); 6] = [
+    ("vm/overcommit_memory", "1"),
+    ("vm/panic_on_oom", "0"),
+    ("kernel/panic", "10"),
+    ("kernel/panic_on_oops", "1"),
+    ("kernel/keys/root_maxkeys", "1000000"),
+    ("kernel/keys/root_maxbytes", "25000000"),
+];
+
+pub fn name(settings: &Settings) -> Result<String, String> {
+    let own = || nix::unistd::gethostname().map(|name| name.to_string_lossy().trim().to_lowercase());
+    let name = settings
+        .hostname_override
+        .clone()
+        .map_or_else(own, Ok)
+        .map_err(|error| format!("cannot read the host name: {error}"))?;
+    match holdfast_core::names::is_subdomain(&name) {
+        true => Ok(name),
+        false => Err(format!("{name:?} cannot be a node's name; give another with --hostname-override")),
+    }
+}
+
+/// Checks the host and makes the agent's folders. The lock that it returns keeps a second agent out.
+pub fn prepare(settings: &Settings, layout: &Layout) -> Result<Flock<File>, String> {
+    if !nix::unistd::geteuid().is_root() {
+        return Err("the agent must run as root".into());
+    }
+    let read = |path: &str| std::fs::read_to_string(path).unwrap_or_default();
+    if settings.fail_swap_on && read("/proc/swaps").lines().count() > 1 {
+        return Err("swap is on: turn it off, or set failSwapOn to false".into());
+    }
+    for (name, expected) in KERNEL_DEFAULTS.into_iter().filter(|_| settings.protect_kernel_defaults) {
+        let found = read(&format!("/proc/sys/{name}"));
+        if found.trim() != expected {
+            return Err(format!("protectKernelDefaults: sysctl {name} is {:?}, and must be {expected}", found.trim()));
+        }
+    }
+    if let Err(error) = std::fs::write("/proc/self/oom_score_adj", settings.oom_score_adj.to_string()) {
+        tracing::warn!("oomScoreAdj: cannot set it to {}: {error}", settings.oom_score_adj);
+    }
+    // A service starts with 1,024, which callers of the server could use up.
+    if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let wanted = settings.max_open_files.max(soft);
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, wanted, wanted.max(hard))
+            .or_else(|_| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+    }
+    // Pods must be able to enter the folders made for their volumes, whatever the service's umask.
+    umask(Mode::from_bits_truncate(0o022));
+    folders(layout).map_err(|error| error.to_string())
+}
+
+fn folders(layout: &Layout) -> std::io::Result<Flock<File>> {
+    make_folder(&layout.root, 0o750)?;
+    holdfast_sys::mount::share(&layout.root)?;
+    make_folder(&layout.own(), 0o700)?;
+    let held = File::open(layout.own()).at(&layout.own())?;
+    let held = Flock::lock(held, FlockArg::LockExclusiveNonblock)
+        .map_err(|_| std::io::Error::other("another holdfast is running on this folder"))
+        .at(&layout.root)?;
+    [layout.pods(), layout.stages(), layout.registry()].iter().try_for_each(|folder| make_folder(folder, 0o750))?;
+    [&layout.logs, Path::new(CONTAINER_LOGS)].into_iter().try_for_each(|folder| make_folder(folder, 0o755))?;
+    Ok(held)
+}

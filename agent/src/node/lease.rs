@@ -1,0 +1,54 @@
+//! The node's heartbeat.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1::LeaseSpec;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use serde_json::json;
+
+use crate::agent::Agent;
+use crate::api::{Api, Error, if_found};
+use crate::task::{Complaint, Retry};
+
+const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
+
+pub async fn run(agent: Arc<Agent>, api: Api) {
+    let (name, duration) = (&agent.name, agent.settings.node_lease_duration);
+    let (mut registered, mut complaint, mut retry) =
+        (agent.registered.subscribe(), Complaint::default(), Retry::uplink());
+    let mut settled_for = None;
+    loop {
+        let Some(node) = registered.wait_for(Option::is_some).await.ok().and_then(|it| it.clone()) else { return };
+        let owner = node.owner_reference(name);
+        let renewal = LeaseSpec { renew_time: Some(MicroTime(Timestamp::now())), ..Default::default() };
+        let whole = json!({
+            "metadata": {"name": name, "ownerReferences": [owner]},
+            "spec": LeaseSpec {
+                holder_identity: Some(name.clone()),
+                lease_duration_seconds: duration.as_secs().try_into().ok(),
+                ..renewal.clone()
+            },
+        });
+        let patch = if settled_for.as_ref() == Some(&owner) { json!({"spec": renewal}) } else { whole.clone() };
+        let renew = async {
+            match if_found(api.patch(&format!("{LEASES}/{name}"), &patch).await)? {
+                Some(_) => Ok::<_, Error>(()),
+                None => api.create(LEASES, &whole).await.map(drop),
+            }
+        };
+        let pause = match renew.await {
+            Ok(()) => {
+                settled_for = Some(owner);
+                complaint.clear();
+                retry.reset();
+                duration / 4
+            }
+            Err(error) => {
+                error.complain(&mut complaint, "renew the node's lease");
+                retry.next().min(duration / 4)
+            }
+        };
+        tokio::time::sleep(pause).await;
+    }
+}

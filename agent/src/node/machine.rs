@@ -1,0 +1,67 @@
+//! Facts and figures of the machine.
+
+use std::io;
+use std::path::Path;
+use std::sync::OnceLock;
+
+use holdfast_core::node::{Readings, Supply, architecture};
+use holdfast_sys::file::At;
+use k8s_openapi::api::core::v1::{NodeSwapStatus, NodeSystemInfo};
+use nix::unistd::{SysconfVar, sysconf};
+
+/// The Kubernetes release whose kubelet this agent stands in for, and our own version.
+pub const VERSION: &str = concat!("v1.34.3+holdfast.", env!("CARGO_PKG_VERSION"));
+
+fn read(path: &str) -> io::Result<String> {
+    std::fs::read_to_string(path).map(|text| text.trim().to_owned()).at(Path::new(path))
+}
+
+fn first(paths: &[&str]) -> String {
+    paths.iter().find_map(|path| read(path).ok().filter(|text| !text.is_empty())).unwrap_or_default()
+}
+
+pub fn boot_id() -> &'static str {
+    static ID: OnceLock<String> = OnceLock::new();
+    ID.get_or_init(|| first(&["/proc/sys/kernel/random/boot_id"]))
+}
+
+/// Everything but the runtime's version.
+pub fn system_info() -> NodeSystemInfo {
+    let release = first(&["/etc/os-release", "/usr/lib/os-release"]);
+    let os_image = release.lines().find_map(|line| line.strip_prefix("PRETTY_NAME=")).unwrap_or("Linux");
+    let uuid = first(&["/sys/class/dmi/id/product_uuid", "/proc/device-tree/system-id", "/etc/machine-id"]);
+    NodeSystemInfo {
+        architecture: architecture(std::env::consts::ARCH).into(),
+        boot_id: boot_id().into(),
+        kernel_version: first(&["/proc/sys/kernel/osrelease"]),
+        kubelet_version: VERSION.into(),
+        machine_id: first(&["/etc/machine-id", "/var/lib/dbus/machine-id"]),
+        operating_system: "linux".into(),
+        os_image: os_image.trim_matches(['"', '\'']).into(),
+        swap: Some(crate::cgroup::stock::swap()).filter(|it| *it > 0).map(|it| NodeSwapStatus { capacity: Some(it) }),
+        system_uuid: uuid.trim_end_matches('\0').into(),
+        ..Default::default()
+    }
+}
+
+/// The disk is the one that holds `root`.
+pub fn readings(root: &Path) -> io::Result<Readings> {
+    let (memory, load) = (read("/proc/meminfo")?, read("/proc/loadavg")?);
+    let bytes = |name: &str| {
+        let kibibytes =
+            memory.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<i64>().ok());
+        kibibytes.map(|it| it * 1024).ok_or_else(|| io::Error::other(format!("/proc/meminfo lacks {name}")))
+    };
+    let disk = nix::sys::statvfs::statvfs(root).at(root)?;
+    let count = |number: u128| i64::try_from(number).unwrap_or(i64::MAX);
+    let size = |blocks| count(u128::from(blocks) * u128::from(disk.fragment_size()));
+    let limits = ["/proc/sys/kernel/pid_max", "/proc/sys/kernel/threads-max"];
+    let pids = limits.into_iter().filter_map(|path| read(path).ok()?.parse().ok()).min().unwrap_or(i64::MAX);
+    let tasks: i64 = load.split(['/', ' ']).nth(4).and_then(|it| it.parse().ok()).unwrap_or(0);
+    Ok(Readings {
+        cores: sysconf(SysconfVar::_NPROCESSORS_ONLN)?.map_or(1, |cores| count(cores.unsigned_abs().into())),
+        memory: Supply { total: bytes("MemTotal:")?, available: bytes("MemAvailable:")? },
+        disk: Supply { total: size(disk.blocks()), available: size(disk.blocks_available()) },
+        pids: Supply { total: pids, available: pids - tasks },
+    })
+}

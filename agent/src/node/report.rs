@@ -1,0 +1,281 @@
+//! Registers the Node and keeps it true. It is written when something changes, and at the report period.
+
+use std::sync::Arc;
+
+use holdfast_core::names::is_extended_resource;
+use holdfast_core::node::{self, Node};
+use holdfast_proto::cri;
+use http::StatusCode;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::NodeSystemInfo;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use super::{Registered, machine};
+use crate::agent::Agent;
+use crate::api::events::Subject;
+use crate::api::watch::{Change, follow};
+use crate::api::{Api, Error};
+use crate::registry::CsiDrivers;
+use crate::task::{Complaint, Retry, changed, publish};
+
+const NODES: &str = "/api/v1/nodes";
+const NAMES_PER_IMAGE: usize = 5;
+
+#[derive(Clone, PartialEq)]
+enum Sighting {
+    Unheard,
+    Absent,
+    Present(Arc<Node>),
+}
+
+struct Reporter {
+    agent: Arc<Agent>,
+    api: Api,
+    drivers: CsiDrivers,
+    system: NodeSystemInfo,
+    images: Option<Value>,
+    /// The status last written to the Node with this UID, and when it must be written again regardless.
+    sent: Option<(String, Value, Instant)>,
+    pod_cidr: String,
+    complaint: Complaint,
+}
+
+fn read(value: &Value) -> Arc<Node> {
+    Arc::new(Node::deserialize(value).unwrap_or_default())
+}
+
+pub async fn run(agent: Arc<Agent>, api: Api, drivers: CsiDrivers) {
+    let (sender, mut sighting) = watch::channel(Sighting::Unheard);
+    tokio::spawn(sight(agent.clone(), api.clone(), sender));
+    let (mut facts, mut network, mut own_drivers) = (agent.facts.clone(), agent.network.clone(), drivers.clone());
+    let (mut runtime, mut images) = (agent.runtime.state.subscribe(), agent.runtime.images_changed.subscribe());
+    let (mut devices, mut in_use) = (agent.devices.capacity(), agent.volumes.in_use.subscribe());
+    let mut shutting_down = agent.shutting_down.subscribe();
+    let (system, complaint, mut retry) = (machine::system_info(), Complaint::default(), Retry::uplink());
+    let period = agent.settings.node_status_report_frequency;
+    let mut reporter =
+        Reporter { agent, api, drivers, system, images: None, sent: None, pod_cidr: String::new(), complaint };
+    let (mut seen, mut complaint) = (Sighting::Unheard, Complaint::default());
+    loop {
+        if sighting.has_changed().unwrap_or(false) {
+            seen = sighting.borrow_and_update().clone();
+        }
+        let due = match reporter.pass(&mut seen).await {
+            Ok(()) => {
+                complaint.clear();
+                retry.reset();
+                reporter
+                    .sent
+                    .as_ref()
+                    .map(|(.., due)| *due)
+                    .filter(|due| *due > Instant::now())
+                    .unwrap_or(Instant::now() + period)
+            }
+            Err(error) => {
+                error.complain(&mut complaint, "write the Node");
+                Instant::now() + retry.next()
+            }
+        };
+        tokio::select! {
+            () = changed(&mut sighting) => sighting.mark_changed(),
+            () = changed(&mut facts) => {}
+            () = changed(&mut network) => {}
+            () = changed(&mut own_drivers) => {}
+            () = changed(&mut devices) => {}
+            () = changed(&mut in_use) => {}
+            () = changed(&mut shutting_down) => {}
+            () = changed(&mut runtime) => reporter.images = None,
+            () = changed(&mut images) => reporter.images = None,
+            () = tokio::time::sleep_until(due) => reporter.images = None,
+        }
+    }
+}
+
+async fn sight(agent: Arc<Agent>, api: Api, sender: watch::Sender<Sighting>) {
+    let mut complaint = Complaint::default();
+    let on = |change: Change<Arc<Node>>| {
+        let node = match change {
+            Change::Listed(nodes) => nodes.into_iter().next(),
+            Change::Put(node) => Some(node),
+            Change::Deleted(_) => None,
+            Change::Failed(error) => return error.complain(&mut complaint, "follow the Node"),
+        };
+        publish(&agent.registered, node.clone().map(Registered));
+        sender.send_replace(node.map_or(Sighting::Absent, Sighting::Present));
+    };
+    follow(&api, NODES, &format!("metadata.name={}", agent.name), |value| read(&value), on).await;
+}
+
+impl Reporter {
+    /// `seen` is brought up to date with each answer, since the watch may lag behind our own writes.
+    async fn pass(&mut self, seen: &mut Sighting) -> Result<(), Error> {
+        let (agent, path) = (self.agent.clone(), format!("{NODES}/{}", self.agent.name));
+        let node = match seen {
+            Sighting::Present(node) => node.clone(),
+            Sighting::Absent if agent.settings.register_node => match self.register().await {
+                Err(error) if error.is(StatusCode::CONFLICT) => return Ok(()),
+                outcome => outcome?,
+            },
+            _ => return Ok(()),
+        };
+        *seen = Sighting::Present(node.clone());
+        self.pass_on_pod_cidr(&node).await;
+        // A label that the API server will not take from a node must not keep the status from it.
+        let mut trouble = Ok(());
+        if let Some(patch) = node::metadata_patch(self.metadata(), &node) {
+            match self.api.patch(&path, &patch).await {
+                Ok(answer) => *seen = Sighting::Present(read(&answer)),
+                Err(error) => trouble = Err(error),
+            }
+        }
+        if let Some(status) = self.status_to_send(&node).await {
+            let mut patch = status.clone();
+            patch["conditions"]
+                .as_array_mut()
+                .into_iter()
+                .flatten()
+                .for_each(|it| it["lastHeartbeatTime"] = json!(Timestamp::now()));
+            self.sent = None;
+            let after = read(&self.api.patch(&format!("{path}/status"), &json!({"status": patch})).await?);
+            agent.volumes.announce(after.status.volumes_in_use.clone());
+            if agent.devices.may_have_forgotten() {
+                publish(&agent.registered, Some(Registered(after.clone())));
+                agent.devices.caught_up().await;
+            }
+            self.tell_of_changes(&node, &after);
+            let due = Instant::now() + agent.settings.node_status_report_frequency;
+            self.sent = Some((after.metadata.uid.clone(), status, due));
+            *seen = Sighting::Present(after);
+        }
+        trouble
+    }
+
+    fn metadata(&self) -> std::collections::BTreeMap<&'static str, std::collections::BTreeMap<String, Value>> {
+        let drivers = self.drivers.borrow();
+        let drivers = drivers.values().map(|it| (it.name.as_str(), it.node_id.as_str(), &it.topology));
+        node::metadata(&self.agent.name, &self.agent.settings, drivers)
+    }
+
+    async fn register(&mut self) -> Result<Arc<Node>, Error> {
+        let settings = self.agent.settings.clone();
+        let mut metadata =
+            node::metadata_patch(self.metadata(), &Node::default()).unwrap_or_default()["metadata"].take();
+        metadata["name"] = json!(self.agent.name);
+        settings.node_labels.iter().for_each(|(key, value)| metadata["labels"][key] = json!(value));
+        let uninitialized =
+            json!({"key": "node.cloudprovider.kubernetes.io/uninitialized", "value": "true", "effect": "NoSchedule"});
+        let taints = settings.register_with_taints.iter().map(|it| json!(it));
+        let taints: Vec<Value> = taints.chain(settings.cloud_provider_external.then_some(uninitialized)).collect();
+        let object = json!({"metadata": metadata, "spec": {"taints": taints, "providerID": settings.provider_id}});
+        let node = read(&self.api.create(NODES, &object).await?);
+        tracing::info!("registered node {}", self.agent.name);
+        Ok(node)
+    }
+
+    /// A runtime may build its network from the node's range.
+    async fn pass_on_pod_cidr(&mut self, node: &Node) {
+        let pod_cidr = node.spec.pod_cidrs.join(",");
+        if pod_cidr != self.pod_cidr && self.agent.runtime.state.borrow().health.is_ok() {
+            match self.agent.runtime.set_pod_cidr(&pod_cidr).await {
+                Ok(()) => self.pod_cidr = pod_cidr,
+                Err(why) => self.complaint.raise(format!("cannot give the runtime the pod range: {why}")),
+            }
+        }
+    }
+
+    async fn status_to_send(&mut self, node: &Node) -> Option<Value> {
+        let agent = self.agent.clone();
+        // A restart must not show as a moment of NotReady, which would taint the node.
+        agent.first_look().await;
+        let (facts, runtime) = (agent.facts.borrow().clone(), agent.runtime.state.borrow().clone());
+        if self.images.is_none() && runtime.health.is_ok() {
+            self.images =
+                agent.runtime.images().await.ok().map(|all| images(all, agent.settings.node_status_max_images));
+        }
+        let ready = runtime.health.clone().and(agent.network_ready());
+        let ready = if *agent.shutting_down.borrow() { Err(holdfast_core::shutdown::NOT_READY.into()) } else { ready };
+        let conditions = node::conditions(
+            facts.pressure,
+            ready.as_ref().map(drop).map_err(String::as_str),
+            &node.status.conditions,
+            Timestamp::now(),
+        );
+        let (mut capacity, mut allocatable) = (facts.capacity, facts.allocatable);
+        let unknown =
+            node.status.capacity.keys().filter(|it| is_extended_resource(it) && agent.devices.may_have_forgotten());
+        let devices =
+            unknown.map(|name| (name.clone(), (0, 0))).chain(agent.devices.capacity().borrow().clone()).collect();
+        node::add_extended(&mut capacity, &mut allocatable, &devices, node);
+        let in_use = agent.volumes.propose(&node.status.volumes_in_use);
+        let handler = |(name, it): (&String, &holdfast_core::pod::support::Handler)| json!({"name": name, "features": {"recursiveReadOnlyMounts": it.recursive_read_only, "userNamespaces": it.user_namespaces}});
+        let version =
+            if runtime.name.is_empty() { "Unknown".into() } else { format!("{}://{}", runtime.name, runtime.version) };
+        let as_held =
+            conditions.iter().all(|it| node.status.conditions.contains(it)) && in_use == node.status.volumes_in_use;
+        let mut conditions = json!(conditions);
+        conditions
+            .as_array_mut()
+            .into_iter()
+            .flatten()
+            .filter_map(Value::as_object_mut)
+            .for_each(|it| drop(it.remove("observedGeneration")));
+        let mut status = json!({
+            "capacity": capacity,
+            "allocatable": allocatable,
+            "conditions": conditions,
+            "nodeInfo": NodeSystemInfo { container_runtime_version: version, ..self.system.clone() },
+            "daemonEndpoints": {"kubeletEndpoint": {"Port": agent.settings.server.https.map_or(0, |it| it.port())}},
+            "volumesInUse": in_use,
+            "runtimeHandlers": runtime.offer.handlers.iter().map(handler).collect::<Value>(),
+            "features": {"supplementalGroupsPolicy": runtime.offer.strict_groups},
+        });
+        if let Some(images) = &self.images {
+            status["images"] = images.clone();
+        }
+        // With an external cloud provider, the addresses are its to write.
+        if !agent.settings.cloud_provider_external {
+            let addresses = facts.addresses.iter().map(|ip| json!({"type": "InternalIP", "address": ip}));
+            status["addresses"] = addresses
+                .chain([json!({"type": "Hostname", "address": agent.name}), json!({"$patch": "replace"})])
+                .collect();
+        }
+        let fresh = |(uid, sent, due): &(String, Value, Instant)| {
+            *uid == node.metadata.uid && *sent == status && *due > Instant::now()
+        };
+        (!as_held || !self.sent.as_ref().is_some_and(fresh)).then_some(status)
+    }
+
+    fn tell_of_changes(&self, before: &Node, after: &Node) {
+        let changed = |it: &&holdfast_core::model::Condition| {
+            !before.status.conditions.iter().any(|old| old.kind == it.kind && old.status == it.status)
+        };
+        for condition in after.status.conditions.iter().filter(changed) {
+            let reason = match (condition.kind.as_str(), condition.status == "True") {
+                ("Ready", true) => "NodeReady",
+                ("Ready", false) => "NodeNotReady",
+                ("MemoryPressure", true) => "NodeHasInsufficientMemory",
+                ("DiskPressure", true) => "NodeHasDiskPressure",
+                ("PIDPressure", true) => "NodeHasInsufficientPID",
+                _ => continue,
+            };
+            self.agent.events.normal(
+                Subject::node(&self.agent.name),
+                reason,
+                format!("Node {} status is now: {reason}", self.agent.name),
+            );
+        }
+    }
+}
+
+/// The largest images first, since those are what the scheduler weighs.
+fn images(mut all: Vec<cri::Image>, most: Option<usize>) -> Value {
+    all.sort_by(|one, other| (other.size, &one.id).cmp(&(one.size, &other.id)));
+    let entry = |it: cri::Image| {
+        let names: Vec<String> = it.repo_digests.into_iter().chain(it.repo_tags).take(NAMES_PER_IMAGE).collect();
+        json!({"names": names, "sizeBytes": it.size})
+    };
+    all.into_iter().take(most.unwrap_or(usize::MAX)).map(entry).collect()
+}

@@ -1,0 +1,104 @@
+//! What a worker tells others about its pod: status, events and the board.
+
+use std::sync::Arc;
+
+use holdfast_core::model::{Pod, PodStatus};
+use holdfast_core::pod::field::Place;
+use holdfast_core::pod::observed::Observed;
+use holdfast_core::pod::plan::{Goal, Plan};
+use holdfast_core::pod::status::{self, Facts, Verdict};
+use holdfast_core::pod::support;
+use jiff::Timestamp;
+
+use super::board::Post;
+use super::setbacks::Job;
+use super::worker::Worker;
+use crate::api::events::Subject;
+
+impl Worker {
+    /// Takes the status over from the API server's copy, or from the stored one until that is heard.
+    pub(super) fn seed(&mut self, pod: &Pod, target: Option<&Pod>) {
+        // A mirror may be left from an earlier life of the same manifest, whose end is not this pod's.
+        let is_own = !pod.is_static() || self.observer.has_runs();
+        let known = &target.unwrap_or(pod).status;
+        // A static pod that the node ended, as at a shutdown, runs again.
+        let is_own = is_own && !(pod.is_static() && known.phase.is_terminal() && known.reason.is_some());
+        let is_news = !self.seeded && (target.is_some() || self.status.start_time.is_none());
+        if is_news && is_own && known.start_time.is_some() && !self.status.phase.is_terminal() {
+            self.status = Arc::new(known.clone());
+        }
+        self.seeded |= target.is_some();
+        // Others may end a pod too, and the API server lets nobody undo that.
+        if !pod.is_static() && pod.status.phase.is_terminal() && !self.status.phase.is_terminal() {
+            self.status = Arc::new(pod.status.clone());
+        }
+    }
+
+    /// Ends the pod for good, with this reason in its status.
+    pub(super) fn fail(&mut self, pod: &Pod, reason: &str, message: String) {
+        self.agent.events.warning(Subject::pod(pod), reason, message.clone());
+        self.verdict = Some(Verdict::Failed { reason: reason.into(), message });
+    }
+
+    pub(super) fn tell(&mut self, pod: &Pod, reason: &str, why: Option<String>) {
+        if let Some(message) = why.as_ref().filter(|_| why != self.told) {
+            self.agent.events.warning(Subject::pod(pod), reason, message.clone());
+        }
+        self.told = why;
+    }
+
+    pub(super) fn post(&self, pod: &Arc<Pod>, goal: Goal) {
+        let (active, leaving) = (self.admitted && !self.status.phase.is_terminal(), goal != Goal::Run);
+        self.agent.board.post(Post { pod: pod.clone(), status: self.status.clone(), active, leaving }, &self.wake);
+    }
+
+    pub(super) fn report(
+        &mut self,
+        pod: &Arc<Pod>,
+        target: Option<&Pod>,
+        observed: &Observed,
+        plan: &Plan,
+        place: &Place,
+        (goal, hold_up): (Goal, Option<&str>),
+    ) {
+        let handler = self.agent.store.read(|objects| support::handler(pod, objects)).unwrap_or_default();
+        let status = status::status(&Facts {
+            pod,
+            observed,
+            plan,
+            ending: goal != Goal::Run,
+            verdict: self.verdict.as_ref(),
+            hold_up,
+            waits: &self.waits,
+            admitted: self.admitted,
+            resize: (self.resizing.pending.as_ref(), self.setback(&Job::Resize).as_deref()),
+            recursive_read_only: self.agent.runtime.state.borrow().offer.handler(&handler).recursive_read_only,
+            place,
+            runtime: &self.agent.runtime.state.borrow().name,
+            previous: &self.status,
+            reported: &target.unwrap_or(pod).status,
+            now: Timestamp::now(),
+        });
+        let backing_off = |status: &PodStatus, name: &str| {
+            status
+                .container(name)
+                .and_then(|it| it.state.waiting.as_ref())
+                .is_some_and(|it| it.reason == "CrashLoopBackOff")
+        };
+        for name in plan.back_offs.keys().filter(|name| !backing_off(&self.status, name)) {
+            self.agent.events.warning(
+                Subject::container(pod, name),
+                "BackOff",
+                format!("Back-off restarting failed container {name}"),
+            );
+        }
+        if pod.spec.active_deadline_seconds.is_some() && self.status.start_time != status.start_time {
+            self.wake.notify_one();
+        }
+        self.status = Arc::new(status);
+        self.post(pod, goal);
+        if let Some(target) = target {
+            self.reporter.offer(target, &self.status);
+        }
+    }
+}

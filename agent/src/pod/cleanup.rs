@@ -1,0 +1,107 @@
+//! What follows a pod's containers: its volumes, devices, cgroup, folder and logs.
+
+use std::io;
+use std::path::Path;
+
+use holdfast_core::model::{ContainerId, Lack, PodUid};
+use holdfast_core::pod::observed::Observed;
+use holdfast_core::pod::plan::Goal;
+use holdfast_core::volume::plan::Demand;
+use holdfast_core::volume::want::Kind;
+use holdfast_sys::file::{At, children, if_present};
+use holdfast_sys::mount;
+
+use super::setbacks::Job;
+use super::worker::Worker;
+use super::{config, mounts};
+use crate::layout::{CONTAINER_LOGS, Layout, file_name};
+use crate::task::blocking;
+
+/// How far the clean-up has come. Each part is safe to repeat, so a restart may forget this.
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
+pub enum Progress {
+    #[default]
+    Untouched,
+    Released,
+    Erased,
+}
+
+impl Worker {
+    /// For a pod of which nothing runs. Returns whether all that the goal asks for is done.
+    pub(super) async fn clean_up(&mut self, goal: Goal) -> bool {
+        let (agent, uid) = (self.agent.clone(), self.uid.clone());
+        if !self.is_due(&Job::Cleanup) {
+            return false;
+        }
+        if self.cleaned < Progress::Released {
+            agent.devices.release(uid.as_str()).await;
+            let (sub_paths, cgroup) = (agent.layout.sub_paths(&uid), crate::cgroup::remove_pod(&agent, &uid).await);
+            let outcome = blocking(move || mount::remove_tree(&sub_paths)).await.and(cgroup);
+            if self.settle(Job::Cleanup, outcome).is_err() {
+                return false;
+            }
+            self.cleaned = Progress::Released;
+        }
+        agent.store.forget(&uid);
+        if let Err(lack) = agent.volumes.demand(&uid, Demand::Released, &self.wake) {
+            if let (Lack::Fault(why), Some(pod)) = (lack, self.pod.clone()) {
+                self.tell(&pod, "FailedUnmount", Some(why));
+            }
+            return false;
+        }
+        if goal == Goal::Remove && self.cleaned < Progress::Erased {
+            let outcome = blocking(move || erase(&agent.layout, &uid)).await;
+            if self.settle(Job::Cleanup, outcome).is_err() {
+                return false;
+            }
+            self.cleaned = Progress::Erased;
+        }
+        true
+    }
+
+    /// Removes one run with its log. The files go first, since nothing would lead to them afterwards.
+    pub(super) async fn remove_run(&self, observed: &Observed, id: &ContainerId) -> Result<(), String> {
+        if let Some((pod, run)) = self.pod.as_ref().zip(observed.runs.iter().find(|run| run.id == *id))
+            && pod.container(&run.name).is_some()
+        {
+            let layout = &self.agent.layout;
+            let log = layout.pod_logs(&pod.metadata).join(config::log_path(&run.name, run.attempt));
+            let mut files = vec![Layout::log_link(&pod.metadata, &run.name, id)];
+            // A run that was only created shares its attempt number with the one that replaces it.
+            if run.exit().is_some() {
+                files.push(mounts::message_file(layout, &self.uid, &run.name, run.attempt));
+                files.push(log.clone());
+            }
+            blocking(move || {
+                let rotated = format!("{}.", file_name(&log));
+                let siblings = children(log.parent().unwrap_or(&log))?
+                    .into_iter()
+                    .filter(|it| file_name(it).starts_with(&rotated));
+                siblings.chain(files).try_for_each(|file| if_present(std::fs::remove_file(&file)).at(&file).map(drop))
+            })
+            .await?;
+        }
+        self.agent.runtime.remove_container(id).await
+    }
+}
+
+/// The pod's own folder goes last: while it exists, a restarted agent comes back to finish.
+fn erase(layout: &Layout, uid: &PodUid) -> io::Result<()> {
+    let suffix = format!("_{uid}");
+    for logs in children(&layout.logs)?.into_iter().filter(|it| file_name(it).ends_with(&suffix)) {
+        for link in children(Path::new(CONTAINER_LOGS))? {
+            if std::fs::read_link(&link).is_ok_and(|target| target.starts_with(&logs)) {
+                if_present(std::fs::remove_file(&link)).at(&link)?;
+            }
+        }
+        mount::remove_tree(&logs)?;
+    }
+    // The kubelet may have left a kind of volume that we do not serve. It is unmounted, and never emptied.
+    let volumes = layout.pod(uid).join("volumes");
+    for kind in children(&volumes)?.into_iter().filter(|it| Kind::ALL.iter().all(|kind| kind.folder() != file_name(it)))
+    {
+        mount::clear(&kind)?;
+        children(&kind)?.iter().try_for_each(|volume| std::fs::remove_dir(volume).at(volume))?;
+    }
+    mount::remove_tree(&layout.pod(uid))
+}

@@ -1,0 +1,22 @@
+//! Pods: one worker for each, which observes, plans and acts.
+
+mod account;
+mod admit;
+pub mod board;
+mod cleanup;
+mod config;
+mod handler;
+mod mounts;
+mod probes;
+mod pulls;
+mod report;
+mod resize;
+mod setbacks;
+mod start;
+mod stop;
+mod supervisor;
+mod supplies;
+mod users;
+mod worker;
+
+pub use self::supervisor::supervise;

@@ -1,0 +1,154 @@
+//! What a container mounts: its volumes, its hosts file and its termination message file.
+
+use std::collections::BTreeMap;
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use holdfast_core::model::{Container, PodUid, Propagation, RecursiveReadOnly, Strings, VolumeMount};
+use holdfast_core::names::is_inside;
+use holdfast_core::pod::{dns, env};
+use holdfast_core::volume::want::{Kind, Slot};
+use holdfast_proto::cri;
+use holdfast_sys::file::{At, make_folder};
+
+use super::config::Context;
+use crate::layout::Layout;
+use crate::task::blocking;
+use crate::volume::sub_path;
+
+const HOSTS: &str = "/etc/hosts";
+
+/// The file that one run of a container may leave its termination message in.
+pub fn message_file(layout: &Layout, pod: &PodUid, container: &str, attempt: u32) -> PathBuf {
+    layout.pod(pod).join("containers").join(container).join(attempt.to_string())
+}
+
+fn is_projected(kind: Kind) -> bool {
+    !matches!(kind, Kind::EmptyDir | Kind::Csi)
+}
+
+fn plain(host_path: &Path, container_path: &str) -> cri::Mount {
+    let container_path =
+        if container_path.starts_with('/') { container_path.into() } else { format!("/{container_path}") };
+    cri::Mount {
+        host_path: host_path.to_string_lossy().into_owned(),
+        container_path,
+        selinux_relabel: true,
+        ..Default::default()
+    }
+}
+
+pub async fn prepare(
+    context: &Context<'_>,
+    container: &Container,
+    attempt: u32,
+    slots: &BTreeMap<String, Slot>,
+    variables: &Strings,
+) -> Result<Vec<cri::Mount>, String> {
+    let Context { agent, pod, place, .. } = *context;
+    let mut mounts = Vec::new();
+    for (index, it) in container.volume_mounts.iter().enumerate() {
+        let mount = volume(context, container, (index, it), slots.get(&it.name), variables).await;
+        mounts.push(mount.map_err(|why| format!("volume {:?}: {why}", it.name))?);
+    }
+    // The runtime cannot make a mount point inside a read-only mount, so those in our own volumes are made here.
+    let mut nested = Vec::new();
+    for (outer, it) in mounts.iter().zip(&container.volume_mounts) {
+        let whole = it.sub_path.is_empty() && it.sub_path_expr.is_empty();
+        for inner in mounts.iter().filter(|_| whole && slots.get(&it.name).is_some_and(|slot| is_projected(slot.kind)))
+        {
+            let below = Path::new(&inner.container_path).strip_prefix(&outer.container_path).ok();
+            let below = below.filter(|below| below.to_str().is_some_and(is_inside));
+            nested
+                .extend(below.map(|below| (Path::new(&outer.host_path).join(below), PathBuf::from(&inner.host_path))));
+        }
+    }
+    let hosts = agent.layout.pod(pod.uid()).join("etc-hosts");
+    let managed = !mounts.iter().any(|it| it.container_path == HOSTS);
+    mounts.extend(managed.then(|| plain(&hosts, HOSTS)));
+    let message = message_file(&agent.layout, pod.uid(), &container.name, attempt);
+    mounts.extend(Some(container.message_path()).filter(|it| !it.is_empty()).map(|path| plain(&message, path)));
+
+    let node_file = match pod.spec.host_network {
+        true => blocking(|| holdfast_sys::file::if_present(fs::read(HOSTS))).await?.unwrap_or_default(),
+        false => Vec::new(),
+    };
+    let text =
+        dns::hosts_file(pod, &place.pod_ips, &agent.settings.cluster_domain, &String::from_utf8_lossy(&node_file));
+    let logs = agent.layout.pod_logs(&pod.metadata).join(&container.name);
+    blocking(move || -> io::Result<()> {
+        for (point, source) in nested.iter().filter(|(point, _)| !point.exists()) {
+            make_folder(if source.is_file() { point.parent().unwrap_or(point) } else { point }, 0o755)?;
+            if !point.exists() {
+                fs::write(point, "").at(point)?;
+            }
+        }
+        make_folder(message.parent().unwrap_or(&message), 0o750)?;
+        fs::write(&message, "")
+            .and_then(|()| fs::set_permissions(&message, Permissions::from_mode(0o666)))
+            .at(&message)?;
+        // In place, since running containers have this very file mounted.
+        if holdfast_sys::file::read_bounded(&hosts, text.len()).ok().as_deref() != Some(text.as_bytes()) {
+            fs::write(&hosts, text).at(&hosts)?;
+        }
+        make_folder(&logs, 0o755)
+    })
+    .await?;
+    mounts
+        .iter_mut()
+        .for_each(|it| (it.uid_mappings, it.gid_mappings) = (context.id_mappings(), context.id_mappings()));
+    Ok(mounts)
+}
+
+async fn volume(
+    context: &Context<'_>,
+    container: &Container,
+    (index, mount): (usize, &VolumeMount),
+    slot: Option<&Slot>,
+    variables: &Strings,
+) -> Result<cri::Mount, String> {
+    let Context { agent, pod, .. } = *context;
+    let volume = pod.spec.volumes.iter().find(|it| it.name == mount.name).ok_or("the pod has no such volume")?;
+    let mut path = match (&volume.host_path, slot) {
+        (Some(host), _) => PathBuf::from(&host.path),
+        (None, Some(slot)) => agent.layout.content(slot),
+        (None, None) => return Err("its claim is not known yet".into()),
+    };
+    let relative = match mount.sub_path_expr.as_str() {
+        "" => mount.sub_path.clone(),
+        expression => env::expand_sub_path(expression, variables)?,
+    };
+    if !is_inside(&relative) {
+        return Err(format!("subPath {relative:?} must be a relative path with no '..'"));
+    }
+    if !relative.is_empty() {
+        let name = slot.map_or(&mount.name, |slot| &slot.name);
+        let target = agent.layout.sub_paths(pod.uid()).join(name).join(&container.name).join(index.to_string());
+        let (within, shown) = (std::mem::replace(&mut path, target.clone()), relative.clone());
+        blocking(move || sub_path::prepare(&within, &relative, &target))
+            .await
+            .map_err(|why| format!("subPath {shown:?}: {why}"))?;
+    }
+    let kind = slot.map(|slot| slot.kind);
+    // The node writes these as root, so a container must not be able to plant links in them.
+    let projected = kind.is_some_and(is_projected);
+    let readonly =
+        mount.read_only || projected || volume.persistent_volume_claim.as_ref().is_some_and(|it| it.read_only);
+    let recursive = mount.recursive_read_only.is_some_and(|it| it != RecursiveReadOnly::Disabled);
+    let propagation = match mount.mount_propagation {
+        Propagation::None => cri::MountPropagation::PropagationPrivate,
+        Propagation::HostToContainer => cri::MountPropagation::PropagationHostToContainer,
+        Propagation::Bidirectional => cri::MountPropagation::PropagationBidirectional,
+    };
+    Ok(cri::Mount {
+        readonly,
+        recursive_read_only: readonly
+            && recursive
+            && context.runtime.offer.handler(context.handler).recursive_read_only,
+        propagation: propagation.into(),
+        selinux_relabel: kind.is_some_and(|kind| kind != Kind::Csi),
+        ..plain(&path, &mount.mount_path)
+    })
+}

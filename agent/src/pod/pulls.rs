@@ -1,0 +1,188 @@
+//! One pod's images. Pulls run beside the worker, so a slow one holds up neither status nor deletion.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_core::model::{Container, Key, Lack, Name, PullPolicy, Waiting};
+use holdfast_core::pod::image::{self, Login};
+use holdfast_proto::cri;
+use tokio::sync::{Notify, oneshot};
+use tokio::time::Instant;
+
+use super::config::Context;
+use crate::agent::Agent;
+use crate::api::events::Subject;
+use crate::task::{Retry, Task};
+
+/// How long a failure shows as itself before it shows as a back-off.
+const ERROR_SHOWN: Duration = Duration::from_secs(3);
+
+pub enum Progress {
+    Present(cri::ImageSpec, Box<cri::Image>),
+    UnderWay,
+    /// With the moment to look again.
+    Failed(Waiting, Instant),
+}
+
+/// By container.
+#[derive(Default)]
+pub struct Pulls(BTreeMap<String, Pull>);
+
+struct Pull {
+    image: String,
+    stage: Stage,
+    retry: Retry,
+}
+
+enum Stage {
+    Idle,
+    UnderWay(oneshot::Receiver<Result<(), String>>, #[expect(dead_code, reason = "dropping it ends the pull")] Task),
+    Done,
+    Failed { why: String, at: Instant, again: Instant },
+}
+
+impl Pulls {
+    /// Gives up the pulls of containers that are not about to start.
+    pub fn keep_only(&mut self, containers: &[&str]) {
+        self.0.retain(|name, _| containers.contains(&name.as_str()));
+    }
+
+    /// A pull serves one start.
+    pub fn used(&mut self, container: &str) {
+        self.0.remove(container);
+    }
+
+    pub async fn ensure(
+        &mut self,
+        context: &Context<'_>,
+        container: &Container,
+        sandbox: &cri::PodSandboxConfig,
+        wake: &Arc<Notify>,
+    ) -> Progress {
+        let Context { agent, pod, .. } = *context;
+        let failed = |reason, why: String, seconds| {
+            Progress::Failed(Waiting::new(reason, why), Instant::now() + Duration::from_secs(seconds))
+        };
+        let name = match image::with_default_tag(&container.image) {
+            Ok(name) => name,
+            Err(why) => return failed("InvalidImageName", why, 3600),
+        };
+        let spec = cri::ImageSpec {
+            image: name.clone(),
+            user_specified_image: container.image.clone(),
+            runtime_handler: context.handler.into(),
+            annotations: pod.metadata.annotations.clone(),
+        };
+        let fresh = || Pull {
+            image: name.clone(),
+            stage: Stage::Idle,
+            retry: Retry::new(Duration::from_secs(10), Duration::from_secs(300)),
+        };
+        let pull = self
+            .0
+            .entry(container.name.clone())
+            .and_modify(|it| {
+                if it.image != name {
+                    *it = fresh()
+                }
+            })
+            .or_insert_with(fresh);
+        if let Stage::UnderWay(outcome, _) = &mut pull.stage {
+            pull.stage = match outcome.try_recv() {
+                Err(_) => return Progress::UnderWay,
+                Ok(Ok(())) => Stage::Done,
+                Ok(Err(why)) => Stage::Failed { why, at: Instant::now(), again: Instant::now() + pull.retry.next() },
+            };
+        }
+        let (policy, about) = (image::pull_policy(container), Subject::container(pod, &container.name));
+        if policy != PullPolicy::Always || matches!(pull.stage, Stage::Done) {
+            match agent.runtime.image(&spec).await {
+                Err(why) => return failed("ImageInspectError", why, 2),
+                Ok(Some(found)) => {
+                    if !matches!(std::mem::replace(&mut pull.stage, Stage::Done), Stage::Done) {
+                        agent.events.normal(
+                            about,
+                            "Pulled",
+                            format!("Container image {:?} already present on machine", container.image),
+                        );
+                    }
+                    return Progress::Present(spec, Box::new(found));
+                }
+                Ok(None) if policy == PullPolicy::Never => {
+                    return failed(
+                        "ErrImageNeverPull",
+                        format!("Container image {:?} is not present with pull policy of Never", container.image),
+                        10,
+                    );
+                }
+                Ok(None) => {}
+            }
+        }
+        match &pull.stage {
+            Stage::Failed { why, at, .. } if at.elapsed() < ERROR_SHOWN => {
+                return Progress::Failed(Waiting::new("ErrImagePull", why), *at + ERROR_SHOWN);
+            }
+            // An image that is loaded by hand meanwhile is found without waiting the back-off out.
+            Stage::Failed { why, again, .. } if *again > Instant::now() => {
+                let wait =
+                    Waiting::new("ImagePullBackOff", format!("Back-off pulling image {:?}: {why}", container.image));
+                return Progress::Failed(wait, (*again).min(Instant::now() + Duration::from_secs(10)));
+            }
+            _ => {}
+        }
+        let secrets = pod.spec.image_pull_secrets.iter().filter(|it| !it.name.is_empty());
+        let mut secrets = secrets.map(|it| Key::Secret(Name::new(&pod.metadata.namespace, &it.name)));
+        let logins = agent.store.read(|objects| {
+            let awaited = secrets.any(|key| matches!(objects.optional(&key), Err(Lack::Awaited(_))));
+            (!awaited).then(|| image::logins(pod, &name, objects))
+        });
+        let Some(logins) = logins else { return Progress::UnderWay };
+        let ((sender, outcome), wake) = (oneshot::channel(), wake.clone());
+        let work = fetch(agent.clone(), about, spec, sandbox.clone(), logins, policy);
+        let task = Task::spawn(async move {
+            let _ = sender.send(work.await);
+            wake.notify_one();
+        });
+        pull.stage = Stage::UnderWay(outcome, task);
+        Progress::UnderWay
+    }
+}
+
+async fn fetch(
+    agent: Arc<Agent>,
+    about: Subject,
+    spec: cri::ImageSpec,
+    sandbox: cri::PodSandboxConfig,
+    mut logins: Vec<Login>,
+    policy: PullPolicy,
+) -> Result<(), String> {
+    let (runtime, name) = (&agent.runtime, &spec.user_specified_image);
+    agent.events.normal(about.clone(), "Pulling", format!("Pulling image {name:?}"));
+    let _turn = runtime.pulls.acquire().await.map_err(|error| error.to_string())?;
+    // Another pod may have pulled it while this one queued.
+    if policy != PullPolicy::Always && runtime.image(&spec).await?.is_some() {
+        return Ok(());
+    }
+    logins.extend(runtime.logins.find(&spec.image).await);
+    let (began, mut failures) = (Instant::now(), Vec::new());
+    let anonymous = logins.is_empty().then_some(None);
+    for login in logins.into_iter().map(Some).chain(anonymous) {
+        match runtime.pull(&spec, login, &sandbox).await {
+            Ok(()) if runtime.image(&spec).await?.is_none() => {
+                failures.push("the runtime does not have the image that it pulled".into())
+            }
+            Ok(()) => {
+                agent.events.normal(
+                    about,
+                    "Pulled",
+                    format!("Successfully pulled image {name:?} in {:.3?}", began.elapsed()),
+                );
+                return Ok(());
+            }
+            Err(why) => failures.push(why),
+        }
+    }
+    failures.dedup();
+    Err(format!("Failed to pull image {name:?}: {}", failures.join("; ")))
+}

@@ -1,0 +1,81 @@
+//! Sends one pod's status to the API server. Only the newest is ever sent, and the worker never waits.
+
+use holdfast_core::model::{Pod, PodStatus, PodUid};
+use holdfast_core::pod::status;
+use http::StatusCode;
+use tokio::sync::watch;
+
+use crate::api::{Api, Error, core_path, if_found};
+use crate::task::{Complaint, Retry, Task, changed, publish};
+
+pub struct Reporter {
+    letter: watch::Sender<Letter>,
+    _task: Option<Task>,
+}
+
+#[derive(Clone, Default, PartialEq)]
+struct Letter {
+    path: String,
+    uid: PodUid,
+    /// The same status is sent again only when the pod has changed since, as when a controller marked it unready.
+    version: String,
+    /// `None` where the API server has it already.
+    status: Option<Box<PodStatus>>,
+    delete: bool,
+}
+
+impl Reporter {
+    pub fn new(api: Option<Api>) -> Self {
+        let (letter, letters) = watch::channel(Letter::default());
+        Self { letter, _task: api.map(|api| Task::spawn(run(api, letters))) }
+    }
+
+    pub fn offer(&self, target: &Pod, status: &PodStatus) {
+        let (meta, delete) = (&target.metadata, self.letter.borrow().delete);
+        let letter = Letter {
+            path: core_path(&meta.namespace, "pods", Some(&meta.name)),
+            uid: meta.uid.clone(),
+            version: meta.resource_version.clone(),
+            status: (!status::is_reported(status, &target.status)).then(|| Box::new(status.clone())),
+            delete,
+        };
+        publish(&self.letter, letter);
+    }
+
+    /// Completes the pod's deletion, once its last status has been sent.
+    pub fn delete(&self) {
+        self.letter.send_if_modified(|letter| !std::mem::replace(&mut letter.delete, true));
+    }
+}
+
+async fn run(api: Api, mut letters: watch::Receiver<Letter>) {
+    let (mut retry, mut complaint) = (Retry::uplink(), Complaint::default());
+    loop {
+        changed(&mut letters).await;
+        loop {
+            let letter = letters.borrow_and_update().clone();
+            let Err(error) = Box::pin(send(&api, &letter)).await else { break };
+            // These also come when the name has passed to a new pod, and then this worker ends soon.
+            let (pause, may_pass) =
+                (retry.next(), error.is(StatusCode::CONFLICT) || error.is(StatusCode::UNPROCESSABLE_ENTITY));
+            if !may_pass || pause.as_secs() > 0 {
+                error.complain(&mut complaint, &format!("write {}", letter.path));
+            }
+            tokio::time::sleep(pause).await;
+        }
+        retry.reset();
+    }
+}
+
+async fn send(api: &Api, letter: &Letter) -> Result<(), Error> {
+    let mut outcome = Ok(());
+    if let Some(status) = &letter.status {
+        let patch = status::patch(letter.uid.as_str(), status);
+        outcome = if_found(api.patch(&format!("{}/status", letter.path), &patch).await).map(drop);
+    }
+    // A status that the server will never take must not keep a pod from going.
+    if letter.delete && outcome.as_ref().err().is_none_or(|error| error.is(StatusCode::UNPROCESSABLE_ENTITY)) {
+        return api.delete(&letter.path, letter.uid.as_str()).await;
+    }
+    outcome
+}

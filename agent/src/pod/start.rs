@@ -1,0 +1,208 @@
+//! Starting a sandbox and containers.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_core::model::{Container, Lack, Pod, Waiting};
+use holdfast_core::pod::dns::Resolver;
+use holdfast_core::pod::env;
+use holdfast_core::pod::field::Place;
+use holdfast_core::pod::observed::Observed;
+use holdfast_core::pod::plan::{Plan, Step};
+use holdfast_core::pod::probe::Failure;
+use holdfast_core::pod::roster::Order;
+use holdfast_proto::cri;
+use holdfast_sys::file::{At, make_folder, read_bounded};
+use tokio::time::Instant;
+
+use super::config::{self, Attempt, Context};
+use super::handler::Target;
+use super::mounts;
+use super::pulls::Progress;
+use super::setbacks::Job;
+use super::supplies::Supplies;
+use super::worker::Worker;
+use crate::api::events::Subject;
+use crate::layout::Layout;
+use crate::task::blocking;
+
+/// A sandbox that dies at once, as from an image for another processor, is made again no sooner than this.
+const LEAST_SANDBOX_LIFE: Duration = Duration::from_secs(5);
+
+/// Why a container did not start in this pass.
+enum Halt {
+    /// It will soon, so the containers after it keep their turn.
+    Soon,
+    Waits(Waiting),
+}
+
+impl Worker {
+    /// Carries out the plan's starts, in order. Returns whether the next pass has something new to see.
+    pub(super) async fn start_all(
+        &mut self,
+        pod: &Arc<Pod>,
+        plan: &Plan,
+        observed: &Observed,
+        place: &Place,
+        supplies: &Supplies,
+    ) -> bool {
+        let (agent, mut moved, mut queued) = (self.agent.clone(), false, false);
+        for step in &plan.steps {
+            if !matches!(step, Step::RunSandbox { .. } | Step::Start { .. }) {
+                continue;
+            }
+            let state = agent.runtime.state.borrow().clone();
+            let context = Context {
+                agent: &agent,
+                runtime: &state,
+                pod,
+                place,
+                handler: &supplies.handler,
+                users: supplies.users,
+            };
+            match step {
+                Step::RunSandbox { .. } if self.next_sandbox > Instant::now() => self.ring_at(self.next_sandbox),
+                Step::RunSandbox { attempt } => {
+                    let outcome = self
+                        .run_sandbox(&context, *attempt)
+                        .await
+                        .map_err(|why| format!("Failed to create pod sandbox: {why}"));
+                    if outcome.is_ok() {
+                        self.next_sandbox = Instant::now() + LEAST_SANDBOX_LIFE;
+                    }
+                    let why = self.settle(Job::Sandbox, outcome).err();
+                    self.tell(pod, "FailedCreatePodSandBox", why);
+                    moved = true;
+                }
+                Step::Start { name, attempt, streak, sandbox } => {
+                    let (Some(container), Some(current)) = (pod.container(name), observed.current()) else { continue };
+                    let target = observed
+                        .latest(&container.target_container_name)
+                        .filter(|run| run.is_live())
+                        .map(|run| &run.id);
+                    let attempt = Attempt {
+                        number: *attempt,
+                        streak: *streak,
+                        sandbox,
+                        sandbox_attempt: current.attempt,
+                        target,
+                    };
+                    match Box::pin(self.start(&context, container, &attempt, supplies, queued)).await {
+                        Ok(()) => {
+                            self.waits.remove(name);
+                            moved = true;
+                        }
+                        Err(Halt::Soon) => queued = true,
+                        Err(Halt::Waits(wait)) if self.waits.get(name) == Some(&wait) => {}
+                        Err(Halt::Waits(wait)) => {
+                            let reason = if wait.reason == "ImagePullBackOff" { "BackOff" } else { "Failed" };
+                            agent.events.warning(Subject::container(pod, name), reason, wait.message.clone());
+                            self.waits.insert(name.clone(), wait);
+                            moved = true;
+                        }
+                    }
+                }
+                _ => {}
+            }
+        }
+        moved
+    }
+
+    async fn sandbox_config(&self, context: &Context<'_>, attempt: u32) -> Result<cri::PodSandboxConfig, String> {
+        let file = self.agent.settings.resolv_conf.clone();
+        let read = move || file.map(|path| read_bounded(&path, 1 << 20)).transpose();
+        let host = blocking(read).await?.map(|bytes| Resolver::parse(&String::from_utf8_lossy(&bytes)));
+        config::sandbox(context, attempt, host)
+    }
+
+    async fn run_sandbox(&mut self, context: &Context<'_>, attempt: u32) -> Result<(), String> {
+        let config = self.sandbox_config(context, attempt).await?;
+        // The pod's folder comes first: it is how a pod is found again after a crash, even with no sandbox.
+        let (own, logs) = (self.agent.layout.pod(&self.uid), self.agent.layout.pod_logs(&context.pod.metadata));
+        blocking(move || make_folder(&own, 0o750).and_then(|()| make_folder(&logs, 0o755))).await?;
+        self.resizing.cgroup.make(&self.agent, context.pod).await?;
+        self.agent.runtime.run_sandbox(config, context.handler.into()).await
+    }
+
+    async fn start(
+        &mut self,
+        context: &Context<'_>,
+        container: &Container,
+        attempt: &Attempt<'_>,
+        supplies: &Supplies,
+        queued: bool,
+    ) -> Result<(), Halt> {
+        let Context { agent, pod, place, .. } = *context;
+        let waits = |reason: &'static str| move |why: String| Halt::Waits(Waiting::new(reason, why));
+        container.refusal.clone().map_or(Ok(()), Err).map_err(waits("Unsupported"))?;
+        let job = Job::Container(container.name.clone());
+        if !self.is_due(&job) {
+            return Err(self.waits.get(&container.name).cloned().map_or(Halt::Soon, Halt::Waits));
+        }
+        let sandbox = self.sandbox_config(context, attempt.sandbox_attempt).await;
+        let sandbox =
+            sandbox.or_else(|why| self.settle(job.clone(), Err(why))).map_err(waits("CreateContainerConfigError"))?;
+        let (spec, image) = match self.pulls.ensure(context, container, &sandbox, &self.wake).await {
+            Progress::Present(spec, image) if !queued => (spec, image),
+            Progress::Present(..) | Progress::UnderWay => return Err(Halt::Soon),
+            Progress::Failed(wait, again) => {
+                self.ring_at(again);
+                return Err(Halt::Waits(wait));
+            }
+        };
+        let variables = agent.store.read(|objects| env::environment(pod, container, place, objects)).map_err(
+            |lack| match lack {
+                Lack::Awaited(_) => Halt::Soon,
+                Lack::Fault(why) => waits("CreateContainerConfigError")(why),
+            },
+        )?;
+        let mut reason = "CreateContainerConfigError";
+        let created = async {
+            let mut config = config::container(context, container, attempt, (spec, &image), &variables)?;
+            config.mounts = mounts::prepare(context, container, attempt.number, &supplies.slots, &variables).await?;
+            config::add_devices(&mut config, agent.devices.grant(pod.uid().as_str(), &container.name).await?);
+            reason = "CreateContainerError";
+            let request = cri::CreateContainerRequest {
+                pod_sandbox_id: attempt.sandbox.to_string(),
+                config: Some(config),
+                sandbox_config: Some(sandbox),
+            };
+            let id = agent.runtime.create_container(request).await?;
+            let about = || Subject::container(pod, &container.name);
+            agent.events.normal(about(), "Created", format!("Created container: {}", container.name));
+            let log = agent.layout.pod_logs(&pod.metadata).join(config::log_path(&container.name, attempt.number));
+            let link = Layout::log_link(&pod.metadata, &container.name, &id);
+            reason = "RunContainerError";
+            let linked = blocking(move || std::os::unix::fs::symlink(log, &link).at(&link));
+            let (started, linked) = tokio::join!(agent.runtime.start_container(&id), linked);
+            linked.unwrap_or_else(|why| tracing::warn!("cannot link a container's log: {why}"));
+            started?;
+            agent.events.normal(about(), "Started", format!("Started container {}", container.name));
+            Ok(id)
+        }
+        .await;
+        self.pulls.used(&container.name);
+        let id = self.settle(job, created).map_err(waits(reason))?;
+        self.resizing.applied.insert(id.clone(), container.resources.clone());
+
+        let Some(hook) = container.lifecycle.as_ref().and_then(|it| it.post_start.as_ref()) else { return Ok(()) };
+        let target = Target { runtime: &agent.runtime, container, id: &id, pod_ip: place.pod_ips.first() };
+        let mut orders = self.orders.clone();
+        let ending =
+            orders.wait_for(|it| !matches!(it, Order::Run { pod, .. } if pod.metadata.deletion_timestamp.is_none()));
+        // The containers after this one wait for its hook, but the pod's deletion does not.
+        let outcome = tokio::select! {
+            outcome = target.hook(hook) => outcome,
+            _ = ending => Ok(()),
+        };
+        if let Err(why) = outcome {
+            agent.events.warning(
+                Subject::container(pod, &container.name),
+                "FailedPostStartHook",
+                format!("PostStartHook failed: {why}"),
+            );
+            self.probes.condemn(id, Failure::PostStartHook);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,131 @@
+//! Graceful stops. Each runs beside the worker, so that status keeps flowing and a shorter grace
+//! period can overtake a longer one.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_core::model::{ContainerId, Pod};
+use holdfast_core::pod::field::Place;
+use holdfast_core::pod::observed::{Observed, Run};
+use holdfast_core::pod::plan::{Plan, Step, StopCause};
+use holdfast_core::pod::probe::Failure;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::handler::Target;
+use crate::agent::Agent;
+use crate::api::events::Subject;
+use crate::task::{Complaint, Retry, Task};
+
+/// Every container gets this long between the stop signal and the kill, as with the kubelet.
+const LEAST_GRACE: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub struct Stops {
+    /// With the moment of the kill.
+    runs: BTreeMap<ContainerId, (Instant, Task)>,
+    /// The pod's containers share one grace period, though sidecars stop after the rest.
+    pod_deadline: Option<Instant>,
+}
+
+fn after(seconds: i64) -> Instant {
+    Instant::now() + Duration::from_secs(seconds.clamp(0, i32::MAX.into()).unsigned_abs())
+}
+
+impl Stops {
+    /// Caps the grace period of the pod's end.
+    pub fn hurry(&mut self, seconds: Option<i64>) {
+        self.pod_deadline = self.pod_deadline.into_iter().chain(seconds.map(after)).min();
+    }
+
+    #[expect(clippy::too_many_arguments, reason = "each is one part of the worker's pass")]
+    pub fn follow(
+        &mut self,
+        agent: &Arc<Agent>,
+        pod: Option<&Arc<Pod>>,
+        wanted: bool,
+        plan: &Plan,
+        observed: &Observed,
+        place: &Place,
+        wake: &Arc<Notify>,
+    ) {
+        self.runs.retain(|id, (_, task)| {
+            !task.is_finished() && observed.runs.iter().any(|run| run.id == *id && run.is_live())
+        });
+        for step in &plan.steps {
+            let Step::Stop(id, cause) = step else { continue };
+            let Some(run) = observed.runs.iter().find(|run| run.id == *id) else { continue };
+            let mut deadline = after(grace_seconds(pod.map(Arc::as_ref), wanted, run, *cause));
+            if *cause == StopCause::PodEnding {
+                deadline = *self.pod_deadline.insert(self.pod_deadline.map_or(deadline, |it| it.min(deadline)));
+            }
+            let first = match self.runs.get(id) {
+                Some((earlier, _)) if *earlier <= deadline => continue,
+                earlier => earlier.is_none(),
+            };
+            let (agent, pod, run, wake) = (agent.clone(), pod.filter(|_| first).cloned(), run.clone(), wake.clone());
+            let (cause, pod_ip) = (*cause, place.pod_ips.first().cloned());
+            let task = Task::spawn(async move {
+                if let Some(pod) = pod {
+                    agent.events.normal(Subject::container(&pod, &run.name), "Killing", message(&run.name, cause));
+                    pre_stop(&agent, &pod, &run, pod_ip, deadline).await;
+                }
+                stop(&agent, &run, deadline).await;
+                wake.notify_one();
+            });
+            self.runs.insert(id.clone(), (deadline, task));
+        }
+    }
+}
+
+fn grace_seconds(pod: Option<&Pod>, wanted: bool, run: &Run, cause: StopCause) -> i64 {
+    let Some(pod) = pod else { return run.grace_seconds.unwrap_or(0) };
+    let probe = pod.container(&run.name).and_then(|it| match cause {
+        StopCause::Unhealthy(Failure::LivenessProbe) => it.liveness_probe.as_ref(),
+        StopCause::Unhealthy(Failure::StartupProbe) => it.startup_probe.as_ref(),
+        _ => None,
+    });
+    // A pod leaves the API server before its containers have stopped only when it is deleted by force.
+    let forced = (!wanted && !pod.is_static()).then_some(0);
+    forced.or(probe.and_then(|it| it.termination_grace_period_seconds)).unwrap_or(pod.grace_seconds())
+}
+
+fn message(name: &str, cause: StopCause) -> String {
+    match cause {
+        StopCause::Unhealthy(Failure::LivenessProbe) => {
+            format!("Container {name} failed liveness probe, will be restarted")
+        }
+        StopCause::Unhealthy(Failure::StartupProbe) => {
+            format!("Container {name} failed startup probe, will be restarted")
+        }
+        StopCause::Unhealthy(Failure::PostStartHook) => "FailedPostStartHook".into(),
+        StopCause::Unhealthy(Failure::Resize) => format!("Container {name} resize requires restart"),
+        StopCause::Unhealthy(Failure::Outdated) => format!("Container {name} definition changed, will be restarted"),
+        StopCause::PodEnding | StopCause::Stray => format!("Stopping container {name}"),
+    }
+}
+
+async fn pre_stop(agent: &Agent, pod: &Pod, run: &Run, pod_ip: Option<String>, deadline: Instant) {
+    let Some(container) = pod.container(&run.name).filter(|_| deadline > Instant::now()) else { return };
+    let Some(hook) = container.lifecycle.as_ref().and_then(|it| it.pre_stop.as_ref()) else { return };
+    let target = Target { runtime: &agent.runtime, container, id: &run.id, pod_ip: pod_ip.as_ref() };
+    if let Ok(Err(why)) = timeout_at(deadline, target.hook(hook)).await {
+        agent.events.warning(
+            Subject::container(pod, &run.name),
+            "FailedPreStopHook",
+            format!("PreStopHook failed: {why}"),
+        );
+    }
+}
+
+async fn stop(agent: &Agent, run: &Run, deadline: Instant) {
+    let (mut retry, mut complaint) =
+        (Retry::new(Duration::from_millis(250), Duration::from_secs(15)), Complaint::default());
+    while let Err(why) =
+        agent.runtime.stop_container(&run.id, deadline.saturating_duration_since(Instant::now()).max(LEAST_GRACE)).await
+    {
+        complaint.raise(format!("container {}: {why}", run.id));
+        sleep(retry.next()).await;
+    }
+}

@@ -1,0 +1,113 @@
+//! Gives every pod a worker and its orders, and finds pods that no source lists.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_core::model::PodUid;
+use holdfast_core::names::is_uid;
+use holdfast_core::pod::roster::{Order, Roster};
+use holdfast_sys::file::children;
+use tokio::sync::{mpsc, watch};
+
+use super::worker::Worker;
+use crate::agent::Agent;
+use crate::layout::file_name;
+use crate::runtime::Resident;
+use crate::task::{blocking, changed, publish};
+
+/// A sandbox can appear after its pod has gone, when the call that made it outlived its caller.
+const SEARCH_PERIOD: Duration = Duration::from_secs(300);
+
+struct Supervisor {
+    agent: Arc<Agent>,
+    /// With the pod's `namespace/name`.
+    workers: BTreeMap<PodUid, (watch::Sender<Order>, String)>,
+    /// Pods with traces on the node, that have had no worker yet.
+    strays: BTreeMap<PodUid, Resident>,
+    done: mpsc::UnboundedSender<PodUid>,
+}
+
+pub async fn supervise(agent: Arc<Agent>) {
+    let (done, mut finished) = mpsc::unbounded_channel();
+    let (mut roster, mut runtime) = (agent.store.roster.subscribe(), agent.runtime.state.subscribe());
+    let mut supervisor = Supervisor { agent, workers: BTreeMap::new(), strays: BTreeMap::new(), done };
+    let (mut searched, mut timer) = (None, tokio::time::interval(SEARCH_PERIOD));
+    loop {
+        let connection =
+            Some(runtime.borrow_and_update().clone()).filter(|it| it.health.is_ok()).map(|it| it.connection);
+        if connection.is_some() && connection != searched {
+            match search(&supervisor.agent).await {
+                Ok(found) => (supervisor.strays, searched) = (found, connection),
+                Err(_) => timer.reset_after(Duration::from_secs(1)),
+            }
+        }
+        let current = roster.borrow_and_update().clone();
+        supervisor.give_orders(&current, searched.is_some());
+        drop(current);
+        tokio::select! {
+            () = changed(&mut roster) => {}
+            () = changed(&mut runtime) => {}
+            Some(uid) = finished.recv() => drop(supervisor.workers.remove(&uid)),
+            _ = timer.tick() => searched = searched.map(|_| 0),
+        }
+    }
+}
+
+/// Every pod that has a sandbox, a folder, a cgroup or a device here.
+async fn search(agent: &Agent) -> Result<BTreeMap<PodUid, Resident>, String> {
+    let mut found = agent.runtime.residents().await?;
+    let layout = agent.layout.clone();
+    let folders = blocking(move || {
+        children(&layout.pods()).map(|all| all.into_iter().filter(|it| it.is_dir()).collect::<Vec<_>>())
+    })
+    .await?;
+    let uids = folders.iter().map(|it| file_name(it).to_owned()).chain(agent.devices.holders());
+    for uid in uids.filter(|uid| is_uid(uid)) {
+        found.entry(uid.as_str().into()).or_default();
+    }
+    for uid in crate::cgroup::holders(agent).await {
+        found.entry(uid).or_default();
+    }
+    Ok(found)
+}
+
+impl Supervisor {
+    fn give_orders(&mut self, roster: &Roster, has_searched: bool) {
+        let mut orders = roster.orders();
+        // A source drops a pod only when it knows that the pod is gone.
+        for (uid, (sender, _)) in &self.workers {
+            // One that is listed again meanwhile is removed to the end, and then made afresh.
+            if *sender.borrow() != Order::Remove {
+                publish(sender, orders.get(uid).cloned().unwrap_or(Order::Remove));
+            }
+        }
+        self.strays.retain(|uid, _| !orders.contains_key(uid) && !self.workers.contains_key(uid));
+        let statics: Vec<String> = roster.static_pods().iter().map(|it| it.pod.title()).collect();
+        let unwanted = |uid: &PodUid, it: &mut Resident| {
+            roster.may_remove(uid, it.origin) || (it.is_static() && statics.contains(&it.title))
+        };
+        for (uid, stray) in self.strays.extract_if(.., unwanted).collect::<Vec<_>>() {
+            self.hire(uid, stray.title, Order::Remove);
+        }
+        orders.retain(|uid, _| !self.workers.contains_key(uid));
+        for (uid, order) in orders {
+            let Order::Run { pod, .. } = &order else { continue };
+            // An edited static pod waits for its predecessor, which has the same ports and files.
+            let title = pod.title();
+            if !pod.is_static() || (has_searched && self.workers.values().all(|(_, other)| *other != title)) {
+                self.hire(uid, title, order);
+            }
+        }
+    }
+
+    fn hire(&mut self, uid: PodUid, title: String, order: Order) {
+        let (sender, orders) = watch::channel(order);
+        let (worker, done) = (Worker::new(self.agent.clone(), uid.clone(), orders), self.done.clone());
+        self.workers.insert(uid.clone(), (sender, title));
+        tokio::spawn(async move {
+            worker.run().await;
+            let _ = done.send(uid);
+        });
+    }
+}

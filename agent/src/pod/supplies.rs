@@ -1,0 +1,162 @@
+//! What a pod must have before anything of it starts: volumes, the network, devices and user ids.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use holdfast_core::model::{Lack, Pod};
+use holdfast_core::names::is_extended_resource;
+use holdfast_core::pod::field::Place;
+use holdfast_core::pod::plan::{Plan, Step};
+use holdfast_core::pod::support;
+use holdfast_core::volume::plan::Demand;
+use holdfast_core::volume::want::{self, Slot};
+use jiff::Timestamp;
+use tokio::time::Instant;
+
+use super::setbacks::Job;
+use super::users;
+use super::worker::Worker;
+use crate::device::Request;
+use crate::task::blocking;
+use crate::volume::host_path;
+
+pub struct Supplies {
+    /// The runtime handler; empty for the default.
+    pub handler: String,
+    /// By the volume's name in the pod. Host paths have none.
+    pub slots: BTreeMap<String, Slot>,
+    /// The first host id of the pod's own user namespace.
+    pub users: Option<u32>,
+}
+
+/// An event's reason, and the cause.
+type HoldUp = (&'static str, Lack);
+
+impl Worker {
+    /// Why this pod must not start here, if there is a reason.
+    pub(super) fn refusal(&self, pod: &Pod) -> Option<String> {
+        let handler = self.agent.store.read(|objects| support::handler(pod, objects)).unwrap_or_default();
+        let offer = &self.agent.runtime.state.borrow().offer;
+        let all = support::refusals(pod, &handler, offer, &self.agent.settings.allowed_unsafe_sysctls);
+        (!all.is_empty()).then(|| all.join("; "))
+    }
+
+    /// The reason and message with which this pod fails, if it is new here.
+    pub(super) fn rejection(&self, pod: &Pod) -> Option<(&'static str, String)> {
+        let offer = &self.agent.runtime.state.borrow().offer;
+        support::rejections(pod, offer, &self.agent.settings.allowed_unsafe_sysctls).into_iter().next()
+    }
+
+    /// Gathers what a start needs. `Err` holds what to show meanwhile, if anything.
+    pub(super) async fn supply(&mut self, pod: &Pod, place: &Place, plan: &Plan) -> Result<Supplies, Option<String>> {
+        let (reason, lack) = match self.gather(pod, place, plan).await {
+            Ok(supplies) => {
+                self.told = self.setback(&Job::Sandbox).or(self.told.take().filter(|_| self.verdict.is_some()));
+                return match self.is_due(&Job::Sandbox) {
+                    true => Ok(supplies),
+                    false => Err(self.told.clone()),
+                };
+            }
+            Err(hold_up) => hold_up,
+        };
+        match lack {
+            Lack::Fault(why) => {
+                self.tell(pod, reason, Some(why.clone()));
+                Err(Some(why))
+            }
+            // Most waits end within moments, and telling of each would double the status writes.
+            Lack::Awaited(why) => {
+                let long =
+                    self.status.start_time.is_some_and(|began| Timestamp::now().as_second() - began.as_second() >= 2);
+                if !long {
+                    self.ring_at(Instant::now() + Duration::from_secs(2));
+                }
+                Err(Some(why).filter(|why| long && !why.is_empty()))
+            }
+        }
+    }
+
+    async fn gather(&mut self, pod: &Pod, place: &Place, plan: &Plan) -> Result<Supplies, HoldUp> {
+        let agent = self.agent.clone();
+        // Volumes are asked for on every pass, which is how their content follows the cluster's.
+        let (wants, handler) =
+            agent.store.read(|objects| (want::wants(pod, place, objects), support::handler(pod, objects)));
+        let slots = wants.iter().filter_map(|it| Some((it.volume.clone(), it.slot.clone()?))).collect();
+        let mounted = agent.volumes.demand(&self.uid, Demand::Needs(wants), &self.wake);
+        let mut supplies = Supplies { handler: handler.clone().unwrap_or_default(), slots, users: None };
+        // From here on, only starts are held up: what runs is never disturbed by what has gone missing.
+        if !plan.steps.iter().any(|step| matches!(step, Step::RunSandbox { .. } | Step::Start { .. })) {
+            return Ok(supplies);
+        }
+        if let Err(Lack::Fault(why)) = &mounted
+            && self.is_due(&Job::Attachments)
+        {
+            agent.store.refresh_attachments(&self.uid);
+            let _ = self.settle::<()>(Job::Attachments, Err(why.clone()));
+        }
+        mounted.map_err(|lack| ("FailedMount", lack))?;
+        handler.map_err(|lack| ("FailedCreatePodSandBox", lack))?;
+        if !pod.spec.host_network && plan.steps.iter().any(|step| matches!(step, Step::RunSandbox { .. })) {
+            agent.first_look().await;
+            agent.network_ready().map_err(|why| ("NetworkNotReady", Lack::Fault(why)))?;
+        }
+        let claimed = match self.setback(&Job::Supplies).filter(|_| !self.is_due(&Job::Supplies)) {
+            Some(why) => Err(why),
+            None => {
+                let outcome = self.claim_from_host(pod).await;
+                self.settle(Job::Supplies, outcome)
+            }
+        };
+        let reason = |why: &str| if why.starts_with("volume") { "FailedMount" } else { "FailedAllocation" };
+        supplies.users = claimed.map_err(|why| (reason(&why), Lack::Fault(why)))?;
+        Ok(supplies)
+    }
+
+    /// Host paths, devices and user ids.
+    async fn claim_from_host(&self, pod: &Pod) -> Result<Option<u32>, String> {
+        let mounted = |name: &String| pod.all_containers().flat_map(|it| &it.volume_mounts).any(|it| it.name == *name);
+        for volume in pod.spec.volumes.iter().filter(|it| mounted(&it.name)) {
+            if let Some(path) = volume.host_path.clone() {
+                blocking(move || host_path::ensure(&path))
+                    .await
+                    .map_err(|why| format!("volume {:?}: {why}", volume.name))?;
+            }
+        }
+        let (devices, mut requests) = (&self.agent.devices, Vec::new());
+        let inits = pod.spec.init_containers.iter().map(|it| (it, !it.is_sidecar()));
+        for (container, transient) in inits.chain(pod.spec.containers.iter().map(|it| (it, false))) {
+            for (resource, amount) in
+                container.resources.limits.iter().filter(|(name, it)| is_extended_resource(name) && it.value() > 0)
+            {
+                let counted = || {
+                    self.agent
+                        .registered
+                        .borrow()
+                        .as_ref()
+                        .is_some_and(|it| it.0.status.capacity.get(resource) >= Some(amount))
+                };
+                if devices.knows(resource) {
+                    let count = amount.value().try_into().unwrap_or(usize::MAX);
+                    requests.push(Request {
+                        container: container.name.clone(),
+                        transient,
+                        resource: resource.clone(),
+                        count,
+                    });
+                } else if devices.may_have_forgotten() || !counted() {
+                    return Err(format!(
+                        "resource {resource}: no device plugin has registered it, and the Node does not list it"
+                    ));
+                }
+            }
+        }
+        if !requests.is_empty() {
+            devices.allocate(self.uid.as_str(), &requests).await?;
+        }
+        if !pod.has_own_users() {
+            return Ok(None);
+        }
+        let (layout, uid) = (self.agent.layout.clone(), self.uid.clone());
+        blocking(move || users::block(&layout, &uid)).await.map(Some)
+    }
+}

@@ -1,0 +1,101 @@
+//! The node's own logins for registries: a Docker configuration file, and credential provider plugins.
+
+use std::io::{Read, Write};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use holdfast_core::document;
+use holdfast_core::pod::image::{self, Login};
+use holdfast_core::pod::provider::{self, Answer, Provider};
+use holdfast_core::settings::Settings;
+use holdfast_sys::file::{children, read_bounded};
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
+use tokio::sync::Mutex;
+use tokio::time::{Instant, timeout};
+
+use crate::task::blocking;
+
+const TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_BYTES: usize = 1 << 20;
+
+pub struct Logins {
+    root: PathBuf,
+    programs: PathBuf,
+    providers: Vec<(Provider, Answers)>,
+}
+
+/// The answers that still serve, and until when. The lock makes pulls share one run.
+type Answers = Mutex<Vec<(Answer, Instant)>>;
+
+impl Logins {
+    pub fn open(settings: &Settings) -> Result<Self, String> {
+        let programs = settings.credential_provider_programs.clone();
+        let mut providers = Vec::new();
+        for path in settings.credential_provider_config.iter().flat_map(|it| config_files(it)) {
+            let in_file = |why: String| format!("{}: {why}", path.display());
+            let bytes = read_bounded(&path, document::MAX_BYTES).map_err(|error| error.to_string())?;
+            for document in document::read(&bytes).map_err(|error| in_file(error.to_string()))? {
+                providers.extend(provider::read(&document).map_err(in_file)?);
+            }
+        }
+        if let Some(missing) = providers.iter().map(|it| programs.join(&it.name)).find(|it| !it.is_file()) {
+            return Err(format!("credential provider {} does not exist", missing.display()));
+        }
+        let providers = providers.into_iter().map(|it| (it, Mutex::default())).collect();
+        Ok(Self { root: settings.root_dir.clone(), programs, providers })
+    }
+
+    /// A plugin that fails is logged, and the pull goes on with the other logins.
+    pub async fn find(&self, image: &str) -> Vec<Login> {
+        let home = std::env::home_dir().unwrap_or_default();
+        let files = [self.root.join("config.json"), home.join(".docker/config.json"), "/.docker/config.json".into()];
+        let file = blocking(move || files.iter().find_map(|it| read_bounded(it, MAX_BYTES).ok()).ok_or("none")).await;
+        let mut all = image::logins_in(file.iter().map(Vec::as_slice), image);
+        for (provider, answers) in self.providers.iter().filter(|(it, _)| it.serves(image)) {
+            let mut answers = answers.lock().await;
+            answers.retain(|(_, until)| *until > Instant::now());
+            if !answers.iter().any(|(it, _)| it.covers(image)) {
+                match self.ask(provider, image).await {
+                    Ok(answer) => answers.extend(Instant::now().checked_add(answer.lasts).map(|until| (answer, until))),
+                    Err(why) => tracing::warn!("credential provider {}: {why}", provider.name),
+                }
+            }
+            all.extend(answers.iter().filter(|(it, _)| it.covers(image)).flat_map(|(it, _)| it.logins(image)));
+        }
+        all
+    }
+
+    async fn ask(&self, provider: &Provider, image: &str) -> Result<Answer, String> {
+        let mut command = Command::new(self.programs.join(&provider.name));
+        command.args(&provider.args).envs(provider.env.iter().map(|it| (&it.name, &it.value))).process_group(0);
+        let mut child =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().map_err(|error| error.to_string())?;
+        let (group, request) = (Pid::from_raw(child.id().cast_signed()), provider.request(image).to_string());
+        let exchange = blocking(move || {
+            // A plugin need not read its request.
+            let _ = child.stdin.take().map(|mut input| writeln!(input, "{request}"));
+            let mut output = Vec::new();
+            let read = child.stdout.take().map(|it| it.take(MAX_BYTES as u64).read_to_end(&mut output)).transpose();
+            child.wait().and_then(|status| read.map(|_| (status, output)))
+        });
+        match timeout(TIMEOUT, exchange).await {
+            Ok(Ok((status, output))) if status.success() => provider.answer(image, &output),
+            Ok(outcome) => Err(outcome.map_or_else(|why| why, |(status, _)| status.to_string())),
+            Err(_) => {
+                let _ = killpg(group, Signal::SIGKILL);
+                Err(format!("no answer within {TIMEOUT:?}"))
+            }
+        }
+    }
+}
+
+fn config_files(path: &Path) -> Vec<PathBuf> {
+    if !path.is_dir() {
+        return vec![path.to_owned()];
+    }
+    let is_config = |it: &PathBuf| it.extension().is_some_and(|it| it == "json" || it == "yaml" || it == "yml");
+    children(path).unwrap_or_default().into_iter().filter(is_config).collect()
+}

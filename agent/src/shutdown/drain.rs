@@ -1,0 +1,75 @@
+//! Ends the node's pods, one stage after another.
+
+use std::time::Duration;
+
+use holdfast_core::model::PodUid;
+use holdfast_core::pod::roster::Order;
+use holdfast_core::shutdown::{TERMINATED, stage_of, whole_period};
+use holdfast_sys::mount::Table;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use crate::agent::Agent;
+use crate::pod::board::Eviction;
+use crate::task::blocking;
+
+/// Nothing announces an unmount or a status that has arrived, and this loop runs once in a boot.
+const LOOK_PERIOD: Duration = Duration::from_millis(100);
+/// An uplink that is down must not use up a stage's time.
+const LONGEST_REPORT: Duration = Duration::from_secs(3);
+
+pub async fn drain(agent: &Agent) {
+    let stages = &agent.settings.shutdown;
+    let end = Instant::now() + whole_period(stages);
+    for (index, stage) in stages.iter().enumerate() {
+        let posts = agent.board.all().into_iter().filter(|it| it.active && stage_of(stages, &it.pod) == index);
+        let pods: Vec<PodUid> = posts.map(|it| it.pod.uid().clone()).collect();
+        if pods.is_empty() {
+            continue;
+        }
+        tracing::info!(
+            "shutdown: {} pods from priority {} get {} s to stop",
+            pods.len(),
+            stage.priority,
+            stage.seconds
+        );
+        let ((reason, message), grace_seconds) = (TERMINATED, Some(stage.seconds.into()));
+        for uid in &pods {
+            agent.board.evict(uid, Eviction { reason, message: message.into(), grace_seconds });
+        }
+        let finish = async {
+            while is_running(agent, &pods) || has_mounts(agent, &pods).await {
+                sleep(LOOK_PERIOD).await;
+            }
+            // The way to the API server may lead through a pod of the next stage.
+            let told = async {
+                while !is_reported(agent, &pods) {
+                    sleep(LOOK_PERIOD).await;
+                }
+            };
+            let _ = timeout(LONGEST_REPORT, told).await;
+        };
+        if timeout_at(end.min(Instant::now() + stage.period()), finish).await.is_err() {
+            tracing::warn!("shutdown: the time for pods from priority {} is up", stage.priority);
+        }
+    }
+    tracing::info!("shutdown: letting the host go on");
+}
+
+fn is_running(agent: &Agent, pods: &[PodUid]) -> bool {
+    agent.board.all().iter().any(|it| it.active && pods.contains(it.pod.uid()))
+}
+
+/// A volume's driver may be a pod of the next stage.
+async fn has_mounts(agent: &Agent, pods: &[PodUid]) -> bool {
+    let folders: Vec<_> = pods.iter().map(|uid| agent.layout.pod(uid)).collect();
+    let look = move || Table::read().map(|table| folders.iter().any(|it| !table.under(it).is_empty()));
+    blocking(look).await.unwrap_or(false)
+}
+
+fn is_reported(agent: &Agent, pods: &[PodUid]) -> bool {
+    let orders = agent.store.roster.borrow().orders();
+    pods.iter().all(|uid| match orders.get(uid) {
+        Some(Order::Run { pod, target: Some(target) }) if !pod.is_static() => target.status.phase.is_terminal(),
+        _ => true,
+    })
+}

@@ -1,0 +1,67 @@
+//! Delays the host's shutdown, and ends pods in the order of their priority meanwhile.
+
+mod drain;
+mod logind;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_core::shutdown::whole_period;
+
+use self::logind::Logind;
+use crate::agent::Agent;
+use crate::api::events::Subject;
+use crate::dbus::{Descriptor, Error};
+use crate::task::{Complaint, Retry, publish};
+
+/// With no grace period set there is no task and no connection.
+pub fn start(agent: &Arc<Agent>) {
+    if !agent.settings.shutdown.is_empty() {
+        tokio::spawn(run(agent.clone()));
+    }
+}
+
+async fn run(agent: Arc<Agent>) {
+    let (mut retry, mut complaint) =
+        (Retry::new(Duration::from_secs(1), Duration::from_secs(60)), Complaint::default());
+    // The lock is good for as long as it is open, so it outlives a connection.
+    let mut lock = None;
+    loop {
+        let Err(error) = follow(&agent, &mut lock, &mut retry).await;
+        // The bus goes away in the course of every shutdown.
+        if !*agent.shutting_down.borrow() {
+            complaint.raise(format!("pods get no time to stop at a shutdown until logind answers: {error}"));
+        }
+        retry.pause().await;
+    }
+}
+
+async fn follow(agent: &Agent, lock: &mut Option<Descriptor>, retry: &mut Retry) -> Result<Infallible, Error> {
+    let mut logind = Logind::connect().await?;
+    let (period, mut asked) = (whole_period(&agent.settings.shutdown), false);
+    loop {
+        let going_down = logind.is_shutting_down().await?;
+        if publish(&agent.shutting_down, going_down) {
+            let news = if going_down { "The node is shutting down" } else { "The shutdown was called off" };
+            agent.events.normal(Subject::node(&agent.name), "Shutdown", news);
+            if going_down {
+                drain::drain(agent).await;
+                *lock = None;
+            }
+        }
+        if !going_down && lock.is_none() {
+            *lock = Some(logind.inhibit().await?);
+            tracing::info!("a shutdown will wait up to {period:?} for pods");
+        }
+        // A shorter delay is better than none, so the lock is kept whatever comes of this.
+        if !going_down
+            && !std::mem::replace(&mut asked, true)
+            && let Err(error) = logind.allow(period).await
+        {
+            tracing::warn!("logind will not delay a shutdown for the whole {period:?}: {error}");
+        }
+        retry.reset();
+        logind.news().await?;
+    }
+}

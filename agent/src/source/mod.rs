@@ -1,0 +1,41 @@
+//! What fills the store: the API server, a manifest folder and a manifest URL.
+
+mod folder;
+mod manifests;
+mod mirror;
+mod objects;
+mod pods;
+mod takeover;
+mod url;
+
+use std::sync::Arc;
+
+use holdfast_core::model::Origin;
+use holdfast_core::pod::roster::Trust;
+
+use self::manifests::Manifests;
+use crate::agent::Agent;
+
+pub fn start(agent: &Arc<Agent>) {
+    let Agent { settings, name, store, api, runtime, .. } = &**agent;
+    let unused = |origin| store.roster.send_modify(|roster| roster.trust.extend([(origin, Trust::Synced)]));
+    match api {
+        Some(api) => {
+            tokio::spawn(pods::follow(api.clone(), name.clone(), store.clone()));
+            tokio::spawn(mirror::keep(api.clone(), agent.clone()));
+        }
+        None => unused(Origin::Api),
+    }
+    tokio::spawn(objects::keep(api.clone(), store.clone()));
+    let manifests = |origin| Manifests::open(origin, name, store.clone());
+    match settings.static_pod_path.clone() {
+        Some(path) => {
+            tokio::spawn(folder::follow(path, settings.file_check_frequency, manifests(Origin::File), runtime.clone()));
+        }
+        None => unused(Origin::File),
+    }
+    match settings.static_pod_url.clone() {
+        Some(url) => drop(tokio::spawn(url::follow(url, settings.clone(), manifests(Origin::Http)))),
+        None => unused(Origin::Http),
+    }
+}

@@ -1,0 +1,186 @@
+//! Keeps fresh the objects that pods need, with one task for each.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_core::model::{Entry, Key, Object, TokenKey};
+use k8s_openapi::api::authentication::v1::{BoundObjectReference, TokenRequest, TokenRequestSpec};
+use serde_json::Value;
+use tokio::time::Instant;
+
+use crate::api::watch::{self, Change};
+use crate::api::{Api, Error, core_path, if_found};
+use crate::net::escape;
+use crate::store::Store;
+use crate::task::{Complaint, Retry, Task, changed};
+
+const STORAGE: &str = "/apis/storage.k8s.io/v1";
+/// The Node authorizer learns of a new pod a moment after the node does, so early refusals mean nothing.
+const AUTHORIZER_LAG: Duration = Duration::from_secs(1);
+const LONGEST_TOKEN_AGE: Duration = Duration::from_secs(24 * 3600);
+
+pub async fn keep(api: Option<Api>, store: Arc<Store>) {
+    let (mut wanted, mut tasks) = (store.wanted.subscribe(), BTreeMap::<(Key, u64), Task>::new());
+    loop {
+        let keys = wanted.borrow_and_update().clone();
+        tasks.retain(|(key, number), _| keys.get(key) == Some(number));
+        for (key, number) in keys {
+            match &api {
+                Some(api) => {
+                    let fetcher =
+                        || Fetcher { api: api.clone(), store: store.clone(), key: key.clone(), began: Instant::now() };
+                    tasks.entry((key.clone(), number)).or_insert_with(|| Task::spawn(fetcher().run()));
+                }
+                None => store.put(&key, Entry::Absent),
+            }
+        }
+        changed(&mut wanted).await;
+    }
+}
+
+struct Fetcher {
+    api: Api,
+    store: Arc<Store>,
+    key: Key,
+    began: Instant,
+}
+
+impl Fetcher {
+    async fn run(self) {
+        let named = |name: &str| format!("metadata.name={name}");
+        let (path, selector) = match &self.key {
+            Key::ConfigMap(it) => (core_path(&it.namespace, "configmaps", None), named(&it.name)),
+            Key::Secret(it) => (core_path(&it.namespace, "secrets", None), named(&it.name)),
+            Key::CsiDriver(name) => (format!("{STORAGE}/csidrivers"), named(name)),
+            Key::RuntimeClass(name) => ("/apis/node.k8s.io/v1/runtimeclasses".into(), named(name)),
+            Key::ApiService => (core_path("default", "services", None), named("kubernetes")),
+            Key::Services(namespace) => (core_path(namespace, "services", None), "spec.clusterIP!=None".into()),
+            // A node may get these, but not watch them.
+            Key::Claim(it) => {
+                return self.poll(&core_path(&it.namespace, "persistentvolumeclaims", Some(&it.name))).await;
+            }
+            Key::Volume(name) => return self.poll(&format!("/api/v1/persistentvolumes/{}", escape(name))).await,
+            Key::Attachment(name) => return self.poll(&format!("{STORAGE}/volumeattachments/{name}")).await,
+            Key::Token(token) => return self.renew(token).await,
+        };
+        self.follow(&path, &selector).await;
+    }
+
+    fn entry(&self, value: &Value) -> Entry {
+        Object::decode(&self.key, value).map_or_else(Entry::Unknown, Entry::Found)
+    }
+
+    fn failed(&self, error: &Error) {
+        if self.began.elapsed() > AUTHORIZER_LAG {
+            self.store.put(&self.key, Entry::Unknown(error.to_string()));
+        }
+    }
+
+    async fn follow(&self, path: &str, selector: &str) {
+        let mut services = BTreeMap::new();
+        let mut apply = |entry: Entry, deleted: bool, fresh: bool| {
+            if fresh {
+                services.clear();
+            }
+            match entry {
+                Entry::Found(Object::Services(one)) => {
+                    services.retain(|name, _| !one.contains_key(name));
+                    services.extend(one.into_iter().filter(|_| !deleted));
+                    Entry::Found(Object::Services(services.clone()))
+                }
+                _ if deleted => Entry::Absent,
+                entry => entry,
+            }
+        };
+        let on = |change| {
+            let entry = match change {
+                Change::Listed(all) => apply(Vec::into_iter(all).reduce(merge).unwrap_or(Entry::Absent), false, true),
+                Change::Put(entry) => apply(entry, false, false),
+                Change::Deleted(entry) => apply(entry, true, false),
+                Change::Failed(error) => return self.failed(&error),
+            };
+            self.store.put(&self.key, entry);
+        };
+        watch::follow(&self.api, path, selector, |value| self.entry(&value), on).await;
+    }
+
+    /// Asks until the object has settled: soon at first, and seldom once the wait is long.
+    async fn poll(&self, path: &str) {
+        loop {
+            match if_found(self.api.get(path).await) {
+                Ok(value) => {
+                    let entry = value.map_or(Entry::Absent, |value| self.entry(&value));
+                    let settled = matches!(&entry, Entry::Found(object) if object.is_settled());
+                    self.store.put(&self.key, entry);
+                    if settled {
+                        return;
+                    }
+                }
+                Err(error) => self.failed(&error),
+            }
+            tokio::time::sleep((self.began.elapsed() / 4).clamp(Duration::from_millis(25), Duration::from_secs(15)))
+                .await;
+        }
+    }
+
+    async fn renew(&self, token: &TokenKey) {
+        let path = core_path(&token.pod.namespace, "serviceaccounts", Some(&token.account)) + "/token";
+        let pod = BoundObjectReference {
+            api_version: Some("v1".into()),
+            kind: Some("Pod".into()),
+            name: Some(token.pod.name.clone()),
+            uid: Some(token.uid.to_string()),
+        };
+        let audiences = [token.audience.clone()].into_iter().filter(|it| !it.is_empty()).collect();
+        let spec = TokenRequestSpec { audiences, bound_object_ref: Some(pod), expiration_seconds: Some(token.seconds) };
+        let request = TokenRequest { spec, ..Default::default() };
+        let (mut retry, mut complaint) = (Retry::uplink(), Complaint::default());
+        loop {
+            let pause = match self.api.create(&path, &request).await {
+                Ok(answer) => {
+                    self.store.put(&self.key, self.entry(&answer));
+                    retry.reset();
+                    // The server may grant less than was asked for.
+                    let granted = answer["spec"]["expirationSeconds"].as_i64().unwrap_or(token.seconds);
+                    renewal_pause(granted, fastrand::f32())
+                }
+                Err(error) => {
+                    self.failed(&error);
+                    if self.began.elapsed() > AUTHORIZER_LAG {
+                        error.complain(&mut complaint, &format!("get {} of pod {}", self.key, token.pod.name));
+                    }
+                    retry.next()
+                }
+            };
+            tokio::time::sleep(pause).await;
+        }
+    }
+}
+
+/// A token is renewed a little before 80% of its life, by the monotonic clock, and at least daily.
+fn renewal_pause(life_seconds: i64, jitter: f32) -> Duration {
+    let life = Duration::from_secs(life_seconds.max(1).unsigned_abs());
+    (life / 5 * 4).min(LONGEST_TOKEN_AGE).mul_f32(1.0 - jitter / 50.0)
+}
+
+fn merge(all: Entry, one: Entry) -> Entry {
+    match (all, one) {
+        (Entry::Found(Object::Services(mut all)), Entry::Found(Object::Services(one))) => {
+            all.extend(one);
+            Entry::Found(Object::Services(all))
+        }
+        (_, one) => one,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_is_renewed_before_a_fifth_of_its_life_is_left() {
+        let seconds = |life, jitter| renewal_pause(life, jitter).as_secs_f32().round() as u32;
+        assert_eq!([seconds(600, 0.0), seconds(600, 1.0), seconds(i64::MAX, 0.0)], [480, 470, 86_400]);
+    }
+}

@@ -1,0 +1,88 @@
+# shellcheck shell=bash
+# What the commands in this folder need of the machine. Sourced; it leaves the checkout as the working folder.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 1
+export HOLDFAST_TOOLS=${HOLDFAST_TOOLS:-$HOME/.cache/holdfast}
+# sudo's own PATH leaves out the usual place of Go.
+PATH=$PATH:/usr/sbin:/sbin:/usr/local/go/bin
+# shellcheck disable=SC2034 # the commands use it
+target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
+
+die() {
+    echo "${0##*/}: $*" >&2
+    exit 1
+}
+
+note() { echo "== $*" >&2; }
+
+[ "$(id -u)" = 0 ] || die "namespaces and packages need root; run: sudo $0"
+command -v apt-get >/dev/null || die "this needs Debian or Ubuntu"
+mkdir -p "$HOLDFAST_TOOLS"
+caller=${SUDO_USER:-root}
+caller_home=$(getent passwd "$caller" | cut -d: -f6)
+
+# Rust belongs to whoever called sudo, and so must every file that it writes in their home or checkout.
+as_caller() {
+    local path=${CARGO_HOME:-$caller_home/.cargo}/bin:$PATH
+    if [ "$caller" = root ]; then
+        PATH=$path "$@"
+    else
+        runuser -u "$caller" -- env HOME="$caller_home" PATH="$path" "$@"
+    fi
+}
+
+need_rust() {
+    as_caller cargo --version >/dev/null 2>&1 || die "$caller has no Rust; install it with rustup"
+}
+
+refresh_apt() {
+    [ -n "${apt_is_fresh:-}" ] || apt-get update -qq
+    apt_is_fresh=1
+}
+
+apt_install() {
+    note "installing $*"
+    refresh_apt
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null
+}
+
+# need PACKAGE:PROGRAM... installs each package whose program, a name on PATH or a full path, is missing.
+# Going by the program leaves alone one from another source, such as Docker's containerd.
+need() {
+    local pair missing=()
+    for pair in "$@"; do
+        command -v "${pair#*:}" >/dev/null || missing+=("${pair%%:*}")
+    done
+    [ ${#missing[@]} = 0 ] || apt_install "${missing[@]}"
+}
+
+# unpack FOLDER APT-ARGUMENT... extracts packages under the tools folder, where they start no service and
+# replace nothing. The folder appears whole or not at all.
+unpack() {
+    local folder=$HOLDFAST_TOOLS/$1 work deb
+    shift
+    note "unpacking ${folder##*/}"
+    work=$(mktemp -d "$HOLDFAST_TOOLS/.unpack.XXXXXX")
+    (cd "$work" && apt-get -qq -o APT::Sandbox::User=root download "$@")
+    for deb in "$work"/*.deb; do
+        dpkg-deb --extract "$deb" "$work/tree"
+    done
+    mv "$work/tree" "$folder"
+    rm -r "$work"
+}
+
+# Enough to build the programs and boot one node.
+need_node_parts() {
+    need gcc:cc containerd:containerd runc:runc containernetworking-plugins:/usr/lib/cni/bridge \
+        iproute2:ip iptables:iptables e2fsprogs:mkfs.ext4 tini:tini curl:curl
+    [ -e /usr/include/stdio.h ] || apt_install libc6-dev
+    if [ ! -d "$HOLDFAST_TOOLS/busybox" ]; then
+        refresh_apt
+        unpack busybox busybox-static
+    fi
+}
+
+# hack/install puts a Go here only where the machine's own will not do.
+use_installed_go() {
+    [ ! -x "$HOLDFAST_TOOLS/go/bin/go" ] || PATH=$HOLDFAST_TOOLS/go/bin:$PATH
+}

@@ -1,0 +1,146 @@
+//! Working inside a folder that someone else can write to, without being led out of it.
+
+use std::ffi::OsStr;
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+use nix::fcntl::{AtFlags, OFlag, open, openat};
+use nix::sys::stat::{Mode, SFlag, fstat, mkdirat};
+use nix::unistd::{Gid, fchownat};
+
+use crate::file::At;
+
+const HANDLE: OFlag = OFlag::O_PATH.union(OFlag::O_NOFOLLOW).union(OFlag::O_CLOEXEC);
+/// Each level holds a descriptor and a stack frame.
+const MAX_DEPTH: usize = 512;
+
+/// A file or folder that stays the same one, whatever happens to its name.
+#[derive(Debug)]
+pub struct Handle(OwnedFd);
+
+impl Handle {
+    fn root(path: &Path) -> io::Result<Self> {
+        open(path, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()).map(Self).at(path)
+    }
+
+    fn child(&self, name: &OsStr) -> nix::Result<Self> {
+        openat(&self.0, name, HANDLE, Mode::empty()).map(Self)
+    }
+
+    fn mode(&self) -> io::Result<(SFlag, u32)> {
+        let mode = fstat(&self.0)?.st_mode;
+        Ok((SFlag::from_bits_truncate(mode) & SFlag::S_IFMT, mode & 0o7777))
+    }
+
+    fn set_mode(&self, mode: u32) -> io::Result<()> {
+        std::fs::set_permissions(self.path(), PermissionsExt::from_mode(mode))
+    }
+
+    pub fn is_folder(&self) -> io::Result<bool> {
+        Ok(self.mode()?.0 == SFlag::S_IFDIR)
+    }
+
+    /// A path that this process can use for it while the handle lives.
+    pub fn path(&self) -> PathBuf {
+        format!("/proc/self/fd/{}", self.0.as_raw_fd()).into()
+    }
+}
+
+/// Opens `relative` below `root`, making missing folders with the root's mode. Links are followed only
+/// where they stay below the root.
+pub fn open_or_make(root: &Path, relative: &Path) -> io::Result<Handle> {
+    let outside = || io::Error::new(ErrorKind::PermissionDenied, "leads out of the volume");
+    let root = root.canonicalize().at(root)?;
+    let whole = root.join(relative);
+    let (existing, real) = whole.ancestors().find_map(|it| Some((it, it.canonicalize().ok()?))).ok_or_else(outside)?;
+    let inside = real.strip_prefix(&root).map_err(|_| outside())?;
+    let missing = whole.strip_prefix(existing).map_err(|_| outside())?;
+    // The links were resolved by name, and names can be swapped, so the walk itself follows none.
+    let mut at = Handle::root(&root)?;
+    let (_, mode) = at.mode()?;
+    for name in inside.iter().chain(missing) {
+        let made = !matches!(name.as_bytes(), b"." | b"..") && matches!(at.child(name), Err(Errno::ENOENT));
+        if made {
+            mkdirat(&at.0, name, Mode::from_bits_truncate(mode))
+                .or_else(|it| if it == Errno::EEXIST { Ok(()) } else { Err(it) })?;
+        }
+        at = at.child(name)?;
+        if name == ".." || at.mode()?.0 == SFlag::S_IFLNK {
+            return Err(outside());
+        }
+        if made {
+            at.set_mode(mode)?;
+        }
+    }
+    Ok(at)
+}
+
+/// Gives a group a tree: it owns, reads and writes everything, and new files inherit it.
+pub fn give_to_group(root: &Path, group: u32) -> io::Result<()> {
+    fn give(at: &Handle, group: Gid, depth: usize) -> io::Result<()> {
+        let (kind, mode) = at.mode()?;
+        if kind == SFlag::S_IFDIR {
+            if depth == MAX_DEPTH {
+                return Err(io::Error::other(format!("has folders more than {MAX_DEPTH} deep")));
+            }
+            for name in std::fs::read_dir(at.path())?.map(|it| it.map(|it| it.file_name())).collect::<Vec<_>>() {
+                match at.child(&name?) {
+                    Err(Errno::ENOENT) => {}
+                    child => give(&child?, group, depth + 1)?,
+                }
+            }
+        }
+        // A folder comes after its content, so a root that looks right proves that the walk was finished.
+        fchownat(at.0.as_fd(), "", None, Some(group), AtFlags::AT_EMPTY_PATH | AtFlags::AT_SYMLINK_NOFOLLOW)?;
+        match kind {
+            SFlag::S_IFLNK => Ok(()),
+            SFlag::S_IFDIR => at.set_mode(mode | 0o2770),
+            _ => at.set_mode(mode | 0o660),
+        }
+    }
+    give(&Handle::root(root)?, Gid::from_raw(group), 0).at(root)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::unix::fs::{MetadataExt, symlink};
+
+    use super::*;
+
+    #[test]
+    fn a_link_is_followed_only_where_it_stays_inside() {
+        let top = tempfile::tempdir().unwrap();
+        let root = top.path().join("volume");
+        fs::create_dir_all(root.join("real")).unwrap();
+        for (link, target) in [("in", "real"), ("up", ".."), ("dangling", "../new"), ("absolute", "/etc")] {
+            symlink(target, root.join(link)).unwrap();
+        }
+        let handle = open_or_make(&root, Path::new("in/a/b")).unwrap();
+        assert_eq!(handle.path().canonicalize().unwrap(), root.join("real/a/b").canonicalize().unwrap());
+        for relative in ["up", "up/new", "dangling", "dangling/a", "absolute/passwd", "missing/../../new"] {
+            let error = open_or_make(&root, Path::new(relative)).unwrap_err();
+            assert_eq!(error.to_string(), "leads out of the volume", "{relative}");
+        }
+        assert!(!top.path().join("new").exists());
+    }
+
+    #[test]
+    fn a_group_gets_the_tree_and_nothing_that_a_link_points_to() {
+        let top = tempfile::tempdir().unwrap();
+        let (root, outside) = (top.path().join("volume"), top.path().join("outside"));
+        fs::create_dir(&root).unwrap();
+        for file in [&outside, &root.join("file")] {
+            fs::write(file, "").unwrap();
+            fs::set_permissions(file, PermissionsExt::from_mode(0o600)).unwrap();
+        }
+        symlink(&outside, root.join("link")).unwrap();
+        give_to_group(&root, nix::unistd::getgid().as_raw()).unwrap();
+        let mode = |path: &Path| fs::metadata(path).unwrap().mode() & 0o2770;
+        assert_eq!([mode(&root), mode(&root.join("file")), mode(&outside)], [0o2770, 0o660, 0o600]);
+    }
+}

@@ -1,0 +1,6 @@
+//! Files, mounts and namespaces, for more than one program.
+
+pub mod beneath;
+pub mod file;
+pub mod mount;
+pub mod writer;

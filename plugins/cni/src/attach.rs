@@ -1,0 +1,143 @@
+//! ADD, DEL and CHECK of one attachment, around its record.
+
+use std::io::{ErrorKind, Write};
+use std::path::Path;
+use std::time::Duration;
+
+use crate::Layout;
+use crate::chain::{Attachment, Chain, Subject};
+use crate::error::{BAD_ENVIRONMENT, Error, TRY_LATER};
+use crate::lock::Turn;
+use crate::machine;
+use crate::record::{Event, Found, Key, Records};
+use crate::result::Attached;
+
+/// How long to wait for GC, or for other work on the same attachment.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub fn add(
+    state_dir: &Path,
+    chain: &Chain,
+    mut attachment: Attachment,
+    previous: Option<Attached>,
+) -> Result<Attached, Error> {
+    // A plugin that is missing could not be asked to undo anything either.
+    chain.installed().map_err(|error| error.within(format!("network {}", chain.network.name)))?;
+    let declared = |name: &str| chain.network.plugins.iter().any(|plugin| plugin.capabilities().any(|c| c == name));
+    attachment.capability_args.retain(|name, _| declared(name));
+
+    let (records, key) = (Records(state_dir), &attachment.key);
+    let turn = Turn::take(state_dir, key, PATIENCE)?;
+    let subject = Subject { attachment: &attachment, turn: Some(&turn) };
+    match records.read(key) {
+        Found::Nothing => {}
+        Found::Whole(record) if record.result.is_some() && !record.abandoned => {
+            return Err(Error::new(BAD_ENVIRONMENT, format!("CNI_CONTAINERID: {key} is attached already")));
+        }
+        unfinished => undo(&records, unfinished, subject, Some(chain), None)?,
+    }
+
+    records.begin(chain, &attachment)?;
+    let (error, started, partial) = match chain.add(subject, previous) {
+        Ok(result) => {
+            match machine::now().and_then(|at| records.append(key, &Event::Added { at, result: result.clone() })) {
+                Ok(()) => return Ok(result),
+                Err(error) => (error, usize::MAX, Some(result)),
+            }
+        }
+        Err(halted) => (halted.error, halted.started, halted.result),
+    };
+    // A plugin that fails ADD often fails DEL too. Those before it must still give back what they
+    // took, or each retry would cost an address.
+    match Error::gather(chain.del(subject, partial.as_ref(), started)).and_then(|()| records.remove(key)) {
+        Ok(()) => Err(error),
+        Err(undoing) => {
+            let _ = records.append(key, &Event::Abandoned);
+            Err(error.and(format!("undoing it failed too: {undoing}")))
+        }
+    }
+}
+
+/// `current` and the runtime's `cached` result stand in for what the record lacks.
+pub fn del(
+    state_dir: &Path,
+    current: Option<&Chain>,
+    attachment: &Attachment,
+    cached: Option<Attached>,
+) -> Result<(), Error> {
+    let turn = turn_if_writable(state_dir, &attachment.key)?;
+    let records = Records(state_dir);
+    undo(&records, records.read(&attachment.key), Subject { attachment, turn: turn.as_ref() }, current, cached)
+}
+
+/// A full or read-only disk has no room for a lock. That says nothing about a pod's network, and
+/// deleting pods is how a disk gets emptied.
+fn turn_if_writable(state_dir: &Path, key: &Key) -> Result<Option<Turn>, Error> {
+    use ErrorKind::{QuotaExceeded, ReadOnlyFilesystem, StorageFull};
+    match Turn::take(state_dir, key, PATIENCE) {
+        Err(error) if matches!(error.kind(), StorageFull | QuotaExceeded | ReadOnlyFilesystem) => Ok(None),
+        turn => Ok(Some(turn?)),
+    }
+}
+
+/// Runs DEL, and drops the record once every plugin has confirmed it.
+pub fn undo(
+    records: &Records,
+    found: Found,
+    asked: Subject,
+    current: Option<&Chain>,
+    cached: Option<Attached>,
+) -> Result<(), Error> {
+    let key = &asked.attachment.key;
+    let netns = Some(&asked.attachment.netns).filter(|path| machine::is_namespace(path)).cloned().unwrap_or_default();
+    let run = |chain: &Chain, attachment: &Attachment, result: Option<&Attached>| {
+        let attachment = Attachment { netns: netns.clone(), ..attachment.clone() };
+        let mut steps = chain.del(Subject { attachment: &attachment, ..asked }, result, usize::MAX);
+        // A retry hands the result to the failed plugin again, so its addresses must stay ours
+        // until then. With no result, a retry names no address and all can go now.
+        if result.is_some() { steps.try_for_each(|step| step) } else { Error::gather(steps) }
+    };
+    let unrecorded = || {
+        let unknown = || Error::new(TRY_LATER, format!("{key} has no usable record, and no network is selected"));
+        run(current.ok_or_else(unknown)?, asked.attachment, cached.as_ref())
+    };
+    match found {
+        Found::Nothing => unrecorded(),
+        Found::Damaged(damage) => {
+            let _ =
+                writeln!(std::io::stderr(), "holdfast-cni: using the current network for a damaged record: {damage}");
+            unrecorded()?;
+            records.set_aside(key)
+        }
+        Found::Whole(record) => {
+            // What a result describes ended with its boot, and a power cut may have lost the lease,
+            // so that its addresses are another pod's now.
+            let this_boot = record.at.boot_id == machine::now()?.boot_id;
+            let result = record.result.as_ref().or(cached.as_ref()).filter(|_| this_boot);
+            let outcome = run(&record.chain, &record.attachment, result);
+            if outcome.is_err() && !record.abandoned {
+                let _ = records.append(key, &Event::Abandoned);
+            }
+            outcome.and_then(|()| records.remove(key))
+        }
+    }
+}
+
+/// CHECK of one sandbox from its record. `Ok(false)` where there is no record of a finished ADD in
+/// this boot, or the chain has no CHECK.
+pub fn check(layout: &Layout, sandbox_id: &str) -> Result<bool, Error> {
+    let mut checked = false;
+    for key in Records(&layout.state_dir).keys()?.iter().filter(|key| key.container_id == sandbox_id) {
+        checked |= check_recorded(&layout.state_dir, key)?.unwrap_or(false);
+    }
+    Ok(checked)
+}
+
+/// `None` where the record holds nothing to check against.
+pub fn check_recorded(state_dir: &Path, key: &Key) -> Result<Option<bool>, Error> {
+    let turn = turn_if_writable(state_dir, key)?;
+    let Found::Whole(record) = Records(state_dir).read(key) else { return Ok(None) };
+    let subject = Subject { attachment: &record.attachment, turn: turn.as_ref() };
+    let standing = !record.abandoned && record.at.boot_id == machine::now()?.boot_id;
+    record.result.as_ref().filter(|_| standing).map(|result| record.chain.check(subject, result)).transpose()
+}

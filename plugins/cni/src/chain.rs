@@ -1,0 +1,215 @@
+//! The verbs of the specification, over the plugins of one network.
+
+use std::ffi::OsStr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::config::{Network, Plugin};
+use crate::error::{BAD_CONFIG, Error};
+use crate::exec::{Call, find};
+use crate::json::Object;
+use crate::lock::Turn;
+use crate::record::Key;
+use crate::result::Attached;
+use crate::version::Version;
+
+/// VERSION and STATUS change nothing, and the node's readiness waits for them.
+const QUESTION_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A network, and where its plugins are.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Chain {
+    pub network: Network,
+    pub bin_dirs: Vec<PathBuf>,
+}
+
+/// What the runtime says about one interface of one sandbox.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Attachment {
+    #[serde(flatten)]
+    pub key: Key,
+    pub netns: String,
+    pub args: String,
+    pub capability_args: Object,
+}
+
+/// An attachment, and the lock under which plugins work on it.
+#[derive(Clone, Copy)]
+pub struct Subject<'a> {
+    pub attachment: &'a Attachment,
+    pub turn: Option<&'a Turn>,
+}
+
+/// An ADD that stopped part of the way.
+pub struct Halted {
+    pub error: Error,
+    /// How many plugins were started, the failed one included.
+    pub started: usize,
+    pub result: Option<Attached>,
+}
+
+impl Chain {
+    /// Fails unless every plugin, and every IPAM plugin, can be run.
+    pub fn installed(&self) -> Result<(), Error> {
+        Error::gather(self.programs().into_iter().map(|program| {
+            find(program, &self.bin_dirs).map(drop).map_err(|error| error.within(format!("plugin {program}")))
+        }))
+    }
+
+    pub fn programs(&self) -> std::collections::BTreeSet<&str> {
+        self.network.plugins.iter().flat_map(Plugin::programs).collect()
+    }
+
+    pub fn add(&self, subject: Subject, mut result: Option<Attached>) -> Result<Attached, Box<Halted>> {
+        let read = |printed: &[u8]| Attached::read(serde_json::from_slice(printed)?, self.network.cni_version);
+        for (index, plugin) in self.network.plugins.iter().enumerate() {
+            match self.run_on("ADD", plugin, subject, result.as_ref(), read) {
+                Ok(next) => result = Some(next),
+                Err(error) => return Err(Box::new(Halted { error, started: index + 1, result })),
+            }
+        }
+        Ok(result.unwrap_or_default())
+    }
+
+    /// DEL of the first `count` plugins, last first. Each runs as the iterator reaches it, so the
+    /// caller decides whether a failure stops the rest.
+    pub fn del<'a>(
+        &'a self,
+        subject: Subject<'a>,
+        result: Option<&'a Attached>,
+        count: usize,
+    ) -> impl Iterator<Item = Result<(), Error>> + 'a {
+        let result = result.filter(|_| self.network.cni_version.has_check());
+        let plugins = self.network.plugins.iter().take(count).rev();
+        plugins.map(move |plugin| self.run_on("DEL", plugin, subject, result, |_| Ok(())))
+    }
+
+    /// False where the network has no CHECK.
+    pub fn check(&self, subject: Subject, result: &Attached) -> Result<bool, Error> {
+        if self.network.disable_check || !self.network.cni_version.has_check() {
+            return Ok(false);
+        }
+        let mut plugins = self.network.plugins.iter();
+        plugins.try_for_each(|plugin| self.run_on("CHECK", plugin, subject, Some(result), |_| Ok(())))?;
+        Ok(true)
+    }
+
+    pub fn status(&self) -> Result<(), Error> {
+        if !self.network.cni_version.has_status_and_gc() {
+            return Ok(());
+        }
+        let mut plugins = self.network.plugins.iter();
+        plugins.try_for_each(|plugin| self.run("STATUS", plugin.kind(), &self.input(plugin), None, |_| Ok(())))
+    }
+
+    pub fn has_gc(&self) -> bool {
+        self.network.cni_version.has_status_and_gc() && !self.network.disable_gc
+    }
+
+    pub fn gc(&self, valid: &[Key]) -> Result<(), Error> {
+        Error::gather(self.network.plugins.iter().map(|plugin| {
+            let mut input = self.input(plugin);
+            // The specification once gave the second name, and libcni sends both.
+            for name in ["cni.dev/valid-attachments", "cni.dev/attachments"] {
+                input.insert(name.into(), json!(valid));
+            }
+            self.run("GC", plugin.kind(), &input, None, |_| Ok(()))
+        }))
+    }
+
+    /// The versions that a program shares with us.
+    pub fn versions_of(&self, program: &str) -> Result<Vec<Version>, Error> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Answer {
+            cni_version: Option<String>,
+            supported_versions: Option<Vec<String>>,
+        }
+        let input = Object::from_iter([("cniVersion".to_owned(), json!(Version::LATEST))]);
+        let answer = self.run("VERSION", program, &input, None, |printed| Ok(serde_json::from_slice(printed)?));
+        match answer {
+            Ok(Answer { supported_versions: Some(all), .. }) => Ok(all.iter().flat_map(|v| v.parse()).collect()),
+            // 0.2.0 brought VERSION, at first with no list in its answer.
+            Ok(Answer { cni_version: Some(own), .. }) if own == "0.2.0" => Ok(vec![Version::V0_1_0, Version::V0_2_0]),
+            Ok(_) => Ok(Vec::new()),
+            Err(error) if error.to_string().contains("unknown CNI_COMMAND: VERSION") => Ok(vec![Version::V0_1_0]),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// `capabilities` stays in, as libcni leaves it: plugins that delegate read it.
+    fn input(&self, plugin: &Plugin) -> Object {
+        let mut input = plugin.fields().clone();
+        input.insert("name".into(), json!(self.network.name));
+        input.insert("cniVersion".into(), json!(self.network.cni_version));
+        input
+    }
+
+    fn run_on<T>(
+        &self,
+        verb: &str,
+        plugin: &Plugin,
+        subject: Subject,
+        previous: Option<&Attached>,
+        read: impl FnOnce(&[u8]) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let mut input = self.input(plugin);
+        let offered = &subject.attachment.capability_args;
+        let wanted: Object =
+            plugin.capabilities().filter_map(|name| Some((name.to_owned(), offered.get(name)?.clone()))).collect();
+        if !wanted.is_empty() {
+            input.insert("runtimeConfig".into(), Value::Object(wanted));
+        }
+        if let Some(previous) = previous {
+            let shaped = previous.at(self.network.cni_version);
+            input.insert("prevResult".into(), shaped.map_err(|error| error.within(self.blame(plugin.kind(), verb)))?);
+        }
+        self.run(verb, plugin.kind(), &input, Some(subject), read)
+    }
+
+    fn run<T>(
+        &self,
+        verb: &str,
+        program: &str,
+        input: &Object,
+        subject: Option<Subject>,
+        read: impl FnOnce(&[u8]) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let run = || {
+            let path = std::env::join_paths(&self.bin_dirs).map_err(|error| Error::new(BAD_CONFIG, error))?;
+            let (id, netns, ifname, args) = match subject.map(|subject| subject.attachment) {
+                Some(of) => (&*of.key.container_id, &*of.netns, &*of.key.ifname, &*of.args),
+                // Early plugins want these set whatever the verb.
+                None if verb == "VERSION" => ("none", "none", "none", ""),
+                None => ("", "", "", ""),
+            };
+            let environment = [
+                ("CNI_COMMAND", OsStr::new(verb)),
+                ("CNI_CONTAINERID", OsStr::new(id)),
+                ("CNI_NETNS", OsStr::new(netns)),
+                ("CNI_IFNAME", OsStr::new(ifname)),
+                ("CNI_ARGS", OsStr::new(args)),
+                ("CNI_PATH", &path),
+            ];
+            let timeout = Duration::from_secs(self.network.plugin_timeout_seconds.into());
+            let call = Call {
+                program: &find(program, &self.bin_dirs)?,
+                environment: &environment,
+                input: &serde_json::to_vec(input)?,
+                timeout: if matches!(verb, "VERSION" | "STATUS") { timeout.min(QUESTION_TIMEOUT) } else { timeout },
+                turn: subject.and_then(|subject| subject.turn),
+            };
+            call.run(read)
+        };
+        run().map_err(|error| error.within(self.blame(program, verb)))
+    }
+
+    fn blame(&self, program: &str, verb: &str) -> String {
+        format!("network {}: plugin {program}: {verb}", self.network.name)
+    }
+}

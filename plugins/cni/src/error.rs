@@ -1,0 +1,58 @@
+//! Errors, with the codes that the CNI specification gives them.
+
+use std::fmt::Display;
+
+pub const INCOMPATIBLE_VERSION: u32 = 1;
+pub const UNKNOWN_CONTAINER: u32 = 3;
+pub const BAD_ENVIRONMENT: u32 = 4;
+pub const IO: u32 = 5;
+pub const UNDECODABLE: u32 = 6;
+pub const BAD_CONFIG: u32 = 7;
+pub const TRY_LATER: u32 = 11;
+pub const UNAVAILABLE: u32 = 50;
+/// Codes from 100 are each plugin's own; the reference plugins use this one for "anything else".
+pub const OTHER: u32 = 999;
+
+/// What went wrong, naming the file, field or plugin.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    code: u32,
+    message: String,
+}
+
+impl Error {
+    pub(crate) fn new(code: u32, message: impl Display) -> Self {
+        Error { code, message: message.to_string() }
+    }
+
+    /// The CNI error code; a failed plugin's own is passed on.
+    pub fn code(&self) -> u32 {
+        self.code
+    }
+
+    pub(crate) fn within(self, context: impl Display) -> Self {
+        Error::new(self.code, format!("{context}: {self}"))
+    }
+
+    pub(crate) fn and(self, later: impl Display) -> Self {
+        Error::new(self.code, format!("{self}; {later}"))
+    }
+
+    /// Runs every step, whichever fail, and reports each failure.
+    pub(crate) fn gather(steps: impl IntoIterator<Item = Result<(), Error>>) -> Result<(), Error> {
+        steps.into_iter().filter_map(Result::err).reduce(Error::and).map_or(Ok(()), Err)
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Error::new(IO, error)
+    }
+}
+
+impl From<serde_json::Error> for Error {
+    fn from(error: serde_json::Error) -> Self {
+        Error::new(UNDECODABLE, error)
+    }
+}

@@ -1,0 +1,57 @@
+//! Runs a chain of CNI plugins, and remembers how to undo it.
+//!
+//! The container runtime executes the `holdfast-cni` binary, which is [`serve`]. The agent calls the
+//! rest. Every function blocks, and the two programs exclude each other with file locks.
+
+mod attach;
+mod chain;
+mod collect;
+mod config;
+mod error;
+mod exec;
+mod front;
+mod json;
+mod lock;
+mod machine;
+mod prepare;
+mod record;
+mod result;
+mod select;
+mod serve;
+mod version;
+
+use std::path::PathBuf;
+
+pub use attach::check;
+pub use collect::collect;
+pub use config::judge;
+pub use error::Error;
+pub use prepare::{Readiness, prepare, withdraw};
+pub use serve::serve;
+
+/// The name of the binary, which is also its plugin type.
+pub const PROGRAM: &str = "holdfast-cni";
+
+/// Where CNI lives on a node. Paths are absolute, since the runtime's child reads them too.
+#[derive(Clone, Debug)]
+pub struct Layout {
+    /// The folder from which the runtime reads network configurations.
+    pub conf_dir: PathBuf,
+    /// Where plugins are looked for, in order. The runtime must search the first.
+    pub bin_dirs: Vec<PathBuf>,
+    /// Records and locks.
+    pub state_dir: PathBuf,
+    /// The network to wait for. Without one, the network that the runtime would choose.
+    pub network: Option<String>,
+}
+
+impl Default for Layout {
+    fn default() -> Self {
+        Layout {
+            conf_dir: "/etc/cni/net.d".into(),
+            bin_dirs: vec!["/opt/cni/bin".into()],
+            state_dir: "/var/lib/cni/holdfast".into(),
+            network: None,
+        }
+    }
+}

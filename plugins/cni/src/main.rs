@@ -1,0 +1,5 @@
+//! The plugin that the container runtime executes.
+
+fn main() -> std::process::ExitCode {
+    holdfast_cni::serve()
+}

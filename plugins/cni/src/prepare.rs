@@ -1,0 +1,132 @@
+//! Puts the binary and its list in place, and says whether pods can get a network.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Read};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::time::Duration;
+
+use holdfast_sys::file::{At, make_folder, write_durably};
+
+use crate::chain::Chain;
+use crate::config::Config;
+use crate::error::{BAD_CONFIG, Error, INCOMPATIBLE_VERSION};
+use crate::front::{self, Front};
+use crate::select::{Choice, Folder};
+use crate::version::listed;
+use crate::{Layout, PROGRAM, lock};
+
+/// How long to wait for another caller that is changing the same folder.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Readiness {
+    Ready {
+        network: String,
+    },
+    /// Cilium or Multus owns the folder. Our list is removed, and the runtime's own NetworkReady decides.
+    SteppedAside {
+        reason: String,
+    },
+    NotReady {
+        reason: String,
+    },
+}
+
+/// Installs `companion` into the first plugin folder, selects the real chain, checks its plugins,
+/// and installs, updates or removes the list that sorts first. Writes nothing when all is in place.
+pub fn prepare(layout: &Layout, companion: &Path) -> Readiness {
+    settle(layout, companion).unwrap_or_else(|error| Readiness::NotReady { reason: error.to_string() })
+}
+
+/// Removes our list, which leaves CNI to the runtime. Records stay for [`collect`](crate::collect).
+pub fn withdraw(layout: &Layout) -> Result<(), Error> {
+    front::remove_all_but(&layout.conf_dir, None)
+}
+
+fn settle(layout: &Layout, companion: &Path) -> Result<Readiness, Error> {
+    make_folder(&layout.conf_dir, 0o755)?;
+    let _alone = lock::exclusive(&layout.conf_dir, PATIENCE)?;
+    let folder = Folder::read(&layout.conf_dir)?;
+    let selected = match folder.choose(layout.network.as_deref()) {
+        Choice::StepAside(reason) => return withdraw(layout).map(|()| Readiness::SteppedAside { reason }),
+        Choice::Conflict(reason) => return withdraw(layout).map(|()| Readiness::NotReady { reason }),
+        Choice::Await(reason) => Err(Error::new(BAD_CONFIG, reason)),
+        Choice::Run(config) => negotiate(config, layout),
+    };
+    install_binary(layout, companion)?;
+    let file = folder.front_file().map_err(|reason| Error::new(BAD_CONFIG, reason))?;
+    let state_dir = std::path::absolute(&layout.state_dir)?;
+    match selected {
+        Ok(chain) => {
+            front::install(&layout.conf_dir, file, &Front { state_dir, chain: Some(chain.clone()), awaiting: None })?;
+            chain.status()?;
+            Ok(Readiness::Ready { network: chain.network.name })
+        }
+        Err(error) => {
+            // A list that is there stays, since the runtime reaches the records through it. A new
+            // one goes in only to keep the runtime from a network other than the named one: in an
+            // empty folder, Multus would take it for the cluster's network.
+            let before = front::installed(&layout.conf_dir);
+            if before.is_some() || (layout.network.is_some() && !folder.is_empty()) {
+                let chain = before.and_then(|front| front.chain);
+                front::install(&layout.conf_dir, file, &Front { state_dir, chain, awaiting: Some(error.to_string()) })?;
+            } else {
+                withdraw(layout)?;
+            }
+            Err(error)
+        }
+    }
+}
+
+/// The chain at the highest version that the file allows and every plugin speaks.
+fn negotiate(config: &Config, layout: &Layout) -> Result<Chain, Error> {
+    let bin_dirs = layout.bin_dirs.iter().map(std::path::absolute).collect::<io::Result<_>>()?;
+    let mut chain = Chain { network: config.network.clone(), bin_dirs };
+    let network = format!("network {}", chain.network.name);
+    chain.installed().map_err(|error| error.within(&network))?;
+    let (mut shared, mut highest) = (config.versions.clone(), chain.network.cni_version);
+    for program in chain.programs() {
+        let (wanted, spoken) = (listed(&shared), chain.versions_of(program)?);
+        shared.retain(|version| spoken.contains(version));
+        highest = *shared.last().ok_or_else(|| {
+            let cause = format!("plugin {program} does not support version {wanted}, only [{}]", listed(&spoken));
+            Error::new(INCOMPATIBLE_VERSION, cause).within(&network)
+        })?;
+    }
+    chain.network.cni_version = highest;
+    Ok(chain)
+}
+
+fn install_binary(layout: &Layout, companion: &Path) -> Result<(), Error> {
+    let folder = layout.bin_dirs.first().ok_or_else(|| Error::new(BAD_CONFIG, "no plugin folder is configured"))?;
+    let target = folder.join(PROGRAM);
+    if is_executable_copy(companion, &target).unwrap_or(false) {
+        return Ok(());
+    }
+    let install = || {
+        let bytes = fs::read(companion).at(companion)?;
+        make_folder(folder, 0o755)?;
+        write_durably(&target, &bytes, 0o755)
+    };
+    install().map_err(|error| Error::from(error).within(format!("installing {PROGRAM}")))
+}
+
+/// Compares in pieces, so that the agent's memory does not grow by two binaries on each call.
+fn is_executable_copy(original: &Path, copy: &Path) -> io::Result<bool> {
+    let metadata = copy.metadata()?;
+    if metadata.len() != original.metadata()?.len() || metadata.permissions().mode() & 0o100 == 0 {
+        return Ok(false);
+    }
+    let (mut original, mut copy) = (BufReader::new(File::open(original)?), File::open(copy)?);
+    let mut theirs = Vec::new();
+    loop {
+        let ours = original.fill_buf()?;
+        theirs.resize(ours.len(), 0);
+        copy.read_exact(&mut theirs)?;
+        if ours.is_empty() || ours != theirs {
+            return Ok(ours.is_empty());
+        }
+        original.consume(theirs.len());
+    }
+}

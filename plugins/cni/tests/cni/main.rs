@@ -1,0 +1,10 @@
+//! The binary and the library together, as root, each test in namespaces of its own.
+#![cfg(test)]
+
+mod chain;
+mod collect;
+mod faults;
+mod files;
+mod host;
+mod reference;
+mod selection;

@@ -1,0 +1,58 @@
+//! The gRPC contracts that holdfast speaks, generated from `contracts/`.
+
+// Upstream's names and shapes decide these, not us.
+#![allow(clippy::large_enum_variant, clippy::enum_variant_names)]
+
+mod redact;
+
+/// The container runtime interface, as of Kubernetes 1.34. Clients only.
+pub mod cri {
+    tonic::include_proto!("runtime.v1");
+}
+
+/// containerd's event stream. Client only.
+pub mod containerd {
+    pub use self::events::TaskExit;
+    pub use self::services::events::v1::{SubscribeRequest, events_client};
+    pub use self::types::Envelope;
+
+    // The generated code finds its neighbours by the package's path.
+    mod events {
+        tonic::include_proto!("containerd.events");
+    }
+    mod types {
+        tonic::include_proto!("containerd.types");
+    }
+    mod services {
+        pub mod events {
+            pub mod v1 {
+                tonic::include_proto!("containerd.services.events.v1");
+            }
+        }
+    }
+}
+
+/// The Identity and Node services of a storage driver.
+pub mod csi {
+    tonic::include_proto!("csi.v1");
+}
+
+/// How a plugin in `plugins_registry/` introduces itself.
+pub mod registration {
+    tonic::include_proto!("pluginregistration");
+}
+
+/// Device plugins.
+pub mod device {
+    tonic::include_proto!("v1beta1");
+}
+
+/// The pod-resources socket.
+pub mod pod_resources {
+    tonic::include_proto!("v1");
+}
+
+/// gRPC probes.
+pub mod health {
+    tonic::include_proto!("grpc.health.v1");
+}

@@ -1,0 +1,78 @@
+//! What came of each test on one side, and how two sides compare.
+
+use std::collections::BTreeMap;
+
+use holdfast_tests::prelude::*;
+
+/// The folders of Kubernetes that hold the tests.
+pub const SUITES: [&str; 2] = ["test/e2e/common", "test/e2e_node"];
+
+/// By a test's full name: its `suite`, its `state` in Ginkgo's words, and `why` it did not pass.
+pub type Results = BTreeMap<String, Value>;
+
+/// The tests in a Ginkgo report, without those that the focus left out.
+pub fn from_report(report: &Value) -> Results {
+    let ran = |spec: &&Value| {
+        spec["LeafNodeType"] == "It" && spec["State"] != "pending" && spec["NumAttempts"].as_u64() > Some(0)
+    };
+    let entry = |spec: &Value| {
+        let words = items(&spec["ContainerHierarchyTexts"]).iter().chain([&spec["LeafNodeText"]]);
+        let name = words.map(text).filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ");
+        let is_common = text(&spec["LeafNodeLocation"]["FileName"]).contains(SUITES[0]);
+        let why = &spec["Failure"]["Message"];
+        (name, json!({"suite": SUITES[usize::from(!is_common)], "state": spec["State"], "why": why}))
+    };
+    items(&report[0]["SpecReports"]).iter().filter(ran).map(entry).collect()
+}
+
+/// How many tests of a suite passed, failed and skipped themselves.
+pub fn counts(results: &Results, suite: &str) -> [usize; 3] {
+    let mut counts = [0; 3];
+    for result in results.values().filter(|result| result["suite"] == suite) {
+        counts[match text(&result["state"]) {
+            "passed" => 0,
+            "skipped" => 2,
+            _ => 1,
+        }] += 1;
+    }
+    counts
+}
+
+/// The tests that the kubelet passed, and that holdfast failed, skipped or never reached.
+pub fn gaps<'a>(kubelet: &'a Results, holdfast: &Results) -> Vec<&'a str> {
+    let passed = |results: &Results, name: &str| results.get(name).is_some_and(|result| result["state"] == "passed");
+    kubelet.keys().map(String::as_str).filter(|name| passed(kubelet, name) && !passed(holdfast, name)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn spec(name: &str, state: &str, attempts: u32, file: &str) -> Value {
+        json!({
+            "LeafNodeType": "It", "ContainerHierarchyTexts": ["Pods", ""], "LeafNodeText": name, "State": state,
+            "NumAttempts": attempts, "LeafNodeLocation": {"FileName": file},
+        })
+    }
+
+    fn side(states: &[(&str, &str)]) -> Results {
+        let specs: Vec<_> = states.iter().map(|(name, state)| spec(name, state, 1, "test/e2e_node/a.go")).collect();
+        from_report(&json!([{"SpecReports": specs}]))
+    }
+
+    #[test]
+    fn a_test_that_skips_itself_counts_and_one_outside_the_focus_does_not() {
+        let file = "k8s.io/kubernetes/test/e2e/common/node/pods.go";
+        let specs = [spec("a", "passed", 1, file), spec("b", "skipped", 1, file), spec("c", "skipped", 0, file)];
+        let results = from_report(&json!([{"SpecReports": specs}]));
+        assert_eq!(results.keys().collect::<Vec<_>>(), ["Pods a", "Pods b"]);
+        assert_eq!(SUITES.map(|suite| counts(&results, suite)), [[1, 0, 1], [0, 0, 0]]);
+    }
+
+    #[test]
+    fn anything_but_a_pass_is_a_gap_where_the_kubelet_passed() {
+        let kubelet = side(&[("a", "passed"), ("b", "passed"), ("c", "passed"), ("d", "passed"), ("e", "failed")]);
+        let holdfast = side(&[("a", "passed"), ("b", "timedout"), ("c", "skipped"), ("e", "failed")]);
+        assert_eq!(gaps(&kubelet, &holdfast), ["Pods b", "Pods c", "Pods d"]);
+    }
+}

@@ -1,0 +1,127 @@
+//! A stock control plane: etcd, the API server, the controller manager and the scheduler.
+
+use std::fs;
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+
+use crate::api::{self, Api};
+use crate::parts::tool;
+use crate::shell::{quote, sh, until};
+use crate::world::{self, CLOUD_IP, daemon};
+
+const NEW_CERTIFICATE: &str = "openssl req -x509 -days 3650 -noenc -newkey ec -pkeyopt ec_paramgen_curve:prime256v1";
+
+/// It lasts as long as the run, which can have only one.
+pub struct Cluster {
+    pub api: Api,
+    /// A kubeconfig with every right, for kubectl.
+    pub admin: PathBuf,
+}
+
+impl Cluster {
+    /// Starts the control plane and waits until its controllers work.
+    pub fn start() -> Self {
+        Self::start_without("")
+    }
+
+    /// As [`Self::start`], with these admission plugins off. Commas part their names.
+    pub fn start_without(plugins: &str) -> Self {
+        let folder = world::folder();
+        let token = sh("openssl rand -hex 16");
+        fs::write(folder.join("tokens.csv"), format!("{token},harness,harness,system:masters\n")).unwrap();
+        sh(&format!(
+            "cd {}; {NEW_CERTIFICATE} -subj /CN=holdfast-tests -keyout ca.key -out ca.crt
+             openssl ecparam -name prime256v1 -genkey -noout -out tokens.key",
+            quote(&folder)
+        ));
+        certify("server", "/CN=kube-apiserver", &format!("IP:{CLOUD_IP},IP:10.203.0.1,DNS:kubernetes.default.svc"));
+        let admin = kubeconfig("admin", "/O=system:masters/CN=admin");
+
+        daemon(&tool("etcd/usr/bin/etcd"), &["--data-dir=etcd-data", "--unsafe-no-fsync", "--log-level=warn"]);
+        daemon(
+            &tool("k8s/bin/kube-apiserver"),
+            &[
+                &format!("--advertise-address={CLOUD_IP}"),
+                "--allow-privileged",
+                "--authorization-mode=Node,RBAC",
+                "--client-ca-file=ca.crt",
+                &format!("--disable-admission-plugins={plugins}"),
+                "--enable-admission-plugins=NodeRestriction",
+                "--enable-bootstrap-token-auth",
+                "--etcd-servers=http://127.0.0.1:2379",
+                "--kubelet-client-certificate=admin.crt",
+                "--kubelet-client-key=admin.key",
+                "--kubelet-preferred-address-types=InternalIP",
+                "--service-account-issuer=https://kubernetes.default.svc",
+                "--service-account-key-file=tokens.key",
+                "--service-account-signing-key-file=tokens.key",
+                "--service-cluster-ip-range=10.203.0.0/16",
+                "--tls-cert-file=server.crt",
+                "--tls-private-key-file=server.key",
+                "--token-auth-file=tokens.csv",
+            ],
+        );
+        let api = Api::new(&authority(), &token);
+        until("the API server", || matches!(api.request("GET", "/readyz", &Value::Null), Ok((200, _))));
+
+        let credentials = format!("--kubeconfig={}", admin.display());
+        let client = [credentials.as_str(), "--leader-elect=false", "--secure-port=0", "--kube-api-qps=200"];
+        let keys = [
+            "--cluster-signing-cert-file=ca.crt",
+            // Short, so that a test sees certificates run out.
+            "--cluster-signing-duration=60s",
+            "--cluster-signing-key-file=ca.key",
+            "--root-ca-file=ca.crt",
+            "--service-account-private-key-file=tokens.key",
+        ];
+        daemon(&tool("k8s/bin/kube-controller-manager"), &[&client[..], &keys].concat());
+        daemon(&tool("k8s/bin/kube-scheduler"), &client);
+        let cluster = Self { api, admin };
+        cluster.await_namespace("default");
+        cluster
+    }
+
+    /// Makes a namespace that can take pods.
+    pub fn add_namespace(&self, name: &str) {
+        self.api.create(&json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}));
+        self.await_namespace(name);
+    }
+
+    fn await_namespace(&self, name: &str) {
+        for object in ["serviceaccounts/default", "configmaps/kube-root-ca.crt"] {
+            let path = format!("/api/v1/namespaces/{name}/{object}");
+            until(&path, || !self.api.get(&path).is_null());
+        }
+    }
+}
+
+/// The certificate of the authority behind every identity in the cluster.
+pub fn authority() -> PathBuf {
+    world::folder().join("ca.crt")
+}
+
+fn certify(name: &str, subject: &str, names: &str) {
+    sh(&format!(
+        "cd {}; {NEW_CERTIFICATE} -CA ca.crt -CAkey ca.key -subj {} -keyout {name}.key -out {name}.crt \
+         -addext basicConstraints=critical,CA:FALSE -addext subjectAltName={names}",
+        quote(world::folder()),
+        quote(subject)
+    ));
+}
+
+/// Issues a client certificate for an X.509 subject, and writes a kubeconfig that uses it.
+pub fn kubeconfig(name: &str, subject: &str) -> PathBuf {
+    certify(name, subject, &format!("DNS:{name}"));
+    let file = |extension| world::folder().join(format!("{name}.{extension}"));
+    let config = json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{"name": "tests", "cluster": {"server": api::server(), "certificate-authority": authority()}}],
+        "users": [{"name": name, "user": {"client-certificate": file("crt"), "client-key": file("key")}}],
+        "contexts": [{"name": name, "context": {"cluster": "tests", "user": name}}],
+        "current-context": name,
+    });
+    fs::write(file("kubeconfig"), config.to_string()).unwrap();
+    file("kubeconfig")
+}

@@ -1,0 +1,126 @@
+//! HTTP on the cloud's side of the uplinks: a page, and a CONNECT proxy.
+
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+use crate::lock;
+use crate::world::CLOUD_IP;
+
+/// Accepts connections until dropped, and keeps the head of each one's request.
+struct Listener {
+    address: SocketAddr,
+    heads: Arc<Mutex<Vec<String>>>,
+}
+
+impl Listener {
+    fn start(serve: impl Fn(&str, TcpStream) -> io::Result<()> + Clone + Send + 'static) -> Self {
+        let listener = TcpListener::bind((CLOUD_IP, 0)).unwrap();
+        let own = Self { address: listener.local_addr().unwrap(), heads: Arc::default() };
+        let heads = Arc::downgrade(&own.heads);
+        thread::spawn(move || {
+            for mut client in listener.incoming().flatten() {
+                let (Some(heads), serve) = (heads.upgrade(), serve.clone()) else { return };
+                thread::spawn(move || {
+                    let head = read_head(&mut client)?;
+                    lock(&heads).push(head.clone());
+                    drop(heads);
+                    serve(&head, client)
+                });
+            }
+        });
+        own
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        // The accepting thread sees that we are gone only when a connection wakes it.
+        self.heads = Arc::default();
+        let _ = TcpStream::connect(self.address);
+    }
+}
+
+/// Byte by byte, so that what follows the head stays in the socket.
+fn read_head(client: &mut TcpStream) -> io::Result<String> {
+    let (mut head, mut byte) = (Vec::new(), [0]);
+    while !head.ends_with(b"\r\n\r\n") {
+        client.read_exact(&mut byte)?;
+        head.push(byte[0]);
+    }
+    Ok(String::from_utf8_lossy(&head).into_owned())
+}
+
+/// Gives one answer to every request.
+pub struct WebServer {
+    listener: Listener,
+    answer: Arc<Mutex<(u16, String)>>,
+}
+
+impl WebServer {
+    /// Serves this page.
+    pub fn start(page: &str) -> Self {
+        let answer = Arc::new(Mutex::new((200, page.to_owned())));
+        let current = answer.clone();
+        let listener = Listener::start(move |_, mut client| {
+            let (status, page) = lock(&current).clone();
+            write!(client, "HTTP/1.1 {status} -\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{page}", page.len())
+        });
+        Self { listener, answer }
+    }
+
+    /// Changes the answer.
+    pub fn answer(&self, status: u16, page: &str) {
+        *lock(&self.answer) = (status, page.into());
+    }
+
+    /// Its port at [`CLOUD_IP`].
+    pub fn port(&self) -> u16 {
+        self.listener.address.port()
+    }
+
+    /// Its URL, without a path.
+    pub fn url(&self) -> String {
+        format!("http://{}", self.listener.address)
+    }
+
+    /// The request line and headers of each request so far, in lower case.
+    pub fn requests(&self) -> Vec<String> {
+        lock(&self.listener.heads).iter().map(|head| head.to_lowercase()).collect()
+    }
+}
+
+/// Tunnels to the API server, whatever the host that a client names.
+pub struct Proxy(Listener);
+
+impl Proxy {
+    /// Starts it on a free port.
+    pub fn start() -> Self {
+        Self(Listener::start(|head, mut client| {
+            if !head.starts_with("CONNECT ") {
+                return client.write_all(b"HTTP/1.1 405 Method Not Allowed\r\nContent-Length: 0\r\n\r\n");
+            }
+            let server = TcpStream::connect((CLOUD_IP, 6443))?;
+            client.write_all(b"HTTP/1.1 200 OK\r\n\r\n")?;
+            let relay = |mut from: &TcpStream, mut to: &TcpStream| {
+                let _ = io::copy(&mut from, &mut to);
+                to.shutdown(Shutdown::Both)
+            };
+            thread::scope(|threads| {
+                threads.spawn(|| relay(&server, &client));
+                relay(&client, &server)
+            })
+        }))
+    }
+
+    /// Its URL.
+    pub fn url(&self) -> String {
+        format!("http://{}", self.0.address)
+    }
+
+    /// The `HOST:PORT` of each tunnel that was asked for.
+    pub fn targets(&self) -> Vec<String> {
+        lock(&self.0.heads).iter().filter_map(|head| head.split(' ').nth(1)).map(String::from).collect()
+    }
+}

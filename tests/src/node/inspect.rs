@@ -1,0 +1,183 @@
+//! What is true on a node, found without asking its agent.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use holdfast_proto::cri::runtime_service_client::RuntimeServiceClient;
+use holdfast_proto::cri::{self, ContainerState};
+use serde_json::Value;
+use tonic::transport::Channel;
+use tonic::{Response, Status};
+
+use super::Node;
+use super::spec::RUNTIME_SOCKET;
+use crate::api::text;
+use crate::shell::{Output, find, until};
+use crate::{block_on, dial};
+
+impl Node {
+    /// One call to the runtime.
+    pub fn cri<T>(
+        &self,
+        call: impl AsyncFnOnce(&mut RuntimeServiceClient<Channel>) -> Result<Response<T>, Status>,
+    ) -> Result<T, Status> {
+        let socket = self.path(RUNTIME_SOCKET);
+        block_on(async { Ok(call(&mut RuntimeServiceClient::new(dial(&socket).await?)).await?.into_inner()) })
+    }
+
+    pub(super) fn runtime_answers(&self) -> bool {
+        self.cri(async |runtime| runtime.status(cri::StatusRequest::default()).await).is_ok()
+    }
+
+    /// The sandboxes, in any state, of a pod given as its object.
+    pub fn sandboxes(&self, pod: &Value) -> Vec<cri::PodSandbox> {
+        let filter = Some(cri::PodSandboxFilter { label_selector: selector(pod), ..Default::default() });
+        self.cri(async |runtime| runtime.list_pod_sandbox(cri::ListPodSandboxRequest { filter }).await).unwrap().items
+    }
+
+    /// The pod's containers in any state.
+    pub fn containers(&self, pod: &Value) -> Vec<cri::Container> {
+        let filter = Some(cri::ContainerFilter { label_selector: selector(pod), ..Default::default() });
+        let request = cri::ListContainersRequest { filter };
+        self.cri(async |runtime| runtime.list_containers(request).await).unwrap().containers
+    }
+
+    /// The id of the pod's container `main`, if it runs.
+    pub fn running(&self, pod: &Value) -> Option<String> {
+        let is_main = |container: &cri::Container| container.metadata.as_ref().is_some_and(|own| own.name == "main");
+        let mut containers = self.containers(pod).into_iter();
+        containers.find(|one| is_main(one) && one.state() == ContainerState::ContainerRunning).map(|one| one.id)
+    }
+
+    /// Waits until the pod's container `main` runs, and returns its id.
+    #[track_caller]
+    pub fn await_running(&self, pod: &Value) -> String {
+        find(&format!("pod {} to run", pod["metadata"]["name"]), || {
+            self.assert_no_crash();
+            self.running(pod)
+        })
+    }
+
+    /// The address of the pod's ready sandbox, if it has one.
+    pub fn pod_ip(&self, pod: &Value) -> Option<String> {
+        let ready = self.sandboxes(pod).into_iter().find(|one| one.state() == cri::PodSandboxState::SandboxReady)?;
+        let request = cri::PodSandboxStatusRequest { pod_sandbox_id: ready.id, verbose: false };
+        Some(self.cri(async |runtime| runtime.pod_sandbox_status(request).await).ok()?.status?.network?.ip)
+    }
+
+    /// What the pod serves on port 80, if anything.
+    pub fn page_of(&self, pod: &Value) -> Option<String> {
+        self.fetch(&self.pod_ip(pod)?)
+    }
+
+    /// Kills a container or a sandbox behind the agent's back.
+    pub fn kill(&self, id: &str) {
+        self.sh(&format!("ctr -n k8s.io task kill --signal KILL {id}"));
+    }
+
+    /// Runs a script in the pod's container `main`, whatever comes of it.
+    #[track_caller]
+    pub fn try_exec(&self, pod: &Value, script: &str) -> Output {
+        let cmd = ["sh", "-ec", script].map(String::from).into();
+        let request = cri::ExecSyncRequest { container_id: self.await_running(pod), cmd, timeout: 60 };
+        let done = self.cri(async |runtime| runtime.exec_sync(request).await).unwrap();
+        let lossy = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        Output { code: Some(done.exit_code), stdout: lossy(&done.stdout), stderr: lossy(&done.stderr) }
+    }
+
+    /// Runs a script there that must succeed, and returns its trimmed output.
+    #[track_caller]
+    pub fn exec(&self, pod: &Value, script: &str) -> String {
+        self.try_exec(pod, script).checked(script)
+    }
+
+    /// The lines that one attempt of a container has printed. The pod needs its uid.
+    pub fn output(&self, pod: &Value, container: &str, attempt: u32) -> Vec<String> {
+        let [namespace, name, uid] = ["namespace", "name", "uid"].map(|field| text(&pod["metadata"][field]));
+        let log = self.read(&format!("/var/log/pods/{namespace}_{name}_{uid}/{container}/{attempt}.log"));
+        log.lines().filter_map(|line| line.splitn(4, ' ').nth(3)).map(String::from).collect()
+    }
+
+    /// A file's text, or nothing where there is no such file.
+    pub fn read(&self, path: &str) -> String {
+        String::from_utf8_lossy(&fs::read(self.path(path)).unwrap_or_default()).into_owned()
+    }
+
+    /// All that the node's agents have logged.
+    pub fn agent_log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.log_path("agent")).unwrap_or_default()).into_owned()
+    }
+
+    /// The lines of that log that hold this text.
+    pub fn logged(&self, text: &str) -> Vec<String> {
+        self.agent_log().lines().filter(|line| line.contains(text)).map(String::from).collect()
+    }
+
+    /// The lines of the mount table that hold this text.
+    pub fn mounts(&self, text: &str) -> Vec<String> {
+        self.read("/proc/1/mountinfo").lines().filter(|line| line.contains(text)).map(String::from).collect()
+    }
+
+    /// The trimmed page at `HOST[:PORT][/PATH]` as fetched from the node, if it answers.
+    pub fn fetch(&self, address: &str) -> Option<String> {
+        let done = self.run(&format!("curl --silent --fail --max-time 2 http://{address}"));
+        (done.code == Some(0)).then(|| done.stdout.trim().into())
+    }
+
+    /// What remains of a pod, given as it was while it ran: a word for each kind of thing.
+    pub fn remains(&self, pod: &Value) -> Vec<&'static str> {
+        let (uid, ip) = (text(&pod["metadata"]["uid"]), text(&pod["status"]["podIP"]));
+        assert!(!uid.is_empty() && !ip.is_empty(), "the pod has no uid or no address: {pod}");
+        let kinds = [
+            ("sandbox", !self.sandboxes(pod).is_empty()),
+            ("container", !self.containers(pod).is_empty()),
+            ("mount", !self.mounts(uid).is_empty()),
+            ("folder", self.path(&format!("/var/lib/kubelet/pods/{uid}")).exists()),
+            ("address", self.path(&format!("/var/lib/cni/networks/pods/{ip}")).exists()),
+            ("rule", self.sh("iptables-save").contains(&format!(" {ip}:"))),
+        ];
+        kinds.into_iter().filter_map(|(kind, remains)| remains.then_some(kind)).collect()
+    }
+
+    /// Waits until nothing remains of such a pod.
+    #[track_caller]
+    pub fn await_no_remains(&self, pod: &Value) {
+        let start = std::time::Instant::now();
+        until("the pod's remains to go", || {
+            let remains = self.remains(pod);
+            assert!(remains.is_empty() || start.elapsed() < crate::shell::PATIENCE, "the pod left {remains:?}");
+            remains.is_empty()
+        });
+    }
+
+    /// Writes a static pod's manifest, and returns the pod under the name that the agent gives it.
+    pub fn add_manifest(&self, pod: &Value) -> Value {
+        self.write(&format!("{}/{}.yaml", super::MANIFESTS, text(&pod["metadata"]["name"])), pod.to_string());
+        self.static_pod(text(&pod["metadata"]["name"]))
+    }
+
+    /// Enough of a static pod in the default namespace to find it in the runtime, or its mirror in the API.
+    pub fn static_pod(&self, name: &str) -> Value {
+        let metadata = serde_json::json!({"namespace": "default", "name": format!("{name}-{}", self.name)});
+        serde_json::json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata})
+    }
+
+    /// The resident bytes of the agent and of every process below it.
+    pub fn agent_memory(&self) -> u64 {
+        resident(&self.with_agent(|agent| agent.pid()).to_string())
+    }
+}
+
+fn selector(pod: &Value) -> BTreeMap<String, String> {
+    ["namespace", "name"].map(|key| (format!("io.kubernetes.pod.{key}"), text(&pod["metadata"][key]).into())).into()
+}
+
+fn resident(pid: &str) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+    let kibibytes =
+        status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next()?.parse().ok());
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let children: String =
+        threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok()).collect();
+    kibibytes.unwrap_or(0_u64) * 1024 + children.split_whitespace().map(resident).sum::<u64>()
+}

@@ -1,0 +1,254 @@
+//! A node: a machine with its own disk and uplink, a containerd, and an agent.
+
+mod inspect;
+mod machine;
+mod spec;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
+use std::sync::{Mutex, MutexGuard};
+
+use serde_json::Value;
+
+use self::machine::Machine;
+pub use self::machine::Process;
+pub use self::spec::{CONFIG_FILE, KUBECONFIG, MANIFESTS, NETWORK_FILE, NodeSpec};
+use crate::parts::Agent;
+use crate::shell::{Output, PATIENCE, quote, sh, until};
+use crate::world::{self, BRIDGE, CLOUD_IP};
+use crate::{cluster, image, lock};
+
+/// Tests may share one, so every method takes `&self`. Dropping it removes it whole.
+pub struct Node {
+    pub name: String,
+    pub ip: String,
+    number: u8,
+    folder: PathBuf,
+    standalone: bool,
+    online: AtomicBool,
+    spec: Mutex<NodeSpec>,
+    agent: Mutex<Option<Process>>,
+    runtime: Mutex<Option<Process>>,
+    machine: Mutex<Option<Machine>>,
+}
+
+impl Node {
+    /// Boots a machine with images and configuration in place, and the runtime up. The agent is not started.
+    /// With a cluster it gets credentials; without, it is standalone.
+    pub fn prepare(spec: NodeSpec, cluster: Option<&cluster::Cluster>) -> Self {
+        static COUNT: AtomicU8 = AtomicU8::new(0);
+        let number = COUNT.fetch_add(1, SeqCst) + 1;
+        assert!(number < 250, "the run is out of node addresses");
+        let name = format!("node-{number}");
+        let folder = world::folder().join(&name);
+        fs::create_dir_all(folder.join("disk")).unwrap();
+        sh(&format!("mkfs.ext4 -q -E lazy_itable_init=1,lazy_journal_init=1 {} 8G", quote(folder.join("disk.img"))));
+        let plugins = spec.runtime.prefix().join("lib/cni");
+        let node = Self {
+            ip: format!("10.201.0.{}", number + 1),
+            name,
+            number,
+            folder,
+            standalone: cluster.is_none(),
+            online: AtomicBool::new(true),
+            spec: Mutex::new(spec),
+            agent: Mutex::default(),
+            runtime: Mutex::default(),
+            machine: Mutex::default(),
+        };
+        node.power_on();
+        // These are overlays, so this only hides whatever the host keeps there.
+        node.sh(&format!(
+            "cd /etc; rm -rf cdi cni containerd holdfast kubernetes hosts machine-id resolv.conf /opt/cni
+             mkdir -p /opt/cni/bin {MANIFESTS}; ln -s {}/* /opt/cni/bin",
+            quote(plugins)
+        ));
+        for (path, content) in spec::system_files(&node.name, number) {
+            node.write(&path, content);
+        }
+        if cluster.is_some() {
+            let identity = cluster::kubeconfig(&node.name, &format!("/O=system:nodes/CN=system:node:{}", node.name));
+            node.write(KUBECONFIG, fs::read(identity).unwrap());
+        }
+        node.configure(|_| ());
+        node.start_runtime();
+        image::PRELOADED.iter().for_each(|archive| node.import(archive));
+        node.sh("sync -f /var");
+        node
+    }
+
+    /// Changes the node's spec, its agent included, from the agent's or runtime's next start.
+    pub fn configure(&self, change: impl FnOnce(&mut NodeSpec)) {
+        let mut spec = lock(&self.spec);
+        change(&mut spec);
+        self.write(CONFIG_FILE, spec.kubelet_config(self.standalone).to_string());
+    }
+
+    /// The CNI list that the node started with.
+    pub fn network(&self) -> Value {
+        spec::network(self.number)
+    }
+
+    /// Adds an image from an archive to the runtime.
+    pub fn import(&self, archive: &Path) {
+        self.sh(&format!("ctr -n k8s.io images import {}", quote(archive)));
+    }
+
+    /// Boots from the disk as it is. Neither runtime nor agent is started.
+    pub fn power_on(&self) {
+        let machine = Machine::boot(&self.name, &self.folder);
+        let Self { name, ip, .. } = self;
+        sh(&format!("ip link add {name} master {BRIDGE} type veth peer name eth0 netns {}", machine.init.pid()));
+        *lock(&self.machine) = Some(machine);
+        self.sh(&format!("ip address add {ip}/24 dev eth0; ip link set eth0 up; ip route add default via {CLOUD_IP}"));
+        sh(&format!("ip route replace {} via {ip}; ip neighbour flush to {ip}", spec::pod_subnet(self.number)));
+        self.set_uplink(self.online.load(SeqCst));
+    }
+
+    /// Loses every write that was not synced, and ends every process. Drop the node's doubles first.
+    pub fn cut_power(&self) {
+        let disk = self.folder.join("disk.img");
+        let device = self.sh("findmnt --noheadings --nofsroot --output SOURCE /var | tail -n 1");
+        let attached = || sh(&format!("losetup --noheadings --output NAME --associated {}", quote(&disk)));
+        assert_eq!(device, attached(), "/var is not the node's own disk, and only that may be shut down");
+        // This is the shutdown ioctl without a flush of the journal, which ext4 shares with XFS.
+        self.sh("xfs_io -x -c shutdown /var");
+        self.power_off();
+        until("the disk to be released", || attached().is_empty());
+    }
+
+    fn power_off(&self) {
+        if let Some(machine) = lock(&self.machine).take() {
+            // The kernel would remove the link only some time after the namespace's last process.
+            Output::of(Command::new("ip").args(["link", "delete", &self.name]));
+            drop(machine);
+        }
+        lock(&self.agent).take();
+        lock(&self.runtime).take();
+    }
+
+    /// Plugs the uplink in or pulls it out. It stays so across boots.
+    pub fn set_uplink(&self, online: bool) {
+        self.online.store(online, SeqCst);
+        sh(&format!("ip link set {} {}", self.name, if online { "up" } else { "down" }));
+    }
+
+    /// Starts containerd and waits until it serves CRI.
+    pub fn start_runtime(&self) {
+        let process = self.spawn("containerd", &["containerd", "--config=/etc/containerd/config.toml"]);
+        *lock(&self.runtime) = Some(process);
+        until("containerd", || self.runtime_answers());
+    }
+
+    /// Kills containerd. Its containers go on.
+    pub fn kill_runtime(&self) {
+        lock(&self.runtime).take().expect("a runtime that was started");
+    }
+
+    /// Starts the agent, and does not wait for anything.
+    pub fn start_agent(&self) {
+        let spec = lock(&self.spec).clone();
+        let mut command = self.command();
+        command.envs(spec.env);
+        if spec.subcommand && spec.agent != Agent::Kubelet {
+            command.arg(spec.agent.program()).arg("agent");
+        } else {
+            let link = self.folder.join("kubelet");
+            let _ = fs::remove_file(&link);
+            std::os::unix::fs::symlink(spec.agent.program(), &link).unwrap();
+            command.arg(link);
+        }
+        command.args([format!("--config={CONFIG_FILE}"), format!("--node-ip={}", self.ip)]);
+        if !self.standalone {
+            command.arg(format!("--kubeconfig={KUBECONFIG}"));
+        }
+        let mut agent = lock(&self.agent);
+        assert!(!agent.as_mut().is_some_and(Process::is_running), "{} already has an agent", self.name);
+        *agent = Some(Process::start(command.args(spec.flags), &self.log_path("agent")));
+    }
+
+    /// Kills the agent with no warning.
+    pub fn kill_agent(&self) {
+        self.assert_no_crash();
+        lock(&self.agent).take().expect("an agent that was started");
+    }
+
+    /// Fails if the agent has ended other than by [`Self::kill_agent`], so that nobody waits on it in vain.
+    #[track_caller]
+    pub fn assert_no_crash(&self) {
+        let is_sound = lock(&self.agent).as_mut().is_none_or(Process::is_running);
+        assert!(is_sound, "the agent of {} has ended", self.name);
+    }
+
+    /// Kills the agent, and starts another in its place with the same flags.
+    pub fn swap_agent(&self, agent: Agent) {
+        self.kill_agent();
+        self.configure(|spec| spec.agent = agent);
+        self.start_agent();
+    }
+
+    /// Lends the process of the agent that was started last.
+    pub fn with_agent<T>(&self, look: impl FnOnce(&mut Process) -> T) -> T {
+        look(lock(&self.agent).as_mut().expect("an agent that was started"))
+    }
+
+    /// Starts a program on the node, with its output in the log of this name.
+    pub fn spawn(&self, log: &str, arguments: &[&str]) -> Process {
+        Process::start(self.command().args(arguments), &self.log_path(log))
+    }
+
+    /// Runs a script on the node, whatever comes of it.
+    pub fn run(&self, script: &str) -> Output {
+        Output::of(self.command().args(["timeout", &PATIENCE.as_secs().to_string(), "sh", "-ec", script]))
+    }
+
+    /// Runs a script on the node that must succeed, and returns its trimmed output.
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        self.run(script).checked(script)
+    }
+
+    fn command(&self) -> Command {
+        let mut command = self.machine().as_ref().expect("a node with power").enter();
+        let runtime = lock(&self.spec).runtime.prefix();
+        command.env(
+            "PATH",
+            format!("{}/bin:/usr/sbin:/usr/bin:/sbin:/bin:/usr/local/sbin:/usr/local/bin", runtime.display()),
+        );
+        command
+    }
+
+    fn machine(&self) -> MutexGuard<'_, Option<Machine>> {
+        lock(&self.machine)
+    }
+
+    /// Where the harness reaches an absolute path of the node's.
+    pub fn path(&self, path: &str) -> PathBuf {
+        format!("/proc/{}/root{path}", self.machine().as_ref().expect("a node with power").init.pid()).into()
+    }
+
+    /// Puts a whole file in place in one step, making its folders. It is executable, for the sake of scripts.
+    pub fn write(&self, path: &str, content: impl AsRef<[u8]>) {
+        use std::os::unix::fs::PermissionsExt;
+        let path = self.path(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        let draft = path.with_file_name(format!(".{}.draft", path.file_name().unwrap().display()));
+        fs::write(&draft, content).unwrap();
+        fs::set_permissions(&draft, fs::Permissions::from_mode(0o755)).unwrap();
+        fs::rename(draft, path).unwrap();
+    }
+
+    /// The log of the `agent`, of `containerd`, or of a program from [`Self::spawn`].
+    pub fn log_path(&self, name: &str) -> PathBuf {
+        self.folder.join(format!("{name}.log"))
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        self.power_off();
+        let _ = fs::remove_file(self.folder.join("disk.img"));
+    }
+}

@@ -1,0 +1,129 @@
+//! What a node is made of, and the files that configure it.
+
+use serde_json::{Value, json};
+
+use crate::image::{PAUSE, REGISTRY, registry_url};
+use crate::objects::merge;
+use crate::parts::{Agent, Runtime};
+use crate::world::CLOUD_IP;
+
+/// The folder of static pods.
+pub const MANIFESTS: &str = "/etc/kubernetes/manifests";
+/// The node's CNI list.
+pub const NETWORK_FILE: &str = "/etc/cni/net.d/10-pods.conflist";
+/// The node's `KubeletConfiguration`.
+pub const CONFIG_FILE: &str = "/etc/kubernetes/kubelet.json";
+/// The node's credentials.
+pub const KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
+pub(super) const RUNTIME_SOCKET: &str = "/run/containerd/containerd.sock";
+
+/// Start from `NodeSpec::default()`, which follows `HOLDFAST_AGENT` and `HOLDFAST_RUNTIME`.
+#[derive(Clone)]
+pub struct NodeSpec {
+    pub agent: Agent,
+    pub runtime: Runtime,
+    /// Further flags of the agent.
+    pub flags: Vec<String>,
+    /// A merge patch for the agent's `KubeletConfiguration`.
+    pub config: Value,
+    /// The agent's environment.
+    pub env: Vec<(String, String)>,
+    /// Starts holdfast as `holdfast agent`, and not under the name `kubelet`.
+    pub subcommand: bool,
+}
+
+impl Default for NodeSpec {
+    fn default() -> Self {
+        let (agent, runtime) = (Agent::chosen(), Runtime::chosen());
+        Self { agent, runtime, flags: Vec::new(), config: json!({}), env: Vec::new(), subcommand: false }
+    }
+}
+
+impl NodeSpec {
+    /// Adds a flag.
+    pub fn flag(mut self, flag: &str) -> Self {
+        self.flags.push(flag.into());
+        self
+    }
+
+    /// Adds fields to the `KubeletConfiguration`.
+    pub fn config(mut self, fields: Value) -> Self {
+        self.config = merge(self.config, fields);
+        self
+    }
+
+    /// Adds a variable to the agent's environment.
+    pub fn env(mut self, name: &str, value: &str) -> Self {
+        self.env.push((name.into(), value.into()));
+        self
+    }
+
+    pub(super) fn kubelet_config(&self, standalone: bool) -> Value {
+        let base = json!({
+            "apiVersion": "kubelet.config.k8s.io/v1beta1",
+            "kind": "KubeletConfiguration",
+            "cgroupDriver": "cgroupfs",
+            "containerRuntimeEndpoint": format!("unix://{RUNTIME_SOCKET}"),
+            "failSwapOn": false,
+            // A lower score needs CAP_SYS_RESOURCE, which a sandboxed machine may lack.
+            "oomScoreAdj": 0,
+            "staticPodPath": MANIFESTS,
+        });
+        let access = match (standalone, &self.agent) {
+            (false, _) => json!({"authentication": {"x509": {"clientCAFile": crate::cluster::authority()}}}),
+            // The kubelet's default is to ask an API server about its callers.
+            (true, Agent::Kubelet) => {
+                json!({"authentication": {"webhook": {"enabled": false}}, "authorization": {"mode": "AlwaysAllow"}})
+            }
+            (true, Agent::Holdfast(_)) => json!({}),
+        };
+        let mut config = merge(merge(base, access), self.config.clone());
+        // The kubelet refuses this setting without its gate, also when it takes over from holdfast.
+        if self.agent == Agent::Kubelet && config["crashLoopBackOff"].is_object() {
+            config["featureGates"]["KubeletCrashLoopBackOffMax"] = true.into();
+        }
+        config
+    }
+}
+
+/// A bridge with host ports, on the subnet of the node with this number.
+pub(super) fn network(number: u8) -> Value {
+    let ipam = json!({"type": "host-local", "ranges": [[{"subnet": pod_subnet(number)}]]});
+    json!({"cniVersion": "1.0.0", "name": "pods", "plugins": [
+        {"type": "bridge", "bridge": "pods0", "isDefaultGateway": true, "ipam": ipam},
+        {"type": "portmap", "capabilities": {"portMappings": true}},
+    ]})
+}
+
+pub(super) fn pod_subnet(number: u8) -> String {
+    format!("10.202.{number}.0/24")
+}
+
+/// The files of a new machine, other than the agent's.
+pub(super) fn system_files(name: &str, number: u8) -> Vec<(String, String)> {
+    let runtime = format!(
+        r#"version = 2
+[plugins."io.containerd.grpc.v1.cri"]
+  sandbox_image = "{PAUSE}"
+  restrict_oom_score_adj = true
+  disable_hugetlb_controller = true
+  enable_cdi = true
+[plugins."io.containerd.grpc.v1.cri".cni]
+  bin_dir = "/opt/cni/bin"
+  conf_dir = "/etc/cni/net.d"
+[plugins."io.containerd.grpc.v1.cri".registry]
+  config_path = "/etc/containerd/certs.d"
+"#
+    );
+    vec![
+        ("/etc/containerd/config.toml".into(), runtime),
+        (
+            format!("/etc/containerd/certs.d/{REGISTRY}/hosts.toml"),
+            format!("server = \"{0}\"\n[host.\"{0}\"]\n", registry_url()),
+        ),
+        ("/etc/hosts".into(), format!("127.0.0.1 localhost\n127.0.1.1 {name}\n")),
+        ("/etc/machine-id".into(), format!("{number:032x}\n")),
+        ("/etc/resolv.conf".into(), format!("nameserver {CLOUD_IP}\nsearch site.test\n")),
+        (NETWORK_FILE.into(), network(number).to_string()),
+    ]
+}

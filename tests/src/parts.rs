@@ -1,0 +1,84 @@
+//! Where the real parts are, and which of them a run uses.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+/// A file or folder that `hack/install` provides.
+#[track_caller]
+pub fn tool(path: &str) -> PathBuf {
+    let default = || env::home_dir().expect("a home folder").join(".cache/holdfast");
+    let found = env::var_os("HOLDFAST_TOOLS").map_or_else(default, PathBuf::from).join(path);
+    assert!(found.exists(), "{} is missing; run hack/install", found.display());
+    found
+}
+
+/// A path in this repository.
+pub fn checkout(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+}
+
+/// A containerd, with the reference CNI plugins of its time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Runtime {
+    /// The machine's own, which on Debian 12 is 1.6.
+    System,
+    V1_7,
+    /// Its plugins speak CNI 1.1.0.
+    V2,
+}
+
+impl Runtime {
+    /// The one that `HOLDFAST_RUNTIME` names, or else 2.
+    pub fn chosen() -> Self {
+        match env::var("HOLDFAST_RUNTIME").as_deref() {
+            Ok("1.6") => Self::System,
+            Ok("1.7") => Self::V1_7,
+            Ok("2") | Err(_) => Self::V2,
+            Ok(other) => panic!("HOLDFAST_RUNTIME is {other:?}; it takes 1.6, 1.7 or 2"),
+        }
+    }
+
+    /// The folder that holds `bin/containerd` and `lib/cni`.
+    pub fn prefix(self) -> PathBuf {
+        match self {
+            Self::System => "/usr".into(),
+            Self::V1_7 => tool("containerd-1.7/usr"),
+            Self::V2 => tool("containerd-2/usr"),
+        }
+    }
+}
+
+/// The program that manages a node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Agent {
+    Kubelet,
+    /// A `holdfast` binary, with `holdfast-cni` beside it.
+    Holdfast(PathBuf),
+}
+
+impl Agent {
+    /// The one that `HOLDFAST_AGENT` names, or else the build beside the running program.
+    pub fn chosen() -> Self {
+        match env::var_os("HOLDFAST_AGENT") {
+            Some(name) if name == "kubelet" => Self::Kubelet,
+            // Cargo starts a test in its own package's folder, but people give paths from the checkout's top.
+            Some(path) => Self::Holdfast(checkout("").join(path)),
+            None => {
+                let own = env::current_exe().unwrap();
+                let folder = own.ancestors().skip(1).find(|folder| !folder.ends_with("deps")).unwrap();
+                Self::Holdfast(folder.join("holdfast"))
+            }
+        }
+    }
+
+    /// Its executable, which must exist.
+    pub fn program(&self) -> PathBuf {
+        match self {
+            Self::Kubelet => tool("k8s/bin/kubelet"),
+            Self::Holdfast(path) => {
+                assert!(path.exists(), "{} is missing; run cargo build", path.display());
+                path.clone()
+            }
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! Every test that needs real parts. They share one cluster, so they are one program.
+
+// A panic is how a test fails.
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod admission;
+mod bad_input;
+mod certificates;
+mod cgroups;
+mod check;
+mod claims;
+mod collection;
+mod containers;
+mod devices;
+mod eviction;
+mod figures;
+mod harness;
+mod images;
+mod lifecycle;
+mod network;
+mod node;
+mod pod_spec;
+mod probes;
+mod refusal;
+mod registry;
+mod renewal;
+mod server;
+mod settings;
+mod sources;
+mod takeover;
+mod volumes;
+mod whole;
+
+fn main() {
+    let suites = [
+        // It waits for minutes, so it starts first.
+        renewal::tests(),
+        admission::tests(),
+        bad_input::tests(),
+        cgroups::tests(),
+        certificates::tests(),
+        check::tests(),
+        claims::tests(),
+        collection::tests(),
+        containers::tests(),
+        devices::tests(),
+        eviction::tests(),
+        figures::tests(),
+        harness::tests(),
+        images::tests(),
+        lifecycle::tests(),
+        network::tests(),
+        node::tests(),
+        pod_spec::tests(),
+        probes::tests(),
+        refusal::tests(),
+        registry::tests(),
+        server::tests(),
+        settings::tests(),
+        sources::tests(),
+        takeover::tests(),
+        volumes::tests(),
+        whole::tests(),
+    ];
+    holdfast_tests::runner::main(suites.into_iter().flatten())
+}

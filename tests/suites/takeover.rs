@@ -1,0 +1,89 @@
+//! Either agent takes a running node over from the other.
+
+use holdfast_tests::doubles::{CsiDriver, Staging};
+use holdfast_tests::parts::tool;
+use holdfast_tests::prelude::*;
+
+suite!(; holdfast_only:
+    pods_with_a_claim_and_a_device_run_on_from_the_kubelet_to_holdfast_and_back,
+    a_static_pod_whose_manifest_changed_between_the_agents_is_replaced,
+);
+
+const SENSOR: &str = "devices.example/sensor";
+
+fn pods_with_a_claim_and_a_device_run_on_from_the_kubelet_to_holdfast_and_back(t: &Scope) {
+    let node = t.boot(NodeSpec { agent: Agent::Kubelet, ..t.spec() });
+    let driver = CsiDriver::start(&node, &format!("{}.example", t.namespace()), Staging::Stages);
+    driver.declare(t, json!({}));
+    let _registrar = driver.register_with_upstream();
+    let device = json!({"name": "sensor", "groups": [{"count": 2, "paths": [{"path": "/dev/zero", "mountPath": "/dev/sensor"}]}]});
+    let program = tool("bin/generic-device-plugin");
+    let flags = ["--domain=devices.example", "--listen=127.0.0.1:8090", &format!("--device={device}")];
+    let _plugin = node.spawn("device-plugin", &[&[&*program.to_string_lossy()], &flags[..]].concat());
+    let await_sensors = || t.await_node(&node, "sensors", |node| node["status"]["allocatable"][SENSOR] == "2");
+    await_sensors();
+    t.create(secret("login", json!({"word": "otter"})));
+    let shop = |name: &str| {
+        let mounts = json!([
+            {"name": name, "mountPath": "/ledger"},
+            {"name": "login", "mountPath": "/word", "subPath": "word"},
+            {"name": "scratch", "mountPath": "/scratch"},
+        ]);
+        let volumes = json!([
+            driver.claim(t, name, json!({})),
+            {"name": "login", "secret": {"secretName": "login"}},
+            {"name": "scratch", "emptyDir": {"medium": "Memory"}},
+        ]);
+        let main = json!({"volumeMounts": mounts, "resources": {"limits": {SENSOR: 1}}});
+        let pod = t.start(&node, pod(name, IDLE, main, json!({"volumes": volumes})));
+        node.exec(&pod, "printf a >/ledger/a; printf b >/scratch/b");
+        pod
+    };
+    let (first, fixed) = (shop("first"), node.add_manifest(&idle_pod("fixed")));
+    let mut running: Vec<(Value, String)> =
+        [first.clone(), fixed].map(|pod| (pod.clone(), node.await_running(&pod))).into();
+    let mirror = || t.api().get(&path_of(&running[1].0))["metadata"]["uid"].clone();
+    until("the mirror pod", || !mirror().is_null());
+    let (mirror_path, mirror_uid) = (path_of(&running[1].0), mirror());
+    let assert_undisturbed = |running: &[(Value, String)], witness: &str| {
+        t.start(&node, idle_pod(witness));
+        throughout(5, "every container runs on", || {
+            running.iter().all(|(pod, id)| node.running(pod).as_ref() == Some(id))
+        });
+        assert_eq!(node.exec(&first, "cat /ledger/a /scratch/b /word"), "abotter");
+        assert_eq!(main_status(&t.await_ready(&first))["restartCount"], 0);
+        assert_eq!(t.api().get(&mirror_path)["metadata"]["uid"], mirror_uid);
+        assert_eq!(driver.script.calls("NodeUnpublishVolume").len(), 0);
+    };
+
+    node.swap_agent(Agent::chosen());
+    assert_undisturbed(&running, "under-holdfast");
+    let second = shop("second");
+    running.push((second.clone(), node.await_running(&second)));
+    node.swap_agent(Agent::chosen());
+    assert_undisturbed(&running, "after-a-restart");
+
+    node.swap_agent(Agent::Kubelet);
+    assert_undisturbed(&running, "under-the-kubelet");
+    await_sensors();
+    t.delete(&second);
+    node.swap_agent(Agent::chosen());
+    t.delete(&first);
+    until("both volumes to be unstaged", || node.mounts(&driver.name).is_empty());
+}
+
+fn a_static_pod_whose_manifest_changed_between_the_agents_is_replaced(t: &Scope) {
+    let node = t.standalone(NodeSpec { agent: Agent::Kubelet, ..t.spec() });
+    let edition = |number: &str| pod("edited", IDLE, json!({"env": [{"name": "EDITION", "value": number}]}), json!({}));
+    let pod = node.add_manifest(&edition("1"));
+    node.start_agent();
+    let old = node.await_running(&pod);
+    node.kill_agent();
+    node.add_manifest(&edition("2"));
+    node.configure(|spec| spec.agent = Agent::chosen());
+    node.start_agent();
+    until("the old pod to be replaced", || {
+        node.sandboxes(&pod).len() == 1 && node.running(&pod).is_some_and(|id| id != old)
+    });
+    assert_eq!(node.exec(&pod, "echo $EDITION"), "2");
+}
