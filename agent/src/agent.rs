@@ -82,7 +82,7 @@ pub async fn run(settings: Settings) -> Result<(), String> {
     let events = Events::start(api.clone(), &name);
     let store = Arc::new(Store::open(&layout.own(), api.is_some()));
     let runtime = Runtime::start(&settings)?;
-    let network = network::start(&settings.cni, &runtime, &store, &events);
+    let network = network::start(&settings.own.cni, &runtime, &store, &events);
     let devices = Devices::start(&layout.root).await.map_err(|error| error.to_string())?;
     let drivers = registry::start(&layout.root, devices.clone());
     let volumes = Volumes::start(layout.clone(), &name, drivers.clone()).await?;

@@ -77,7 +77,7 @@ fn drop_ins_apply_in_name_order_through_nested_folders() {
     ];
     let (settings, warnings) = start(&files, "--config @/config --config-dir @/d").unwrap();
     assert_eq!((settings.max_pods, settings.pods_per_core, settings.oom_score_adj), (9, 5, 10));
-    assert_eq!((&*settings.cluster_domain, settings.cni.network.as_deref()), ("kept", Some("shop")));
+    assert_eq!((&*settings.cluster_domain, settings.own.cni.network.as_deref()), ("kept", Some("shop")));
     assert_eq!(warnings, ["@/d/99.yaml: not read, as a drop-in's name must end in .conf"]);
 }
 

@@ -27,7 +27,7 @@ pub use self::duration::parse as parse_duration;
 pub use self::field::{Flag, flags};
 pub use self::housekeeping::Housekeeping;
 use self::layers::Values;
-pub use self::own::Cni;
+pub use self::own::{Cni, Own};
 pub use self::resources::{Cgroups, Enforce};
 pub use self::server::{Authorization, Certificates, Server};
 pub use self::typed::{CgroupDriver, Settings, Taint};
@@ -104,8 +104,8 @@ pub fn resolve(sources: &Sources) -> Result<(Settings, Vec<String>), Error> {
     values.apply_flags(&sources.flags)?;
     let defaults = if sources.config.is_some() { Values::of_empty_file() } else { Values::without_file() };
     let warnings = review(&values, &defaults)?;
-    let cni = sources.own.as_ref().map(own::read).transpose()?.unwrap_or_default();
-    Ok((typed::settings(&values, cni), warnings))
+    let own = sources.own.as_ref().map(own::read).transpose()?.unwrap_or_default();
+    Ok((typed::settings(&values, own), warnings))
 }
 
 /// Judges one KubeletConfiguration as the start would with no flags, and gives its warnings.

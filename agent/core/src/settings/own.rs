@@ -39,10 +39,17 @@ impl Default for Cni {
     }
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Own {
-    cni: Option<Cni>,
+/// The whole file, a section to a field.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase", expecting = "a map")]
+pub struct Own {
+    #[serde(deserialize_with = "section")]
+    pub cni: Cni,
+}
+
+/// A heading with nothing under it is as good as none.
+fn section<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(deserializer: D) -> Result<T, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
 fn period<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
@@ -50,12 +57,12 @@ fn period<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Err
     if period.is_zero() { Err(de::Error::custom("must be longer than zero")) } else { Ok(period) }
 }
 
-pub(super) fn read(file: &File) -> Result<Cni, Error> {
+pub(super) fn read(file: &File) -> Result<Own, Error> {
     let at = |key: &str, cause: &str| Error::new(format!("{}: {key}", file.path.display()), cause);
-    let Some(document) = file.document()? else { return Ok(Cni::default()) };
-    let own: Own = serde_path_to_error::deserialize(document)
+    let Some(document) = file.document()? else { return Ok(Own::default()) };
+    let mut own: Own = serde_path_to_error::deserialize(document)
         .map_err(|error| at(&error.path().to_string(), &error.inner().to_string()))?;
-    let mut cni = own.cni.unwrap_or_default();
+    let cni = &mut own.cni;
     cni.network.take_if(|name| name.is_empty());
     if cni.bin_dirs.is_empty() {
         return Err(at("cni.binDirs", "must name a folder"));
@@ -66,5 +73,5 @@ pub(super) fn read(file: &File) -> Result<Cni, Error> {
     if let Some((key, folder)) = folders.iter().find(|(_, folder)| !folder.is_absolute()) {
         return Err(at(key, &format!("{folder:?} is not an absolute path")));
     }
-    Ok(cni)
+    Ok(own)
 }

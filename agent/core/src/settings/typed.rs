@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::layers::Values;
-use super::{Cni, duration};
+use super::{Own, duration};
 use crate::quantity::Quantity;
 
 /// What the agent acts on. Every duration is longer than zero.
@@ -88,7 +88,7 @@ pub struct Settings {
     pub verbosity: u32,
 
     pub housekeeping: super::Housekeeping,
-    pub cni: Cni,
+    pub own: Own,
     /// The merged KubeletConfiguration, ignored fields included, with `staticPodURLHeader` masked.
     pub effective: Value,
 }
@@ -113,12 +113,12 @@ pub struct Taint {
 
 impl Default for Settings {
     fn default() -> Self {
-        settings(&Values::of_empty_file(), Cni::default())
+        settings(&Values::of_empty_file(), Own::default())
     }
 }
 
 /// Reads values that have passed their checks, so only one that is absent falls back to nothing.
-pub(super) fn settings(values: &Values, cni: Cni) -> Settings {
+pub(super) fn settings(values: &Values, own: Own) -> Settings {
     let text = |key| Some(values.text(key)).filter(|text| !text.is_empty());
     let path = |key| text(key).map(PathBuf::from);
     let period = |key| duration::parse(values.text(key)).ok();
@@ -189,7 +189,7 @@ pub(super) fn settings(values: &Values, cni: Cni) -> Settings {
         verbosity: read(values, "logging.verbosity"),
 
         housekeeping: super::housekeeping::read(values).unwrap_or_default(),
-        cni,
+        own,
         effective: values.effective(),
     }
 }

@@ -64,7 +64,7 @@ fn the_defaults_are_the_kubelets() {
         server: Settings::default().server,
         certificates: Settings::default().certificates,
         housekeeping: Settings::default().housekeeping,
-        cni: Cni::default(),
+        own: Own::default(),
         effective: Value::Null,
     };
     let zeros =
@@ -188,7 +188,7 @@ logging: {verbosity: 4}";
         server: Settings::default().server,
         certificates: Settings::default().certificates,
         housekeeping: Settings::default().housekeeping,
-        cni: Cni::default(),
+        own: Own::default(),
         effective: Value::Null,
     };
     assert_eq!(Settings { effective: Value::Null, ..found }, expected);
@@ -271,7 +271,8 @@ fn the_effective_configuration_reads_back_unchanged() {
 
 #[test]
 fn own_settings_are_read_strictly() {
-    let own = |text| resolve(&Sources { own: Some(file("/own", text)), ..Sources::default() }).map(|found| found.0.cni);
+    let own =
+        |text| resolve(&Sources { own: Some(file("/own", text)), ..Sources::default() }).map(|found| found.0.own.cni);
     for text in ["", "# none", "cni:", "cni: {network: ''}"] {
         assert_eq!(own(text), Ok(Cni::default()), "{text}");
     }
