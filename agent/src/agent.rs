@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use holdfast_core::node::Node;
 use holdfast_core::settings::Settings;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
@@ -12,12 +13,13 @@ use crate::api::Api;
 use crate::api::events::{Events, Subject};
 use crate::device::Devices;
 use crate::figures::{self, Figures};
+use crate::image::{self, Images};
 use crate::layout::Layout;
 use crate::network::{self, Network};
 use crate::node::{self, Facts, Registered};
 use crate::pod::board::Board;
 use crate::runtime::Runtime;
-use crate::store::Store;
+use crate::store::{Store, vault};
 use crate::task::changed;
 use crate::volume::Volumes;
 use crate::{certificate, pod, registry, server, source};
@@ -36,6 +38,7 @@ pub struct Agent {
     pub events: Events,
     pub store: Arc<Store>,
     pub runtime: Arc<Runtime>,
+    pub images: Images,
     pub network: Network,
     pub volumes: Arc<Volumes>,
     pub devices: Devices,
@@ -52,6 +55,11 @@ impl Agent {
     /// `Err` says why a pod cannot get a network of its own now.
     pub fn network_ready(&self) -> Result<(), String> {
         self.network.borrow().clone().and(self.runtime.state.borrow().network.clone())
+    }
+
+    /// The API server's Node, or the stored one until that is heard.
+    pub fn node(&self) -> Option<Arc<Node>> {
+        self.registered.borrow().as_ref().map(|it| it.0.clone()).or_else(|| self.store.last_node.clone())
     }
 
     /// Waits until the node is ready, or has had time to be.
@@ -80,13 +88,15 @@ pub async fn run(settings: Settings) -> Result<(), String> {
 
     let api = settings.kubeconfig.clone().map(Api::new);
     let events = Events::start(api.clone(), &name);
-    let store = Arc::new(Store::open(&layout.own(), api.is_some()));
+    let credential = std::env::var_os("CREDENTIALS_DIRECTORY").map(|folder| vault::credential(folder.as_ref()));
+    let store = Arc::new(Store::open(&layout.own(), api.is_some(), credential.transpose()?.flatten().as_deref())?);
+    crate::clock::resume(&store.disk);
     let runtime = Runtime::start(&settings)?;
     let network = network::start(&settings.own.cni, &runtime, &store, &events);
     let devices = Devices::start(&layout.root).await.map_err(|error| error.to_string())?;
     let drivers = registry::start(&layout.root, devices.clone());
-    let volumes = Volumes::start(layout.clone(), &name, drivers.clone()).await?;
-    let facts = node::facts(settings.clone(), &name).await?;
+    let volumes = Volumes::start(layout.clone(), &name, drivers.clone(), api.as_ref()).await?;
+    let facts = node::facts(settings.clone(), &name, store.last_node.as_deref()).await?;
     let (registered, began) = (watch::Sender::new(None), Instant::now());
     let agent = Agent {
         settings,
@@ -94,6 +104,7 @@ pub async fn run(settings: Settings) -> Result<(), String> {
         layout,
         api,
         events,
+        images: Images::open(&store.disk),
         store,
         runtime,
         network,
@@ -118,6 +129,7 @@ pub async fn run(settings: Settings) -> Result<(), String> {
     );
     crate::housekeeping::start(&agent, facts).await;
     source::start(&agent);
+    image::pull_ahead(&agent);
     match (&agent.api, agent.settings.pod_cidr.clone()) {
         (Some(api), _) => node::join(&agent, api, &drivers),
         (None, Some(range)) => drop(tokio::spawn(agent.runtime.clone().keep_pod_cidr(range))),
@@ -126,12 +138,12 @@ pub async fn run(settings: Settings) -> Result<(), String> {
     tokio::spawn(crate::cgroup::keep(agent.clone()));
     crate::shutdown::start(&agent);
     tokio::spawn(pod::supervise(agent.clone()));
-    figures::pod_resources::serve(&agent).map_err(|error| error.to_string())?;
+    figures::pod_resources::serve(&agent);
 
     tokio::select! {
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
     tracing::info!("stopping; pods keep running");
-    agent.store.disk.flush().await.map_err(|why| format!("cannot write the store: {why}"))
+    agent.store.disk.flush().await
 }

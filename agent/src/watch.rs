@@ -71,6 +71,11 @@ impl FolderWatch {
         self.renewal = None;
         self.blind_until = (!watching).then(|| Instant::now() + BLIND_PERIOD);
     }
+
+    /// The files that were deleted since the last call, though they may be back. The first call begins the noting.
+    pub fn take_deleted(&self) -> BTreeSet<PathBuf> {
+        lock(&self.subscription.listener.deleted).replace(BTreeSet::new()).unwrap_or_default()
+    }
 }
 
 /// The part of a watch that the inotify thread sees.
@@ -78,6 +83,7 @@ impl FolderWatch {
 struct Listener {
     interest: Mutex<Interest>,
     woken: Notify,
+    deleted: Mutex<Option<BTreeSet<PathBuf>>>,
 }
 
 struct Subscription {
@@ -214,6 +220,11 @@ fn deliver(event: notify::Result<Event>) {
     }
     for listener in lock(&LISTENERS).iter().filter_map(Weak::upgrade) {
         if event.as_ref().is_none_or(|event| event.paths.iter().any(|path| lock(&listener.interest).covers(path))) {
+            if let Some(Event { kind: EventKind::Remove(_), paths, .. }) = &event
+                && let Some(deleted) = &mut *lock(&listener.deleted)
+            {
+                deleted.extend(paths.iter().cloned());
+            }
             listener.woken.notify_one();
         }
     }

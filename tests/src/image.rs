@@ -79,6 +79,13 @@ impl Image {
         Self { name: name.into(), above, config, manifest: manifest.to_string().into_bytes() }
     }
 
+    /// Busybox with one more file, in a layer of its own.
+    pub fn with_file(name: &str, path: &str, content: &str) -> Self {
+        let mut layer = Builder::new(Vec::new());
+        add_file(&mut layer, path, content.as_bytes());
+        Self::layered(name, json!({}), vec![layer.into_inner().unwrap()])
+    }
+
     /// Writes an OCI archive for `ctr images import`.
     pub fn archive(&self) -> PathBuf {
         let (file, path) = tempfile::NamedTempFile::new_in(world::folder()).unwrap().keep().unwrap();

@@ -20,7 +20,7 @@ use crate::shell::{sh, until};
 
 /// The address of the inside on the bridge that every node's uplink joins.
 pub const CLOUD_IP: &str = "10.201.0.1";
-pub(crate) const BRIDGE: &str = "cloud";
+pub const BRIDGE: &str = "cloud";
 
 const ROLE: &str = "HOLDFAST_WORLD_ROLE";
 const FOLDER: &str = "HOLDFAST_WORLD_FOLDER";

@@ -23,7 +23,7 @@ pub fn watchful(t: &Scope) -> NodeSpec {
 }
 
 /// Such a node, with settings made from the number that a script prints on it.
-fn boot_with(t: &Scope, script: &str, settings: impl Fn(u64) -> Value) -> Arc<Node> {
+pub fn boot_with(t: &Scope, script: &str, settings: impl Fn(u64) -> Value) -> Arc<Node> {
     let node = t.prepare(watchful(t));
     let fields = settings(node.sh(script).parse().unwrap());
     node.configure(|spec| *spec = spec.clone().config(fields));
@@ -32,7 +32,7 @@ fn boot_with(t: &Scope, script: &str, settings: impl Fn(u64) -> Value) -> Arc<No
     node
 }
 
-fn with_scratch(name: &str, dir: Value, resources: Value) -> Value {
+pub fn with_scratch(name: &str, dir: Value, resources: Value) -> Value {
     let main = json!({"volumeMounts": [{"name": "scratch", "mountPath": "/scratch"}], "resources": resources});
     pod(name, IDLE, main, json!({"volumes": [{"name": "scratch", "emptyDir": dir}]}))
 }
@@ -42,7 +42,7 @@ fn plain(name: &str) -> Value {
 }
 
 /// Sets a script going in a pod, which may be evicted before it ends.
-fn begin(node: &Node, pod: &Value, script: &str) {
+pub fn begin(node: &Node, pod: &Value, script: &str) {
     node.exec(pod, &format!("(sleep 1; {script}) >/dev/null 2>&1 &"));
 }
 
@@ -58,7 +58,7 @@ fn await_eviction(t: &Scope, pod: &Value, words: &str, disrupted: bool) {
 }
 
 #[track_caller]
-fn await_pressure(t: &Scope, node: &Node, kind: &str, status: &str) {
+pub fn await_pressure(t: &Scope, node: &Node, kind: &str, status: &str) {
     t.await_node(node, &format!("{kind} to be {status}"), |it| condition(it, kind)["status"] == status);
 }
 

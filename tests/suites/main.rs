@@ -9,8 +9,10 @@ mod certificates;
 mod cgroups;
 mod check;
 mod claims;
+mod clocks;
 mod collection;
 mod containers;
+mod damage;
 mod devices;
 mod eviction;
 mod figures;
@@ -19,8 +21,11 @@ mod images;
 mod lifecycle;
 mod network;
 mod node;
+mod offline;
+mod offline_images;
 mod pod_spec;
 mod probes;
+mod reconnection;
 mod refusal;
 mod registry;
 mod renewal;
@@ -35,6 +40,8 @@ fn main() {
     let suites = [
         // It waits for minutes, so it starts first.
         renewal::tests(),
+        reconnection::tests(),
+        clocks::tests(),
         admission::tests(),
         bad_input::tests(),
         cgroups::tests(),
@@ -43,6 +50,7 @@ fn main() {
         claims::tests(),
         collection::tests(),
         containers::tests(),
+        damage::tests(),
         devices::tests(),
         eviction::tests(),
         figures::tests(),
@@ -51,6 +59,8 @@ fn main() {
         lifecycle::tests(),
         network::tests(),
         node::tests(),
+        offline::tests(),
+        offline_images::tests(),
         pod_spec::tests(),
         probes::tests(),
         refusal::tests(),

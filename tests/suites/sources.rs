@@ -10,7 +10,9 @@ suite!(
     a_standalone_node_follows_its_manifest_folder,
     a_standalone_node_follows_its_manifest_url_and_outlasts_its_errors,
     a_static_pod_has_a_mirror_that_follows_its_manifest,
-    a_deleted_mirror_comes_back_and_its_pod_runs_on,
+    a_deleted_mirror_comes_back_and_its_pod_runs_on;
+    holdfast_only:
+    a_manifest_that_is_deleted_and_put_back_restarts_its_pod_and_an_editors_save_does_not,
 );
 
 fn site(name: &str, word: &str) -> Value {
@@ -113,4 +115,20 @@ fn a_deleted_mirror_comes_back_and_its_pod_runs_on(t: &Scope) {
     t.await_that(&mirror, "made again", |pod| is_ready(pod) && pod["metadata"]["uid"] != mirror["metadata"]["uid"]);
     assert_eq!(node.running(&mirror), container);
     node.sh(&format!("rm {MANIFESTS}/stubborn.yaml"));
+}
+
+fn a_manifest_that_is_deleted_and_put_back_restarts_its_pod_and_an_editors_save_does_not(t: &Scope) {
+    let (node, manifest) = (t.node(), idle_pod("reissued"));
+    let mirror = t.await_ready(&node.add_manifest(&manifest));
+    let (file, container) = (node.path(&format!("{MANIFESTS}/reissued.yaml")), node.running(&mirror));
+    let backup = file.with_extension("yaml~");
+    std::fs::rename(&file, &backup).unwrap();
+    std::fs::write(&file, manifest.to_string()).unwrap();
+    std::fs::remove_file(&backup).unwrap();
+    throughout(3, "it runs on", || node.running(&mirror) == container);
+
+    std::fs::remove_file(&file).unwrap();
+    std::fs::write(&file, manifest.to_string()).unwrap();
+    assert_eq!(main_status(&t.await_restart(&mirror))["restartCount"], 1);
+    std::fs::remove_file(&file).unwrap();
 }

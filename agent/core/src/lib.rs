@@ -1,6 +1,7 @@
 //! The agent's model and decisions: no I/O, and time is an argument.
 
 pub mod cgroup;
+pub mod clock;
 pub mod dbus;
 pub mod document;
 pub mod figures;

@@ -1,6 +1,7 @@
 //! Events: logged at once, and sent to the API server when it can be reached.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use holdfast_core::model::Pod;
@@ -8,13 +9,13 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use serde_json::json;
-use tokio::sync::mpsc;
+use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::{Api, Error, core_path, if_found};
-use crate::task::{Complaint, Retry};
+use crate::task::{Complaint, Retry, lock};
 
-/// Events that wait for the uplink. Later ones are only logged.
+/// Different events that may wait for the uplink.
 const BACKLOG: usize = 512;
 const BURST: u32 = 25;
 const REMEMBERED: usize = 128;
@@ -23,7 +24,31 @@ const MAX_MESSAGE: usize = 1024;
 const SLOWEST_REPEAT: Duration = Duration::from_secs(300);
 
 #[derive(Clone)]
-pub struct Events(mpsc::Sender<(Box<Report>, Timestamp)>);
+pub struct Events(Option<Arc<(Mutex<Backlog>, Notify)>>);
+
+/// The oldest first. Repeats are only counted, so that one failing probe does not crowd out the rest of an outage.
+#[derive(Default)]
+struct Backlog(VecDeque<Waiting>);
+
+struct Waiting {
+    report: Box<Report>,
+    first: Timestamp,
+    last: Timestamp,
+    count: i32,
+}
+
+impl Backlog {
+    fn add(&mut self, report: Report, at: Timestamp) {
+        if let Some(same) = self.0.iter_mut().find(|it| *it.report == report) {
+            (same.last, same.count) = (at, same.count.saturating_add(1));
+            return;
+        }
+        if self.0.len() >= BACKLOG {
+            self.0.remove(self.0.iter().position(|it| !it.report.warning).unwrap_or(0));
+        }
+        self.0.push_back(Waiting { report: Box::new(report), first: at, last: at, count: 1 });
+    }
+}
 
 /// What an event is about.
 #[derive(Clone, Debug, PartialEq)]
@@ -73,11 +98,11 @@ impl Subject {
 
 impl Events {
     pub fn start(api: Option<Api>, node: &str) -> Self {
-        let (sender, receiver) = mpsc::channel(BACKLOG);
-        if let Some(api) = api {
-            tokio::spawn(send_all(api, node.to_owned(), receiver));
-        }
-        Self(sender)
+        Self(api.map(|api| {
+            let shared = Arc::default();
+            tokio::spawn(send_all(api, node.to_owned(), Arc::clone(&shared)));
+            shared
+        }))
     }
 
     pub fn normal(&self, subject: Subject, reason: &str, message: impl Into<String>) {
@@ -99,7 +124,10 @@ impl Events {
             true => tracing::warn!("{about}: {reason}: {message}"),
             false => tracing::info!("{about}: {reason}: {message}"),
         }
-        let _ = self.0.try_send((Box::new(report), Timestamp::now()));
+        if let Some((backlog, added)) = self.0.as_deref() {
+            lock(backlog).add(report, crate::clock::now());
+            added.notify_one();
+        }
     }
 }
 
@@ -119,26 +147,32 @@ impl Allowances {
     }
 }
 
-async fn send_all(api: Api, node: String, mut queue: mpsc::Receiver<(Box<Report>, Timestamp)>) {
+async fn send_all(api: Api, node: String, shared: Arc<(Mutex<Backlog>, Notify)>) {
     let (mut recent, mut complaint) = (VecDeque::<Series>::new(), Complaint::default());
     let mut allowances = Allowances::default();
-    while let Some((report, at)) = queue.recv().await {
+    loop {
+        let next = lock(&shared.0).0.pop_front();
+        let Some(Waiting { report, first, last: at, count }) = next else {
+            shared.1.notified().await;
+            continue;
+        };
         let known = recent.iter().position(|it| it.report == report).and_then(|index| recent.remove(index));
         let mut series = known.unwrap_or_else(|| {
             let name: String = report.subject.0.name.iter().flat_map(|name| name.chars()).take(230).collect();
             let name = format!("{}.{:x}", name.trim_end_matches(['-', '.']), at.as_nanosecond());
             let quiet = Retry::new(Duration::from_millis(1), SLOWEST_REPEAT);
-            Series { report, name, first: at, count: 0, quiet_until: Instant::now(), quiet }
+            Series { report, name, first, count: 0, quiet_until: Instant::now(), quiet }
         });
-        series.count = series.count.saturating_add(1);
+        let is_new = series.count == 0;
+        series.count = series.count.saturating_add(count);
         if series.quiet_until <= Instant::now() && allowances.take(&series.report.subject) {
             let mut retry = Retry::uplink();
-            while let Err(error) = send(&api, &node, &series, at).await {
+            while let Err(error) = send(&api, &node, &series, is_new, at).await {
                 error.complain(&mut complaint, "record an event");
-                match error {
-                    Error::Unreachable(_) => retry.pause().await,
-                    Error::Refused(..) => break,
+                if matches!(error, Error::Refused(..)) && !api.is_down() {
+                    break;
                 }
+                api.pause(&mut retry).await;
             }
             series.quiet_until = Instant::now() + series.quiet.next();
         }
@@ -147,10 +181,10 @@ async fn send_all(api: Api, node: String, mut queue: mpsc::Receiver<(Box<Report>
     }
 }
 
-async fn send(api: &Api, node: &str, series: &Series, at: Timestamp) -> Result<(), Error> {
+async fn send(api: &Api, node: &str, series: &Series, is_new: bool, at: Timestamp) -> Result<(), Error> {
     let Report { subject, warning, reason, message } = &*series.report;
     let namespace = subject.0.namespace.as_deref().unwrap_or("default");
-    if series.count > 1 {
+    if !is_new {
         let patch = json!({"count": series.count, "lastTimestamp": Time(at)});
         if if_found(api.patch(&core_path(namespace, "events", Some(&series.name)), &patch).await)?.is_some() {
             return Ok(());
@@ -177,6 +211,26 @@ async fn send(api: &Api, node: &str, series: &Series, at: Timestamp) -> Result<(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_full_backlog_counts_repeats_and_drops_the_oldest_normal_event() {
+        let (mut backlog, at) = (Backlog::default(), Timestamp::UNIX_EPOCH);
+        let report = |warning, n: usize| Report {
+            subject: Subject::node("n"),
+            warning,
+            reason: "R".into(),
+            message: n.to_string(),
+        };
+        for n in 1..=2 * BACKLOG {
+            backlog.add(report(true, 0), at);
+            backlog.add(report(false, n), at);
+        }
+        let row = |index: usize| (backlog.0[index].report.message.as_str(), backlog.0[index].count);
+        assert_eq!(
+            (backlog.0.len(), row(0), row(1), row(BACKLOG - 1)),
+            (BACKLOG, ("0", 1024), ("514", 1), ("1024", 1))
+        );
+    }
 
     #[test]
     fn one_objects_flood_is_cut_off_and_anothers_events_are_not() {

@@ -2,12 +2,11 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use http::header::{ACCEPT, CONTENT_TYPE, HOST, USER_AGENT};
+use http::header::{ACCEPT, CONTENT_TYPE, DATE, HOST, USER_AGENT};
 use http::{Method, Request, Response, StatusCode, Uri};
 use http_body_util::Full;
 use hyper::body::Incoming;
@@ -16,18 +15,21 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use kube::client::ConfigExt;
 use kube::client::middleware::AuthLayer;
 use kube::config::{KubeConfigOptions, Kubeconfig};
-use tokio::sync::Mutex;
-use tokio::time::timeout;
+use tokio::sync::{Mutex, watch};
+use tokio::time::{Instant, timeout};
 use tower::{BoxError, Layer, ServiceExt};
 
+use super::{JSON, PATIENCE, trust};
 use crate::net::{dial, explain};
-use crate::task::{Task, blocking, lock};
+use crate::task::{Retry, Task, blocking, lock, publish};
 
 /// kube-apiserver allows 100 streams on a connection by default, and one more would wait for a watch to end.
 const MAX_STREAMS: usize = 90;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// A silent connection is pinged after this long, and given up when the ping takes as long again.
 const SILENCE: Duration = Duration::from_secs(20);
+/// A link that stayed up for less than this is flapping, and the pauses between attempts go on from where they were.
+const STEADY: Duration = Duration::from_secs(60);
 
 type Body = Full<Bytes>;
 
@@ -36,7 +38,18 @@ pub struct Link {
     /// The HTTP/2 connections. The lock also makes callers share one attempt to connect.
     shared: Mutex<Vec<Arc<Connection>>>,
     identity: std::sync::Mutex<Option<PathBuf>>,
-    down: AtomicBool,
+    pub state: watch::Sender<State>,
+    /// The pauses between attempts while the link is down, and when it last came back.
+    pace: Mutex<(Retry, Instant)>,
+}
+
+/// What came of the last request.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum State {
+    Untried,
+    Up,
+    /// No answer came, or one that shows that no request can succeed.
+    Down,
 }
 
 /// Closed when its last user lets go.
@@ -56,13 +69,15 @@ enum Sender {
 pub struct Reply {
     pub status: StatusCode,
     pub body: Incoming,
+    date: Option<http::HeaderValue>,
     /// Counts as one of the connection's streams.
     _connection: Arc<Connection>,
 }
 
 impl Link {
     pub fn new(kubeconfig: PathBuf) -> Self {
-        Self { kubeconfig, shared: Mutex::default(), identity: Default::default(), down: AtomicBool::new(false) }
+        let (state, pace) = (watch::Sender::new(State::Untried), Mutex::new((Retry::uplink(), Instant::now())));
+        Self { kubeconfig, shared: Mutex::default(), identity: Default::default(), state, pace }
     }
 
     pub async fn identify(&self, pem: Option<PathBuf>) {
@@ -70,19 +85,47 @@ impl Link {
         self.shared.lock().await.clear();
     }
 
-    pub async fn send(
-        &self,
-        method: Method,
-        path: &str,
-        kind: &'static str,
-        body: Vec<u8>,
-        limit: Duration,
-    ) -> Result<Reply, String> {
+    /// Waits until the link is up. One of those who wait tries for all, so an outage costs one attempt in each pause,
+    /// and everything catches up at the same moment.
+    pub async fn recovered(&self) {
+        let knock = async {
+            let (retry, since) = &mut *self.pace.lock().await;
+            if since.elapsed() > STEADY {
+                retry.reset();
+            }
+            loop {
+                *since = Instant::now();
+                retry.pause().await;
+                let _ = Box::pin(self.send(Method::GET, "/version", JSON, Vec::new())).await;
+            }
+        };
+        let mut state = self.state.subscribe();
+        tokio::select! {
+            biased;
+            _ = state.wait_for(|it| *it == State::Up) => {}
+            () = knock => {}
+        }
+    }
+
+    pub async fn send(&self, method: Method, path: &str, kind: &'static str, body: Vec<u8>) -> Result<Reply, String> {
+        let began = Instant::now();
         let exchange = async { self.connection().await?.send(method, path, kind, body).await };
-        let reply = timeout(limit, exchange).await.unwrap_or_else(|_| Err(format!("no answer within {limit:?}")));
-        match (&reply, self.down.swap(reply.is_err(), Ordering::Relaxed)) {
-            (Err(why), false) => tracing::warn!("waiting for the API server: {why}"),
-            (Ok(_), true) => tracing::info!("the API server answers"),
+        let reply = timeout(PATIENCE, exchange).await.unwrap_or_else(|_| Err(format!("no answer within {PATIENCE:?}")));
+        // A proxy's own answer may be by a clock that is no better than ours.
+        if let Ok(Reply { status, date: Some(date), .. }) = &reply
+            && (status.is_success() || *status == StatusCode::UNAUTHORIZED)
+        {
+            crate::clock::hear(date.as_bytes(), began.elapsed(), status.is_success());
+        }
+        let trouble = match &reply {
+            Ok(it) => matches!(it.status.as_u16(), 401 | 502..=504).then(|| format!("it answers {}", it.status)),
+            Err(why) => Some(why.clone()),
+        };
+        let was_down = *self.state.borrow() == State::Down;
+        publish(&self.state, if trouble.is_some() { State::Down } else { State::Up });
+        match (trouble, was_down) {
+            (Some(why), false) => tracing::warn!("waiting for the API server: {why}"),
+            (None, true) => tracing::info!("the API server answers"),
             _ => {}
         }
         if reply.as_ref().is_ok_and(|it| it.status == StatusCode::UNAUTHORIZED) {
@@ -123,10 +166,12 @@ impl Connection {
             (user.client_certificate, user.client_key) = (Some(pem.clone()), Some(pem));
         }
         let (server, name) = (config.cluster_url.clone(), config.tls_server_name.clone());
+        let roots = config.root_cert.clone().filter(|_| !config.accept_invalid_certs);
         // Either may read files, or run a credential program.
         let credentials = move || Ok((config.rustls_client_config()?, config.auth_layer()?));
         let (mut tls, auth) =
             blocking(move || credentials().map_err(|error: kube::Error| explain(&error))).await.map_err(in_file)?;
+        trust::keep_time(&mut tls, roots.as_deref()).map_err(in_file)?;
         tls.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
 
         let proxy = dial::proxy_for(&server, named_proxy.as_deref(), dial::environment)?;
@@ -178,7 +223,7 @@ impl Connection {
             Sender::Single(sender) => sender.lock().await.send_request(request).await,
         };
         let (head, body) = response.map_err(|error| explain(&error))?.into_parts();
-        Ok(Reply { status: head.status, body, _connection: self })
+        Ok(Reply { status: head.status, body, date: head.headers.get(DATE).cloned(), _connection: self })
     }
 }
 

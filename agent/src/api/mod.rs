@@ -5,6 +5,7 @@
 
 pub mod events;
 mod link;
+mod trust;
 pub mod watch;
 
 use std::fmt;
@@ -13,14 +14,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::{Method, StatusCode};
+use http_body_util::BodyExt;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+pub use self::link::State;
 use self::link::{Link, Reply};
-use crate::net::{escape, fetch};
-use crate::task::Complaint;
+use crate::net::{escape, explain};
+use crate::task::{Complaint, Retry};
 
-const TIMEOUT: Duration = Duration::from_secs(30);
+/// For an answer to begin, and for each next part of it. The server gives up after a minute, and pings find a dead
+/// connection sooner, so this need not hurry a slow link.
+const PATIENCE: Duration = Duration::from_secs(90);
 /// Far above any one object, and any one node's list.
 const MAX_BODY: usize = 64 << 20;
 const JSON: &str = "application/json";
@@ -82,6 +87,24 @@ impl Api {
         self.0.identify(pem).await;
     }
 
+    pub fn state(&self) -> tokio::sync::watch::Receiver<State> {
+        self.0.state.subscribe()
+    }
+
+    pub fn is_down(&self) -> bool {
+        *self.0.state.borrow() == State::Down
+    }
+
+    /// Waits before a request that failed is made again: until the link is back if it is down, and else for `pause`.
+    pub async fn pause_for(&self, pause: Duration) {
+        if self.is_down() { self.0.recovered().await } else { tokio::time::sleep(pause).await }
+    }
+
+    /// The same, with pauses that grow only while the link is up.
+    pub async fn pause(&self, retry: &mut Retry) {
+        self.pause_for(if self.is_down() { Duration::ZERO } else { retry.next() }).await;
+    }
+
     pub async fn get(&self, path: &str) -> Result<Value, Error> {
         self.call(Method::GET, path, JSON, Vec::new()).await
     }
@@ -108,16 +131,13 @@ impl Api {
     }
 
     async fn call(&self, method: Method, path: &str, kind: &'static str, body: Vec<u8>) -> Result<Value, Error> {
-        let whole = async { whole_body(self.open(method, path, kind, body).await?).await };
-        let bytes = tokio::time::timeout(2 * TIMEOUT, whole)
-            .await
-            .map_err(|_| Error::Unreachable("the answer stalled".into()))??;
+        let bytes = whole_body(self.open(method, path, kind, body).await?).await?;
         serde_json::from_slice(&bytes).map_err(unreadable)
     }
 
     /// Sends a request, and returns a successful reply with its body unread.
     async fn open(&self, method: Method, path: &str, kind: &'static str, body: Vec<u8>) -> Result<Reply, Error> {
-        let reply = self.0.send(method, path, kind, body, TIMEOUT).await.map_err(Error::Unreachable)?;
+        let reply = self.0.send(method, path, kind, body).await.map_err(Error::Unreachable)?;
         let status = reply.status;
         if status.is_success() {
             return Ok(reply);
@@ -144,6 +164,14 @@ fn too_large() -> Error {
 }
 
 async fn whole_body(mut reply: Reply) -> Result<Vec<u8>, Error> {
-    let bytes = fetch::read(&mut reply.body, MAX_BODY).await.map_err(Error::Unreachable)?;
-    if bytes.len() > MAX_BODY { Err(too_large()) } else { Ok(bytes) }
+    let (mut bytes, stalled) = (Vec::new(), |_| Error::Unreachable("the answer stalled".into()));
+    while let Some(frame) = tokio::time::timeout(PATIENCE, reply.body.frame()).await.map_err(stalled)? {
+        bytes.extend_from_slice(
+            &frame.map_err(|error| Error::Unreachable(explain(&error)))?.into_data().unwrap_or_default(),
+        );
+        if bytes.len() > MAX_BODY {
+            return Err(too_large());
+        }
+    }
+    Ok(bytes)
 }

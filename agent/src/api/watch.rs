@@ -36,12 +36,12 @@ pub async fn follow<T>(
     mut on: impl FnMut(Change<T>),
 ) -> Infallible {
     let base = format!("{path}?fieldSelector={}", escape(selector));
-    let (mut version, mut retry) = (None, Retry::uplink());
+    let (mut version, mut retry, mut page) = (None, Retry::uplink(), PAGE);
     loop {
         let began = Instant::now();
         let outcome = match &mut version {
             Some(version) => watch(api, &base, version, &read, &mut on).await,
-            None => match list(api, &base, &read).await {
+            None => match list(api, &base, &mut page, &read).await {
                 Ok((items, at)) => {
                     version = Some(at);
                     on(Change::Listed(items));
@@ -60,11 +60,16 @@ pub async fn follow<T>(
         if began.elapsed() > Duration::from_secs(60) {
             retry.reset();
         }
-        retry.pause().await;
+        api.pause(&mut retry).await;
     }
 }
 
-async fn list<T>(api: &Api, base: &str, read: &impl Fn(Value) -> T) -> Result<(Vec<T>, String), Error> {
+async fn list<T>(
+    api: &Api,
+    base: &str,
+    size: &mut usize,
+    read: &impl Fn(Value) -> T,
+) -> Result<(Vec<T>, String), Error> {
     #[derive(Deserialize)]
     struct Page<'a> {
         metadata: Value,
@@ -75,8 +80,10 @@ async fn list<T>(api: &Api, base: &str, read: &impl Fn(Value) -> T) -> Result<(V
     let (mut all, mut token) = (Vec::new(), String::new());
     loop {
         // With no version, the list is current even from a replica that lags, so no old pod comes back.
-        let path = format!("{base}&limit={PAGE}&continue={}", escape(&token));
-        let bytes = whole_body(api.open(Method::GET, &path, JSON, Vec::new()).await?).await?;
+        let path = format!("{base}&limit={size}&continue={}", escape(&token));
+        let reply = api.open(Method::GET, &path, JSON, Vec::new()).await?;
+        // The server cuts off an answer that takes a minute, so a slow link needs smaller pages.
+        let bytes = whole_body(reply).await.inspect_err(|_| *size = size.div_ceil(4))?;
         let page: Page<'_> = serde_json::from_slice(&bytes).map_err(unreadable)?;
         for item in page.items {
             all.push(read(serde_json::from_str(item.get()).map_err(unreadable)?));
@@ -137,4 +144,53 @@ struct Event {
 
 fn text(value: &Value) -> String {
     value.as_str().unwrap_or_default().to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn an_expired_watch_is_listed_again_and_a_page_that_is_cut_off_shrinks() {
+        let (listener, folder) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), tempfile::tempdir().unwrap());
+        let cluster = json!({"server": format!("http://{}", listener.local_addr().unwrap())});
+        let config = json!({"clusters": [{"name": "c", "cluster": cluster}], "current-context": "x",
+            "contexts": [{"name": "x", "context": {"cluster": "c"}}]});
+        std::fs::write(folder.path().join("config"), config.to_string()).unwrap();
+        let list = |version: &str, item: u8| {
+            format!("\r\n{}", json!({"metadata": {"resourceVersion": version}, "items": [item]}))
+        };
+        let script = [
+            ("limit=250&continue= ", list("5", 1)),
+            ("resourceVersion=5 ", format!("\r\n{}\n", json!({"type": "ERROR", "object": {"code": 410}}))),
+            ("limit=250&continue= ", "content-length: 99\r\n\r\n{".into()),
+            ("limit=63&continue= ", list("9", 2)),
+            ("resourceVersion=9 ", "\r\n".into()),
+        ];
+        let serve = async {
+            for (expected, answer) in script {
+                let (mut stream, mut request) = (listener.accept().await.unwrap().0, Vec::new());
+                while !request.ends_with(b"\r\n\r\n") {
+                    request.push(stream.read_u8().await.unwrap());
+                }
+                assert!(String::from_utf8_lossy(&request).contains(expected), "{expected}");
+                stream.write_all(format!("HTTP/1.1 200 OK\r\n{answer}").as_bytes()).await.unwrap();
+            }
+        };
+        let (api, mut lists) = (Api::new(folder.path().join("config")), Vec::new());
+        let on = |change| {
+            if let Change::Listed(items) = change {
+                lists.push(items);
+            }
+        };
+        tokio::select! {
+            () = serve => {}
+            never = follow(&api, "/things", "", |item| item, on) => match never {},
+        }
+        assert_eq!(lists, [[json!(1)], [json!(2)]]);
+    }
 }

@@ -17,7 +17,8 @@ use super::request::{self, Failure, Request};
 use super::x509::{COMMON_NAME, Certificate};
 use super::{LOOK_AGAIN, Pace};
 use crate::api::Api;
-use crate::task::{Complaint, blocking};
+use crate::clock;
+use crate::task::{Complaint, blocking, changed};
 
 /// Where a person approves each request, it should still be the same one when they come to it.
 const PATIENCE: Duration = Duration::from_secs(24 * 3600);
@@ -89,7 +90,7 @@ impl Keeper {
         let place = self.place.clone();
         let read = move || {
             let bootstrap = place.settings.bootstrap_kubeconfig.clone().filter(|path| path.exists());
-            Ok::<_, Infallible>((place.holding(Timestamp::now()), bootstrap))
+            Ok::<_, Infallible>((place.holding(clock::surely()), bootstrap))
         };
         let (holding, bootstrap) = blocking(read).await.unwrap_or_else(|why| (Err(why), None));
         let holding = holding.unwrap_or_else(|why| Holding { certificate: Err(why), is_stored: false });
@@ -102,7 +103,7 @@ impl Keeper {
     fn credential(&self) -> Credential {
         let is_own = |it: &Certificate| it.subject(COMMON_NAME) == [request::user_name(&self.place.node)];
         match &self.holding.certificate {
-            Ok(Some(it)) if is_own(it) || it.not_after <= Timestamp::now() => Credential::Certificate(it.life()),
+            Ok(Some(it)) if is_own(it) || it.not_after <= clock::surely() => Credential::Certificate(it.life()),
             Ok(_) => Credential::Other,
             Err(_) => Credential::Nothing,
         }
@@ -110,12 +111,13 @@ impl Keeper {
 
     async fn run(mut self) {
         let (mut pace, mut complaint, chance) = (Pace::FRESH, Complaint::default(), fastrand::f64());
+        let mut corrections = clock::corrections();
         loop {
             let (rotates, can_enrol) = (self.place.settings.rotate_client, self.bootstrap.is_some());
-            let outcome = match renewal::plan(self.credential(), rotates, can_enrol, chance, Timestamp::now()) {
+            let outcome = match renewal::plan(self.credential(), rotates, can_enrol, chance, clock::surely()) {
                 Step::Rest(time) => {
                     (pace, complaint) = (Pace::FRESH, Complaint::default());
-                    tokio::time::sleep(time.min(LOOK_AGAIN)).await;
+                    let _ = tokio::time::timeout(time.min(LOOK_AGAIN), changed(&mut corrections)).await;
                     self.look().await;
                     continue;
                 }
@@ -143,7 +145,7 @@ impl Keeper {
     async fn renew(&self) -> Result<(), Failure> {
         // Once the certificate has run out, only enrolment can help.
         let left = match self.credential() {
-            Credential::Certificate(life) => Some(life.left(Timestamp::now())).filter(|left| !left.is_zero()),
+            Credential::Certificate(life) => Some(life.left(clock::surely())).filter(|left| !left.is_zero()),
             _ => None,
         };
         self.ask(&self.api, left.unwrap_or(PATIENCE).min(PATIENCE)).await

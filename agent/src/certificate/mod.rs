@@ -14,7 +14,7 @@ use std::time::Duration;
 use crate::agent::Agent;
 use crate::task::Retry;
 
-/// The wall clock may step, and an operator may change the files, so no wait is longer than this.
+/// The host may sleep, and an operator may change the files, so no wait is longer than this.
 const LOOK_AGAIN: Duration = Duration::from_secs(300);
 
 /// Comes before the uplink's first request, which may need a newer certificate than the kubeconfig's.

@@ -5,7 +5,6 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use tokio::time::timeout;
 
 use super::pair::{Pair, Purpose};
@@ -32,7 +31,7 @@ pub async fn keep(agent: Arc<Agent>, api: Api) {
         let held = blocking(move || Pair::read(&path, &path)).await.ok().map(|pair| pair.leaf);
         let held =
             held.filter(|it| it.names.is_superset(&names) && it.subject(COMMON_NAME) == [user_name(&agent.name)]);
-        let rest = held.map(|it| it.life().until_due(chance, Timestamp::now())).unwrap_or_default();
+        let rest = held.map(|it| it.life().until_due(chance, crate::clock::now())).unwrap_or_default();
         let moved = async { drop(node.wait_for(|it| names_of(it).is_some_and(|now| now != names)).await) };
         if !rest.is_zero() {
             (pace, complaint) = (Pace::FRESH, Complaint::default());

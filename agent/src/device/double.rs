@@ -38,7 +38,7 @@ impl Double {
         let double = Arc::new(Self::default());
         double.list.send_replace(Some(list));
         let service = DevicePluginServer::from_arc(double.clone());
-        tokio::spawn(Server::builder().serve_with_incoming(service, crate::grpc::listen(socket).unwrap()));
+        tokio::spawn(Server::builder().serve_with_incoming(service, crate::grpc::listen(socket)));
         double
     }
 

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 pub use holdfast_core::device::Request;
-use holdfast_sys::file::{At, make_folder};
+use holdfast_sys::file::At;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
@@ -42,14 +42,13 @@ impl Devices {
         let ledger = spawn_blocking({
             let folder = folder.clone();
             move || {
-                make_folder(&folder, 0o750)?;
                 socket::clear(&folder)?;
                 io::Result::Ok(Ledger::load(&folder, boot))
             }
         });
         let devices = Self { ledger: Arc::new(ledger.await??) };
         devices.ledger.expire_later();
-        socket::serve(folder, devices.clone())?;
+        socket::serve(folder, devices.clone());
         Ok(devices)
     }
 

@@ -29,15 +29,14 @@ pub fn clear(folder: &Path) -> io::Result<()> {
     Ok(())
 }
 
-pub fn serve(folder: PathBuf, devices: Devices) -> io::Result<()> {
-    let incoming = grpc::listen(&folder.join("kubelet.sock"))?;
+pub fn serve(folder: PathBuf, devices: Devices) {
+    let incoming = grpc::listen(&folder.join("kubelet.sock"));
     let service = RegistrationServer::new(Desk { folder, devices, followers: Mutex::default() });
     tokio::spawn(async move {
         if let Err(error) = Server::builder().serve_with_incoming(service, incoming).await {
             tracing::error!("device plugins can no longer register: {error}");
         }
     });
-    Ok(())
 }
 
 struct Desk {

@@ -11,7 +11,6 @@ use holdfast_proto::pod_resources::{
     GetPodResourcesRequest, GetPodResourcesResponse, ListPodResourcesRequest, ListPodResourcesResponse, NumaNode,
     PodResources, TopologyInfo,
 };
-use holdfast_sys::file::make_folder;
 use tonic::transport::Server;
 use tonic::{Request, Response, Status};
 
@@ -19,17 +18,14 @@ use super::counters::{self, Lookup};
 use crate::agent::Agent;
 use crate::grpc;
 
-pub fn serve(agent: &Arc<Agent>) -> std::io::Result<()> {
-    let folder = agent.layout.root.join("pod-resources");
-    make_folder(&folder, 0o750)?;
-    let incoming = grpc::listen(&folder.join("kubelet.sock"))?;
+pub fn serve(agent: &Arc<Agent>) {
+    let incoming = grpc::listen(&agent.layout.root.join("pod-resources/kubelet.sock"));
     let service = PodResourcesListerServer::new(Lister(agent.clone()));
     tokio::spawn(async move {
         if let Err(error) = Server::builder().serve_with_incoming(service, incoming).await {
             tracing::error!("the pod-resources socket is no longer served: {error}");
         }
     });
-    Ok(())
 }
 
 struct Lister(Arc<Agent>);

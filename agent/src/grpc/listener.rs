@@ -7,20 +7,41 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
-use futures_util::Stream;
-use holdfast_sys::file::{At, if_present};
+use futures_util::{FutureExt, Stream};
+use holdfast_sys::file::{At, if_present, make_folder};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{UnixListener, UnixStream};
 use tonic::transport::server::Connected;
 
 use super::authority::Rewriter;
+use crate::task::{Complaint, Retry};
 
 /// Listens at `socket`, in place of whatever an earlier run left there. Clients may send any
-/// `:authority`. The stream never ends.
-pub fn listen(socket: &Path) -> io::Result<impl Stream<Item = io::Result<Connection>> + Send + use<>> {
-    if_present(std::fs::remove_file(socket)).at(socket)?;
-    let listener = UnixListener::bind(socket).at(socket)?;
-    Ok(futures_util::stream::unfold(listener, |listener| async move {
+/// `:authority`. The stream never ends, and on a full or read-only disk it begins once that is mended.
+pub fn listen(socket: &Path) -> impl Stream<Item = io::Result<Connection>> + Send + use<> {
+    let (socket, mut complaint) = (socket.to_owned(), Complaint::default());
+    let mut bind = move || {
+        let bound = make_folder(socket.parent().unwrap_or(&socket), 0o750).and_then(|()| {
+            if_present(std::fs::remove_file(&socket)).and_then(|_| UnixListener::bind(&socket)).at(&socket)
+        });
+        bound.inspect_err(|error| complaint.raise(format!("cannot listen yet: {error}"))).ok()
+    };
+    let mut bound = bind();
+    let listener = async move {
+        let mut retry = Retry::new(Duration::from_secs(1), Duration::from_secs(30));
+        loop {
+            if let Some(listener) = bound.take() {
+                return connections(listener);
+            }
+            retry.pause().await;
+            bound = bind();
+        }
+    };
+    listener.flatten_stream()
+}
+
+fn connections(listener: UnixListener) -> impl Stream<Item = io::Result<Connection>> + Send {
+    futures_util::stream::unfold(listener, |listener| async move {
         loop {
             match listener.accept().await {
                 Ok((stream, _)) => {
@@ -34,7 +55,7 @@ pub fn listen(socket: &Path) -> io::Result<impl Stream<Item = io::Result<Connect
                 }
             }
         }
-    }))
+    })
 }
 
 /// One client's connection, whose requests all appear to be for `localhost`.

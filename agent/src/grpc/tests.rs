@@ -79,7 +79,7 @@ async fn a_path_as_authority_is_served_where_a_plain_listener_resets_it() {
     let folder = tempfile::tempdir().unwrap();
     let (ours, plain) = (folder.path().join("ours"), folder.path().join("plain"));
     let service = || HealthServer::new(Counter::default());
-    tokio::spawn(Server::builder().serve_with_incoming(service(), listen(&ours).unwrap()));
+    tokio::spawn(Server::builder().serve_with_incoming(service(), listen(&ours)));
     let incoming = futures_util::stream::unfold(tokio::net::UnixListener::bind(&plain).unwrap(), |listener| async {
         Some((listener.accept().await.map(|(stream, _)| stream), listener))
     });
@@ -130,7 +130,7 @@ async fn a_channel_names_a_missing_socket_and_then_follows_its_server_through_a_
     for _ in 0..2 {
         let (stop, stopped) = oneshot::channel::<()>();
         let service = HealthServer::new(Counter::default());
-        let incoming = listen(&socket).unwrap();
+        let incoming = listen(&socket);
         let server = tokio::spawn(Server::builder().serve_with_incoming_shutdown(service, incoming, async {
             let _ = stopped.await;
         }));

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_core::model::{ContainerId, Pod, PodUid};
+use holdfast_core::pod::pause::Cause;
 use holdfast_proto::cri;
 use holdfast_sys::file::{At, if_present};
 use holdfast_sys::mount;
 use tokio::time::Instant;
 
-use super::EVICTED;
 use crate::agent::Agent;
 use crate::layout::Layout;
 use crate::pod::board::Post;
@@ -18,7 +18,8 @@ use crate::runtime::label;
 use crate::task::{Complaint, Retry, blocking, changed, until};
 
 fn is_evicted(post: &Post) -> bool {
-    post.status.phase.is_terminal() && post.status.reason.as_deref() == Some(EVICTED)
+    let has_failed = post.status.phase.is_terminal() && post.status.reason.as_deref() == Some(Cause::Shortage.reason());
+    has_failed || post.paused == Some(Cause::Shortage)
 }
 
 /// An evicted pod gives back its disk at once, as that may be what it was evicted for.
@@ -47,11 +48,11 @@ pub async fn run(agent: Arc<Agent>) {
     }
 }
 
-/// For a disk that is short. Until the API server holds a pod's end, its containers
+/// For a disk that is short. Until the store or the API server holds a pod's end, its containers
 /// are the only record of it, and without them it would run again after a restart.
 pub async fn remove_all_ended(agent: &Agent) {
-    let recorded =
-        |it: &Post| it.status.phase.is_terminal() && !it.pod.is_static() && it.pod.status.phase.is_terminal();
+    let is_stored = agent.store.disk.flush().await.is_ok();
+    let recorded = |it: &Post| it.status.phase.is_terminal() && (is_stored || it.pod.status.phase.is_terminal());
     for post in agent.board.all().into_iter().filter(recorded) {
         if let Err(why) = remove(agent, &post.pod).await {
             tracing::debug!("{why}");

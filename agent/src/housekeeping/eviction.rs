@@ -1,12 +1,12 @@
 //! Sets the node's pressure conditions, and evicts one pod at a time until the pressure ends.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_core::housekeeping::pressure::{Breach, Signal, Watch};
 use holdfast_core::housekeeping::ranking;
 use holdfast_core::model::PodUid;
+use holdfast_core::pod::pause::Cause;
 use holdfast_core::volume::want::Kind;
 use holdfast_sys::file::children;
 use tokio::sync::watch;
@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::images::{Collector, Need};
 use super::supplies::{self, ImageFolder, Supplies};
-use super::{AT_ONCE, EVICTED, containers, usage};
+use super::{AT_ONCE, containers, usage};
 use crate::agent::Agent;
 use crate::api::events::Subject;
 use crate::node::Facts;
@@ -41,29 +41,15 @@ pub struct Evictor {
     reclaimed: Option<(Breach, Instant)>,
     /// The pod last evicted, whether that was for a soft threshold, and when to stop waiting for it.
     leaving: Option<(PodUid, bool, Instant)>,
-    evicted: BTreeSet<PodUid>,
     /// No eviction for the disk before this.
     settled: Instant,
 }
 
 impl Evictor {
     pub fn new(agent: Arc<Agent>, facts: watch::Sender<Facts>, collector: Collector) -> Self {
-        let (began, image_folder, watch, evicted) =
-            (Instant::now(), Default::default(), Watch::default(), BTreeSet::new());
+        let (began, image_folder, watch) = (Instant::now(), Default::default(), Watch::default());
         let (told, leaving) = (None, None);
-        Self {
-            agent,
-            facts,
-            collector,
-            image_folder,
-            began,
-            watch,
-            told,
-            reclaimed: None,
-            leaving,
-            evicted,
-            settled: began,
-        }
+        Self { agent, facts, collector, image_folder, began, watch, told, reclaimed: None, leaving, settled: began }
     }
 
     pub async fn run(mut self) {
@@ -102,7 +88,7 @@ impl Evictor {
         };
         // A hard threshold cuts short the grace period that a soft one gave.
         if let Some((uid, was_soft @ true, give_up)) = self.leaving.as_mut().filter(|_| !breach.is_soft) {
-            let eviction = Eviction { reason: EVICTED, message: breach.message(), grace_seconds: Some(AT_ONCE) };
+            let eviction = Eviction { cause: Cause::Shortage, message: breach.message(), grace_seconds: Some(AT_ONCE) };
             self.agent.board.evict(uid, eviction);
             (*was_soft, *give_up) = (false, Instant::now() + PATIENCE);
         }
@@ -143,7 +129,7 @@ impl Evictor {
 
     async fn follow_leaving(&mut self) {
         let (Some((uid, _, give_up)), agent) = (self.leaving.clone(), self.agent.clone()) else { return };
-        let is_active = agent.board.all().iter().any(|it| *it.pod.uid() == uid && it.active);
+        let is_active = agent.board.all().iter().any(|it| *it.pod.uid() == uid && it.runs());
         let has_left = async {
             let scratch = agent.layout.pod(&uid).join("volumes").join(Kind::EmptyDir.folder());
             blocking(move || children(&scratch)).await.is_ok_and(|all| all.is_empty())
@@ -168,10 +154,7 @@ impl Evictor {
 
     async fn evict_one(&mut self, breach: &Breach, images_apart: bool) {
         let agent = self.agent.clone();
-        let mut posts: Vec<Post> =
-            agent.board.all().into_iter().filter(|it| it.active && !it.pod.is_critical()).collect();
-        self.evicted.retain(|uid| posts.iter().any(|it| it.pod.uid() == uid));
-        posts.retain(|it| !self.evicted.contains(it.pod.uid()));
+        let posts: Vec<Post> = super::unevicted(&agent).filter(|it| !it.pod.is_critical()).collect();
         if posts.is_empty() {
             return;
         }
@@ -182,8 +165,7 @@ impl Evictor {
         let grace = pod.grace_seconds().min(grace_seconds.unwrap_or(i64::MAX)).clamp(0, i32::MAX.into());
         let give_up = Instant::now() + Duration::from_secs(grace.unsigned_abs()) + PATIENCE;
         self.leaving = Some((pod.uid().clone(), breach.is_soft, give_up));
-        self.evicted.insert(pod.uid().clone());
         let message = ranking::message(breach, victim);
-        super::evict(&agent, pod, breach.signal.name(), Eviction { reason: EVICTED, message, grace_seconds });
+        super::evict(&agent, pod, breach.signal.name(), Eviction { cause: Cause::Shortage, message, grace_seconds });
     }
 }

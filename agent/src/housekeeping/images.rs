@@ -148,14 +148,15 @@ impl Books {
         Ok(all)
     }
 
-    /// The images that listed pods name. A list that may lack pods proves nothing.
+    /// The images that are pinned, or that listed pods name. A list that may lack pods proves nothing.
     fn named(&self) -> Result<BTreeSet<String>, String> {
         let roster = self.agent.store.roster.borrow();
         if !roster.is_complete() {
             return Err("not every source of pods has been read, so any image may be wanted".into());
         }
         let pods = roster.api.values().chain(roster.statics.values().flatten().map(|it| &it.pod));
-        Ok(pods.flat_map(|it| it.all_containers()).filter_map(|it| with_default_tag(&it.image).ok()).collect())
+        let named = pods.flat_map(|it| it.all_containers()).filter_map(|it| with_default_tag(&it.image).ok());
+        Ok(named.chain(self.agent.settings.own.images.pinned.clone()).collect())
     }
 
     async fn survey(&mut self, named: &BTreeSet<String>) -> Result<Vec<Image>, String> {

@@ -1,13 +1,13 @@
 //! Evicts a pod that keeps more on the disk than its own limits allow. It sleeps while no pod has such a limit.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use holdfast_core::housekeeping::limits::{self, Used};
-use holdfast_core::model::PodUid;
+use holdfast_core::pod::pause::Cause;
 use tokio::time::{Instant, sleep};
 
-use super::{AT_ONCE, EVICTED};
+use super::AT_ONCE;
 use crate::agent::Agent;
 use crate::figures::storage::{self, Holdings, Space};
 use crate::pod::board::{Eviction, Post};
@@ -17,23 +17,20 @@ use crate::task::changed;
 const DUTY: u32 = 20;
 
 pub async fn run(agent: Arc<Agent>) {
-    let (mut changes, mut evicted, mut pause) =
-        (agent.board.changes.subscribe(), BTreeSet::new(), super::period(&agent));
-    let limited = || agent.board.all().into_iter().filter(|it| it.active && limits::apply_to(&it.pod));
+    let (mut changes, mut pause) = (agent.board.changes.subscribe(), super::period(&agent));
+    let limited = || super::unevicted(&agent).filter(|it| limits::apply_to(&it.pod));
     loop {
         while limited().next().is_none() {
             changed(&mut changes).await;
         }
         sleep(pause).await;
         let began = Instant::now();
-        Box::pin(check(&agent, limited().collect(), &mut evicted)).await;
+        Box::pin(check(&agent, limited().collect())).await;
         pause = super::period(&agent).max(began.elapsed() * DUTY);
     }
 }
 
-async fn check(agent: &Agent, mut posts: Vec<Post>, evicted: &mut BTreeSet<PodUid>) {
-    evicted.retain(|uid| posts.iter().any(|it| it.pod.uid() == uid));
-    posts.retain(|it| !evicted.contains(it.pod.uid()));
+async fn check(agent: &Agent, posts: Vec<Post>) {
     let layers = match posts.iter().any(|it| limits::of_pod(&it.pod).is_some()) {
         true => storage::layers(agent, Space::default()).await,
         false => BTreeMap::new(),
@@ -53,8 +50,7 @@ async fn check(agent: &Agent, mut posts: Vec<Post>, evicted: &mut BTreeSet<PodUi
             holdings.volumes.into_iter().filter(|it| it.ephemeral).filter_map(|it| Some((it.name, it.space.used?))),
         );
         if let Some(excess) = limits::excess(pod, &used) {
-            evicted.insert(pod.uid().clone());
-            let eviction = Eviction { reason: EVICTED, message: excess.message, grace_seconds: Some(AT_ONCE) };
+            let eviction = Eviction { cause: Cause::Shortage, message: excess.message, grace_seconds: Some(AT_ONCE) };
             super::evict(agent, pod, excess.signal, eviction);
         }
     }

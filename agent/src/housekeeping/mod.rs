@@ -19,10 +19,8 @@ use self::eviction::Evictor;
 use crate::agent::Agent;
 use crate::figures::counters;
 use crate::node::Facts;
-use crate::pod::board::Eviction;
+use crate::pod::board::{Eviction, Post};
 
-/// The status's reason, on which controllers and people match.
-const EVICTED: &str = "Evicted";
 const LONGEST_PERIOD: Duration = Duration::from_secs(10);
 /// The grace period of a pod that must go at once.
 const AT_ONCE: i64 = 1;
@@ -43,6 +41,11 @@ pub async fn start(agent: &Arc<Agent>, facts: watch::Sender<Facts>) {
 
 fn period(agent: &Agent) -> Duration {
     agent.settings.node_status_update_frequency.min(LONGEST_PERIOD)
+}
+
+/// The pods that run and have not been told to stop.
+fn unevicted(agent: &Agent) -> impl Iterator<Item = Post> {
+    agent.board.all().into_iter().filter(|it| it.active && agent.board.eviction(it.pod.uid()).is_none())
 }
 
 fn evict(agent: &Agent, pod: &Pod, signal: &'static str, eviction: Eviction) {

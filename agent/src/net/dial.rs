@@ -9,6 +9,7 @@ use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use hyper_util::rt::TokioIo;
 use kube::client::ConfigExt;
+use nix::sys::socket::{setsockopt, sockopt};
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -113,6 +114,12 @@ async fn direct(url: &Uri) -> Result<Io, String> {
     let stream =
         TcpStream::connect((host, port)).await.map_err(|error| format!("dial {}:{port}: {error}", url_host(host)))?;
     stream.set_nodelay(true).map_err(|error| error.to_string())?;
+    // Over HTTP/1.1 nothing else would find that a watch's link has dropped in silence. This takes a minute.
+    setsockopt(&stream, sockopt::KeepAlive, &true)
+        .and_then(|()| setsockopt(&stream, sockopt::TcpKeepIdle, &30))
+        .and_then(|()| setsockopt(&stream, sockopt::TcpKeepInterval, &10))
+        .and_then(|()| setsockopt(&stream, sockopt::TcpKeepCount, &3))
+        .map_err(|error| error.to_string())?;
     Ok(Box::new(stream))
 }
 

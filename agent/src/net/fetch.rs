@@ -102,7 +102,7 @@ async fn once(url: &Uri, headers: &HeaderMap, peer: Peer, limit: usize) -> Resul
 }
 
 /// Reads a body to its end, or until it is past the limit.
-pub async fn read(body: &mut Incoming, limit: usize) -> Result<Vec<u8>, String> {
+async fn read(body: &mut Incoming, limit: usize) -> Result<Vec<u8>, String> {
     let mut bytes = Vec::new();
     while bytes.len() <= limit
         && let Some(frame) = body.frame().await

@@ -19,7 +19,8 @@ pub async fn of_name(name: &str, settings: &Settings) -> Vec<IpAddr> {
 }
 
 /// The addresses that were given; else one of this host's, by the kubelet's order of preference.
-pub fn choose(node_ips: &[IpAddr], named: &[IpAddr]) -> Vec<IpAddr> {
+/// A node that `has_had_one` takes no mere bridge's or tunnel's, which may be all that is left with the uplink gone.
+pub fn choose(node_ips: &[IpAddr], named: &[IpAddr], has_had_one: bool) -> Vec<IpAddr> {
     let given = given(node_ips);
     if !given.is_empty() {
         return given;
@@ -32,6 +33,9 @@ pub fn choose(node_ips: &[IpAddr], named: &[IpAddr]) -> Vec<IpAddr> {
     });
     let read = |path| std::fs::read_to_string(path).unwrap_or_default();
     let uplinks = default_links(&read("/proc/net/route"), &read("/proc/net/ipv6_route"));
+    let is_hardware = |link: &str| std::path::Path::new("/sys/class/net").join(link).join("device").exists();
+    let own =
+        own.filter(|(link, ip)| !has_had_one || named.contains(ip) || uplinks.contains(link) || is_hardware(link));
     best(own.collect(), named, &uplinks, node_ips.first().is_some_and(IpAddr::is_ipv6)).into_iter().collect()
 }
 

@@ -4,12 +4,11 @@ use std::sync::Arc;
 
 use k8s_openapi::api::storage::v1::{CSINodeDriver, VolumeNodeResources};
 use serde_json::{Value, json};
-use tokio::time::Instant;
 
 use crate::agent::Agent;
 use crate::api::{Api, Error, if_found};
 use crate::registry::{CsiDriver, CsiDrivers};
-use crate::task::{Complaint, Retry, changed, until};
+use crate::task::{Complaint, Retry, changed};
 
 const CSI_NODES: &str = "/apis/storage.k8s.io/v1/csinodes";
 
@@ -30,14 +29,14 @@ pub async fn run(agent: Arc<Agent>, api: Api, mut drivers: CsiDrivers) {
                 }
                 Err(error) => {
                     error.complain(&mut complaint, "write the CSINode");
-                    (written, again) = (None, Some(Instant::now() + retry.next()));
+                    (written, again) = (None, Some(retry.next()));
                 }
             }
         }
         tokio::select! {
             () = changed(&mut drivers) => {}
             () = changed(&mut registered) => {}
-            () = until(again) => {}
+            () = api.pause_for(again.unwrap_or_default()), if again.is_some() => {}
         }
     }
 }

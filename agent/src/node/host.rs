@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::Path;
 
 use holdfast_core::settings::Settings;
-use holdfast_sys::file::{At, make_folder};
+use holdfast_sys::file::{At, make_folder, make_folder_durably};
 use nix::fcntl::{Flock, FlockArg};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::{Mode, umask};
@@ -64,14 +64,15 @@ pub fn prepare(settings: &Settings, layout: &Layout) -> Result<Flock<File>, Stri
 }
 
 fn folders(layout: &Layout) -> std::io::Result<Flock<File>> {
-    make_folder(&layout.root, 0o750)?;
+    make_folder_durably(&layout.root, 0o750)?;
     holdfast_sys::mount::share(&layout.root)?;
-    make_folder(&layout.own(), 0o700)?;
-    let held = File::open(layout.own()).at(&layout.own())?;
-    let held = Flock::lock(held, FlockArg::LockExclusiveNonblock)
+    let held = Flock::lock(File::open(&layout.root).at(&layout.root)?, FlockArg::LockExclusiveNonblock)
         .map_err(|_| std::io::Error::other("another holdfast is running on this folder"))
         .at(&layout.root)?;
-    [layout.pods(), layout.stages(), layout.registry()].iter().try_for_each(|folder| make_folder(folder, 0o750))?;
-    [&layout.logs, Path::new(CONTAINER_LOGS)].into_iter().try_for_each(|folder| make_folder(folder, 0o755))?;
+    // Running pods are adopted without these, and whatever writes to one makes it again.
+    let shared = [layout.pods(), layout.stages(), layout.registry()].map(|folder| make_folder_durably(&folder, 0o750));
+    let logs = [&layout.logs, Path::new(CONTAINER_LOGS)].map(|folder| make_folder(folder, 0o755));
+    let all = [make_folder_durably(&layout.own(), 0o700)].into_iter().chain(shared).chain(logs);
+    all.filter_map(Result::err).for_each(|error| tracing::warn!("cannot make a folder: {error}"));
     Ok(held)
 }

@@ -1,6 +1,7 @@
 //! The node's heartbeat.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::LeaseSpec;
@@ -17,11 +18,13 @@ pub async fn run(agent: Arc<Agent>, api: Api) {
     let (name, duration) = (&agent.name, agent.settings.node_lease_duration);
     let (mut registered, mut complaint, mut retry) =
         (agent.registered.subscribe(), Complaint::default(), Retry::uplink());
-    let mut settled_for = None;
+    let (mut settled_for, mut renewed) = (None, Timestamp::MIN);
     loop {
         let Some(node) = registered.wait_for(Option::is_some).await.ok().and_then(|it| it.clone()) else { return };
         let owner = node.owner_reference(name);
-        let renewal = LeaseSpec { renew_time: Some(MicroTime(Timestamp::now())), ..Default::default() };
+        // The controller takes a renewal for a sign of life only if its time is later than any that it has seen.
+        renewed = crate::clock::now().max(renewed.saturating_add(Duration::from_millis(1)).unwrap_or(renewed));
+        let renewal = LeaseSpec { renew_time: Some(MicroTime(renewed)), ..Default::default() };
         let whole = json!({
             "metadata": {"name": name, "ownerReferences": [owner]},
             "spec": LeaseSpec {
@@ -49,6 +52,6 @@ pub async fn run(agent: Arc<Agent>, api: Api) {
                 retry.next().min(duration / 4)
             }
         };
-        tokio::time::sleep(pause).await;
+        api.pause_for(pause).await;
     }
 }

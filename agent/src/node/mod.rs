@@ -10,7 +10,7 @@ mod report;
 use std::sync::Arc;
 
 use holdfast_core::model::Amounts;
-use holdfast_core::node::Pressure;
+use holdfast_core::node::{Node, Pressure};
 use holdfast_core::settings::Settings;
 use serde_json::{Value, json};
 use tokio::sync::watch;
@@ -29,9 +29,16 @@ pub struct Facts {
     pub pressure: Pressure,
 }
 
+impl Facts {
+    fn after(self, earlier: &Self) -> Self {
+        let addresses = if self.addresses.is_empty() { earlier.addresses.clone() } else { self.addresses };
+        Self { addresses, pressure: earlier.pressure, ..self }
+    }
+}
+
 /// The API server's Node.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Registered(pub Arc<holdfast_core::node::Node>);
+pub struct Registered(pub Arc<Node>);
 
 impl Registered {
     pub fn owner_reference(&self, name: &str) -> Value {
@@ -40,28 +47,35 @@ impl Registered {
 }
 
 /// Reads the machine now, and again at each status period. The pressure is for the evictor to set.
-pub async fn facts(settings: Arc<Settings>, name: &str) -> Result<watch::Sender<Facts>, String> {
+/// While the host has no address, as with no uplink and no DHCP, pods go on seeing its last.
+pub async fn facts(settings: Arc<Settings>, name: &str, last: Option<&Node>) -> Result<watch::Sender<Facts>, String> {
     let (named, period) = (address::of_name(name, &settings).await, settings.node_status_update_frequency);
-    let read = move || {
+    let read = move |earlier: &Facts| {
+        let has_had_one = !earlier.addresses.is_empty();
         let (settings, named) = (settings.clone(), named.clone());
         blocking(move || {
             let readings = machine::readings(&settings.root_dir)?;
             let (mut capacity, mut allocatable) = readings.amounts(&settings);
             holdfast_core::pod::huge::add_pools(&mut capacity, &mut allocatable, &crate::cgroup::stock::huge_pages());
-            let addresses = address::choose(&settings.node_ips, &named).iter().map(ToString::to_string).collect();
+            let addresses =
+                address::choose(&settings.node_ips, &named, has_had_one).iter().map(ToString::to_string).collect();
             Ok::<_, std::io::Error>(Facts { addresses, capacity, allocatable, pressure: Pressure::default() })
         })
     };
-    let facts = watch::Sender::new(read().await?);
+    let stored = last.iter().flat_map(|it| &it.status.addresses).map(|it| it.address.clone());
+    let addresses = stored.filter(|it| it.parse::<std::net::IpAddr>().is_ok()).collect();
+    let earlier = Facts { addresses, ..Facts::default() };
+    let facts = watch::Sender::new(read(&earlier).await?.after(&earlier));
     let sender = facts.clone();
     tokio::spawn(async move {
         let mut complaint = Complaint::default();
         loop {
             tokio::time::sleep(period).await;
-            match read().await {
+            let reading = read(&sender.borrow());
+            match reading.await {
                 Ok(facts) => {
-                    let pressure = sender.borrow().pressure;
-                    publish(&sender, Facts { pressure, ..facts });
+                    let facts = facts.after(&sender.borrow());
+                    publish(&sender, facts);
                 }
                 Err(why) => complaint.raise(format!("cannot read the machine's figures: {why}")),
             }

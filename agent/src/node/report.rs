@@ -6,7 +6,6 @@ use holdfast_core::names::is_extended_resource;
 use holdfast_core::node::{self, Node};
 use holdfast_proto::cri;
 use http::StatusCode;
-use jiff::Timestamp;
 use k8s_openapi::api::core::v1::NodeSystemInfo;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -63,20 +62,16 @@ pub async fn run(agent: Arc<Agent>, api: Api, drivers: CsiDrivers) {
         if sighting.has_changed().unwrap_or(false) {
             seen = sighting.borrow_and_update().clone();
         }
-        let due = match reporter.pass(&mut seen).await {
+        let (pause, has_failed) = match reporter.pass(&mut seen).await {
             Ok(()) => {
                 complaint.clear();
                 retry.reset();
-                reporter
-                    .sent
-                    .as_ref()
-                    .map(|(.., due)| *due)
-                    .filter(|due| *due > Instant::now())
-                    .unwrap_or(Instant::now() + period)
+                let left = reporter.sent.as_ref().map(|(.., due)| due.saturating_duration_since(Instant::now()));
+                (left.filter(|left| !left.is_zero()).unwrap_or(period), false)
             }
             Err(error) => {
                 error.complain(&mut complaint, "write the Node");
-                Instant::now() + retry.next()
+                (retry.next(), true)
             }
         };
         tokio::select! {
@@ -89,7 +84,8 @@ pub async fn run(agent: Arc<Agent>, api: Api, drivers: CsiDrivers) {
             () = changed(&mut shutting_down) => {}
             () = changed(&mut runtime) => reporter.images = None,
             () = changed(&mut images) => reporter.images = None,
-            () = tokio::time::sleep_until(due) => reporter.images = None,
+            () = reporter.api.pause_for(pause), if has_failed => {}
+            () = tokio::time::sleep(pause), if !has_failed => reporter.images = None,
         }
     }
 }
@@ -106,7 +102,11 @@ async fn sight(agent: Arc<Agent>, api: Api, sender: watch::Sender<Sighting>) {
         publish(&agent.registered, node.clone().map(Registered));
         sender.send_replace(node.map_or(Sighting::Absent, Sighting::Present));
     };
-    follow(&api, NODES, &format!("metadata.name={}", agent.name), |value| read(&value), on).await;
+    let keep = |value: Value| {
+        agent.store.keep_node(&value);
+        read(&value)
+    };
+    follow(&api, NODES, &format!("metadata.name={}", agent.name), keep, on).await;
 }
 
 impl Reporter {
@@ -119,7 +119,12 @@ impl Reporter {
                 Err(error) if error.is(StatusCode::CONFLICT) => return Ok(()),
                 outcome => outcome?,
             },
-            _ => return Ok(()),
+            _ => {
+                if let Some(node) = agent.node() {
+                    self.pass_on_pod_cidr(&node).await;
+                }
+                return Ok(());
+            }
         };
         *seen = Sighting::Present(node.clone());
         self.pass_on_pod_cidr(&node).await;
@@ -137,7 +142,7 @@ impl Reporter {
                 .as_array_mut()
                 .into_iter()
                 .flatten()
-                .for_each(|it| it["lastHeartbeatTime"] = json!(Timestamp::now()));
+                .for_each(|it| it["lastHeartbeatTime"] = json!(crate::clock::now()));
             self.sent = None;
             let after = read(&self.api.patch(&format!("{path}/status"), &json!({"status": patch})).await?);
             agent.volumes.announce(after.status.volumes_in_use.clone());
@@ -201,7 +206,7 @@ impl Reporter {
             facts.pressure,
             ready.as_ref().map(drop).map_err(String::as_str),
             &node.status.conditions,
-            Timestamp::now(),
+            crate::clock::now(),
         );
         let (mut capacity, mut allocatable) = (facts.capacity, facts.allocatable);
         let unknown =

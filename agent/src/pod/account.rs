@@ -8,23 +8,26 @@ use holdfast_core::pod::observed::Observed;
 use holdfast_core::pod::plan::{Goal, Plan};
 use holdfast_core::pod::status::{self, Facts, Verdict};
 use holdfast_core::pod::support;
-use jiff::Timestamp;
 
 use super::board::Post;
 use super::setbacks::Job;
 use super::worker::Worker;
 use crate::api::events::Subject;
 
+/// A static pod that the node ended, as at a shutdown, runs again under the next agent.
+pub fn runs_again(pod: &Pod, status: &PodStatus) -> bool {
+    pod.is_static() && status.phase.is_terminal() && status.reason.is_some()
+}
+
 impl Worker {
-    /// Takes the status over from the API server's copy, or from the stored one until that is heard.
+    /// Takes the status over from the API server's copy, unless the stored one knows more.
     pub(super) fn seed(&mut self, pod: &Pod, target: Option<&Pod>) {
         // A mirror may be left from an earlier life of the same manifest, whose end is not this pod's.
         let is_own = !pod.is_static() || self.observer.has_runs();
         let known = &target.unwrap_or(pod).status;
-        // A static pod that the node ended, as at a shutdown, runs again.
-        let is_own = is_own && !(pod.is_static() && known.phase.is_terminal() && known.reason.is_some());
+        let is_own = is_own && !runs_again(pod, known);
         let is_news = !self.seeded && (target.is_some() || self.status.start_time.is_none());
-        if is_news && is_own && known.start_time.is_some() && !self.status.phase.is_terminal() {
+        if is_news && is_own && known.start_time.is_some() && !self.status.is_ahead_of(known) {
             self.status = Arc::new(known.clone());
         }
         self.seeded |= target.is_some();
@@ -48,8 +51,10 @@ impl Worker {
     }
 
     pub(super) fn post(&self, pod: &Arc<Pod>, goal: Goal) {
-        let (active, leaving) = (self.admitted && !self.status.phase.is_terminal(), goal != Goal::Run);
-        self.agent.board.post(Post { pod: pod.clone(), status: self.status.clone(), active, leaving }, &self.wake);
+        let (active, leaving) =
+            (self.admitted && !self.status.phase.is_terminal(), matches!(goal, Goal::Stop | Goal::Remove));
+        let (pod, status, paused) = (pod.clone(), self.status.clone(), self.pause.stopped());
+        self.agent.board.post(Post { pod, status, active, leaving, paused }, &self.wake);
     }
 
     pub(super) fn report(
@@ -66,7 +71,7 @@ impl Worker {
             pod,
             observed,
             plan,
-            ending: goal != Goal::Run,
+            ending: matches!(goal, Goal::Stop | Goal::Remove),
             verdict: self.verdict.as_ref(),
             hold_up,
             waits: &self.waits,
@@ -77,7 +82,7 @@ impl Worker {
             runtime: &self.agent.runtime.state.borrow().name,
             previous: &self.status,
             reported: &target.unwrap_or(pod).status,
-            now: Timestamp::now(),
+            now: crate::clock::now(),
         });
         let backing_off = |status: &PodStatus, name: &str| {
             status
@@ -94,6 +99,9 @@ impl Worker {
         }
         if pod.spec.active_deadline_seconds.is_some() && self.status.start_time != status.start_time {
             self.wake.notify_one();
+        }
+        if status != *self.status {
+            self.agent.store.keep_status(&self.uid, Some(&status));
         }
         self.status = Arc::new(status);
         self.post(pod, goal);

@@ -6,6 +6,7 @@ use std::time::Duration;
 use holdfast_core::model::{Amounts, Pod};
 use holdfast_core::node::{self, Node};
 use holdfast_core::pod::admission::{self, Decision, Room, Tenant};
+use holdfast_core::pod::pause::Cause;
 use holdfast_core::pod::resize;
 use tokio::time::Instant;
 
@@ -57,8 +58,8 @@ impl Worker {
             return Standing::Rejected;
         }
         let node = agent.registered.borrow().as_ref().map(|it| it.0.clone());
-        let labels = node
-            .as_ref()
+        let labels = agent
+            .node()
             .map_or_else(|| node::first_labels(&agent.name, &agent.settings), |it| it.metadata.labels.clone());
         let tenants = self.tenants();
         let room = Room {
@@ -74,7 +75,7 @@ impl Worker {
             Decision::Await { preempt, why } => {
                 for uid in preempt {
                     let message = format!("Preempted in order to admit critical pod {}", pod.title());
-                    agent.board.evict(&uid, Eviction { reason: "Preempting", message, grace_seconds: None });
+                    agent.board.evict(&uid, Eviction { cause: Cause::Preemption, message, grace_seconds: None });
                 }
                 Standing::Waiting(format!("waiting for other pods to stop: {why}"))
             }

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use holdfast_core::model::{Pod, PodStatus, PodUid};
 use holdfast_core::pod::admission::requests;
+use holdfast_core::pod::pause::Cause;
 use tokio::sync::{Notify, watch};
 
 use crate::task::lock;
@@ -25,13 +26,14 @@ pub struct Post {
     pub active: bool,
     /// Whether it is being stopped for good.
     pub leaving: bool,
+    /// Why it has stopped, if it is to run again. It keeps its room meanwhile.
+    pub paused: Option<Cause>,
 }
 
-/// An order to end a pod for good.
+/// An order to stop a pod.
 #[derive(Clone, Debug)]
 pub struct Eviction {
-    /// The status's reason, such as `Evicted`.
-    pub reason: &'static str,
+    pub cause: Cause,
     pub message: String,
     /// Shortens the pod's own grace period.
     pub grace_seconds: Option<i64>,
@@ -43,33 +45,46 @@ struct Slot {
     eviction: Option<Eviction>,
 }
 
+impl Post {
+    /// Whether any of it may be running.
+    pub fn runs(&self) -> bool {
+        self.active && self.paused.is_none()
+    }
+}
+
 impl Board {
     pub fn all(&self) -> Vec<Post> {
         lock(&self.posts).values().map(|slot| slot.post.clone()).collect()
     }
 
-    /// The pod stops being `active` once nothing of it runs.
+    /// Its post shows when nothing of it runs.
     pub fn evict(&self, uid: &PodUid, eviction: Eviction) {
         if let Some(slot) = lock(&self.posts).get_mut(uid) {
-            // The first reason stands, and the shortest grace period.
-            let (grace, held) = (eviction.grace_seconds, slot.eviction.get_or_insert(eviction));
-            held.grace_seconds = held.grace_seconds.into_iter().chain(grace).min();
+            // The weightiest cause stands, and the shortest grace period.
+            let held = slot.eviction.take();
+            let grace_seconds = held.iter().chain([&eviction]).filter_map(|it| it.grace_seconds).min();
+            let weightiest = held.filter(|it| it.cause >= eviction.cause).unwrap_or(eviction);
+            slot.eviction = Some(Eviction { grace_seconds, ..weightiest });
             slot.post.leaving = true;
             slot.wake.notify_one();
         }
     }
 
-    pub(super) fn eviction(&self, uid: &PodUid) -> Option<Eviction> {
+    pub fn eviction(&self, uid: &PodUid) -> Option<Eviction> {
         lock(&self.posts).get(uid)?.eviction.clone()
+    }
+
+    pub(super) fn lift(&self, uid: &PodUid) {
+        lock(&self.posts).get_mut(uid).and_then(|slot| slot.eviction.take());
     }
 
     pub(super) fn post(&self, post: Post, wake: &Arc<Notify>) {
         let mut posts = lock(&self.posts);
         let old = posts.remove(post.pod.uid());
-        if old
-            .as_ref()
-            .is_none_or(|old| old.post.active != post.active || requests(&old.post.pod) != requests(&post.pod))
-        {
+        if old.as_ref().is_none_or(|old| {
+            (old.post.active, old.post.paused) != (post.active, post.paused)
+                || requests(&old.post.pod) != requests(&post.pod)
+        }) {
             self.changes.send_replace(());
         }
         posts.insert(

@@ -35,9 +35,8 @@ impl Worker {
         }
         if self.cleaned < Progress::Released {
             agent.devices.release(uid.as_str()).await;
-            let (sub_paths, cgroup) = (agent.layout.sub_paths(&uid), crate::cgroup::remove_pod(&agent, &uid).await);
-            let outcome = blocking(move || mount::remove_tree(&sub_paths)).await.and(cgroup);
-            if self.settle(Job::Cleanup, outcome).is_err() {
+            let cgroup = crate::cgroup::remove_pod(&agent, &uid).await;
+            if !self.unmount_sub_paths().await || self.settle(Job::Cleanup, cgroup).is_err() {
                 return false;
             }
             self.cleaned = Progress::Released;
@@ -57,6 +56,13 @@ impl Worker {
             self.cleaned = Progress::Erased;
         }
         true
+    }
+
+    /// They hold on to the volumes that they are parts of.
+    pub(super) async fn unmount_sub_paths(&mut self) -> bool {
+        let sub_paths = self.agent.layout.sub_paths(&self.uid);
+        let outcome = blocking(move || mount::remove_tree(&sub_paths)).await;
+        outcome.or_else(|why| self.settle(Job::Cleanup, Err(why))).is_ok()
     }
 
     /// Removes one run with its log. The files go first, since nothing would lead to them afterwards.

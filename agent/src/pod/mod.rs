@@ -7,6 +7,7 @@ mod cleanup;
 mod config;
 mod handler;
 mod mounts;
+mod pause;
 mod probes;
 mod pulls;
 mod report;

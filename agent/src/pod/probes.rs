@@ -1,6 +1,8 @@
 //! Runs one pod's probes: a task for each running container that has any.
 
 use std::collections::BTreeMap;
+use std::io::ErrorKind;
+use std::net::{IpAddr, UdpSocket};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -97,6 +99,12 @@ impl Probes {
     }
 }
 
+/// With the uplink gone the host may have lost its address, and that is no fault of the pod's.
+fn own_or_loopback(address: String) -> String {
+    let is_lost = |ip: &IpAddr| UdpSocket::bind((*ip, 0)).is_err_and(|it| it.kind() == ErrorKind::AddrNotAvailable);
+    address.parse().ok().filter(is_lost).map_or(address, |ip| if ip.is_ipv4() { "127.0.0.1" } else { "::1" }.into())
+}
+
 impl Prober {
     async fn run(self) {
         let Some(container) = self.pod.container(&self.name) else { return };
@@ -124,6 +132,7 @@ impl Prober {
                 return;
             }
             let (began, pod_ip) = (Instant::now(), self.pod_ip.borrow().clone());
+            let pod_ip = pod_ip.map(|ip| if self.pod.spec.host_network { own_or_loopback(ip) } else { ip });
             let target = Target { runtime: &self.agent.runtime, container, id: &self.id, pod_ip: pod_ip.as_ref() };
             let outcome = Box::pin(target.probe(probe)).await;
             let succeeded = (!matches!(outcome, Outcome::Error(_))).then_some(matches!(outcome, Outcome::Success));

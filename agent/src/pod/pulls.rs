@@ -5,18 +5,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_core::model::{Container, Key, Lack, Name, PullPolicy, Waiting};
-use holdfast_core::pod::image::{self, Login};
+use holdfast_core::pod::image;
+use holdfast_core::pod::observed::Run;
 use holdfast_proto::cri;
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::Instant;
 
 use super::config::Context;
 use crate::agent::Agent;
 use crate::api::events::Subject;
+use crate::api::{self, Api};
+use crate::image::Fetch;
 use crate::task::{Retry, Task};
 
 /// How long a failure shows as itself before it shows as a back-off.
 const ERROR_SHOWN: Duration = Duration::from_secs(3);
+/// How long a restart waits for its registry while the API server cannot be reached either.
+const OFFLINE_PULL: Duration = Duration::from_secs(5);
 
 pub enum Progress {
     Present(cri::ImageSpec, Box<cri::Image>),
@@ -57,6 +62,7 @@ impl Pulls {
         &mut self,
         context: &Context<'_>,
         container: &Container,
+        earlier: Option<&Run>,
         sandbox: &cri::PodSandboxConfig,
         wake: &Arc<Notify>,
     ) -> Progress {
@@ -97,7 +103,7 @@ impl Pulls {
         }
         let (policy, about) = (image::pull_policy(container), Subject::container(pod, &container.name));
         if policy != PullPolicy::Always || matches!(pull.stage, Stage::Done) {
-            match agent.runtime.image(&spec).await {
+            match agent.images.find(agent, &spec).await {
                 Err(why) => return failed("ImageInspectError", why, 2),
                 Ok(Some(found)) => {
                     if !matches!(std::mem::replace(&mut pull.stage, Stage::Done), Stage::Done) {
@@ -119,6 +125,17 @@ impl Pulls {
                 Ok(None) => {}
             }
         }
+        let spare = if policy == PullPolicy::Always { last_used(agent, container, &spec, earlier).await } else { None };
+        if let (Stage::Failed { why, .. }, Some(image)) = (&pull.stage, &spare)
+            && !image::is_refusal(why)
+        {
+            agent.events.warning(
+                about,
+                "PulledBefore",
+                format!("Starting with the image that the pod last ran: {why}"),
+            );
+            return Progress::Present(spec, Box::new(image.clone()));
+        }
         match &pull.stage {
             Stage::Failed { why, at, .. } if at.elapsed() < ERROR_SHOWN => {
                 return Progress::Failed(Waiting::new("ErrImagePull", why), *at + ERROR_SHOWN);
@@ -139,9 +156,15 @@ impl Pulls {
         });
         let Some(logins) = logins else { return Progress::UnderWay };
         let ((sender, outcome), wake) = (oneshot::channel(), wake.clone());
-        let work = fetch(agent.clone(), about, spec, sandbox.clone(), logins, policy);
+        let always = policy == PullPolicy::Always;
+        let work = Fetch { agent: agent.clone(), about, spec, sandbox: sandbox.clone(), logins, always }.run();
+        let uplink = agent.api.as_ref().map(Api::state).filter(|_| spare.is_some());
         let task = Task::spawn(async move {
-            let _ = sender.send(work.await);
+            let outcome = tokio::select! {
+                outcome = work => outcome,
+                Some(()) = long_offline(uplink) => Err(format!("the uplink is down, and the pull took over {OFFLINE_PULL:?}")),
+            };
+            let _ = sender.send(outcome);
             wake.notify_one();
         });
         pull.stage = Stage::UnderWay(outcome, task);
@@ -149,40 +172,24 @@ impl Pulls {
     }
 }
 
-async fn fetch(
-    agent: Arc<Agent>,
-    about: Subject,
-    spec: cri::ImageSpec,
-    sandbox: cri::PodSandboxConfig,
-    mut logins: Vec<Login>,
-    policy: PullPolicy,
-) -> Result<(), String> {
-    let (runtime, name) = (&agent.runtime, &spec.user_specified_image);
-    agent.events.normal(about.clone(), "Pulling", format!("Pulling image {name:?}"));
-    let _turn = runtime.pulls.acquire().await.map_err(|error| error.to_string())?;
-    // Another pod may have pulled it while this one queued.
-    if policy != PullPolicy::Always && runtime.image(&spec).await?.is_some() {
-        return Ok(());
-    }
-    logins.extend(runtime.logins.find(&spec.image).await);
-    let (began, mut failures) = (Instant::now(), Vec::new());
-    let anonymous = logins.is_empty().then_some(None);
-    for login in logins.into_iter().map(Some).chain(anonymous) {
-        match runtime.pull(&spec, login, &sandbox).await {
-            Ok(()) if runtime.image(&spec).await?.is_none() => {
-                failures.push("the runtime does not have the image that it pulled".into())
-            }
-            Ok(()) => {
-                agent.events.normal(
-                    about,
-                    "Pulled",
-                    format!("Successfully pulled image {name:?} in {:.3?}", began.elapsed()),
-                );
-                return Ok(());
-            }
-            Err(why) => failures.push(why),
-        }
-    }
-    failures.dedup();
-    Err(format!("Failed to pull image {name:?}: {}", failures.join("; ")))
+/// On a link that drops in silence, each pull in the queue would wait half a minute for its connection.
+async fn long_offline(uplink: Option<watch::Receiver<api::State>>) -> Option<()> {
+    let mut uplink = uplink?;
+    tokio::time::sleep(OFFLINE_PULL).await;
+    uplink.wait_for(|it| *it != api::State::Up).await.ok().map(drop)
+}
+
+/// What this pod's container last ran, for when the registry cannot say what is newest. The pod has shown its right to
+/// that image, which another pod's copy would not prove.
+async fn last_used(
+    agent: &Agent,
+    container: &Container,
+    spec: &cri::ImageSpec,
+    run: Option<&Run>,
+) -> Option<cri::Image> {
+    let run = run.filter(|run| !run.is_outdated(container) && !run.image_ref.is_empty())?;
+    let by_reference = cri::ImageSpec { image: run.image_ref.clone(), ..spec.clone() };
+    let used = agent.runtime.image(&by_reference).await.ok()??;
+    // A run that only the status remembers may be of an image that the pod has since been edited away from.
+    (run.hash.is_some() || agent.runtime.image(spec).await.ok()??.id == used.id).then_some(used)
 }

@@ -6,6 +6,7 @@ use http::StatusCode;
 use tokio::sync::watch;
 
 use crate::api::{Api, Error, core_path, if_found};
+use crate::store::disk::Disk;
 use crate::task::{Complaint, Retry, Task, changed, publish};
 
 pub struct Reporter {
@@ -21,13 +22,15 @@ struct Letter {
     version: String,
     /// `None` where the API server has it already.
     status: Option<Box<PodStatus>>,
+    /// Whether it tells of something that the node must never go back on, and so must be on the disk first.
+    is_binding: bool,
     delete: bool,
 }
 
 impl Reporter {
-    pub fn new(api: Option<Api>) -> Self {
+    pub fn new(api: Option<Api>, disk: Disk) -> Self {
         let (letter, letters) = watch::channel(Letter::default());
-        Self { letter, _task: api.map(|api| Task::spawn(run(api, letters))) }
+        Self { letter, _task: api.map(|api| Task::spawn(run(api, disk, letters))) }
     }
 
     pub fn offer(&self, target: &Pod, status: &PodStatus) {
@@ -37,6 +40,7 @@ impl Reporter {
             uid: meta.uid.clone(),
             version: meta.resource_version.clone(),
             status: (!status::is_reported(status, &target.status)).then(|| Box::new(status.clone())),
+            is_binding: status.is_ahead_of(&target.status),
             delete,
         };
         publish(&self.letter, letter);
@@ -48,12 +52,15 @@ impl Reporter {
     }
 }
 
-async fn run(api: Api, mut letters: watch::Receiver<Letter>) {
+async fn run(api: Api, disk: Disk, mut letters: watch::Receiver<Letter>) {
     let (mut retry, mut complaint) = (Retry::uplink(), Complaint::default());
     loop {
         changed(&mut letters).await;
         loop {
             let letter = letters.borrow_and_update().clone();
+            if letter.is_binding {
+                let _ = disk.flush().await;
+            }
             let Err(error) = Box::pin(send(&api, &letter)).await else { break };
             // These also come when the name has passed to a new pod, and then this worker ends soon.
             let (pause, may_pass) =
@@ -61,7 +68,7 @@ async fn run(api: Api, mut letters: watch::Receiver<Letter>) {
             if !may_pass || pause.as_secs() > 0 {
                 error.complain(&mut complaint, &format!("write {}", letter.path));
             }
-            tokio::time::sleep(pause).await;
+            api.pause_for(pause).await;
         }
         retry.reset();
     }

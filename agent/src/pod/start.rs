@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use holdfast_core::model::{Container, Lack, Pod, Waiting};
 use holdfast_core::pod::dns::Resolver;
-use holdfast_core::pod::env;
 use holdfast_core::pod::field::Place;
-use holdfast_core::pod::observed::Observed;
+use holdfast_core::pod::observed::{Observed, Run};
 use holdfast_core::pod::plan::{Plan, Step};
 use holdfast_core::pod::probe::Failure;
 use holdfast_core::pod::roster::Order;
+use holdfast_core::pod::{env, needs};
 use holdfast_proto::cri;
 use holdfast_sys::file::{At, make_folder, read_bounded};
 use tokio::time::Instant;
@@ -23,7 +23,7 @@ use super::setbacks::Job;
 use super::supplies::Supplies;
 use super::worker::Worker;
 use crate::api::events::Subject;
-use crate::layout::Layout;
+use crate::layout::{CONTAINER_LOGS, Layout};
 use crate::task::blocking;
 
 /// A sandbox that dies at once, as from an image for another processor, is made again no sooner than this.
@@ -34,6 +34,16 @@ enum Halt {
     /// It will soon, so the containers after it keep their turn.
     Soon,
     Waits(Waiting),
+}
+
+/// Where one start stands among the pod's others.
+struct Turn<'a> {
+    /// A container before it has yet to start.
+    queued: bool,
+    /// No container of the pod has run.
+    is_first: bool,
+    /// This container's last run.
+    earlier: Option<&'a Run>,
 }
 
 impl Worker {
@@ -80,6 +90,7 @@ impl Worker {
                         .latest(&container.target_container_name)
                         .filter(|run| run.is_live())
                         .map(|run| &run.id);
+                    let (earlier, is_first) = (observed.latest(name), observed.runs.is_empty());
                     let attempt = Attempt {
                         number: *attempt,
                         streak: *streak,
@@ -87,7 +98,15 @@ impl Worker {
                         sandbox_attempt: current.attempt,
                         target,
                     };
-                    match Box::pin(self.start(&context, container, &attempt, supplies, queued)).await {
+                    match Box::pin(self.start(
+                        &context,
+                        container,
+                        &attempt,
+                        supplies,
+                        Turn { queued, is_first, earlier },
+                    ))
+                    .await
+                    {
                         Ok(()) => {
                             self.waits.remove(name);
                             moved = true;
@@ -130,7 +149,7 @@ impl Worker {
         container: &Container,
         attempt: &Attempt<'_>,
         supplies: &Supplies,
-        queued: bool,
+        Turn { queued, is_first, earlier }: Turn<'_>,
     ) -> Result<(), Halt> {
         let Context { agent, pod, place, .. } = *context;
         let waits = |reason: &'static str| move |why: String| Halt::Waits(Waiting::new(reason, why));
@@ -142,7 +161,7 @@ impl Worker {
         let sandbox = self.sandbox_config(context, attempt.sandbox_attempt).await;
         let sandbox =
             sandbox.or_else(|why| self.settle(job.clone(), Err(why))).map_err(waits("CreateContainerConfigError"))?;
-        let (spec, image) = match self.pulls.ensure(context, container, &sandbox, &self.wake).await {
+        let (spec, image) = match self.pulls.ensure(context, container, earlier, &sandbox, &self.wake).await {
             Progress::Present(spec, image) if !queued => (spec, image),
             Progress::Present(..) | Progress::UnderWay => return Err(Halt::Soon),
             Progress::Failed(wait, again) => {
@@ -156,6 +175,16 @@ impl Worker {
                 Lack::Fault(why) => waits("CreateContainerConfigError")(why),
             },
         )?;
+        if is_first
+            && !agent.store.read(|objects| needs::keys(pod, objects).iter().all(|key| objects.0.contains_key(key)))
+        {
+            return Err(Halt::Soon);
+        }
+        // A pod that starts must be able to come back from a power cut. One that has run is not held up by a full disk.
+        let (stored, ()) = tokio::join!(agent.store.disk.flush(), agent.images.sync(agent, &spec.image, &image.id));
+        if let Some(why) = stored.err().filter(|_| is_first) {
+            return self.settle(job, Err(why)).map_err(waits("CreateContainerError"));
+        }
         let mut reason = "CreateContainerConfigError";
         let created = async {
             let mut config = config::container(context, container, attempt, (spec, &image), &variables)?;
@@ -173,7 +202,10 @@ impl Worker {
             let log = agent.layout.pod_logs(&pod.metadata).join(config::log_path(&container.name, attempt.number));
             let link = Layout::log_link(&pod.metadata, &container.name, &id);
             reason = "RunContainerError";
-            let linked = blocking(move || std::os::unix::fs::symlink(log, &link).at(&link));
+            let linked = blocking(move || {
+                make_folder(CONTAINER_LOGS.as_ref(), 0o755)
+                    .and_then(|()| std::os::unix::fs::symlink(log, &link).at(&link))
+            });
             let (started, linked) = tokio::join!(agent.runtime.start_container(&id), linked);
             linked.unwrap_or_else(|why| tracing::warn!("cannot link a container's log: {why}"));
             started?;

@@ -39,6 +39,11 @@ impl Stops {
         self.pod_deadline = self.pod_deadline.into_iter().chain(seconds.map(after)).min();
     }
 
+    /// For a pod that is to run again.
+    pub fn call_off(&mut self) {
+        self.pod_deadline = None;
+    }
+
     #[expect(clippy::too_many_arguments, reason = "each is one part of the worker's pass")]
     pub fn follow(
         &mut self,
@@ -102,7 +107,9 @@ fn message(name: &str, cause: StopCause) -> String {
         StopCause::Unhealthy(Failure::PostStartHook) => "FailedPostStartHook".into(),
         StopCause::Unhealthy(Failure::Resize) => format!("Container {name} resize requires restart"),
         StopCause::Unhealthy(Failure::Outdated) => format!("Container {name} definition changed, will be restarted"),
-        StopCause::PodEnding | StopCause::Stray => format!("Stopping container {name}"),
+        StopCause::PodEnding | StopCause::Stray | StopCause::Unhealthy(Failure::Interrupted) => {
+            format!("Stopping container {name}")
+        }
     }
 }
 

@@ -54,7 +54,7 @@ pub async fn supervise(agent: Arc<Agent>) {
     }
 }
 
-/// Every pod that has a sandbox, a folder, a cgroup or a device here.
+/// Every pod that has a sandbox, a folder, a cgroup, a device or a stored status here.
 async fn search(agent: &Agent) -> Result<BTreeMap<PodUid, Resident>, String> {
     let mut found = agent.runtime.residents().await?;
     let layout = agent.layout.clone();
@@ -66,7 +66,7 @@ async fn search(agent: &Agent) -> Result<BTreeMap<PodUid, Resident>, String> {
     for uid in uids.filter(|uid| is_uid(uid)) {
         found.entry(uid.as_str().into()).or_default();
     }
-    for uid in crate::cgroup::holders(agent).await {
+    for uid in crate::cgroup::holders(agent).await.into_iter().chain(agent.store.untaken_statuses()) {
         found.entry(uid).or_default();
     }
     Ok(found)

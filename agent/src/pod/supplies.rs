@@ -10,7 +10,6 @@ use holdfast_core::pod::plan::{Plan, Step};
 use holdfast_core::pod::support;
 use holdfast_core::volume::plan::Demand;
 use holdfast_core::volume::want::{self, Slot};
-use jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::setbacks::Job;
@@ -66,8 +65,10 @@ impl Worker {
             }
             // Most waits end within moments, and telling of each would double the status writes.
             Lack::Awaited(why) => {
-                let long =
-                    self.status.start_time.is_some_and(|began| Timestamp::now().as_second() - began.as_second() >= 2);
+                let long = self
+                    .status
+                    .start_time
+                    .is_some_and(|began| crate::clock::now().as_second() - began.as_second() >= 2);
                 if !long {
                     self.ring_at(Instant::now() + Duration::from_secs(2));
                 }
@@ -128,13 +129,7 @@ impl Worker {
             for (resource, amount) in
                 container.resources.limits.iter().filter(|(name, it)| is_extended_resource(name) && it.value() > 0)
             {
-                let counted = || {
-                    self.agent
-                        .registered
-                        .borrow()
-                        .as_ref()
-                        .is_some_and(|it| it.0.status.capacity.get(resource) >= Some(amount))
-                };
+                let counted = || self.agent.node().is_some_and(|it| it.status.capacity.get(resource) >= Some(amount));
                 if devices.knows(resource) {
                     let count = amount.value().try_into().unwrap_or(usize::MAX);
                     requests.push(Request {

@@ -12,11 +12,12 @@ use holdfast_core::pod::plan::{self, Goal, Plan, Step, StopCause};
 use holdfast_core::pod::probe::Failure;
 use holdfast_core::pod::roster::Order;
 use holdfast_core::pod::status::Verdict;
-use jiff::Timestamp;
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
+use super::account::runs_again;
 use super::admit::Standing;
+use super::pause::Pause;
 use super::probes::Probes;
 use super::pulls::Pulls;
 use super::report::Reporter;
@@ -40,6 +41,9 @@ pub struct Worker {
     pub(super) pulls: Pulls,
     pub(super) stops: Stops,
     pub(super) resizing: Resizing,
+    pub(super) pause: Pause,
+    /// When this process first saw the pod with a start time.
+    active_since: Option<Instant>,
     /// Once true, always true: what the node learns later may delay the pod, but never turns it away.
     pub(super) admitted: bool,
     /// When admission first went against it.
@@ -71,8 +75,11 @@ enum Next {
 
 impl Worker {
     pub fn new(agent: Arc<Agent>, uid: PodUid, orders: watch::Receiver<Order>) -> Box<Self> {
+        let is_current =
+            |status: &PodStatus| !matches!(&*orders.borrow(), Order::Run { pod, .. } if runs_again(pod, status));
+        let status = agent.store.take_status(&uid).filter(is_current).unwrap_or_default();
         Box::new(Self {
-            reporter: Reporter::new(agent.api.clone()),
+            reporter: Reporter::new(agent.api.clone(), agent.store.disk.clone()),
             agent,
             uid,
             orders,
@@ -83,6 +90,8 @@ impl Worker {
             pulls: Pulls::default(),
             stops: Stops::default(),
             resizing: Resizing::default(),
+            pause: Pause::default(),
+            active_since: None,
             admitted: false,
             doubted: None,
             next_sandbox: Instant::now(),
@@ -90,7 +99,7 @@ impl Worker {
             alarm: None,
             cleaned: Default::default(),
             setbacks: BTreeMap::new(),
-            status: Arc::default(),
+            status: Arc::new(status),
             seeded: false,
             verdict: None,
             told: None,
@@ -104,6 +113,7 @@ impl Worker {
         let (mut runtime, mut network) = (self.agent.runtime.state.subscribe(), self.agent.network.clone());
         let (mut devices, mut facts) = (self.agent.devices.changes(), self.agent.facts.clone());
         let (mut registered, mut board) = (self.agent.registered.subscribe(), self.agent.board.changes.subscribe());
+        let mut shutting_down = self.agent.shutting_down.subscribe();
         loop {
             self.alarm = None;
             // Boxed, so that an idle worker does not hold the room that a pass needs.
@@ -122,10 +132,12 @@ impl Worker {
                 () = changed(&mut devices), if held_up => drop(self.setbacks.remove(&Job::Supplies)),
                 () = changed(&mut registered), if held_up => {}
                 () = changed(&mut board), if !self.admitted || self.resizing.pending.is_some() => {}
+                () = changed(&mut shutting_down), if self.pause.stopped().is_some() => {}
                 () = until(self.alarm) => {}
             }
         }
         self.agent.runtime.exits.follow(&self.uid, Vec::new(), &self.wake);
+        self.agent.store.keep_status(&self.uid, None);
         self.agent.volumes.forget(&self.uid);
         self.agent.board.remove(&self.uid);
     }
@@ -154,11 +166,16 @@ impl Worker {
         let pod = self.pod.clone().map(|pod| self.granted(pod));
         let (goal, hold_up) = match pod.as_deref().filter(alive) {
             Some(pod) => self.goal_while_wanted(pod, &observed),
-            None => (Goal::Remove, None),
+            None => {
+                // Were the deletion not on the disk first, a power cut could bring the pod back.
+                let _ = self.agent.store.disk.flush().await;
+                (Goal::Remove, None)
+            }
         };
         let (place, most) = (self.place(&observed), self.agent.settings.max_container_restart_period);
         // A refused pod that already runs, as under the kubelet, keeps its containers and has its volumes kept fresh.
-        let plan = if hold_up.is_some() { Plan::default() } else { plan::plan(pod.as_deref(), goal, &observed, most) };
+        let is_held = goal == Goal::Run && hold_up.is_some();
+        let plan = if is_held { Plan::default() } else { plan::plan(pod.as_deref(), goal, &observed, most) };
         let supplies = match pod.as_ref().filter(|_| goal == Goal::Run && self.admitted) {
             Some(pod) => {
                 self.post(pod, goal);
@@ -167,16 +184,24 @@ impl Worker {
             }
             None => Err(hold_up),
         };
+        let before = self.status.clone();
         if let Some(pod) = &pod {
             let hold_up = supplies.as_ref().err().cloned().flatten();
             self.report(pod, target.as_deref(), &observed, &plan, &place, (goal, hold_up.as_deref()));
         }
+        // The runtime may lose an exit in a power cut, and what has finished must not run again.
+        if self.status.is_ahead_of(&before) {
+            let disk = self.agent.store.disk.clone();
+            tokio::spawn(async move { disk.flush().await });
+        }
         self.probes.follow(&self.agent, pod.as_ref(), &observed, &place, goal != Goal::Run, &self.wake);
         plan.back_offs.values().for_each(|it| self.ring_at(Instant::now() + it.left));
-        // Whatever its exit code and the restart policy, a run that is stopped for a new image has a successor.
+        // Whatever its exit code, a run that is stopped for a new image or for a pause has a successor.
         for step in &plan.steps {
-            if let Step::Stop(id, StopCause::Unhealthy(Failure::Outdated)) = step {
-                self.probes.condemn(id.clone(), Failure::Outdated);
+            match step {
+                Step::Stop(id, StopCause::Unhealthy(it @ Failure::Outdated)) => self.probes.condemn(id.clone(), *it),
+                Step::Stop(id, _) if goal == Goal::Pause => self.probes.condemn(id.clone(), Failure::Interrupted),
+                _ => {}
             }
         }
         // An eviction also hurries a pod that is being deleted.
@@ -184,6 +209,10 @@ impl Worker {
         self.stops.follow(&self.agent, pod.as_ref(), wanted, &plan, &observed, &place, &self.wake);
         if self.act(pod.as_ref(), &plan, &observed, &place, supplies.ok().as_ref()).await {
             return Next::Again;
+        }
+        if goal == Goal::Pause {
+            self.set_down().await;
+            return Next::Wait;
         }
         if !plan.release || !self.clean_up(goal).await || goal == Goal::Stop {
             return Next::Wait;
@@ -194,11 +223,14 @@ impl Worker {
         if wanted { Next::Wait } else { Next::Finish }
     }
 
-    /// With `Goal::Run` may come the reason why nothing at all is to be done for the pod yet.
+    /// With `Goal::Run` may come the reason why nothing at all is to be done for the pod yet, and with a pause, its cause.
     fn goal_while_wanted(&mut self, pod: &Pod, observed: &Observed) -> (Goal, Option<String>) {
         let failed = matches!(self.verdict, Some(Verdict::Failed { .. }));
-        if failed || self.status.phase.is_terminal() || plan::outcome(pod, observed).is_some() || self.must_end(pod) {
+        if failed || self.status.phase.is_terminal() || plan::outcome(pod, observed).is_some() || self.is_overdue(pod) {
             return (Goal::Stop, None);
+        }
+        if let Some(goal) = self.goal_if_evicted(pod, observed) {
+            return goal;
         }
         if let Some((reason, why)) = self.rejection(pod).filter(|_| observed.sandboxes.is_empty()) {
             self.fail(pod, reason, why);
@@ -221,14 +253,11 @@ impl Worker {
         (Goal::Run, Some(why))
     }
 
-    /// Whether the pod is evicted or past its deadline, which fails it.
-    fn must_end(&mut self, pod: &Pod) -> bool {
-        if let Some(eviction) = self.agent.board.eviction(&self.uid) {
-            self.fail(pod, eviction.reason, eviction.message);
-            return true;
-        }
+    /// Whether the pod is past its deadline, which fails it. No step of the host's clock brings that nearer.
+    fn is_overdue(&mut self, pod: &Pod) -> bool {
         let Some((limit, began)) = pod.spec.active_deadline_seconds.zip(self.status.start_time) else { return false };
-        let left = limit.saturating_sub(Timestamp::now().as_second() - began.as_second());
+        let watched = self.active_since.get_or_insert_with(Instant::now).elapsed().as_secs().cast_signed();
+        let left = limit.saturating_sub(watched.max(crate::clock::surely().as_second() - began.as_second()));
         if left > 0 {
             self.ring_at(Instant::now() + Duration::from_secs(left.unsigned_abs().min(3600)));
         } else {

@@ -122,13 +122,13 @@ impl Host {
             PluginInfo { r#type: kind.into(), name: name.into(), endpoint, supported_versions: vec![version.into()] };
         let registrar = Arc::new(Registrar { info, ..Default::default() });
         let service = RegistrationServer::from_arc(registrar.clone());
-        tokio::spawn(Server::builder().serve_with_incoming(service, listen(&self.socket(socket)).unwrap()));
+        tokio::spawn(Server::builder().serve_with_incoming(service, listen(&self.socket(socket))));
         registrar
     }
 
     fn driver(&self, node_id: &str, failures: usize) {
         let service = NodeServer::new(Driver { node_id: node_id.into(), failures: failures.into() });
-        tokio::spawn(Server::builder().serve_with_incoming(service, listen(&self.0.path().join(node_id)).unwrap()));
+        tokio::spawn(Server::builder().serve_with_incoming(service, listen(&self.0.path().join(node_id))));
     }
 
     fn csi(&self, socket: &str, name: &str, node_id: &str) -> Arc<Registrar> {

@@ -8,7 +8,6 @@ use std::time::Duration;
 use holdfast_core::model::sha256_hex;
 use holdfast_core::server::access::User;
 use holdfast_core::settings::Settings;
-use jiff::Timestamp;
 use rustls::client::danger::HandshakeSignatureValid;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::{CertificateDer, UnixTime};
@@ -21,6 +20,7 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::certificate::pair::{self, Pair, Purpose};
 use crate::certificate::x509::{self, Certificate};
+use crate::clock;
 use crate::task::{Complaint, lock};
 
 /// The files are read at most this often, and a caller waits at most this long for them.
@@ -59,7 +59,7 @@ impl Tls {
         if settings.certificates.request_serving && settings.kubeconfig.is_some() {
             pairs.insert(0, (Purpose::Server.current(folder), Purpose::Server.current(folder)));
         } else if pair.is_none() {
-            pair = Some(pair::self_signed(folder, host, Timestamp::now())?);
+            pair = Some(pair::self_signed(folder, host, clock::now())?);
             pairs.push(pair::self_signed_files(folder));
         }
         let held = Mutex::new(Held { pair, authority, read_at: None, complaint: Complaint::default() });
@@ -111,7 +111,7 @@ impl Tls {
         let Some((leaf, rest)) = chain.split_first() else { return Ok(None) };
         self.refresh().await;
         let Some(authority) = lock(&self.held).authority.clone() else { return Ok(None) };
-        authority.verify_client_cert(leaf, rest, UnixTime::now()).map_err(|error| error.to_string())?;
+        authority.verify_client_cert(leaf, rest, clock::for_tls(clock::now())).map_err(|error| error.to_string())?;
         let certificate = Certificate::parse(leaf)?;
         let Some(name) = certificate.subject(x509::COMMON_NAME).pop().filter(|it| !it.is_empty()) else {
             return Ok(None);

@@ -1,10 +1,13 @@
-//! Ends the node's pods, one stage after another.
+//! Stops the node's pods, one stage after another.
 
 use std::time::Duration;
 
 use holdfast_core::model::PodUid;
+use holdfast_core::pod::pause::Cause;
 use holdfast_core::pod::roster::Order;
+use holdfast_core::pod::status;
 use holdfast_core::shutdown::{TERMINATED, stage_of, whole_period};
+use holdfast_core::volume::want::Kind;
 use holdfast_sys::mount::Table;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
@@ -14,7 +17,7 @@ use crate::task::blocking;
 
 /// Nothing announces an unmount or a status that has arrived, and this loop runs once in a boot.
 const LOOK_PERIOD: Duration = Duration::from_millis(100);
-/// An uplink that is down must not use up a stage's time.
+/// An uplink that is slow must not use up a stage's time.
 const LONGEST_REPORT: Duration = Duration::from_secs(3);
 
 pub async fn drain(agent: &Agent) {
@@ -32,9 +35,9 @@ pub async fn drain(agent: &Agent) {
             stage.priority,
             stage.seconds
         );
-        let ((reason, message), grace_seconds) = (TERMINATED, Some(stage.seconds.into()));
+        let (message, grace_seconds) = (TERMINATED.1, Some(stage.seconds.into()));
         for uid in &pods {
-            agent.board.evict(uid, Eviction { reason, message: message.into(), grace_seconds });
+            agent.board.evict(uid, Eviction { cause: Cause::Shutdown, message: message.into(), grace_seconds });
         }
         let finish = async {
             while is_running(agent, &pods) || has_mounts(agent, &pods).await {
@@ -42,7 +45,7 @@ pub async fn drain(agent: &Agent) {
             }
             // The way to the API server may lead through a pod of the next stage.
             let told = async {
-                while !is_reported(agent, &pods) {
+                while agent.api.as_ref().is_some_and(|api| !api.is_down()) && !is_reported(agent, &pods) {
                     sleep(LOOK_PERIOD).await;
                 }
             };
@@ -52,16 +55,18 @@ pub async fn drain(agent: &Agent) {
             tracing::warn!("shutdown: the time for pods from priority {} is up", stage.priority);
         }
     }
+    let _ = agent.store.disk.flush().await;
     tracing::info!("shutdown: letting the host go on");
 }
 
 fn is_running(agent: &Agent, pods: &[PodUid]) -> bool {
-    agent.board.all().iter().any(|it| it.active && pods.contains(it.pod.uid()))
+    agent.board.all().iter().any(|it| it.runs() && pods.contains(it.pod.uid()))
 }
 
 /// A volume's driver may be a pod of the next stage.
 async fn has_mounts(agent: &Agent, pods: &[PodUid]) -> bool {
-    let folders: Vec<_> = pods.iter().map(|uid| agent.layout.pod(uid)).collect();
+    let folders: Vec<_> =
+        pods.iter().map(|uid| agent.layout.pod(uid).join("volumes").join(Kind::Csi.folder())).collect();
     let look = move || Table::read().map(|table| folders.iter().any(|it| !table.under(it).is_empty()));
     blocking(look).await.unwrap_or(false)
 }
@@ -69,7 +74,9 @@ async fn has_mounts(agent: &Agent, pods: &[PodUid]) -> bool {
 fn is_reported(agent: &Agent, pods: &[PodUid]) -> bool {
     let orders = agent.store.roster.borrow().orders();
     pods.iter().all(|uid| match orders.get(uid) {
-        Some(Order::Run { pod, target: Some(target) }) if !pod.is_static() => target.status.phase.is_terminal(),
+        Some(Order::Run { pod, target: Some(target) }) if !pod.is_static() => {
+            agent.board.all().iter().all(|it| it.pod.uid() != uid || status::is_reported(&it.status, &target.status))
+        }
         _ => true,
     })
 }

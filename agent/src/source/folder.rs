@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_core::document;
+use holdfast_core::pod::pause::Cause;
 use holdfast_core::pod::roster::Trust;
 use holdfast_sys::file::{children, read_bounded};
 use holdfast_sys::writer::is_being_written;
@@ -14,24 +15,40 @@ use tokio::time::{sleep, timeout};
 
 use super::manifests::{Manifests, Reading};
 use super::takeover::Predecessors;
+use crate::agent::Agent;
 use crate::layout::file_name;
-use crate::runtime::Runtime;
+use crate::pod::board::Eviction;
 use crate::task::{Complaint, blocking};
 use crate::watch::FolderWatch;
 
 /// An editor saves in several moves, and between two of them the file may be missing.
 const SETTLE: Duration = Duration::from_millis(100);
 
-pub async fn follow(path: PathBuf, recheck: Duration, mut manifests: Manifests, runtime: Arc<Runtime>) {
-    manifests.predecessors = Predecessors::find(&runtime).await;
+pub async fn follow(path: PathBuf, recheck: Duration, mut manifests: Manifests, agent: Arc<Agent>) {
+    manifests.predecessors = Predecessors::find(&agent.runtime).await;
     let watched = if path.is_file() { path.parent().unwrap_or(&path) } else { &path };
     let (mut watch, mut complaint) = (FolderWatch::new(&[watched.to_owned()], false), Complaint::default());
+    let mut has_changed = true;
     loop {
-        let folder = path.clone();
-        match blocking(move || read(&folder)).await {
+        let (folder, deleted) = (path.clone(), watch.take_deleted());
+        let look = move || {
+            // A manifest that a power cut leaves empty keeps its pod, and one whose name it loses does not.
+            if has_changed {
+                let _ = std::fs::File::open(&folder).and_then(|it| it.sync_all());
+            }
+            read(&folder)
+        };
+        match blocking(look).await {
             Ok(readings) => {
                 complaint.clear();
+                let was_deleted = |name: &str| deleted.iter().any(|it| it.file_name() == Path::new(name).file_name());
+                let before = manifests.uids(was_deleted);
                 manifests.update(readings);
+                // Operators restart a static pod this way. An editor renames, and deletes nothing.
+                for uid in before.intersection(&manifests.uids(was_deleted)) {
+                    let message = "Its manifest was removed and put back.".into();
+                    agent.board.evict(uid, Eviction { cause: Cause::Reissue, message, grace_seconds: None });
+                }
             }
             Err(why) => {
                 complaint.raise(format!("cannot read the manifest folder: {why}"));
@@ -39,7 +56,8 @@ pub async fn follow(path: PathBuf, recheck: Duration, mut manifests: Manifests, 
             }
         }
         // The timer finds what the watch cannot: a change behind a link, or on a network filesystem.
-        if timeout(recheck, watch.changed()).await.is_ok() {
+        has_changed = timeout(recheck, watch.changed()).await.is_ok();
+        if has_changed {
             sleep(SETTLE).await;
         }
     }

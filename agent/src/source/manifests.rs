@@ -88,7 +88,7 @@ impl Manifests {
 
     /// Takes in everything that the source holds now. A name that is not among these is gone.
     pub fn update(&mut self, readings: BTreeMap<String, Reading>) {
-        let before = self.uids();
+        let before = self.uids(|_| true);
         for (name, _) in self.files.extract_if(.., |name, _| !readings.contains_key(name)) {
             self.store.disk.remove(Shelf::Manifests, &name);
         }
@@ -96,7 +96,7 @@ impl Manifests {
             self.take(name, reading);
         }
         self.predecessors = Predecessors::default();
-        let after = self.uids();
+        let after = self.uids(|_| true);
         self.store.roster.send_if_modified(|roster| {
             roster.withdrawn.retain(|uid| !after.contains(uid));
             roster.withdrawn.extend(before.difference(&after).cloned());
@@ -106,8 +106,10 @@ impl Manifests {
         self.publish(if whole { Trust::Synced } else { Trust::Partial });
     }
 
-    fn uids(&self) -> BTreeSet<PodUid> {
-        self.files.values().flat_map(|file| file.pods.iter().flatten()).map(|it| it.pod.uid().clone()).collect()
+    /// The pods of the files with such a name.
+    pub fn uids(&self, is_meant: impl Fn(&str) -> bool) -> BTreeSet<PodUid> {
+        let files = self.files.iter().filter(|(name, _)| is_meant(name));
+        files.flat_map(|(_, file)| file.pods.iter().flatten()).map(|it| it.pod.uid().clone()).collect()
     }
 
     fn take(&mut self, name: String, reading: Reading) {
@@ -202,7 +204,7 @@ mod tests {
     #[tokio::test]
     async fn a_manifest_cut_short_anywhere_keeps_its_last_good_pod_across_a_restart() {
         let folder = tempfile::tempdir().unwrap();
-        let open = || Manifests::open(Origin::File, "n", Arc::new(Store::open(folder.path(), false)));
+        let open = || Manifests::open(Origin::File, "n", Arc::new(Store::open(folder.path(), false, None).unwrap()));
         let mut first = open();
         assert_eq!(feed(&mut first, &[("web", GOOD)]), ["i"]);
         first.store.disk.flush().await.unwrap();
@@ -216,7 +218,7 @@ mod tests {
     #[tokio::test]
     async fn a_stray_copy_that_sorts_first_beats_neither_the_file_nor_an_edit_of_it() {
         let folder = tempfile::tempdir().unwrap();
-        let open = || Manifests::open(Origin::File, "n", Arc::new(Store::open(folder.path(), false)));
+        let open = || Manifests::open(Origin::File, "n", Arc::new(Store::open(folder.path(), false, None).unwrap()));
         let (mut manifests, edited) = (open(), GOOD.replace("image: i", "image: new"));
         feed(&mut manifests, &[("web", GOOD)]);
         assert_eq!(feed(&mut manifests, &[("a-copy", GOOD), ("web", &edited)]), ["new"]);
@@ -227,9 +229,10 @@ mod tests {
     #[tokio::test]
     async fn a_file_that_is_no_manifest_shields_only_pods_that_were_never_known() {
         let folder = tempfile::tempdir().unwrap();
-        let mut manifests = Manifests::open(Origin::File, "n", Arc::new(Store::open(folder.path(), false)));
+        let mut manifests =
+            Manifests::open(Origin::File, "n", Arc::new(Store::open(folder.path(), false, None).unwrap()));
         feed(&mut manifests, &[("README", "words"), ("web", GOOD)]);
-        let uid = manifests.uids().pop_first().unwrap();
+        let uid = manifests.uids(|_| true).pop_first().unwrap();
         feed(&mut manifests, &[("README", "words")]);
         let roster = manifests.store.roster.borrow();
         assert!(roster.may_remove(&uid, Some(Origin::File)) && !roster.may_remove(&"other".into(), Some(Origin::File)));

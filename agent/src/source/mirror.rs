@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::agent::Agent;
 use crate::api::{Api, Error, core_path};
-use crate::task::{Complaint, Retry, changed, until};
+use crate::task::{Complaint, Retry, changed};
 
 pub async fn keep(api: Api, agent: Arc<Agent>) {
     let (mut registered, mut board) = (agent.registered.subscribe(), agent.board.changes.subscribe());
@@ -37,12 +37,11 @@ pub async fn keep(api: Api, agent: Arc<Agent>) {
         if failures.is_empty() {
             retry.reset();
         }
-        let again = (!failures.is_empty()).then(|| tokio::time::Instant::now() + retry.next());
         tokio::select! {
             () = changed(&mut roster) => {}
             () = changed(&mut board) => {}
             () = changed(&mut registered) => {}
-            () = until(again) => {}
+            () = api.pause(&mut retry), if !failures.is_empty() => {}
         }
     }
 }

@@ -17,7 +17,7 @@ use self::manifests::Manifests;
 use crate::agent::Agent;
 
 pub fn start(agent: &Arc<Agent>) {
-    let Agent { settings, name, store, api, runtime, .. } = &**agent;
+    let Agent { settings, name, store, api, .. } = &**agent;
     let unused = |origin| store.roster.send_modify(|roster| roster.trust.extend([(origin, Trust::Synced)]));
     match api {
         Some(api) => {
@@ -30,7 +30,7 @@ pub fn start(agent: &Arc<Agent>) {
     let manifests = |origin| Manifests::open(origin, name, store.clone());
     match settings.static_pod_path.clone() {
         Some(path) => {
-            tokio::spawn(folder::follow(path, settings.file_check_frequency, manifests(Origin::File), runtime.clone()));
+            tokio::spawn(folder::follow(path, settings.file_check_frequency, manifests(Origin::File), agent.clone()));
         }
         None => unused(Origin::File),
     }

@@ -72,7 +72,7 @@ impl Fetcher {
     }
 
     fn failed(&self, error: &Error) {
-        if self.began.elapsed() > AUTHORIZER_LAG {
+        if self.began.elapsed() > AUTHORIZER_LAG || self.api.is_down() {
             self.store.put(&self.key, Entry::Unknown(error.to_string()));
         }
     }
@@ -119,7 +119,8 @@ impl Fetcher {
                 }
                 Err(error) => self.failed(&error),
             }
-            tokio::time::sleep((self.began.elapsed() / 4).clamp(Duration::from_millis(25), Duration::from_secs(15)))
+            self.api
+                .pause_for((self.began.elapsed() / 4).clamp(Duration::from_millis(25), Duration::from_secs(15)))
                 .await;
         }
     }
@@ -137,23 +138,22 @@ impl Fetcher {
         let request = TokenRequest { spec, ..Default::default() };
         let (mut retry, mut complaint) = (Retry::uplink(), Complaint::default());
         loop {
-            let pause = match self.api.create(&path, &request).await {
+            match self.api.create(&path, &request).await {
                 Ok(answer) => {
                     self.store.put(&self.key, self.entry(&answer));
                     retry.reset();
                     // The server may grant less than was asked for.
                     let granted = answer["spec"]["expirationSeconds"].as_i64().unwrap_or(token.seconds);
-                    renewal_pause(granted, fastrand::f32())
+                    tokio::time::sleep(renewal_pause(granted, fastrand::f32())).await;
                 }
                 Err(error) => {
                     self.failed(&error);
                     if self.began.elapsed() > AUTHORIZER_LAG {
                         error.complain(&mut complaint, &format!("get {} of pod {}", self.key, token.pod.name));
                     }
-                    retry.next()
+                    self.api.pause(&mut retry).await;
                 }
-            };
-            tokio::time::sleep(pause).await;
+            }
         }
     }
 }

@@ -1,15 +1,17 @@
-//! The store's files: one JSON record each, replaced whole, written behind the caller.
+//! The store's files: one JSON record each, with a checksum, replaced whole, and written behind the caller.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use holdfast_core::model::sha256_hex;
-use holdfast_sys::file::{children, if_present, make_folder, read_bounded, remove_durably, write_durably};
-use serde::Serialize;
+use holdfast_sys::file::{children, if_present, make_folder_durably, read_bounded, remove_durably, write_durably};
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 use tokio::sync::Notify;
 
 use crate::layout::file_name;
@@ -20,13 +22,20 @@ const VERSION: &str = "v1";
 const MAX_RECORD: usize = 16 << 20;
 /// A starting pod changes several times within this, and is then written once.
 const GATHER: Duration = Duration::from_millis(500);
+/// How long a disk that hangs may hold up whoever waits for a record.
+const PATIENCE: Duration = Duration::from_secs(20);
 
 /// A folder of records of one kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Shelf {
+    /// The few records of which a node has one. Their keys are our own words, and are the files' names.
+    Node,
     Pods,
+    Statuses,
     Objects,
+    Secrets,
     Manifests,
+    Pulls,
 }
 
 #[derive(Clone)]
@@ -34,50 +43,69 @@ pub struct Disk(Arc<Inner>);
 
 struct Inner {
     folder: PathBuf,
-    /// What each file is to become; `None` is gone.
+    /// What each record is to become; `None` is gone.
     pending: Mutex<BTreeMap<PathBuf, Option<Vec<u8>>>>,
+    /// A record that is written only along with others.
+    rider: Mutex<Option<(PathBuf, Vec<u8>)>>,
     dirty: Notify,
     /// Writers of one file share a draft.
-    writing: tokio::sync::Mutex<()>,
+    writing: Arc<tokio::sync::Mutex<()>>,
+}
+
+/// A changed digit leaves JSON readable, and only the checksum shows it.
+#[derive(Deserialize)]
+struct Envelope<'a> {
+    sha256: &'a str,
+    #[serde(borrow)]
+    record: &'a RawValue,
 }
 
 impl Disk {
     pub fn open(own: &Path) -> Self {
-        let folder = own.join("store").join(VERSION);
-        let disk = Self(Arc::new(Inner {
-            folder,
-            pending: Mutex::default(),
-            dirty: Notify::new(),
-            writing: Default::default(),
-        }));
+        let (pending, rider, dirty, writing) = Default::default();
+        let disk = Self(Arc::new(Inner { folder: own.join("store").join(VERSION), pending, rider, dirty, writing }));
         tokio::spawn(disk.clone().write_behind());
         disk
     }
 
     fn shelf(&self, shelf: Shelf) -> PathBuf {
         self.0.folder.join(match shelf {
+            Shelf::Node => "node",
             Shelf::Pods => "pods",
+            Shelf::Statuses => "statuses",
             Shelf::Objects => "objects",
+            Shelf::Secrets => "secrets",
             Shelf::Manifests => "manifests",
+            Shelf::Pulls => "pulls",
         })
+    }
+
+    pub fn path(&self, shelf: Shelf, key: &str) -> PathBuf {
+        self.shelf(shelf).join(if shelf == Shelf::Node { key.to_owned() } else { sha256_hex(key.as_bytes()) } + ".json")
     }
 
     /// Reads a shelf, for start-up. A record that cannot be read is set aside and reported.
     pub fn load<T: DeserializeOwned>(&self, shelf: Shelf) -> impl Iterator<Item = T> + use<T> {
-        let paths = children(&self.shelf(shelf)).inspect_err(|error| tracing::warn!("cannot read the store: {error}"));
-        let records = paths.unwrap_or_default().into_iter().filter(|path| file_name(path).ends_with(".json"));
-        records.filter_map(|path| {
-            let record = read_bounded(&path, MAX_RECORD).and_then(|bytes| Ok(serde_json::from_slice(&bytes)?));
-            let set_aside = |error: &io::Error| {
-                tracing::warn!("setting the damaged record {} aside: {error}", path.display());
-                let _ = std::fs::rename(&path, path.with_extension("damaged"));
-            };
-            record.inspect_err(set_aside).ok()
-        })
+        let folder = self.shelf(shelf);
+        if folder.is_file() {
+            set_aside(&folder, &"it is not a folder");
+        }
+        let paths = children(&folder).inspect_err(|error| tracing::warn!("cannot read the store: {error}"));
+        paths
+            .unwrap_or_default()
+            .into_iter()
+            .filter(|path| file_name(path).ends_with(".json"))
+            .filter_map(|path| load(&path))
     }
 
-    fn path(&self, shelf: Shelf, key: &str) -> PathBuf {
-        self.shelf(shelf).join(sha256_hex(key.as_bytes()) + ".json")
+    /// Reads one record, for start-up.
+    pub fn load_one<T: DeserializeOwned>(&self, shelf: Shelf, key: &str) -> Option<T> {
+        load(&self.path(shelf, key))
+    }
+
+    /// For a record that is whole, and yet of no use.
+    pub fn set_aside(&self, shelf: Shelf, key: &str, why: &str) {
+        set_aside(&self.path(shelf, key), &why);
     }
 
     /// A record as it was last set, whether or not it has been written.
@@ -87,7 +115,7 @@ impl Disk {
         if let Some(pending) = lock(&self.0.pending).get(&path) {
             return Ok(pending.clone());
         }
-        blocking(move || if_present(read_bounded(&path, MAX_RECORD))).await
+        blocking(move || read(&path)).await
     }
 
     /// Writes a record, or removes it. Any text can be its key.
@@ -101,22 +129,29 @@ impl Disk {
         self.set(shelf, key, None::<&()>);
     }
 
-    /// Writes all that is pending. What fails stays pending.
+    /// Sets the one record that changes too often to be worth a write of its own. It goes with the next that is made.
+    pub fn set_rider(&self, shelf: Shelf, key: &str, record: &impl Serialize) {
+        *lock(&self.0.rider) = serde_json::to_vec(record).ok().map(|bytes| (self.path(shelf, key), bytes));
+    }
+
+    /// Returns once a power cut would keep all that has been set. What fails stays pending.
     pub async fn flush(&self) -> Result<(), String> {
-        let _turn = self.0.writing.lock().await;
-        let inner = self.0.clone();
-        blocking(move || {
-            let mut outcome = Ok(());
-            let batch = std::mem::take(&mut *lock(&inner.pending));
-            for (path, bytes) in batch {
-                if let Err(error) = apply(&path, bytes.as_deref()) {
-                    lock(&inner.pending).entry(path).or_insert(bytes);
-                    outcome = Err(error.kind());
-                }
+        let work = async {
+            // The turn goes with the work, which a caller that gives up does not stop.
+            let (turn, inner) = (self.0.writing.clone().lock_owned().await, self.0.clone());
+            if lock(&inner.pending).is_empty() {
+                return Ok(());
             }
-            outcome
-        })
-        .await
+            blocking(move || {
+                let outcome = inner.write_all();
+                drop(turn);
+                outcome
+            })
+            .await
+        };
+        let outcome = tokio::time::timeout(PATIENCE, work).await;
+        let outcome = outcome.unwrap_or_else(|_| Err(format!("the disk has not answered in {PATIENCE:?}")));
+        outcome.map_err(|why| format!("cannot write the store in {}: {why}", self.0.folder.display()))
     }
 
     async fn write_behind(self) {
@@ -126,23 +161,74 @@ impl Disk {
             self.0.dirty.notified().await;
             tokio::time::sleep(GATHER).await;
             while let Err(why) = self.flush().await {
-                complaint.raise(format!("cannot write the store in {}: {why}", self.0.folder.display()));
+                complaint.raise(why);
                 retry.pause().await;
             }
-            complaint.clear();
+            if complaint.clear() {
+                tracing::info!("the store is written again");
+            }
             retry.reset();
         }
     }
 }
 
-fn apply(path: &Path, bytes: Option<&[u8]>) -> io::Result<()> {
-    match bytes {
-        None => remove_durably(path),
+impl Inner {
+    fn write_all(&self) -> Result<(), io::ErrorKind> {
+        let (mut outcome, mut has_written) = (Ok(()), false);
+        let mut batch = Vec::from_iter(std::mem::take(&mut *lock(&self.pending)));
+        // Removals come first, as they make room on a full disk.
+        batch.sort_by_key(|(_, record)| record.is_some());
+        for (path, record) in batch {
+            match apply(&path, record.as_deref()) {
+                Ok(written) => has_written |= written,
+                Err(error) => {
+                    lock(&self.pending).entry(path).or_insert(record);
+                    outcome = Err(error.kind());
+                }
+            }
+        }
+        let rider = lock(&self.rider).take_if(|_| has_written);
+        rider.inspect(|(path, record)| drop(apply(path, Some(record))));
+        outcome
+    }
+}
+
+fn read(path: &Path) -> io::Result<Option<Vec<u8>>> {
+    let Some(bytes) = if_present(read_bounded(path, MAX_RECORD))? else { return Ok(None) };
+    let Envelope { sha256, record } = serde_json::from_slice(&bytes).map_err(unreadable)?;
+    match sha256 == sha256_hex(record.get().as_bytes()) {
+        true => Ok(Some(record.get().into())),
+        false => Err(io::Error::other("its checksum is wrong")),
+    }
+}
+
+/// Says where the fault is, and not what stands there.
+fn unreadable(error: serde_json::Error) -> io::Error {
+    io::Error::other(format!("it is not the JSON expected, at column {}", error.column()))
+}
+
+fn load<T: DeserializeOwned>(path: &Path) -> Option<T> {
+    let parse = |bytes: Vec<u8>| serde_json::from_slice(&bytes).map_err(unreadable);
+    read(path).and_then(|it| it.map(parse).transpose()).inspect_err(|error| set_aside(path, error)).ok().flatten()
+}
+
+fn set_aside(path: &Path, why: &impl Display) {
+    tracing::warn!("setting the damaged record {} aside: {why}", path.display());
+    let _ = std::fs::rename(path, path.with_extension("damaged"));
+}
+
+/// Returns whether it wrote the record.
+fn apply(path: &Path, record: Option<&[u8]>) -> io::Result<bool> {
+    match record {
+        // On a read-only disk, even removing what is not there fails.
+        None if !path.exists() => Ok(false),
+        None => remove_durably(path).map(|()| false),
         // A relist hands every record over again, and flash wears out.
-        Some(bytes) if read_bounded(path, MAX_RECORD).is_ok_and(|old| old == bytes) => Ok(()),
-        Some(bytes) => {
-            make_folder(path.parent().unwrap_or(path), 0o700)?;
-            write_durably(path, bytes, 0o600)
+        Some(record) if read(path).is_ok_and(|old| old.as_deref() == Some(record)) => Ok(false),
+        Some(record) => {
+            let head = format!(r#"{{"sha256":"{}","record":"#, sha256_hex(record));
+            make_folder_durably(path.parent().unwrap_or(path), 0o700)?;
+            write_durably(path, &[head.as_bytes(), record, b"}\n"].concat(), 0o600).map(|()| true)
         }
     }
 }
@@ -152,17 +238,48 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_damaged_record_is_set_aside_and_the_others_load() {
+    async fn a_record_that_is_cut_short_or_changed_anywhere_is_set_aside_and_the_others_load() {
         let folder = tempfile::tempdir().unwrap();
         let disk = Disk::open(folder.path());
-        for (key, value) in [("../a", 1), ("b", 2), ("c", 3)] {
+        for (key, value) in [("../a", 1), ("b", 22), ("c", 3)] {
             disk.set(Shelf::Pods, key, Some(&value));
         }
         disk.remove(Shelf::Pods, "c");
         disk.flush().await.unwrap();
-        let damaged = disk.shelf(Shelf::Pods).join(sha256_hex(b"b") + ".json");
-        std::fs::write(&damaged, "").unwrap();
-        assert_eq!(disk.load::<u32>(Shelf::Pods).collect::<Vec<_>>(), [1]);
-        assert!(damaged.with_extension("damaged").exists());
+        let path = disk.path(Shelf::Pods, "b");
+        let whole = std::fs::read(&path).unwrap();
+        for index in 0..whole.len() - 1 {
+            let mut changed = whole.clone();
+            changed[index] ^= 1;
+            for damaged in [&changed, &whole[..index]] {
+                std::fs::write(&path, damaged).unwrap();
+                assert_eq!(disk.load::<u32>(Shelf::Pods).collect::<Vec<_>>(), [1], "at {index}");
+                assert_eq!(std::fs::read(path.with_extension("damaged")).unwrap(), damaged);
+            }
+        }
+    }
+
+    #[tokio::test]
+    async fn a_file_in_place_of_a_shelf_is_set_aside() {
+        let folder = tempfile::tempdir().unwrap();
+        let disk = Disk::open(folder.path());
+        std::fs::create_dir_all(&disk.0.folder).unwrap();
+        std::fs::write(disk.shelf(Shelf::Pods), "").unwrap();
+        assert_eq!(disk.load::<u32>(Shelf::Pods).count(), 0);
+        disk.set(Shelf::Pods, "a", Some(&1));
+        disk.flush().await.unwrap();
+        assert_eq!(disk.load_one(Shelf::Pods, "a"), Some(1));
+    }
+
+    #[tokio::test]
+    async fn the_rider_is_written_only_with_a_record_that_has_changed() {
+        let folder = tempfile::tempdir().unwrap();
+        let disk = Disk::open(folder.path());
+        for (rider, record, stored) in [(1, "x", 1), (2, "x", 1), (3, "y", 3)] {
+            disk.set_rider(Shelf::Node, "clock", &rider);
+            disk.set(Shelf::Pods, "a", Some(&record));
+            disk.flush().await.unwrap();
+            assert_eq!(disk.load_one(Shelf::Node, "clock"), Some(stored));
+        }
     }
 }

@@ -1,23 +1,32 @@
 //! The local store. Workers read only this; the sources and the uplink only refresh it.
 
 pub mod disk;
+mod objects;
+pub mod vault;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use holdfast_core::model::{Entry, Key, Object, Objects, Pod, PodUid};
+use holdfast_core::model::{Entry, Key, Objects, Pod, PodStatus, PodUid};
+use holdfast_core::node::Node;
 use holdfast_core::pod::decode::decode_from_api;
 use holdfast_core::pod::needs;
 use holdfast_core::pod::roster::Roster;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::sync::{Notify, watch};
 
 use self::disk::{Disk, Shelf};
+use self::vault::Vault;
 use crate::task::{lock, publish};
+
+const NODE: &str = "node";
 
 pub struct Store {
     pub disk: Disk,
+    pub vault: Vault,
+    /// The Node as it was last heard of before this process.
+    pub last_node: Option<Arc<Node>>,
     pub roster: watch::Sender<Roster>,
     /// The keys that some pod needs, for the uplink to keep fresh. A key that is dropped and wanted again
     /// gets a new number, since its entry went with it.
@@ -29,6 +38,8 @@ pub struct Store {
 struct Held {
     objects: Objects,
     readers: BTreeMap<PodUid, Reader>,
+    /// The stored statuses that no worker has taken yet.
+    statuses: BTreeMap<PodUid, PodStatus>,
     round: u64,
 }
 
@@ -38,33 +49,57 @@ struct Reader {
     wake: Arc<Notify>,
 }
 
-/// Secrets and tokens are kept in memory alone.
-fn record_name(key: &Key) -> Option<String> {
-    serde_json::to_string(key).ok().filter(|_| !matches!(key, Key::Secret(_) | Key::Token(_)))
-}
-
 impl Store {
     /// Opens the store with what it held last. Without a cluster, what came from one is left unread.
-    pub fn open(own: &Path, clustered: bool) -> Self {
+    pub fn open(own: &Path, clustered: bool, credential: Option<&[u8]>) -> Result<Self, String> {
         let disk = Disk::open(own);
+        let vault = Vault::open(&disk, credential)?;
         let (mut roster, mut held) = (Roster::default(), Held::default());
+        held.statuses = disk.load(Shelf::Statuses).collect();
+        let last_node = clustered.then(|| disk.load_one(Shelf::Node, NODE)).flatten();
         if clustered {
             let pods = disk.load::<Value>(Shelf::Pods).map(|mut value| Arc::new(decode_from_api(&mut value)));
             roster.api = pods
                 .filter(|pod| holdfast_core::names::is_uid(pod.uid().as_str()))
                 .map(|pod| (pod.uid().clone(), pod))
                 .collect();
-            let records = disk.load::<(Key, Option<Object>)>(Shelf::Objects);
-            held.objects.0 = records.map(|(key, object)| (key, object.map_or(Entry::Absent, Entry::Found))).collect();
+            held.objects = objects::load(&disk, &vault);
         }
         for pod in roster.api.values().filter(|pod| pod.mirror_of().is_none()) {
             held.readers
                 .insert(pod.uid().clone(), Reader { keys: needs::keys(pod, &held.objects), ..Reader::default() });
         }
-        let store =
-            Self { disk, roster: watch::Sender::new(roster), wanted: Default::default(), held: Mutex::new(held) };
+        let (roster, held) = (watch::Sender::new(roster), Mutex::new(held));
+        let store = Self { disk, vault, last_node, roster, wanted: Default::default(), held };
         store.settle(&mut lock(&store.held));
-        store
+        Ok(store)
+    }
+
+    /// Keeps the parts of the API server's Node that a boot with no uplink needs. They seldom change.
+    pub fn keep_node(&self, node: &Value) {
+        let (metadata, status) = (&node["metadata"], &node["status"]);
+        let or = |value: &Value, empty| Some(value.clone()).filter(|it| !it.is_null()).unwrap_or(empty);
+        let record = json!({
+            "metadata": {"labels": or(&metadata["labels"], json!({}))},
+            "spec": {"podCIDRs": or(&node["spec"]["podCIDRs"], json!([]))},
+            "status": {"addresses": or(&status["addresses"], json!([])), "capacity": or(&status["capacity"], json!({}))},
+        });
+        self.disk.set(Shelf::Node, NODE, Some(&record));
+    }
+
+    /// The status that this pod's worker last had in an earlier process.
+    pub fn take_status(&self, uid: &PodUid) -> Option<PodStatus> {
+        lock(&self.held).statuses.remove(uid)
+    }
+
+    /// The pods that have a stored status and no worker.
+    pub fn untaken_statuses(&self) -> Vec<PodUid> {
+        lock(&self.held).statuses.keys().cloned().collect()
+    }
+
+    /// The runtime's own records may not outlast a power cut or a collection, and the API server may not hear for long.
+    pub fn keep_status(&self, uid: &PodUid, status: Option<&PodStatus>) {
+        self.disk.set(Shelf::Statuses, uid.as_str(), status.map(|status| (uid, status)).as_ref());
     }
 
     /// Notes what a pod needs. `wake` is told of every change to any of it.
@@ -109,11 +144,7 @@ impl Store {
         if demotes || old == Some(&entry) || !self.wanted.borrow().contains_key(key) {
             return;
         }
-        match (&entry, record_name(key)) {
-            (Entry::Found(object), Some(name)) => self.disk.set(Shelf::Objects, &name, Some(&(key, Some(object)))),
-            (Entry::Absent, Some(name)) => self.disk.set(Shelf::Objects, &name, Some(&(key, None::<Object>))),
-            _ => {}
-        }
+        objects::keep(&self.disk, &self.vault, key, &entry);
         held.objects.0.insert(key.clone(), entry);
         held.readers.values().filter(|it| it.keys.contains(key)).for_each(|it| it.wake.notify_one());
     }
@@ -124,7 +155,7 @@ impl Store {
         let number = |key: &Key| (key.clone(), self.wanted.borrow().get(key).copied().unwrap_or(held.round));
         let wanted: BTreeMap<Key, u64> = held.readers.values().flat_map(|it| &it.keys).map(number).collect();
         for (key, _) in held.objects.0.extract_if(.., |key, _| !wanted.contains_key(key)) {
-            record_name(&key).inspect(|name| self.disk.remove(Shelf::Objects, name));
+            objects::remove(&self.disk, &key);
         }
         publish(&self.wanted, wanted);
     }

@@ -19,6 +19,7 @@ use holdfast_core::volume::want::Slot;
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
+use crate::api::{self, Api};
 use crate::layout::Layout;
 use crate::registry::{CsiDriver, CsiDrivers};
 use crate::task::{Retry, blocking, changed, lock, publish, until};
@@ -54,7 +55,12 @@ fn failure_key(step: &Step) -> (Lane, bool) {
 
 impl Volumes {
     /// Rebuilds what the node has from the records and the mount table, and starts the reconciler.
-    pub async fn start(layout: Layout, node: &str, drivers: CsiDrivers) -> Result<Arc<Self>, String> {
+    pub async fn start(
+        layout: Layout,
+        node: &str,
+        drivers: CsiDrivers,
+        api: Option<&Api>,
+    ) -> Result<Arc<Self>, String> {
         let own = layout.clone();
         let actual = blocking(move || rebuild::actual(&own)).await?;
         let books = Mutex::new(Books { state: State { actual, ..State::default() }, ..Books::default() });
@@ -66,7 +72,7 @@ impl Volumes {
             dirty: Notify::new(),
             in_use: Default::default(),
         });
-        tokio::spawn(volumes.clone().run());
+        tokio::spawn(volumes.clone().run(api.map_or_else(|| watch::channel(api::State::Untried).1, Api::state)));
         Ok(volumes)
     }
 
@@ -132,13 +138,15 @@ impl Volumes {
             .then(|| format!("driver {} is not registered; no socket for it in {}", id.driver, folder.display()))
     }
 
-    async fn run(self: Arc<Self>) {
+    async fn run(self: Arc<Self>, mut uplink: watch::Receiver<api::State>) {
         let mut drivers = self.drivers.clone();
         loop {
+            lock(&self.books).state.offline = *uplink.borrow_and_update() != api::State::Up;
             let again = self.pass();
             tokio::select! {
                 () = self.dirty.notified() => {}
                 () = until(again) => {}
+                () = changed(&mut uplink) => {}
                 // A driver that has come back deserves a try at once.
                 () = changed(&mut drivers) => lock(&self.books).failures.values_mut().for_each(|it| it.again = Instant::now()),
             }

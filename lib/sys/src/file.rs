@@ -61,6 +61,13 @@ pub fn make_folder(path: &Path, mode: u32) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(mode).create(path).at(path)
 }
 
+/// Makes a folder and its missing parents, so that a power cut keeps them.
+pub fn make_folder_durably(path: &Path, mode: u32) -> io::Result<()> {
+    let missing: Vec<&Path> = path.ancestors().take_while(|it| !it.as_os_str().is_empty() && !it.is_dir()).collect();
+    make_folder(path, mode)?;
+    missing.into_iter().try_for_each(sync_parent)
+}
+
 /// What a folder holds, sorted. A missing folder holds nothing.
 pub fn children(folder: &Path) -> io::Result<Vec<PathBuf>> {
     let entries = if_present(fs::read_dir(folder)).at(folder)?.into_iter().flatten();

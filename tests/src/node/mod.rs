@@ -74,7 +74,7 @@ impl Node {
         }
         node.configure(|_| ());
         node.start_runtime();
-        image::PRELOADED.iter().for_each(|archive| node.import(archive));
+        node.import_preloaded();
         node.sh("sync -f /var");
         node
     }
@@ -94,6 +94,11 @@ impl Node {
     /// Adds an image from an archive to the runtime.
     pub fn import(&self, archive: &Path) {
         self.sh(&format!("ctr -n k8s.io images import {}", quote(archive)));
+    }
+
+    /// Adds the images that every node starts with.
+    pub fn import_preloaded(&self) {
+        image::PRELOADED.iter().for_each(|archive| self.import(archive));
     }
 
     /// Boots from the disk as it is. Neither runtime nor agent is started.

@@ -116,7 +116,22 @@ impl Waiting {
     }
 }
 
+impl ContainerStatus {
+    /// Whether the run that `container_id` names has ended.
+    pub fn has_ended(&self) -> bool {
+        let last = self.last_state.terminated.as_ref();
+        self.state.terminated.is_some() || last.is_some_and(|it| it.container_id == self.container_id)
+    }
+}
+
 impl PodStatus {
+    /// Whether it tells of an end or a restart that `other` does not. Those cannot be undone.
+    pub fn is_ahead_of(&self, other: &Self) -> bool {
+        let progress = |it: &ContainerStatus| (it.restart_count, it.has_ended());
+        let ahead = |it: &ContainerStatus| progress(it) > other.container(&it.name).map(progress).unwrap_or_default();
+        (self.phase.is_terminal() && !other.phase.is_terminal()) || self.all_containers().any(ahead)
+    }
+
     pub fn all_containers(&self) -> impl Iterator<Item = &ContainerStatus> {
         self.init_container_statuses.iter().chain(&self.container_statuses).chain(&self.ephemeral_container_statuses)
     }

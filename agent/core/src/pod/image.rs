@@ -112,8 +112,33 @@ pub fn fits(pattern: &str, image: &str) -> bool {
         && image_path.starts_with(path)
 }
 
+/// Whether a pull failed because the registry itself said no. CRI gives only text, and anything else that can go wrong
+/// on the way to a registry, a captive portal or a wrong clock included, is no word from it.
+pub fn is_refusal(error: &str) -> bool {
+    // Names and URLs are quoted, and may hold any word.
+    let words = error.split('"').step_by(2).collect::<String>().to_lowercase();
+    ["401 unauthorized", "403 forbidden", "404 not found", ": not found", "access denied", "unauthorized:", "denied:"]
+        .into_iter()
+        .chain(["manifest unknown", "name unknown", "no basic auth credentials", "authentication required"])
+        .any(|it| words.contains(it))
+}
+
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn only_the_registrys_own_no_is_a_refusal() {
+        for (error, expected) in [
+            (r#"failed to resolve reference "r.test/a:1": r.test/a:1: not found"#, true),
+            (r#"unexpected status from HEAD request to https://r.test/v2/a/manifests/1: 401 Unauthorized"#, true),
+            ("pull access denied, repository does not exist or may require authorization", true),
+            (r#"resolve "r.test/denied:1": Head "https://r.test/v2/": dial tcp: lookup r.test: no such host"#, false),
+            ("tls: failed to verify certificate: x509: certificate has expired or is not yet valid", false),
+            ("unexpected status from HEAD request to https://r.test/v2/a/manifests/1: 503 Service Unavailable", false),
+        ] {
+            assert_eq!(super::is_refusal(error), expected, "{error}");
+        }
+    }
+
     use super::*;
 
     #[test]

@@ -11,6 +11,7 @@ pub mod image;
 pub mod manifest;
 pub mod needs;
 pub mod observed;
+pub mod pause;
 pub mod plan;
 pub mod probe;
 pub mod provider;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::probe::Health;
+use super::probe::{Failure, Health};
 use crate::model::{Container, ContainerId, PodStatus, Resources, SandboxId, User};
 
 /// Both lists have the highest attempt first: counters give the order, since clocks can step.
@@ -100,7 +100,10 @@ impl Observed {
     pub fn new(mut sandboxes: Vec<Sandbox>, mut runs: Vec<Run>, previous: &PodStatus) -> Self {
         for status in previous.all_containers().filter(|status| !status.container_id.is_empty()) {
             let id = ContainerId::from(status.container_id.rsplit('/').next().unwrap_or_default());
+            // An ended run shows as waiting only while another is due, which its exit code may not tell.
+            let failed = (status.state.waiting.is_some() && status.has_ended()).then_some(Failure::Interrupted);
             if let Some(run) = runs.iter_mut().find(|run| run.id == id) {
+                run.health.failed = run.health.failed.or(failed);
                 run.resources = run.resources.take().or_else(|| status.resources.clone());
                 if status.state.running.is_some() && status.started {
                     run.health.started.get_or_insert(true);
@@ -127,6 +130,7 @@ impl Observed {
                 started_at,
                 image: status.image.clone(),
                 image_ref: status.image_id.clone(),
+                health: Health { failed, ..Health::default() },
                 ..Run::default()
             });
         }

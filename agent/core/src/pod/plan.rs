@@ -17,6 +17,8 @@ const RUNS_KEPT: usize = 2;
 pub enum Goal {
     /// Running as its spec says.
     Run,
+    /// As `Stop`, for a pod that will run again.
+    Pause,
     /// Nothing running and no address held. Ended containers stay, for their status and logs.
     Stop,
     /// No trace in the runtime.

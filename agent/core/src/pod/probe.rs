@@ -29,6 +29,8 @@ pub enum Failure {
     Outdated,
     /// Its resize policy asks for a restart.
     Resize,
+    /// The node cut it short, so even a clean exit does not mean that its work is done.
+    Interrupted,
 }
 
 /// Counts equal results in a row.

@@ -45,6 +45,21 @@ impl Default for Cni {
 pub struct Own {
     #[serde(deserialize_with = "section")]
     pub cni: Cni,
+    #[serde(deserialize_with = "section")]
+    pub images: Images,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a map")]
+pub struct Images {
+    /// Pulled ahead and never collected. Each has a tag or a digest.
+    #[serde(deserialize_with = "image_names")]
+    pub pinned: Vec<String>,
+}
+
+fn image_names<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    let names: Vec<String> = section(deserializer)?;
+    names.iter().map(|it| crate::pod::image::with_default_tag(it).map_err(de::Error::custom)).collect()
 }
 
 /// A heading with nothing under it is as good as none.

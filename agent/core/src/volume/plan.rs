@@ -5,13 +5,15 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use super::claim::{Csi, VolumeId};
-use super::want::{Local, Slot, Source, Want};
+use super::want::{Kind, Local, Slot, Source, Want};
 use crate::model::{Lack, PodUid};
 
 /// What a pod's worker has said. A pod that has said nothing keeps what it has.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Demand {
     Needs(Vec<Want>),
+    /// None of its containers runs for now. It gives up its volumes of this kind, and keeps the rest.
+    Paused(Kind),
     /// None of its containers runs or will run.
     Released,
 }
@@ -64,6 +66,8 @@ pub struct State {
     pub busy: BTreeSet<Lane>,
     /// The entries of `volumesInUse` that the API server is known to hold.
     pub announced: BTreeSet<String>,
+    /// Nothing can be announced, and nothing need be: the controller ignores the list of a node that it cannot hear.
+    pub offline: bool,
 }
 
 impl Step {
@@ -99,7 +103,7 @@ impl State {
     fn wants(&self) -> impl Iterator<Item = &Want> {
         self.demands.values().flat_map(|demand| match demand {
             Demand::Needs(wants) => wants.as_slice(),
-            Demand::Released => &[],
+            Demand::Paused(_) | Demand::Released => &[],
         })
     }
 
@@ -110,17 +114,24 @@ impl State {
         })
     }
 
+    fn undoing(&self) -> impl Iterator<Item = Step> {
+        let given_up = |slot: &Slot| match self.demands.get(&slot.pod) {
+            Some(Demand::Released) => true,
+            Some(Demand::Paused(kind)) => slot.kind == *kind,
+            _ => false,
+        };
+        let mounts = self.actual.mounts.iter().filter(move |(slot, _)| given_up(slot));
+        mounts.map(|(slot, mount)| Step::Undo(slot.clone(), mount.volume.clone()))
+    }
+
     /// The steps that can start now, at most one in each lane. `allowed` holds back those that must wait.
     pub fn plan(&self, allowed: impl Fn(&Step) -> bool) -> Vec<Step> {
-        let released = |slot: &Slot| self.demands.get(&slot.pod) == Some(&Demand::Released);
-        let undo = (self.actual.mounts.iter().filter(|(slot, _)| released(slot)))
-            .map(|(slot, mount)| Step::Undo(slot.clone(), mount.volume.clone()));
         let used: BTreeSet<&VolumeId> = (self.actual.mounts.values().filter_map(|mount| mount.volume.as_ref()))
             .chain(self.wanted_csi().map(|csi| &csi.id))
             .collect();
         let unstage = self.actual.stages.keys().filter(|id| !used.contains(id)).cloned().map(Step::Unstage);
         let mut taken = self.busy.clone();
-        let all = undo.chain(unstage).chain(self.wants().filter_map(|want| self.next(want).ok().flatten()));
+        let all = self.undoing().chain(unstage).chain(self.wants().filter_map(|want| self.next(want).ok().flatten()));
         all.filter(|step| allowed(step) && taken.insert(step.lane())).collect()
     }
 
@@ -138,7 +149,7 @@ impl State {
                 if let Some(attachment) = &csi.attachment {
                     attachment.as_ref().map_err(Lack::clone)?;
                     // Until the controller can see that the volume is in use, it may detach it.
-                    if !self.announced.contains(&csi.id.unique_name()) {
+                    if !self.offline && !self.announced.contains(&csi.id.unique_name()) {
                         return Err(Lack::Awaited("waiting for the API server to list it in volumesInUse".into()));
                     }
                 }
@@ -188,8 +199,11 @@ impl State {
         };
         let mut lacks: Vec<Lack> = match self.demands.get(pod) {
             None => vec![Lack::Awaited(String::new())],
-            Some(Demand::Released) => (self.actual.mounts.iter().filter(|(slot, _)| slot.pod == *pod))
-                .map(|(slot, mount)| named(under_way(&Step::Undo(slot.clone(), mount.volume.clone())), &slot.name))
+            Some(Demand::Paused(_) | Demand::Released) => (self.undoing())
+                .filter_map(|step| match &step {
+                    Step::Undo(slot, _) if slot.pod == *pod => Some(named(under_way(&step), &slot.name)),
+                    _ => None,
+                })
                 .collect(),
             Some(Demand::Needs(wants)) => (wants.iter())
                 .filter(|want| {

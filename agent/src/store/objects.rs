@@ -1,0 +1,50 @@
+//! The records of the objects that pods need. Those of Secrets and tokens are sealed.
+
+use holdfast_core::model::{Bytes, Entry, Key, Object, Objects};
+
+use super::disk::{Disk, Shelf};
+use super::vault::Vault;
+
+fn place(key: &Key) -> (Shelf, String) {
+    let shelf = if matches!(key, Key::Secret(_) | Key::Token(_)) { Shelf::Secrets } else { Shelf::Objects };
+    (shelf, serde_json::to_string(key).unwrap_or_default())
+}
+
+pub fn load(disk: &Disk, vault: &Vault) -> Objects {
+    let entry = |object: Option<Object>| object.map_or(Entry::Absent, Entry::Found);
+    let unseal = |(key, sealed): (Key, Bytes)| {
+        let (shelf, name) = place(&key);
+        match vault.unseal(&name, &sealed.0).and_then(|bytes| serde_json::from_slice(&bytes).ok()) {
+            Some(object) => Some((key, entry(object))),
+            // It has an entry so that it is dropped, like any other, once no pod needs it.
+            None if vault.is_locked => Some((key, Entry::Unknown("the store's credential was not supplied".into()))),
+            None => {
+                disk.set_aside(shelf, &name, "the store's key does not open it");
+                None
+            }
+        }
+    };
+    let plain = disk.load::<(Key, _)>(Shelf::Objects).map(|(key, object)| (key, entry(object)));
+    Objects(plain.chain(disk.load(Shelf::Secrets).filter_map(unseal)).collect())
+}
+
+pub fn keep(disk: &Disk, vault: &Vault, key: &Key, entry: &Entry) {
+    let object = match entry {
+        Entry::Found(object) => Some(object),
+        Entry::Absent => None,
+        Entry::Unknown(_) => return,
+    };
+    match place(key) {
+        (Shelf::Secrets, _) if vault.is_locked => {}
+        (shelf @ Shelf::Secrets, name) => {
+            let sealed = vault.seal(&name, &serde_json::to_vec(&object).unwrap_or_default());
+            disk.set(shelf, &name, Some(&(key, Bytes(sealed.into()))));
+        }
+        (shelf, name) => disk.set(shelf, &name, Some(&(key, object))),
+    }
+}
+
+pub fn remove(disk: &Disk, key: &Key) {
+    let (shelf, name) = place(key);
+    disk.remove(shelf, &name);
+}
