@@ -11,14 +11,18 @@ passed() { echo "ok: $*"; }
 # same WHAT FOUND EXPECTED
 same() { [ "$2" = "$3" ] || fail "$1 is '$2', and should be '$3'"; }
 
-# await COMMAND... waits for it to succeed, for as long as emulation on a busy machine may need.
-await() {
+# answer COMMAND... tries it until it succeeds, for as long as emulation on a busy machine may need, and prints what it
+# then printed.
+answer() {
     local end=$((SECONDS + 900)) said
     until said=$("$@" 2>&1); do
         ((SECONDS < end)) || fail "waited in vain for: $*: $said"
-        sleep 5
+        sleep 3
     done
+    echo "$said"
 }
+
+await() { answer "$@" >/dev/null; }
 
 # manifest NAME SCRIPT [CONTAINER-FIELDS [POD-FIELDS]] prints a pod, which has the guest's /var/out as /out.
 # The script is one line with no single quote, and the fields are YAML in flow style.
@@ -31,8 +35,13 @@ manifest() {
 YAML
 }
 
+idle() { echo 'trap exit TERM; sleep 1d & wait'; }
+
 # stopping NAME SECONDS prints a script that notes its start, the stop signal, and its end so much later.
 stopping() {
     echo "trap \"echo $1 told >>/out/order; sleep $2; echo $1 ended >>/out/order; exit\" TERM;" \
         "touch /out/$1; sleep 1d & wait"
 }
+
+# hold MEBIBYTES prints the start of a script, which takes that much anonymous memory and keeps it.
+hold() { echo "dd if=/dev/zero bs=$1M count=1 | sleep 1d &"; }

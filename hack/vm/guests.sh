@@ -29,6 +29,8 @@ open_disk() {
     cp --sparse=always "$HOLDFAST_TOOLS/guest/disk" "$work/$1.disk"
     mount -o loop "$work/$1.disk" "$disk"
     install "$built"/{holdfast,holdfast-cni} "$disk/usr/local/bin"
+    # Debian's runc copies itself at each start, and the emulator must translate every copy anew.
+    install "$HOLDFAST_TOOLS/runc/bin/runc" "$disk/usr/sbin"
     cp -r hack/vm "$disk/opt/checks"
     put /root/.ssh/authorized_keys <"$work/key.pub"
     echo "guest-$1" | put /etc/hostname
@@ -41,6 +43,11 @@ open_disk() {
     # Emulation can be slower than any of systemd's own limits allows.
     printf '[Manager]\nDefaultTimeoutStartSec=15min\nDefaultDeviceTimeoutSec=15min\n' |
         put /etc/systemd/system.conf.d/slow.conf
+    # No check needs these. The first alone, which compiles Debian's own profiles, would double the time to boot.
+    local unit
+    for unit in apparmor ldconfig systemd-journal-catalog-update e2scrub_reap getty-static serial-getty@ttyS0; do
+        ln -s /dev/null "$disk/etc/systemd/system/$unit.service"
+    done
     mkdir -p "$disk/opt/cni" "$disk/etc/kubernetes/manifests"
     cp -r "$disk/usr/lib/cni" "$disk/opt/cni/bin"
     put /etc/cni/net.d/10-pods.conflist <<JSON
@@ -49,7 +56,13 @@ open_disk() {
 JSON
     put /etc/containerd/config.toml <<TOML
 version = 2
+[timeouts]
+  "io.containerd.timeout.shim.cleanup" = "5m"
+  "io.containerd.timeout.shim.load" = "5m"
+  "io.containerd.timeout.shim.shutdown" = "5m"
+  "io.containerd.timeout.task.state" = "5m"
 [plugins."io.containerd.grpc.v1.cri"]
+  enable_selinux = true
   sandbox_image = "registry.k8s.io/pause:3.10.1"
   disable_hugetlb_controller = false
 # Debian's build looks in /usr/lib/cni.
@@ -98,14 +111,18 @@ close_disk() {
     umount "$disk"
 }
 
-# boot N CORES MEBIBYTES starts a guest, and does not wait for it.
+# boot N MEBIBYTES [KERNEL-OPTIONS] starts a guest, and does not wait for it.
 boot() {
     note "booting guest-$1"
-    ip tuntap add "tap$1" mode tap
+    ip link show "tap$1" &>/dev/null || ip tuntap add "tap$1" mode tap
     ip link set "tap$1" up master guests
-    local options="root=/dev/vda rw console=ttyS0 quiet net.ifnames=0 mitigations=off cryptomgr.notests"
+    local options="root=/dev/vda rw console=ttyS0 quiet net.ifnames=0 mitigations=off cryptomgr.notests tsc=reliable"
     options+=" systemd.service_watchdogs=0 systemd.mask=timers.target systemd.wants=systemd-networkd.service"
-    nice qemu-system-x86_64 -accel tcg -nodefaults -display none -machine q35 -smp "$2" -m "$3" \
+    # The emulator can use its translations again where code keeps its address.
+    options+=" norandmaps init_on_alloc=0 ${3:-}"
+    # The guest's clock counts its instructions while it works, so a busy host makes it slow but trips none of its
+    # timeouts. Some cannot be set, such as containerd's 10 s to handle an exit.
+    qemu-system-x86_64 -accel tcg -icount shift=0 -nodefaults -display none -machine q35 -m "$2" \
         -kernel "$HOLDFAST_TOOLS/guest/kernel" -initrd "$HOLDFAST_TOOLS/guest/initrd" \
         -append "$options" -serial "file:$work/guest-$1.log" \
         -drive "file=$work/$1.disk,format=raw,if=virtio,cache=unsafe" -device virtio-rng-pci \
