@@ -86,3 +86,15 @@ need_node_parts() {
 use_installed_go() {
     [ ! -x "$HOLDFAST_TOOLS/go/bin/go" ] || PATH=$HOLDFAST_TOOLS/go/bin:$PATH
 }
+
+# go_build MODULE COMMAND ARGUMENT... Unoptimised code compiles sooner, and the tests mostly wait.
+go_build() {
+    CGO_ENABLED=${cgo:-0} nice -n 19 go -C "hack/tools/$1" "$2" -buildvcs=false \
+        -gcflags='all=-N -l -dwarf=false' -ldflags='-s -w' "${@:3}"
+}
+
+# go_source MODULE DEPENDENCY prints the folder of a pinned dependency.
+go_source() {
+    go -C "hack/tools/$1" mod download "$2"
+    go -C "hack/tools/$1" list -m -f '{{.Dir}}' "$2"
+}

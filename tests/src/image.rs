@@ -1,16 +1,18 @@
 //! Images made from Debian's static busybox, and a registry to pull them from.
 
+use std::collections::BTreeMap;
 use std::fs;
-use std::path::PathBuf;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{LazyLock, Once};
+use std::sync::{LazyLock, Mutex, Once};
 
 use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
 use tar::{Builder, EntryType, Header};
 
 use crate::parts::tool;
-use crate::shell::{Output, until};
+use crate::shell::{Output, quote, sh, until};
 use crate::world::{self, CLOUD_IP};
 
 /// The name under which nodes know the run's registry.
@@ -21,6 +23,7 @@ pub const BUSYBOX: &str = "registry.test/busybox:1";
 pub const PAUSE: &str = "registry.test/pause:1";
 
 const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
+const NAME: &str = "io.containerd.image.name";
 
 static LAYER: LazyLock<Vec<u8>> = LazyLock::new(|| {
     // Debian 12 has it in /bin, and later releases in /usr/bin.
@@ -90,7 +93,7 @@ impl Image {
     pub fn archive(&self) -> PathBuf {
         let (file, path) = tempfile::NamedTempFile::new_in(world::folder()).unwrap().keep().unwrap();
         let mut entry = descriptor(MANIFEST, &self.manifest);
-        entry["annotations"] = json!({"io.containerd.image.name": self.name});
+        entry["annotations"] = json!({NAME: self.name});
         let mut archive = Builder::new(file);
         add_file(&mut archive, "oci-layout", br#"{"imageLayoutVersion":"1.0.0"}"#);
         add_file(&mut archive, "index.json", json!({"schemaVersion": 2, "manifests": [entry]}).to_string().as_bytes());
@@ -103,16 +106,55 @@ impl Image {
 
     /// Uploads the image, whose name must be `registry.test/REPOSITORY:TAG`.
     pub fn push(&self) {
-        start_registry();
-        let (repository, tag) = self.name.strip_prefix(REGISTRY).and_then(|rest| rest.split_once(':')).unwrap();
-        let base = format!("{}/v2{repository}", registry_url());
-        for blob in layers(&self.above).chain([&self.config]) {
-            let upload = ureq::post(format!("{base}/blobs/uploads/")).send_empty().unwrap();
-            let place = upload.headers()["location"].to_str().unwrap();
-            ureq::put(format!("{place}&digest={}", sha256(blob))).send(blob).unwrap();
-        }
-        ureq::put(format!("{base}/manifests/{tag}")).content_type(MANIFEST).send(&self.manifest).unwrap();
+        upload(&self.name, layers(&self.above).chain([&self.config]), &self.manifest);
     }
+}
+
+/// Uploads what [`Image::archive`] wrote, and returns the image's name.
+pub(crate) fn push_archive(archive: &Path) -> String {
+    // The registry may show a tag that is being written again as missing.
+    static PUSHED: Mutex<BTreeMap<PathBuf, String>> = Mutex::new(BTreeMap::new());
+    let push = || {
+        let content = |entry: io::Result<tar::Entry<'_, fs::File>>| {
+            let mut bytes = Vec::new();
+            entry.unwrap().read_to_end(&mut bytes).unwrap();
+            bytes
+        };
+        let files: Vec<_> =
+            tar::Archive::new(fs::File::open(archive).unwrap()).entries().unwrap().map(content).collect();
+        let [_layout, index, blobs @ .., manifest] = &files[..] else { panic!("{} is no image", archive.display()) };
+        let index: Value = serde_json::from_slice(index).unwrap();
+        let name = index["manifests"][0]["annotations"][NAME].as_str().unwrap().to_owned();
+        upload(&name, blobs, manifest);
+        name
+    };
+    crate::lock(&PUSHED).entry(archive.into()).or_insert_with(push).clone()
+}
+
+fn upload<'a>(name: &str, blobs: impl IntoIterator<Item = &'a Vec<u8>>, manifest: &[u8]) {
+    start_registry();
+    let (repository, tag) = name.split_once('/').and_then(|(_, rest)| rest.split_once(':')).unwrap();
+    let base = format!("{}/v2/{repository}", registry_url());
+    for blob in blobs {
+        let upload = ureq::post(format!("{base}/blobs/uploads/")).send_empty().unwrap();
+        let place = upload.headers()["location"].to_str().unwrap();
+        ureq::put(format!("{place}&digest={}", sha256(blob))).send(blob).unwrap();
+    }
+    ureq::put(format!("{base}/manifests/{tag}")).content_type(MANIFEST).send(manifest).unwrap();
+}
+
+/// A layer of what a script leaves in its working folder. There `carry FILE...` copies programs and libraries of
+/// this machine's, with those that they need, to the same paths.
+pub fn layer(script: &str) -> Vec<u8> {
+    let folder = tempfile::tempdir_in(world::folder()).unwrap();
+    sh(&format!(
+        r#"carry() {{ cp -L --parents $({{ printf '%s\n' "$@"; ldd "$@" | grep -o '/[^ :]*'; }} | sort -u) .; }}
+           umask 022; cd {}; mkdir tree; cd tree
+           {script}
+           tar -cf ../layer.tar *"#,
+        quote(folder.path())
+    ));
+    fs::read(folder.path().join("layer.tar")).unwrap()
 }
 
 fn layers(above: &[Vec<u8>]) -> impl Iterator<Item = &Vec<u8>> {

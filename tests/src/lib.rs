@@ -3,6 +3,7 @@
 // A panic is how a test fails, and all of this crate runs as part of one.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+pub mod addons;
 pub mod api;
 pub mod cgroup;
 pub mod cluster;

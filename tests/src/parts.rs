@@ -17,7 +17,7 @@ pub fn checkout(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
 }
 
-/// A containerd, with the reference CNI plugins of its time.
+/// A container runtime, with the reference CNI plugins of its time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Runtime {
     /// The machine's own, which on Debian 12 is 1.6.
@@ -25,6 +25,8 @@ pub enum Runtime {
     V1_7,
     /// Its plugins speak CNI 1.1.0.
     V2,
+    /// Only `hack/cri-o` builds it. It has the plugins of [`Self::V2`].
+    CriO,
 }
 
 impl Runtime {
@@ -34,17 +36,29 @@ impl Runtime {
             Ok("1.6") => Self::System,
             Ok("1.7") => Self::V1_7,
             Ok("2") | Err(_) => Self::V2,
-            Ok(other) => panic!("HOLDFAST_RUNTIME is {other:?}; it takes 1.6, 1.7 or 2"),
+            Ok("cri-o") => Self::CriO,
+            Ok(other) => panic!("HOLDFAST_RUNTIME is {other:?}; it takes 1.6, 1.7, 2 or cri-o"),
         }
     }
 
-    /// The folder that holds `bin/containerd` and `lib/cni`.
+    /// The folder that holds its `bin` and `lib/cni`.
     pub fn prefix(self) -> PathBuf {
         match self {
             Self::System => "/usr".into(),
             Self::V1_7 => tool("containerd-1.7/usr"),
             Self::V2 => tool("containerd-2/usr"),
+            Self::CriO => tool("cri-o/usr"),
         }
+    }
+
+    /// The name that it reports, and that of its log.
+    pub fn name(self) -> &'static str {
+        if self == Self::CriO { "cri-o" } else { "containerd" }
+    }
+
+    /// Where it serves CRI on a node.
+    pub fn socket(self) -> &'static str {
+        if self == Self::CriO { "/run/crio/crio.sock" } else { "/run/containerd/containerd.sock" }
     }
 }
 

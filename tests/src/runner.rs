@@ -40,12 +40,14 @@ macro_rules! suite {
     };
 }
 
-/// Runs the tests that the command line selects, and exits.
+/// Runs the tests that the command line selects, and exits. Commas part the alternatives of a filter.
 pub fn main(tests: impl IntoIterator<Item = Test>) -> ! {
     let mut arguments = Arguments::from_args();
     arguments.test_threads.get_or_insert(AT_ONCE);
     let on_kubelet = Agent::chosen() == Agent::Kubelet;
+    let alternatives = arguments.filter.take_if(|filter| filter.contains(','));
     let trials: Vec<_> = (tests.into_iter())
+        .filter(|test| alternatives.as_ref().is_none_or(|all| all.split(',').any(|part| test.name.contains(part))))
         .filter(|test| test.kubelet_passes || !on_kubelet)
         .map(|test| Trial::test(test.name, move || attempt(test.run)))
         .collect();

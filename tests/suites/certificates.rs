@@ -68,7 +68,7 @@ fn requests(t: &Scope, node: &Node, signer: &str) -> Vec<Value> {
 }
 
 /// Gives a verdict on the open requests for a serving certificate, and says whether there was one.
-fn settle(t: &Scope, node: &Node, verdict: &str) -> bool {
+pub fn settle(t: &Scope, node: &Node, verdict: &str) -> bool {
     let open: Vec<_> =
         requests(t, node, "kubelet-serving").into_iter().filter(|it| it["status"] == json!({})).collect();
     for request in &open {

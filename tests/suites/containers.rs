@@ -1,5 +1,7 @@
 //! What a container is given: command, environment, names, limits and log files.
 
+use holdfast_tests::addons::{CLUSTER_DNS, with_cluster_dns};
+use holdfast_tests::node::NETWORK_FILE;
 use holdfast_tests::prelude::*;
 
 suite!(
@@ -11,6 +13,9 @@ suite!(
     services_appear_in_the_environment,
     the_hosts_file_and_hostname_name_the_pod,
     the_resolver_file_follows_the_dns_policy,
+    the_clusters_resolver_and_domain_reach_the_pods_that_ask_for_them,
+    a_dual_stack_pod_has_both_addresses_with_ipv4_first,
+    a_dual_stack_pod_has_both_addresses_with_ipv6_first,
     cpu_and_memory_limits_reach_the_cgroup,
     a_container_past_its_memory_limit_is_killed,
     logs_are_where_collectors_look_for_them,
@@ -35,7 +40,7 @@ fn a_running_pod_has_a_full_status_and_events(t: &Scope) {
     for kind in ["PodScheduled", "PodReadyToStartContainers", "Initialized", "ContainersReady"] {
         assert_eq!(condition(&pod, kind)["status"], "True", "{kind}");
     }
-    assert_eq!(main["containerID"], format!("containerd://{}", node.await_running(&pod)));
+    assert_eq!(main["containerID"], format!("{}://{}", Runtime::chosen().name(), node.await_running(&pod)));
     assert_eq!(
         json!([main["image"], main["restartCount"], main["started"], main["ready"]]),
         json!([BUSYBOX, 0, true, true])
@@ -126,15 +131,32 @@ fn a_pod_waits_for_a_missing_key_and_names_it(t: &Scope) {
 fn services_appear_in_the_environment(t: &Scope) {
     let script = "echo $KUBERNETES_SERVICE_HOST:$KUBERNETES_SERVICE_PORT";
     assert_eq!(printed(t, "client", json!({"command": ["sh", "-c", script]})), ["10.203.0.1:443"]);
+
+    let spec = json!({"ports": [{"name": "web", "port": 8000}]});
+    let service =
+        t.create(json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "back-office"}, "spec": spec}));
+    let script = json!({"command": ["sh", "-c", "echo ${BACK_OFFICE_PORT-none} ${BACK_OFFICE_SERVICE_PORT_WEB-none}"]});
+    // The node hears of the Service and of the pod through different watches.
+    let (mut names, expected) = (1.., format!("tcp://{}:8000 8000", text(&service["spec"]["clusterIP"])));
+    until("the Service's variables", || {
+        printed(t, &format!("linked-{}", names.next().unwrap()), script.clone()) == [&*expected]
+    });
+    let unlinked = pod("unlinked", "", script, json!({"restartPolicy": "Never", "enableServiceLinks": false}));
+    assert_eq!(t.node().output(&t.await_phase(&t.assign(&t.node(), unlinked), "Succeeded"), "main", 0), ["none none"]);
 }
 
 fn the_hosts_file_and_hostname_name_the_pod(t: &Scope) {
     let node = t.node();
     let pod = t.start(&node, idle_pod("named"));
     assert_eq!(node.exec(&pod, "hostname"), "named");
-    let hosts = node.exec(&pod, "cat /etc/hosts");
-    for entry in [["127.0.0.1", "localhost"], [text(&pod["status"]["podIP"]), "named"]] {
-        assert!(hosts.lines().any(|line| line.split_whitespace().eq(entry)), "no {entry:?} in {hosts:?}");
+    assert_hosts(&node, &pod, &["127.0.0.1 localhost", &format!("{} named", text(&pod["status"]["podIP"]))]);
+}
+
+#[track_caller]
+fn assert_hosts(node: &Node, pod: &Value, entries: &[&str]) {
+    let hosts = node.exec(pod, "cat /etc/hosts");
+    for entry in entries {
+        assert!(hosts.lines().any(|line| line.split_whitespace().eq(entry.split(' '))), "no {entry:?} in {hosts:?}");
     }
 }
 
@@ -150,6 +172,81 @@ fn the_resolver_file_follows_the_dns_policy(t: &Scope) {
         ),
     ] {
         assert_eq!(node.exec(&t.start(&node, pod(name, IDLE, json!({}), spec)), "sort /etc/resolv.conf"), lines);
+    }
+}
+
+fn the_clusters_resolver_and_domain_reach_the_pods_that_ask_for_them(t: &Scope) {
+    let (node, namespace) = (t.boot(with_cluster_dns(t.spec())), t.namespace());
+    let start = |name, spec| t.start(&node, pod(name, IDLE, json!({}), spec));
+    let search = format!("{namespace}.svc.cluster.local svc.cluster.local cluster.local site.test");
+    let clusters = format!("nameserver {CLUSTER_DNS}\noptions ndots:5\nsearch {search}");
+    for (name, spec, lines) in [
+        ("first", json!({"dnsPolicy": "ClusterFirst"}), &*clusters),
+        ("host", json!({"dnsPolicy": "ClusterFirst", "hostNetwork": true}), "nameserver 10.201.0.1\nsearch site.test"),
+        ("both", json!({"dnsPolicy": "ClusterFirstWithHostNet", "hostNetwork": true}), &clusters),
+    ] {
+        assert_eq!(node.exec(&start(name, spec), "sort /etc/resolv.conf"), lines, "{name}");
+    }
+
+    let aliases = json!([{"ip": "10.201.0.252", "hostnames": ["printer", "scales"]}]);
+    let spec = json!({"hostname": "till", "subdomain": "shop", "hostAliases": aliases});
+    let full = format!("till.shop.{namespace}.svc.cluster.local");
+    let short = start("short", spec.clone());
+    assert_eq!(node.exec(&short, "hostname"), "till");
+    assert_hosts(
+        &node,
+        &short,
+        &[&format!("{} {full} till", text(&short["status"]["podIP"])), "10.201.0.252 printer scales"],
+    );
+    assert_eq!(node.exec(&start("full", merge(spec, json!({"setHostnameAsFQDN": true}))), "hostname"), full);
+}
+
+fn a_dual_stack_pod_has_both_addresses_with_ipv4_first(t: &Scope) {
+    run_dual_stack(t, [0, 1]);
+}
+
+fn a_dual_stack_pod_has_both_addresses_with_ipv6_first(t: &Scope) {
+    run_dual_stack(t, [1, 0]);
+}
+
+/// The node's addresses give the order of the families, whatever order the network plugin has.
+fn run_dual_stack(t: &Scope, order: [usize; 2]) {
+    let node = t.prepare(t.spec());
+    let host_ips = order.map(|family| [&node.ip, "fd00:201::2"][family]);
+    node.sh("ip address add fd00:201::2/128 dev eth0 nodad");
+    let mut network = node.network();
+    network["plugins"][0]["ipam"]["ranges"].as_array_mut().unwrap().push(json!([{"subnet": "fd00:202::/64"}]));
+    node.write(NETWORK_FILE, network.to_string());
+    node.kill_runtime();
+    node.start_runtime();
+    node.configure(|spec| spec.flags.push(format!("--node-ip={}", host_ips.join(","))));
+    node.start_agent();
+    let listed = t.await_node(&node, "Ready", is_ready);
+    let internal = items(&listed["status"]["addresses"]).iter().filter(|it| it["type"] == "InternalIP");
+    assert_eq!(internal.map(|it| text(&it["address"])).collect::<Vec<_>>(), host_ips);
+
+    let fields = ["podIP", "podIPs", "hostIP", "hostIPs"];
+    let env =
+        fields.map(|name| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": format!("status.{name}")}}}));
+    let assert_has = |pod: &Value, pod_ips: [&str; 2]| {
+        let list = |ips: [&str; 2]| json!(ips.map(|ip| json!({"ip": ip})));
+        let expected = [json!(pod_ips[0]), list(pod_ips), json!(host_ips[0]), list(host_ips)];
+        assert_eq!(fields.map(|name| pod["status"][name].clone()), expected);
+        let expected = [pod_ips[0], &pod_ips.join(","), host_ips[0], &host_ips.join(",")];
+        assert_eq!(node.exec(pod, "echo $podIP $podIPs $hostIP $hostIPs"), expected.join(" "));
+    };
+    assert_has(&t.start(&node, pod("host", IDLE, json!({"env": env}), json!({"hostNetwork": true}))), host_ips);
+
+    let probe = json!({"httpGet": {"port": 80}, "periodSeconds": 1, "timeoutSeconds": 20});
+    let pod =
+        t.start(&node, pod("dual", &serving("echo page"), json!({"env": env, "readinessProbe": probe}), json!({})));
+    let real = [4, 6].map(|family| {
+        node.exec(&pod, &format!("ip -o -{family} address show dev eth0 scope global | awk -F '[ /]+' '{{print $4}}'"))
+    });
+    assert_has(&pod, order.map(|family| real[family].as_str()));
+    assert_hosts(&node, &pod, &[&format!("{} dual", real[0]), &format!("{} dual", real[1])]);
+    for address in [real[0].clone(), format!("[{}]", real[1])] {
+        until(&address, || node.fetch(&address).as_deref() == Some("page"));
     }
 }
 

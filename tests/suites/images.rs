@@ -1,6 +1,7 @@
 //! Pulling from a real registry.
 
-use holdfast_tests::image::{private_registry, start_registry};
+use holdfast_tests::doubles::SlowRegistry;
+use holdfast_tests::image::{layer, private_registry, sha256, start_registry};
 use holdfast_tests::prelude::*;
 
 suite!(
@@ -9,6 +10,11 @@ suite!(
     a_failed_pull_backs_off_and_succeeds_once_the_image_exists,
     an_image_name_that_cannot_be_parsed_is_reported,
     a_private_image_needs_a_pull_secret_or_a_credential_provider,
+    as_many_pulls_run_at_once_as_the_settings_allow,
+    a_slow_pull_outlasts_the_request_timeout;
+    holdfast_only:
+    the_pull_of_a_deleted_pod_makes_way_for_the_next,
+    images_come_from_a_separate_service_which_may_start_late,
 );
 
 fn push(image: &str, edition: u32) {
@@ -37,7 +43,7 @@ fn the_policy_never_pulls_nothing(t: &Scope) {
     push(image, 1);
     let pod = t.assign(&node, using("abstinent", image, "Never"));
     t.await_that(&pod, "refused", |pod| waiting(pod, "reason") == "ErrImageNeverPull");
-    assert!(!node.sh("ctr -n k8s.io images list --quiet").contains(image));
+    assert!(!node.images().contains(&image.into()));
 }
 
 fn a_failed_pull_backs_off_and_succeeds_once_the_image_exists(t: &Scope) {
@@ -72,10 +78,7 @@ fn a_private_image_needs_a_pull_secret_or_a_credential_provider(t: &Scope) {
     node.write("/opt/providers/login", format!("#!/bin/sh\ncat >>/run/asked\necho '{answer}'\n"));
     node.sh("chmod +x /opt/providers/login");
     for host in ["secret.test", "plugged.test"] {
-        node.write(
-            &format!("/etc/containerd/certs.d/{host}/hosts.toml"),
-            format!("server = \"{0}\"\n[host.\"{0}\"]\n", private_registry()),
-        );
+        node.name_registry(host, &private_registry());
     }
     node.start_agent();
     t.await_node(&node, "ready", is_ready);
@@ -91,4 +94,93 @@ fn a_private_image_needs_a_pull_secret_or_a_credential_provider(t: &Scope) {
         t.start(&node, using(name, "plugged.test/private:1", "Always"));
     }
     assert_eq!(node.read("/run/asked").matches("plugged.test/private").count(), 1, "the answer is reused");
+}
+
+/// Pushes an image with a layer of its own, which a slow registry takes minutes to serve. Returns that layer's digest.
+fn push_bulky(repository: &str) -> String {
+    let bulk = layer("head -c 4M /dev/urandom >bulk");
+    let digest = sha256(&bulk);
+    Image::layered(&format!("registry.test/{repository}:1"), json!({}), vec![bulk]).push();
+    digest
+}
+
+/// Makes a pod that pulls such an image through `slow.test`, and returns once its pull is under way or queued.
+fn pulling(t: &Scope, node: &Node, repository: &str) -> Value {
+    let pod = t.assign(node, using(repository, &format!("slow.test/{repository}:1"), "IfNotPresent"));
+    t.await_event(&pod, "Pulling");
+    pod
+}
+
+fn slow_registry(node: &Node) -> SlowRegistry {
+    let registry = SlowRegistry::start();
+    node.name_registry("slow.test", &registry.url());
+    registry
+}
+
+fn as_many_pulls_run_at_once_as_the_settings_allow(t: &Scope) {
+    let node = t.prepare(t.spec());
+    let cases = [
+        (json!({}), 1),
+        (json!({"serializeImagePulls": false, "maxParallelImagePulls": 2}), 2),
+        (json!({"serializeImagePulls": false}), 3),
+    ];
+    for (settings, allowed) in cases {
+        node.configure(|spec| *spec = t.spec().config(settings));
+        node.start_agent();
+        let (registry, names) = (slow_registry(&node), ["a", "b", "c"].map(|name| format!("crowd-{allowed}{name}")));
+        let pods = names.each_ref().map(|name| {
+            push_bulky(name);
+            pulling(t, &node, name)
+        });
+        let begun = || names.iter().filter(|name| registry.asked_for(name) > 0).count();
+        until(&format!("{allowed} pulls to begin"), || begun() >= allowed);
+        throughout(2, &format!("only {allowed} pulls have begun"), || begun() == allowed);
+        registry.hurry();
+        pods.iter().for_each(|pod| drop(t.await_ready(pod)));
+        node.kill_agent();
+    }
+}
+
+fn a_slow_pull_outlasts_the_request_timeout(t: &Scope) {
+    let node = t.boot(t.spec().config(json!({"runtimeRequestTimeout": "10s"})));
+    let (registry, bulk) = (slow_registry(&node), push_bulky("sluggish"));
+    let pod = pulling(t, &node, "sluggish");
+    until("the layer to be asked for", || registry.asked_for(&bulk) > 0);
+    t.start(&node, idle_pod("bystander"));
+    throughout(25, "the pod waits for its pull", || waiting(&t.current(&pod), "reason") == "ContainerCreating");
+    registry.hurry();
+    assert_eq!(node.exec(&t.await_ready(&pod), "stat -c %s /bulk"), (4 << 20).to_string());
+    assert_eq!(registry.asked_for(&bulk), 1);
+}
+
+fn the_pull_of_a_deleted_pod_makes_way_for_the_next(t: &Scope) {
+    let node = t.boot(t.spec());
+    let (registry, [first, second]) = (slow_registry(&node), ["forsaken", "queued"].map(push_bulky));
+    let forsaken = pulling(t, &node, "forsaken");
+    until("the first pull", || registry.asked_for(&first) > 0);
+    pulling(t, &node, "queued");
+    t.delete(&forsaken);
+    until("the second pull", || registry.asked_for(&second) > 0);
+}
+
+fn images_come_from_a_separate_service_which_may_start_late(t: &Scope) {
+    let (socket, image) = ("/run/images/images.sock", "registry.test/apart:1");
+    let node = t.boot(t.spec().config(json!({"imageServiceEndpoint": format!("unix://{socket}")})));
+    let settings = json!({"Labels": {"name": image}});
+    Image::new(image, settings.clone()).push();
+    // The service is a second containerd with a store of its own, so the runtime gets the same image by another name.
+    node.import(&Image::new("registry.test/twin:1", settings).archive());
+    let pod = t.assign(&node, using("apart", image, "IfNotPresent"));
+    t.await_complaint(&pod, &["ImageStatus", socket]);
+
+    let places = ["--root=/var/lib/images", "--state=/run/images", &format!("--address={socket}")];
+    let _service =
+        node.spawn("images", &[&["containerd", "--config=/etc/containerd/config.toml"], &places[..]].concat());
+    t.await_ready(&pod);
+    assert!(node.sh(&format!("ctr --address {socket} -n k8s.io images list --quiet")).contains(image));
+    assert!(!node.images().contains(&image.into()));
+    let listed = t.await_node(&node, "the image listed", |node| node["status"]["images"].to_string().contains(image));
+    assert_eq!(items(&listed["status"]["images"]).len(), 1);
+    let summary = t.api().get(&format!("/api/v1/nodes/{}/proxy/stats/summary", node.name));
+    assert!(summary["node"]["runtime"]["imageFs"]["capacityBytes"].as_u64() > Some(0), "{}", summary["node"]);
 }

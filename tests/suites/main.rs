@@ -3,6 +3,7 @@
 // A panic is how a test fails.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod addons;
 mod admission;
 mod bad_input;
 mod certificates;
@@ -42,6 +43,7 @@ fn main() {
         renewal::tests(),
         reconnection::tests(),
         clocks::tests(),
+        addons::tests(),
         admission::tests(),
         bad_input::tests(),
         cgroups::tests(),

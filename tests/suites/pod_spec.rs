@@ -1,5 +1,9 @@
 //! The corners of the pod spec: security contexts, namespaces, sidecars, hooks and deadlines.
 
+use std::sync::Arc;
+
+use holdfast_tests::doubles::{CsiDriver, Staging};
+use holdfast_tests::image::layer;
 use holdfast_tests::parts::tool;
 use holdfast_tests::prelude::*;
 
@@ -13,6 +17,14 @@ suite!(
     a_readiness_gate_holds_the_pod_back_until_it_opens,
     a_pod_past_its_deadline_fails_and_keeps_its_last_words,
     a_bidirectional_mount_reaches_the_host,
+    a_later_mount_of_the_hosts_reaches_only_a_container_that_asks,
+    a_recursive_read_only_mount_covers_the_mounts_below_it,
+    a_sub_path_expression_is_expanded_and_a_memory_volume_is_as_large_as_its_limit,
+    a_container_has_the_powers_that_it_asks_for_and_no_others,
+    the_nodes_settings_give_a_default_seccomp_profile_and_allow_unsafe_sysctls,
+    strict_groups_leave_out_those_of_the_image,
+    the_change_policy_decides_whether_a_claims_files_are_given_to_the_group_again,
+    a_pod_that_does_not_tolerate_the_nodes_taint_is_refused,
     pods_in_user_namespaces_get_ids_of_their_own;
     holdfast_only:
     what_the_runtime_or_the_host_cannot_enforce_is_refused_by_name,
@@ -137,8 +149,143 @@ fn a_bidirectional_mount_reaches_the_host(t: &Scope) {
     node.exec(&pod, "umount /v/inner");
 }
 
-fn pods_in_user_namespaces_get_ids_of_their_own(t: &Scope) {
-    let node = t.prepare(NodeSpec { runtime: Runtime::V2, ..t.spec() });
+/// A pod with the folder of [`kept`] mounted at `/NAME`, once for each name and with its further fields.
+fn mounting(t: &Scope, mounts: Value) -> Value {
+    let mount = |(name, fields): (&String, &Value)| {
+        merge(json!({"name": "v", "mountPath": format!("/{name}")}), fields.clone())
+    };
+    let mounts: Vec<_> = mounts.as_object().unwrap().iter().map(mount).collect();
+    pod("mounting", IDLE, json!({"volumeMounts": mounts}), json!({"volumes": kept(t).1}))
+}
+
+fn a_later_mount_of_the_hosts_reaches_only_a_container_that_asks(t: &Scope) {
+    let (node, path) = (t.node(), kept(t).0);
+    let follower = t.start(&node, mounting(t, json!({"v": {"mountPropagation": "HostToContainer"}})));
+    let private = t.start(&node, merge(mounting(t, json!({"v": {}})), json!({"metadata": {"name": "private"}})));
+    node.sh(&format!("mkdir {path}/inner; mount -t tmpfs inner {path}/inner; touch {path}/inner/seen"));
+    assert_eq!([&follower, &private].map(|pod| node.exec(pod, "ls /v/inner")), ["seen", ""]);
+}
+
+fn a_recursive_read_only_mount_covers_the_mounts_below_it(t: &Scope) {
+    let (node, path) = (with_recent_runtime(t), kept(t).0);
+    node.sh(&format!("mkdir -p {path}/inner; mount -t tmpfs inner {path}/inner"));
+    let mode = |mode| json!({"readOnly": true, "recursiveReadOnly": mode});
+    let pod =
+        t.start(&node, mounting(t, json!({"a": mode("Disabled"), "b": mode("Enabled"), "c": mode("IfPossible")})));
+    let written = "for it in a a/inner b b/inner c c/inner; do ! touch /$it/file 2>/dev/null || echo $it; done";
+    assert_eq!(node.exec(&pod, written), "a/inner");
+    let reported = |path| item(&main_status(&pod)["volumeMounts"], "mountPath", path)["recursiveReadOnly"].clone();
+    assert_eq!(["/a", "/b", "/c"].map(reported), ["Disabled", "Enabled", "Enabled"]);
+}
+
+fn a_sub_path_expression_is_expanded_and_a_memory_volume_is_as_large_as_its_limit(t: &Scope) {
+    let node = t.node();
+    let main = json!({
+        "env": [{"name": "POD", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}],
+        "volumeMounts": [{"name": "v", "mountPath": "/v"}, {"name": "v", "mountPath": "/own", "subPathExpr": "by/$(POD)"}],
+    });
+    let volumes = json!([{"name": "v", "emptyDir": {"medium": "Memory", "sizeLimit": "3Mi"}}]);
+    let pod = t.start(&node, pod("parted", IDLE, main, json!({"volumes": volumes})));
+    assert_eq!(node.exec(&pod, "echo mine >/own/file; cat /v/by/parted/file"), "mine");
+    assert_eq!(node.exec(&pod, "echo $(($(stat -f -c '%b * %S' /v)))"), (3 << 20).to_string());
+}
+
+fn a_container_has_the_powers_that_it_asks_for_and_no_others(t: &Scope) {
+    let node = t.node();
+    let script = "! ip link add spare type bridge || echo links; ! test -e /dev/loop0 || echo devices
+                  ! echo 1 >/proc/sys/net/ipv4/ip_forward || echo sysctls";
+    for (name, context, powers) in [
+        ("plain", json!({}), ""),
+        ("capable", json!({"capabilities": {"add": ["NET_ADMIN"]}}), "links"),
+        ("privileged", json!({"privileged": true}), "links\ndevices\nsysctls"),
+    ] {
+        let pod = t.start(&node, pod(name, IDLE, json!({"securityContext": context}), json!({})));
+        assert_eq!(node.exec(&pod, script), powers, "{name}");
+    }
+}
+
+fn the_nodes_settings_give_a_default_seccomp_profile_and_allow_unsafe_sysctls(t: &Scope) {
+    let node = t.boot(t.spec().config(json!({"seccompDefault": true, "allowedUnsafeSysctls": ["kernel.msg*"]})));
+    let sysctls = json!({"sysctls": [{"name": "kernel.msgmax", "value": "4321"}]});
+    let pod_with = |name, context| t.start(&node, pod(name, IDLE, json!({}), json!({"securityContext": context})));
+    let (plain, free) =
+        (pod_with("plain", sysctls), pod_with("free", json!({"seccompProfile": {"type": "Unconfined"}})));
+    assert_eq!(node.exec(&plain, "cat /proc/sys/kernel/msgmax"), "4321");
+    // A count, since the machine may have put a filter of its own on everything.
+    let filters = |pod| node.exec(pod, "awk '/^Seccomp_filters/ {print $2}' /proc/1/status").parse::<u32>().unwrap();
+    assert!(filters(&plain) > filters(&free));
+}
+
+fn strict_groups_leave_out_those_of_the_image(t: &Scope) {
+    let (node, image) = (t.boot(t.spec().recent()), "registry.test/grouped:1");
+    let accounts = layer("mkdir etc; echo clerk:x:5:6::/:/bin/sh >etc/passwd; echo safe:x:9:clerk >etc/group");
+    node.import(&Image::layered(image, json!({}), vec![accounts]).archive());
+    for (policy, groups) in [("Merge", json!([6, 8, 9])), ("Strict", json!([6, 8]))] {
+        let context =
+            json!({"runAsUser": 5, "runAsGroup": 6, "supplementalGroups": [8], "supplementalGroupsPolicy": policy});
+        let pod = t.start(
+            &node,
+            pod(&policy.to_lowercase(), IDLE, json!({"image": image}), json!({"securityContext": context})),
+        );
+        assert_eq!(node.exec(&pod, "echo [$(id -G | xargs -n 1 | sort -n | xargs | tr ' ' ,)]"), groups.to_string());
+        let user = &main_status(&pod)["user"]["linux"];
+        assert_eq!(
+            (&user["uid"], items(&user["supplementalGroups"]).contains(&json!(9))),
+            (&json!(5), policy == "Merge")
+        );
+    }
+}
+
+fn the_change_policy_decides_whether_a_claims_files_are_given_to_the_group_again(t: &Scope) {
+    let node = t.node();
+    let driver = CsiDriver::start(&node, &format!("{}.example", t.namespace()), Staging::PublishesOnly);
+    driver.declare(t, json!({"fsGroupPolicy": "File"}));
+    let _registrar = driver.register();
+    let volume = driver.claim(t, "v", json!({}));
+    let file = format!("{}/deep/file", driver.data("v"));
+    node.write(&file, "");
+    for (name, policy, owner) in
+        [("first", "OnRootMismatch", "7 775"), ("trusting", "OnRootMismatch", "0 755"), ("thorough", "Always", "7 775")]
+    {
+        node.sh(&format!("chgrp 0 {file}; chmod 755 {file}"));
+        let spec = json!({"volumes": [volume], "securityContext": {"fsGroup": 7, "fsGroupChangePolicy": policy}});
+        let pod = t.start(&node, pod(name, IDLE, scratch(), spec));
+        assert_eq!(node.exec(&pod, "stat -c '%g %a' /v/deep/file"), owner, "{name}");
+        t.delete(&pod);
+    }
+}
+
+fn a_pod_that_does_not_tolerate_the_nodes_taint_is_refused(t: &Scope) {
+    let node = t.boot(t.spec().flag("--register-with-taints=flooded=yes:NoExecute,crowded=yes:NoSchedule"));
+    let tolerant =
+        t.start(&node, pod("tolerant", IDLE, json!({}), json!({"tolerations": [{"key": "flooded", "value": "yes"}]})));
+
+    // Or the controller manager would delete the next pod before the node had judged it.
+    let (version, name) = ("admissionregistration.k8s.io/v1", t.namespace());
+    let object = |kind, spec| {
+        t.api().create(&json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec}))
+    };
+    let rule = json!({"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "operations": ["DELETE"]});
+    let own = json!({"matchLabels": {"kubernetes.io/metadata.name": name}});
+    let matching = json!({"resourceRules": [rule], "namespaceSelector": own});
+    object(
+        "ValidatingAdmissionPolicy",
+        json!({"matchConstraints": matching, "validations": [{"expression": "false"}]}),
+    );
+    let binding =
+        object("ValidatingAdmissionPolicyBinding", json!({"policyName": name, "validationActions": ["Deny"]}));
+    let trial = format!("{}?dryRun=All", path_of(&tolerant));
+    until("deletion to be denied", || t.api().request("DELETE", &trial, &Value::Null).unwrap().0 == 422);
+
+    let refused = t.await_phase(&t.assign(&node, idle_pod("intolerant")), "Failed");
+    assert_eq!(refused["status"]["reason"], "TaintToleration");
+    assert!(node.sandboxes(&refused).is_empty());
+    t.delete(&binding);
+}
+
+/// A Ready node with a runtime and a runc that offer user namespaces and recursive read-only mounts.
+fn with_recent_runtime(t: &Scope) -> Arc<Node> {
+    let node = t.prepare(t.spec().recent());
     node.kill_runtime();
     // A script, since runc starts itself again from its own folder, where a mount would not be seen.
     node.write("/run/runc", format!("#!/bin/sh\nexec {} \"$@\"\n", quote(tool("runc/bin/runc"))));
@@ -148,6 +295,11 @@ fn pods_in_user_namespaces_get_ids_of_their_own(t: &Scope) {
     node.start_runtime();
     node.start_agent();
     t.await_node(&node, "ready", is_ready);
+    node
+}
+
+fn pods_in_user_namespaces_get_ids_of_their_own(t: &Scope) {
+    let node = with_recent_runtime(t);
     let first_ids = ["one", "two"].map(|name| {
         let mut own = pod(
             name,

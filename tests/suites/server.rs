@@ -4,6 +4,7 @@ use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 use holdfast_proto::cri;
 use holdfast_tests::parts::tool;
@@ -24,6 +25,8 @@ suite!(
     the_tls_settings_hold_and_new_files_take_effect_with_no_restart,
     a_request_that_is_too_large_or_never_comes_is_cut_off,
     strangers_who_fill_the_port_make_way_for_a_known_caller,
+    a_dawdling_caller_an_idle_one_and_a_runtime_that_hangs_hold_no_connection_for_ever,
+    a_stream_is_closed_when_it_is_silent_and_not_while_it_talks,
 );
 
 /// Each with the subresource that grants it.
@@ -241,6 +244,8 @@ fn logs_follow_their_options(t: &Scope) {
     assert_eq!(stamps.len(), 3);
     let (second, zone) = (&stamps[1][..19], stamps[1][29..].replace('+', "%2B"));
     assert!(log(&format!("sinceTime={second}{zone}")) == format!("{long}three\n"));
+    assert!(log("sinceSeconds=3600") == log(""));
+    until("the lines to be older than a second", || log("sinceSeconds=1").is_empty());
     assert_eq!(ask(&node, &showing("admin"), &format!("/containerLogs/{}/talk/other", t.namespace())).0, 404);
 
     let mut follower = Beside::start(&format!("{} logs --follow --tail=1 talk", kubectl(t)));
@@ -446,4 +451,44 @@ fn strangers_who_fill_the_port_make_way_for_a_known_caller(t: &Scope) {
     assert_eq!(admin(&node, "/healthz"), "ok");
     assert!(is_served(), "the oldest connection was closed although its caller is known");
     assert_eq!(node.logged("is full").len(), 1);
+}
+
+/// All at once, since the longest of these limits is two minutes. The read-only port has the same as the other.
+fn a_dawdling_caller_an_idle_one_and_a_runtime_that_hangs_hold_no_connection_for_ever(t: &Scope) {
+    let ports = json!({"readOnlyPort": 10255, "runtimeRequestTimeout": "1h"});
+    let node = t.standalone(t.spec().config(open_to_all()).config(ports));
+    node.start_agent();
+    until("the server", || ask(&node, "", "/runningpods/").0 == 200 && node.fetch("127.0.0.1:10255/pods").is_some());
+    let asking = |head: &str| {
+        let mut caller = TcpStream::connect((node.ip.as_str(), 10255)).unwrap();
+        caller.set_read_timeout(Some(Duration::from_secs(240))).unwrap();
+        caller.write_all(head.as_bytes()).unwrap();
+        caller
+    };
+    let mut idle = asking("GET /healthz HTTP/1.1\r\nHost: node\r\n\r\n");
+    let mut dawdler = asking("GET /healthz HTTP/1.1\r\nX-Endless: ");
+    let _frozen = node.freeze_runtime();
+    let url = format!("https://{}:10250/runningpods/", node.ip);
+    std::thread::scope(|threads| {
+        let hung = threads
+            .spawn(|| sh(&format!("curl --silent --insecure --max-time 240 --write-out ' %{{http_code}}' {url}")));
+        // This wait is shorter than the limit between requests, so only the limit on the first can end it.
+        find_within(Duration::from_secs(75), "the dawdler to be cut off", || dawdler.write_all(b"x").err());
+        assert_eq!(ask(&node, "", "/healthz"), (200, "ok".into()));
+        let mut heard = String::new();
+        idle.read_to_string(&mut heard).expect("the end of an idle connection");
+        assert!(heard.starts_with("HTTP/1.1 200"), "{heard}");
+        let answer = hung.join().unwrap();
+        assert!(answer.starts_with("no answer within") && answer.ends_with(" 504"), "{answer}");
+    });
+}
+
+fn a_stream_is_closed_when_it_is_silent_and_not_while_it_talks(t: &Scope) {
+    let node = t.boot(t.spec().config(json!({"streamingConnectionIdleTimeout": "8s"})));
+    t.start(&node, idle_pod("open"));
+    let script = "for+n+in+$(seq+40)%3Bdo+echo+.%3Bsleep+0.3%3Bdone%3Becho+over%3Bexec+sleep+1d";
+    let path = format!("/exec/{}/open/main?command=sh&command=-c&command={script}&output=1", t.namespace());
+    let mut stream = websocket(&node, &path);
+    stream.read_through("over");
+    assert_ne!(stream.0.wait().unwrap().code(), Some(124), "only the caller's own time limit ended the stream");
 }

@@ -15,6 +15,6 @@ pub use self::device::{DevicePlugin, Offer};
 pub use self::health::HealthServer;
 pub use self::registration::Registrar;
 pub use self::script::{Fault, Script};
-pub use self::web::{Proxy, WebServer};
+pub use self::web::{Proxy, SlowRegistry, WebServer};
 
 pub(crate) const THREAD: &str = "double";

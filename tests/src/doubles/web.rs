@@ -1,10 +1,13 @@
-//! HTTP on the cloud's side of the uplinks: a page, and a CONNECT proxy.
+//! HTTP on the cloud's side of the uplinks: a page, a CONNECT proxy, and a slow way to the registry.
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::Duration;
 
+use crate::image::{registry_url, start_registry};
 use crate::lock;
 use crate::world::CLOUD_IP;
 
@@ -122,5 +125,45 @@ impl Proxy {
     /// The `HOST:PORT` of each tunnel that was asked for.
     pub fn targets(&self) -> Vec<String> {
         lock(&self.0.heads).iter().filter_map(|head| head.split(' ').nth(1)).map(String::from).collect()
+    }
+}
+
+/// Relays to the run's registry, at five kilobytes a second for each request until it is told to hurry.
+pub struct SlowRegistry {
+    listener: Listener,
+    is_slow: Arc<AtomicBool>,
+}
+
+impl SlowRegistry {
+    /// Starts it on a free port.
+    pub fn start() -> Self {
+        start_registry();
+        let is_slow = Arc::new(AtomicBool::new(true));
+        let pace = is_slow.clone();
+        let listener = Listener::start(move |head, mut client| {
+            let mut registry = TcpStream::connect(registry_url().trim_start_matches("http://"))?;
+            // One request for each connection, so that every one is recorded.
+            write!(registry, "{}\r\nConnection: close\r\n\r\n", head.trim_end())?;
+            while pace.load(SeqCst) && io::copy(&mut (&registry).take(1024), &mut client)? > 0 {
+                thread::sleep(Duration::from_millis(200));
+            }
+            io::copy(&mut registry, &mut client).map(drop)
+        });
+        Self { listener, is_slow }
+    }
+
+    /// Lets everything through at full speed from now on.
+    pub fn hurry(&self) {
+        self.is_slow.store(false, SeqCst);
+    }
+
+    /// Its URL.
+    pub fn url(&self) -> String {
+        format!("http://{}", self.listener.address)
+    }
+
+    /// How many requests so far had this text in their first line.
+    pub fn asked_for(&self, text: &str) -> usize {
+        lock(&self.listener.heads).iter().filter_map(|head| head.lines().next()).filter(|it| it.contains(text)).count()
     }
 }

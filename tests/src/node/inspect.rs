@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 
+use holdfast_proto::cri::image_service_client::ImageServiceClient;
 use holdfast_proto::cri::runtime_service_client::RuntimeServiceClient;
 use holdfast_proto::cri::{self, ContainerState};
 use serde_json::Value;
@@ -10,8 +11,8 @@ use tonic::transport::Channel;
 use tonic::{Response, Status};
 
 use super::Node;
-use super::spec::RUNTIME_SOCKET;
 use crate::api::text;
+use crate::parts::Runtime;
 use crate::shell::{Output, find, until};
 use crate::{block_on, dial};
 
@@ -21,8 +22,23 @@ impl Node {
         &self,
         call: impl AsyncFnOnce(&mut RuntimeServiceClient<Channel>) -> Result<Response<T>, Status>,
     ) -> Result<T, Status> {
-        let socket = self.path(RUNTIME_SOCKET);
+        let socket = self.path(self.runtime_kind().socket());
         block_on(async { Ok(call(&mut RuntimeServiceClient::new(dial(&socket).await?)).await?.into_inner()) })
+    }
+
+    /// One call to the runtime's image service.
+    pub fn cri_images<T>(
+        &self,
+        call: impl AsyncFnOnce(&mut ImageServiceClient<Channel>) -> Result<Response<T>, Status>,
+    ) -> Result<T, Status> {
+        let socket = self.path(self.runtime_kind().socket());
+        block_on(async { Ok(call(&mut ImageServiceClient::new(dial(&socket).await?)).await?.into_inner()) })
+    }
+
+    /// The tags of the runtime's images.
+    pub fn images(&self) -> Vec<String> {
+        let list = self.cri_images(async |images| images.list_images(cri::ListImagesRequest::default()).await);
+        list.unwrap().images.into_iter().flat_map(|image| image.repo_tags).collect()
     }
 
     pub(super) fn runtime_answers(&self) -> bool {
@@ -72,7 +88,10 @@ impl Node {
 
     /// Kills a container or a sandbox behind the agent's back.
     pub fn kill(&self, id: &str) {
-        self.sh(&format!("ctr -n k8s.io task kill --signal KILL {id}"));
+        match self.runtime_kind() {
+            Runtime::CriO => super::cri_o::kill(self, id),
+            _ => drop(self.sh(&format!("ctr -n k8s.io task kill --signal KILL {id}"))),
+        }
     }
 
     /// Runs a script in the pod's container `main`, whatever comes of it.

@@ -66,6 +66,11 @@ impl Process {
         self.parent.try_wait().unwrap().is_none()
     }
 
+    pub(super) fn freeze(&self) -> Frozen {
+        kill(self.pid(), Signal::SIGSTOP).unwrap();
+        Frozen([self.pid(), Pid::from_raw(self.parent.id().cast_signed())])
+    }
+
     /// Sends a signal, waits for the end, and returns the exit code if there is one.
     pub fn stop(&mut self, signal: Signal) -> Option<i32> {
         if let (true, Some(pid)) = (self.is_running(), self.pid) {
@@ -83,6 +88,18 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         self.stop(Signal::SIGKILL);
+    }
+}
+
+/// Dropping it lets a stopped process go on, and its `nsenter`, which stops when the process does.
+#[must_use]
+pub struct Frozen([Pid; 2]);
+
+impl Drop for Frozen {
+    fn drop(&mut self) {
+        for pid in self.0 {
+            let _ = kill(pid, Signal::SIGCONT);
+        }
     }
 }
 

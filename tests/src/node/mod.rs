@@ -1,5 +1,6 @@
-//! A node: a machine with its own disk and uplink, a containerd, and an agent.
+//! A node: a machine with its own disk and uplink, a container runtime, and an agent.
 
+mod cri_o;
 mod inspect;
 mod machine;
 mod spec;
@@ -13,9 +14,9 @@ use std::sync::{Mutex, MutexGuard};
 use serde_json::Value;
 
 use self::machine::Machine;
-pub use self::machine::Process;
+pub use self::machine::{Frozen, Process};
 pub use self::spec::{CONFIG_FILE, KUBECONFIG, MANIFESTS, NETWORK_FILE, NodeSpec};
-use crate::parts::Agent;
+use crate::parts::{Agent, Runtime};
 use crate::shell::{Output, PATIENCE, quote, sh, until};
 use crate::world::{self, BRIDGE, CLOUD_IP};
 use crate::{cluster, image, lock};
@@ -61,13 +62,17 @@ impl Node {
         node.power_on();
         // These are overlays, so this only hides whatever the host keeps there.
         node.sh(&format!(
-            "cd /etc; rm -rf cdi cni containerd holdfast kubernetes hosts machine-id resolv.conf /opt/cni
+            "cd /etc; rm -rf cdi cni containerd containers crio holdfast kubernetes hosts machine-id resolv.conf /opt/cni
              mkdir -p /opt/cni/bin {MANIFESTS}; ln -s {}/* /opt/cni/bin",
             quote(plugins)
         ));
         for (path, content) in spec::system_files(&node.name, number) {
             node.write(&path, content);
         }
+        if node.runtime_kind() == Runtime::CriO {
+            cri_o::configure(&node);
+        }
+        node.name_registry(image::REGISTRY, &image::registry_url());
         if cluster.is_some() {
             let identity = cluster::kubeconfig(&node.name, &format!("/O=system:nodes/CN=system:node:{}", node.name));
             node.write(KUBECONFIG, fs::read(identity).unwrap());
@@ -93,7 +98,25 @@ impl Node {
 
     /// Adds an image from an archive to the runtime.
     pub fn import(&self, archive: &Path) {
-        self.sh(&format!("ctr -n k8s.io images import {}", quote(archive)));
+        match self.runtime_kind() {
+            Runtime::CriO => cri_o::import(self, archive),
+            _ => drop(self.sh(&format!("ctr -n k8s.io images import {}", quote(archive)))),
+        }
+    }
+
+    /// Sends the runtime's pulls from a host to this URL. CRI-O takes it up at its next start.
+    pub fn name_registry(&self, host: &str, url: &str) {
+        match self.runtime_kind() {
+            Runtime::CriO => cri_o::name_registry(self, host, url),
+            _ => self.write(
+                &format!("/etc/containerd/certs.d/{host}/hosts.toml"),
+                format!("server = {url:?}\n[host.{url:?}]\n"),
+            ),
+        }
+    }
+
+    fn runtime_kind(&self) -> Runtime {
+        lock(&self.spec).runtime
     }
 
     /// Adds the images that every node starts with.
@@ -140,14 +163,24 @@ impl Node {
         sh(&format!("ip link set {} {}", self.name, if online { "up" } else { "down" }));
     }
 
-    /// Starts containerd and waits until it serves CRI.
+    /// Starts the runtime and waits until it serves CRI.
     pub fn start_runtime(&self) {
-        let process = self.spawn("containerd", &["containerd", "--config=/etc/containerd/config.toml"]);
+        let kind = self.runtime_kind();
+        let command = match kind {
+            Runtime::CriO => cri_o::COMMAND,
+            _ => ["containerd", "--config=/etc/containerd/config.toml"],
+        };
+        let process = self.spawn(kind.name(), &command);
         *lock(&self.runtime) = Some(process);
-        until("containerd", || self.runtime_answers());
+        until(kind.name(), || self.runtime_answers());
     }
 
-    /// Kills containerd. Its containers go on.
+    /// Stops the runtime where it is: its socket stays open, and no call is answered.
+    pub fn freeze_runtime(&self) -> Frozen {
+        lock(&self.runtime).as_ref().expect("a runtime that was started").freeze()
+    }
+
+    /// Kills the runtime. Its containers go on.
     pub fn kill_runtime(&self) {
         lock(&self.runtime).take().expect("a runtime that was started");
     }
@@ -217,7 +250,7 @@ impl Node {
 
     fn command(&self) -> Command {
         let mut command = self.machine().as_ref().expect("a node with power").enter();
-        let runtime = lock(&self.spec).runtime.prefix();
+        let runtime = self.runtime_kind().prefix();
         command.env(
             "PATH",
             format!("{}/bin:/usr/sbin:/usr/bin:/sbin:/bin:/usr/local/sbin:/usr/local/bin", runtime.display()),
@@ -245,7 +278,7 @@ impl Node {
         fs::rename(draft, path).unwrap();
     }
 
-    /// The log of the `agent`, of `containerd`, or of a program from [`Self::spawn`].
+    /// The log of the `agent`, of the runtime by its name, or of a program from [`Self::spawn`].
     pub fn log_path(&self, name: &str) -> PathBuf {
         self.folder.join(format!("{name}.log"))
     }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::image::{PAUSE, REGISTRY, registry_url};
+use crate::image::PAUSE;
 use crate::objects::merge;
 use crate::parts::{Agent, Runtime};
 use crate::world::CLOUD_IP;
@@ -15,7 +15,6 @@ pub const NETWORK_FILE: &str = "/etc/cni/net.d/10-pods.conflist";
 pub const CONFIG_FILE: &str = "/etc/kubernetes/kubelet.json";
 /// The node's credentials.
 pub const KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
-pub(super) const RUNTIME_SOCKET: &str = "/run/containerd/containerd.sock";
 
 /// Start from `NodeSpec::default()`, which follows `HOLDFAST_AGENT` and `HOLDFAST_RUNTIME`.
 #[derive(Clone)]
@@ -58,12 +57,20 @@ impl NodeSpec {
         self
     }
 
+    /// Takes containerd 2 in place of an earlier one.
+    pub fn recent(mut self) -> Self {
+        if self.runtime != Runtime::CriO {
+            self.runtime = Runtime::V2;
+        }
+        self
+    }
+
     pub(super) fn kubelet_config(&self, standalone: bool) -> Value {
         let base = json!({
             "apiVersion": "kubelet.config.k8s.io/v1beta1",
             "kind": "KubeletConfiguration",
             "cgroupDriver": "cgroupfs",
-            "containerRuntimeEndpoint": format!("unix://{RUNTIME_SOCKET}"),
+            "containerRuntimeEndpoint": format!("unix://{}", self.runtime.socket()),
             "failSwapOn": false,
             // A lower score needs CAP_SYS_RESOURCE, which a sandboxed machine may lack.
             "oomScoreAdj": 0,
@@ -117,10 +124,6 @@ pub(super) fn system_files(name: &str, number: u8) -> Vec<(String, String)> {
     );
     vec![
         ("/etc/containerd/config.toml".into(), runtime),
-        (
-            format!("/etc/containerd/certs.d/{REGISTRY}/hosts.toml"),
-            format!("server = \"{0}\"\n[host.\"{0}\"]\n", registry_url()),
-        ),
         ("/etc/hosts".into(), format!("127.0.0.1 localhost\n127.0.1.1 {name}\n")),
         ("/etc/machine-id".into(), format!("{number:032x}\n")),
         ("/etc/resolv.conf".into(), format!("nameserver {CLOUD_IP}\nsearch site.test\n")),
