@@ -18,6 +18,7 @@ use crate::layout::Layout;
 use crate::network::{self, Network};
 use crate::node::{self, Facts, Registered};
 use crate::pod::board::Board;
+use crate::policy::Policies;
 use crate::runtime::Runtime;
 use crate::store::{Store, vault};
 use crate::task::changed;
@@ -42,6 +43,7 @@ pub struct Agent {
     pub network: Network,
     pub volumes: Arc<Volumes>,
     pub devices: Devices,
+    pub policies: Policies,
     pub board: Board,
     pub figures: Figures,
     pub facts: watch::Receiver<Facts>,
@@ -97,6 +99,8 @@ pub async fn run(settings: Settings) -> Result<(), String> {
     let drivers = registry::start(&layout.root, devices.clone());
     let volumes = Volumes::start(layout.clone(), &name, drivers.clone(), api.as_ref()).await?;
     let facts = node::facts(settings.clone(), &name, store.last_node.as_deref()).await?;
+    let memory = facts.borrow().capacity.get("memory").map_or(0, |it| it.value());
+    let policies = Policies::start(settings.clone(), memory).await?;
     let (registered, began) = (watch::Sender::new(None), Instant::now());
     let agent = Agent {
         settings,
@@ -110,6 +114,7 @@ pub async fn run(settings: Settings) -> Result<(), String> {
         network,
         volumes,
         devices,
+        policies,
         board: Board::default(),
         figures: Figures::default(),
         facts: facts.subscribe(),
@@ -136,6 +141,7 @@ pub async fn run(settings: Settings) -> Result<(), String> {
         (None, None) => {}
     }
     tokio::spawn(crate::cgroup::keep(agent.clone()));
+    tokio::spawn(crate::policy::keep(agent.clone()));
     crate::shutdown::start(&agent);
     tokio::spawn(pod::supervise(agent.clone()));
     figures::pod_resources::serve(&agent);

@@ -18,6 +18,7 @@ mod net;
 mod network;
 mod node;
 mod pod;
+mod policy;
 mod registry;
 mod runtime;
 mod server;

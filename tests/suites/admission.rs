@@ -27,7 +27,7 @@ fn on_port(name: &str, script: &str, spec: Value) -> Value {
     pod(name, script, json!({"ports": [{"containerPort": 80, "hostPort": 8093}]}), spec)
 }
 
-fn resize(t: &Scope, pod: &Value, resources: Value) {
+pub fn resize(t: &Scope, pod: &Value, resources: Value) {
     let mut resized = t.current(pod);
     resized["spec"]["containers"][0]["resources"] = resources;
     resized["metadata"]["resourceVersion"] = Value::Null;

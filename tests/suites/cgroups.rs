@@ -7,6 +7,7 @@ suite!(
     a_pods_cgroup_holds_the_sum_of_its_containers_and_goes_with_it,
     reservations_and_the_pid_limit_reach_their_cgroups,
     a_pods_cgroup_follows_a_resize_in_both_directions_at_once,
+    a_pods_own_resources_size_its_cgroup_and_limit_its_containers,
     a_cgroup_that_no_pod_owns_is_emptied_and_removed,
     the_node_reports_each_size_of_huge_page;
     holdfast_only:
@@ -23,7 +24,7 @@ fn folder(controller: &str, path: &str) -> String {
     if is_unified() { format!("/sys/fs/cgroup{path}") } else { format!("/sys/fs/cgroup/{controller}{path}") }
 }
 
-fn figure(node: &Node, path: &str, v1: &str, v2: &str) -> Option<u64> {
+pub fn figure(node: &Node, path: &str, v1: &str, v2: &str) -> Option<u64> {
     let file = if is_unified() { v2 } else { v1 };
     let text = node.sh(&format!("cat {}/{file} || true", folder(file.split('.').next().unwrap(), path)));
     text.split(' ').next()?.parse().ok()
@@ -176,4 +177,28 @@ fn a_static_pod_that_a_shutdown_ended_runs_again_at_the_next_start(t: &Scope) {
     node.start_runtime();
     node.start_agent();
     t.await_that(&mirror, "running again", |pod| pod["status"]["phase"] == "Running" && is_ready(pod));
+}
+
+fn a_pods_own_resources_size_its_cgroup_and_limit_its_containers(t: &Scope) {
+    let (node, limits) = (t.node(), json!({"limits": {"cpu": "200m", "memory": "96Mi"}}));
+    let variable =
+        json!({"name": "LIMIT", "valueFrom": {"resourceFieldRef": {"resource": "limits.memory", "divisor": "1Mi"}}});
+    let whole = t.start(&node, pod("whole", IDLE, json!({"env": [variable]}), json!({"resources": limits})));
+    assert_eq!(whole["status"]["qosClass"], "Guaranteed");
+    let path = format!("/kubepods/pod{}", uid(&whole));
+    for path in [format!("{path}/{}", node.await_running(&whole)), path] {
+        assert_eq!(memory(&node, &path), Some(96 * MI));
+        assert_eq!(figure(&node, &path, "cpu.cfs_quota_us", "cpu.max"), Some(20_000));
+        assert!(has_shares(&node, &path, 204));
+    }
+    assert_eq!(node.exec(&whole, "echo $LIMIT"), "96");
+
+    let capacity = text(&t.node_object(&node)["status"]["capacity"]["memory"]).to_owned();
+    let kibibytes: u64 =
+        capacity.strip_suffix("Ki").map_or_else(|| capacity.parse::<u64>().unwrap() >> 10, |it| it.parse().unwrap());
+    let asking = |name, requests: Value| pod(name, IDLE, json!({}), json!({"resources": {"requests": requests}}));
+    let modest = t.start(&node, asking("modest", json!({"memory": format!("{}Ki", kibibytes / 50 + 1)})));
+    assert_eq!(node.exec(&modest, "cat /proc/1/oom_score_adj"), "980");
+    let greedy = t.assign(&node, asking("greedy", json!({"cpu": "10000"})));
+    assert_eq!(t.await_phase(&greedy, "Failed")["status"]["reason"], "OutOfcpu");
 }

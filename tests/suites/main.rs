@@ -11,6 +11,7 @@ mod cgroups;
 mod check;
 mod claims;
 mod clocks;
+mod cloud;
 mod collection;
 mod containers;
 mod damage;
@@ -25,6 +26,7 @@ mod node;
 mod offline;
 mod offline_images;
 mod pod_spec;
+mod policies;
 mod probes;
 mod reconnection;
 mod refusal;
@@ -50,6 +52,7 @@ fn main() {
         certificates::tests(),
         check::tests(),
         claims::tests(),
+        cloud::tests(),
         collection::tests(),
         containers::tests(),
         damage::tests(),
@@ -64,6 +67,7 @@ fn main() {
         offline::tests(),
         offline_images::tests(),
         pod_spec::tests(),
+        policies::tests(),
         probes::tests(),
         refusal::tests(),
         registry::tests(),

@@ -1,5 +1,6 @@
 //! The agent's model and decisions: no I/O, and time is an argument.
 
+pub mod addresses;
 pub mod cgroup;
 pub mod clock;
 pub mod dbus;
@@ -10,11 +11,13 @@ pub mod model;
 pub mod names;
 pub mod node;
 pub mod pod;
+pub mod policy;
 pub mod quantity;
 pub mod renewal;
 pub mod server;
 pub mod settings;
 pub mod shutdown;
+mod spew;
 pub mod volume;
 
 use std::time::Duration;

@@ -33,7 +33,7 @@ api_struct! {
         pub volumes_in_use: BTreeSet<String>,
     }
 
-    pub struct NodeAddress { pub address: String }
+    pub struct NodeAddress { pub address: String, #[serde(rename = "type")] pub kind: String }
 }
 
 /// How much of something there is, and how much of it is left.

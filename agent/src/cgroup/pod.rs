@@ -14,25 +14,29 @@ pub struct PodCgroup {
     given: Option<Bounds>,
 }
 
+fn bounds(agent: &Agent, pod: &Pod, page_sizes: &[i64]) -> Bounds {
+    Bounds::of_pod(pod, &agent.settings, page_sizes, !agent.policies.holding(pod.uid()).cpus.is_empty())
+}
+
 impl PodCgroup {
     /// Makes the cgroup with the limits of this spec, before the sandbox.
     pub async fn make(&mut self, agent: &Agent, pod: &Pod) -> Result<(), String> {
         let page_sizes: Vec<i64> = stock::huge_pages().into_keys().collect();
-        make(driver(agent), &name_of(agent, pod), &Bounds::of_pod(pod, &agent.settings, &page_sizes)).await?;
-        self.given = Some(Bounds::of_pod(pod, &agent.settings, &[]));
+        make(driver(agent), &name_of(agent, pod), &bounds(agent, pod, &page_sizes)).await?;
+        self.given = Some(bounds(agent, pod, &[]));
         Ok(())
     }
 
     /// Whether the cgroup is known to have the limits of this spec.
     pub fn suits(&self, agent: &Agent, pod: &Pod) -> bool {
-        self.given == Some(Bounds::of_pod(pod, &agent.settings, &[]))
+        self.given == Some(bounds(agent, pod, &[]))
     }
 
     /// Sets a running pod's cgroup to a changed spec. Until its containers have their new limits, its own only rise.
     ///
     /// The memory limit is not lowered to what the pod uses, as the kernel would kill it. That is an error.
     pub async fn resize(&mut self, agent: &Agent, pod: &Pod, containers_are_resized: bool) -> Result<(), String> {
-        let (name, wanted) = (name_of(agent, pod), Bounds::of_pod(pod, &agent.settings, &[]));
+        let (name, wanted) = (name_of(agent, pod), bounds(agent, pod, &[]));
         let path = name.path(driver(agent));
         let ((quota, limit), used) =
             blocking(move || Ok::<_, String>((tree::limits(&path), tree::working_set(&path)))).await?;

@@ -4,10 +4,25 @@ use holdfast_core::cgroup::Version;
 use holdfast_core::model::{Container, Pod};
 use holdfast_core::pod::cgroup::{Limits, limited_swap, oom_score_adj};
 use holdfast_core::pod::huge;
+use holdfast_core::policy::{Pins, ids};
 use holdfast_proto::cri;
 
 use super::{driver, name_of, stock, tree};
 use crate::agent::Agent;
+
+/// To a runtime, zero would mean to leave the quota as it is.
+const NO_QUOTA: i64 = -1;
+
+/// Adds where a container may run.
+pub fn pinned(pins: &Pins, it: cri::LinuxContainerResources) -> cri::LinuxContainerResources {
+    let cpu_quota = if pins.exclusive { NO_QUOTA } else { it.cpu_quota };
+    cri::LinuxContainerResources {
+        cpuset_cpus: ids::spell(&pins.cpus),
+        cpuset_mems: ids::spell(&pins.mems),
+        cpu_quota,
+        ..it
+    }
+}
 
 fn plain(agent: &Agent, limits: Limits) -> cri::LinuxContainerResources {
     let as_one = tree::version() == Version::V2 && !agent.settings.cgroups.single_process_oom_kill;
@@ -23,7 +38,10 @@ fn plain(agent: &Agent, limits: Limits) -> cri::LinuxContainerResources {
 
 /// The sandbox's cgroup, resources and overhead.
 pub fn sandbox(agent: &Agent, pod: &Pod) -> cri::LinuxPodSandboxConfig {
-    let (sum, overhead) = Limits::of_sandbox(pod, &agent.settings);
+    let (mut sum, overhead) = Limits::of_sandbox(pod, &agent.settings);
+    if !agent.policies.holding(pod.uid()).cpus.is_empty() {
+        sum.cpu_quota = NO_QUOTA;
+    }
     cri::LinuxPodSandboxConfig {
         cgroup_parent: name_of(agent, pod).path(driver(agent)),
         resources: Some(plain(agent, sum)),
@@ -35,7 +53,10 @@ pub fn sandbox(agent: &Agent, pod: &Pod) -> cri::LinuxPodSandboxConfig {
 /// For creating a container and for updating it. The pod's cgroup must exist: its files show what the kernel can
 /// limit, and a runtime fails on anything else.
 pub fn container(agent: &Agent, pod: &Pod, container: &Container) -> cri::LinuxContainerResources {
-    let mut it = plain(agent, Limits::of(container, &agent.settings));
+    let mut it = plain(agent, Limits::of(pod, container, &agent.settings));
+    if agent.policies.pins(pod.uid(), &container.name).exclusive {
+        it.cpu_quota = NO_QUOTA;
+    }
     let node_memory = agent.facts.borrow().capacity.get("memory").map_or(0, |it| it.value());
     it.oom_score_adj = oom_score_adj(pod, container, node_memory);
     let path = name_of(agent, pod).path(driver(agent));
@@ -53,7 +74,7 @@ pub fn container(agent: &Agent, pod: &Pod, container: &Container) -> cri::LinuxC
         _ => {}
     }
     for size in stock::huge_pages().into_keys() {
-        let (page_size, bytes) = (huge::kernel_name(size), container.resources.limit(&huge::resource(size)).value());
+        let (page_size, bytes) = (huge::kernel_name(size), pod.limit_of(container, &huge::resource(size)).value());
         if ["max", "limit_in_bytes"].iter().any(|ending| has("hugetlb", &format!("hugetlb.{page_size}.{ending}"))) {
             it.hugepage_limits.push(cri::HugepageLimit { page_size, limit: bytes.unsigned_abs() });
         }

@@ -13,11 +13,16 @@ fn number(file: impl AsRef<Path>) -> Option<i64> {
 
 /// Bytes by page size, for every size that the kernel offers.
 pub fn huge_pages() -> BTreeMap<i64, i64> {
+    pools(Path::new("/sys/kernel/mm/hugepages"))
+}
+
+/// The same from one of sysfs's `hugepages` folders, of which each NUMA node has its own.
+pub fn pools(parent: &Path) -> BTreeMap<i64, i64> {
     let pool = |folder: &Path| {
         let size = file_name(folder).strip_prefix("hugepages-")?.strip_suffix("kB")?.parse::<i64>().ok()? << 10;
         Some((size, size.saturating_mul(number(folder.join("nr_hugepages"))?)))
     };
-    children(Path::new("/sys/kernel/mm/hugepages")).unwrap_or_default().iter().filter_map(|it| pool(it)).collect()
+    children(parent).unwrap_or_default().iter().filter_map(|it| pool(it)).collect()
 }
 
 /// In bytes.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use holdfast_core::device::{self, Assignment, Offer, Request};
+use holdfast_core::device::{self, Assignment, Inventory, Offer, Request};
 use tokio::task::spawn_blocking;
 
 use super::Devices;
@@ -79,11 +79,18 @@ impl Reservation {
         loop {
             let (plugin, offer) = {
                 let mut state = self.ledger.state();
-                let reserved = state.reserved.values().flat_map(|reserved| &reserved.assignments);
-                let held: Vec<_> = state.assignments.iter().chain(reserved).collect();
+                let held = state.held(|pod| pod != self.pod);
                 let Some((request, offer)) = device::next(&self.pod, requests, &held, |name| state.inventory(name))?
                 else {
                     return Ok(None);
+                };
+                let mut earmarks = state.earmarks.get(&self.pod).into_iter().flatten();
+                let offer = match earmarks
+                    .find(|it| it.assignment.serves(&self.pod, request))
+                    .zip(state.inventory(&request.resource))
+                {
+                    Some((earmark, inventory)) => offer.near(&earmark.nodes, inventory),
+                    None => offer,
                 };
                 if let Some((asked, preferred)) = &preference
                     && (*asked == offer || tries == PREFERENCE_TRIES)
@@ -99,15 +106,12 @@ impl Reservation {
     }
 
     fn take(&self, state: &mut State, request: &Request, offer: &Offer, preferred: &[String]) -> Assignment {
-        let listed = |id: &String| state.inventory(&request.resource)?.get(id).map(|device| device.numa_nodes.clone());
-        let assignment = Assignment {
-            pod: self.pod.clone(),
-            container: request.container.clone(),
-            resource: request.resource.clone(),
-            devices: offer.choose(preferred).iter().map(|id| (id.clone(), listed(id).unwrap_or_default())).collect(),
-            answer: Vec::new(),
-            boot: Some(self.ledger.boot.clone()),
-        };
+        let chosen = request.met_by(
+            &self.pod,
+            offer.choose(preferred),
+            state.inventory(&request.resource).unwrap_or(&Inventory::new()),
+        );
+        let assignment = Assignment { boot: Some(self.ledger.boot.clone()), ..chosen };
         state.reserved.entry(self.pod.clone()).and_modify(|reserved| reserved.assignments.push(assignment.clone()));
         assignment
     }

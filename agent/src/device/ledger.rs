@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use holdfast_core::device::checkpoint::Checkpoint;
 use holdfast_core::device::{Assignment, Inventory, plugin_away};
+use holdfast_core::policy::Earmark;
 use holdfast_sys::file::{read_bounded, write_durably};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
@@ -40,6 +41,8 @@ pub struct State {
     pub assignments: Vec<Assignment>,
     /// By pod.
     pub reserved: BTreeMap<String, Reserved>,
+    /// By pod. One counts until its request is met.
+    pub earmarks: BTreeMap<String, Vec<Earmark>>,
     serial: u64,
 }
 
@@ -71,6 +74,19 @@ impl State {
     pub fn next_serial(&mut self) -> u64 {
         self.serial += 1;
         self.serial
+    }
+
+    /// What is assigned or reserved, and what some pods have earmarked.
+    pub fn held(&self, earmarks_of: impl Fn(&str) -> bool) -> Vec<&Assignment> {
+        let mut all =
+            Vec::from_iter(self.assignments.iter().chain(self.reserved.values().flat_map(|it| &it.assignments)));
+        for one in self.earmarks.values().flatten().map(|it| &it.assignment).filter(|it| earmarks_of(&it.pod)) {
+            if !all.iter().any(|it| (&it.pod, &it.container, &it.resource) == (&one.pod, &one.container, &one.resource))
+            {
+                all.push(one);
+            }
+        }
+        all
     }
 
     pub fn inventory(&self, resource: &str) -> Option<&Inventory> {

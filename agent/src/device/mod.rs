@@ -15,7 +15,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-pub use holdfast_core::device::Request;
+use holdfast_core::model::Pod;
+use holdfast_core::policy::{Earmark, Shelf};
 use holdfast_sys::file::At;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
@@ -81,10 +82,30 @@ impl Devices {
         self.ledger.state().resources.contains_key(resource)
     }
 
+    /// What a topology policy needs to know to place this pod.
+    pub fn shelf(&self, pod: &Pod) -> Shelf {
+        let (state, mut requests) = (self.ledger.state(), holdfast_core::device::requests(pod));
+        requests.retain(|it| state.resources.contains_key(&it.resource));
+        let inventories =
+            requests.iter().filter_map(|it| Some((it.resource.clone(), state.inventory(&it.resource)?.clone())));
+        let held = state.held(|_| true).into_iter().filter(|one| requests.iter().any(|it| it.resource == one.resource));
+        Shelf { inventories: inventories.collect(), held: held.cloned().collect(), requests }
+    }
+
+    /// Keeps devices from other pods until this one has its own or is released.
+    pub fn earmark(&self, pod_uid: &str, earmarks: Vec<Earmark>) {
+        if !earmarks.is_empty() {
+            self.ledger.state().earmarks.entry(pod_uid.into()).or_default().extend(earmarks);
+        }
+    }
+
     /// Frees a pod's devices. If that cannot be recorded, the pod is a holder again after a restart.
     pub async fn release(&self, pod_uid: &str) {
         let holds = {
             let mut state = self.ledger.state();
+            if state.earmarks.remove(pod_uid).is_some() {
+                self.ledger.changes.send_replace(());
+            }
             let reserved = state.reserved.get_mut(pod_uid).map(|reserved| reserved.released = true);
             reserved.is_some() || state.assignments.iter().any(|one| one.pod == pod_uid)
         };

@@ -2,7 +2,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use holdfast_core::device::checkpoint::Checkpoint;
-use holdfast_core::device::plugin_away;
+use holdfast_core::device::{Request, plugin_away};
 use holdfast_proto::cri;
 use holdfast_proto::device::RegisterRequest;
 use holdfast_proto::device::registration_client::RegistrationClient;

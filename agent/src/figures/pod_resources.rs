@@ -1,13 +1,15 @@
-//! `pod-resources/kubelet.sock`, which tells which container holds which device.
+//! `pod-resources/kubelet.sock`, which tells which container holds which devices, CPUs and memory.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use holdfast_core::device::Assignment;
 use holdfast_core::model::{Container, Pod};
+use holdfast_core::policy::ids::Ids;
+use holdfast_core::policy::{Block, Policy};
 use holdfast_proto::pod_resources::pod_resources_lister_server::{PodResourcesLister, PodResourcesListerServer};
 use holdfast_proto::pod_resources::{
-    AllocatableResourcesRequest, AllocatableResourcesResponse, ContainerDevices, ContainerResources,
+    AllocatableResourcesRequest, AllocatableResourcesResponse, ContainerDevices, ContainerMemory, ContainerResources,
     GetPodResourcesRequest, GetPodResourcesResponse, ListPodResourcesRequest, ListPodResourcesResponse, NumaNode,
     PodResources, TopologyInfo,
 };
@@ -40,12 +42,27 @@ fn devices(resource: &str, all: &BTreeMap<String, Vec<i64>>) -> Vec<ContainerDev
     all.iter().map(device).collect()
 }
 
-/// An init container that ends has handed its devices on, so it is not listed.
-fn describe(pod: &Pod, assignments: &[Assignment]) -> PodResources {
+fn cpu_ids(cpus: Option<Ids>) -> Vec<i64> {
+    cpus.into_iter().flatten().map(i64::from).collect()
+}
+
+fn memory(blocks: Option<Vec<Block>>) -> Vec<ContainerMemory> {
+    let entry = |Block { nodes, kind, size }| {
+        let nodes = nodes.into_iter().map(|id| NumaNode { id: id.into() }).collect();
+        ContainerMemory { memory_type: kind, size, topology: Some(TopologyInfo { nodes }) }
+    };
+    blocks.into_iter().flatten().map(entry).collect()
+}
+
+/// An init container that ends has handed its share on, so it is not listed.
+fn describe(agent: &Agent, pod: &Pod, assignments: &[Assignment]) -> PodResources {
+    let mut held = agent.policies.holding(pod.uid());
     let container = |container: &Container| {
         let own = assignments.iter().filter(|it| it.pod == pod.uid().as_str() && it.container == container.name);
         let devices = own.flat_map(|it| devices(&it.resource, &it.devices)).collect();
-        ContainerResources { name: container.name.clone(), devices, ..Default::default() }
+        let (cpu_ids, memory) =
+            (cpu_ids(held.cpus.remove(&container.name)), memory(held.memory.remove(&container.name)));
+        ContainerResources { name: container.name.clone(), devices, cpu_ids, memory, ..Default::default() }
     };
     let meta = &pod.metadata;
     PodResources {
@@ -66,8 +83,10 @@ impl PodResourcesLister for Lister {
     async fn list(&self, _: Request<ListPodResourcesRequest>) -> Result<Response<ListPodResourcesResponse>, Status> {
         counters::lookup(Lookup::List);
         let assignments = self.0.devices.assignments();
-        Ok(ListPodResourcesResponse { pod_resources: self.pods().map(|it| describe(&it, &assignments)).collect() }
-            .into())
+        Ok(ListPodResourcesResponse {
+            pod_resources: self.pods().map(|it| describe(&self.0, &it, &assignments)).collect(),
+        }
+        .into())
     }
 
     async fn get(&self, request: Request<GetPodResourcesRequest>) -> Result<Response<GetPodResourcesResponse>, Status> {
@@ -75,7 +94,8 @@ impl PodResourcesLister for Lister {
         let GetPodResourcesRequest { pod_name: name, pod_namespace: namespace } = request.into_inner();
         let pod = self.pods().find(|it| it.metadata.name == name && it.metadata.namespace == namespace);
         let pod = pod.ok_or_else(|| Status::not_found(format!("pod {name} in namespace {namespace} not found")))?;
-        Ok(GetPodResourcesResponse { pod_resources: Some(describe(&pod, &self.0.devices.assignments())) }.into())
+        Ok(GetPodResourcesResponse { pod_resources: Some(describe(&self.0, &pod, &self.0.devices.assignments())) }
+            .into())
     }
 
     async fn get_allocatable_resources(
@@ -84,6 +104,9 @@ impl PodResourcesLister for Lister {
     ) -> Result<Response<AllocatableResourcesResponse>, Status> {
         counters::lookup(Lookup::Allocatable);
         let devices = self.0.devices.healthy().iter().flat_map(|(resource, all)| devices(resource, all)).collect();
-        Ok(AllocatableResourcesResponse { devices, ..Default::default() }.into())
+        let policy = self.0.policies.policy();
+        let (cpu_ids, memory) =
+            (cpu_ids(policy.map(Policy::allocatable_cpus)), memory(policy.map(Policy::allocatable_memory)));
+        Ok(AllocatableResourcesResponse { devices, cpu_ids, memory }.into())
     }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use holdfast_core::addresses;
 use holdfast_core::names::is_extended_resource;
 use holdfast_core::node::{self, Node};
 use holdfast_proto::cri;
@@ -174,7 +175,11 @@ impl Reporter {
             json!({"key": "node.cloudprovider.kubernetes.io/uninitialized", "value": "true", "effect": "NoSchedule"});
         let taints = settings.register_with_taints.iter().map(|it| json!(it));
         let taints: Vec<Value> = taints.chain(settings.cloud_provider_external.then_some(uninitialized)).collect();
-        let object = json!({"metadata": metadata, "spec": {"taints": taints, "providerID": settings.provider_id}});
+        let mut object = json!({"metadata": metadata, "spec": {"taints": taints, "providerID": settings.provider_id}});
+        // Written later, these could replace what a cloud controller has written meanwhile.
+        let own = self.agent.facts.borrow().addresses.clone();
+        object["status"]["addresses"] =
+            json!(addresses::to_report(&settings, &self.agent.name, &own, &Node::default()));
         let node = read(&self.api.create(NODES, &object).await?);
         tracing::info!("registered node {}", self.agent.name);
         Ok(node)
@@ -240,12 +245,8 @@ impl Reporter {
         if let Some(images) = &self.images {
             status["images"] = images.clone();
         }
-        // With an external cloud provider, the addresses are its to write.
-        if !agent.settings.cloud_provider_external {
-            let addresses = facts.addresses.iter().map(|ip| json!({"type": "InternalIP", "address": ip}));
-            status["addresses"] = addresses
-                .chain([json!({"type": "Hostname", "address": agent.name}), json!({"$patch": "replace"})])
-                .collect();
+        if let Some(all) = addresses::to_report(&agent.settings, &agent.name, &facts.addresses, node) {
+            status["addresses"] = all.into_iter().chain([json!({"$patch": "replace"})]).collect();
         }
         let fresh = |(uid, sent, due): &(String, Value, Instant)| {
             *uid == node.metadata.uid && *sent == status && *due > Instant::now()

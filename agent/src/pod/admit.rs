@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use holdfast_core::cgroup::Version;
 use holdfast_core::model::{Amounts, Pod};
 use holdfast_core::node::{self, Node};
 use holdfast_core::pod::admission::{self, Decision, Room, Tenant};
@@ -70,16 +71,17 @@ impl Worker {
             pressure: agent.facts.borrow().pressure,
             tenants: &tenants.iter().map(|(pod, leaving)| Tenant { pod, leaving: *leaving }).collect::<Vec<_>>(),
         };
-        match admission::decide(pod, &room) {
-            Decision::Admit => Standing::Admitted,
-            Decision::Await { preempt, why } => {
+        match self.place_new(pod, admission::decide(pod, &room), room.tenants) {
+            Err(why) => Standing::Waiting(why),
+            Ok(Decision::Admit) => Standing::Admitted,
+            Ok(Decision::Await { preempt, why }) => {
                 for uid in preempt {
                     let message = format!("Preempted in order to admit critical pod {}", pod.title());
                     agent.board.evict(&uid, Eviction { cause: Cause::Preemption, message, grace_seconds: None });
                 }
                 Standing::Waiting(format!("waiting for other pods to stop: {why}"))
             }
-            Decision::Reject { reason, why } => {
+            Ok(Decision::Reject { reason, why }) => {
                 let by_node = matches!(reason.as_str(), "NodeAffinity" | "TaintToleration") || reason.contains('/');
                 let sure = *self.doubted.get_or_insert_with(Instant::now) + NODE_LAG;
                 if by_node && agent.api.is_some() && (node.is_none() || Instant::now() < sure) {
@@ -99,7 +101,11 @@ impl Worker {
             return pod;
         };
         let tenants = self.tenants();
-        let pending = resize::judge(&pod, &self.allocatable(None), tenants.iter().map(|(pod, _)| &**pod)).err();
+        let settings = &self.agent.settings;
+        let swaps = settings.cgroups.limited_swap && crate::cgroup::tree::version() == Version::V2;
+        let pending = resize::permit(&pod, &earlier, &settings.policies, swaps)
+            .and_then(|()| resize::judge(&pod, &self.allocatable(None), tenants.iter().map(|(pod, _)| &**pod)))
+            .err();
         if let Some(new) =
             pending.as_ref().filter(|it| self.resizing.pending.as_ref().is_none_or(|old| old.reason != it.reason))
         {

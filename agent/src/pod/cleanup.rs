@@ -39,6 +39,7 @@ impl Worker {
             if !self.unmount_sub_paths().await || self.settle(Job::Cleanup, cgroup).is_err() {
                 return false;
             }
+            crate::policy::release(&agent, &uid).await;
             self.cleaned = Progress::Released;
         }
         agent.store.forget(&uid);

@@ -286,6 +286,7 @@ pub fn container(
         (label::GRACE, pod.grace_seconds().to_string()),
         (label::STREAK, attempt.streak.to_string()),
     ];
+    let pins = context.agent.policies.pins(pod.uid(), &container.name);
     Ok(cri::ContainerConfig {
         metadata: Some(cri::ContainerMetadata { name: container.name.clone(), attempt: attempt.number }),
         // By id, so that the image which was checked is the one that runs, even if the tag moves.
@@ -306,7 +307,7 @@ pub fn container(
         stdin_once: container.stdin_once,
         tty: container.tty,
         linux: Some(cri::LinuxContainerConfig {
-            resources: Some(resources::container(context.agent, pod, container)),
+            resources: Some(resources::pinned(&pins, resources::container(context.agent, pod, container))),
             security_context: Some(security(context, container, attempt, image)?),
         }),
         ..Default::default()

@@ -8,6 +8,7 @@ mod config;
 mod handler;
 mod mounts;
 mod pause;
+mod place;
 mod probes;
 mod pulls;
 mod report;

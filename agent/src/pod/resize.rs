@@ -19,11 +19,21 @@ pub struct Resizing {
     /// What this process has given each run. For any other run, the status knows.
     pub applied: BTreeMap<ContainerId, Resources>,
     pub cgroup: PodCgroup,
+    /// It runs without the CPUs or memory nodes that the policies would give it.
+    pub unplaced: bool,
+}
+
+impl Resizing {
+    /// Whether it matters to this pod when another one gives something up.
+    pub fn awaits_room(&self) -> bool {
+        self.pending.is_some() || self.unplaced
+    }
 }
 
 impl Worker {
     /// Returns whether the next pass has something new to see.
     pub(super) async fn resize(&mut self, pod: &Pod, observed: &Observed) -> bool {
+        self.keep_place(pod).await;
         self.resizing.applied.retain(|id, _| observed.runs.iter().any(|run| run.id == *id));
         let mut changes = resize::changes(pod, observed);
         if observed.current().is_some_and(|it| it.ready)

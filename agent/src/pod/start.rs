@@ -214,6 +214,7 @@ impl Worker {
         }
         .await;
         self.pulls.used(&container.name);
+        agent.policies.recheck();
         let id = self.settle(job, created).map_err(waits(reason))?;
         self.resizing.applied.insert(id.clone(), container.resources.clone());
 

@@ -63,6 +63,7 @@ async fn search(agent: &Agent) -> Result<BTreeMap<PodUid, Resident>, String> {
     })
     .await?;
     let uids = folders.iter().map(|it| file_name(it).to_owned()).chain(agent.devices.holders());
+    let uids = uids.chain(agent.policies.holders());
     for uid in uids.filter(|uid| is_uid(uid)) {
         found.entry(uid.as_str().into()).or_default();
     }

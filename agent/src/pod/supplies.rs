@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use holdfast_core::model::{Lack, Pod};
-use holdfast_core::names::is_extended_resource;
 use holdfast_core::pod::field::Place;
 use holdfast_core::pod::plan::{Plan, Step};
 use holdfast_core::pod::support;
@@ -15,7 +14,6 @@ use tokio::time::Instant;
 use super::setbacks::Job;
 use super::users;
 use super::worker::Worker;
-use crate::device::Request;
 use crate::task::blocking;
 use crate::volume::host_path;
 
@@ -113,7 +111,7 @@ impl Worker {
         Ok(supplies)
     }
 
-    /// Host paths, devices and user ids.
+    /// Host paths, CPUs and memory, devices and user ids.
     async fn claim_from_host(&self, pod: &Pod) -> Result<Option<u32>, String> {
         let mounted = |name: &String| pod.all_containers().flat_map(|it| &it.volume_mounts).any(|it| it.name == *name);
         for volume in pod.spec.volumes.iter().filter(|it| mounted(&it.name)) {
@@ -123,28 +121,8 @@ impl Worker {
                     .map_err(|why| format!("volume {:?}: {why}", volume.name))?;
             }
         }
-        let (devices, mut requests) = (&self.agent.devices, Vec::new());
-        let inits = pod.spec.init_containers.iter().map(|it| (it, !it.is_sidecar()));
-        for (container, transient) in inits.chain(pod.spec.containers.iter().map(|it| (it, false))) {
-            for (resource, amount) in
-                container.resources.limits.iter().filter(|(name, it)| is_extended_resource(name) && it.value() > 0)
-            {
-                let counted = || self.agent.node().is_some_and(|it| it.status.capacity.get(resource) >= Some(amount));
-                if devices.knows(resource) {
-                    let count = amount.value().try_into().unwrap_or(usize::MAX);
-                    requests.push(Request {
-                        container: container.name.clone(),
-                        transient,
-                        resource: resource.clone(),
-                        count,
-                    });
-                } else if devices.may_have_forgotten() || !counted() {
-                    return Err(format!(
-                        "resource {resource}: no device plugin has registered it, and the Node does not list it"
-                    ));
-                }
-            }
-        }
+        let (devices, requests) = (&self.agent.devices, self.device_requests(pod)?);
+        self.claim_place(pod).await?;
         if !requests.is_empty() {
             devices.allocate(self.uid.as_str(), &requests).await?;
         }

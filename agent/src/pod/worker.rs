@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use holdfast_core::addresses;
 use holdfast_core::model::{Pod, PodStatus, PodUid, Waiting};
 use holdfast_core::pod::field::Place;
 use holdfast_core::pod::observed::Observed;
@@ -130,8 +131,8 @@ impl Worker {
                 () = changed(&mut facts) => {}
                 () = changed(&mut network), if held_up => {}
                 () = changed(&mut devices), if held_up => drop(self.setbacks.remove(&Job::Supplies)),
-                () = changed(&mut registered), if held_up => {}
-                () = changed(&mut board), if !self.admitted || self.resizing.pending.is_some() => {}
+                () = changed(&mut registered), if held_up || self.agent.settings.cloud_provider_external => {}
+                () = changed(&mut board), if !self.admitted || self.resizing.awaits_room() => {}
                 () = changed(&mut shutting_down), if self.pause.stopped().is_some() => {}
                 () = until(self.alarm) => {}
             }
@@ -297,12 +298,15 @@ impl Worker {
     }
 
     fn place(&self, observed: &Observed) -> Place {
-        let facts = self.agent.facts.borrow();
+        let (facts, node) = (self.agent.facts.borrow(), self.agent.registered.borrow());
+        let before = self.status.host_ips.iter().map(|it| it.ip.clone()).collect();
+        let host_ips =
+            addresses::of_host(&self.agent.settings, &facts.addresses, node.as_ref().map(|it| &*it.0), before);
         let pod_ips = match self.pod.as_ref().is_some_and(|pod| pod.spec.host_network) {
-            true => facts.addresses.clone(),
+            true => host_ips.clone(),
             false => observed.current().map(|it| it.ips.clone()).unwrap_or_default(),
         };
-        Place { host_ips: facts.addresses.clone(), pod_ips, allocatable: facts.allocatable.clone() }.in_family_order()
+        Place { host_ips, pod_ips, allocatable: facts.allocatable.clone() }.in_family_order()
     }
 
     /// Carries the plan out. Returns whether anything has changed that the next pass must see.

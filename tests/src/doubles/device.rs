@@ -98,6 +98,13 @@ impl DevicePlugin {
         Registrar::start(&self.node, &socket, info, Script::default())
     }
 
+    /// Says which NUMA node a device is on.
+    pub fn set_numa_node(&self, id: &str, node: i64) {
+        let topology = Some(TopologyInfo { nodes: vec![NumaNode { id: node }] });
+        self.devices
+            .send_modify(|all| all.iter_mut().filter(|it| it.id == id).for_each(|it| it.topology = topology.clone()));
+    }
+
     /// Changes a device's health, and tells whoever watches.
     pub fn set_healthy(&self, id: &str, healthy: bool) {
         self.devices.send_modify(|devices| {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Name;
 use crate::model::{Amounts, Pod, Qos};
-use crate::pod::cgroup::{Limits, cpu_shares, limit, request};
+use crate::pod::cgroup::{Limits, cpu_shares};
 use crate::pod::huge;
 use crate::settings::{CgroupDriver, Enforce, Settings};
 
@@ -31,20 +31,21 @@ pub struct Machine {
 }
 
 impl Bounds {
-    /// A pod has a CPU or memory limit only where each of its containers has one.
-    pub fn of_pod(pod: &Pod, settings: &Settings, page_sizes: &[i64]) -> Self {
+    /// A pod has a CPU or memory limit only where it or each of its containers has one. With `exclusive` CPUs it has
+    /// no quota, which could only throttle a container on CPUs that nobody else may use.
+    pub fn of_pod(pod: &Pod, settings: &Settings, page_sizes: &[i64], exclusive: bool) -> Self {
         let overhead = |resource| pod.spec.overhead.get(resource).copied().unwrap_or_default();
         let (cpu, memory) = (overhead("cpu").milli(), overhead("memory").value());
         let limits = Limits::new(
-            request(pod, "cpu").milli().saturating_add(cpu),
-            limit(pod, "cpu").map_or(0, |it| it.milli().saturating_add(cpu)),
-            limit(pod, "memory").map_or(0, |it| it.value().saturating_add(memory)),
+            pod.request("cpu").milli().saturating_add(cpu),
+            pod.limit("cpu").filter(|_| !exclusive).map_or(0, |it| it.milli().saturating_add(cpu)),
+            pod.limit("memory").map_or(0, |it| it.value().saturating_add(memory)),
             settings.cpu_cfs_quota.then_some(settings.cpu_cfs_quota_period),
         );
         let pages = |size: &i64| {
             let name = huge::resource(*size);
             let extra = pod.spec.overhead.get(&name).map_or(0, |it| it.value());
-            (*size, request(pod, &name).value().saturating_add(extra))
+            (*size, pod.request(&name).value().saturating_add(extra))
         };
         Self {
             cpu_shares: Some(if pod.qos() == Qos::BestEffort { cpu_shares(0) } else { limits.cpu_shares }),
@@ -88,7 +89,7 @@ pub fn node_tree<'a>(
     };
     let asked = pods.filter(|pod| pod.qos() == Qos::Burstable).fold(0_i64, |sum, pod| {
         let overhead = pod.spec.overhead.get("cpu").map_or(0, |it| it.milli());
-        sum.saturating_add(request(pod, "cpu").milli()).saturating_add(overhead)
+        sum.saturating_add(pod.request("cpu").milli()).saturating_add(overhead)
     });
     let (burstable, best_effort) = (class(asked), class(0));
     // Where nothing is left, a limit would kill every pod; the node offers the scheduler nothing instead.
@@ -153,15 +154,18 @@ mod tests {
             pids: None,
             huge_pages: [(2 * MI, 4 * MI), (1024 * MI, 0)].into(),
         };
-        assert_eq!(Bounds::of_pod(&pod, &Settings::default(), &[2 * MI, 1024 * MI]), expected);
+        assert_eq!(Bounds::of_pod(&pod, &Settings::default(), &[2 * MI, 1024 * MI], false), expected);
+        let exclusive = Bounds { cpu_quota: Some((0, 100_000)), ..expected };
+        assert_eq!(Bounds::of_pod(&pod, &Settings::default(), &[2 * MI, 1024 * MI], true), exclusive);
     }
 
     #[test]
     fn one_container_without_a_limit_lifts_the_pods() {
         let containers = [container("a", json!({"cpu": 1, "memory": "1Mi"})), container("b", json!({"cpu": 1}))];
-        let bounds = Bounds::of_pod(&pod(json!({"containers": containers})), &Settings::default(), &[]);
+        let bounds = Bounds::of_pod(&pod(json!({"containers": containers})), &Settings::default(), &[], false);
         assert_eq!((bounds.cpu_quota, bounds.memory), (Some((200_000, 100_000)), Some(0)));
-        let idle = Bounds::of_pod(&pod(json!({"overhead": {"cpu": 1, "memory": "1Mi"}})), &Settings::default(), &[]);
+        let idle =
+            Bounds::of_pod(&pod(json!({"overhead": {"cpu": 1, "memory": "1Mi"}})), &Settings::default(), &[], false);
         assert_eq!((idle.cpu_shares, idle.cpu_quota, idle.memory), (Some(2), Some((0, 100_000)), Some(0)));
     }
 

@@ -7,6 +7,7 @@ use base64::engine::general_purpose::STANDARD;
 use serde::{Deserialize, Serialize};
 
 use super::Assignment;
+use crate::spew;
 
 /// Where the kubelet files a device that names no NUMA node.
 const NO_NODE: i64 = -1;
@@ -123,7 +124,6 @@ impl Entry {
 }
 
 impl Data {
-    /// The kubelet hashes, with 32-bit FNV-1a, the text in which the spew library prints its Go value.
     fn checksum(&self) -> Result<u64, String> {
         let entries =
             self.pod_device_entries.as_ref().map(|all| all.iter().map(Entry::dump).collect::<Result<Vec<_>, _>>());
@@ -133,21 +133,16 @@ impl Data {
             dump_list(entries.transpose()?),
             dump_groups(&self.registered_devices),
         );
-        Ok(text.bytes().fold(0x811c_9dc5_u32, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193)).into())
+        Ok(spew::checksum(&text))
     }
 }
 
 fn dump_list(items: Option<impl IntoIterator<Item: ToString>>) -> String {
-    match items {
-        Some(items) => format!("[{}]", items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(" ")),
-        None => "<nil>".into(),
-    }
+    items.map_or("<nil>".into(), spew::list)
 }
 
 fn dump_groups<K: std::fmt::Display>(groups: &Option<Groups<K>>) -> String {
-    let pairs =
-        groups.as_ref().map(|groups| groups.iter().map(|(key, ids)| format!("{key}:{}", dump_list(ids.as_ref()))));
-    format!("{}{}", if pairs.is_some() { "map" } else { "" }, dump_list(pairs))
+    groups.as_ref().map_or("<nil>".into(), |groups| spew::map(groups, |ids| dump_list(ids.as_ref())))
 }
 
 #[cfg(test)]

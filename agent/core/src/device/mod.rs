@@ -4,6 +4,10 @@ pub mod checkpoint;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::model::Pod;
+use crate::names::is_extended_resource;
+use crate::policy::ids::Ids;
+
 /// What one container asks of one resource.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Request {
@@ -12,6 +16,35 @@ pub struct Request {
     pub transient: bool,
     pub resource: String,
     pub count: usize,
+}
+
+/// What a pod asks of extended resources, in container order. Those that no plugin serves are among them.
+pub fn requests(pod: &Pod) -> Vec<Request> {
+    let inits = pod.spec.init_containers.iter().map(|it| (it, !it.is_sidecar()));
+    let mut all = Vec::new();
+    for (container, transient) in inits.chain(pod.spec.containers.iter().map(|it| (it, false))) {
+        for (name, amount) in
+            container.resources.limits.iter().filter(|(name, it)| is_extended_resource(name) && it.value() > 0)
+        {
+            let count = amount.value().try_into().unwrap_or(usize::MAX);
+            all.push(Request { container: container.name.clone(), transient, resource: name.clone(), count });
+        }
+    }
+    all
+}
+
+impl Request {
+    /// The assignment of these devices, before their plugin has answered.
+    pub fn met_by(&self, pod: &str, ids: BTreeSet<String>, inventory: &Inventory) -> Assignment {
+        let nodes = |id: &String| inventory.get(id).map(|it| it.numa_nodes.clone()).unwrap_or_default();
+        Assignment {
+            pod: pod.into(),
+            container: self.container.clone(),
+            resource: self.resource.clone(),
+            devices: ids.iter().map(|id| (id.clone(), nodes(id))).collect(),
+            ..Assignment::default()
+        }
+    }
 }
 
 /// One device, as its plugin lists it.
@@ -58,6 +91,19 @@ pub struct Offer {
 }
 
 impl Offer {
+    /// Leaves only the devices on these NUMA nodes to choose from. Where those are too few, all of them are a must.
+    pub fn near(mut self, nodes: &Ids, inventory: &Inventory) -> Self {
+        let is_near = |id: &String| {
+            inventory.get(id).is_some_and(|it| nodes.iter().any(|node| it.numa_nodes.contains(&(*node).into())))
+        };
+        let (near, far): (BTreeSet<_>, _) = self.free.into_iter().partition(is_near);
+        if self.reused.len() + near.len() > self.count {
+            return Self { free: near, ..self };
+        }
+        self.reused.extend(near);
+        Self { free: far, ..self }
+    }
+
     /// Takes the plugin's preference as far as it names devices on offer, then the lowest ids.
     pub fn choose(&self, preferred: &[String]) -> BTreeSet<String> {
         let mut chosen = BTreeSet::new();

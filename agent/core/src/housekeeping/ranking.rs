@@ -10,7 +10,7 @@ use crate::quantity::Quantity;
 pub type Candidate<'a> = (&'a Pod, Option<u64>);
 
 fn request(pod: &Pod, signal: Signal) -> i64 {
-    let own = pod.peak(|it| Some(it.resources.request(signal.resource()).value())).unwrap_or(0);
+    let own = pod.request(signal.resource()).value();
     let overhead = pod.spec.overhead.get(signal.resource()).filter(|_| own > 0);
     own.saturating_add(overhead.map_or(0, |it| it.value()))
 }

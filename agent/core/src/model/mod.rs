@@ -1,5 +1,6 @@
 //! The compact form of the API objects that a node reads. Field names are the API's own.
 
+mod budget;
 mod container;
 mod id;
 mod object;
@@ -9,6 +10,7 @@ mod security;
 mod status;
 mod volume;
 
+pub use budget::*;
 pub use container::*;
 pub use id::*;
 pub use object::*;

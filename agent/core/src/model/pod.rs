@@ -3,10 +3,9 @@
 use jiff::Timestamp;
 
 use super::{
-    Affinity, Amounts, Container, PodSecurity, PodStatus, PodUid, Profile, Strings, Toleration, Volume, api_enum,
-    api_struct,
+    Affinity, Amounts, Container, PodSecurity, PodStatus, PodUid, Profile, Resources, Strings, Toleration, Volume,
+    api_enum, api_struct,
 };
-use crate::quantity::Quantity;
 
 /// On a static pod and its mirror: the static pod's UID.
 pub const CONFIG_HASH: &str = "kubernetes.io/config.hash";
@@ -80,6 +79,7 @@ api_struct! {
         pub readiness_gates: Vec<ReadinessGate>,
         pub runtime_class_name: Option<String>,
         pub overhead: Amounts,
+        pub resources: Option<Box<Resources>>,
         pub os: Option<Reference>,
     }
 
@@ -188,21 +188,5 @@ impl Pod {
     /// Seconds between the stop signal and the kill.
     pub fn grace_seconds(&self) -> i64 {
         self.metadata.deletion_grace_period_seconds.or(self.spec.termination_grace_period_seconds).unwrap_or(30)
-    }
-
-    pub fn qos(&self) -> Qos {
-        let (mut any, mut guaranteed) = (false, true);
-        for container in self.spec.init_containers.iter().chain(&self.spec.containers) {
-            for resource in ["cpu", "memory"] {
-                let (request, limit) = (container.resources.request(resource), container.resources.limit(resource));
-                any |= request > Quantity::default() || limit > Quantity::default();
-                guaranteed &= limit > Quantity::default() && request == limit;
-            }
-        }
-        match (any, guaranteed) {
-            (false, _) => Qos::BestEffort,
-            (true, false) => Qos::Burstable,
-            (true, true) => Qos::Guaranteed,
-        }
     }
 }

@@ -49,10 +49,12 @@ pub fn requests(pod: &Pod) -> BTreeMap<&str, i64> {
     let containers = || pod.spec.init_containers.iter().chain(&pod.spec.containers);
     let named = containers().flat_map(|it| it.resources.requests.keys().chain(it.resources.limits.keys()));
     let amount = |name: &str| {
-        let most = pod.peak(|it| Some(units(name, it.resources.request(name)))).unwrap_or(0);
+        let containers = || pod.peak(|it| Some(units(name, it.resources.request(name)))).unwrap_or(0);
+        let most = pod.own_request(name).map_or_else(containers, |it| units(name, it));
         most.saturating_add(pod.spec.overhead.get(name).map_or(0, |it| units(name, *it)))
     };
-    named.chain(pod.spec.overhead.keys()).map(|name| (name.as_str(), amount(name))).chain([("pods", 1)]).collect()
+    let named = named.chain(pod.own_resources()).chain(pod.spec.overhead.keys());
+    named.map(|name| (name.as_str(), amount(name))).chain([("pods", 1)]).collect()
 }
 
 /// The first resource of which there is too little, and the figures.

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use crate::cgroup::Name;
 use crate::model::{Container, Pod, PodUid, Qos};
-use crate::quantity::Quantity;
 use crate::settings::{CgroupDriver, Settings};
 
 /// The priority of `system-cluster-critical`.
@@ -18,23 +17,6 @@ pub fn path(driver: CgroupDriver, root: &str, uid: &PodUid, qos: Qos) -> String 
 /// From thousandths of a core. The bounds are the kernel's.
 pub fn cpu_shares(request: i64) -> i64 {
     (request.saturating_mul(1024) / 1000).clamp(2, 262_144)
-}
-
-/// The most that the containers which run at one time add up to.
-fn peak(pod: &Pod, amount: impl Fn(&Container) -> Quantity) -> Quantity {
-    Quantity::from_milli(pod.peak(|it| Some(amount(it).milli())).unwrap_or(0))
-}
-
-/// What the pod's containers ask for together, without the overhead.
-pub fn request(pod: &Pod, resource: &str) -> Quantity {
-    peak(pod, |it| it.resources.request(resource))
-}
-
-/// What they may use together, without the overhead. `None` if one of them has no limit.
-pub fn limit(pod: &Pod, resource: &str) -> Option<Quantity> {
-    let mut all = pod.spec.init_containers.iter().chain(&pod.spec.containers);
-    all.all(|it| it.resources.limit(resource) > Quantity::default())
-        .then(|| peak(pod, |it| it.resources.limit(resource)))
 }
 
 /// Zero means no limit.
@@ -59,17 +41,20 @@ impl Limits {
         }
     }
 
-    pub fn of(container: &Container, settings: &Settings) -> Self {
-        let it = &container.resources;
+    /// The pod's own limit stands in for one that the container lacks, and so for a request that it lacks too.
+    pub fn of(pod: &Pod, container: &Container, settings: &Settings) -> Self {
+        let (cpu, memory) = (pod.limit_of(container, "cpu"), pod.limit_of(container, "memory"));
+        let request = container.resources.requests.get("cpu").unwrap_or(&cpu);
         let period = settings.cpu_cfs_quota.then_some(settings.cpu_cfs_quota_period);
-        Self::new(it.request("cpu").milli(), it.limit("cpu").milli(), it.limit("memory").value(), period)
+        Self::new(request.milli(), cpu.milli(), memory.value(), period)
     }
 
     /// What a runtime that sizes a virtual machine is told: the containers' sum, and the overhead if there is one.
     pub fn of_sandbox(pod: &Pod, settings: &Settings) -> (Self, Option<Self>) {
         let period = settings.cpu_cfs_quota.then_some(settings.cpu_cfs_quota_period);
-        let declared = |resource| peak(pod, |it| it.resources.limit(resource));
-        let sum = Self::new(request(pod, "cpu").milli(), declared("cpu").milli(), declared("memory").value(), period);
+        let declared =
+            |resource| pod.own_limit(resource).unwrap_or_else(|| pod.total(|it| it.resources.limit(resource)));
+        let sum = Self::new(pod.request("cpu").milli(), declared("cpu").milli(), declared("memory").value(), period);
         let extra = |resource| pod.spec.overhead.get(resource).copied().unwrap_or_default();
         let overhead = Self::new(extra("cpu").milli(), extra("cpu").milli(), extra("memory").value(), period);
         (sum, (!pod.spec.overhead.is_empty()).then_some(overhead))
@@ -88,7 +73,10 @@ pub fn limited_swap(pod: &Pod, container: &Container, node_memory: i64, node_swa
 
 /// The more memory a container has asked for, the later the kernel kills it.
 pub fn oom_score_adj(pod: &Pod, container: &Container, node_memory: i64) -> i64 {
-    let request = |it: &Container| i128::from(it.resources.request("memory").value());
+    // What the pod asks for beyond its containers is divided among them.
+    let spare = pod.request("memory").value().saturating_sub(pod.total(|it| it.resources.request("memory")).value());
+    let part = i128::from(spare) / (pod.spec.init_containers.len() + pod.spec.containers.len()).max(1) as i128;
+    let request = |it: &Container| i128::from(it.resources.request("memory").value()) + part;
     match pod.qos() {
         _ if pod.spec.priority_class_name == "system-node-critical" => -997,
         Qos::Guaranteed => -997,
@@ -123,7 +111,7 @@ mod tests {
         let pod = pod_with(json!({"resources": {"requests": {"cpu": "1m", "memory": "1Gi"}, "limits": {"cpu": 0.5}}}));
         let container = &pod.spec.containers[0];
         let expected = Limits { cpu_shares: 2, cpu_period: 100_000, cpu_quota: 50_000, memory: 0 };
-        assert_eq!(Limits::of(container, &Settings::default()), expected);
+        assert_eq!(Limits::of(&pod, container, &Settings::default()), expected);
         assert_eq!(oom_score_adj(&pod, container, 4 << 30), 750);
     }
 

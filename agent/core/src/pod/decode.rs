@@ -26,7 +26,6 @@ const NOT_FOR_THE_NODE: &[&str] = &[
 /// is any other field that the model lacks, whatever its value.
 const HARMLESS: &[(&str, &str)] = &[
     ("spec.resourceClaims", "[]"),
-    ("spec.resources", "{}"),
     ("spec.securityContext.seLinuxChangePolicy", "\"Recursive\""),
     ("container.resources.claims", "[]"),
     ("container.restartPolicyRules", "[]"),

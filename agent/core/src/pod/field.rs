@@ -9,7 +9,7 @@ use crate::model::{Amounts, Container, DownwardFile, FieldRef, Pod, ResourceRef,
 pub struct Place {
     pub host_ips: Vec<String>,
     pub pod_ips: Vec<String>,
-    /// Stands in for a limit that a container does not set.
+    /// Stands in for a limit that neither a container nor its pod sets.
     pub allocatable: Amounts,
 }
 
@@ -56,7 +56,12 @@ pub fn of_resources(pod: &Pod, own: Option<&Container>, place: &Place, field: &R
     let (name, amount) = match field.resource.split_once('.') {
         Some(("requests", name)) if known(name) => (name, container.resources.request(name)),
         Some(("limits", name)) if known(name) => {
-            let own = Some(container.resources.limit(name)).filter(|limit| limit.milli() > 0);
+            let own = if matches!(name, "cpu" | "memory") {
+                pod.limit_of(container, name)
+            } else {
+                container.resources.limit(name)
+            };
+            let own = Some(own).filter(|limit| limit.milli() > 0);
             (name, own.or(place.allocatable.get(name).copied()).unwrap_or_default())
         }
         _ => return Err(format!("{:?} is not a resource that a pod can read", field.resource)),

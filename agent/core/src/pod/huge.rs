@@ -70,7 +70,7 @@ pub fn add_pools(capacity: &mut Amounts, allocatable: &mut Amounts, pools: &BTre
 /// The page size of a volume, which must be one that the pod asks for.
 pub fn volume_page_size(pod: &Pod, named: Option<i64>) -> Result<i64, String> {
     let names = pod.all_containers().flat_map(|it| it.resources.limits.keys().chain(it.resources.requests.keys()));
-    let asked: BTreeSet<i64> = names.filter_map(|name| page_size(name)).collect();
+    let asked: BTreeSet<i64> = names.chain(pod.own_resources()).filter_map(|name| page_size(name)).collect();
     match (named, asked.first()) {
         (Some(size), _) if asked.contains(&size) => Ok(size),
         (Some(size), _) => Err(format!("no container asks for {}", resource(size))),

@@ -5,14 +5,15 @@
 
 use super::admission;
 use super::observed::{Observed, Run, RunState};
-use crate::model::{Amounts, Container, Pod, PodStatus, Resources};
+use crate::model::{Amounts, Container, Pod, PodStatus, Qos, Resources};
+use crate::settings::Policies;
 
 const RESIZABLE: [&str; 2] = ["cpu", "memory"];
 
 /// Why a resize has not been granted.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pending {
-    /// `Infeasible` where the node is too small, and `Deferred` where it is too full.
+    /// `Infeasible` where the node is too small or its settings forbid it, and `Deferred` where it is too full.
     pub reason: &'static str,
     pub message: String,
 }
@@ -37,6 +38,33 @@ pub fn as_granted(pod: &Pod, status: &PodStatus) -> Option<Pod> {
         it.resources = earlier(it).unwrap_or_else(|| it.resources.clone());
     }
     Some(granted)
+}
+
+/// Refuses the changes from `earlier` that the kubelet refuses whatever the room. `swaps` is whether pods get swap.
+pub fn permit(pod: &Pod, earlier: &Pod, policies: &Policies, swaps: bool) -> Result<(), Pending> {
+    let moved = |name: &'static str| {
+        let pairs = pod.serving_containers().zip(earlier.serving_containers());
+        pairs.filter(move |(new, old)| new.resources.request(name) != old.resources.request(name))
+    };
+    let pinned = |name, is_on: bool| is_on && pod.qos() == Qos::Guaranteed && moved(name).next().is_some();
+    let has_swap = |it: &Container| {
+        let request = it.resources.request("memory");
+        swaps && !pod.is_critical() && request.value() > 0 && request != it.resources.limit("memory")
+    };
+    let message = if pinned("cpu", policies.cpu.is_some()) {
+        "Resize is infeasible for Guaranteed Pods alongside CPU Manager policy \"static\""
+    } else if pinned("memory", policies.memory.is_some()) {
+        "Resize is infeasible for Guaranteed Pods alongside Memory Manager policy \"Static\""
+    } else if moved("memory").any(|(new, old)| !restarts_for(new, "memory") && (has_swap(new) || has_swap(old))) {
+        "In-place resize of containers with swap is not supported."
+    } else {
+        return Ok(());
+    };
+    Err(Pending { reason: "Infeasible", message: message.into() })
+}
+
+fn restarts_for(container: &Container, resource: &str) -> bool {
+    container.resize_policy.iter().any(|it| it.restart_policy == "RestartContainer" && it.resource_name == resource)
 }
 
 /// Judges a pod's new requests beside the other pods'.
@@ -64,10 +92,7 @@ pub fn changes<'a>(pod: &'a Pod, observed: &'a Observed) -> Vec<Change<'a>> {
         let run = observed.latest(&container.name).filter(|run| run.state == RunState::Running)?;
         let (old, new) = (run.resources.as_ref()?, &container.resources);
         let moved = |name: &str| (old.request(name), old.limit(name)) != (new.request(name), new.limit(name));
-        let needs_restart = container
-            .resize_policy
-            .iter()
-            .any(|it| it.restart_policy == "RestartContainer" && moved(&it.resource_name));
+        let needs_restart = RESIZABLE.into_iter().any(|name| moved(name) && restarts_for(container, name));
         RESIZABLE
             .into_iter()
             .any(moved)
@@ -100,6 +125,24 @@ mod tests {
         let (node, other) = ([("cpu".into(), Quantity::from_value(3))].into(), asking("1"));
         let reason = |cpu| judge(&asking(cpu), &node, [&other].into_iter()).err().map(|it| it.reason);
         assert_eq!([reason("2"), reason("3"), reason("4")], [None, Some("Deferred"), Some("Infeasible")]);
+    }
+
+    #[test]
+    fn what_is_pinned_or_may_swap_is_not_resized() {
+        let sized =
+            |list: &str, cpu: u32, memory: u32| pod_with(json!({"resources": {list: {"cpu": cpu, "memory": memory}}}));
+        let cpu = Policies { cpu: Some(Default::default()), ..Policies::default() };
+        let memory = Policies { memory: Some(Default::default()), ..Policies::default() };
+        for (list, policies, swaps, expected) in [
+            ("limits", &cpu, true, [false, true]),
+            ("limits", &memory, true, [true, false]),
+            ("requests", &cpu, false, [true, true]),
+            ("requests", &memory, false, [true, true]),
+            ("requests", &cpu, true, [true, false]),
+        ] {
+            let permitted = |new: Pod| permit(&new, &sized(list, 1, 1), policies, swaps).is_ok();
+            assert_eq!([sized(list, 2, 1), sized(list, 1, 2)].map(permitted), expected, "{list} {policies:?}");
+        }
     }
 
     #[test]

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use super::{field, huge, image};
 use crate::model::{
     APP_ARMOR, Container, DnsPolicy, Downward, Hook, KeyFiles, Medium, Pod, Probe, ProcMount, Profile, ProfileKind,
-    Volume,
+    Resources, Volume, is_pod_level,
 };
 use crate::names::{is_inside, is_label, is_subdomain, is_uid, is_word};
 use crate::quantity::Quantity;
@@ -54,6 +54,7 @@ pub fn faults(pod: &Pod) -> Vec<String> {
     all.need(spec.active_deadline_seconds.is_none_or(|it| it > 0), "spec", "activeDeadlineSeconds", "must be positive");
     profile(&mut all, "spec.securityContext", spec.security_context.seccomp_profile.as_ref());
     name_resolution(&mut all, pod);
+    own_resources(&mut all, pod);
 
     let mut names = BTreeSet::new();
     for (index, it) in spec.volumes.iter().enumerate() {
@@ -98,6 +99,33 @@ fn name_resolution(all: &mut Faults, pod: &Pod) {
     all.need(words.all(|word| word.is_none_or(|word| is_word(word))), at, "options", "must have no spaces");
 }
 
+fn resources(all: &mut Faults, at: &str, it: &Resources) {
+    for (name, limit) in &it.limits {
+        let field = format!("resources.limits.{name}");
+        all.need(*limit >= Quantity::default(), at, &field, "must not be negative");
+        all.need(it.request(name) <= *limit, at, &field, "is below the request");
+        let sound =
+            !name.starts_with("hugepages-") || huge::page_size(name).is_some_and(|it| huge::resource(it) == *name);
+        all.need(sound, at, &field, "must name a page size as the Node does, such as hugepages-2Mi");
+    }
+    for (name, request) in &it.requests {
+        all.need(*request >= Quantity::default(), at, &format!("resources.requests.{name}"), "must not be negative");
+    }
+}
+
+fn own_resources(all: &mut Faults, pod: &Pod) {
+    let Some(own) = &pod.spec.resources else { return };
+    resources(all, "spec", own);
+    let amounts = own.requests.iter().map(|it| ("requests", it)).chain(own.limits.iter().map(|it| ("limits", it)));
+    for (list, (name, amount)) in amounts {
+        let mut need = |holds, cause| all.need(holds, "spec.resources", &format!("{list}.{name}"), cause);
+        need(is_pod_level(name), "a pod can have only cpu, memory and huge pages");
+        need(pod.total(|it| it.resources.request(name)) <= *amount, "is below what the containers ask for");
+        let exceeds = |it: &Container| list == "limits" && it.resources.limit(name) > *amount;
+        need(!pod.spec.containers.iter().any(exceeds), "is below a container's limit");
+    }
+}
+
 fn container(all: &mut Faults, at: &str, it: &Container, pod: &Pod) {
     all.need(is_label(&it.name), at, "name", LABEL);
     // From the API server, a bad reference is the container's InvalidImageName, which an edit can mend.
@@ -106,17 +134,7 @@ fn container(all: &mut Faults, at: &str, it: &Container, pod: &Pod) {
     for (index, port) in it.ports.iter().enumerate() {
         all.need(port.container_port != 0, at, &format!("ports[{index}].containerPort"), "must be from 1 to 65535");
     }
-    for (name, limit) in &it.resources.limits {
-        let field = format!("resources.limits.{name}");
-        all.need(*limit >= Quantity::default(), at, &field, "must not be negative");
-        all.need(it.resources.request(name) <= *limit, at, &field, "is below the request");
-        let sound =
-            !name.starts_with("hugepages-") || huge::page_size(name).is_some_and(|it| huge::resource(it) == *name);
-        all.need(sound, at, &field, "must name a page size as the Node does, such as hugepages-2Mi");
-    }
-    for (name, request) in &it.resources.requests {
-        all.need(*request >= Quantity::default(), at, &format!("resources.requests.{name}"), "must not be negative");
-    }
+    resources(all, at, &it.resources);
     for (index, variable) in it.env.iter().enumerate() {
         let at = format!("{at}.env[{index}]");
         let printable = variable.name.bytes().all(|byte| (b' '..=b'~').contains(&byte) && byte != b'=');

@@ -42,6 +42,7 @@ pub(super) fn all(values: &Values) -> Result<(), Error> {
         at(key, require(fits, format!("must be from {least:?} to {most:?}")))?;
     }
     super::resources::check(values)?;
+    super::policies::read(values)?;
     let number = |key| values.get(key).as_i64();
     let is_contrary = values.get("serializeImagePulls") == true && number("maxParallelImagePulls") > Some(1);
     at("maxParallelImagePulls", require(!is_contrary, "above 1 needs serializeImagePulls: false"))?;

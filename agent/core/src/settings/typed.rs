@@ -11,6 +11,7 @@ use serde_json::Value;
 
 use super::layers::Values;
 use super::{Own, duration};
+use crate::model::Amounts;
 use crate::quantity::Quantity;
 
 /// What the agent acts on. Every duration is longer than zero.
@@ -40,6 +41,7 @@ pub struct Settings {
     pub cpu_cfs_quota: bool,
     pub cpu_cfs_quota_period: Duration,
     pub cgroups: super::Cgroups,
+    pub policies: super::Policies,
     /// Lowest priority first. Empty lets a shutdown go ahead at once.
     pub shutdown: Vec<crate::shutdown::Stage>,
 
@@ -111,6 +113,14 @@ pub struct Taint {
     pub effect: String,
 }
 
+impl Settings {
+    /// What `kubeReserved` and `systemReserved` keep from pods together.
+    pub fn reserved(&self, resource: &str) -> Quantity {
+        let both = [&self.kube_reserved, &self.system_reserved].into_iter().filter_map(|it| it.get(resource));
+        Quantity::from_milli(both.fold(0, |sum, it| it.milli().saturating_add(sum)))
+    }
+}
+
 impl Default for Settings {
     fn default() -> Self {
         settings(&Values::of_empty_file(), Own::default())
@@ -126,6 +136,14 @@ pub(super) fn settings(values: &Values, own: Own) -> Settings {
     let runtime_endpoint = socket("containerRuntimeEndpoint").unwrap_or_default();
     let healthz_port = Some(read(values, "healthzPort")).filter(|port: &u16| *port != 0);
     let is_serial: bool = read(values, "serializeImagePulls");
+    let policies = super::policies::read(values).unwrap_or_default();
+    let [mut kube_reserved, mut system_reserved] =
+        ["kubeReserved", "systemReserved"].map(|key| read::<Amounts>(values, key));
+    // CPUs that are reserved by name replace the amounts.
+    if !policies.reserved_cpus.is_empty() {
+        kube_reserved.remove("cpu");
+        system_reserved.insert("cpu".into(), Quantity::from_value(policies.reserved_cpus.len() as i64));
+    }
     Settings {
         root_dir: read(values, "--root-dir"),
         kubeconfig: path("--kubeconfig"),
@@ -148,6 +166,7 @@ pub(super) fn settings(values: &Values, own: Own) -> Settings {
         cpu_cfs_quota: read(values, "cpuCFSQuota"),
         cpu_cfs_quota_period: period("cpuCFSQuotaPeriod").unwrap_or_default(),
         cgroups: super::resources::cgroups(values),
+        policies,
         shutdown: super::resources::shutdown(values).unwrap_or_default(),
 
         static_pod_path: path("staticPodPath"),
@@ -163,8 +182,8 @@ pub(super) fn settings(values: &Values, own: Own) -> Settings {
         pod_logs_dir: read(values, "podLogsDir"),
         max_pods: read(values, "maxPods"),
         pods_per_core: read(values, "podsPerCore"),
-        kube_reserved: read(values, "kubeReserved"),
-        system_reserved: read(values, "systemReserved"),
+        kube_reserved,
+        system_reserved,
 
         node_lease_duration: Duration::from_secs(read(values, "nodeLeaseDurationSeconds")),
         node_status_report_frequency: period("nodeStatusReportFrequency").unwrap_or_default(),

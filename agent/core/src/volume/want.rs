@@ -106,7 +106,7 @@ fn want(pod: &Pod, volume: &Volume, place: &Place, objects: &Objects) -> Want {
         (Kind::EmptyDir, Some(dir)) if dir.medium == Medium::Memory => {
             let bounds = [
                 dir.size_limit.map(|it| it.value()),
-                pod.peak(|it| Some(it.resources.limit("memory").value()).filter(|bytes| *bytes > 0)),
+                pod.limit("memory").map(|it| it.value()),
                 place.allocatable.get("memory").map(|it| it.value()),
             ];
             Some(bounds.into_iter().flatten().filter(|bytes| *bytes > 0).min().unwrap_or(0))

@@ -12,6 +12,7 @@ fn seconds(count: u64) -> Duration {
 #[test]
 fn the_defaults_are_the_kubelets() {
     let expected = Settings {
+        policies: Policies::default(),
         root_dir: "/var/lib/kubelet".into(),
         kubeconfig: None,
         hostname_override: None,
@@ -136,6 +137,7 @@ logging: {verbosity: 4}";
     ];
     let (found, warnings) = resolve(&sources(&[body], &given)).unwrap();
     let expected = Settings {
+        policies: Policies::default(),
         root_dir: "/data".into(),
         kubeconfig: Some("/etc/k.conf".into()),
         hostname_override: Some("till-1".into()),
