@@ -41,6 +41,9 @@ pub struct Agent {
     pub runtime: Arc<Runtime>,
     pub images: Images,
     pub network: Network,
+    pub addresses: Arc<network::Addresses>,
+    /// The node's own DNS server, once it listens.
+    pub local_dns: std::sync::OnceLock<std::net::IpAddr>,
     pub volumes: Arc<Volumes>,
     pub devices: Devices,
     pub policies: Policies,
@@ -94,7 +97,7 @@ pub async fn run(settings: Settings) -> Result<(), String> {
     let store = Arc::new(Store::open(&layout.own(), api.is_some(), credential.transpose()?.flatten().as_deref())?);
     crate::clock::resume(&store.disk);
     let runtime = Runtime::start(&settings)?;
-    let network = network::start(&settings.own.cni, &runtime, &store, &events);
+    let (network, addresses) = network::start(&settings.own.cni, &runtime, &store, &events);
     let devices = Devices::start(&layout.root).await.map_err(|error| error.to_string())?;
     let drivers = registry::start(&layout.root, devices.clone());
     let volumes = Volumes::start(layout.clone(), &name, drivers.clone(), api.as_ref()).await?;
@@ -112,6 +115,8 @@ pub async fn run(settings: Settings) -> Result<(), String> {
         store,
         runtime,
         network,
+        addresses,
+        local_dns: Default::default(),
         volumes,
         devices,
         policies,
@@ -143,6 +148,7 @@ pub async fn run(settings: Settings) -> Result<(), String> {
     tokio::spawn(crate::cgroup::keep(agent.clone()));
     tokio::spawn(crate::policy::keep(agent.clone()));
     crate::shutdown::start(&agent);
+    crate::edge::dns::start(&agent);
     tokio::spawn(pod::supervise(agent.clone()));
     figures::pod_resources::serve(&agent);
 

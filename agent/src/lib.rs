@@ -9,6 +9,7 @@ mod cgroup;
 mod clock;
 mod dbus;
 mod device;
+mod edge;
 mod figures;
 mod grpc;
 mod housekeeping;

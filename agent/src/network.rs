@@ -1,21 +1,23 @@
 //! Keeps `holdfast-cni` in front of the real chain, and runs the verbs that a runtime never does.
 
-use std::path::PathBuf;
-use std::sync::Arc;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use holdfast_cni::Readiness;
+use holdfast_cni::{Kept, Readiness};
+use holdfast_core::model::{PodUid, SandboxId};
 use holdfast_core::pod::roster::Order;
 use holdfast_core::settings::Cni;
 use holdfast_proto::cri;
 use serde_json::Value;
-use tokio::sync::watch;
+use tokio::sync::{OnceCell, watch};
 use tokio::time::{sleep, timeout};
 
 use crate::api::events::{Events, Subject};
 use crate::runtime::Runtime;
 use crate::store::Store;
-use crate::task::{Complaint, Retry, blocking, publish};
+use crate::task::{Complaint, Retry, blocking, lock, publish};
 use crate::watch::FolderWatch;
 
 /// `Err` says why the chain is not ready. The runtime has its own say besides.
@@ -24,13 +26,61 @@ pub type Network = watch::Receiver<Result<(), String>>;
 /// An installer writes several files in a row.
 const SETTLE: Duration = Duration::from_millis(50);
 
-pub fn start(cni: &Cni, runtime: &Arc<Runtime>, store: &Arc<Store>, events: &Events) -> Network {
+/// The addresses that pods keep from one sandbox to the next.
+pub struct Addresses {
+    cni: Cni,
+    runtime: Arc<Runtime>,
+    layout: OnceCell<Arc<holdfast_cni::Layout>>,
+    not_honoured: Mutex<Complaint>,
+}
+
+impl Addresses {
+    async fn layout(&self) -> Arc<holdfast_cni::Layout> {
+        self.layout.get_or_init(async || Arc::new(layout(&self.cni, &self.runtime).await)).await.clone()
+    }
+
+    /// Reserves a sandbox's addresses for its pod, on disk. Returns those that the pod had and has lost.
+    pub async fn keep(&self, uid: &PodUid, sandbox: &SandboxId, ips: &[String]) -> Result<Vec<IpAddr>, String> {
+        if !self.cni.managed {
+            return self.release(uid).await.map(|()| Vec::new());
+        }
+        let ips: Vec<IpAddr> = ips.iter().flat_map(|ip| ip.parse()).collect();
+        let (layout, uid, sandbox) = (self.layout().await, uid.clone(), sandbox.clone());
+        match blocking(move || holdfast_cni::keep(&layout, uid.as_str(), sandbox.as_str(), &ips)).await? {
+            Kept::Lost(addresses) => return Ok(addresses),
+            Kept::Quietly => {}
+            Kept::Rebuilt(damage) => tracing::warn!("set a damaged reservation aside, and made it anew: {damage}"),
+            Kept::NotHonoured { network } => lock(&self.not_honoured).raise(format!(
+                "network {network}: pods do not keep their addresses, which needs host-local or an IPAM plugin \
+                 that honours the capability \"ips\""
+            )),
+        }
+        Ok(Vec::new())
+    }
+
+    pub async fn release(&self, uid: &PodUid) -> Result<(), String> {
+        let (folder, uid) = (self.cni.state_dir.clone(), uid.clone());
+        blocking(move || holdfast_cni::release(&folder, uid.as_str())).await
+    }
+
+    /// The UIDs of the pods that have a reservation.
+    pub async fn holders(&self) -> Vec<String> {
+        let folder = self.cni.state_dir.clone();
+        blocking(move || holdfast_cni::reserved_pods(&folder)).await.unwrap_or_default()
+    }
+}
+
+pub fn start(cni: &Cni, runtime: &Arc<Runtime>, store: &Arc<Store>, events: &Events) -> (Network, Arc<Addresses>) {
+    let (layout, not_honoured) = Default::default();
+    let addresses = Arc::new(Addresses { cni: cni.clone(), runtime: runtime.clone(), layout, not_honoured });
+    let shared = addresses.clone();
     let (sender, network) =
         watch::channel(if cni.managed { Err("the network has not been checked yet".into()) } else { Ok(()) });
     let (cni, runtime, store, events, own) =
         (cni.clone(), runtime.clone(), store.clone(), events.clone(), network.clone());
     tokio::spawn(async move {
-        let layout = Arc::new(layout(&cni, &runtime).await);
+        drop_damaged_results().await;
+        let layout = shared.layout().await;
         if cni.managed {
             tokio::spawn(keep_ready(layout.clone(), cni.check_period, runtime.clone(), sender));
         } else if let Err(error) = holdfast_cni::withdraw(&layout) {
@@ -39,7 +89,16 @@ pub fn start(cni: &Cni, runtime: &Arc<Runtime>, store: &Arc<Store>, events: &Eve
         // Records from before CNI was left to the runtime are still ours to collect.
         audit(layout, cni.check_period, runtime, store, events, own).await;
     });
-    network
+    (network, addresses)
+}
+
+/// Only a power cut damages them, and the agent starts after each.
+async fn drop_damaged_results() {
+    match blocking(|| holdfast_cni::drop_damaged_results(Path::new(holdfast_cni::RESULT_CACHE))).await {
+        Ok(dropped) if dropped.is_empty() => {}
+        Ok(dropped) => tracing::info!("removed {} damaged CNI results of the runtime's", dropped.len()),
+        Err(why) => tracing::warn!("cannot remove the runtime's damaged CNI results: {why}"),
+    }
 }
 
 /// Folders left at their defaults give way to those that containerd says it uses: Debian's has others.

@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod addons;
+mod addresses;
 mod admission;
 mod bad_input;
 mod certificates;
@@ -16,6 +17,7 @@ mod collection;
 mod containers;
 mod damage;
 mod devices;
+mod dns;
 mod eviction;
 mod figures;
 mod harness;
@@ -36,6 +38,7 @@ mod server;
 mod settings;
 mod sources;
 mod takeover;
+mod tolerations;
 mod volumes;
 mod whole;
 
@@ -46,6 +49,8 @@ fn main() {
         reconnection::tests(),
         clocks::tests(),
         addons::tests(),
+        tolerations::tests(),
+        addresses::tests(),
         admission::tests(),
         bad_input::tests(),
         cgroups::tests(),
@@ -57,6 +62,7 @@ fn main() {
         containers::tests(),
         damage::tests(),
         devices::tests(),
+        dns::tests(),
         eviction::tests(),
         figures::tests(),
         harness::tests(),

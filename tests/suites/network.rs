@@ -167,7 +167,7 @@ fn add_and_del_work_with_the_agent_down(t: &Scope) {
     let request = cri::RunPodSandboxRequest { config, ..Default::default() };
     let bare = node.cri(async |runtime| runtime.run_pod_sandbox(request).await).unwrap().pod_sandbox_id;
     assert_eq!(leases(&node).lines().count(), 2);
-    let is_recorded = |id: &str| node.run(&format!("grep -rq {id} {RECORDS}")).code == Some(0);
+    let is_recorded = |id: &str| node.run(&format!("grep -rq {id} {RECORDS}/records")).code == Some(0);
     assert_eq!(is_recorded(&bare), t.spec().agent != Agent::Kubelet);
 
     for id in [bare, node.sandboxes(&earlier)[0].id.clone()] {
@@ -175,7 +175,9 @@ fn add_and_del_work_with_the_agent_down(t: &Scope) {
         node.cri(async |runtime| runtime.stop_pod_sandbox(request).await).unwrap();
         assert!(!is_recorded(&id));
     }
-    assert_eq!(leases(&node), "");
+    // holdfast's own pod still exists, so its address stays reserved.
+    let kept = if t.spec().agent == Agent::Kubelet { "" } else { text(&earlier["status"]["podIP"]) };
+    assert_eq!(leases(&node), kept);
 }
 
 fn the_agent_itself_runs_check_status_and_gc(t: &Scope) {

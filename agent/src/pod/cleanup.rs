@@ -42,6 +42,9 @@ impl Worker {
             crate::policy::release(&agent, &uid).await;
             self.cleaned = Progress::Released;
         }
+        if !self.release_addresses(goal).await {
+            return false;
+        }
         agent.store.forget(&uid);
         if let Err(lack) = agent.volumes.demand(&uid, Demand::Released, &self.wake) {
             if let (Lack::Fault(why), Some(pod)) = (lack, self.pod.clone()) {

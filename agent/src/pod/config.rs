@@ -159,8 +159,9 @@ pub fn sandbox(
 ) -> Result<cri::PodSandboxConfig, String> {
     let Context { agent, pod, .. } = *context;
     let (settings, meta, security) = (&agent.settings, &pod.metadata, &pod.spec.security_context);
+    let cluster_dns = agent.local_dns.get().map_or(&settings.cluster_dns[..], std::slice::from_ref);
     let Resolver { servers, searches, options } =
-        dns::resolver(pod, host_resolver, &settings.cluster_dns, &settings.cluster_domain);
+        dns::resolver(pod, host_resolver, cluster_dns, &settings.cluster_domain);
     let mapping = |port: &holdfast_core::model::Port| cri::PortMapping {
         protocol: match port.protocol {
             Protocol::Tcp => cri::Protocol::Tcp,

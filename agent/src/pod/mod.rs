@@ -1,6 +1,7 @@
 //! Pods: one worker for each, which observes, plans and acts.
 
 mod account;
+mod address;
 mod admit;
 pub mod board;
 mod cleanup;

@@ -15,6 +15,7 @@ pub(super) enum Job {
     /// Looking whether a volume that does not mount has been attached anew.
     Attachments,
     Sandbox,
+    Addresses,
     Container(String),
     /// Stopping or removing the sandbox or container with this id.
     Ending(String),

@@ -50,6 +50,8 @@ pub struct Worker {
     /// When admission first went against it.
     pub(super) doubted: Option<Instant>,
     pub(super) next_sandbox: Instant,
+    /// The sandbox whose addresses are known to be reserved.
+    pub(super) reserved: Option<holdfast_core::model::SandboxId>,
     /// What keeps each container from starting.
     pub(super) waits: BTreeMap<String, Waiting>,
     /// When the loop must run again though nothing wakes it.
@@ -96,6 +98,7 @@ impl Worker {
             admitted: false,
             doubted: None,
             next_sandbox: Instant::now(),
+            reserved: None,
             waits: BTreeMap::new(),
             alarm: None,
             cleaned: Default::default(),
@@ -180,6 +183,7 @@ impl Worker {
         let supplies = match pod.as_ref().filter(|_| goal == Goal::Run && self.admitted) {
             Some(pod) => {
                 self.post(pod, goal);
+                self.keep_addresses(pod, &observed).await;
                 let supplies = self.supply(pod, &place, &plan).await;
                 hold_up.map_or(supplies, |why| Err(Some(why)))
             }

@@ -36,6 +36,7 @@ pub enum Shelf {
     Secrets,
     Manifests,
     Pulls,
+    Dns,
 }
 
 #[derive(Clone)]
@@ -77,6 +78,7 @@ impl Disk {
             Shelf::Secrets => "secrets",
             Shelf::Manifests => "manifests",
             Shelf::Pulls => "pulls",
+            Shelf::Dns => "dns",
         })
     }
 

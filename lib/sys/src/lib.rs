@@ -1,5 +1,6 @@
 //! Files, mounts and namespaces, for more than one program.
 
+pub mod address;
 pub mod beneath;
 pub mod file;
 pub mod mount;

@@ -1,19 +1,21 @@
 //! ADD, DEL and CHECK of one attachment, around its record.
 
-use std::io::{ErrorKind, Write};
+use std::io::Write;
 use std::path::Path;
 use std::time::Duration;
 
-use crate::Layout;
-use crate::chain::{Attachment, Chain, Subject};
-use crate::error::{BAD_ENVIRONMENT, Error, TRY_LATER};
+use crate::address::{self, Wish};
+use crate::chain::{Attachment, Chain, Halted, Subject};
+use crate::error::{BAD_ENVIRONMENT, Error, TRY_LATER, is_unwritable};
 use crate::lock::Turn;
-use crate::machine;
-use crate::record::{Event, Found, Key, Records};
+use crate::record::{Event, Found, Key, Record, Records};
 use crate::result::Attached;
+use crate::{Layout, collect, machine};
 
 /// How long to wait for GC, or for other work on the same attachment.
 const PATIENCE: Duration = Duration::from_secs(120);
+/// How long to wait for a DEL of a rival that is under way.
+const RIVAL_PATIENCE: Duration = Duration::from_secs(10);
 
 pub fn add(
     state_dir: &Path,
@@ -37,24 +39,42 @@ pub fn add(
         unfinished => undo(&records, unfinished, subject, Some(chain), None)?,
     }
 
+    for rival in records.others(key).filter(|it| it.attachment.is_rival_of(&attachment) && it.has_ended()) {
+        // Its DEL was lost, and its rules would stand in front of ours.
+        let key = &rival.attachment.key;
+        if let Err(error) = collect::release(state_dir, key, Some(chain), RIVAL_PATIENCE, Record::has_ended) {
+            let _ = writeln!(std::io::stderr(), "holdfast-cni: cannot undo the ended sandbox {key}: {error}");
+        }
+    }
+
     records.begin(chain, &attachment)?;
-    let (error, started, partial) = match chain.add(subject, previous) {
-        Ok(result) => {
-            match machine::now().and_then(|at| records.append(key, &Event::Added { at, result: result.clone() })) {
-                Ok(()) => return Ok(result),
-                Err(error) => (error, usize::MAX, Some(result)),
-            }
+    let mut wish = Wish::new(state_dir, chain, &attachment);
+    loop {
+        let halted = match attempt(&records, &wish, &turn, previous.clone()) {
+            Ok(result) => return Ok(result),
+            Err(halted) => halted,
+        };
+        let _ = address::shield(state_dir, chain, key);
+        // A plugin that fails ADD often fails DEL too. Those before it must still give back what they
+        // took, or each retry would cost an address.
+        let undone = Error::gather(chain.del(subject, halted.result.as_ref(), halted.started));
+        if undone.is_ok() && wish.give_up(&halted) {
+            continue;
         }
-        Err(halted) => (halted.error, halted.started, halted.result),
-    };
-    // A plugin that fails ADD often fails DEL too. Those before it must still give back what they
-    // took, or each retry would cost an address.
-    match Error::gather(chain.del(subject, partial.as_ref(), started)).and_then(|()| records.remove(key)) {
-        Ok(()) => Err(error),
-        Err(undoing) => {
-            let _ = records.append(key, &Event::Abandoned);
-            Err(error.and(format!("undoing it failed too: {undoing}")))
-        }
+        let Err(undoing) = undone.and_then(|()| records.remove(key)) else { return Err(halted.error) };
+        let _ = records.append(key, &Event::Abandoned);
+        return Err(halted.error.and(format!("undoing it failed too: {undoing}")));
+    }
+}
+
+fn attempt(records: &Records, wish: &Wish, turn: &Turn, previous: Option<Attached>) -> Result<Attached, Box<Halted>> {
+    let passage = wish.clear_the_way().map_err(|error| Halted { error, started: 0, result: None })?;
+    let (chain, attachment) = wish.request();
+    let result = chain.add(Subject { attachment: &attachment, turn: Some(turn) }, previous, passage)?;
+    let added = |at| records.append(&attachment.key, &Event::Added { at, result: result.clone() });
+    match wish.judge(&result).and_then(|()| machine::now()).and_then(added) {
+        Ok(()) => Ok(result),
+        Err(error) => Err(Box::new(Halted { error, started: usize::MAX, result: Some(result) })),
     }
 }
 
@@ -73,9 +93,8 @@ pub fn del(
 /// A full or read-only disk has no room for a lock. That says nothing about a pod's network, and
 /// deleting pods is how a disk gets emptied.
 fn turn_if_writable(state_dir: &Path, key: &Key) -> Result<Option<Turn>, Error> {
-    use ErrorKind::{QuotaExceeded, ReadOnlyFilesystem, StorageFull};
     match Turn::take(state_dir, key, PATIENCE) {
-        Err(error) if matches!(error.kind(), StorageFull | QuotaExceeded | ReadOnlyFilesystem) => Ok(None),
+        Err(error) if is_unwritable(&error) => Ok(None),
         turn => Ok(Some(turn?)),
     }
 }
@@ -92,6 +111,9 @@ pub fn undo(
     let netns = Some(&asked.attachment.netns).filter(|path| machine::is_namespace(path)).cloned().unwrap_or_default();
     let run = |chain: &Chain, attachment: &Attachment, result: Option<&Attached>| {
         let attachment = Attachment { netns: netns.clone(), ..attachment.clone() };
+        let result = result.filter(|result| !is_in_use_again(records, key, result));
+        // Where this fails, the next ADD puts the lease back.
+        let _ = address::shield(records.0, chain, key);
         let mut steps = chain.del(Subject { attachment: &attachment, ..asked }, result, usize::MAX);
         // A retry hands the result to the failed plugin again, so its addresses must stay ours
         // until then. With no result, a retry names no address and all can go now.
@@ -99,7 +121,8 @@ pub fn undo(
     };
     let unrecorded = || {
         let unknown = || Error::new(TRY_LATER, format!("{key} has no usable record, and no network is selected"));
-        run(current.ok_or_else(unknown)?, asked.attachment, cached.as_ref())
+        // The runtime's copy can be of an earlier boot, which only the namespace shows.
+        run(current.ok_or_else(unknown)?, asked.attachment, cached.as_ref().filter(|_| !netns.is_empty()))
     };
     match found {
         Found::Nothing => unrecorded(),
@@ -121,6 +144,13 @@ pub fn undo(
             outcome.and_then(|()| records.remove(key))
         }
     }
+}
+
+/// Whether another sandbox, which has not ended, has an address of this result.
+fn is_in_use_again(records: &Records, key: &Key, result: &Attached) -> bool {
+    let own = result.addresses();
+    let shares = |it: &Attached| it.addresses().iter().any(|theirs| own.iter().any(|ours| ours.ip == theirs.ip));
+    records.others(key).any(|other| other.result.as_ref().is_some_and(shares) && !other.has_ended())
 }
 
 /// CHECK of one sandbox from its record. `Ok(false)` where there is no record of a finished ADD in

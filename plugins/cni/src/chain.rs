@@ -11,7 +11,7 @@ use crate::config::{Network, Plugin};
 use crate::error::{BAD_CONFIG, Error};
 use crate::exec::{Call, find};
 use crate::json::Object;
-use crate::lock::Turn;
+use crate::lock::{Held, Turn};
 use crate::record::Key;
 use crate::result::Attached;
 use crate::version::Version;
@@ -36,6 +36,25 @@ pub struct Attachment {
     pub netns: String,
     pub args: String,
     pub capability_args: Object,
+}
+
+impl Attachment {
+    /// The UID of the pod, where a CRI runtime asks.
+    pub fn pod(&self) -> Option<&str> {
+        self.args.split(';').find_map(|pair| pair.strip_prefix("K8S_POD_UID=")).filter(|uid| !uid.is_empty())
+    }
+
+    /// Whether the two belong to one pod, or want one host port.
+    pub fn is_rival_of(&self, other: &Attachment) -> bool {
+        (self.pod().is_some() && self.pod() == other.pod())
+            || self.host_ports().any(|port| other.host_ports().any(|theirs| theirs == port))
+    }
+
+    /// containerd writes the field's name with a capital, and Go's plugins read either.
+    fn host_ports(&self) -> impl Iterator<Item = u64> {
+        let mappings = self.capability_args.get("portMappings").and_then(Value::as_array).into_iter().flatten();
+        mappings.filter_map(|it| it["hostPort"].as_u64().or(it["HostPort"].as_u64()))
+    }
 }
 
 /// An attachment, and the lock under which plugins work on it.
@@ -65,13 +84,20 @@ impl Chain {
         self.network.plugins.iter().flat_map(Plugin::programs).collect()
     }
 
-    pub fn add(&self, subject: Subject, mut result: Option<Attached>) -> Result<Attached, Box<Halted>> {
+    /// `passage` is let go once the plugin that gives out addresses has run.
+    pub fn add(
+        &self,
+        subject: Subject,
+        mut result: Option<Attached>,
+        mut passage: Option<Held>,
+    ) -> Result<Attached, Box<Halted>> {
         let read = |printed: &[u8]| Attached::read(serde_json::from_slice(printed)?, self.network.cni_version);
         for (index, plugin) in self.network.plugins.iter().enumerate() {
             match self.run_on("ADD", plugin, subject, result.as_ref(), read) {
                 Ok(next) => result = Some(next),
                 Err(error) => return Err(Box::new(Halted { error, started: index + 1, result })),
             }
+            passage.take_if(|_| index == self.network.addressing());
         }
         Ok(result.unwrap_or_default())
     }

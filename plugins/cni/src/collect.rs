@@ -11,15 +11,14 @@ use crate::error::{Error, TRY_LATER};
 use crate::json::Object;
 use crate::lock::{self, Turn};
 use crate::machine::{self, Moment};
-use crate::record::{Found, Key, Records, keys_in};
-use crate::{Layout, attach, front};
+use crate::record::{Found, Key, POD_INTERFACE, Record, Records, keys_in};
+use crate::reservation::Reservations;
+use crate::{Layout, attach, front, lease};
 
 /// A runtime may list a sandbox only once it has started, which is some time after ADD.
 const GRACE_SECONDS: i64 = 600;
 /// How long GC waits for a moment with no ADD or DEL. They do not queue behind it meanwhile.
 const PATIENCE: Duration = Duration::from_secs(5);
-/// What CRI runtimes call a pod's interface.
-const POD_INTERFACE: &str = "eth0";
 
 /// DEL for records whose sandbox is gone, then GC where the network has it. `live` lists the ids of
 /// all the runtime's sandboxes, ready or not; it may be called twice, and once with ADD and DEL
@@ -48,16 +47,30 @@ pub fn sweep(
         let now = machine::now()?;
         let listed = live()?;
         keys.retain(|key| !listed.iter().any(|live| live.container_id == key.container_id));
+        let is_due = |record: &Record| record.abandoned || !may_be_starting(&record.at, &now);
         released = Error::gather(keys.iter().map(|key| {
-            release(state_dir, key, current, &now)
+            release(state_dir, key, current, Duration::ZERO, is_due)
                 .map_err(|error| error.within(format!("sandbox {}", key.container_id)))
         }));
     }
-    Error::gather([released, current.filter(|chain| chain.has_gc()).map_or(Ok(()), |chain| gc(state_dir, chain, live))])
+    let leases = current.and_then(|chain| lease::folder_of(&chain.network));
+    let repaired = Reservations(state_dir).repair_if_present(leases.as_deref());
+    Error::gather([
+        released,
+        repaired,
+        current.filter(|chain| chain.has_gc()).map_or(Ok(()), |chain| gc(state_dir, chain, live)),
+    ])
 }
 
-fn release(state_dir: &Path, key: &Key, current: Option<&Chain>, now: &Moment) -> Result<(), Error> {
-    let turn = match Turn::take(state_dir, key, Duration::ZERO) {
+/// Runs a DEL that never came, if the record is due for it and nobody else is at work on it.
+pub fn release(
+    state_dir: &Path,
+    key: &Key,
+    current: Option<&Chain>,
+    patience: Duration,
+    is_due: impl Fn(&Record) -> bool,
+) -> Result<(), Error> {
+    let turn = match Turn::take(state_dir, key, patience) {
         Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
         turn => turn?,
     };
@@ -69,7 +82,7 @@ fn release(state_dir: &Path, key: &Key, current: Option<&Chain>, now: &Moment) -
     }
     let netns = match &found {
         Found::Nothing => return Ok(()),
-        Found::Whole(record) if !record.abandoned && may_be_starting(&record.at, now) => return Ok(()),
+        Found::Whole(record) if !is_due(record) => return Ok(()),
         // A process id may be another's by now, and DEL would take the interface out of its namespace.
         Found::Whole(record) if !record.attachment.netns.starts_with("/proc/") => record.attachment.netns.clone(),
         _ => String::new(),

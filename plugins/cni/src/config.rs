@@ -212,6 +212,13 @@ impl TryFrom<Object> for Plugin {
     }
 }
 
+impl Network {
+    /// The place in the chain of the plugin that gives out addresses.
+    pub fn addressing(&self) -> usize {
+        self.plugins.iter().position(|plugin| plugin.ipam().is_some()).unwrap_or(0)
+    }
+}
+
 impl Plugin {
     pub fn kind(&self) -> &str {
         self.0.get("type").and_then(Value::as_str).unwrap_or_default()
@@ -219,8 +226,16 @@ impl Plugin {
 
     /// The plugin's program, and that of its IPAM.
     pub fn programs(&self) -> impl Iterator<Item = &str> {
-        let ipam = self.0.get("ipam").and_then(|ipam| ipam["type"].as_str()).filter(|kind| !kind.is_empty());
-        std::iter::once(self.kind()).chain(ipam)
+        std::iter::once(self.kind()).chain(self.ipam())
+    }
+
+    pub fn ipam(&self) -> Option<&str> {
+        self.0.get("ipam").and_then(|ipam| ipam["type"].as_str()).filter(|kind| !kind.is_empty())
+    }
+
+    pub fn declare(&mut self, capability: &str) {
+        let all = self.capabilities().chain([capability]).map(|name| (name, true)).collect();
+        self.0.insert("capabilities".into(), all);
     }
 
     pub fn capabilities(&self) -> impl Iterator<Item = &str> {

@@ -1,6 +1,7 @@
 //! Errors, with the codes that the CNI specification gives them.
 
 use std::fmt::Display;
+use std::io::ErrorKind;
 
 pub const INCOMPATIBLE_VERSION: u32 = 1;
 pub const UNKNOWN_CONTAINER: u32 = 3;
@@ -19,11 +20,12 @@ pub const OTHER: u32 = 999;
 pub struct Error {
     code: u32,
     message: String,
+    unwritable: bool,
 }
 
 impl Error {
     pub(crate) fn new(code: u32, message: impl Display) -> Self {
-        Error { code, message: message.to_string() }
+        Error { code, message: message.to_string(), unwritable: false }
     }
 
     /// The CNI error code; a failed plugin's own is passed on.
@@ -31,8 +33,13 @@ impl Error {
         self.code
     }
 
+    /// Whether the cause is a full or read-only disk.
+    pub(crate) fn is_unwritable(&self) -> bool {
+        self.unwritable
+    }
+
     pub(crate) fn within(self, context: impl Display) -> Self {
-        Error::new(self.code, format!("{context}: {self}"))
+        Error { message: format!("{context}: {self}"), ..self }
     }
 
     pub(crate) fn and(self, later: impl Display) -> Self {
@@ -47,8 +54,12 @@ impl Error {
 
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
-        Error::new(IO, error)
+        Error { unwritable: is_unwritable(&error), ..Error::new(IO, error) }
     }
+}
+
+pub fn is_unwritable(error: &std::io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::ReadOnlyFilesystem)
 }
 
 impl From<serde_json::Error> for Error {

@@ -3,7 +3,9 @@
 //! The container runtime executes the `holdfast-cni` binary, which is [`serve`]. The agent calls the
 //! rest. Every function blocks, and the two programs exclude each other with file locks.
 
+mod address;
 mod attach;
+mod cache;
 mod chain;
 mod collect;
 mod config;
@@ -11,10 +13,12 @@ mod error;
 mod exec;
 mod front;
 mod json;
+mod lease;
 mod lock;
 mod machine;
 mod prepare;
 mod record;
+mod reservation;
 mod result;
 mod select;
 mod serve;
@@ -23,10 +27,12 @@ mod version;
 use std::path::PathBuf;
 
 pub use attach::check;
+pub use cache::{RESULT_CACHE, drop_damaged_results};
 pub use collect::collect;
 pub use config::judge;
 pub use error::Error;
 pub use prepare::{Readiness, prepare, withdraw};
+pub use reservation::{Kept, keep, release, reserved_pods};
 pub use serve::serve;
 
 /// The name of the binary, which is also its plugin type.
@@ -39,7 +45,7 @@ pub struct Layout {
     pub conf_dir: PathBuf,
     /// Where plugins are looked for, in order. The runtime must search the first.
     pub bin_dirs: Vec<PathBuf>,
-    /// Records and locks.
+    /// Records, reservations and locks.
     pub state_dir: PathBuf,
     /// The network to wait for. Without one, the network that the runtime would choose.
     pub network: Option<String>,

@@ -31,6 +31,21 @@ pub fn exclusive(folder: &Path, patience: Duration) -> io::Result<Held> {
     acquire(File::open(folder).at(folder)?, File::try_lock, patience).at(folder)
 }
 
+pub enum Mode {
+    Shared,
+    Alone,
+}
+
+/// Locks a file that is never removed, and makes it if need be.
+pub fn on_file(path: &Path, mode: Mode, patience: Duration) -> io::Result<Held> {
+    let create = || OpenOptions::new().append(true).create(true).mode(0o600).open(path);
+    let attempt = match mode {
+        Mode::Shared => File::try_lock_shared,
+        Mode::Alone => File::try_lock,
+    };
+    acquire(File::open(path).or_else(|_| create()).at(path)?, attempt, patience).at(path)
+}
+
 fn acquire(file: File, attempt: fn(&File) -> Result<(), TryLockError>, patience: Duration) -> io::Result<Held> {
     let deadline = Instant::now() + patience;
     loop {

@@ -10,11 +10,11 @@ use holdfast_sys::file::{At, make_folder, write_durably};
 
 use crate::chain::Chain;
 use crate::config::Config;
-use crate::error::{BAD_CONFIG, Error, INCOMPATIBLE_VERSION};
+use crate::error::{BAD_CONFIG, Error, INCOMPATIBLE_VERSION, is_unwritable};
 use crate::front::{self, Front};
 use crate::select::{Choice, Folder};
 use crate::version::listed;
-use crate::{Layout, PROGRAM, lock};
+use crate::{Layout, PROGRAM, exec, lock};
 
 /// How long to wait for another caller that is changing the same folder.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -24,7 +24,7 @@ pub enum Readiness {
     Ready {
         network: String,
     },
-    /// Cilium or Multus owns the folder. Our list is removed, and the runtime's own NetworkReady decides.
+    /// Cilium or Multus owns the folder, or it cannot be written. We have no list, and the runtime's own NetworkReady decides.
     SteppedAside {
         reason: String,
     },
@@ -36,7 +36,14 @@ pub enum Readiness {
 /// Installs `companion` into the first plugin folder, selects the real chain, checks its plugins,
 /// and installs, updates or removes the list that sorts first. Writes nothing when all is in place.
 pub fn prepare(layout: &Layout, companion: &Path) -> Readiness {
-    settle(layout, companion).unwrap_or_else(|error| Readiness::NotReady { reason: error.to_string() })
+    settle(layout, companion).unwrap_or_else(|error| {
+        // On a read-only root the runtime can still run the first list itself, which may not be a named one.
+        let has_list = front::FILES.iter().any(|file| layout.conf_dir.join(file).exists());
+        match error.is_unwritable() && !has_list && layout.network.is_none() {
+            true => Readiness::SteppedAside { reason: error.to_string() },
+            false => Readiness::NotReady { reason: error.to_string() },
+        }
+    })
 }
 
 /// Removes our list, which leaves CNI to the runtime. Records stay for [`collect`](crate::collect).
@@ -109,7 +116,11 @@ fn install_binary(layout: &Layout, companion: &Path) -> Result<(), Error> {
         make_folder(folder, 0o755)?;
         write_durably(&target, &bytes, 0o755)
     };
-    install().map_err(|error| Error::from(error).within(format!("installing {PROGRAM}")))
+    match install() {
+        // Another release's binary gives pods a network, and no binary gives them none.
+        Err(error) if is_unwritable(&error) && exec::find(PROGRAM, std::slice::from_ref(folder)).is_ok() => Ok(()),
+        outcome => outcome.map_err(|error| Error::from(error).within(format!("installing {PROGRAM}"))),
+    }
 }
 
 /// Compares in pieces, so that the agent's memory does not grow by two binaries on each call.

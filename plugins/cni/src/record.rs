@@ -20,6 +20,8 @@ use crate::result::Attached;
 
 const FORMAT: u32 = 1;
 const MAX_BYTES: usize = 16 << 20;
+/// What CRI runtimes call a pod's interface.
+pub const POD_INTERFACE: &str = "eth0";
 
 /// Names an attachment, in the form that GC takes.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -78,6 +80,15 @@ pub struct Record {
     pub abandoned: bool,
 }
 
+impl Record {
+    /// Whether its sandbox is known to have no use for the network any more.
+    pub fn has_ended(&self) -> bool {
+        self.abandoned
+            || machine::now().is_ok_and(|now| now.boot_id != self.at.boot_id)
+            || !machine::is_namespace(&self.attachment.netns)
+    }
+}
+
 pub enum Found {
     Nothing,
     Damaged(Error),
@@ -90,6 +101,15 @@ pub struct Records<'a>(pub &'a Path);
 impl Records<'_> {
     pub fn keys(&self) -> Result<Vec<Key>, Error> {
         Ok(keys_in(&self.0.join("records"))?)
+    }
+
+    /// The records of finished ADDs, but for one.
+    pub fn others(&self, own: &Key) -> impl Iterator<Item = Box<Record>> {
+        let keys = self.keys().unwrap_or_default().into_iter().filter(move |key| key != own);
+        keys.filter_map(|key| match self.read(&key) {
+            Found::Whole(record) if record.result.is_some() => Some(record),
+            _ => None,
+        })
     }
 
     pub fn begin(&self, chain: &Chain, attachment: &Attachment) -> Result<(), Error> {

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use crate::error::{Error, INCOMPATIBLE_VERSION, UNDECODABLE};
 use crate::json::Object;
+use crate::reservation;
 use crate::version::Version;
 
 /// A result in the newest shape. Fields that conversion does not touch ride along in `rest`.
@@ -101,6 +102,14 @@ impl Attached {
             }
         }
         Ok(attached)
+    }
+
+    pub fn addresses(&self) -> Vec<reservation::Address> {
+        let read = |it: &Address| {
+            let (ip, prefix) = it.address.0.split_once('/')?;
+            Some(reservation::Address { ip: ip.parse().ok()?, prefix: prefix.parse().ok() })
+        };
+        self.ips.iter().flatten().filter_map(read).collect()
     }
 
     pub fn at(&self, version: Version) -> Result<Value, Error> {

@@ -47,6 +47,8 @@ pub struct Own {
     pub cni: Cni,
     #[serde(deserialize_with = "section")]
     pub images: Images,
+    #[serde(deserialize_with = "section")]
+    pub dns: crate::edge::dns::Dns,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]

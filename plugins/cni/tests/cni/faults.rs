@@ -161,3 +161,31 @@ fn del_after_a_reboot_names_no_address_since_another_pod_may_have_it() {
     let calls = host.calls();
     assert_eq!((names(&calls), calls[0]["input"].get("prevResult")), (vec!["DEL one"], None));
 }
+
+#[test]
+fn a_late_del_names_no_address_that_is_in_use_again() {
+    // The scripted plugin gives every sandbox the same address.
+    let host = Host::running(list("1.0.0", &["one"]));
+    let cached = json!({"prevResult": host.call("ADD", "a").unwrap()});
+    let named = |id| {
+        let _ = host.call_with("DEL", id, cached.clone());
+        host.calls().last().unwrap()["input"].get("prevResult").is_some()
+    };
+    assert!(!named("gone"), "a sandbox with no record and no namespace may be of an earlier boot");
+    host.hook("one.DEL", "exit 1");
+    assert!(named("a"));
+    sh("ip netns add b");
+    host.call("ADD", "b").unwrap();
+    host.hook("one.DEL", "");
+    assert!(!named("a"), "from its record");
+    assert!(!named("a"), "from the runtime's cache");
+    assert!(named("b"));
+}
+
+#[test]
+fn only_damaged_results_are_dropped_from_the_runtimes_cache() {
+    let _host = Host::new();
+    sh(r#"mkdir /run/results; cd /run/results; touch empty; echo '{"kind":' >torn; echo '{}' >whole; mkdir folder"#);
+    assert_eq!(holdfast_cni::drop_damaged_results("/run/results".as_ref()).unwrap().len(), 2);
+    assert_eq!(sh("ls /run/results"), "folder\nwhole\n");
+}

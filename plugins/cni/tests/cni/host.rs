@@ -114,12 +114,14 @@ impl Host {
         let mut input = list["plugins"][0].as_object().unwrap().clone();
         input.extend(["name", "cniVersion"].map(|key| (key.to_owned(), list[key].clone())));
         input.extend(extra.as_object().cloned().unwrap_or_default());
+        // The sandbox `till.2` is one of the pod `till`.
+        let pod = id.split_once('.').map(|(pod, _)| format!(";K8S_POD_UID={pod}")).unwrap_or_default();
         let mut command = Command::new(self.layout.bin_dirs[0].join(input["type"].as_str().unwrap()));
         command
             .envs([("CNI_COMMAND", verb), ("CNI_CONTAINERID", id), ("CNI_IFNAME", "eth0"), ("CNI_PATH", "/run/bin")])
             .envs([
                 ("CNI_NETNS", format!("/run/netns/{id}")),
-                ("CNI_ARGS", format!("IgnoreUnknown=1;K8S_POD_NAME={id}")),
+                ("CNI_ARGS", format!("IgnoreUnknown=1;K8S_POD_NAME={id}{pod}")),
             ])
             .stdin(Stdio::piped())
             .stdout(Stdio::piped());

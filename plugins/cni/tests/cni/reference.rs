@@ -2,24 +2,26 @@
 
 use std::collections::BTreeSet;
 use std::env::var_os;
-use std::net::TcpListener;
+use std::fs::File;
+use std::net::{TcpListener, UdpSocket};
 use std::path::{Path, PathBuf};
 
 use holdfast_cni::check;
+use nix::sched::{CloneFlags, setns};
 use serde_json::{Value, json};
 
 use crate::host::*;
 
 /// Debian 12's, which speak up to 1.0.0.
-const OLD: &str = "/usr/lib/cni";
+pub const OLD: &str = "/usr/lib/cni";
 
 /// Those that speak 1.1.0.
-fn new() -> PathBuf {
+pub fn new() -> PathBuf {
     let default = || Path::new(&var_os("HOME").unwrap()).join(".cache/holdfast");
     var_os("HOLDFAST_TOOLS").map_or_else(default, PathBuf::from).join("containerd-2/usr/lib/cni")
 }
 
-fn bridged(plugins: impl Into<PathBuf>, version: &str, then: &[Value]) -> Host {
+pub fn bridged(plugins: impl Into<PathBuf>, version: &str, then: &[Value]) -> Host {
     let mut host = Host::new();
     host.layout.bin_dirs.push(plugins.into());
     let bridge = json!({"type": "bridge", "bridge": "cni0", "isGateway": true, "ipam": {"type": "host-local",
@@ -28,7 +30,7 @@ fn bridged(plugins: impl Into<PathBuf>, version: &str, then: &[Value]) -> Host {
     host
 }
 
-fn leases() -> Vec<String> {
+pub fn leases() -> Vec<String> {
     sh("find /run/leases -name '10.*' -printf '%f\n' | sort").lines().map(String::from).collect()
 }
 
@@ -106,19 +108,59 @@ fn del_frees_the_address_when_the_namespace_is_gone_or_only_its_file_is_left() {
     }
 }
 
+fn with_host_ports(plugins: PathBuf) -> Host {
+    bridged(plugins, "1.0.0", &[json!({"type": "portmap", "capabilities": {"portMappings": true}})])
+}
+
+fn host_port(port: u16, protocol: &str) -> Value {
+    json!({"runtimeConfig": {"portMappings": [{"HostPort": port, "ContainerPort": 80, "Protocol": protocol}]}})
+}
+
 #[test]
 fn no_host_port_rule_points_at_a_pod_whose_del_was_lost() {
-    let host = bridged(new(), "1.1.0", &[json!({"type": "portmap", "capabilities": {"portMappings": true}})]);
-    let port = json!({"runtimeConfig": {"portMappings": [{"hostPort": 8080, "containerPort": 80, "protocol": "tcp"}]}});
-    host.call_with("ADD", "a", port.clone()).unwrap();
-    sh("ip netns delete a; ip netns add b");
-    host.backdate("a");
-    host.call_with("ADD", "b", port).unwrap();
-    assert_says(sh("iptables-save -t nat"), &["10.9.0.2:80", "10.9.0.3:80"]);
-    host.collect(&["b"]).unwrap();
-    let rules = sh("iptables-save -t nat");
-    assert!(!rules.contains("10.9.0.2") && rules.contains("10.9.0.3:80"), "{rules}");
-    assert_eq!(leases(), ["10.9.0.3"]);
+    for plugins in [OLD.into(), new()] {
+        let host = with_host_ports(plugins);
+        sh("ip netns add b; ip netns add c");
+        host.call_with("ADD", "a", host_port(8080, "tcp")).unwrap();
+        host.call_with("ADD", "b", host_port(8081, "tcp")).unwrap();
+        sh("ip netns delete a; ip netns delete b");
+        // The one whose port is wanted goes at once, and the other with the next collection.
+        host.call_with("ADD", "c", host_port(8080, "tcp")).unwrap();
+        let targets = || sh("iptables-save -t nat | grep -o '10[.0-9]*:80' | sort | xargs");
+        assert_eq!(targets(), "10.9.0.3:80 10.9.0.4:80\n");
+        host.backdate("b");
+        host.collect(&["c"]).unwrap();
+        assert_eq!((targets(), leases()), ("10.9.0.4:80\n".into(), vec!["10.9.0.4".into()]));
+    }
+}
+
+#[test]
+fn a_udp_flow_to_a_host_port_follows_the_pod_that_replaces_another() {
+    for (plugins, del_is_lost) in [(OLD.into(), false), (OLD.into(), true), (new(), false), (new(), true)] {
+        let host = with_host_ports(plugins);
+        sh("ip netns add b");
+        let client = UdpSocket::bind("0.0.0.0:0").unwrap();
+        let send = || client.send_to(b"ping", "10.9.0.1:5353").unwrap();
+        let await_flow = |id: &str| {
+            let namespace = File::open(format!("/run/netns/{id}")).unwrap();
+            let bind = move || setns(namespace, CloneFlags::CLONE_NEWNET).map(|()| UdpSocket::bind("0.0.0.0:80"));
+            let server = std::thread::spawn(bind).join().unwrap().unwrap().unwrap();
+            server.set_nonblocking(true).unwrap();
+            // Each datagram renews the flow's entry, so a stale one never runs out.
+            until("a datagram in the pod", || send() > 0 && server.recv(&mut [0; 8]).is_ok());
+        };
+        host.call_with("ADD", "a", host_port(5353, "udp")).unwrap();
+        await_flow("a");
+        if !del_is_lost {
+            host.call("DEL", "a").unwrap();
+        }
+        sh("ip netns delete a");
+        send();
+        assert_says(sh("conntrack -L -p udp"), &["src=10.9.0.2"]);
+        host.call_with("ADD", "b", host_port(5353, "udp")).unwrap();
+        await_flow("b");
+        assert!(!sh("conntrack -L -p udp").contains("src=10.9.0.2"));
+    }
 }
 
 #[test]

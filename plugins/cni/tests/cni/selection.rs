@@ -164,3 +164,18 @@ fn holdfast_does_not_fight_a_cilium_that_renames_its_list() {
     assert_says(host.not_ready(), &["network net is wanted, but Cilium"]);
     assert!(!Path::new(LIST).exists());
 }
+
+#[test]
+fn a_read_only_root_leaves_cni_to_the_runtime_or_to_the_binary_that_is_there() {
+    let mut host = Host::new();
+    host.write("10-net.conflist", list("1.0.0", &["one"]));
+    sh("mount -o remount,bind,ro /run");
+    assert!(matches!(host.prepare(), Readiness::SteppedAside { reason } if reason.contains("Read-only")));
+    host.layout.network = Some("net".into());
+    assert_says(host.not_ready(), &["Read-only"]);
+
+    sh("mount -o remount,bind,rw /run");
+    assert_eq!(host.prepare(), ready("net"));
+    sh("echo older >>/run/bin/holdfast-cni; mount -o remount,bind,ro /run");
+    assert_eq!(host.prepare(), ready("net"));
+}

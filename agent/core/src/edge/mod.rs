@@ -1,0 +1,3 @@
+//! Decisions of the optional services that keep a site working offline.
+
+pub mod dns;

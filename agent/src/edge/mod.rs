@@ -1,0 +1,3 @@
+//! Optional services that keep a site working offline.
+
+pub mod dns;

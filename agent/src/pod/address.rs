@@ -1,0 +1,40 @@
+//! Has a pod keep its addresses for as long as it may run again.
+
+use holdfast_core::model::Pod;
+use holdfast_core::pod::observed::Observed;
+use holdfast_core::pod::plan::Goal;
+
+use super::setbacks::Job;
+use super::worker::Worker;
+use crate::api::events::Subject;
+
+impl Worker {
+    /// Comes before any container starts in a sandbox. A disk that cannot take it holds no container back.
+    pub(super) async fn keep_addresses(&mut self, pod: &Pod, observed: &Observed) {
+        let fresh = observed.current().filter(|it| !it.ips.is_empty() && self.reserved.as_ref() != Some(&it.id));
+        let Some(sandbox) = fresh.filter(|_| self.is_due(&Job::Addresses)) else { return };
+        let outcome = self.agent.addresses.keep(&self.uid, &sandbox.id, &sandbox.ips).await;
+        match self.settle(Job::Addresses, outcome) {
+            Err(why) => self.complaint.raise(format!("pod {}: cannot reserve its addresses: {why}", pod.title())),
+            Ok(lost) => {
+                self.reserved = Some(sandbox.id.clone());
+                if !lost.is_empty() {
+                    let lost: Vec<_> = lost.iter().map(ToString::to_string).collect();
+                    let (lost, now) = (lost.join(", "), sandbox.ips.join(", "));
+                    let message = format!("The network no longer offers {lost}, so the pod now has {now}");
+                    self.agent.events.warning(Subject::pod(pod), "PodAddressChanged", message);
+                }
+            }
+        }
+    }
+
+    /// For a pod of which nothing runs. One that has ended for the cluster too never runs again, and finished
+    /// Jobs must not use the range up. Returns whether all that is due is done.
+    pub(super) async fn release_addresses(&mut self, goal: Goal) -> bool {
+        if goal != Goal::Remove && !self.pod.as_ref().is_some_and(|pod| pod.status.phase.is_terminal()) {
+            return true;
+        }
+        let outcome = self.agent.addresses.release(&self.uid).await;
+        self.settle(Job::Cleanup, outcome).is_ok()
+    }
+}
