@@ -12,6 +12,7 @@ use tokio::time::Instant;
 use crate::api::Api;
 use crate::api::events::{Events, Subject};
 use crate::device::Devices;
+use crate::edge::api::LocalApi;
 use crate::figures::{self, Figures};
 use crate::image::{self, Images};
 use crate::layout::Layout;
@@ -47,6 +48,7 @@ pub struct Agent {
     pub volumes: Arc<Volumes>,
     pub devices: Devices,
     pub policies: Policies,
+    pub local_api: Option<Arc<LocalApi>>,
     pub board: Board,
     pub figures: Figures,
     pub facts: watch::Receiver<Facts>,
@@ -104,6 +106,7 @@ pub async fn run(settings: Settings) -> Result<(), String> {
     let facts = node::facts(settings.clone(), &name, store.last_node.as_deref()).await?;
     let memory = facts.borrow().capacity.get("memory").map_or(0, |it| it.value());
     let policies = Policies::start(settings.clone(), memory).await?;
+    let local_api = LocalApi::open(&settings, &layout, api.as_ref(), &store).await;
     let (registered, began) = (watch::Sender::new(None), Instant::now());
     let agent = Agent {
         settings,
@@ -120,6 +123,7 @@ pub async fn run(settings: Settings) -> Result<(), String> {
         volumes,
         devices,
         policies,
+        local_api,
         board: Board::default(),
         figures: Figures::default(),
         facts: facts.subscribe(),
@@ -149,6 +153,7 @@ pub async fn run(settings: Settings) -> Result<(), String> {
     tokio::spawn(crate::policy::keep(agent.clone()));
     crate::shutdown::start(&agent);
     crate::edge::dns::start(&agent);
+    agent.local_api.iter().for_each(|it| it.start(&agent));
     tokio::spawn(pod::supervise(agent.clone()));
     figures::pod_resources::serve(&agent);
 
@@ -157,5 +162,8 @@ pub async fn run(settings: Settings) -> Result<(), String> {
         _ = interrupt.recv() => {}
     }
     tracing::info!("stopping; pods keep running");
+    if let Some(local) = &agent.local_api {
+        local.stop().await;
+    }
     agent.store.disk.flush().await
 }

@@ -23,6 +23,7 @@ mod figures;
 mod harness;
 mod images;
 mod lifecycle;
+mod local_api;
 mod network;
 mod node;
 mod offline;
@@ -68,6 +69,7 @@ fn main() {
         harness::tests(),
         images::tests(),
         lifecycle::tests(),
+        local_api::tests(),
         network::tests(),
         node::tests(),
         offline::tests(),

@@ -34,7 +34,7 @@ const STEADY: Duration = Duration::from_secs(60);
 type Body = Full<Bytes>;
 
 pub struct Link {
-    kubeconfig: PathBuf,
+    pub kubeconfig: PathBuf,
     /// The HTTP/2 connections. The lock also makes callers share one attempt to connect.
     shared: Mutex<Vec<Arc<Connection>>>,
     identity: std::sync::Mutex<Option<PathBuf>>,
@@ -151,35 +151,52 @@ impl Link {
     }
 }
 
+/// The kubeconfig, and the proxy that it names.
+pub(super) async fn read_config(path: &Path) -> Result<(kube::Config, Option<String>), String> {
+    let in_file = |why: String| format!("{}: {why}", path.display());
+    let owned = path.to_owned();
+    let file =
+        blocking(move || Kubeconfig::read_from(owned).map_err(|error| explain(&error))).await.map_err(in_file)?;
+    let named_proxy = named_proxy(&file);
+    let config = kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await;
+    Ok((config.map_err(|error| in_file(explain(&error)))?, named_proxy))
+}
+
+/// A stream to the server. The flag says whether it speaks HTTP/2, which is offered only with `multiplex`.
+pub(super) async fn reach(
+    path: &Path,
+    config: kube::Config,
+    named_proxy: Option<String>,
+    multiplex: bool,
+) -> Result<(dial::Io, bool, Uri, Option<AuthLayer>), String> {
+    let in_file = |why: String| format!("{}: {why}", path.display());
+    let (server, name) = (config.cluster_url.clone(), config.tls_server_name.clone());
+    let roots = config.root_cert.clone().filter(|_| !config.accept_invalid_certs);
+    // Either may read files, or run a credential program.
+    let credentials = move || Ok((config.rustls_client_config()?, config.auth_layer()?));
+    let (mut tls, auth) =
+        blocking(move || credentials().map_err(|error: kube::Error| explain(&error))).await.map_err(in_file)?;
+    trust::keep_time(&mut tls, roots.as_deref()).map_err(in_file)?;
+    tls.alpn_protocols = [b"h2".to_vec(), b"http/1.1".to_vec()].into_iter().skip(usize::from(!multiplex)).collect();
+
+    let proxy = dial::proxy_for(&server, named_proxy.as_deref(), dial::environment)?;
+    let io = dial::connect(&server, proxy.as_ref()).await?;
+    let (io, multiplexed) = match server.scheme_str() {
+        Some("http") => (io, false),
+        _ => dial::secure(io, &server, name.as_deref(), Arc::new(tls)).await?,
+    };
+    Ok((io, multiplexed, server, auth))
+}
+
 impl Connection {
     async fn open(path: &Path, identity: Option<PathBuf>) -> Result<Self, String> {
-        let in_file = |why: String| format!("{}: {why}", path.display());
-        let owned = path.to_owned();
-        let file =
-            blocking(move || Kubeconfig::read_from(owned).map_err(|error| explain(&error))).await.map_err(in_file)?;
-        let named_proxy = named_proxy(&file);
-        let config = kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await;
-        let mut config = config.map_err(|error| in_file(explain(&error)))?;
+        let (mut config, proxy) = read_config(path).await?;
         if let Some(pem) = identity.map(|path| path.to_string_lossy().into_owned()) {
             let user = &mut config.auth_info;
             (user.client_certificate_data, user.client_key_data) = (None, None);
             (user.client_certificate, user.client_key) = (Some(pem.clone()), Some(pem));
         }
-        let (server, name) = (config.cluster_url.clone(), config.tls_server_name.clone());
-        let roots = config.root_cert.clone().filter(|_| !config.accept_invalid_certs);
-        // Either may read files, or run a credential program.
-        let credentials = move || Ok((config.rustls_client_config()?, config.auth_layer()?));
-        let (mut tls, auth) =
-            blocking(move || credentials().map_err(|error: kube::Error| explain(&error))).await.map_err(in_file)?;
-        trust::keep_time(&mut tls, roots.as_deref()).map_err(in_file)?;
-        tls.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-
-        let proxy = dial::proxy_for(&server, named_proxy.as_deref(), dial::environment)?;
-        let io = dial::connect(&server, proxy.as_ref()).await?;
-        let (io, multiplexed) = match server.scheme_str() {
-            Some("http") => (io, false),
-            _ => dial::secure(io, &server, name.as_deref(), Arc::new(tls)).await?,
-        };
+        let (io, multiplexed, server, auth) = reach(path, config, proxy, true).await?;
         let (sender, _driver) = if multiplexed {
             let mut builder = http2::Builder::new(TokioExecutor::new());
             builder

@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 
 pub use self::link::State;
 use self::link::{Link, Reply};
-use crate::net::{escape, explain};
+use crate::net::{dial, escape, explain};
 use crate::task::{Complaint, Retry};
 
 /// For an answer to begin, and for each next part of it. The server gives up after a minute, and pings find a dead
@@ -103,6 +103,21 @@ impl Api {
     /// The same, with pauses that grow only while the link is up.
     pub async fn pause(&self, retry: &mut Retry) {
         self.pause_for(if self.is_down() { Duration::ZERO } else { retry.next() }).await;
+    }
+
+    /// The server's host and port, and the kubeconfig's `tls-server-name`.
+    pub async fn server(&self) -> Result<((String, u16), Option<String>), String> {
+        let (config, _) = link::read_config(&self.0.kubeconfig).await?;
+        let (host, port) = dial::host_and_port(&config.cluster_url);
+        Ok(((host.into(), port), config.tls_server_name))
+    }
+
+    /// A connection with none of the node's credentials, whether it speaks HTTP/2, and the server's URL.
+    pub async fn dial_as_nobody(&self, multiplex: bool) -> Result<(dial::Io, bool, http::Uri), String> {
+        let (mut config, proxy) = link::read_config(&self.0.kubeconfig).await?;
+        config.auth_info = Default::default();
+        let (io, multiplexed, server, _) = link::reach(&self.0.kubeconfig, config, proxy, multiplex).await?;
+        Ok((io, multiplexed, server))
     }
 
     pub async fn get(&self, path: &str) -> Result<Value, Error> {

@@ -1,3 +1,4 @@
 //! Optional services that keep a site working offline.
 
+pub mod api;
 pub mod dns;

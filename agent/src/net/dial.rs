@@ -24,7 +24,7 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
 pub type Io = Box<dyn Stream>;
 
-fn host_and_port(url: &Uri) -> (&str, u16) {
+pub fn host_and_port(url: &Uri) -> (&str, u16) {
     let default = match url.scheme_str() {
         Some("https") => 443,
         Some("socks5" | "socks5h") => 1080,

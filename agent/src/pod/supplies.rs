@@ -78,8 +78,9 @@ impl Worker {
     async fn gather(&mut self, pod: &Pod, place: &Place, plan: &Plan) -> Result<Supplies, HoldUp> {
         let agent = self.agent.clone();
         // Volumes are asked for on every pass, which is how their content follows the cluster's.
-        let (wants, handler) =
+        let (mut wants, handler) =
             agent.store.read(|objects| (want::wants(pod, place, objects), support::handler(pod, objects)));
+        agent.local_api.iter().for_each(|it| it.extend_bundles(pod, &mut wants));
         let slots = wants.iter().filter_map(|it| Some((it.volume.clone(), it.slot.clone()?))).collect();
         let mounted = agent.volumes.demand(&self.uid, Demand::Needs(wants), &self.wake);
         let mut supplies = Supplies { handler: handler.clone().unwrap_or_default(), slots, users: None };

@@ -212,6 +212,10 @@ impl Worker {
         // An eviction also hurries a pod that is being deleted.
         self.stops.hurry(self.agent.board.eviction(&self.uid).and_then(|it| it.grace_seconds));
         self.stops.follow(&self.agent, pod.as_ref(), wanted, &plan, &observed, &place, &self.wake);
+        if let Some(local) = &self.agent.local_api {
+            let (seen, starts) = (pod.as_deref().map(|pod| (pod, &self.status)), supplies.is_ok().then_some(&plan));
+            Box::pin(local.follow(&self.agent, &self.uid, seen, &observed, starts)).await;
+        }
         if self.act(pod.as_ref(), &plan, &observed, &place, supplies.ok().as_ref()).await {
             return Next::Again;
         }

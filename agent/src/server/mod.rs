@@ -6,8 +6,8 @@ mod guard;
 mod listen;
 mod logs;
 mod pods;
-mod reply;
-mod streams;
+pub mod reply;
+pub mod streams;
 mod tls;
 
 use std::net::SocketAddr;

@@ -138,7 +138,7 @@ async fn forward(url: &str, request: &Request<Incoming>) -> Result<Response<Inco
     sender.send_request(repeated).await.map_err(|error| explain(&error))
 }
 
-async fn splice(caller: Upgraded, runtime: Upgraded, idle: Duration) {
+pub async fn splice(caller: Upgraded, runtime: Upgraded, idle: Duration) {
     let (from_caller, to_caller) = tokio::io::split(TokioIo::new(caller));
     let (from_runtime, to_runtime) = tokio::io::split(TokioIo::new(runtime));
     let moved = Notify::new();

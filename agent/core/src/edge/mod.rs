@@ -1,3 +1,4 @@
 //! Decisions of the optional services that keep a site working offline.
 
+pub mod api;
 pub mod dns;

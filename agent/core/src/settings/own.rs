@@ -48,6 +48,8 @@ pub struct Own {
     #[serde(deserialize_with = "section")]
     pub images: Images,
     #[serde(deserialize_with = "section")]
+    pub local_api: super::LocalApi,
+    #[serde(deserialize_with = "section")]
     pub dns: crate::edge::dns::Dns,
 }
 

@@ -1,0 +1,229 @@
+//! The cache's books: what is kept, what of it is in memory, and what is to be written when.
+//! Times are by the monotonic clock, from any origin.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::encoding::Event;
+use super::entry::Entry;
+use super::identity::{Key, STRANGERS};
+use super::list::Applied;
+
+/// What a file costs at least.
+const BLOCK: usize = 4096;
+/// Above a record's head, its list's frame and its seal.
+const HEADROOM: usize = 1024;
+/// Changes that come together are written once.
+const GATHER: Duration = Duration::from_secs(1);
+/// Flash wears out, so an answer that keeps changing is written this often, once it has used up its burst.
+const PACE: Duration = Duration::from_secs(60);
+const BURST: u32 = 10;
+
+pub struct Ledger {
+    memory: usize,
+    disk: usize,
+    slots: BTreeMap<Key, Slot>,
+    /// Files that are to be removed.
+    gone: BTreeSet<Key>,
+    /// The owners that had no pod here at the last sweep.
+    absent: BTreeSet<String>,
+    clock: u64,
+}
+
+#[derive(Default)]
+struct Slot {
+    /// `None` while it is on disk alone.
+    entry: Option<Arc<Entry>>,
+    size: usize,
+    /// A list's version, which may be ahead of its file's: a bookmark is no reason to write.
+    version: u64,
+    used: u64,
+    changed: u64,
+    file: File,
+    /// When its earlier writes will have been paid for, at one in each `PACE`.
+    paid: Duration,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum File {
+    #[default]
+    Current,
+    Due(Duration),
+    Writing,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Lookup {
+    Absent,
+    Held(Arc<Entry>),
+    /// Read its file, and hand that to [`Ledger::loaded`] with this stamp.
+    OnDisk(u64),
+}
+
+fn rounded(bytes: usize) -> usize {
+    (bytes + HEADROOM).next_multiple_of(BLOCK)
+}
+
+impl Ledger {
+    /// `files` are the sizes of those that exist, the oldest first.
+    pub fn new(memory: usize, disk: usize, files: impl IntoIterator<Item = (Key, usize)>) -> Self {
+        let slot = |((key, size), used): ((Key, usize), u64)| {
+            (key, Slot { size: size.max(1).next_multiple_of(BLOCK), used, ..Slot::default() })
+        };
+        let slots: BTreeMap<_, _> = files.into_iter().zip(0..).map(slot).collect();
+        let clock = slots.len() as u64;
+        let mut ledger = Self { memory, disk, slots, gone: BTreeSet::new(), absent: BTreeSet::new(), clock };
+        ledger.settle();
+        ledger
+    }
+
+    /// The largest answer that is kept.
+    pub fn limit(&self) -> usize {
+        self.memory.min(self.disk) / 2
+    }
+
+    fn total(&self, counts: impl Fn(&Slot) -> bool) -> usize {
+        self.slots.values().filter(|it| counts(it)).map(|it| it.size).sum()
+    }
+
+    /// Whether what is unwritten should be written at once, so that one more answer surely has room.
+    pub fn is_crowded(&self) -> bool {
+        self.total(|it| it.file != File::Current) + rounded(self.limit()) > self.memory
+    }
+
+    pub fn look(&mut self, key: &Key) -> Lookup {
+        let Some(slot) = self.slots.get_mut(key) else { return Lookup::Absent };
+        self.clock += 1;
+        slot.used = self.clock;
+        slot.entry.clone().map_or(Lookup::OnDisk(slot.changed), Lookup::Held)
+    }
+
+    /// Takes in a file's content, unless the answer has changed since the stamp was given.
+    pub fn loaded(&mut self, key: &Key, stamp: u64, mut entry: Entry) -> Option<Arc<Entry>> {
+        let slot = self.slots.get_mut(key)?;
+        if slot.entry.is_none() && slot.changed == stamp {
+            if let Entry::List(list) = &mut entry {
+                list.version = list.version.max(slot.version);
+            }
+            (slot.size, slot.entry) = (rounded(entry.size()), Some(Arc::new(entry)));
+        }
+        let entry = slot.entry.clone();
+        self.settle();
+        entry
+    }
+
+    /// Keeps an answer. To be written only if it differs, the one before it must be in memory.
+    pub fn put(&mut self, key: &Key, entry: Entry, now: Duration) {
+        let slot = self.slots.entry(key.clone()).or_default();
+        match (slot.entry.as_mut().map(Arc::make_mut), &entry) {
+            (Some(Entry::List(old)), Entry::List(new)) if old.has_same_items(new) && old.changed <= new.version => {
+                old.version = old.version.max(new.version);
+            }
+            (Some(old), new) if old == new => {}
+            _ => {
+                slot.entry = Some(Arc::new(entry));
+                self.gone.remove(key);
+                self.change(key, now);
+            }
+        }
+    }
+
+    /// Gives an event to a list in memory. `None` where there is no such list.
+    pub fn apply(&mut self, key: &Key, position: u64, event: Event, now: Duration) -> Option<Applied> {
+        let Entry::List(list) = Arc::make_mut(self.slots.get_mut(key)?.entry.as_mut()?) else { return None };
+        let applied = list.apply(position, event);
+        if applied == Applied::Changed {
+            self.change(key, now);
+        }
+        Some(applied)
+    }
+
+    fn change(&mut self, key: &Key, now: Duration) {
+        let limit = self.limit();
+        let Some(slot) = self.slots.get_mut(key) else { return };
+        let size = slot.entry.as_ref().map_or(0, |it| it.size());
+        self.clock += 1;
+        (slot.size, slot.used, slot.changed) = (rounded(size), self.clock, self.clock);
+        if !matches!(slot.file, File::Due(_)) {
+            slot.file = File::Due((now + GATHER).max(slot.paid.saturating_sub(PACE * BURST)));
+        }
+        if size > limit {
+            self.remove(key);
+        }
+        self.settle();
+    }
+
+    pub fn remove(&mut self, key: &Key) {
+        self.gone.extend(self.slots.remove(key).map(|_| key.clone()));
+    }
+
+    pub fn remove_all(&mut self, goes: impl Fn(&Key) -> bool) {
+        self.gone.extend(self.slots.extract_if(.., |key, _| goes(key)).map(|(key, _)| key));
+    }
+
+    /// Drops the answers of accounts that had no pod here at this sweep and the last. One sweep may fall between a
+    /// pod and its successor.
+    pub fn sweep(&mut self, present: &BTreeSet<String>) {
+        let owners = self.slots.keys().map(Key::owner).filter(|it| *it != STRANGERS && !present.contains(*it));
+        let absent: BTreeSet<String> = owners.map(String::from).collect();
+        let before = std::mem::replace(&mut self.absent, absent.clone());
+        self.remove_all(|key| before.contains(key.owner()) && absent.contains(key.owner()));
+    }
+
+    fn least_used(&self, counts: impl Fn(&Key, &Slot) -> bool) -> Option<Key> {
+        self.slots.iter().filter(|(key, slot)| counts(key, slot)).min_by_key(|(_, it)| it.used).map(|it| it.0.clone())
+    }
+
+    /// The owner with the most pays, so that one greedy pod cannot push kube-proxy's answers out.
+    fn evict(&mut self, counts: impl Fn(&Slot) -> bool) {
+        let mut shares = BTreeMap::<&str, usize>::new();
+        for (key, slot) in self.slots.iter().filter(|(_, slot)| counts(slot)) {
+            *shares.entry(key.owner()).or_default() += slot.size;
+        }
+        let richest = shares.into_iter().max_by_key(|(_, share)| *share).map(|(owner, _)| owner);
+        if let Some(key) = self.least_used(|key, slot| Some(key.owner()) == richest && counts(slot)) {
+            self.remove(&key);
+        }
+    }
+
+    fn settle(&mut self) {
+        while self.total(|_| true) > self.disk {
+            self.evict(|_| true);
+        }
+        while self.total(|it| it.entry.is_some()) > self.memory {
+            let written = self.least_used(|_, it| it.entry.is_some() && it.file == File::Current);
+            match written.and_then(|key| self.slots.get_mut(&key)) {
+                Some(slot) => slot.version = slot.entry.take().and_then(|it| Some(it.list()?.version)).unwrap_or(0),
+                // The disk takes nothing.
+                None => self.evict(|it| it.entry.is_some()),
+            }
+        }
+    }
+
+    /// When there is next something to write or remove.
+    pub fn next_due(&self) -> Option<Duration> {
+        let writes = self.slots.values().filter_map(|it| if let File::Due(due) = it.file { Some(due) } else { None });
+        self.gone.first().map(|_| Duration::ZERO).or(writes.min())
+    }
+
+    /// A file to remove, or else one to write that is due `by` then. Tell [`Self::written`] how it went.
+    pub fn next_write(&mut self, by: Duration, now: Duration) -> Option<(Key, Option<Arc<Entry>>)> {
+        if let Some(key) = self.gone.pop_first() {
+            return Some((key, None));
+        }
+        let (key, slot) = self.slots.iter_mut().find(|(_, it)| matches!(it.file, File::Due(due) if due <= by))?;
+        (slot.file, slot.paid) = (File::Writing, (slot.paid.max(now) + PACE).min(now + PACE * (BURST + 1)));
+        Some((key.clone(), slot.entry.clone()))
+    }
+
+    pub fn written(&mut self, key: &Key, succeeded: bool) {
+        match self.slots.get_mut(key) {
+            Some(slot) if slot.file == File::Writing => {
+                slot.file = if succeeded { File::Current } else { File::Due(Duration::ZERO) };
+            }
+            None if !succeeded => drop(self.gone.insert(key.clone())),
+            _ => {}
+        }
+    }
+}

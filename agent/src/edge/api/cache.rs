@@ -1,0 +1,260 @@
+//! The cache's files, one sealed answer in each, and the room for answers that are on their way.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use holdfast_core::edge::api::encoding::Event;
+use holdfast_core::edge::api::entry::Entry;
+use holdfast_core::edge::api::identity::Key;
+use holdfast_core::edge::api::ledger::{Ledger, Lookup};
+use holdfast_core::edge::api::list::{Applied, List};
+use holdfast_core::settings::LocalApi;
+use holdfast_sys::file::{children, make_folder, read_bounded, remove_durably, write_durably};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::time::{Instant, timeout};
+
+use crate::layout::file_name;
+use crate::store::Store;
+use crate::task::{Complaint, Retry, blocking, lock, until};
+
+/// Only the last damaged file is kept, so that damage cannot fill the disk.
+const DAMAGED: &str = "last.damaged";
+/// A disk that hangs must not hold up the requests that pass through.
+const DISK_PATIENCE: Duration = Duration::from_secs(10);
+/// How many lists may be waiting for their next page, and for how long. The API server's tokens last five minutes.
+const MAX_UNFINISHED: usize = 32;
+const PAGE_LIFE: Duration = Duration::from_secs(300);
+/// A list that could not be kept for a watch is not fetched again for this long, as it may be large.
+const REFILL_PAUSE: Duration = Duration::from_secs(1800);
+const MAX_REFILLS: usize = 1024;
+
+pub struct Cache {
+    folder: PathBuf,
+    store: Arc<Store>,
+    ledger: Mutex<Ledger>,
+    began: Instant,
+    dirty: Notify,
+    writing: tokio::sync::Mutex<()>,
+    /// A permit for each byte that may be on its way.
+    room: Arc<Semaphore>,
+    unfinished: Mutex<VecDeque<Unfinished>>,
+    refills: Mutex<BTreeMap<Key, Instant>>,
+    complaint: Mutex<Complaint>,
+}
+
+/// The bytes that one answer holds while it arrives.
+#[derive(Default)]
+pub struct Room(Option<OwnedSemaphorePermit>);
+
+impl Room {
+    fn size(&self) -> usize {
+        self.0.as_ref().map_or(0, OwnedSemaphorePermit::num_permits)
+    }
+}
+
+struct Unfinished {
+    key: Key,
+    next: String,
+    list: List,
+    room: Room,
+    since: Instant,
+}
+
+impl Cache {
+    /// Reads only the files' names and sizes.
+    pub fn open(folder: PathBuf, settings: &LocalApi, store: Arc<Store>) -> Self {
+        let mut files = Vec::new();
+        for path in children(&folder).unwrap_or_default() {
+            match (Key::of_file(file_name(&path)), path.metadata()) {
+                (Some(key), Ok(it)) => files.push((it.modified().ok(), key, it.len() as usize)),
+                // A draft that a power cut left.
+                _ if file_name(&path) != DAMAGED => drop(std::fs::remove_file(path)),
+                _ => {}
+            }
+        }
+        files.sort();
+        let ledger = Ledger::new(settings.cache_memory, settings.cache_disk, files.into_iter().map(|it| (it.1, it.2)));
+        Self {
+            folder,
+            store,
+            ledger: Mutex::new(ledger),
+            began: Instant::now(),
+            dirty: Notify::new(),
+            writing: Default::default(),
+            room: Arc::new(Semaphore::new(settings.cache_memory)),
+            unfinished: Mutex::default(),
+            refills: Mutex::default(),
+            complaint: Mutex::default(),
+        }
+    }
+
+    pub fn limit(&self) -> usize {
+        lock(&self.ledger).limit()
+    }
+
+    /// Changes the books, and has the files follow.
+    pub fn change<T>(&self, change: impl FnOnce(&mut Ledger) -> T) -> T {
+        self.dirty.notify_one();
+        change(&mut lock(&self.ledger))
+    }
+
+    pub async fn get(&self, key: &Key) -> Option<Arc<Entry>> {
+        let stamp = match lock(&self.ledger).look(key) {
+            Lookup::Absent => return None,
+            Lookup::Held(entry) => return Some(entry),
+            Lookup::OnDisk(stamp) => stamp,
+        };
+        let (path, store, name) = (self.folder.join(key.as_str()), self.store.clone(), key.clone());
+        // Settings may have shrunk since it was written.
+        let limit = self.limit() * 2;
+        let read = blocking(move || {
+            let sealed = read_bounded(&path, limit).map_err(|error| error.to_string());
+            let entry = sealed.and_then(|sealed| {
+                let entry = store.vault.unseal(name.as_str(), &sealed).and_then(|it| Entry::decode(&it));
+                entry.ok_or_else(|| format!("{}: it is damaged, or sealed under another key", path.display()))
+            });
+            entry.inspect_err(|_| drop(std::fs::rename(&path, path.with_file_name(DAMAGED))))
+        });
+        match timeout(DISK_PATIENCE, read).await.ok()? {
+            Ok(entry) => self.change(|ledger| ledger.loaded(key, stamp, entry)),
+            Err(why) => {
+                tracing::warn!("setting a cached answer aside: {why}");
+                self.change(|ledger| ledger.remove(key));
+                None
+            }
+        }
+    }
+
+    pub async fn put(&self, key: &Key, entry: Entry) {
+        if lock(&self.ledger).is_crowded() {
+            let _ = timeout(DISK_PATIENCE, self.flush()).await;
+        }
+        // Brings the answer before it into memory, for comparison.
+        self.get(key).await;
+        if entry.size() > self.limit() {
+            return self.refuse(key);
+        }
+        lock(&self.refills).remove(key);
+        self.change(|ledger| ledger.put(key, entry, self.began.elapsed()));
+    }
+
+    /// An answer is too large to keep. The one before it must not be served in its place.
+    pub fn refuse(&self, key: &Key) {
+        let limit = self.limit();
+        lock(&self.complaint).raise(format!(
+            "the node-local API does not keep an answer of more than {limit} bytes; see localApi.cacheMemory and cacheDisk"
+        ));
+        self.change(|ledger| ledger.remove(key));
+    }
+
+    pub async fn apply(&self, key: &Key, position: u64, event: Event) -> Option<Applied> {
+        self.get(key).await?;
+        self.change(|ledger| ledger.apply(key, position, event, self.began.elapsed()))
+    }
+
+    /// Takes room for more of an answer. Lists that wait for a next page, which may never be asked for, make way.
+    pub fn grow(&self, key: &Key, room: &mut Room, bytes: usize) -> Option<()> {
+        if room.size() + bytes > self.limit() {
+            self.refuse(key);
+            return None;
+        }
+        while self.room.available_permits() < bytes {
+            lock(&self.unfinished).pop_front()?;
+        }
+        let more = self.room.clone().try_acquire_many_owned(bytes.try_into().ok()?).ok()?;
+        match &mut room.0 {
+            Some(held) => held.merge(more),
+            None => room.0 = Some(more),
+        }
+        Some(())
+    }
+
+    /// The pages so far of the list that this token continues.
+    pub fn resume(&self, key: &Key, token: &str) -> Option<(List, Room)> {
+        let mut unfinished = lock(&self.unfinished);
+        let at = unfinished.iter().position(|it| it.key == *key && it.next == token)?;
+        unfinished.remove(at).map(|it| (it.list, it.room))
+    }
+
+    pub fn suspend(&self, key: Key, next: String, list: List, room: Room) {
+        let mut unfinished = lock(&self.unfinished);
+        if unfinished.len() == MAX_UNFINISHED {
+            unfinished.pop_front();
+        }
+        unfinished.push_back(Unfinished { key, next, list, room, since: Instant::now() });
+    }
+
+    pub fn may_refill(&self, key: &Key) -> bool {
+        !lock(&self.refills).contains_key(key)
+    }
+
+    /// The list was asked for, and refused or not kept.
+    pub fn put_refill_off(&self, key: &Key) {
+        let mut refills = lock(&self.refills);
+        if refills.len() < MAX_REFILLS {
+            refills.insert(key.clone(), Instant::now());
+        }
+    }
+
+    /// `present` are the owners that have a pod here, where that is known.
+    pub fn sweep(&self, present: Option<BTreeSet<String>>) {
+        lock(&self.unfinished).retain(|it| it.since.elapsed() < PAGE_LIFE);
+        lock(&self.refills).retain(|_, at| at.elapsed() < REFILL_PAUSE);
+        present.inspect(|present| self.change(|ledger| ledger.sweep(present)));
+    }
+
+    pub async fn flush(&self) -> Result<(), String> {
+        self.write(Duration::MAX).await
+    }
+
+    async fn write(&self, by: Duration) -> Result<(), String> {
+        let _turn = self.writing.lock().await;
+        loop {
+            let Some((key, entry)) = lock(&self.ledger).next_write(by, self.began.elapsed()) else { return Ok(()) };
+            let (folder, store, name) = (self.folder.clone(), self.store.clone(), key.clone());
+            let mut booking = Booking { cache: self, key, succeeded: false };
+            blocking(move || {
+                let path = folder.join(name.as_str());
+                let Some(entry) = entry else { return remove_durably(&path).map_err(|it| it.kind()) };
+                let sealed = store.vault.seal(name.as_str(), &entry.encode());
+                make_folder(&folder, 0o700).and_then(|()| write_durably(&path, &sealed, 0o600)).map_err(|it| it.kind())
+            })
+            .await?;
+            booking.succeeded = true;
+        }
+    }
+
+    pub async fn write_behind(&self) {
+        let (mut complaint, mut retry) =
+            (Complaint::default(), Retry::new(Duration::from_secs(1), Duration::from_secs(60)));
+        loop {
+            let due = lock(&self.ledger).next_due().map(|due| self.began + due);
+            tokio::select! {
+                biased;
+                () = until(due) => {}
+                () = self.dirty.notified() => continue,
+            }
+            if let Err(why) = self.write(self.began.elapsed()).await {
+                complaint.raise(format!("cannot write the node-local API's cache in {}: {why}", self.folder.display()));
+                retry.pause().await;
+            } else if complaint.clear() {
+                retry.reset();
+            }
+        }
+    }
+}
+
+/// Books a write's outcome, also where its caller stops waiting.
+struct Booking<'a> {
+    cache: &'a Cache,
+    key: Key,
+    succeeded: bool,
+}
+
+impl Drop for Booking<'_> {
+    fn drop(&mut self) {
+        self.cache.change(|ledger| ledger.written(&self.key, self.succeeded));
+    }
+}
