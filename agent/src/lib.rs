@@ -30,8 +30,3 @@ mod store;
 mod task;
 mod volume;
 mod watch;
-mod clock {
-    pub fn now() -> jiff::Timestamp {
-        jiff::Timestamp::now()
-    }
-}

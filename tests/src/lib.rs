@@ -6,6 +6,7 @@
 pub mod addons;
 pub mod api;
 pub mod cgroup;
+pub mod chaos;
 pub mod cluster;
 pub mod doubles;
 pub mod image;

@@ -207,7 +207,7 @@ impl Scope {
     }
 
     /// What helps to explain a failure: the state of the test's pods, and the end of each agent's log.
-    pub(crate) fn evidence(&self) -> String {
+    pub fn evidence(&self) -> String {
         let mut report = String::new();
         if let Some(Ok((_, pods))) = self.pods_path().map(|path| self.api().request("GET", &path, &Value::Null)) {
             for pod in items(&pods["items"]) {

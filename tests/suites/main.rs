@@ -9,6 +9,7 @@ mod admission;
 mod bad_input;
 mod certificates;
 mod cgroups;
+mod chaos;
 mod check;
 mod claims;
 mod clocks;
@@ -47,6 +48,7 @@ fn main() {
     let suites = [
         // It waits for minutes, so it starts first.
         renewal::tests(),
+        chaos::tests(),
         reconnection::tests(),
         clocks::tests(),
         addons::tests(),

@@ -137,12 +137,19 @@ impl Node {
 
     /// Loses every write that was not synced, and ends every process. Drop the node's doubles first.
     pub fn cut_power(&self) {
+        self.cut_power_and(|| ());
+    }
+
+    /// The same, with a call that drops the doubles once nothing more can reach the disk or the uplink.
+    pub fn cut_power_and(&self, drop_doubles: impl FnOnce()) {
         let disk = self.folder.join("disk.img");
         let device = self.sh("findmnt --noheadings --nofsroot --output SOURCE /var | tail -n 1");
         let attached = || sh(&format!("losetup --noheadings --output NAME --associated {}", quote(&disk)));
         assert_eq!(device, attached(), "/var is not the node's own disk, and only that may be shut down");
+        sh(&format!("ip link set {} down", self.name));
         // This is the shutdown ioctl without a flush of the journal, which ext4 shares with XFS.
         self.sh("xfs_io -x -c shutdown /var");
+        drop_doubles();
         self.power_off();
         until("the disk to be released", || attached().is_empty());
     }
@@ -178,6 +185,11 @@ impl Node {
     /// Stops the runtime where it is: its socket stays open, and no call is answered.
     pub fn freeze_runtime(&self) -> Frozen {
         lock(&self.runtime).as_ref().expect("a runtime that was started").freeze()
+    }
+
+    /// The runtime's process, as the harness sees it.
+    pub fn runtime_pid(&self) -> nix::unistd::Pid {
+        lock(&self.runtime).as_ref().expect("a runtime that was started").pid()
     }
 
     /// Kills the runtime. Its containers go on.
@@ -276,6 +288,13 @@ impl Node {
         fs::write(&draft, content).unwrap();
         fs::set_permissions(&draft, fs::Permissions::from_mode(0o755)).unwrap();
         fs::rename(draft, path).unwrap();
+    }
+
+    /// Adds a line of the harness's own to the agent's log.
+    pub fn note(&self, text: &str) {
+        use std::io::Write;
+        let mut log = fs::File::options().create(true).append(true).open(self.log_path("agent")).unwrap();
+        log.write_all(format!("== {text}\n").as_bytes()).unwrap();
     }
 
     /// The log of the `agent`, of the runtime by its name, or of a program from [`Self::spawn`].

@@ -63,7 +63,8 @@ struct ControlPlane {
 async fn locate(agent: Arc<Agent>, found: watch::Sender<ControlPlane>) {
     let (Some(api), mut retry) = (&agent.api, Retry::new(Duration::from_secs(1), RESYNC)) else { return };
     loop {
-        let (mut now, server) = (found.borrow().clone(), api.server().await.ok());
+        let server = api.server().await.ok();
+        let mut now = found.borrow().clone();
         let mut places = agent.settings.own.local_api.addresses.clone();
         let mut is_whole = server.is_some();
         if let Some((place, alias)) = server {

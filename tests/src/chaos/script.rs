@@ -1,0 +1,111 @@
+//! What one seed does: the same rounds on every run, though the moments that they hit differ.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use super::shop::Role;
+use crate::parts::Runtime;
+
+/// What a seed of `hack/chaos` has. Forty seeds make 200 and 1,000.
+pub const FULL: Size = Size { cuts: 5, kills: 25 };
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Size {
+    pub cuts: usize,
+    pub kills: usize,
+}
+
+/// A program that a node needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Part {
+    Agent,
+    Runtime,
+    /// With its registrar.
+    CsiDriver,
+    DevicePlugin,
+}
+
+pub const PARTS: [Part; 4] = [Part::Agent, Part::Runtime, Part::CsiDriver, Part::DevicePlugin];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    PowerCut,
+    Kill(Part),
+    /// Whichever CNI plugin is at work.
+    KillCniPlugin,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change {
+    /// Deletes the pod of this role, if there is one, and makes another at once.
+    Replace(Role),
+    Delete(Role),
+    /// The pod writes a line and syncs it.
+    Write(Role),
+    /// The pod's container is killed.
+    Crash(Role),
+    EditConfigMap,
+    Uplink(bool),
+}
+
+/// Each step comes after its pause.
+#[derive(Clone, Debug)]
+pub struct Round {
+    pub changes: Vec<(Duration, Change)>,
+    pub fault: (Duration, Fault),
+    /// The order in which the parts that are down come back.
+    pub comeback: Vec<(Duration, Part)>,
+}
+
+pub fn runtime(seed: u64) -> Runtime {
+    [Runtime::System, Runtime::V1_7, Runtime::V2][(seed % 3) as usize]
+}
+
+pub fn rounds(seed: u64, size: Size) -> Vec<Round> {
+    let mut dice = Rng::with_seed(seed);
+    let mut faults = vec![Fault::PowerCut; size.cuts];
+    faults.extend((0..size.kills).map(|_| match dice.u8(..20) {
+        0..9 => Fault::Kill(Part::Agent),
+        9..14 => Fault::Kill(Part::Runtime),
+        14..16 => Fault::Kill(Part::CsiDriver),
+        16 => Fault::Kill(Part::DevicePlugin),
+        _ => Fault::KillCniPlugin,
+    }));
+    dice.shuffle(&mut faults);
+    faults.into_iter().map(|fault| round(&mut dice, fault)).collect()
+}
+
+fn round(dice: &mut Rng, fault: Fault) -> Round {
+    let mut changes: Vec<_> = (0..dice.usize(1..=3)).map(|_| change(dice)).collect();
+    if dice.u8(..10) < if fault == Fault::PowerCut { 7 } else { 2 } {
+        let lost = dice.usize(..=changes.len());
+        changes.insert(lost, Change::Uplink(false));
+        if dice.u8(..4) == 0 {
+            changes.insert(dice.usize(lost + 1..=changes.len()), Change::Uplink(true));
+        }
+    }
+    let mut parts = PARTS;
+    dice.shuffle(&mut parts);
+    Round {
+        changes: changes.into_iter().map(|it| (pause(dice, 400), it)).collect(),
+        fault: (pause(dice, 1500), fault),
+        comeback: parts.into_iter().map(|it| (pause(dice, 500), it)).collect(),
+    }
+}
+
+fn change(dice: &mut Rng) -> Change {
+    let role = Role::ALL[dice.usize(..Role::ALL.len())];
+    match dice.u8(..10) {
+        0..5 => Change::Replace(role),
+        5 => Change::Delete(role),
+        6..8 => Change::Write(role),
+        8 => Change::Crash(role),
+        _ => Change::EditConfigMap,
+    }
+}
+
+/// Short ones are likelier, since most of what a change sets off happens at once.
+fn pause(dice: &mut Rng, most_milliseconds: u64) -> Duration {
+    Duration::from_millis(most_milliseconds).mul_f64(dice.f64().powi(2))
+}

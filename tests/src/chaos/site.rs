@@ -1,0 +1,247 @@
+//! One node under chaos: its parts, and the changes and faults that it is given.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::sync::Arc;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use holdfast_proto::cri;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::{Value, json};
+
+use super::script::{Change, Fault, PARTS, Part};
+use super::shop::{CLAIM, Role, SENSOR, Shop, WORD, Wanted};
+use super::{judge, sight};
+use crate::api::{items, text};
+use crate::doubles::{CsiDriver, Staging};
+use crate::node::{MANIFESTS, Node, NodeSpec, Process};
+use crate::objects::{config_map, main_status, secret};
+use crate::parts::tool;
+use crate::scope::Scope;
+use crate::shell::until;
+
+const CNI_PLUGINS: [&str; 4] = ["holdfast-cni", "bridge", "host-local", "portmap"];
+
+pub struct Site<'a> {
+    t: &'a Scope,
+    // These two hold the node's disk, so they go before it.
+    driver: Option<(CsiDriver, Process)>,
+    device_plugin: Option<Process>,
+    pub node: Arc<Node>,
+    pub shop: Shop,
+    /// The claim's file on the node's disk.
+    pub ledger: String,
+    pub online: bool,
+    down: Vec<Part>,
+    /// Numbers pods and lines.
+    count: u32,
+}
+
+impl<'a> Site<'a> {
+    /// Boots a node, and asks for a pod of each role.
+    pub fn open(t: &'a Scope, spec: NodeSpec) -> Self {
+        let (node, shop, ledger, down) = (t.prepare(spec), Shop::default(), String::new(), PARTS.into());
+        let mut site = Self { t, driver: None, device_plugin: None, node, shop, ledger, online: true, down, count: 0 };
+        site.down.retain(|it| *it != Part::Runtime);
+        PARTS.into_iter().for_each(|part| site.bring_back(part, Duration::ZERO));
+        let driver = &site.driver.as_ref().unwrap().0;
+        driver.declare(t, json!({}));
+        driver.claim(t, CLAIM, json!({}));
+        site.ledger = format!("{}/record", driver.data(CLAIM));
+        t.create(config_map("settings", json!({"edition": "0"})));
+        t.create(secret("login", json!({"word": WORD})));
+        t.await_node(&site.node, "sensors", |node| node["status"]["allocatable"][SENSOR] == "2");
+        Role::ALL.into_iter().for_each(|role| site.change(Change::Replace(role)));
+        site
+    }
+
+    fn path(&self, rest: &str) -> String {
+        format!("/api/v1/namespaces/{}/{rest}", self.t.namespace())
+    }
+
+    pub fn change(&mut self, change: Change) {
+        self.count += 1;
+        match change {
+            Change::Replace(role) => {
+                self.delete(role);
+                self.create(role);
+            }
+            Change::Delete(role) => self.delete(role),
+            Change::Write(role) => self.write(role),
+            Change::Crash(role) => {
+                let id = self.container(role);
+                id.inspect(|id| drop(self.node.run(&format!("ctr -n k8s.io task kill --signal KILL {id}"))));
+            }
+            Change::EditConfigMap => {
+                self.shop.edition += 1;
+                let patch = json!({"data": {"edition": self.shop.edition.to_string()}});
+                self.t.api().patch(&self.path("configmaps/settings"), &patch);
+            }
+            Change::Uplink(online) => {
+                self.online = online;
+                self.node.set_uplink(online);
+            }
+        }
+    }
+
+    fn create(&mut self, role: Role) {
+        let name = format!("{role:?}-{}", self.count).to_lowercase();
+        let pod = match role {
+            Role::Sign => {
+                let pod = self.node.add_manifest(&role.manifest(&name));
+                self.node.sh(&format!("sync {MANIFESTS}/{name}.yaml {MANIFESTS}"));
+                pod
+            }
+            _ => self.t.assign(&self.node, role.manifest(&name)),
+        };
+        self.shop
+            .wanted
+            .insert(role, Wanted { name, title: text(&pod["metadata"]["name"]).into(), ..Wanted::default() });
+    }
+
+    fn delete(&mut self, role: Role) {
+        let Some(Wanted { name, title, .. }) = self.shop.wanted.remove(&role) else { return };
+        match role {
+            Role::Sign => drop(self.node.sh(&format!("rm {MANIFESTS}/{name}.yaml; sync {MANIFESTS}"))),
+            _ => self.t.api().delete(&self.path(&format!("pods/{name}"))),
+        }
+        self.shop.leaving.push(title);
+    }
+
+    fn container(&self, role: Role) -> Option<String> {
+        sight::residents(&self.node).get(&self.shop.wanted.get(&role)?.title)?.main().map(String::from)
+    }
+
+    /// A line counts once its sync has returned.
+    fn write(&mut self, role: Role) {
+        let Some(container_id) = self.container(role).filter(|_| role != Role::Job) else { return };
+        let cmd = ["sh", "-ec", &format!("echo {} >>/data/record; sync /data/record /data", self.count)];
+        let request = cri::ExecSyncRequest { container_id, cmd: cmd.map(String::from).into(), timeout: 60 };
+        if self.node.cri(async |runtime| runtime.exec_sync(request).await).is_ok_and(|done| done.exit_code == 0) {
+            let own = &mut self.shop.wanted.get_mut(&role).unwrap().lines;
+            (if role.has_claim() { &mut self.shop.ledger } else { own }).push(self.count.to_string());
+        }
+    }
+
+    /// Returns once the fault has really happened.
+    pub fn strike(&mut self, fault: Fault) {
+        self.note_addresses(&sight::residents(&self.node));
+        match fault {
+            Fault::PowerCut => {
+                self.node.assert_no_crash();
+                self.node.cut_power_and(|| drop((self.driver.take(), self.device_plugin.take())));
+                self.node.power_on();
+                self.down = PARTS.into();
+            }
+            Fault::Kill(part) => {
+                match part {
+                    Part::Agent => self.node.kill_agent(),
+                    Part::Runtime => self.node.kill_runtime(),
+                    Part::CsiDriver => self.driver = None,
+                    Part::DevicePlugin => self.device_plugin = None,
+                }
+                self.down.push(part);
+            }
+            Fault::KillCniPlugin => until("a CNI plugin to kill", || self.kill_cni_plugin()),
+        }
+    }
+
+    /// One that is not at work already gets some from a static pod, which needs no uplink.
+    fn kill_cni_plugin(&mut self) -> bool {
+        let victim = CNI_PLUGINS[self.count as usize % CNI_PLUGINS.len()];
+        self.change(Change::Replace(Role::Sign));
+        let began = Instant::now();
+        while began.elapsed() < Duration::from_secs(5) {
+            if descendant(self.node.runtime_pid(), victim).is_some_and(|pid| kill(pid, Signal::SIGKILL).is_ok()) {
+                return true;
+            }
+            sleep(Duration::from_millis(2));
+        }
+        false
+    }
+
+    /// Starts a part after a pause, if it is down.
+    pub fn bring_back(&mut self, part: Part, pause: Duration) {
+        if self.down.extract_if(.., |it| *it == part).count() == 0 {
+            return;
+        }
+        sleep(pause);
+        match part {
+            Part::Agent => self.node.start_agent(),
+            Part::Runtime => self.node.start_runtime(),
+            Part::CsiDriver => {
+                let driver = CsiDriver::start(&self.node, &format!("{}.example", self.t.namespace()), Staging::Stages);
+                let registrar = driver.register_with_upstream();
+                self.driver = Some((driver, registrar));
+            }
+            Part::DevicePlugin => {
+                let group = |path| json!({"paths": [{"path": path, "mountPath": "/dev/sensor"}]});
+                let device = json!({"name": "sensor", "groups": [group("/dev/zero"), group("/dev/full")]});
+                let (program, device) = (tool("bin/generic-device-plugin"), format!("--device={device}"));
+                let command =
+                    [&*program.to_string_lossy(), "--domain=devices.example", "--listen=127.0.0.1:0", &device];
+                self.node.sh("mkdir -p /var/lib/kubelet/device-plugins");
+                self.device_plugin = Some(self.node.spawn("device-plugin", &command));
+            }
+        }
+    }
+
+    fn note_addresses(&mut self, residents: &BTreeMap<String, sight::Resident>) {
+        for (_, pod) in self.shop.wanted.iter_mut().filter(|(role, pod)| **role != Role::Job && pod.address.is_none()) {
+            pod.address =
+                residents.get(&pod.title).filter(|it| it.main().is_some()).and_then(|it| it.addresses.first().cloned());
+        }
+    }
+
+    /// What is wrong at this moment. The costly looks are taken only once the cheap ones find nothing.
+    pub fn violations(&mut self) -> Vec<String> {
+        self.node.assert_no_crash();
+        let residents = sight::residents(&self.node);
+        self.note_addresses(&residents);
+        let mut found = judge::runtime(&self.shop, &residents, self.online);
+        found.extend(sight::doubled(&self.node).iter().map(|it| format!("duplicate: {it} ran twice at once")));
+        if let Some(Wanted { name, runs: Some(runs), .. }) = self.shop.wanted.get(&Role::Job) {
+            found
+                .extend((sight::runs_of(&self.node, name) != *runs).then(|| format!("finished pod ran again: {name}")));
+        }
+        let mut listed = BTreeMap::new();
+        if self.online && found.is_empty() {
+            let list = self.t.api().get(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{}", self.node.name));
+            listed.extend(items(&list["items"]).iter().map(|it| (text(&it["metadata"]["name"]).into(), it.clone())));
+            found = judge::cluster(&self.shop, &residents, &listed);
+        }
+        if found.is_empty() {
+            let addresses = Vec::from_iter(self.shop.wanted.values().flat_map(|it| it.address.as_deref()));
+            let (pages, ledger) = (sight::pages(&self.node, &addresses), self.node.read(&self.ledger));
+            found = judge::content(&self.shop, &pages, &ledger, self.online);
+        }
+        if self.online && found.is_empty() {
+            found = judge::leaks(&self.shop, &residents, &sight::holdings(&self.node));
+        }
+        if self.online && found.is_empty() {
+            self.note_all_is_well(&listed);
+        }
+        found
+    }
+
+    fn note_all_is_well(&mut self, listed: &BTreeMap<String, Value>) {
+        self.shop.leaving.clear();
+        for (role, pod) in &mut self.shop.wanted {
+            pod.restarts = main_status(&listed[&pod.title])["restartCount"].as_u64().unwrap();
+            pod.runs = (*role == Role::Job).then(|| sight::runs_of(&self.node, &pod.name));
+        }
+    }
+}
+
+/// A process of this name below a parent. Shims leave the runtime's family, so no pod's process is among them.
+fn descendant(parent: Pid, name: &str) -> Option<Pid> {
+    let threads = fs::read_dir(format!("/proc/{parent}/task")).ok()?.flatten();
+    let children: String = threads.flat_map(|it| fs::read_to_string(it.path().join("children"))).collect();
+    children.split_whitespace().flat_map(str::parse).map(Pid::from_raw).find_map(|pid| {
+        let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+        let is_it = stat.contains(&format!("({name}) ")) && !stat.contains(") Z ");
+        if is_it { Some(pid) } else { descendant(pid, name) }
+    })
+}
