@@ -37,11 +37,13 @@ pub struct Reader {
 struct Part {
     file: File,
     is_packed: bool,
+    /// Its own, or for the live file that of the rotation before it. No later file has this one or an earlier.
+    stamp: String,
 }
 
 impl Reader {
     pub fn open(path: PathBuf, options: Options) -> io::Result<Self> {
-        let (mut parts, mut later, mut wanted) = (parts(&path)?, VecDeque::new(), options.tail);
+        let (mut parts, mut later, mut wanted) = (parts(&path, "")?, VecDeque::new(), options.tail);
         while let Some(part) = parts.pop() {
             let bytes = match &mut wanted {
                 Some(wanted) => part.tail(wanted).at(&path)?,
@@ -85,30 +87,34 @@ impl Reader {
         if if_present(fs::metadata(&self.path))?.is_none_or(|live| self.part.is(&live)) {
             return Ok(VecDeque::new());
         }
-        let (mut parts, head) = (parts(&self.path)?, self.part.head()?);
-        // The oldest go first, so where ours is gone, all that remain are newer.
+        let (mut parts, head) = (parts(&self.path, &self.part.stamp)?, self.part.head()?);
+        // Ours is the first of these if it has been rotated since. Where it is gone, all of them are newer.
         let ours = parts.iter().rposition(|it| !head.is_empty() && it.head().is_ok_and(|other| other == head));
         Ok(parts.split_off(ours.map_or(0, |at| at + 1)).into())
     }
 }
 
-/// A log's files, oldest first.
-fn parts(path: &Path) -> io::Result<Vec<Part>> {
-    let open = |path: &Path, is_packed| if_present(File::open(path).map(|file| Part { file, is_packed })).at(path);
+/// A log's files that are later than the rotation with this stamp, oldest first.
+fn parts(path: &Path, after: &str) -> io::Result<Vec<Part>> {
+    let open = |path: &Path, is_packed: bool, stamp: &str| {
+        if_present(File::open(path).map(|file| Part { file, is_packed, stamp: stamp.to_owned() })).at(path)
+    };
     // The live file is opened first, so that a rotation meanwhile cannot hide it.
-    let (live, mut parts) = (open(path, false)?, Vec::new());
+    let (live, mut parts) = (open(path, false, after)?, Vec::<Part>::new());
     let files = children(path.parent().unwrap_or(path))?;
     let stamps: BTreeSet<_> = files.iter().filter_map(|it| rotation_stamp(file_name(path), file_name(it))).collect();
-    for plain in stamps.into_iter().map(|stamp| path.with_added_extension(stamp)) {
-        match open(&plain, false)? {
+    for stamp in stamps.into_iter().filter(|stamp| *stamp > after) {
+        let plain = path.with_added_extension(stamp);
+        match open(&plain, false, stamp)? {
             Some(part) if live.as_ref().is_some_and(|it| part.file.metadata().is_ok_and(|other| it.is(&other))) => {
                 break;
             }
             Some(part) => parts.push(part),
-            None => parts.extend(open(&plain.with_added_extension("gz"), true)?),
+            None => parts.extend(open(&plain.with_added_extension("gz"), true, stamp)?),
         }
     }
-    parts.extend(live);
+    let stamp = parts.last().map_or(after, |it| it.stamp.as_str()).to_owned();
+    parts.extend(live.map(|live| Part { stamp, ..live }));
     Ok(parts)
 }
 
@@ -239,5 +245,30 @@ mod tests {
         write(&file(".20250101-000003"), 8..10);
         write(&file(""), 10..12);
         assert_eq!(read(&mut reader), Vec::from_iter(7..12));
+    }
+
+    #[test]
+    fn a_follower_whose_file_is_deleted_goes_on_with_the_next_and_repeats_nothing() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = |suffix: &str| folder.path().join(format!("0.log{suffix}"));
+        write(&file(".20250101-000001.gz"), 0..5);
+        write(&file(".20250101-000002"), 5..8);
+        write(&file(""), 8..10);
+        let mut reader = Reader::open(file(""), Options { tail: Some(1), ..Options::default() }).unwrap();
+        assert_eq!(read(&mut reader), [9]);
+
+        fs::remove_file(file("")).unwrap();
+        assert!(read(&mut reader).is_empty());
+        write(&file(""), 10..11);
+        assert_eq!(read(&mut reader), [10]);
+
+        fs::remove_file(file("")).unwrap();
+        write(&file(".20250101-000003"), 11..13);
+        write(&file(""), 13..14);
+        assert_eq!(read(&mut reader), [11, 12, 13]);
+
+        fs::remove_file(file("")).unwrap();
+        write(&file(""), 14..15);
+        assert_eq!(read(&mut reader), [14]);
     }
 }
