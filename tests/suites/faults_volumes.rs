@@ -1,0 +1,185 @@
+//! Claims that a crash or a power cut catches between two calls. See `docs/faults.md`.
+
+use std::sync::Arc;
+
+use holdfast_tests::doubles::{CsiDriver, Fault, Staging};
+use holdfast_tests::image::sha256;
+use holdfast_tests::prelude::*;
+
+suite!(; holdfast_only:
+    a_volume_is_in_use_until_unstaged_though_the_agent_restarts_after_unpublish,
+    the_volume_of_a_pod_deleted_during_a_power_cut_is_torn_down_once,
+    a_claim_that_passes_to_a_new_pod_during_a_power_cut_is_staged_again_first,
+    a_volume_that_mounts_itself_at_boot_still_goes_through_its_driver,
+    a_dead_mount_at_a_restart_of_the_agent_holds_up_no_new_pod,
+);
+
+const STAGE: &str = "NodeStageVolume";
+const PUBLISH: &str = "NodePublishVolume";
+const UNPUBLISH: &str = "NodeUnpublishVolume";
+const UNSTAGE: &str = "NodeUnstageVolume";
+
+fn start_driver(t: &Scope, node: &Arc<Node>) -> CsiDriver {
+    CsiDriver::start(node, &format!("{}.example", t.namespace()), Staging::Stages)
+}
+
+fn using(name: &str, volume: &Value) -> Value {
+    let mounts = json!({"volumeMounts": [{"name": volume["name"], "mountPath": "/data"}]});
+    pod(name, IDLE, mounts, json!({"volumes": [volume]}))
+}
+
+/// Cuts the power with every file on the disk, deletes a pod meanwhile, and boots with nothing started.
+fn delete_in_the_dark(t: &Scope, node: &Node, pod: &Value) {
+    node.sh("sync -f /var");
+    node.cut_power();
+    t.api().delete(&format!("{}?gracePeriodSeconds=0", path_of(pod)));
+    node.power_on();
+}
+
+fn a_volume_is_in_use_until_unstaged_though_the_agent_restarts_after_unpublish(t: &Scope) {
+    let node = t.boot(t.spec());
+    let driver = start_driver(t, &node);
+    driver.declare(t, json!({"attachRequired": true}));
+    let _registrar = driver.register();
+    let pod = t.assign(&node, using("user", &driver.claim(t, "disk", json!({}))));
+    let name = sha256(format!("disk{}{}", driver.name, node.name).as_bytes()).replace("sha256:", "csi-");
+    let attachment = json!({"apiVersion": "storage.k8s.io/v1", "kind": "VolumeAttachment", "metadata": {"name": name}});
+    t.await_that(&attachment, "made by the controller", Value::is_object);
+    t.api().patch(&format!("{}/status", path_of(&attachment)), &json!({"status": {"attached": true}}));
+    t.await_ready(&pod);
+
+    driver.script.inject(UNSTAGE, Fault::Fail);
+    t.delete(&pod);
+    driver.script.await_call(UNSTAGE, 1);
+    node.kill_agent();
+    let tried = driver.script.calls(UNSTAGE).len();
+    node.start_agent();
+    driver.script.await_call(UNSTAGE, tried + 2);
+    let unique = json!(format!("kubernetes.io/csi/{}^disk", driver.name));
+    let is_in_use = || items(&t.node_object(&node)["status"]["volumesInUse"]).contains(&unique);
+    throughout(3, "the volume is in use and attached", || is_in_use() && t.current(&attachment).is_object());
+
+    driver.script.heal(UNSTAGE);
+    t.await_that(&attachment, "removed by the controller", Value::is_null);
+    assert!(!is_in_use() && node.mounts(&driver.name).is_empty());
+}
+
+fn the_volume_of_a_pod_deleted_during_a_power_cut_is_torn_down_once(t: &Scope) {
+    let node = t.boot(t.spec());
+    let driver = start_driver(t, &node);
+    driver.declare(t, json!({}));
+    let registrar = driver.register();
+    let pod = t.start(&node, using("user", &driver.claim(t, "ledger", json!({}))));
+    node.exec(&pod, "echo sold >/data/entry");
+    drop((registrar, driver));
+    delete_in_the_dark(t, &node, &pod);
+
+    let logged = node.agent_log().lines().count();
+    node.start_runtime();
+    node.start_agent();
+    until("its sandbox to go", || node.sandboxes(&pod).is_empty());
+    throughout(3, "its folder waits for the driver", || node.remains(&pod).contains(&"folder"));
+    let driver = start_driver(t, &node);
+    let _registrar = driver.register();
+    node.await_no_remains(&pod);
+    driver.script.await_call(UNSTAGE, 1);
+    throughout(3, "each call is made once", || {
+        driver.script.order(&[STAGE, PUBLISH, UNPUBLISH, UNSTAGE]) == [UNPUBLISH, UNSTAGE]
+    });
+    assert_eq!(node.read(&format!("{}/entry", driver.data("ledger"))), "sold\n");
+    let log = node.agent_log();
+    let lines: Vec<&str> = log.lines().skip(logged).filter(|line| line.contains("ledger")).collect();
+    assert!(lines.len() <= 4, "{lines:#?}");
+}
+
+fn a_claim_that_passes_to_a_new_pod_during_a_power_cut_is_staged_again_first(t: &Scope) {
+    let node = t.boot(t.spec());
+    let driver = start_driver(t, &node);
+    driver.declare(t, json!({}));
+    let registrar = driver.register();
+    let volume = driver.claim(t, "ledger", json!({}));
+    let old = t.start(&node, using("old", &volume));
+    node.exec(&old, "echo sold >/data/entry");
+    drop((registrar, driver));
+    delete_in_the_dark(t, &node, &old);
+    let new = t.assign(&node, using("new", &volume));
+
+    let driver = start_driver(t, &node);
+    driver.script.inject(STAGE, Fault::Hang);
+    driver.script.inject(PUBLISH, Fault::Hang);
+    let _registrar = driver.register();
+    node.start_runtime();
+    node.start_agent();
+    driver.script.await_call(STAGE, 1);
+    throughout(3, "nothing is published", || {
+        driver.script.calls(PUBLISH).is_empty() && node.containers(&new).is_empty()
+    });
+    driver.script.heal(STAGE);
+    driver.script.await_call(PUBLISH, 1);
+    throughout(2, "nothing starts", || node.containers(&new).is_empty());
+    driver.script.heal(PUBLISH);
+    t.await_ready(&new);
+    node.await_no_remains(&old);
+    assert_eq!(node.exec(&new, "cat /data/entry"), "sold");
+}
+
+fn a_volume_that_mounts_itself_at_boot_still_goes_through_its_driver(t: &Scope) {
+    let node = t.boot(t.spec());
+    let driver = start_driver(t, &node);
+    driver.declare(t, json!({}));
+    let registrar = driver.register();
+    let [kept, dropped] =
+        ["kept", "dropped"].map(|name| t.start(&node, using(name, &driver.claim(t, name, json!({})))));
+    for pod in [&kept, &dropped] {
+        node.exec(pod, "echo sold >/data/entry");
+    }
+    let published = driver.script.calls(PUBLISH);
+    drop((registrar, driver));
+    delete_in_the_dark(t, &node, &dropped);
+
+    let driver = start_driver(t, &node);
+    for call in &published {
+        let (data, staging, target) =
+            (driver.data(text(&call["volume"])), text(&call["staging"]), text(&call["target"]));
+        node.sh(&format!(
+            "for point in {staging} {target}; do mountpoint -q $point || mount --bind {data} $point; done"
+        ));
+    }
+    driver.script.inject(PUBLISH, Fault::Hang);
+    let _registrar = driver.register();
+    node.start_runtime();
+    node.start_agent();
+    driver.script.await_call(PUBLISH, 1);
+    throughout(3, "a mount alone starts nothing", || node.running(&kept).is_none());
+    driver.script.heal(PUBLISH);
+    assert_eq!(node.exec(&kept, "cat /data/entry"), "sold");
+
+    node.await_no_remains(&dropped);
+    until("the dropped volume's mounts to go", || node.mounts(&format!("{}/dropped", driver.name)).is_empty());
+    for (method, volume) in [(STAGE, "kept"), (PUBLISH, "kept"), (UNPUBLISH, "dropped"), (UNSTAGE, "dropped")] {
+        assert!(driver.script.calls(method).iter().any(|call| call["volume"] == volume), "no {method} of {volume}");
+    }
+    assert_eq!(node.read(&format!("{}/entry", driver.data("dropped"))), "sold\n");
+}
+
+fn a_dead_mount_at_a_restart_of_the_agent_holds_up_no_new_pod(t: &Scope) {
+    let node = t.boot(t.spec());
+    let driver = start_driver(t, &node);
+    driver.declare(t, json!({}));
+    let _registrar = driver.register();
+    let stranded = t.start(&node, using("stranded", &driver.claim(t, "remote", json!({}))));
+    let container = node.await_running(&stranded);
+    node.kill_agent();
+    // A FUSE server that never answers, on top of the published volume.
+    let script = format!(
+        "exec 3<>/dev/fuse; mount -ic -t fuse -o fd=3,rootmode=40000,user_id=0,group_id=0 mute {}; exec sleep 1d",
+        text(&driver.script.await_call(PUBLISH, 1)["target"])
+    );
+    let _server = node.spawn("mute", &["sh", "-ec", &script]);
+    until("the dead mount", || !node.mounts(" mute ").is_empty());
+
+    node.start_agent();
+    let late = t.start(&node, using("late", &driver.claim(t, "sound", json!({}))));
+    node.exec(&late, "echo sold >/data/entry");
+    assert_eq!(node.running(&stranded), Some(container));
+}
