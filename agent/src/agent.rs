@@ -156,6 +156,7 @@ pub async fn run(settings: Settings) -> Result<(), String> {
     agent.local_api.iter().for_each(|it| it.start(&agent));
     tokio::spawn(pod::supervise(agent.clone()));
     figures::pod_resources::serve(&agent);
+    tokio::spawn(crate::notify::keep_told());
 
     tokio::select! {
         _ = terminate.recv() => {}

@@ -18,6 +18,7 @@ mod layout;
 mod net;
 mod network;
 mod node;
+mod notify;
 mod pod;
 mod policy;
 mod registry;

@@ -43,5 +43,6 @@ stopping() {
         "touch /out/$1; sleep 1d & wait"
 }
 
-# hold MEBIBYTES prints the start of a script, which takes that much anonymous memory and keeps it.
-hold() { echo "dd if=/dev/zero bs=$1M count=1 | sleep 1d &"; }
+# hold MEBIBYTES prints the start of a script, which takes that much anonymous memory and keeps it. The kernel
+# would drop pages of zeros.
+hold() { echo "dd if=/dev/urandom bs=$1M count=1 iflag=fullblock | sleep 1d &"; }

@@ -140,6 +140,12 @@ on() {
         "root@$guest" -- "${*@Q}"
 }
 
+# link_guests on|off: whether the two can reach each other. This side reaches both either way.
+link_guests() {
+    local tap
+    for tap in tap1 tap2; do bridge link set dev $tap isolated "$([ "$1" = on ] && echo off || echo on)"; done
+}
+
 is_off() { ! kill -0 "${emulator[$1]}" 2>/dev/null; }
 
 # Shuts a guest down through logind, as a user or a power button does.

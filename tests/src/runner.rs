@@ -49,7 +49,7 @@ pub fn main(tests: impl IntoIterator<Item = Test>) -> ! {
     let trials: Vec<_> = (tests.into_iter())
         .filter(|test| alternatives.as_ref().is_none_or(|all| all.split(',').any(|part| test.name.contains(part))))
         .filter(|test| test.kubelet_passes || !on_kubelet)
-        .map(|test| Trial::test(test.name, move || attempt(test.run)))
+        .map(|test| Trial::test(test.name.clone(), move || attempt(&test)))
         .collect();
     if !arguments.list && trials.iter().any(|trial| !arguments.is_filtered_out(trial)) {
         world::enter();
@@ -67,9 +67,13 @@ pub fn main(tests: impl IntoIterator<Item = Test>) -> ! {
     libtest_mimic::run(&arguments, trials).exit()
 }
 
-fn attempt(test: fn(&Scope)) -> Result<(), Failed> {
+/// The runner tells of failures only at its end, so each is also written to the run's folder at once.
+fn attempt(test: &Test) -> Result<(), Failed> {
     PANIC.take();
     let scope = Scope::default();
-    panic::catch_unwind(AssertUnwindSafe(|| test(&scope)))
-        .map_err(|_| format!("{}\n{}", PANIC.take().unwrap_or_default(), scope.evidence()).into())
+    panic::catch_unwind(AssertUnwindSafe(|| (test.run)(&scope))).map_err(|_| {
+        let report = format!("{}\n{}", PANIC.take().unwrap_or_default(), scope.evidence());
+        let _ = std::fs::write(world::folder().join(format!("failed-{}.log", test.name)), &report);
+        report.into()
+    })
 }

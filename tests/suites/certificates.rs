@@ -6,6 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use holdfast_tests::node::KUBECONFIG;
+use holdfast_tests::parts::{checkout, tool};
 use holdfast_tests::prelude::*;
 use holdfast_tests::shell::Output;
 use holdfast_tests::{api, cluster, world};
@@ -46,18 +47,24 @@ fn base64(file: &std::path::Path) -> String {
     sh(&format!("base64 -w0 {}", quote(file)))
 }
 
+/// Makes a token with further fields, and gives it to the node. Returns its id and its Secret.
+fn give_token(t: &Scope, node: &Node, fields: Value) -> (String, Value) {
+    let (id, key) = (sh("openssl rand -hex 3"), sh("openssl rand -hex 8"));
+    let data = merge(json!({"token-id": id, "token-secret": key, "usage-bootstrap-authentication": "true"}), fields);
+    let kind = json!({"type": "bootstrap.kubernetes.io/token", "metadata": {"namespace": "kube-system"}});
+    let stored = t.api().create(&merge(secret(&format!("bootstrap-token-{id}"), data), kind));
+    node.write(BOOTSTRAP, kubeconfig(json!({"token": format!("{id}.{key}")})));
+    (id, stored)
+}
+
 /// Gives the node a token, with the rights that kubeadm gives.
 fn invite(t: &Scope, node: &Node) {
-    let (id, key) = (sh("openssl rand -hex 3"), sh("openssl rand -hex 8"));
-    let data = json!({"token-id": id, "token-secret": key, "usage-bootstrap-authentication": "true"});
-    let kind = json!({"type": "bootstrap.kubernetes.io/token", "metadata": {"namespace": "kube-system"}});
-    t.api().create(&merge(secret(&format!("bootstrap-token-{id}"), data), kind));
+    let (id, _) = give_token(t, node, json!({}));
     let (holder, approved) =
         (format!("system:bootstrap:{id}"), "system:certificates.k8s.io:certificatesigningrequests");
     bind(t, "system:node-bootstrapper", &holder);
     bind(t, &format!("{approved}:nodeclient"), &holder);
     bind(t, &format!("{approved}:selfnodeclient"), &format!("system:node:{}", node.name));
-    node.write(BOOTSTRAP, kubeconfig(json!({"token": format!("{id}.{key}")})));
 }
 
 /// The requests that the node has made in its own name.
@@ -135,7 +142,18 @@ fn a_node_whose_certificate_has_run_out_runs_its_pods_and_enrols_again(t: &Scope
     until("the remedy to be logged", || !node.logged(&format!("a bootstrap token to {BOOTSTRAP}")).is_empty());
     assert_eq!(t.node_object(&node), Value::Null);
 
-    invite(t, &node);
+    let (kubectl, role) = (quote(tool("k8s/bin/kubectl")), quote(checkout("deploy/reenrol.yaml")));
+    sh(&format!("{kubectl} --kubeconfig={} apply -f {role}", quote(&t.cluster().admin)));
+    let group = json!({"auth-extra-groups": "system:bootstrappers:holdfast:reenrol"});
+    node.kill_agent();
+    t.delete(&give_token(t, &node, group.clone()).1);
+    node.start_agent();
+    until("the revoked token to be refused", || {
+        node.logged("Unauthorized").iter().any(|it| it.contains("certificate"))
+    });
+    assert_eq!(t.node_object(&node), Value::Null);
+
+    give_token(t, &node, group);
     t.await_node(&node, "Ready", is_ready);
     assert_eq!(node.running(&resident), Some(container));
 }

@@ -86,6 +86,8 @@ fn boot_shifted(t: &Scope, offset: i64) {
     assert_eq!(main_status(&reconnect(t, &node, &pod))["restartCount"], 1);
     await_true_heartbeat(t, &node);
     assert_serves_logs(t, &pod);
+    let trusting = format!("curl -s --cacert /var/lib/kubelet/pki/kubelet.crt https://{}:10250/healthz", node.name);
+    until("a certificate that is valid now", || node.run(&trusting).code == Some(0));
     assert_eq!((node.logged("this host's clock says").len(), node.logged("client certificate").len()), (1, 0));
 }
 

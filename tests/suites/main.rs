@@ -20,6 +20,9 @@ mod damage;
 mod devices;
 mod dns;
 mod eviction;
+mod faults;
+mod faults_runtime;
+mod faults_volumes;
 mod figures;
 mod harness;
 mod images;
@@ -27,8 +30,10 @@ mod lifecycle;
 mod local_api;
 mod network;
 mod node;
+mod node_options;
 mod offline;
 mod offline_images;
+mod pod_options;
 mod pod_spec;
 mod policies;
 mod probes;
@@ -39,6 +44,7 @@ mod renewal;
 mod server;
 mod settings;
 mod sources;
+mod stopping;
 mod takeover;
 mod tolerations;
 mod volumes;
@@ -67,6 +73,9 @@ fn main() {
         devices::tests(),
         dns::tests(),
         eviction::tests(),
+        faults::tests(),
+        faults_runtime::tests(),
+        faults_volumes::tests(),
         figures::tests(),
         harness::tests(),
         images::tests(),
@@ -74,8 +83,10 @@ fn main() {
         local_api::tests(),
         network::tests(),
         node::tests(),
+        node_options::tests(),
         offline::tests(),
         offline_images::tests(),
+        pod_options::tests(),
         pod_spec::tests(),
         policies::tests(),
         probes::tests(),
@@ -84,6 +95,7 @@ fn main() {
         server::tests(),
         settings::tests(),
         sources::tests(),
+        stopping::tests(),
         takeover::tests(),
         volumes::tests(),
         whole::tests(),

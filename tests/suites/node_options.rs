@@ -16,6 +16,7 @@ suite!(
     the_topology_policy_decides_about_a_cpu_and_a_device_that_lie_apart,
     the_pod_scope_aligns_all_containers_as_one;
     holdfast_only:
+    systemd_hears_that_the_agent_is_up_and_its_watchdog_is_fed,
     the_cgroup_root_and_the_quota_settings_reach_the_kernel,
     a_full_image_disk_evicts_a_pod_and_turns_new_ones_away,
     a_device_that_one_agent_gave_is_not_given_again_by_the_other,
@@ -41,6 +42,7 @@ fn the_nodes_name_folders_resolver_and_health_port_follow_the_settings(t: &Scope
     node.sh(
         "ls /var/lib/moved/pods/*/volumes/kubernetes.io~empty-dir/v/a /var/log/moved/default_own-till_*/main/0.log",
     );
+    DevicePlugin::start(&node, SENSOR, Offer::of(&["a"])).register("v1beta1").unwrap();
     until("the health port", || node.fetch("127.0.0.1:10270/healthz").is_some());
     assert_eq!(node.fetch("127.0.0.1:10248/healthz"), None);
     assert_eq!(sh(&format!("cat /proc/{}/oom_score_adj", node.with_agent(|agent| agent.pid()))), "500");
@@ -200,4 +202,15 @@ fn a_device_that_one_agent_gave_is_not_given_again_by_the_other(t: &Scope) {
     swap(Agent::Kubelet, plugin);
     let _plugin = register(&["x", "y"]);
     assert_eq!(device_of(&start("third")), "a");
+}
+
+fn systemd_hears_that_the_agent_is_up_and_its_watchdog_is_fed(t: &Scope) {
+    let node = t.standalone(t.spec().env("NOTIFY_SOCKET", "/run/notify").env("WATCHDOG_USEC", "400000"));
+    let (socket, mut buffer) = (std::os::unix::net::UnixDatagram::bind(node.path("/run/notify")).unwrap(), [0; 64]);
+    socket.set_read_timeout(Some(holdfast_tests::shell::PATIENCE)).unwrap();
+    node.start_agent();
+    for expected in ["READY=1", "WATCHDOG=1", "WATCHDOG=1"] {
+        let length = socket.recv(&mut buffer).unwrap();
+        assert_eq!(&buffer[..length], expected.as_bytes());
+    }
 }

@@ -11,18 +11,29 @@ mod socket;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use holdfast_core::model::Pod;
 use holdfast_core::policy::{Earmark, Shelf};
-use holdfast_sys::file::At;
+use holdfast_sys::file::make_folder;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
 pub use self::grant::Grant;
 use self::ledger::Ledger;
+use crate::node::machine::boot_id;
+
+const USUAL_ROOT: &str = "/var/lib/kubelet";
+const FOLDER: &str = "device-plugins";
+
+/// Through a link or a bind mount.
+fn is_same_folder(one: &Path, other: &Path) -> bool {
+    let identity = |path: &Path| path.metadata().ok().map(|it| (it.dev(), it.ino()));
+    identity(one) == identity(other)
+}
 
 /// A handle on the node's devices.
 #[derive(Clone)]
@@ -31,15 +42,21 @@ pub struct Devices {
 }
 
 impl Devices {
-    /// Loads the assignments under `root`, and serves `device-plugins/kubelet.sock`.
+    /// Loads the assignments, and serves `device-plugins/kubelet.sock`. Plugins and the kubelet look for both in the usual
+    /// root folder, wherever the node's is. Those that are told of the node's find the socket there too.
     pub async fn start(root: &Path) -> io::Result<Self> {
-        let source = Path::new("/proc/sys/kernel/random/boot_id");
-        let boot = std::fs::read_to_string(source).at(source)?;
-        Self::start_in_boot(root, boot.trim().to_owned()).await
+        let usual = Path::new(USUAL_ROOT);
+        let is_apart = make_folder(usual, 0o750).is_ok() && !is_same_folder(root, usual);
+        let devices = Self::start_in_boot(if is_apart { usual } else { root }, boot_id().into()).await?;
+        if is_apart {
+            socket::clear(&root.join(FOLDER))?;
+            socket::serve(root.join(FOLDER), devices.clone());
+        }
+        Ok(devices)
     }
 
     async fn start_in_boot(root: &Path, boot: String) -> io::Result<Self> {
-        let folder = root.join("device-plugins");
+        let folder = root.join(FOLDER);
         let ledger = spawn_blocking({
             let folder = folder.clone();
             move || {

@@ -21,8 +21,10 @@ async fn keep_trying(agent: Arc<Agent>, name: String) {
     let (mut retry, about) = (Retry::new(Duration::from_secs(2), Duration::from_secs(300)), Subject::node(&agent.name));
     loop {
         let _ = agent.runtime.state.subscribe().wait_for(|it| it.health.is_ok()).await;
-        if let Ok(Some(image)) = agent.images.find(&agent, &spec).await {
-            return agent.images.sync(&agent, &spec.image, &image.id).await;
+        if let Ok(Some(image)) = agent.images.find(&agent, &spec).await
+            && agent.images.sync(&agent, &spec.image, &image.id).await.is_ok()
+        {
+            return;
         }
         let (sandbox, logins) = Default::default();
         let fetch =

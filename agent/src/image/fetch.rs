@@ -41,7 +41,9 @@ impl Fetch {
     async fn pull_and_sync(&self) -> Result<(), String> {
         let (agent, name) = (&*self.agent, &self.spec.image);
         let Agent { runtime, images, events, .. } = agent;
-        if let Some(damaged) = runtime.image(&self.spec).await?.filter(|it| images.may_be_damaged(name, &it.id)) {
+        if let Some(damaged) = runtime.image(&self.spec).await?
+            && images.may_be_damaged(agent, &damaged.id).await?
+        {
             events.warning(self.about.clone(), "ImageDamaged", format!("Image {name:?} is fetched again: {DAMAGED}"));
             // This pull finds every layer in place and mends nothing, but shows that the image can be had again.
             self.pull().await.map_err(|why| format!("{DAMAGED}; {why}"))?;
@@ -53,8 +55,8 @@ impl Fetch {
         images.begin(agent, name, runtime.images().await?.into_iter().map(|it| it.id).collect()).await;
         let outcome = self.pull().await;
         // A pull that failed may have left whole layers, which the next one takes as they are.
-        images.sync(agent, name, outcome.as_deref().unwrap_or_default()).await;
-        outcome.map(drop)
+        let synced = images.sync(agent, name, outcome.as_deref().unwrap_or_default()).await;
+        outcome.and(synced)
     }
 
     /// Returns the image's id.

@@ -8,7 +8,7 @@ use std::fs::File;
 use std::sync::Mutex;
 
 use holdfast_proto::cri;
-use holdfast_sys::file::At;
+use holdfast_sys::file::{At, if_present};
 use nix::unistd::syncfs;
 use serde::{Deserialize, Serialize};
 
@@ -45,38 +45,52 @@ impl Images {
 
     /// Whether the power went between this image's pull and its sync. The runtime then lists it as whole, though any of its
     /// files may be empty.
-    fn may_be_damaged(&self, name: &str, id: &str) -> bool {
-        lock(&self.unfinished).get(name).is_some_and(|it| it.boot != boot_id() && !it.before.contains(id))
+    async fn may_be_damaged(&self, agent: &Agent, id: &str) -> Result<bool, String> {
+        let is_suspect = |it: &&Intent| it.boot != boot_id() && !it.before.contains(id);
+        let names: Vec<_> = lock(&self.unfinished).values().filter(is_suspect).map(|it| it.name.clone()).collect();
+        // It may be asked for under another name than the pull's.
+        for image in names {
+            if agent.runtime.image(&cri::ImageSpec { image, ..Default::default() }).await?.is_some_and(|it| it.id == id)
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// The image of this name, unless it may be damaged.
     pub async fn find(&self, agent: &Agent, spec: &cri::ImageSpec) -> Result<Option<cri::Image>, String> {
-        let found = agent.runtime.image(spec).await?;
-        if found.is_none() {
+        let Some(found) = agent.runtime.image(spec).await? else {
             // One that comes later, as from a USB stick, is not what a power cut left.
             self.finish(agent, &spec.image, |it| it.boot != boot_id());
-        }
-        Ok(found.filter(|it| !self.may_be_damaged(&spec.image, &it.id)))
+            return Ok(None);
+        };
+        Ok((!self.may_be_damaged(agent, &found.id).await?).then_some(found))
     }
 
     /// Comes before each use of an image, whoever put it there, and does the work at the first.
-    pub async fn sync(&self, agent: &Agent, name: &str, id: &str) {
+    pub async fn sync(&self, agent: &Agent, name: &str, id: &str) -> Result<(), String> {
         let is_ours = |it: &Intent| it.boot == boot_id();
         let is_unfinished = lock(&self.unfinished).get(name).is_some_and(is_ours);
         let is_synced = !is_unfinished && lock(&self.synced).contains(id);
         if !is_synced {
-            self.sync_all(agent).await;
+            self.sync_all(agent).await?;
             lock(&self.synced).insert(id.into());
             self.finish(agent, name, is_ours);
         }
+        Ok(())
     }
 
-    async fn sync_all(&self, agent: &Agent) {
-        let outcome = match runtime_folders(agent).await {
-            Some([(folder, _), _]) => blocking(move || syncfs(File::open(&folder).at(&folder)?).at(&folder)).await,
-            None => Err("the runtime does not say where they are".into()),
-        };
-        outcome.unwrap_or_else(|why| lock(&self.complaint).raise(format!("cannot sync images to the disk: {why}")));
+    async fn sync_all(&self, agent: &Agent) -> Result<(), String> {
+        let failed = |why: &str| format!("cannot sync images to the disk: {why}");
+        let [(folder, _), _] =
+            runtime_folders(agent).await.ok_or_else(|| failed("the runtime does not say where they are"))?;
+        let sync = move || if_present(File::open(&folder))?.map(syncfs).transpose().at(&folder);
+        // A separate image service may keep them where this host cannot see.
+        if blocking(sync).await.map_err(|why| failed(&why))?.is_none() {
+            lock(&self.complaint).raise(failed("their folder is not on this host"));
+        }
+        Ok(())
     }
 
     async fn begin(&self, agent: &Agent, name: &str, before: BTreeSet<String>) {

@@ -14,7 +14,8 @@ use tokio::time::Instant;
 use super::board::{Eviction, Post};
 use super::worker::Worker;
 
-/// The scheduler may have seen a change to the Node that our watch has yet to bring.
+/// The scheduler may have seen a change to the Node that our watch has yet to bring, and a static pod's predecessor
+/// may be about to go.
 const NODE_LAG: Duration = Duration::from_secs(1);
 
 pub enum Standing {
@@ -34,8 +35,10 @@ impl Worker {
         });
         let unposted = unposted.map(|pod| (pod.clone(), pod.metadata.deletion_timestamp.is_some()));
         // A deletion and the pod that replaces it can arrive together, before the first one's worker has woken.
-        let deleted = |pod: &Pod| {
-            !pod.is_static() && roster.api.get(pod.uid()).is_none_or(|it| it.metadata.deletion_timestamp.is_some())
+        let statics = roster.static_pods();
+        let deleted = |pod: &Pod| match pod.is_static() {
+            true => statics.iter().all(|it| it.pod.uid() != pod.uid()),
+            false => roster.api.get(pod.uid()).is_none_or(|it| it.metadata.deletion_timestamp.is_some()),
         };
         let posted =
             posts.iter().filter(|it| it.active).map(|it: &Post| (it.pod.clone(), it.leaving || deleted(&it.pod)));
@@ -84,7 +87,8 @@ impl Worker {
             Ok(Decision::Reject { reason, why }) => {
                 let by_node = matches!(reason.as_str(), "NodeAffinity" | "TaintToleration") || reason.contains('/');
                 let sure = *self.doubted.get_or_insert_with(Instant::now) + NODE_LAG;
-                if by_node && agent.api.is_some() && (node.is_none() || Instant::now() < sure) {
+                let may_lag = by_node && agent.api.is_some();
+                if (may_lag && node.is_none()) || ((may_lag || pod.is_static()) && Instant::now() < sure) {
                     self.ring_at(Instant::now() + NODE_LAG);
                     return Standing::Waiting(why);
                 }

@@ -9,7 +9,7 @@ use holdfast_core::model::{
 };
 use holdfast_core::pod::dns::{self, Resolver};
 use holdfast_core::pod::field::Place;
-use holdfast_core::pod::users::IDS_PER_POD;
+use holdfast_core::pod::users::Block;
 use holdfast_core::pod::{env, support};
 use holdfast_proto::cri;
 use holdfast_proto::cri::NamespaceMode;
@@ -44,14 +44,17 @@ pub struct Context<'a> {
     pub pod: &'a Pod,
     pub place: &'a Place,
     pub handler: &'a str,
-    /// The first host id of the pod's own user namespace.
-    pub users: Option<u32>,
+    /// The host ids of the pod's own user namespace.
+    pub users: Option<Block>,
 }
 
 impl Context<'_> {
     /// How the pod's user or group ids map to the host's. Empty where they are the host's.
     pub fn id_mappings(&self) -> Vec<cri::IdMapping> {
-        self.users.map(|host_id| cri::IdMapping { host_id, container_id: 0, length: IDS_PER_POD }).into_iter().collect()
+        self.users
+            .map(|it| cri::IdMapping { host_id: it.first, container_id: 0, length: it.length })
+            .into_iter()
+            .collect()
     }
 }
 

@@ -14,6 +14,7 @@ mod probes;
 mod pulls;
 mod report;
 mod resize;
+mod sentence;
 mod setbacks;
 mod start;
 mod stop;

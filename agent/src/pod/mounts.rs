@@ -12,6 +12,7 @@ use holdfast_core::pod::{dns, env};
 use holdfast_core::volume::want::{Kind, Slot};
 use holdfast_proto::cri;
 use holdfast_sys::file::{At, make_folder};
+use holdfast_sys::mount::Table;
 
 use super::config::Context;
 use crate::layout::Layout;
@@ -19,6 +20,7 @@ use crate::task::blocking;
 use crate::volume::sub_path;
 
 const HOSTS: &str = "/etc/hosts";
+const SELINUX: &str = "/sys/fs/selinux/enforce";
 
 /// The file that one run of a container may leave its termination message in.
 pub fn message_file(layout: &Layout, pod: &PodUid, container: &str, attempt: u32) -> PathBuf {
@@ -142,13 +144,23 @@ async fn volume(
         Propagation::HostToContainer => cri::MountPropagation::PropagationHostToContainer,
         Propagation::Bidirectional => cri::MountPropagation::PropagationBidirectional,
     };
+    let selinux_relabel = match slot {
+        // A network filesystem may have one label for all, and a claim that is only read is not the pod's to change.
+        Some(slot) if slot.kind == Kind::Csi => {
+            let point = agent.layout.content(slot);
+            volume.persistent_volume_claim.as_ref().is_none_or(|it| !it.read_only)
+                && Path::new(SELINUX).exists()
+                && blocking(move || Table::read().map(|table| table.is_labelled(&point))).await?
+        }
+        slot => slot.is_some(),
+    };
     Ok(cri::Mount {
         readonly,
         recursive_read_only: readonly
             && recursive
             && context.runtime.offer.handler(context.handler).recursive_read_only,
         propagation: propagation.into(),
-        selinux_relabel: kind.is_some_and(|kind| kind != Kind::Csi),
+        selinux_relabel,
         ..plain(&path, &mount.mount_path)
     })
 }

@@ -29,6 +29,9 @@ use crate::task::blocking;
 /// A sandbox that dies at once, as from an image for another processor, is made again no sooner than this.
 const LEAST_SANDBOX_LIFE: Duration = Duration::from_secs(5);
 
+/// How often a pod whose `postStart` hook runs is checked for an eviction or its deadline.
+const HOOK_LOOK: Duration = Duration::from_millis(500);
+
 /// Why a container did not start in this pass.
 enum Halt {
     /// It will soon, so the containers after it keep their turn.
@@ -181,8 +184,8 @@ impl Worker {
             return Err(Halt::Soon);
         }
         // A pod that starts must be able to come back from a power cut. One that has run is not held up by a full disk.
-        let (stored, ()) = tokio::join!(agent.store.disk.flush(), agent.images.sync(agent, &spec.image, &image.id));
-        if let Some(why) = stored.err().filter(|_| is_first) {
+        let synced = agent.images.sync(agent, &spec.image, &image.id).await;
+        if let Some(why) = synced.and(agent.store.disk.flush().await).err().filter(|_| is_first) {
             return self.settle(job, Err(why)).map_err(waits("CreateContainerError"));
         }
         let mut reason = "CreateContainerConfigError";
@@ -223,10 +226,16 @@ impl Worker {
         let mut orders = self.orders.clone();
         let ending =
             orders.wait_for(|it| !matches!(it, Order::Run { pod, .. } if pod.metadata.deletion_timestamp.is_none()));
-        // The containers after this one wait for its hook, but the pod's deletion does not.
+        let overruled = async {
+            while agent.board.eviction(pod.uid()).is_none() && !self.is_overdue(pod) {
+                tokio::time::sleep(HOOK_LOOK).await;
+            }
+        };
+        // The containers after this one wait for its hook, but the pod's end does not.
         let outcome = tokio::select! {
             outcome = target.hook(hook) => outcome,
             _ = ending => Ok(()),
+            () = overruled => Ok(()),
         };
         if let Err(why) = outcome {
             agent.events.warning(

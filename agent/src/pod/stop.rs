@@ -10,7 +10,7 @@ use holdfast_core::pod::field::Place;
 use holdfast_core::pod::observed::{Observed, Run};
 use holdfast_core::pod::plan::{Plan, Step, StopCause};
 use holdfast_core::pod::probe::Failure;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::handler::Target;
@@ -25,6 +25,8 @@ const LEAST_GRACE: Duration = Duration::from_secs(2);
 pub struct Stops {
     /// With the moment of the kill.
     runs: BTreeMap<ContainerId, (Instant, Task)>,
+    /// Each run's `preStop` hook. The sender goes when the hook has ended.
+    hooks: BTreeMap<ContainerId, (watch::Receiver<()>, Task)>,
     /// The pod's containers share one grace period, though sidecars stop after the rest.
     pod_deadline: Option<Instant>,
 }
@@ -55,26 +57,40 @@ impl Stops {
         place: &Place,
         wake: &Arc<Notify>,
     ) {
-        self.runs.retain(|id, (_, task)| {
-            !task.is_finished() && observed.runs.iter().any(|run| run.id == *id && run.is_live())
-        });
+        let is_live = |id: &ContainerId| observed.runs.iter().any(|run| run.id == *id && run.is_live());
+        self.runs.retain(|id, (_, task)| !task.is_finished() && is_live(id));
+        self.hooks.retain(|id, _| is_live(id));
         for step in &plan.steps {
             let Step::Stop(id, cause) = step else { continue };
             let Some(run) = observed.runs.iter().find(|run| run.id == *id) else { continue };
-            let mut deadline = after(grace_seconds(pod.map(Arc::as_ref), wanted, run, *cause));
-            if *cause == StopCause::PodEnding {
+            let (mut deadline, ending) =
+                (after(grace_seconds(pod.map(Arc::as_ref), wanted, run, *cause)), *cause == StopCause::PodEnding);
+            if ending {
                 deadline = *self.pod_deadline.insert(self.pod_deadline.map_or(deadline, |it| it.min(deadline)));
             }
-            let first = match self.runs.get(id) {
-                Some((earlier, _)) if *earlier <= deadline => continue,
-                earlier => earlier.is_none(),
-            };
-            let (agent, pod, run, wake) = (agent.clone(), pod.filter(|_| first).cloned(), run.clone(), wake.clone());
-            let (cause, pod_ip) = (*cause, place.pod_ips.first().cloned());
+            // A sidecar's hook runs beside the others'. Only its signal waits for its turn.
+            let told = observed.runs.iter().filter(|it| it.id == *id || (ending && it.is_live()));
+            for (run, pod) in told.filter_map(|run| Some((run, pod?))) {
+                self.hooks.entry(run.id.clone()).or_insert_with(|| {
+                    agent.events.normal(Subject::container(pod, &run.name), "Killing", message(&run.name, *cause));
+                    let (agent, pod, run, pod_ip) =
+                        (agent.clone(), pod.clone(), run.clone(), place.pod_ips.first().cloned());
+                    let (running, ended) = watch::channel(());
+                    let hook = async move {
+                        pre_stop(&agent, &pod, &run, pod_ip, deadline).await;
+                        drop(running);
+                    };
+                    (ended, Task::spawn(hook))
+                });
+            }
+            if self.runs.get(id).is_some_and(|(earlier, _)| *earlier <= deadline) {
+                continue;
+            }
+            let (agent, run, wake) = (agent.clone(), run.clone(), wake.clone());
+            let hook = self.hooks.get(id).map(|(ended, _)| ended.clone());
             let task = Task::spawn(async move {
-                if let Some(pod) = pod {
-                    agent.events.normal(Subject::container(&pod, &run.name), "Killing", message(&run.name, cause));
-                    pre_stop(&agent, &pod, &run, pod_ip, deadline).await;
+                if let Some(mut ended) = hook {
+                    let _ = timeout_at(deadline, ended.changed()).await;
                 }
                 stop(&agent, &run, deadline).await;
                 wake.notify_one();

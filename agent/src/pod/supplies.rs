@@ -7,6 +7,7 @@ use holdfast_core::model::{Lack, Pod};
 use holdfast_core::pod::field::Place;
 use holdfast_core::pod::plan::{Plan, Step};
 use holdfast_core::pod::support;
+use holdfast_core::pod::users::Block;
 use holdfast_core::volume::plan::Demand;
 use holdfast_core::volume::want::{self, Slot};
 use tokio::time::Instant;
@@ -22,8 +23,8 @@ pub struct Supplies {
     pub handler: String,
     /// By the volume's name in the pod. Host paths have none.
     pub slots: BTreeMap<String, Slot>,
-    /// The first host id of the pod's own user namespace.
-    pub users: Option<u32>,
+    /// The host ids of the pod's own user namespace.
+    pub users: Option<Block>,
 }
 
 /// An event's reason, and the cause.
@@ -113,13 +114,11 @@ impl Worker {
     }
 
     /// Host paths, CPUs and memory, devices and user ids.
-    async fn claim_from_host(&self, pod: &Pod) -> Result<Option<u32>, String> {
+    async fn claim_from_host(&self, pod: &Pod) -> Result<Option<Block>, String> {
         let mounted = |name: &String| pod.all_containers().flat_map(|it| &it.volume_mounts).any(|it| it.name == *name);
         for volume in pod.spec.volumes.iter().filter(|it| mounted(&it.name)) {
             if let Some(path) = volume.host_path.clone() {
-                blocking(move || host_path::ensure(&path))
-                    .await
-                    .map_err(|why| format!("volume {:?}: {why}", volume.name))?;
+                host_path::ensure(path).await.map_err(|why| format!("volume {:?}: {why}", volume.name))?;
             }
         }
         let (devices, requests) = (&self.agent.devices, self.device_requests(pod)?);

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Mutex;
 
 use holdfast_core::model::PodUid;
-use holdfast_core::pod::users;
+use holdfast_core::pod::users::{self, Block};
 use holdfast_sys::file::{children, if_present, make_folder, read_bounded, write_durably};
 
 use crate::layout::Layout;
@@ -13,19 +13,18 @@ use crate::task::lock;
 
 const RECORD: &str = "userns";
 
-/// The block's first id.
-pub fn block(layout: &Layout, uid: &PodUid) -> io::Result<u32> {
+pub fn block(layout: &Layout, uid: &PodUid) -> io::Result<Block> {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let _turn = lock(&ONE_AT_A_TIME);
     let recorded = |pod: &Path| users::read_record(&read_bounded(&pod.join(RECORD), 1 << 16).ok()?);
     let own = layout.pod(uid);
-    if let Some(first) = recorded(&own) {
-        return Ok(first);
+    if let Some(block) = recorded(&own) {
+        return Ok(block);
     }
-    let taken: Vec<u32> = children(&layout.pods())?.iter().filter_map(|pod| recorded(pod)).collect();
+    let taken: Vec<Block> = children(&layout.pods())?.iter().filter_map(|pod| recorded(pod)).collect();
     let subuid = if_present(std::fs::read_to_string("/etc/subuid"))?.unwrap_or_default();
-    let first = users::free_block(&subuid, &taken).map_err(io::Error::other)?;
+    let block = users::free_block(&subuid, &taken).map_err(io::Error::other)?;
     make_folder(&own, 0o750)?;
-    write_durably(&own.join(RECORD), users::record(first).to_string().as_bytes(), 0o600)?;
-    Ok(first)
+    write_durably(&own.join(RECORD), users::record(block).to_string().as_bytes(), 0o600)?;
+    Ok(block)
 }

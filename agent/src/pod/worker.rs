@@ -23,6 +23,7 @@ use super::probes::Probes;
 use super::pulls::Pulls;
 use super::report::Reporter;
 use super::resize::Resizing;
+use super::sentence::Sentence;
 use super::setbacks::{Job, Setback};
 use super::stop::Stops;
 use super::supplies::Supplies;
@@ -43,6 +44,8 @@ pub struct Worker {
     pub(super) stops: Stops,
     pub(super) resizing: Resizing,
     pub(super) pause: Pause,
+    /// As it is on the disk.
+    pub(super) sentence: Sentence,
     /// When this process first saw the pod with a start time.
     active_since: Option<Instant>,
     /// Once true, always true: what the node learns later may delay the pod, but never turns it away.
@@ -94,6 +97,7 @@ impl Worker {
             stops: Stops::default(),
             resizing: Resizing::default(),
             pause: Pause::default(),
+            sentence: Sentence::default(),
             active_since: None,
             admitted: false,
             doubted: None,
@@ -118,6 +122,7 @@ impl Worker {
         let (mut devices, mut facts) = (self.agent.devices.changes(), self.agent.facts.clone());
         let (mut registered, mut board) = (self.agent.registered.subscribe(), self.agent.board.changes.subscribe());
         let mut shutting_down = self.agent.shutting_down.subscribe();
+        self.recall_sentence();
         loop {
             self.alarm = None;
             // Boxed, so that an idle worker does not hold the room that a pass needs.
@@ -142,6 +147,7 @@ impl Worker {
         }
         self.agent.runtime.exits.follow(&self.uid, Vec::new(), &self.wake);
         self.agent.store.keep_status(&self.uid, None);
+        self.drop_sentence();
         self.agent.volumes.forget(&self.uid);
         self.agent.board.remove(&self.uid);
     }
@@ -209,6 +215,7 @@ impl Worker {
                 _ => {}
             }
         }
+        self.record_sentence(&observed).await;
         // An eviction also hurries a pod that is being deleted.
         self.stops.hurry(self.agent.board.eviction(&self.uid).and_then(|it| it.grace_seconds));
         self.stops.follow(&self.agent, pod.as_ref(), wanted, &plan, &observed, &place, &self.wake);
@@ -263,7 +270,7 @@ impl Worker {
     }
 
     /// Whether the pod is past its deadline, which fails it. No step of the host's clock brings that nearer.
-    fn is_overdue(&mut self, pod: &Pod) -> bool {
+    pub(super) fn is_overdue(&mut self, pod: &Pod) -> bool {
         let Some((limit, began)) = pod.spec.active_deadline_seconds.zip(self.status.start_time) else { return false };
         let watched = self.active_since.get_or_insert_with(Instant::now).elapsed().as_secs().cast_signed();
         let left = limit.saturating_sub(watched.max(crate::clock::surely().as_second() - began.as_second()));

@@ -44,6 +44,7 @@ impl Logins {
         if let Some(missing) = providers.iter().map(|it| programs.join(&it.name)).find(|it| !it.is_file()) {
             return Err(format!("credential provider {} does not exist", missing.display()));
         }
+        providers.iter().flat_map(Provider::lack).for_each(|lack| tracing::warn!("{lack}"));
         let providers = providers.into_iter().map(|it| (it, Mutex::default())).collect();
         Ok(Self { root: settings.root_dir.clone(), programs, providers })
     }

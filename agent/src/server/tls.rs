@@ -32,6 +32,8 @@ pub struct Tls {
     provider: Arc<CryptoProvider>,
     /// Certificates with their keys, of which the first that exists is served.
     pairs: Vec<(PathBuf, PathBuf)>,
+    /// The folder and the host's name, where the pair is self-signed.
+    own: Option<(PathBuf, String)>,
     authority: Option<PathBuf>,
     held: Mutex<Held>,
 }
@@ -55,21 +57,31 @@ impl Tls {
         let provider = Arc::new(provider);
         let authority = server.client_ca_file.as_ref().map(|path| authority(path, &provider)).transpose()?;
         let mut pair = server.tls_files.as_ref().map(|(chain, key)| Pair::read(chain, key)).transpose()?;
-        let mut pairs = Vec::from_iter(server.tls_files.clone());
+        let (mut pairs, mut own) = (Vec::from_iter(server.tls_files.clone()), None);
         if settings.certificates.request_serving && settings.kubeconfig.is_some() {
             pairs.insert(0, (Purpose::Server.current(folder), Purpose::Server.current(folder)));
         } else if pair.is_none() {
             pair = Some(pair::self_signed(folder, host, clock::now())?);
             pairs.push(pair::self_signed_files(folder));
+            own = Some((folder.clone(), host.into()));
         }
         let held = Mutex::new(Held { pair, authority, read_at: None, complaint: Complaint::default() });
-        let tls = Self { provider, pairs, authority: server.client_ca_file.clone(), held };
+        let tls = Self { provider, pairs, own, authority: server.client_ca_file.clone(), held };
         tls.read();
         Ok(Arc::new(tls))
     }
 
     fn read(&self) {
-        let pair = self.pairs.iter().find(|(chain, _)| chain.exists()).map(|(chain, key)| Pair::read(chain, key));
+        let mut pair = self.pairs.iter().find(|(chain, _)| chain.exists()).map(|(chain, key)| Pair::read(chain, key));
+        // It may have run out, or have been made by a wrong clock.
+        let now = clock::now();
+        let is_good = |it: &Pair| (it.leaf.not_before..it.leaf.not_after).contains(&now);
+        if let (Some((folder, host)), Some(Ok(found))) = (&self.own, &pair)
+            && !is_good(found)
+        {
+            let is_mended = lock(&self.held).pair.as_ref().is_some_and(is_good);
+            pair = (!is_mended).then(|| pair::self_signed(folder, host, now));
+        }
         let authority = self.authority.as_ref().map(|path| authority(path, &self.provider));
         let (pair, authority, mut held) = (pair.transpose(), authority.transpose(), lock(&self.held));
         match pair.as_ref().err().or(authority.as_ref().err()) {

@@ -8,7 +8,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use holdfast_core::model::sha256_hex;
-use holdfast_sys::file::{children, if_present, make_folder_durably, read_bounded, remove_durably, write_durably};
+use holdfast_sys::file::{
+    cause, children, if_present, make_folder_durably, read_bounded, remove_durably, write_durably,
+};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -32,6 +34,7 @@ pub enum Shelf {
     Node,
     Pods,
     Statuses,
+    Sentences,
     Objects,
     Secrets,
     Manifests,
@@ -74,6 +77,7 @@ impl Disk {
             Shelf::Node => "node",
             Shelf::Pods => "pods",
             Shelf::Statuses => "statuses",
+            Shelf::Sentences => "sentences",
             Shelf::Objects => "objects",
             Shelf::Secrets => "secrets",
             Shelf::Manifests => "manifests",
@@ -175,7 +179,7 @@ impl Disk {
 }
 
 impl Inner {
-    fn write_all(&self) -> Result<(), io::ErrorKind> {
+    fn write_all(&self) -> Result<(), String> {
         let (mut outcome, mut has_written) = (Ok(()), false);
         let mut batch = Vec::from_iter(std::mem::take(&mut *lock(&self.pending)));
         // Removals come first, as they make room on a full disk.
@@ -185,7 +189,7 @@ impl Inner {
                 Ok(written) => has_written |= written,
                 Err(error) => {
                     lock(&self.pending).entry(path).or_insert(record);
-                    outcome = Err(error.kind());
+                    outcome = Err(cause(&error));
                 }
             }
         }

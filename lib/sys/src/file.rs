@@ -19,6 +19,11 @@ impl<T, E: Into<io::Error>> At<T> for Result<T, E> {
     }
 }
 
+/// An error without the path that [`At`] put before it, so that one fault reads the same for every file.
+pub fn cause(error: &io::Error) -> String {
+    error.to_string().rsplit(": ").next().unwrap_or_default().into()
+}
+
 /// Turns "not found" into `None`.
 pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {

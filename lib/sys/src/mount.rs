@@ -17,6 +17,8 @@ pub struct Mount {
     pub point: PathBuf,
     pub filesystem: String,
     pub shared: bool,
+    /// Whether each file has an SELinux label of its own.
+    pub labelled: bool,
 }
 
 /// This process's mounts. No query touches the path that it asks about, which may be a dead network mount.
@@ -44,6 +46,7 @@ impl Table {
                 point: unescape(fields.get(4)?),
                 filesystem: String::from_utf8_lossy(fields.get(dash + 1)?).into_owned(),
                 shared: fields[6..dash].iter().any(|field| field.starts_with(b"shared:")),
+                labelled: fields.get(dash + 3)?.split(|byte| *byte == b',').any(|option| option == b"seclabel"),
             })
         };
         Self(text.split(|byte| *byte == b'\n').filter_map(line).collect())
@@ -52,6 +55,12 @@ impl Table {
     pub fn has(&self, path: &Path) -> bool {
         let path = resolved(path);
         self.0.iter().any(|mount| mount.point == path)
+    }
+
+    /// Whether the files of what is mounted at this point can be given SELinux labels.
+    pub fn is_labelled(&self, path: &Path) -> bool {
+        let path = resolved(path);
+        self.0.iter().rfind(|mount| mount.point == path).is_some_and(|mount| mount.labelled)
     }
 
     /// The mount points at or below a path, the last mounted first.
@@ -145,12 +154,13 @@ mod tests {
     #[test]
     fn escaped_points_and_optional_fields_are_read() {
         let table = Table::parse(
-            b"1 0 8:1 / /a\\040b\\134 rw shared:1 master:2 - ext4 /dev/a rw\n2 1 0:2 / /c rw - tmpfs - rw\nbad\n",
+            b"1 0 8:1 / /a\\040b\\134 rw shared:1 master:2 - ext4 /dev/a rw,seclabel\n2 1 0:2 / /c rw - tmpfs - rw\nbad\n",
         );
         let mount = |point: &str, filesystem: &str, shared| Mount {
             point: point.into(),
             filesystem: filesystem.into(),
             shared,
+            labelled: filesystem == "ext4",
         };
         assert_eq!(table.0, [mount("/a b\\", "ext4", true), mount("/c", "tmpfs", false)]);
     }

@@ -87,7 +87,14 @@ pub fn del(
 ) -> Result<(), Error> {
     let turn = turn_if_writable(state_dir, &attachment.key)?;
     let records = Records(state_dir);
-    undo(&records, records.read(&attachment.key), Subject { attachment, turn: turn.as_ref() }, current, cached)
+    let (found, boot) = (records.read(&attachment.key), machine::now()?.boot_id);
+    // A pod gets no new sandbox until this succeeds. The record stays for the agent's own DEL, which names no address.
+    let may_leave = matches!(&found, Found::Whole(record) if record.abandoned && record.at.boot_id != boot);
+    undo(&records, found, Subject { attachment, turn: turn.as_ref() }, current, cached).or_else(|error| match may_leave
+    {
+        true => writeln!(std::io::stderr(), "holdfast-cni: leaving this for later: {error}").or(Ok(())),
+        false => Err(error),
+    })
 }
 
 /// A full or read-only disk has no room for a lock. That says nothing about a pod's network, and

@@ -21,6 +21,8 @@ pub struct Provider {
     pub args: Vec<String>,
     #[serde(default)]
     pub env: Vec<Header>,
+    #[serde(default)]
+    token_attributes: Value,
 }
 
 /// A plugin's answer, which may serve again for a while.
@@ -49,8 +51,21 @@ pub fn read(document: &Value) -> Result<Vec<Provider>, String> {
 }
 
 impl Provider {
+    /// What it is denied, since no provider is given a pod's token.
+    pub fn lack(&self) -> Option<String> {
+        let outcome = if self.needs_token() { "is never run" } else { "is run without a service account token" };
+        let name = &self.name;
+        self.token_attributes
+            .is_object()
+            .then(|| format!("credential provider {name} {outcome}: tokenAttributes is not honoured"))
+    }
+
+    fn needs_token(&self) -> bool {
+        self.token_attributes["requireServiceAccount"] == true
+    }
+
     pub fn serves(&self, image: &str) -> bool {
-        self.match_images.iter().any(|pattern| image::fits(pattern, image))
+        !self.needs_token() && self.match_images.iter().any(|pattern| image::fits(pattern, image))
     }
 
     pub fn request(&self, image: &str) -> Value {
@@ -106,6 +121,16 @@ mod tests {
             let answer = provider.answer("a.example/app:1", output.to_string().as_bytes()).unwrap();
             assert_eq!(["a.example/app:2", "a.example/other", "b.example/app"].map(|it| answer.covers(it)), expected);
             assert_eq!(answer.lasts, Duration::from_secs(60));
+        }
+    }
+
+    #[test]
+    fn a_provider_that_would_like_a_token_runs_and_one_that_needs_it_does_not() {
+        for needs in [false, true] {
+            let mut config = config("login");
+            config["providers"][0]["tokenAttributes"] = json!({"requireServiceAccount": needs});
+            let provider = &read(&config).unwrap()[0];
+            assert_eq!((provider.serves("a.example/app"), provider.lack().is_some()), (!needs, true));
         }
     }
 

@@ -129,7 +129,9 @@ impl State {
         let used: BTreeSet<&VolumeId> = (self.actual.mounts.values().filter_map(|mount| mount.volume.as_ref()))
             .chain(self.wanted_csi().map(|csi| &csi.id))
             .collect();
-        let unstage = self.actual.stages.keys().filter(|id| !used.contains(id)).cloned().map(Step::Unstage);
+        // A mount whose record is damaged may be of any volume.
+        let is_sure = self.actual.mounts.iter().all(|(slot, mount)| slot.kind != Kind::Csi || mount.volume.is_some());
+        let unstage = self.actual.stages.keys().filter(|id| is_sure && !used.contains(id)).cloned().map(Step::Unstage);
         let mut taken = self.busy.clone();
         let all = self.undoing().chain(unstage).chain(self.wants().filter_map(|want| self.next(want).ok().flatten()));
         all.filter(|step| allowed(step) && taken.insert(step.lane())).collect()

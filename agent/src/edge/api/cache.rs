@@ -11,7 +11,7 @@ use holdfast_core::edge::api::identity::Key;
 use holdfast_core::edge::api::ledger::{Ledger, Lookup};
 use holdfast_core::edge::api::list::{Applied, List};
 use holdfast_core::settings::LocalApi;
-use holdfast_sys::file::{children, make_folder, read_bounded, remove_durably, write_durably};
+use holdfast_sys::file::{cause, children, make_folder, read_bounded, remove_durably, write_durably};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout};
 
@@ -217,9 +217,9 @@ impl Cache {
             let mut booking = Booking { cache: self, key, succeeded: false };
             blocking(move || {
                 let path = folder.join(name.as_str());
-                let Some(entry) = entry else { return remove_durably(&path).map_err(|it| it.kind()) };
+                let Some(entry) = entry else { return remove_durably(&path).map_err(|it| cause(&it)) };
                 let sealed = store.vault.seal(name.as_str(), &entry.encode());
-                make_folder(&folder, 0o700).and_then(|()| write_durably(&path, &sealed, 0o600)).map_err(|it| it.kind())
+                make_folder(&folder, 0o700).and_then(|()| write_durably(&path, &sealed, 0o600)).map_err(|it| cause(&it))
             })
             .await?;
             booking.succeeded = true;

@@ -13,7 +13,7 @@ use holdfast_core::model::{Key, Object, Pod, PodStatus, PodUid};
 use holdfast_core::pod::observed::Observed;
 use holdfast_core::pod::plan::{Plan, Step};
 use holdfast_core::volume::want::{Kind, Slot};
-use holdfast_sys::file::{children, make_folder, read_bounded, remove_durably, write_durably};
+use holdfast_sys::file::{cause, children, make_folder, read_bounded, remove_durably, write_durably};
 use tokio::sync::watch;
 
 use super::LocalApi;
@@ -71,7 +71,7 @@ impl Tenants {
             lock(&self.complaint).raise(format!(
                 "cannot note in {} which pods are steered: {}",
                 self.folder.display(),
-                error.kind()
+                cause(&error)
             ));
         }
         running.extend(new.clone().map(|new| (uid.clone(), new)));

@@ -92,13 +92,13 @@ impl Server {
         };
         // This also ends a loop through a resolver that forwards to us.
         let Some(place) = self.forwarded.take(client) else { return Ok(failure(&query)) };
-        Err(async move {
+        Err(Box::pin(async move {
             let Some((mut answer, name)) = alias else {
                 return resolvers.ask(query.clone(), place).await.unwrap_or_else(|| failure(&query));
             };
             let Some(onward) = query.about(&name) else { return failure(&query) };
             message::extend(&mut answer, resolvers.ask(onward, place).await.as_deref());
             query.reply(&answer)
-        })
+        }))
     }
 }

@@ -144,10 +144,11 @@ fn a_changed_range_costs_only_the_address_that_it_no_longer_holds() {
         host.stop("till.1");
         host.set_ranges(ranges("10.8.0.0/24"));
         let lost = Kept::Lost(vec!["10.9.0.2".parse().unwrap()]);
-        assert_eq!(host.run("till.2"), ("10.8.0.2 fd00:9::2".into(), lost));
-        assert_eq!(leases(), ["10.8.0.2"]);
+        // host-local goes round its range, and the request that it refused had taken the first.
+        assert_eq!(host.run("till.2"), ("10.8.0.3 fd00:9::2".into(), lost));
+        assert_eq!(leases(), ["10.8.0.3"]);
         host.stop("till.2");
-        assert_eq!(host.address("till.3"), "10.8.0.2 fd00:9::2");
+        assert_eq!(host.address("till.3"), "10.8.0.3 fd00:9::2");
     }
 }
 

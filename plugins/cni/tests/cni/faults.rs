@@ -151,6 +151,20 @@ fn a_full_disk_stops_add_before_any_plugin_and_does_not_stop_check_or_del() {
 }
 
 #[test]
+fn a_del_from_an_earlier_boot_that_keeps_failing_frees_the_pod_and_stays_owed() {
+    let host = Host::running(list("1.0.0", &["one"]));
+    host.call("ADD", "a").unwrap();
+    host.hook("one.DEL", "exit 1");
+    assert!(host.call("DEL", "a").is_err() && host.call("DEL", "a").is_err());
+    host.backdate("a");
+    host.call("DEL", "a").unwrap();
+    assert!(host.collect(&[]).is_err() && host.records().len() == 1);
+    host.hook("one.DEL", "");
+    host.collect(&[]).unwrap();
+    assert!(host.records().is_empty());
+}
+
+#[test]
 fn del_after_a_reboot_names_no_address_since_another_pod_may_have_it() {
     let host = Host::running(list("1.0.0", &["one"]));
     let result = host.call("ADD", "a").unwrap();

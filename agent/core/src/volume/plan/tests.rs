@@ -238,3 +238,12 @@ fn a_volume_whose_source_has_gone_stays_in_place_and_holds_nothing_up() {
     state.finish(&Step::Fill(want.slot.unwrap(), Arc::default()), true);
     assert_eq!((state.standing(&uid(0), |_| None), state.plan(|_| true)), (Ok(()), Vec::new()));
 }
+
+#[test]
+fn nothing_is_unstaged_while_a_mount_has_lost_its_record() {
+    let (mut state, slot) = (State::default(), wants(0)[0].slot.clone().unwrap());
+    state.actual.stages.insert(csi(0).id.clone(), Progress::Done);
+    assert_eq!(state.plan(|_| true), [Step::Unstage(csi(0).id.clone())]);
+    state.actual.mounts.insert(slot, Mount { progress: Progress::Uncertain, volume: None, content: None });
+    assert_eq!(state.plan(|_| true), []);
+}
