@@ -56,11 +56,11 @@ pub fn main(tests: impl IntoIterator<Item = Test>) -> ! {
     }
     let print = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {
-        // Only a test's first panic is its cause; one in a double's thread has nowhere to go but the terminal.
-        PANIC.with_borrow_mut(|first| {
-            first.get_or_insert_with(|| panic.to_string());
-        });
-        if std::thread::current().name() == Some(crate::doubles::THREAD) {
+        // Only a test's first panic is its cause. A later one may end the run, and one in a double's thread has nowhere
+        // to go but the terminal.
+        let earlier = PANIC.with_borrow_mut(|first| first.clone().or_else(|| first.replace(panic.to_string())));
+        if earlier.is_some() || std::thread::current().name() == Some(crate::doubles::THREAD) {
+            earlier.inspect(|it| eprintln!("{it}"));
             print(panic);
         }
     }));

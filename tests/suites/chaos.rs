@@ -41,9 +41,10 @@ fn an_agent_that_never_syncs_is_caught(t: &Scope) {
         fault: (Duration::ZERO, fault),
         comeback: PARTS.map(|part| (Duration::ZERO, part)).into(),
     };
-    // The kernel writes all back within half a minute, so one cut may come just too late.
-    let replace = round(Change::Replace(Role::Till), Fault::Kill(script::Part::CsiDriver));
-    let rounds = vec![[replace, round(Change::Uplink(false), Fault::PowerCut)]; 6].concat();
+    // The kernel writes all back within half a minute, and whenever a container ends, so one cut may come too late.
+    let online =
+        [Change::Delete, Change::Replace].map(|it| round(it(Role::Ledger), Fault::Kill(script::Part::CsiDriver)));
+    let rounds = vec![[&online[..], &[round(Change::Uplink(false), Fault::PowerCut)]].concat(); 6].concat();
     let found = play(t, without_syncs(t.spec()), &rounds, Duration::from_secs(45)).violations;
     assert!(found.iter().any(|it| it.starts_with("pod not back") && it.contains("offline")), "{found:?}");
 }

@@ -15,7 +15,9 @@ fn taint(node: &Value) -> &Value {
 }
 
 fn the_node_waits_tainted_and_leaves_its_addresses_to_the_cloud_controller(t: &Scope) {
-    let node = t.boot(t.spec().flag("--cloud-provider=external").config(json!({"providerID": "site://rack/7"})));
+    let node = t.boot(
+        t.spec().flag("--cloud-provider=external").flag("--node-ip=").config(json!({"providerID": "site://rack/7"})),
+    );
     let (first, host_name) = (t.node_object(&node), json!({"type": "Hostname", "address": node.name}));
     assert_eq!(taint(&first), &json!({"key": UNINITIALIZED, "value": "true", "effect": "NoSchedule"}));
     assert_eq!(first["spec"]["providerID"], "site://rack/7");

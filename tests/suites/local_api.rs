@@ -483,7 +483,12 @@ fn no_caller_reads_what_only_another_was_given(t: &Scope) {
     let statuses = || [&own_token, &brief_token, &used].map(|token| inside.curl(&bearer(token), &pin).0);
     assert_eq!(statuses(), [200; 3]);
     stop_agent(&node);
-    node.write(&format!("/var/lib/kubelet/holdfast/store/v1/node/{}", "clock.json"), "\"2090-01-01T00:00:00Z\"");
+    let time = "\"2090-01-01T00:00:00Z\"";
+    let sum = holdfast_tests::image::sha256(time.as_bytes()).replace("sha256:", "");
+    node.write(
+        &format!("{}/node/clock.json", crate::offline::STORE),
+        format!(r#"{{"sha256":"{sum}","record":{time}}}"#),
+    );
     node.start_agent();
     until("steering", || inside.is_steered(SERVICE));
     assert_eq!(statuses(), [200, 200, 401]);
@@ -574,10 +579,11 @@ fn the_cache_is_sealed_bounded_and_written_only_on_change(t: &Scope) {
     let (one, list) = (path(t, "configmaps/small"), path(t, "configmaps?fieldSelector=metadata.name%3Dsmall"));
     let ask = || (modest.fetch(&one), modest.fetch(&list), modest.get(&format!("{list}&watch=1&timeoutSeconds=1")));
     ask();
+    assert!(modest.is_steered(SERVICE));
     let files = settled_files(&node);
-    assert_eq!(files.lines().count(), 2);
+    assert_eq!(files.lines().count(), 3);
     assert_eq!(node.run(&format!("grep -r -e swordfish -e small {CACHE}")).code, Some(1));
-    assert_eq!(node.sh(&format!("stat -c %a {CACHE} {CACHE}/*")), "700\n600\n600");
+    assert_eq!(node.sh(&format!("stat -c %a {CACHE} {CACHE}/*")), "700\n600\n600\n600");
     // The list's version moves on with any write to the resource.
     t.create(config_map("huge", json!({"a": "x".repeat(70_000)})));
     ask();

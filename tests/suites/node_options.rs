@@ -84,9 +84,9 @@ fn last_cpu() -> u32 {
     sh("getconf _NPROCESSORS_ONLN").parse::<u32>().unwrap() - 1
 }
 
-/// A node that sees two NUMA nodes, the second with only the last CPU. The nth device is on the nth of them.
-fn with_two_numa_nodes(t: &Scope, settings: Value, devices: &[&'static str]) -> (Arc<Node>, DevicePlugin) {
-    let (node, last) = (t.prepare(t.spec().config(settings)), last_cpu());
+/// The second has only the last CPU.
+pub fn start_with_two_numa_nodes(t: &Scope, node: &Node) {
+    let last = last_cpu();
     node.sh(&format!(
         "cd /sys/devices/system; figures=$(cat node/node0/meminfo); mount -t tmpfs tmpfs node
         mkdir node/node0 node/node1
@@ -96,7 +96,13 @@ fn with_two_numa_nodes(t: &Scope, settings: Value, devices: &[&'static str]) -> 
         for n in $(seq 0 {last}); do ln -s ../../cpu/cpu$n node/node$((n == {last}))/cpu$n; done"
     ));
     node.start_agent();
-    t.await_node(&node, "Ready", is_ready);
+    t.await_node(node, "Ready", is_ready);
+}
+
+/// The nth device is on the nth of them.
+fn with_two_numa_nodes(t: &Scope, settings: Value, devices: &[&'static str]) -> (Arc<Node>, DevicePlugin) {
+    let node = t.prepare(t.spec().config(settings));
+    start_with_two_numa_nodes(t, &node);
     let plugin = DevicePlugin::start(&node, SENSOR, Offer::of(devices));
     (0_i64..).zip(devices).for_each(|(numa_node, id)| plugin.set_numa_node(id, numa_node));
     plugin.register("v1beta1").unwrap();

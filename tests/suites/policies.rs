@@ -150,15 +150,7 @@ fn an_exclusive_cpu_leaves_the_shared_pool_and_returns_to_it(t: &Scope) {
 fn a_device_and_a_cpu_on_different_numa_nodes_are_not_given_together(t: &Scope) {
     let spec = t.spec().config(cpu_policy()).config(json!({"topologyManagerPolicy": "single-numa-node"}));
     let (node, cpus, resource) = (t.prepare(spec), cpus(), format!("{}.example/sensor", t.namespace()));
-    node.sh(&format!(
-        "cd /sys/devices/system; figures=$(cat node/node0/meminfo); mount -t tmpfs tmpfs node; mkdir node/node0 node/node1
-        echo 0-1 >node/online; echo {0} >node/node0/cpulist; echo {1} >node/node1/cpulist
-        echo 10 20 >node/node0/distance; echo 20 10 >node/node1/distance
-        for n in 0 1; do echo \"$figures\" >node/node$n/meminfo; mkdir node/node$n/hugepages; done
-        for n in $(seq 0 {1}); do ln -s ../../cpu/cpu$n node/node$((n == {1}))/cpu$n; done",
-        cpus.reserved, cpus.last
-    ));
-    node.start_agent();
+    crate::node_options::start_with_two_numa_nodes(t, &node);
     let plugin = DevicePlugin::start(&node, &resource, Offer { preferred: vec!["a"], ..Offer::of(&["a", "b"]) });
     plugin.set_numa_node("a", 0);
     plugin.set_numa_node("b", 1);

@@ -28,13 +28,18 @@ impl Worker {
         let is_own = is_own && !runs_again(pod, known);
         let is_news = !self.seeded && (target.is_some() || self.status.start_time.is_none());
         if is_news && is_own && known.start_time.is_some() && !self.status.is_ahead_of(known) {
-            self.status = Arc::new(known.clone());
+            self.adopt_status(known);
         }
         self.seeded |= target.is_some();
         // Others may end a pod too, and the API server lets nobody undo that.
         if !pod.is_static() && pod.status.phase.is_terminal() && !self.status.phase.is_terminal() {
-            self.status = Arc::new(pod.status.clone());
+            self.adopt_status(&pod.status);
         }
+    }
+
+    fn adopt_status(&mut self, status: &PodStatus) {
+        self.agent.store.keep_status(&self.uid, Some(status));
+        self.status = Arc::new(status.clone());
     }
 
     /// Ends the pod for good, with this reason in its status.

@@ -21,7 +21,10 @@ const KERNEL_WIDE: [(&str, &str); 6] = [
     ("vm/panic_on_oom", "0"),
 ];
 
+/// The disk's file is held through a mount of its own, so that a test can make the node's root read-only.
 const MOUNTS: &str = "
+mount --bind $PWD $PWD
+cd $PWD
 mount -o loop,noinit_itable disk.img disk
 mkdir -p disk/var/lib disk/var/log disk/var/tmp
 ln -sfn ../run disk/var/run

@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::probe::{Failure, Health};
-use crate::model::{Container, ContainerId, PodStatus, Resources, SandboxId, User};
+use crate::model::{Container, ContainerId, PodStatus, Resources, SandboxId, Terminated, User};
 
 /// Both lists have the highest attempt first: counters give the order, since clocks can step.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -98,12 +98,25 @@ impl Observed {
     /// Orders the lists, and adds what `previous` remembers: runs that the runtime has lost, and the
     /// health and resources of runs that this process has yet to probe or resize.
     pub fn new(mut sandboxes: Vec<Sandbox>, mut runs: Vec<Run>, previous: &PodStatus) -> Self {
+        // A power cut can take the runtime's note of a start with it, so such a run may have begun.
+        let is_dead = |id: &SandboxId| sandboxes.iter().any(|it| it.id == *id && !it.ready);
+        for run in
+            runs.iter_mut().filter(|it| it.state == RunState::Created && it.sandbox.as_ref().is_some_and(is_dead))
+        {
+            run.state = RunState::Exited(Exit::lost());
+        }
         for status in previous.all_containers().filter(|status| !status.container_id.is_empty()) {
             let id = ContainerId::from(status.container_id.rsplit('/').next().unwrap_or_default());
             // An ended run shows as waiting only while another is due, which its exit code may not tell.
             let failed = (status.state.waiting.is_some() && status.has_ended()).then_some(Failure::Interrupted);
             if let Some(run) = runs.iter_mut().find(|run| run.id == id) {
                 run.health.failed = run.health.failed.or(failed);
+                // And its note of an exit.
+                if let (Some(end), RunState::Exited(exit)) = (&status.state.terminated, &mut run.state)
+                    && exit.code != end.exit_code
+                {
+                    *exit = Exit::from((**end).clone());
+                }
                 run.resources = run.resources.take().or_else(|| status.resources.clone());
                 if status.state.running.is_some() && status.started {
                     run.health.started.get_or_insert(true);
@@ -115,11 +128,8 @@ impl Observed {
                 continue;
             }
             let last = status.last_state.terminated.as_ref().filter(|_| status.state.running.is_none());
-            let (exit, started_at) = match status.state.terminated.as_ref().or(last).cloned() {
-                Some(end) => {
-                    let (code, finished_at) = (end.exit_code, end.finished_at);
-                    (Exit { code, reason: end.reason, message: end.message, finished_at, ago: None }, end.started_at)
-                }
+            let (exit, started_at) = match status.state.terminated.as_ref().or(last) {
+                Some(end) => (Exit::from((**end).clone()), end.started_at),
                 None => (Exit::lost(), None),
             };
             runs.push(Run {
@@ -163,6 +173,12 @@ impl Observed {
     }
 }
 
+impl From<Terminated> for Exit {
+    fn from(end: Terminated) -> Self {
+        Self { code: end.exit_code, reason: end.reason, message: end.message, finished_at: end.finished_at, ago: None }
+    }
+}
+
 impl Exit {
     /// The end of a run that the runtime does not have. Tools match on the kubelet's reason and code.
     pub fn lost() -> Self {
@@ -171,6 +187,34 @@ impl Exit {
             reason: "ContainerStatusUnknown".into(),
             message: "The runtime has no record of this container".into(),
             ..Self::default()
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn seen(ready: bool, state: RunState, previous: &PodStatus) -> RunState {
+        let sandbox = Sandbox { id: "s".into(), ready, ..Sandbox::default() };
+        let run = Run { id: "c".into(), name: "main".into(), sandbox: Some("s".into()), state, ..Run::default() };
+        Observed::new(vec![sandbox], vec![run], previous).runs.remove(0).state
+    }
+
+    #[test]
+    fn a_run_that_is_shown_as_created_counts_once_its_sandbox_is_dead() {
+        assert_eq!(seen(true, RunState::Created, &PodStatus::default()), RunState::Created);
+        assert_eq!(seen(false, RunState::Created, &PodStatus::default()), RunState::Exited(Exit::lost()));
+    }
+
+    #[test]
+    fn an_exit_that_the_runtime_has_forgotten_stands() {
+        let main = json!({"name": "main", "containerID": "r://c", "state": {"terminated": {"exitCode": 0}}});
+        let previous = serde_json::from_value(json!({"containerStatuses": [main]})).unwrap();
+        for state in [RunState::Created, RunState::Exited(Exit { code: 255, ..Exit::default() })] {
+            assert_eq!(seen(false, state, &previous), RunState::Exited(Exit::default()));
         }
     }
 }
