@@ -28,6 +28,7 @@ await() { answer "$@" >/dev/null; }
 # The script is one line with no single quote, and the fields are YAML in flow style.
 manifest() {
     cat <<YAML
+---
 {apiVersion: v1, kind: Pod, metadata: {name: $1}, spec: {${4:+$4,}
  volumes: [{name: out, hostPath: {path: /var/out, type: DirectoryOrCreate}}${volume:+, {name: own, $volume\}}],
  containers: [{name: main, image: "localhost/busybox:1", command: [sh, -c, '$2'], ${3:+$3,}

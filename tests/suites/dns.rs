@@ -77,7 +77,7 @@ fn kubectl(t: &Scope, arguments: &str) -> String {
 }
 
 /// The shipped role for one node alone, since another test needs a node that lacks it.
-fn grant(t: &Scope, node: &Node) {
+pub fn grant(t: &Scope, node: &Node) {
     let printed = kubectl(t, "create --dry-run=client -o json");
     let mut objects = serde_json::Deserializer::from_str(&printed).into_iter::<Value>().map(Result::unwrap);
     let named = json!({"metadata": {"name": node.name}});

@@ -99,7 +99,7 @@ fn a_power_cut_between_create_and_start_runs_every_init_container_again(t: &Scop
 
     boot_offline(&node);
     await_page(&node, &pod, "abab");
-    assert!(node.containers(&pod).iter().all(|it| it.id != created));
+    assert_ne!(node.await_running(&pod), created);
 }
 
 fn a_pod_whose_probe_fails_stays_unready_through_a_restart_of_the_agent(t: &Scope) {

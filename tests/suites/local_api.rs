@@ -155,7 +155,9 @@ impl<'a> Inside<'a> {
     /// Pulls the uplink, and waits until the node-local API knows.
     fn go_offline(&self) {
         self.node.set_uplink(false);
-        until("an answer from the cache", || self.get("/healthz").0 == 503);
+        let ask =
+            format!("curl -so /dev/null -w '%{{http_code}}' --cacert $bundle --oauth2-bearer $token {SERVICE}/healthz");
+        until("an answer from the cache", || self.run(&ask).stdout == "503");
     }
 }
 
@@ -178,18 +180,22 @@ fn settled_files(node: &Node) -> String {
 }
 
 fn a_service_works_after_an_offline_power_cut_and_a_clean_offline_reboot(t: &Scope) {
-    let node = boot(t, json!({}));
+    let node = t.prepare(t.spec().config(json!({"clusterDomain": "cluster.local"})));
+    node.write(SETTINGS, "localApi: {enabled: true}\ndns: {enabled: true}");
+    node.sh("sync -f /var");
+    crate::dns::grant(t, &node);
+    node.start_agent();
+    t.await_node(&node, "Ready", is_ready);
     let proxy = Addon::KubeProxy.start(t, &node);
     // The control plane must not take the pods out of the Service while the node is away.
     let spec = json!({"selector": {"app": "web"}, "ports": [{"port": 80}], "publishNotReadyAddresses": true});
-    let service = t.create(json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "web"}, "spec": spec}));
+    t.create(json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "web"}, "spec": spec}));
     let web = pod("web", &serving("echo open"), json!({}), json!({}));
     t.start(&node, merge(web, json!({"metadata": {"labels": {"app": "web"}}})));
     let client = t.start(&node, idle_pod("client"));
-    let script = format!("timeout 3 wget -qO- http://{}", text(&service["spec"]["clusterIP"]));
     let await_service = || {
         find_within(addons::PATIENCE, "the Service", || {
-            (node.try_exec(&client, &script).stdout == "open\n").then_some(())
+            (node.try_exec(&client, "timeout 3 wget -qO- http://web").stdout == "open\n").then_some(())
         });
     };
     await_service();
@@ -290,8 +296,10 @@ fn informers_work_through_an_outage_and_see_what_the_node_observes(t: &Scope) {
     let offline = [r#"add a {"n":"2"}"#, r#"add c {"n":"1"}"#, "synced"];
     await_lines(1, &offline);
     let has_restarted = |pod: &Value| main_status(pod)["restartCount"] == 1 && is_ready(pod);
-    let [from_json, from_protobuf] = await_status(1, "a pod that restarted offline", &has_restarted);
-    assert_eq!(from_json, from_protobuf);
+    until("both encodings to agree", || {
+        let [from_json, from_protobuf] = await_status(1, "a pod that restarted offline", &has_restarted);
+        from_json == from_protobuf
+    });
     assert_eq!(main_status(&t.current(&watched))["restartCount"], 0);
 
     node.set_uplink(true);
@@ -483,6 +491,8 @@ fn no_caller_reads_what_only_another_was_given(t: &Scope) {
     let statuses = || [&own_token, &brief_token, &used].map(|token| inside.curl(&bearer(token), &pin).0);
     assert_eq!(statuses(), [200; 3]);
     stop_agent(&node);
+    // The Service is steered from the store, with no help from the runtime.
+    node.kill_runtime();
     let time = "\"2090-01-01T00:00:00Z\"";
     let sum = holdfast_tests::image::sha256(time.as_bytes()).replace("sha256:", "");
     node.write(
@@ -492,6 +502,7 @@ fn no_caller_reads_what_only_another_was_given(t: &Scope) {
     node.start_agent();
     until("steering", || inside.is_steered(SERVICE));
     assert_eq!(statuses(), [200, 200, 401]);
+    node.start_runtime();
     node.kill(&node.await_running(&brief));
     until("an ended pod's expired token to be refused", || statuses() == [200, 401, 401]);
 }

@@ -55,7 +55,7 @@ impl Devices {
         Ok(devices)
     }
 
-    async fn start_in_boot(root: &Path, boot: String) -> io::Result<Self> {
+    pub(crate) async fn start_in_boot(root: &Path, boot: String) -> io::Result<Self> {
         let folder = root.join(FOLDER);
         let ledger = spawn_blocking({
             let folder = folder.clone();

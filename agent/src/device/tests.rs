@@ -233,7 +233,7 @@ async fn a_corrupt_record_is_set_aside() {
     let file = root.path().join("device-plugins").join(ledger::FILE);
     fs::create_dir(file.parent().unwrap()).unwrap();
     fs::write(&file, "{\"Data\":").unwrap();
-    assert_eq!(Devices::start(root.path()).await.unwrap().holders(), [""; 0]);
+    assert_eq!(Devices::start_in_boot(root.path(), "boot".into()).await.unwrap().holders(), [""; 0]);
     assert_eq!(
         (fs::read_to_string(file.with_extension("corrupt")).unwrap(), file.exists()),
         ("{\"Data\":".into(), false)

@@ -106,7 +106,7 @@ impl Host {
     }
 
     async fn start(&self) -> (CsiDrivers, Devices) {
-        let devices = Devices::start(self.0.path()).await.unwrap();
+        let devices = Devices::start_in_boot(self.0.path(), "boot".into()).await.unwrap();
         (start(self.0.path(), devices.clone()), devices)
     }
 

@@ -64,8 +64,13 @@ func main() {
 	example := map[string]runtime.Object{"configmaps": &core.ConfigMap{}, "pods": &core.Pod{}}[*resource]
 	informer := cache.NewSharedInformer(source, example, 0)
 	handler := check(informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
-		AddFunc:    func(object any) { show("add", object) },
-		UpdateFunc: func(_, object any) { show("update", object) },
+		AddFunc: func(object any) { show("add", object) },
+		// A relist hands over every object, changed or not.
+		UpdateFunc: func(old, object any) {
+			if old.(meta.Object).GetResourceVersion() != object.(meta.Object).GetResourceVersion() {
+				show("update", object)
+			}
+		},
 		DeleteFunc: func(object any) { show("delete", object) },
 	}))
 	go informer.Run(nil)

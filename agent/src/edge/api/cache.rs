@@ -2,16 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use holdfast_core::edge::api::encoding::Event;
 use holdfast_core::edge::api::entry::Entry;
-use holdfast_core::edge::api::identity::Key;
+use holdfast_core::edge::api::identity::{Key, STRANGERS};
 use holdfast_core::edge::api::ledger::{Ledger, Lookup};
 use holdfast_core::edge::api::list::{Applied, List};
 use holdfast_core::settings::LocalApi;
-use holdfast_sys::file::{cause, children, make_folder, read_bounded, remove_durably, write_durably};
+use holdfast_sys::file::{cause, children, make_folder_durably, read_bounded, remove_durably, write_durably};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout};
 
@@ -36,9 +36,13 @@ pub struct Cache {
     ledger: Mutex<Ledger>,
     began: Instant,
     dirty: Notify,
-    writing: tokio::sync::Mutex<()>,
+    /// Each turn goes with its blocking work, which a caller that gives up does not stop.
+    writing: Arc<tokio::sync::Mutex<()>>,
+    reading: Arc<tokio::sync::Mutex<()>>,
     /// A permit for each byte that may be on its way.
     room: Arc<Semaphore>,
+    /// The same for each owner, so that one who stops reading cannot hold all of it.
+    shares: Mutex<BTreeMap<String, Weak<Semaphore>>>,
     unfinished: Mutex<VecDeque<Unfinished>>,
     refills: Mutex<BTreeMap<Key, Instant>>,
     complaint: Mutex<Complaint>,
@@ -46,11 +50,11 @@ pub struct Cache {
 
 /// The bytes that one answer holds while it arrives.
 #[derive(Default)]
-pub struct Room(Option<OwnedSemaphorePermit>);
+pub struct Room(Option<(OwnedSemaphorePermit, OwnedSemaphorePermit)>);
 
 impl Room {
     fn size(&self) -> usize {
-        self.0.as_ref().map_or(0, OwnedSemaphorePermit::num_permits)
+        self.0.as_ref().map_or(0, |(held, _)| held.num_permits())
     }
 }
 
@@ -83,6 +87,8 @@ impl Cache {
             began: Instant::now(),
             dirty: Notify::new(),
             writing: Default::default(),
+            reading: Default::default(),
+            shares: Mutex::default(),
             room: Arc::new(Semaphore::new(settings.cache_memory)),
             unfinished: Mutex::default(),
             refills: Mutex::default(),
@@ -101,6 +107,12 @@ impl Cache {
     }
 
     pub async fn get(&self, key: &Key) -> Option<Arc<Entry>> {
+        // Callers that want the same file at once share one read.
+        let is_on_disk = matches!(lock(&self.ledger).look(key), Lookup::OnDisk(_));
+        let turn = match is_on_disk {
+            true => Some(Arc::new(timeout(DISK_PATIENCE, self.reading.clone().lock_owned()).await.ok()?)),
+            false => None,
+        };
         let stamp = match lock(&self.ledger).look(key) {
             Lookup::Absent => return None,
             Lookup::Held(entry) => return Some(entry),
@@ -108,8 +120,9 @@ impl Cache {
         };
         let (path, store, name) = (self.folder.join(key.as_str()), self.store.clone(), key.clone());
         // Settings may have shrunk since it was written.
-        let limit = self.limit() * 2;
+        let (limit, turn) = (self.limit() * 2, turn.clone());
         let read = blocking(move || {
+            let _turn = turn;
             let sealed = read_bounded(&path, limit).map_err(|error| error.to_string());
             let entry = sealed.and_then(|sealed| {
                 let entry = store.vault.unseal(name.as_str(), &sealed).and_then(|it| Entry::decode(&it));
@@ -160,15 +173,34 @@ impl Cache {
             self.refuse(key);
             return None;
         }
+        let share = self.share(key.owner());
+        while share.available_permits() < bytes {
+            let mut unfinished = lock(&self.unfinished);
+            let at = unfinished.iter().position(|it| it.key.owner() == key.owner())?;
+            unfinished.remove(at);
+        }
         while self.room.available_permits() < bytes {
             lock(&self.unfinished).pop_front()?;
         }
-        let more = self.room.clone().try_acquire_many_owned(bytes.try_into().ok()?).ok()?;
+        let take = |from: Arc<Semaphore>| from.try_acquire_many_owned(bytes.try_into().ok()?).ok();
+        let more = (take(self.room.clone())?, take(share)?);
         match &mut room.0 {
-            Some(held) => held.merge(more),
+            Some(held) => {
+                held.0.merge(more.0);
+                held.1.merge(more.1);
+            }
             None => room.0 = Some(more),
         }
         Some(())
+    }
+
+    /// A pod can call both as its account and as a stranger, and the two shares together leave room for others.
+    fn share(&self, owner: &str) -> Arc<Semaphore> {
+        let (mut shares, most) = (lock(&self.shares), self.limit() / if owner == STRANGERS { 2 } else { 1 });
+        shares.retain(|_, it| it.strong_count() > 0);
+        let share = shares.get(owner).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(Semaphore::new(most)));
+        shares.insert(owner.into(), Arc::downgrade(&share));
+        share
     }
 
     /// The pages so far of the list that this token continues.
@@ -210,16 +242,20 @@ impl Cache {
     }
 
     async fn write(&self, by: Duration) -> Result<(), String> {
-        let _turn = self.writing.lock().await;
+        let turn = Arc::new(self.writing.clone().lock_owned().await);
         loop {
             let Some((key, entry)) = lock(&self.ledger).next_write(by, self.began.elapsed()) else { return Ok(()) };
             let (folder, store, name) = (self.folder.clone(), self.store.clone(), key.clone());
             let mut booking = Booking { cache: self, key, succeeded: false };
+            let turn = turn.clone();
             blocking(move || {
+                let _turn = turn;
                 let path = folder.join(name.as_str());
                 let Some(entry) = entry else { return remove_durably(&path).map_err(|it| cause(&it)) };
                 let sealed = store.vault.seal(name.as_str(), &entry.encode());
-                make_folder(&folder, 0o700).and_then(|()| write_durably(&path, &sealed, 0o600)).map_err(|it| cause(&it))
+                make_folder_durably(&folder, 0o700)
+                    .and_then(|()| write_durably(&path, &sealed, 0o600))
+                    .map_err(|it| cause(&it))
             })
             .await?;
             booking.succeeded = true;

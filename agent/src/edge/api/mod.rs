@@ -84,6 +84,7 @@ impl LocalApi {
     }
 
     pub fn start(self: &Arc<Self>, agent: &Arc<Agent>) {
+        self.learn_service(agent);
         let (local, other) = (self.clone(), agent.clone());
         tokio::spawn(async move { tokio::join!(local.uplink.keep(), local.keep_cache(&other)) });
         tokio::spawn(steer::keep(self.clone(), agent.clone()));

@@ -60,7 +60,9 @@ pub async fn answer(call: &Arc<Call>, mut http: Request<Incoming>) -> Result<Rep
             local.cache.change(|ledger| ledger.remove_all(|key| caller.was_given(key)));
         }
         (StatusCode::FORBIDDEN, Verb::Get | Verb::List | Verb::Discovery) => {
-            local.cache.change(|ledger| request.forms.iter().for_each(|it| ledger.remove(&request.key(caller, it))));
+            // A get is also served from lists.
+            let keys = |form| request.lists(caller, form).into_iter().chain([request.key(caller, form)]);
+            local.cache.change(|ledger| request.forms.iter().flat_map(keys).for_each(|key| ledger.remove(&key)));
         }
         _ => {}
     }
@@ -162,7 +164,8 @@ impl Carbon {
                 Entry::Whole(Whole { status: self.status, media: self.media, body: self.bytes.into() })
             }
             Shape::List(encoding, before) => {
-                let (mut list, next) = List::parse(encoding, &self.bytes).filter(|(it, _)| it.of.kind != "Status")?;
+                let (mut list, next) =
+                    List::parse(encoding, &self.bytes).filter(|(it, _)| !matches!(&*it.of.kind, "Status" | "Table"))?;
                 drop(self.bytes);
                 if let Some(mut before) = before {
                     (before.version == list.version).then(|| list.items.append(&mut before.items))?;

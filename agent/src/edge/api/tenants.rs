@@ -142,14 +142,19 @@ impl LocalApi {
                 })
             }
         };
-        if let Some(Object::Services(all)) = agent.store.read(|it| it.required(&Key::ApiService).ok().cloned()) {
-            let specs = all.values().map(|it| &it.spec).filter(|it| !it.cluster_ip.is_empty());
-            let addresses = specs.flat_map(|it| it.ports.iter().map(|port| (it.cluster_ip.clone(), port.port)));
-            is_news |= publish(&self.steering.service, addresses.collect());
-        }
+        is_news |= self.learn_service(agent);
         if is_news {
             self.steering.ask_and_wait().await;
         }
+    }
+
+    /// Returns whether the `kubernetes` Service has changed.
+    pub(super) fn learn_service(&self, agent: &Agent) -> bool {
+        let found = agent.store.read(|it| it.required(&Key::ApiService).ok().cloned());
+        let Some(Object::Services(all)) = found else { return false };
+        let specs = all.values().map(|it| &it.spec).filter(|it| !it.cluster_ip.is_empty());
+        let addresses = specs.flat_map(|it| it.ports.iter().map(|port| (it.cluster_ip.clone(), port.port)));
+        publish(&self.steering.service, addresses.collect())
     }
 
     /// Volumes follow their sources a moment behind, so only the files tell what a container will read.

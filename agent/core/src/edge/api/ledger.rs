@@ -41,6 +41,8 @@ struct Slot {
     used: u64,
     changed: u64,
     file: File,
+    /// Whether a write has ever begun. Only then is there a file to remove.
+    has_file: bool,
     /// When its earlier writes will have been paid for, at one in each `PACE`.
     paid: Duration,
 }
@@ -69,7 +71,7 @@ impl Ledger {
     /// `files` are the sizes of those that exist, the oldest first.
     pub fn new(memory: usize, disk: usize, files: impl IntoIterator<Item = (Key, usize)>) -> Self {
         let slot = |((key, size), used): ((Key, usize), u64)| {
-            (key, Slot { size: size.max(1).next_multiple_of(BLOCK), used, ..Slot::default() })
+            (key, Slot { size: size.max(1).next_multiple_of(BLOCK), used, has_file: true, ..Slot::default() })
         };
         let slots: BTreeMap<_, _> = files.into_iter().zip(0..).map(slot).collect();
         let clock = slots.len() as u64;
@@ -123,7 +125,7 @@ impl Ledger {
             (Some(old), new) if old == new => {}
             _ => {
                 slot.entry = Some(Arc::new(entry));
-                self.gone.remove(key);
+                slot.has_file |= self.gone.remove(key);
                 self.change(key, now);
             }
         }
@@ -155,11 +157,12 @@ impl Ledger {
     }
 
     pub fn remove(&mut self, key: &Key) {
-        self.gone.extend(self.slots.remove(key).map(|_| key.clone()));
+        self.gone.extend(self.slots.remove(key).filter(|it| it.has_file).map(|_| key.clone()));
     }
 
     pub fn remove_all(&mut self, goes: impl Fn(&Key) -> bool) {
-        self.gone.extend(self.slots.extract_if(.., |key, _| goes(key)).map(|(key, _)| key));
+        self.gone
+            .extend(self.slots.extract_if(.., |key, _| goes(key)).filter(|(_, it)| it.has_file).map(|(key, _)| key));
     }
 
     /// Drops the answers of accounts that had no pod here at this sweep and the last. One sweep may fall between a
@@ -214,6 +217,7 @@ impl Ledger {
         }
         let (key, slot) = self.slots.iter_mut().find(|(_, it)| matches!(it.file, File::Due(due) if due <= by))?;
         (slot.file, slot.paid) = (File::Writing, (slot.paid.max(now) + PACE).min(now + PACE * (BURST + 1)));
+        slot.has_file = true;
         Some((key.clone(), slot.entry.clone()))
     }
 

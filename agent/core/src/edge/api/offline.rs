@@ -1,6 +1,6 @@
 //! The answers that the node gives by itself.
 //!
-//! An informer tells nobody of an update that leaves an object's version as it was, and the node cannot make versions.
+//! Clients pass over an update that leaves an object's version as it was, and the node cannot make versions.
 //! So a pod with the node's own status carries its list's version behind a varying number of zeros. The mark also
 //! tells, once the link is back, that the caller holds what the API server never said, and must list again.
 
@@ -115,7 +115,14 @@ pub fn get(request: &Request, own: Option<&Entry>, lists: &[&List], pods: &Sight
         }
         _ => None,
     };
-    let (_, mut whole) = listed.chain(given).max_by_key(|(version, _)| *version).ok_or(Failure::Miss)?;
+    let was_absent = given.as_ref().is_some_and(|(_, it)| it.status == 404);
+    let (version, mut whole) = listed.chain(given).max_by_key(|(version, _)| *version).ok_or(Failure::Miss)?;
+    let object = name.strip_suffix("/status").or(name.strip_suffix("/scale")).unwrap_or(&name);
+    let has_gone = version > 0 && lists.iter().any(|it| it.version > version && !it.items.contains_key(object));
+    // A 404 has no version, so nothing tells whether it came before a list's copy or after.
+    if whole.status == 200 && (has_gone || was_absent) {
+        return Err(Failure::Miss);
+    }
     let observed = || {
         let (encoding, name) = (Encoding::of(&whole.media)?, name.strip_suffix("/status").unwrap_or(&name));
         let (of, pod) = encoding.open(&whole.body).filter(|(of, _)| request.is_for_pods() && of.kind == "Pod")?;

@@ -6,6 +6,8 @@ use super::encoding::Encoding;
 use super::identity::{Identity, Key};
 
 const MAX_FORMS: usize = 8;
+/// A request with a longer query only passes.
+const MAX_PAIRS: usize = 64;
 /// These change when or how an answer comes, and not what it holds.
 const INCIDENTAL: [&str; 10] = [
     "allowWatchBookmarks",
@@ -112,7 +114,8 @@ fn terms(selector: &str) -> Vec<&str> {
 
 impl Request {
     pub fn parse(method: &str, path: &str, query: &str, accept: &str) -> Self {
-        let pairs: Vec<(String, String)> = form_urlencoded::parse(query.as_bytes()).into_owned().collect();
+        let pairs: Vec<(String, String)> =
+            form_urlencoded::parse(query.as_bytes()).into_owned().take(MAX_PAIRS).collect();
         let first = |name: &str| pairs.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str());
         let flag = |name| first(name).map(|it| it != "0" && !it.eq_ignore_ascii_case("false"));
         let parts: Vec<&str> = path.strip_suffix('/').unwrap_or(path).split('/').collect();
@@ -127,7 +130,9 @@ impl Request {
             _ => ("", rest),
         };
         // Go reads a query with a semicolon otherwise, and cleans a path.
-        let is_odd = query.contains(';') || parts.iter().skip(1).any(|it| matches!(*it, "" | "." | ".."));
+        let is_odd = query.contains(';')
+            || pairs.len() == MAX_PAIRS
+            || parts.iter().skip(1).any(|it| matches!(*it, "" | "." | ".."));
         let verb = match rest {
             _ if !matches!(method, "GET" | "HEAD" | "OPTIONS") => Verb::Write,
             _ if method != "GET" || is_odd => Verb::Passing,
@@ -143,6 +148,7 @@ impl Request {
             text if text.starts_with('0') => text.parse().map_or(Since::Unreadable, Since::Marked),
             text => text.parse().map_or(Since::Unreadable, Since::Version),
         };
+        let is_page_of_version = matches!(since, Since::Version(_)) && first("limit").is_some_and(|it| it != "0");
         let mut options: Vec<_> = pairs.iter().filter(|(key, _)| !INCIDENTAL.contains(&&**key)).cloned().collect();
         // Where one is repeated the first counts, so their order stays.
         options.sort_by(|one, other| one.0.cmp(&other.0));
@@ -162,7 +168,7 @@ impl Request {
             options,
             forms: accept.split(',').take(MAX_FORMS).map(Form::parse).collect(),
             since,
-            is_exact: first("resourceVersionMatch") == Some("Exact"),
+            is_exact: first("resourceVersionMatch").map_or(is_page_of_version, |it| it == "Exact"),
             continues: first("continue").unwrap_or_default().into(),
             initial_events: flag("sendInitialEvents"),
             timeout: first("timeoutSeconds")

@@ -339,3 +339,26 @@ proptest! {
         prop_assert!(parsed.is_none_or(|(list, _)| list.items.len() <= 2) && encoding.event(&bytes).is_none());
     }
 }
+
+#[test]
+fn an_object_that_a_later_list_or_a_404_has_lost_does_not_come_back() {
+    let metadata = |version: &str| json!({"name": "a", "namespace": "shop", "resourceVersion": version});
+    let whole = |status, body: Value| {
+        Entry::Whole(Whole { status, media: "application/json".into(), body: body.to_string().into_bytes().into() })
+    };
+    let list = |version: &str, items: Value| {
+        let body =
+            json!({"apiVersion": "v1", "kind": "SecretList", "metadata": {"resourceVersion": version}, "items": items});
+        List::parse(Encoding::Json, body.to_string().as_bytes()).unwrap().0
+    };
+    let get = |own: &Entry, list: List| {
+        offline::get(&request("/api/v1/namespaces/shop/secrets/a"), Some(own), &[&list], &Sightings::default())
+            .map(|it| it.status)
+    };
+    let given = whole(200, json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata("5")}));
+    assert_eq!(get(&given, list("4", json!([]))), Ok(200));
+    assert_eq!(get(&given, list("6", json!([]))), Err(Failure::Miss));
+    let absent = whole(404, json!({"apiVersion": "v1", "kind": "Status"}));
+    assert_eq!(get(&absent, list("6", json!([]))), Ok(404));
+    assert_eq!(get(&absent, list("6", json!([{"metadata": metadata("5")}]))), Err(Failure::Miss));
+}

@@ -28,6 +28,13 @@ fn the_manual_lists_the_honoured_settings_with_their_flags_and_defaults() {
 }
 
 #[test]
+fn the_manual_lists_the_ignored_settings() {
+    let row = |field: &Field| [if field.is_in_file() { field.key } else { "" }, field.flag];
+    let ignored: Vec<_> = FIELDS.iter().filter(|field| matches!(field.stance, Stance::Ignored)).map(row).collect();
+    assert_eq!(rows("Ignored").iter().map(|row| &row[..2]).collect::<Vec<_>>(), ignored);
+}
+
+#[test]
 fn the_manual_lists_the_settings_that_stop_the_start() {
     let fields =
         FIELDS.iter().filter(|field| matches!(field.stance, Stance::Guarded(..))).map(|field| field.key.into());
