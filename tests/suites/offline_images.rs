@@ -2,7 +2,6 @@
 
 use holdfast_tests::image::{private_registry, start_registry};
 use holdfast_tests::prelude::*;
-use nix::sys::signal::{Signal, kill};
 
 use crate::offline::{STORE, await_page, boot_offline};
 
@@ -45,11 +44,15 @@ fn an_image_that_a_power_cut_caught_before_its_sync_is_reported_and_fetched_agai
     node.sh(&format!("iptables -A {BLOCK} DROP"));
     let pod = t.assign(&node, showing("caught", image, "IfNotPresent"));
     until("the pull to begin", || !node.sh("ss --no-header --tcp state syn-sent dport = :5000").is_empty());
-    kill(node.with_agent(|agent| agent.pid()), Signal::SIGSTOP).unwrap();
+    let frozen = node.with_agent(|agent| agent.freeze());
     node.sh(&format!("iptables -D {BLOCK} DROP"));
     until("the runtime to have it", || has_image(&node, &format!("{}@sha256", image.trim_end_matches(":1"))));
 
-    boot_offline(&node);
+    node.set_uplink(false);
+    node.cut_power_and(|| drop(frozen));
+    node.power_on();
+    node.start_runtime();
+    node.start_agent();
     until("the report", || !node.logged("ImageDamaged").is_empty());
     throughout(3, "it is not used", || node.containers(&pod).is_empty());
     node.set_uplink(true);

@@ -69,7 +69,8 @@ impl Process {
         self.parent.try_wait().unwrap().is_none()
     }
 
-    pub(super) fn freeze(&self) -> Frozen {
+    /// Stops it where it is. A machine cannot go off until it is let go.
+    pub fn freeze(&self) -> Frozen {
         kill(self.pid(), Signal::SIGSTOP).unwrap();
         Frozen([self.pid(), Pid::from_raw(self.parent.id().cast_signed())])
     }

@@ -11,6 +11,7 @@ use holdfast_core::edge::api::offline::Failure;
 use holdfast_core::edge::api::request::{self, Verb};
 use http::header::{ACCEPT, AUTHORIZATION, CONNECTION, UPGRADE};
 use http::{HeaderValue, Method, Request};
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -104,8 +105,13 @@ async fn answer(local: Arc<LocalApi>, peer: Peer, mut http: Request<Incoming>) -
         request.verb = Verb::Passing;
         http.headers_mut().extend([(CONNECTION, HeaderValue::from_static("Upgrade")), (UPGRADE, protocol)]);
     }
+    if request.verb == Verb::Write && local.uplink.is_down() {
+        // An answer that comes before the request has ended resets its stream, and some clients then show only that.
+        let _ = timeout(GREETING, async { while let Some(Ok(_)) = http.body_mut().frame().await {} }).await;
+        return Err(Failure::Write);
+    }
     // A write that was on its way when the link failed may have been made.
-    let may_fall_back = request.verb != Verb::Write || local.uplink.is_down();
+    let may_fall_back = request.verb != Verb::Write;
     let call = Arc::new(Call { local, caller, request, _place: (place, peer) });
     match online::answer(&call, http).await {
         Err(Failure::Broken(_)) if may_fall_back && call.local.uplink.is_down() => offline::answer(call).await,
