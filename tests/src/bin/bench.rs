@@ -1,8 +1,9 @@
-//! What `hack/bench` runs: the agent and the kubelet on two nodes of one cluster, through the same minutes.
+//! What `hack/bench` runs: the agent and the kubelet on two nodes of one cluster, through the same minutes, and
+//! then an offline boot.
 
 use std::process::ExitCode;
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use holdfast_tests::prelude::*;
 use holdfast_tests::world;
@@ -17,6 +18,41 @@ const SAMPLES: usize = 9;
 fn main() -> ExitCode {
     world::enter();
     let t = Scope::default();
+    let verdict = memory(&t);
+    drop(t);
+    boot(&Scope::default());
+    verdict
+}
+
+/// Times a boot with no uplink after a power cut, from the moment when the agent and the runtime are started.
+fn boot(t: &Scope) {
+    let node = t.boot(NodeSpec::default());
+    let pod = t.start(&node, pod("till", &serving("echo open"), json!({}), json!({})));
+    let ask = format!("until curl -sf --connect-timeout 0.02 {}; do sleep 0.005; done", text(&pod["status"]["podIP"]));
+    node.set_uplink(false);
+    let mut samples = [Vec::new(), Vec::new()];
+    for _ in 0..SAMPLES {
+        sleep(Duration::from_secs(2));
+        node.cut_power();
+        node.power_on();
+        let began = Instant::now();
+        node.start_agent();
+        node.start_runtime();
+        samples[0].push(began.elapsed());
+        node.sh(&ask);
+        samples[1].push(began.elapsed());
+    }
+    let [runtime, pod] = samples.map(|samples| median(samples).as_secs_f64());
+    println!("\n| Offline boot | The runtime answers | The pod serves | Ratio |\n|---|---|---|---|");
+    println!("| One pod | {:.0} ms | {:.0} ms | {:.1} |", runtime * 1e3, pod * 1e3, pod / runtime);
+}
+
+fn median<T: Ord + Copy>(mut samples: Vec<T>) -> T {
+    samples.sort_unstable();
+    samples[samples.len() / 2]
+}
+
+fn memory(t: &Scope) -> ExitCode {
     let nodes = [Agent::chosen(), Agent::Kubelet].map(|agent| t.boot(NodeSpec { agent, ..NodeSpec::default() }));
     println!("| Resident memory | holdfast | kubelet | Ratio |\n|---|---|---|---|");
     compare("No pods", [&nodes[0], &nodes[1]]);
@@ -46,10 +82,7 @@ fn compare(row: &str, nodes: [&Node; 2]) -> f64 {
         }
         sleep(Duration::from_secs(1));
     }
-    let [ours, theirs] = samples.map(|mut samples| {
-        samples.sort_unstable();
-        samples[SAMPLES / 2] as f64 / f64::from(1 << 20)
-    });
+    let [ours, theirs] = samples.map(|samples| median(samples) as f64 / f64::from(1 << 20));
     println!("| {row} | {ours:.1} MiB | {theirs:.1} MiB | {:.3} |", ours / theirs);
     ours / theirs
 }
