@@ -30,7 +30,7 @@ pub struct Test {
 macro_rules! suite {
     ($($shared:ident),* $(,)? $(; holdfast_only: $($own:ident),* $(,)?)?) => {
         pub fn tests() -> Vec<$crate::runner::Test> {
-            let suite = module_path!().rsplit("::").next().unwrap_or_default();
+            let suite = module_path!().split_once("::").unwrap_or_default().1;
             let test = |name, run, kubelet_passes| {
                 $crate::runner::Test { name: format!("{suite}::{name}"), run, kubelet_passes }
             };

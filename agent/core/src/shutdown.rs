@@ -31,8 +31,8 @@ pub fn whole_period(stages: &[Stage]) -> Duration {
 pub fn stage_of(stages: &[Stage], pod: &Pod) -> usize {
     // The API server turns a class into a number, and never sees a static pod's manifest.
     let by_class = match pod.spec.priority_class_name.as_str() {
-        "system-node-critical" => crate::pod::cgroup::CRITICAL_PRIORITY + 1000,
-        "system-cluster-critical" => crate::pod::cgroup::CRITICAL_PRIORITY,
+        "system-node-critical" => crate::model::CRITICAL_PRIORITY + 1000,
+        "system-cluster-critical" => crate::model::CRITICAL_PRIORITY,
         _ => 0,
     };
     stages.iter().rposition(|it| it.priority <= pod.spec.priority.unwrap_or(by_class)).unwrap_or(0)

@@ -16,7 +16,8 @@ pub const CONFIG_SOURCE: &str = "kubernetes.io/config.source";
 
 /// Followed by a container's name: its AppArmor profile, in the form from before there was a field.
 pub const APP_ARMOR: &str = "container.apparmor.security.beta.kubernetes.io/";
-const SYSTEM_CRITICAL_PRIORITY: i32 = 2_000_000_000;
+/// The priority of `system-cluster-critical`.
+pub const CRITICAL_PRIORITY: i32 = 2_000_000_000;
 
 api_struct! {
     pub struct Pod {
@@ -166,7 +167,7 @@ impl Pod {
 
     /// Whether the node needs it: it is admitted under pressure, and others make room for it.
     pub fn is_critical(&self) -> bool {
-        self.is_static() || self.spec.priority >= Some(SYSTEM_CRITICAL_PRIORITY)
+        self.is_static() || self.spec.priority >= Some(CRITICAL_PRIORITY)
     }
 
     pub fn has_own_users(&self) -> bool {

@@ -6,9 +6,6 @@ use crate::cgroup::Name;
 use crate::model::{Container, Pod, PodUid, Qos};
 use crate::settings::{CgroupDriver, Settings};
 
-/// The priority of `system-cluster-critical`.
-pub const CRITICAL_PRIORITY: i32 = 2_000_000_000;
-
 /// The pod's cgroup, as a path from the root of each hierarchy. The names are the kubelet's.
 pub fn path(driver: CgroupDriver, root: &str, uid: &PodUid, qos: Qos) -> String {
     Name::of_pod(root, uid, qos).path(driver)
@@ -120,7 +117,7 @@ mod tests {
         for (resources, priority, expected) in [
             (json!({"requests": {"memory": "1Gi"}}), 0, 512 << 20),
             (json!({"requests": {"memory": "1Gi"}, "limits": {"memory": "2Gi"}}), 0, 512 << 20),
-            (json!({"requests": {"memory": "1Gi"}}), CRITICAL_PRIORITY, 0),
+            (json!({"requests": {"memory": "1Gi"}}), crate::model::CRITICAL_PRIORITY, 0),
             (json!({"requests": {"memory": "5Gi"}}), 0, 0),
             (json!({"limits": {"memory": "1Gi"}}), 0, 0),
             (json!({}), 0, 0),

@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::layers::Values;
 use super::{Error, duration};
-use crate::pod::cgroup::CRITICAL_PRIORITY;
+use crate::model::CRITICAL_PRIORITY;
 use crate::shutdown::Stage;
 
 const ENFORCE: &str = "enforceNodeAllocatable";
