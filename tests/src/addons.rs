@@ -1,7 +1,7 @@
-//! The real kube-proxy, CoreDNS and metrics-server, from kubeadm's manifests and metrics-server's own.
+//! The real kube-proxy, CoreDNS, metrics-server and flannel, from kubeadm's manifests and their own.
 //!
 //! All tests share a control plane, so each workload's `nodeSelector` gains a label that only the nodes which asked
-//! for it have. Nothing else in a manifest is changed.
+//! for it have. Nothing else in a manifest is changed, unless its addon says so.
 
 use std::fs;
 use std::path::PathBuf;
@@ -40,6 +40,8 @@ pub enum Addon {
     /// The same holds for this. It has no APIService, since one that does not answer upsets every client's
     /// discovery: ask its Service. It trusts only a node whose serving certificate the cluster has signed.
     MetricsServer,
+    /// Its daemon alone: the init containers that install its CNI plugin are left out.
+    Flannel,
 }
 
 /// Makes a node's pods ask CoreDNS, as on a node that kubeadm set up.
@@ -60,7 +62,7 @@ impl Addon {
 
     /// As [`Self::start`], with no wait. The image is on the node's disk, and outlasts a power cut.
     pub fn assign(self, t: &Scope, node: &Node) {
-        static ARCHIVES: [OnceLock<PathBuf>; 3] = [const { OnceLock::new() }; 3];
+        static ARCHIVES: [OnceLock<PathBuf>; 4] = [const { OnceLock::new() }; 4];
         node.import(ARCHIVES[self as usize].get_or_init(|| self.install(t)));
         node.sh("sync -f /var");
         t.patch(&t.node_object(node), json!({"metadata": {"labels": {self.node_label(): "true"}}}));
@@ -68,8 +70,9 @@ impl Addon {
 
     /// Its pods on a node, as they are now.
     pub fn pods(self, t: &Scope, node: &Node) -> Vec<Value> {
-        let query = format!("labelSelector=k8s-app%3D{}&fieldSelector=spec.nodeName%3D{}", self.app(), node.name);
-        let list = t.api().get(&format!("/api/v1/namespaces/kube-system/pods?{query}"));
+        let label = if matches!(self, Self::Flannel) { "app" } else { "k8s-app" };
+        let query = format!("labelSelector={label}%3D{}&fieldSelector=spec.nodeName%3D{}", self.app(), node.name);
+        let list = t.api().get(&format!("/api/v1/pods?{query}"));
         let typed = |pod: &Value| crate::objects::merge(pod.clone(), json!({"apiVersion": "v1", "kind": "Pod"}));
         items(&list["items"]).iter().map(typed).collect()
     }
@@ -79,6 +82,7 @@ impl Addon {
             Self::KubeProxy => "kube-proxy",
             Self::CoreDns => "kube-dns",
             Self::MetricsServer => "metrics-server",
+            Self::Flannel => "flannel",
         }
     }
 
@@ -92,6 +96,7 @@ impl Addon {
         for mut object in self.manifest(t).into_iter().filter(|object| object["kind"] != "APIService") {
             if let Some(pod) = object.pointer_mut("/spec/template/spec") {
                 pod["nodeSelector"][self.node_label()] = "true".into();
+                pod["initContainers"].take();
                 archive = Some(self.image(text(&pod["containers"][0]["image"])).archive());
             }
             t.api().create(&object);
@@ -105,6 +110,7 @@ impl Addon {
             Self::KubeProxy => kubeadm("kube-proxy"),
             Self::CoreDns => kubeadm("coredns"),
             Self::MetricsServer => format!("{kubectl} kustomize {}", quote(tool("metrics-server"))),
+            Self::Flannel => format!("cat {}", quote(tool("kube-flannel.yml"))),
         };
         let objects = sh(&format!(
             "cd {}; {print} >{1}.yaml
@@ -120,6 +126,7 @@ impl Addon {
             Self::KubeProxy => ("k8s/bin/kube-proxy", "usr/local/bin/kube-proxy", IPTABLES),
             Self::CoreDns => ("bin/coredns", "coredns", ""),
             Self::MetricsServer => ("bin/metrics-server", "metrics-server", ""),
+            Self::Flannel => ("bin/flannel", "opt/bin/flanneld", IPTABLES),
         };
         let layer = image::layer(&format!("install -D {} {path}\n{rest}", quote(tool(program))));
         Image::layered(name, json!({"Entrypoint": [format!("/{path}")], "Env": ["PATH=/usr/sbin:/bin"]}), vec![layer])

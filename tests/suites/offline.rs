@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use holdfast_tests::doubles::{CsiDriver, DevicePlugin, Offer, Staging};
 use holdfast_tests::image::sha256;
+use holdfast_tests::parts::tool;
 use holdfast_tests::prelude::*;
 
 use crate::eviction::{begin, boot_with, with_scratch};
@@ -14,6 +15,7 @@ suite!(; holdfast_only:
     a_pod_that_has_just_started_comes_back_whole_on_containerd_2,
     what_finished_or_was_deleted_stays_so_and_restart_counts_rise_though_the_runtime_forgets,
     a_pod_evicted_offline_starts_again_when_the_pressure_ends,
+    a_device_plugin_and_a_registrar_that_are_pods_come_back_before_those_that_need_them,
     secrets_are_sealed_under_the_credential_and_go_with_their_last_pod,
     a_node_that_boots_with_no_address_gives_pods_its_last,
 );
@@ -136,6 +138,40 @@ fn come_back_whole(t: &Scope, runtime: Runtime) {
     await_page(&node, &pod, &page);
     assert_eq!(node.read(&format!("{}/starts", driver.data("ledger"))), "++");
     assert_eq!(main_status(&reconnect(t, &node, &pod))["restartCount"], 1);
+}
+
+fn a_device_plugin_and_a_registrar_that_are_pods_come_back_before_those_that_need_them(t: &Scope) {
+    let (node, name) = (t.boot(t.spec()), format!("{}.example", t.namespace()));
+    let driver = CsiDriver::start(&node, &name, Staging::Stages);
+    driver.declare(t, json!({}));
+    let device = json!({"name": "scale", "groups": [{"paths": [{"path": "/dev/zero", "mountPath": "/dev/scale"}]}]});
+    let socket = driver.info().endpoint;
+    for (program, flags) in [
+        ("generic-device-plugin", format!("--domain=devices.example --device='{device}'")),
+        (
+            "csi-node-driver-registrar",
+            format!(
+                "--csi-address={socket} --kubelet-registration-path={socket} --plugin-registration-path=/var/lib/kubelet/plugins_registry"
+            ),
+        ),
+    ] {
+        let paths = [("tools", tool("bin"), "/tools"), ("root", "/var/lib/kubelet".into(), "/var/lib/kubelet")];
+        let mounts = paths.each_ref().map(|(name, _, inside)| json!({"name": name, "mountPath": inside}));
+        let volumes = paths.map(|(name, path, _)| json!({"name": name, "hostPath": {"path": path}}));
+        let script = format!("exec /tools/{program} {flags}");
+        t.start(&node, pod(program, &script, json!({"volumeMounts": mounts}), json!({"volumes": volumes})));
+    }
+    t.await_node(&node, "a scale", |node| node["status"]["allocatable"][SCALE] == "1");
+    let main =
+        json!({"resources": {"limits": {SCALE: 1}}, "volumeMounts": [{"name": "ledger", "mountPath": "/ledger"}]});
+    let spec = json!({"volumes": [driver.claim(t, "ledger", json!({}))]});
+    let pod = t.start(&node, pod("shop", &serving("stat -c %t:%T /dev/scale; cat /ledger/line"), main, spec));
+    node.exec(&pod, "echo sold >/ledger/line; sync /ledger/line /ledger");
+
+    drop(driver);
+    boot_offline(&node);
+    let _driver = CsiDriver::start(&node, &name, Staging::Stages);
+    await_page(&node, &pod, "1:5\nsold");
 }
 
 fn what_finished_or_was_deleted_stays_so_and_restart_counts_rise_though_the_runtime_forgets(t: &Scope) {

@@ -5,6 +5,7 @@ use super::*;
 suite!(; holdfast_only:
     a_service_works_after_an_offline_power_cut_and_a_clean_offline_reboot,
     informers_work_through_an_outage_and_see_what_the_node_observes,
+    flannel_builds_its_network_after_an_offline_power_cut,
 );
 
 fn a_service_works_after_an_offline_power_cut_and_a_clean_offline_reboot(t: &Scope) {
@@ -136,4 +137,32 @@ fn informers_work_through_an_outage_and_see_what_the_node_observes(t: &Scope) {
     for pod in &of_pods {
         until("the pod's deletion", || node.output(pod, "main", 1).iter().any(|it| it.starts_with("delete watched")));
     }
+}
+
+fn flannel_builds_its_network_after_an_offline_power_cut(t: &Scope) {
+    let node = boot(t, json!({}));
+    t.patch(&t.node_object(&node), json!({"spec": {"podCIDR": "10.244.1.0/24"}}));
+    let said = [
+        ("backend-type", "vxlan"),
+        ("backend-data", r#"{"VNI":1,"VtepMAC":"02:00:00:00:00:99"}"#),
+        ("kube-subnet-manager", "true"),
+        ("public-ip", "10.201.0.254"),
+    ];
+    let annotations = Value::from_iter(said.map(|(key, value)| (format!("flannel.alpha.coreos.com/{key}"), value)));
+    let metadata = json!({"name": t.namespace(), "annotations": annotations});
+    t.api().create(
+        &json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": {"podCIDR": "10.244.2.0/24"}}),
+    );
+    let await_network = || {
+        until("its range, and a route to the other node's", || {
+            node.read("/run/flannel/subnet.env").contains("FLANNEL_SUBNET=10.244.1.1/24")
+                && node.sh("ip route").contains("10.244.2.0/24 via 10.244.2.0 dev flannel.1")
+        });
+    };
+    Addon::Flannel.start(t, &node);
+    await_network();
+    Inside::of(&node, &t.start(&node, idle_pod("witness"))).go_offline();
+    settled_files(&node);
+    crate::offline::boot_offline(&node);
+    await_network();
 }
