@@ -41,7 +41,7 @@ impl Runtime {
         }
     }
 
-    /// The folder that holds its `bin` and `lib/cni`.
+    /// The folder that holds its `bin`, and containerd's `lib/cni`.
     pub fn prefix(self) -> PathBuf {
         match self {
             Self::System => "/usr".into(),

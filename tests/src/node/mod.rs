@@ -46,7 +46,7 @@ impl Node {
         let folder = world::folder().join(&name);
         fs::create_dir_all(folder.join("disk")).unwrap();
         sh(&format!("mkfs.ext4 -q -E lazy_itable_init=1,lazy_journal_init=1 {} 8G", quote(folder.join("disk.img"))));
-        let plugins = spec.runtime.prefix().join("lib/cni");
+        let plugins = if spec.runtime == Runtime::CriO { Runtime::V2 } else { spec.runtime }.prefix().join("lib/cni");
         let node = Self {
             ip: format!("10.201.0.{}", number + 1),
             name,
