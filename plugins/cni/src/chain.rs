@@ -1,15 +1,16 @@
 //! The verbs of the specification, over the plugins of one network.
 
-use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::bundled::Program;
 use crate::config::{Network, Plugin};
-use crate::error::{BAD_CONFIG, Error};
-use crate::exec::{Call, find};
+use crate::error::Error;
+use crate::exec::find;
+use crate::invoke::Invocation;
 use crate::json::Object;
 use crate::lock::{Held, Turn};
 use crate::record::Key;
@@ -127,10 +128,17 @@ impl Chain {
 
     pub fn status(&self) -> Result<(), Error> {
         if !self.network.cni_version.has_status_and_gc() {
-            return Ok(());
+            return self.network.plugins.iter().try_for_each(|plugin| self.judge(plugin));
         }
         let mut plugins = self.network.plugins.iter();
         plugins.try_for_each(|plugin| self.run("STATUS", plugin.kind(), &self.input(plugin), None, |_| Ok(())))
+    }
+
+    /// A bundled plugin can say what it would refuse at any version.
+    fn judge(&self, plugin: &Plugin) -> Result<(), Error> {
+        let ours = find(plugin.kind(), &self.bin_dirs).ok().and_then(|file| Program::behind(&file));
+        let outcome = ours.map_or(Ok(()), |it| it.judge(self.invocation("STATUS", None), &self.input(plugin)));
+        outcome.map_err(|error| error.within(format!("network {}: plugin {}", self.network.name, plugin.kind())))
     }
 
     pub fn has_gc(&self) -> bool {
@@ -206,33 +214,21 @@ impl Chain {
         subject: Option<Subject>,
         read: impl FnOnce(&[u8]) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let run = || {
-            let path = std::env::join_paths(&self.bin_dirs).map_err(|error| Error::new(BAD_CONFIG, error))?;
-            let (id, netns, ifname, args) = match subject.map(|subject| subject.attachment) {
-                Some(of) => (&*of.key.container_id, &*of.netns, &*of.key.ifname, &*of.args),
-                // Early plugins want these set whatever the verb.
-                None if verb == "VERSION" => ("none", "none", "none", ""),
-                None => ("", "", "", ""),
-            };
-            let environment = [
-                ("CNI_COMMAND", OsStr::new(verb)),
-                ("CNI_CONTAINERID", OsStr::new(id)),
-                ("CNI_NETNS", OsStr::new(netns)),
-                ("CNI_IFNAME", OsStr::new(ifname)),
-                ("CNI_ARGS", OsStr::new(args)),
-                ("CNI_PATH", &path),
-            ];
-            let timeout = Duration::from_secs(self.network.plugin_timeout_seconds.into());
-            let call = Call {
-                program: &find(program, &self.bin_dirs)?,
-                environment: &environment,
-                input: &serde_json::to_vec(input)?,
-                timeout: if matches!(verb, "VERSION" | "STATUS") { timeout.min(QUESTION_TIMEOUT) } else { timeout },
-                turn: subject.and_then(|subject| subject.turn),
-            };
-            call.run(read)
+        let outcome = self.invocation(verb, subject).run(program, input, read);
+        outcome.map_err(|error| error.within(self.blame(program, verb)))
+    }
+
+    fn invocation<'a>(&'a self, verb: &'a str, subject: Option<Subject<'a>>) -> Invocation<'a> {
+        let (container_id, netns, ifname, args) = match subject.map(|subject| subject.attachment) {
+            Some(of) => (&*of.key.container_id, &*of.netns, &*of.key.ifname, &*of.args),
+            // Early plugins want these set whatever the verb.
+            None if verb == "VERSION" => ("none", "none", "none", ""),
+            None => ("", "", "", ""),
         };
-        run().map_err(|error| error.within(self.blame(program, verb)))
+        let timeout = Duration::from_secs(self.network.plugin_timeout_seconds.into());
+        let timeout = if matches!(verb, "VERSION" | "STATUS") { timeout.min(QUESTION_TIMEOUT) } else { timeout };
+        let turn = subject.and_then(|subject| subject.turn);
+        Invocation { verb, container_id, netns, ifname, args, bin_dirs: &self.bin_dirs, timeout, turn }
     }
 
     fn blame(&self, program: &str, verb: &str) -> String {

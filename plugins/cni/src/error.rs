@@ -4,11 +4,13 @@ use std::fmt::Display;
 use std::io::ErrorKind;
 
 pub const INCOMPATIBLE_VERSION: u32 = 1;
+pub const UNSUPPORTED_FIELD: u32 = 2;
 pub const UNKNOWN_CONTAINER: u32 = 3;
 pub const BAD_ENVIRONMENT: u32 = 4;
 pub const IO: u32 = 5;
 pub const UNDECODABLE: u32 = 6;
 pub const BAD_CONFIG: u32 = 7;
+pub const BAD_NAMESPACE: u32 = 8;
 pub const TRY_LATER: u32 = 11;
 pub const UNAVAILABLE: u32 = 50;
 /// Codes from 100 are each plugin's own; the reference plugins use this one for "anything else".
@@ -46,9 +48,28 @@ impl Error {
         Error::new(self.code, format!("{self}; {later}"))
     }
 
+    /// This failure, and that of the attempt to undo what led to it.
+    pub(crate) fn undone(self, undoing: Result<(), Error>) -> Self {
+        match undoing {
+            Ok(()) => self,
+            Err(later) => self.and(format!("undoing it failed too: {later}")),
+        }
+    }
+
     /// Runs every step, whichever fail, and reports each failure.
     pub(crate) fn gather(steps: impl IntoIterator<Item = Result<(), Error>>) -> Result<(), Error> {
         steps.into_iter().filter_map(Result::err).reduce(Error::and).map_or(Ok(()), Err)
+    }
+}
+
+/// Says what was being done when the kernel refused.
+pub trait Context<T> {
+    fn context(self, doing: impl Display) -> Result<T, Error>;
+}
+
+impl<T> Context<T> for nix::Result<T> {
+    fn context(self, doing: impl Display) -> Result<T, Error> {
+        self.map_err(|errno| Error::new(OTHER, format!("{doing}: {}", errno.desc())))
     }
 }
 

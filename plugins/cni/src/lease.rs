@@ -1,6 +1,6 @@
-//! The lease folder of the reference host-local, changed only under host-local's own lock.
+//! host-local's lease folder, which ours and the reference one share, changed only under its own lock.
 //!
-//! A lease is a file named after its address that holds its owner. host-local never syncs one, and gives out
+//! A lease is a file named after its address that holds its owner. The reference never syncs one, and gives out
 //! any address that has no file. A placeholder is a lease that names a pod, so no sandbox's DEL frees it.
 
 use std::fs::{self, OpenOptions};
@@ -10,14 +10,14 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use holdfast_sys::file::{At, children, if_present, make_folder, read_bounded};
+use holdfast_sys::file::{At, children, if_present, make_folder, read_bounded, remove_durably, write_durably};
 
 use crate::config::Network;
 use crate::lock::{self, Held};
 use crate::record::Key;
 
 pub const PROGRAM: &str = "host-local";
-const DATA_DIR: &str = "/var/lib/cni/networks";
+pub const DATA_DIR: &str = "/var/lib/cni/networks";
 const PLACEHOLDER: &str = "reserved for pod ";
 /// host-local holds its lock only to scan the folder.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -79,9 +79,7 @@ impl<'a> Leases<'a> {
 
     /// Writes over a lease in place, which needs no room on a full disk.
     pub fn hold(&self, address: IpAddr, pod: &str) -> io::Result<()> {
-        let (path, text) = (self.path(address), format!("{PLACEHOLDER}{pod}\n"));
-        let mut file = OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(&path).at(&path)?;
-        file.write_all(text.as_bytes()).and_then(|()| file.set_len(text.len() as u64)).at(&path)
+        overwrite(&self.path(address), &format!("{PLACEHOLDER}{pod}\n"))
     }
 
     pub fn free(&self, address: IpAddr) -> io::Result<()> {
@@ -89,9 +87,49 @@ impl<'a> Leases<'a> {
         if_present(fs::remove_file(&path)).at(&path).map(drop)
     }
 
+    /// The addresses of an attachment, or failing those, the ones that an early host-local leased to its id alone.
+    pub fn of(&self, key: &Key) -> io::Result<Vec<IpAddr>> {
+        let (mut own, mut early) = (Vec::new(), Vec::new());
+        for address in self.addresses()? {
+            let Ok(lease) = read_bounded(&self.path(address), 4096) else { continue };
+            match Owner::of(&lease) {
+                Owner::Sandbox(owner) if owner == *key => own.push(address),
+                _ if lease.trim_ascii() == key.container_id.as_bytes() => early.push(address),
+                _ => {}
+            }
+        }
+        Ok(if own.is_empty() { early } else { own })
+    }
+
+    /// Leases an address of the set of ranges with this number. The lease appears with its owner or not at all.
+    pub fn grant(&self, address: IpAddr, key: &Key, set: usize) -> io::Result<()> {
+        write_durably(&self.path(address), format!("{}\r\n{}", key.container_id, key.ifname).as_bytes(), 0o600)?;
+        // This only says where to look next, so it needs no sync. Emptying it first would make ext4 flush it.
+        overwrite(&self.latest_path(set), &address.to_string())
+    }
+
+    /// Frees addresses so that no power cut brings their leases back.
+    pub fn revoke(&self, addresses: impl IntoIterator<Item = IpAddr>) -> io::Result<()> {
+        addresses.into_iter().try_for_each(|address| remove_durably(&self.path(address)))
+    }
+
+    /// The address that was last leased from a set of ranges.
+    pub fn latest(&self, set: usize) -> Option<IpAddr> {
+        String::from_utf8(read_bounded(&self.latest_path(set), 64).ok()?).ok()?.parse().ok()
+    }
+
+    fn latest_path(&self, set: usize) -> PathBuf {
+        self.folder.join(format!("last_reserved_ip.{set}"))
+    }
+
     fn path(&self, address: IpAddr) -> PathBuf {
         self.folder.join(address.to_string())
     }
+}
+
+fn overwrite(path: &Path, text: &str) -> io::Result<()> {
+    let mut file = OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(path).at(path)?;
+    file.write_all(text.as_bytes()).and_then(|()| file.set_len(text.len() as u64)).at(path)
 }
 
 #[cfg(test)]

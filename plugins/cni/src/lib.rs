@@ -1,10 +1,11 @@
-//! Runs a chain of CNI plugins, and remembers how to undo it.
+//! Runs a chain of CNI plugins, remembers how to undo it, and bundles the common plugins.
 //!
 //! The container runtime executes the `holdfast-cni` binary, which is [`serve`]. The agent calls the
 //! rest. Every function blocks, and the two programs exclude each other with file locks.
 
 mod address;
 mod attach;
+mod bundled;
 mod cache;
 mod chain;
 mod collect;
@@ -12,7 +13,9 @@ mod config;
 mod error;
 mod exec;
 mod front;
+mod invoke;
 mod json;
+mod kernel;
 mod lease;
 mod lock;
 mod machine;

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use holdfast_sys::file::{At, make_folder, write_durably};
 
+use crate::bundled::links;
 use crate::chain::Chain;
 use crate::config::Config;
 use crate::error::{BAD_CONFIG, Error, INCOMPATIBLE_VERSION, is_unwritable};
@@ -33,8 +34,9 @@ pub enum Readiness {
     },
 }
 
-/// Installs `companion` into the first plugin folder, selects the real chain, checks its plugins,
-/// and installs, updates or removes the list that sorts first. Writes nothing when all is in place.
+/// Installs `companion` into the first plugin folder, selects the real chain, links the bundled plugins that it
+/// lacks, checks them all, and installs, updates or removes the list that sorts first.
+/// Writes nothing when all is in place.
 pub fn prepare(layout: &Layout, companion: &Path) -> Readiness {
     settle(layout, companion).unwrap_or_else(|error| {
         // On a read-only root the runtime can still run the first list itself, which may not be a named one.
@@ -55,13 +57,15 @@ fn settle(layout: &Layout, companion: &Path) -> Result<Readiness, Error> {
     make_folder(&layout.conf_dir, 0o755)?;
     let _alone = lock::exclusive(&layout.conf_dir, PATIENCE)?;
     let folder = Folder::read(&layout.conf_dir)?;
-    let selected = match folder.choose(layout.network.as_deref()) {
+    let config = match folder.choose(layout.network.as_deref()) {
         Choice::StepAside(reason) => return withdraw(layout).map(|()| Readiness::SteppedAside { reason }),
         Choice::Conflict(reason) => return withdraw(layout).map(|()| Readiness::NotReady { reason }),
         Choice::Await(reason) => Err(Error::new(BAD_CONFIG, reason)),
-        Choice::Run(config) => negotiate(config, layout),
+        Choice::Run(config) => Ok(config),
     };
     install_binary(layout, companion)?;
+    links::install(config.as_ref().map_or(&[], |config| &config.network.plugins), &layout.bin_dirs)?;
+    let selected = config.and_then(|config| negotiate(config, layout));
     let file = folder.front_file().map_err(|reason| Error::new(BAD_CONFIG, reason))?;
     let state_dir = std::path::absolute(&layout.state_dir)?;
     match selected {

@@ -37,12 +37,16 @@ impl Key {
         if !is_identifier(container_id) {
             return Err(Error::new(BAD_ENVIRONMENT, format!("CNI_CONTAINERID: {container_id:?} is not a valid id")));
         }
-        let forbidden = |c: char| c == '/' || c == ':' || c.is_whitespace();
-        if matches!(ifname, "" | "." | "..") || ifname.len() > 15 || ifname.contains(forbidden) {
+        if !is_interface_name(ifname) {
             return Err(Error::new(BAD_ENVIRONMENT, format!("CNI_IFNAME: {ifname:?} is not an interface name")));
         }
         Ok(Key { container_id: container_id.into(), ifname: ifname.into() })
     }
+}
+
+pub fn is_interface_name(name: &str) -> bool {
+    let forbidden = |c: char| matches!(c, '/' | ':' | '\0') || c.is_whitespace();
+    !matches!(name, "" | "." | "..") && name.len() <= 15 && !name.contains(forbidden)
 }
 
 impl fmt::Display for Key {

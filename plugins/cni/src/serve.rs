@@ -1,21 +1,26 @@
 //! The plugin's side of the protocol: environment and JSON in, JSON and an exit code out.
 
 use std::io::{self, Read, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::bundled::Program;
 use crate::chain::{Attachment, Chain, Subject};
-use crate::error::{
-    BAD_CONFIG, BAD_ENVIRONMENT, Error, INCOMPATIBLE_VERSION, TRY_LATER, UNAVAILABLE, UNKNOWN_CONTAINER,
-};
+use crate::error::{BAD_CONFIG, BAD_ENVIRONMENT, Error, TRY_LATER, UNAVAILABLE, UNKNOWN_CONTAINER};
 use crate::front::{self, Front};
+use crate::invoke::Invocation;
 use crate::json::Object;
 use crate::record::Key;
 use crate::result::Attached;
 use crate::version::{Version, listed};
 use crate::{PROGRAM, attach, collect};
+
+/// How long a bundled plugin that another runtime started waits for an IPAM plugin. `dhcp` retries for a minute.
+const IPAM_TIMEOUT: Duration = Duration::from_secs(180);
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -30,7 +35,7 @@ struct Request {
     attachments: Option<Vec<Key>>,
 }
 
-/// Answers the one request that this process was started for.
+/// Answers the one request that this process was started for, as the plugin that it is named after.
 pub fn serve() -> ExitCode {
     let Some(verb) = std::env::var_os("CNI_COMMAND").filter(|verb| !verb.is_empty()) else {
         let (release, versions) = (env!("CARGO_PKG_VERSION"), listed(&Version::ALL));
@@ -42,8 +47,10 @@ pub fn serve() -> ExitCode {
     let stated = input.as_ref().ok().and_then(|input| input["cniVersion"].as_str()).filter(|text| !text.is_empty());
     let stated = stated.map(str::to_owned);
     let echoed = stated.clone().unwrap_or_else(|| Version::LATEST.to_string());
-    let outcome = match &*verb {
-        "VERSION" => Ok(Some(json!({"cniVersion": echoed, "supportedVersions": Version::ALL}))),
+    let bundled = std::env::args_os().next().and_then(|name| Program::named(name.as_ref()));
+    let outcome = match (&*verb, bundled) {
+        ("VERSION", _) => Ok(Some(json!({"cniVersion": echoed, "supportedVersions": Version::ALL}))),
+        (_, Some(program)) => input.and_then(|input| answer_as(program, &verb, input)),
         _ => input.and_then(|input| answer(&verb, stated.map_or(Ok(Version::V0_1_0), |text| text.parse())?, input)),
     };
     let (reply, exit) = match outcome {
@@ -64,16 +71,25 @@ fn input() -> Result<Value, Error> {
     serde_json::from_slice(&bytes).map_err(|error| Error::from(error).within("stdin"))
 }
 
-fn answer(verb: &str, version: Version, input: Value) -> Result<Option<Value>, Error> {
-    let available = match verb {
-        "ADD" | "DEL" => true,
-        "CHECK" => version.has_check(),
-        "STATUS" | "GC" => version.has_status_and_gc(),
-        _ => return Err(Error::new(BAD_ENVIRONMENT, format!("CNI_COMMAND: {verb:?} is not a CNI verb"))),
+fn answer_as(program: &Program, verb: &str, input: Value) -> Result<Option<Value>, Error> {
+    let input: Object = serde_json::from_value(input).map_err(|error| Error::from(error).within("stdin"))?;
+    let path = std::env::var_os("CNI_PATH").unwrap_or_default();
+    let bin_dirs: Vec<PathBuf> = std::env::split_paths(&path).filter(|it| !it.as_os_str().is_empty()).collect();
+    let call = Invocation {
+        verb,
+        container_id: &variable("CNI_CONTAINERID")?,
+        netns: &variable("CNI_NETNS")?,
+        ifname: &variable("CNI_IFNAME")?,
+        args: &variable("CNI_ARGS")?,
+        bin_dirs: &bin_dirs,
+        timeout: IPAM_TIMEOUT,
+        turn: None,
     };
-    if !available {
-        return Err(Error::new(INCOMPATIBLE_VERSION, format!("version {version} has no {verb}")));
-    }
+    program.answer(call, &input)
+}
+
+fn answer(verb: &str, version: Version, input: Value) -> Result<Option<Value>, Error> {
+    version.allows(verb)?;
     let Request { front, runtime_config, prev_result, valid_attachments, attachments } =
         serde_json::from_value(input).map_err(|error| Error::new(BAD_CONFIG, error).within("stdin"))?;
     let previous = prev_result.map(|result| Attached::read(result, version).map_err(|e| e.within("prevResult")));
@@ -111,11 +127,12 @@ fn selected(front: &Front, code: u32) -> Result<&Chain, Error> {
     }
 }
 
+fn variable(name: &str) -> Result<String, Error> {
+    let text = std::env::var_os(name).unwrap_or_default().into_string();
+    text.map_err(|_| Error::new(BAD_ENVIRONMENT, format!("{name}: not UTF-8")))
+}
+
 fn attachment(verb: &str, capability_args: Object) -> Result<Attachment, Error> {
-    let variable = |name: &str| {
-        let text = std::env::var_os(name).unwrap_or_default().into_string();
-        text.map_err(|_| Error::new(BAD_ENVIRONMENT, format!("{name}: not UTF-8")))
-    };
     let key = Key::new(&variable("CNI_CONTAINERID")?, &variable("CNI_IFNAME")?)?;
     let netns = variable("CNI_NETNS")?;
     if netns.is_empty() && verb != "DEL" {

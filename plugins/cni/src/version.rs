@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, INCOMPATIBLE_VERSION};
+use crate::error::{BAD_ENVIRONMENT, Error, INCOMPATIBLE_VERSION};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "&'static str")]
@@ -31,6 +31,17 @@ impl Version {
 
     pub fn has_status_and_gc(self) -> bool {
         self >= V1_1_0
+    }
+
+    /// Fails unless this version has the verb. VERSION is asked before any is agreed.
+    pub fn allows(self, verb: &str) -> Result<(), Error> {
+        let available = match verb {
+            "ADD" | "DEL" => true,
+            "CHECK" => self.has_check(),
+            "STATUS" | "GC" => self.has_status_and_gc(),
+            _ => return Err(Error::new(BAD_ENVIRONMENT, format!("CNI_COMMAND: {verb:?} is not a CNI verb"))),
+        };
+        available.then_some(()).ok_or_else(|| Error::new(INCOMPATIBLE_VERSION, format!("version {self} has no {verb}")))
     }
 }
 

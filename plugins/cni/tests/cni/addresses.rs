@@ -10,8 +10,9 @@ use serde_json::{Value, json};
 use crate::host::*;
 use crate::reference::{OLD, bridged, leases, new};
 
-fn releases() -> [PathBuf; 2] {
-    [OLD.into(), new()]
+/// With no plugin in the last folder, the bundled ones are used.
+fn releases() -> [PathBuf; 3] {
+    [OLD.into(), new(), "/run/empty".into()]
 }
 
 fn ips(result: &Value) -> Vec<IpAddr> {
@@ -136,7 +137,7 @@ fn a_failing_plugin_does_not_cost_a_pod_its_address() {
 
 #[test]
 fn a_changed_range_costs_only_the_address_that_it_no_longer_holds() {
-    for plugins in releases() {
+    for (plugins, next) in releases().into_iter().zip(["10.8.0.3", "10.8.0.3", "10.8.0.2"]) {
         let host = bridged(plugins, "1.0.0", &[]);
         let ranges = |v4: &str| json!([[{"subnet": v4}], [{"subnet": "fd00:9::/64"}]]);
         host.set_ranges(ranges("10.9.0.0/24"));
@@ -144,11 +145,11 @@ fn a_changed_range_costs_only_the_address_that_it_no_longer_holds() {
         host.stop("till.1");
         host.set_ranges(ranges("10.8.0.0/24"));
         let lost = Kept::Lost(vec!["10.9.0.2".parse().unwrap()]);
-        // host-local goes round its range, and the request that it refused had taken the first.
-        assert_eq!(host.run("till.2"), ("10.8.0.3 fd00:9::2".into(), lost));
-        assert_eq!(leases(), ["10.8.0.3"]);
+        // host-local goes round its range, and in the reference the request that it refused had taken the first.
+        assert_eq!(host.run("till.2"), (format!("{next} fd00:9::2"), lost));
+        assert_eq!(leases(), [next]);
         host.stop("till.2");
-        assert_eq!(host.address("till.3"), "10.8.0.3 fd00:9::2");
+        assert_eq!(host.address("till.3"), format!("{next} fd00:9::2"));
     }
 }
 

@@ -2,10 +2,16 @@
 #![cfg(test)]
 
 mod addresses;
+mod bundled;
 mod chain;
 mod collect;
+mod differential;
 mod faults;
 mod files;
 mod host;
+mod installing;
+mod leases;
+mod ports;
 mod reference;
 mod selection;
+mod site;

@@ -15,10 +15,15 @@ use crate::host::*;
 /// Debian 12's, which speak up to 1.0.0.
 pub const OLD: &str = "/usr/lib/cni";
 
+/// Where `hack/install` puts what the tests need.
+pub fn tools() -> PathBuf {
+    let default = || Path::new(&var_os("HOME").unwrap()).join(".cache/holdfast");
+    var_os("HOLDFAST_TOOLS").map_or_else(default, PathBuf::from)
+}
+
 /// Those that speak 1.1.0.
 pub fn new() -> PathBuf {
-    let default = || Path::new(&var_os("HOME").unwrap()).join(".cache/holdfast");
-    var_os("HOLDFAST_TOOLS").map_or_else(default, PathBuf::from).join("containerd-2/usr/lib/cni")
+    tools().join("containerd-2/usr/lib/cni")
 }
 
 pub fn bridged(plugins: impl Into<PathBuf>, version: &str, then: &[Value]) -> Host {

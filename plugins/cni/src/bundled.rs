@@ -1,0 +1,97 @@
+//! The plugins that this binary also is, by the name that it is called under.
+
+mod bandwidth;
+mod bridge;
+mod fields;
+mod firewall;
+mod fixed;
+mod host_local;
+mod interface;
+mod ipam;
+mod leftovers;
+pub mod links;
+mod loopback;
+mod macvlan;
+mod masquerade;
+mod outcome;
+mod portmap;
+mod ptp;
+mod range;
+mod request;
+mod tuning;
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use self::outcome::Outcome;
+use self::request::Request;
+use crate::PROGRAM;
+use crate::error::{BAD_ENVIRONMENT, Error};
+use crate::invoke::Invocation;
+use crate::json::Object;
+use crate::record::Key;
+use crate::version::Version;
+
+/// One plugin's verbs. DEL and GC read only the fields that they need, so that they can undo the work of a
+/// reference plugin whose configuration ADD would refuse.
+pub struct Program {
+    pub name: &'static str,
+    add: fn(&Request) -> Result<Outcome, Error>,
+    check: fn(&Request) -> Result<(), Error>,
+    del: fn(&Request) -> Result<(), Error>,
+    status: fn(&Request) -> Result<(), Error>,
+    gc: fn(&Request, &[Key]) -> Result<(), Error>,
+}
+
+static ALL: [Program; 9] = [
+    bandwidth::PROGRAM,
+    bridge::PROGRAM,
+    fixed::PROGRAM,
+    host_local::PROGRAM,
+    loopback::PROGRAM,
+    macvlan::PROGRAM,
+    portmap::PROGRAM,
+    ptp::PROGRAM,
+    tuning::PROGRAM,
+];
+
+impl Program {
+    /// The plugin that a file of this name would be.
+    pub fn named(file: &Path) -> Option<&'static Program> {
+        ALL.iter().find(|program| file.file_name().is_some_and(|name| name == program.name))
+    }
+
+    /// The plugin that this file is, as a link to our binary.
+    pub fn behind(file: &Path) -> Option<&'static Program> {
+        Program::named(file).filter(|_| file.read_link().is_ok_and(|target| target.ends_with(PROGRAM)))
+    }
+
+    /// What the plugin prints, if anything.
+    pub fn answer(&self, call: Invocation, input: &Object) -> Result<Option<Value>, Error> {
+        if call.verb == "VERSION" {
+            return Ok(Some(json!({"cniVersion": Version::LATEST, "supportedVersions": Version::ALL})));
+        }
+        let request = Request::new(call, input)?;
+        request.version.allows(call.verb)?;
+        if matches!(call.verb, "ADD" | "CHECK" | "DEL") {
+            request.key()?;
+        }
+        match call.verb {
+            "ADD" | "CHECK" if call.netns.is_empty() => {
+                return Err(Error::new(BAD_ENVIRONMENT, format!("CNI_NETNS: {} needs it", call.verb)));
+            }
+            "ADD" => return (self.add)(&request)?.at(request.version).map(Some),
+            "CHECK" => (self.check)(&request)?,
+            "DEL" => (self.del)(&request)?,
+            "STATUS" => (self.status)(&request)?,
+            _ => (self.gc)(&request, &request.valid_attachments()?)?,
+        }
+        Ok(None)
+    }
+
+    /// Finds what ADD would refuse in a configuration, at a version that has no STATUS to ask with.
+    pub fn judge(&self, call: Invocation, input: &Object) -> Result<(), Error> {
+        (self.status)(&Request::new(call, input)?)
+    }
+}

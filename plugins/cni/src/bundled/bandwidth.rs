@@ -1,0 +1,115 @@
+//! `bandwidth`: limits a pod's traffic at the host's end of its veth pair.
+//!
+//! Only what a link sends can be queued, so what the pod sends is passed through a device of its own.
+
+use super::Program;
+use super::fields::Fields;
+use super::interface::Ends;
+use super::outcome::{Interface, Outcome};
+use super::request::Request;
+use crate::error::{Context, Error, OTHER};
+use crate::kernel::link::{Kind, Mac, Settings, Stack};
+use crate::kernel::traffic::Bucket;
+use crate::record::Key;
+
+pub const PROGRAM: Program = Program { name: "bandwidth", add, check, del, status: |it| Limits::of(it).map(drop), gc };
+
+/// Beyond its burst, a queue holds what it sends in 25 ms.
+const QUEUES_A_SECOND: u64 = 40;
+
+#[derive(Default, PartialEq)]
+struct Limits {
+    ingress: Option<Bucket>,
+    egress: Option<Bucket>,
+}
+
+impl Limits {
+    /// Limits in the file come before the pod's own.
+    fn of(request: &Request) -> Result<Limits, Error> {
+        let fixed = Limits::read(request.fields_without_ipam()?)?;
+        let limits =
+            if fixed.is_some() { fixed } else { Limits::read(request.runtime_config()?.section("bandwidth")?)? };
+        Ok(limits.unwrap_or_default())
+    }
+
+    /// None where no field is given, which is not the same as a zero for "no limit".
+    fn read(mut fields: Fields) -> Result<Option<Limits>, Error> {
+        let mut is_given = false;
+        let mut direction = |rate_name, burst_name| {
+            let (rate, burst) = (fields.optional::<u64>(rate_name)?, fields.optional::<u64>(burst_name)?);
+            is_given |= rate.or(burst).is_some();
+            let (rate, burst) = (rate.unwrap_or(0), burst.unwrap_or(0));
+            match (rate / 8, u32::try_from(burst / 8)) {
+                _ if rate == 0 && burst == 0 => Ok(None),
+                (0, _) => Err(fields.bad(rate_name, format!("must be at least 8 where {burst_name} is set"))),
+                (_, Ok(0)) => Err(fields.bad(burst_name, format!("must be at least 8 where {rate_name} is set"))),
+                (_, Err(_)) => Err(fields.bad(burst_name, "must be below 4 GiB")),
+                (rate, Ok(burst)) => {
+                    let limit = u32::try_from(rate / QUEUES_A_SECOND + u64::from(burst)).unwrap_or(u32::MAX);
+                    Ok(Some(Bucket { rate, burst, limit }))
+                }
+            }
+        };
+        let (ingress, egress) = (direction("ingressRate", "ingressBurst")?, direction("egressRate", "egressBurst")?);
+        fields.finish().map(|()| is_given.then_some(Limits { ingress, egress }))
+    }
+}
+
+fn device_name(request: &Request) -> String {
+    request.reference_name("bwp", 15)
+}
+
+fn add(request: &Request) -> Result<Outcome, Error> {
+    let (limits, mut previous) = (Limits::of(request)?, request.previous()?);
+    if limits == Limits::default() {
+        return Ok(previous);
+    }
+    let ends = Ends::open(request)?;
+    let (host, peer) = (&ends.host, ends.peer()?);
+    if let Some(bucket) = limits.ingress {
+        host.limit(&peer, bucket)?;
+    }
+    if let Some(bucket) = limits.egress {
+        let (name, label) = (device_name(request), request.label()?);
+        let settings = Settings { mtu: Some(peer.mtu), mac: Some(Mac::random()), ..Settings::up() };
+        host.create(&name, Kind::Ifb, settings).context(format_args!("making the ifb device {name}"))?;
+        let device = host.link(&name)?;
+        host.set(&device, Settings { alias: Some(&label), ..Settings::default() })?;
+        host.limit(&device, bucket)?;
+        host.divert(&peer, &device)?;
+        previous.interfaces.push(Interface::of(&device, ""));
+    }
+    Ok(previous)
+}
+
+fn check(request: &Request) -> Result<(), Error> {
+    let limits = Limits::of(request)?;
+    if limits == Limits::default() {
+        return Ok(());
+    }
+    let ends = Ends::open(request)?;
+    let (host, peer) = (&ends.host, ends.peer()?);
+    let lost = |direction| Err(Error::new(OTHER, format!("{} lacks the pod's {direction} limit", peer.name)));
+    if let Some(bucket) = limits.ingress
+        && !host.is_limited(&peer, bucket)?
+    {
+        return lost("ingress");
+    }
+    if let Some(bucket) = limits.egress {
+        let device = host.link(&device_name(request))?;
+        if !host.is_limited(&device, bucket)? || !host.is_diverted(&peer, &device)? {
+            return lost("egress");
+        }
+    }
+    Ok(())
+}
+
+/// The queues of the veth go with it.
+fn del(request: &Request) -> Result<(), Error> {
+    Stack::here()?.remove(&device_name(request), "ifb")
+}
+
+fn gc(request: &Request, valid: &[Key]) -> Result<(), Error> {
+    let (host, is_garbage) = (Stack::here()?, request.is_garbage(valid));
+    Error::gather(host.links()?.iter().filter(|it| is_garbage(&it.alias)).map(|it| host.remove(&it.name, "ifb")))
+}

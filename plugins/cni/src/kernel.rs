@@ -1,0 +1,10 @@
+//! The kernel's network objects, reached through netlink and `/proc/sys`.
+
+pub mod conntrack;
+pub mod link;
+pub mod namespace;
+pub mod netlink;
+pub mod nftables;
+pub mod route;
+pub mod rule;
+pub mod traffic;

@@ -1,0 +1,147 @@
+//! Tables, chains and transactions of nftables. The numbers are those of `linux/netfilter/nf_tables.h`.
+
+use nix::errno::Errno;
+use nix::sys::socket::SockProtocol;
+
+use super::netlink::{Attributes, Body, CREATE, Message, Socket};
+use super::rule::Rule;
+
+pub const INET: u8 = 1;
+pub const IPV4: u8 = 2;
+pub const BRIDGE: u8 = 7;
+pub const IPV6: u8 = 10;
+
+const SUBSYSTEM: u16 = 10;
+const BATCH_BEGIN: u16 = 16;
+const BATCH_END: u16 = 17;
+const NEW_TABLE: u16 = SUBSYSTEM << 8;
+const NEW_CHAIN: u16 = NEW_TABLE | 3;
+const GET_CHAIN: u16 = NEW_TABLE | 4;
+const DELETE_CHAIN: u16 = NEW_TABLE | 5;
+const NEW_RULE: u16 = NEW_TABLE | 6;
+const GET_RULE: u16 = NEW_TABLE | 7;
+const DELETE_RULE: u16 = NEW_TABLE | 8;
+const TABLE: u16 = 1;
+const CHAIN_NAME: u16 = 3;
+const CHAIN_HOOK: u16 = 4;
+const CHAIN_TYPE: u16 = 7;
+const RULE_CHAIN: u16 = 2;
+const RULE_HANDLE: u16 = 3;
+const RULE_EXPRESSIONS: u16 = 4;
+const RULE_USER_DATA: u16 = 7;
+/// The longest comment that `nft` reads back from its own listing.
+const MAX_COMMENT: usize = 127;
+
+/// Where in a packet's path a chain runs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Hook {
+    pub kind: &'static str,
+    pub number: u32,
+    pub priority: i32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Chain<'a> {
+    pub family: u8,
+    pub table: &'a str,
+    pub name: &'a str,
+}
+
+/// A rule that the kernel holds.
+pub struct Listed {
+    handle: [u8; 8],
+    pub comment: String,
+    pub jumps_to: Option<String>,
+}
+
+impl Listed {
+    fn read(body: &[u8]) -> Option<Listed> {
+        let all = Attributes::after(4, body);
+        let comment = match all.bytes(RULE_USER_DATA) {
+            Some([0, length, rest @ ..]) => rest.get(..usize::from(*length)).unwrap_or_default(),
+            _ => &[],
+        };
+        let expressions = all.nested(RULE_EXPRESSIONS).map(|(_, it)| Attributes::after(0, it));
+        let mut immediates = expressions.filter(|it| it.text(1).is_some_and(|name| name == "immediate"));
+        Some(Listed {
+            handle: all.array(RULE_HANDLE)?,
+            comment: String::from_utf8_lossy(comment).trim_end_matches('\0').into(),
+            // The expression's data, its value, that value's verdict, and the verdict's chain.
+            jumps_to: immediates.find_map(|it| it.nested(2).nested(2).nested(2).text(2)),
+        })
+    }
+}
+
+impl Chain<'_> {
+    fn in_table(&self) -> Body {
+        Body::after(&[&[self.family, 0, 0, 0]]).text(TABLE, self.table)
+    }
+
+    fn itself(&self) -> Body {
+        self.in_table().text(CHAIN_NAME, self.name)
+    }
+
+    fn its_rules(&self) -> Body {
+        self.in_table().text(RULE_CHAIN, self.name)
+    }
+
+    /// Makes the table and the chain, where they are missing.
+    pub fn declare(&self, hook: Hook) -> [Message; 2] {
+        let place = Body::default().big(1, hook.number).big(2, hook.priority as u32);
+        let chain = self.itself().nest(CHAIN_HOOK, place).text(CHAIN_TYPE, hook.kind);
+        [(NEW_TABLE, self.in_table()), (NEW_CHAIN, chain)].map(|(kind, body)| Message { kind, flags: CREATE, body })
+    }
+
+    /// Puts a rule before all others.
+    pub fn insert(&self, rule: &Rule, comment: &str) -> Message {
+        let comment = comment.as_bytes().get(..MAX_COMMENT).unwrap_or(comment.as_bytes());
+        let data = [&[0, comment.len() as u8 + 1], comment, &[0]].concat();
+        let body = self.its_rules().nest(RULE_EXPRESSIONS, rule.0.clone()).bytes(RULE_USER_DATA, &data);
+        Message { kind: NEW_RULE, flags: CREATE, body }
+    }
+
+    pub fn delete(&self, rule: &Listed) -> Message {
+        Message { kind: DELETE_RULE, flags: 0, body: self.its_rules().bytes(RULE_HANDLE, &rule.handle) }
+    }
+
+    pub fn flush(&self) -> Message {
+        Message { kind: DELETE_RULE, flags: 0, body: self.its_rules() }
+    }
+
+    pub fn remove(&self) -> Message {
+        Message { kind: DELETE_CHAIN, flags: 0, body: self.itself() }
+    }
+}
+
+pub struct Nftables(Socket);
+
+impl Nftables {
+    pub fn open() -> nix::Result<Nftables> {
+        Socket::open(SockProtocol::NetlinkNetFilter).map(Nftables)
+    }
+
+    pub fn has(&self, chain: Chain) -> nix::Result<bool> {
+        match self.0.get(GET_CHAIN, chain.itself()) {
+            // The last two are the answers of a kernel without the family, or without nftables.
+            Err(Errno::ENOENT | Errno::EAFNOSUPPORT | Errno::EINVAL) => Ok(false),
+            answer => answer.map(|_| true),
+        }
+    }
+
+    /// A missing chain has none.
+    pub fn rules(&self, chain: Chain) -> nix::Result<Vec<Listed>> {
+        if self.has(chain)? { self.0.dump(GET_RULE, chain.its_rules(), Listed::read) } else { Ok(Vec::new()) }
+    }
+
+    /// Makes all the changes that `plan` gives, or none. It plans again where another program removed what they name.
+    pub fn commit(&self, plan: impl Fn() -> nix::Result<Vec<Message>>) -> nix::Result<()> {
+        let edge = |kind| Message { kind, flags: 0, body: Body::after(&[&[0, 0], &SUBSYSTEM.to_be_bytes()]) };
+        let attempt = || match plan()? {
+            changes if changes.is_empty() => Ok(()),
+            changes => {
+                self.0.batch(&Vec::from_iter([edge(BATCH_BEGIN)].into_iter().chain(changes).chain([edge(BATCH_END)])))
+            }
+        };
+        (0..3).map(|_| attempt()).find(|outcome| *outcome != Err(Errno::ENOENT)).unwrap_or(Err(Errno::ENOENT))
+    }
+}

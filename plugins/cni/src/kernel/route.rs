@@ -1,0 +1,155 @@
+//! Addresses and routes. The numbers are those of `linux/if_addr.h` and `linux/rtnetlink.h`.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use nix::errno::Errno;
+use nix::libc::{RTM_DELADDR, RTM_GETADDR, RTM_GETROUTE, RTM_NEWADDR, RTM_NEWROUTE};
+use serde::{Deserialize, Serialize};
+
+use super::link::{Link, Stack};
+use super::netlink::{Attributes, Body, CREATE, EXCLUSIVE, at, family, unless};
+use crate::error::{Context, Error};
+
+pub const NO_DAD: u32 = 0x2;
+pub const DAD_FAILED: u32 = 0x8;
+pub const TENTATIVE: u32 = 0x40;
+pub const NO_PREFIX_ROUTE: u32 = 0x200;
+pub const MAIN_TABLE: u32 = 254;
+pub const SCOPE_LINK: u8 = 253;
+pub const SCOPE_HOST: u8 = 254;
+
+const ADDRESS_PEER: u16 = 1;
+const ADDRESS_LOCAL: u16 = 2;
+const ADDRESS_BROADCAST: u16 = 4;
+const ADDRESS_FLAGS: u16 = 8;
+const DESTINATION: u16 = 1;
+const DEVICE: u16 = 4;
+const GATEWAY: u16 = 5;
+const PRIORITY: u16 = 6;
+const SOURCE: u16 = 7;
+const METRICS: u16 = 8;
+const TABLE: u16 = 15;
+const METRIC_MTU: u16 = 2;
+const METRIC_ADVMSS: u16 = 8;
+const PROTOCOL_BOOT: u8 = 3;
+const UNICAST: u8 = 1;
+
+pub struct Address {
+    pub link: u32,
+    pub net: IpNet,
+    pub flags: u32,
+}
+
+/// A route, with the fields that CNI gives one.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Route {
+    pub dst: IpNet,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gw: Option<IpAddr>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mtu: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub advmss: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub priority: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub table: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scope: Option<u8>,
+}
+
+impl Route {
+    pub fn to(dst: IpNet, gw: Option<IpAddr>) -> Route {
+        Route { dst, gw, ..Route::default() }
+    }
+
+    pub fn table(&self) -> u32 {
+        self.table.filter(|&table| table != 0).unwrap_or(MAIN_TABLE)
+    }
+}
+
+/// The prefix that holds every address of one's family.
+pub fn everywhere(ip: IpAddr) -> IpNet {
+    IpNet::new(ip, 0).map(|net| net.trunc()).unwrap_or_default()
+}
+
+fn address_body(link: &Link, net: IpNet) -> Body {
+    let header = [family(net.addr()), net.prefix_len(), 0, 0];
+    Body::after(&[&header, &link.index.to_ne_bytes()]).ip(ADDRESS_LOCAL, net.addr()).ip(ADDRESS_PEER, net.addr())
+}
+
+impl Stack {
+    pub fn addresses(&self) -> Result<Vec<Address>, Error> {
+        let read = |body: &[u8]| {
+            let ([_, prefix, flags], all) = (at(body, 0)?, Attributes::after(8, body));
+            let net = IpNet::new(all.ip(ADDRESS_LOCAL).or(all.ip(ADDRESS_PEER))?, prefix).ok()?;
+            Some(Address { link: u32::from_ne_bytes(at(body, 4)?), net, flags: flags.into() })
+        };
+        self.0.dump(RTM_GETADDR, Body::after(&[&[0; 8]]), read).context("listing addresses")
+    }
+
+    pub fn addresses_of(&self, link: &Link) -> Result<Vec<Address>, Error> {
+        Ok(self.addresses()?.into_iter().filter(|it| it.link == link.index).collect())
+    }
+
+    pub fn add_address(&self, link: &Link, net: IpNet, flags: u32) -> Result<(), Error> {
+        let is_v4 = net.addr().is_ipv4();
+        let body = address_body(link, net)
+            .number(ADDRESS_FLAGS, if is_v4 { flags & !NO_DAD } else { flags })
+            .with((is_v4 && net.prefix_len() < 31).then(|| net.broadcast()), |it, ip| it.ip(ADDRESS_BROADCAST, ip));
+        let outcome = self.0.change(RTM_NEWADDR, CREATE | EXCLUSIVE, body);
+        unless(Errno::EEXIST, outcome).context(format_args!("adding address {net} to {}", link.name))
+    }
+
+    pub fn remove_address(&self, link: &Link, net: IpNet) -> Result<(), Error> {
+        let outcome = self.0.change(RTM_DELADDR, 0, address_body(link, net));
+        unless(Errno::EADDRNOTAVAIL, outcome).context(format_args!("removing address {net} from {}", link.name))
+    }
+
+    /// Goes beside other routes to the same place. The very same route is no error.
+    pub fn add_route(&self, link: &Link, route: &Route, source: Option<IpAddr>) -> Result<(), Error> {
+        let (dst, scope) = (route.dst.trunc(), route.scope.unwrap_or(0));
+        let metrics = Body::default()
+            .with(route.mtu, |metrics, mtu| metrics.number(METRIC_MTU, mtu))
+            .with(route.advmss, |metrics, size| metrics.number(METRIC_ADVMSS, size));
+        let header = [family(dst.addr()), dst.prefix_len(), 0, 0, 0, PROTOCOL_BOOT, scope, UNICAST];
+        let body = Body::after(&[&header, &[0; 4]])
+            .ip(DESTINATION, dst.addr())
+            .number(DEVICE, link.index)
+            .number(TABLE, route.table())
+            .with(route.gw, |body, ip| body.ip(GATEWAY, ip))
+            .with(source, |body, ip| body.ip(SOURCE, ip))
+            .with(route.priority, |body, priority| body.number(PRIORITY, priority))
+            .with(route.mtu.or(route.advmss), |body, _| body.nest(METRICS, metrics));
+        let via = route.gw.map(|ip| format!(" via {ip}")).unwrap_or_default();
+        // The kernel would read the first four bytes of an IPv6 gateway as an IPv4 one.
+        let outcome = match route.gw.is_some_and(|ip| ip.is_ipv4() != dst.addr().is_ipv4()) {
+            true => Err(Errno::EAFNOSUPPORT),
+            false => self.0.change(RTM_NEWROUTE, CREATE, body),
+        };
+        unless(Errno::EEXIST, outcome).context(format_args!("adding a route to {dst}{via} on {}", link.name))
+    }
+
+    /// Unicast routes, IPv4 first. One with several next hops has neither a gateway nor a link.
+    pub fn routes(&self) -> Result<Vec<(Route, Option<u32>)>, Error> {
+        let read = |body: &[u8]| {
+            let ([family, prefix, _, _, _, _, _, kind], all) = (at(body, 0)?, Attributes::after(12, body));
+            let any = match (family, kind) {
+                (2, UNICAST) => IpAddr::from([0_u8; 4]),
+                (10, UNICAST) => IpAddr::from([0_u8; 16]),
+                _ => return None,
+            };
+            let dst = IpNet::new(all.ip(DESTINATION).unwrap_or(any), prefix).ok()?;
+            Some((Route { table: all.number(TABLE), ..Route::to(dst, all.ip(GATEWAY)) }, all.number(DEVICE)))
+        };
+        self.0.dump(RTM_GETROUTE, Body::after(&[&[0; 12]]), read).context("listing routes")
+    }
+
+    /// The link by which packets for an address leave, if any do.
+    pub fn link_towards(&self, ip: IpAddr) -> Result<Option<Link>, Error> {
+        let question = Body::after(&[&[family(ip), IpNet::from(ip).prefix_len()], &[0; 10]]).ip(DESTINATION, ip);
+        let index = self.0.get(RTM_GETROUTE, question).ok().and_then(|it| Attributes::after(12, &it).number(DEVICE));
+        index.map_or(Ok(None), |index| self.numbered(index))
+    }
+}
