@@ -1,31 +1,14 @@
 //! gRPC over unix sockets, in both directions.
 
-mod authority;
 mod listener;
 
-use std::error::Error;
-use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_sys::file::At;
-use hyper_util::rt::TokioIo;
-use tokio::net::UnixStream;
-use tokio::time::{Instant, sleep, timeout};
-use tonic::transport::{Channel, Endpoint};
-use tonic::{Code, Response, Status};
+pub use holdfast_grpc::{cause, channel, once_listening};
+use tokio::time::{Instant, timeout};
+use tonic::{Response, Status};
 
 pub use self::listener::listen;
-
-/// A channel that connects at its first call, and again at the first call after a break.
-/// Must be made inside the runtime.
-pub fn channel(socket: &Path) -> Channel {
-    let socket = Arc::<Path>::from(socket);
-    Endpoint::from_static("http://localhost").connect_with_connector_lazy(tower::service_fn(move |_| {
-        let socket = socket.clone();
-        async move { UnixStream::connect(&socket).await.at(&socket).map(TokioIo::new) }
-    }))
-}
 
 /// Waits at most `limit` for a call. The error is a phrase that names `method` and the cause.
 pub async fn ask<T>(
@@ -39,32 +22,6 @@ pub async fn ask<T>(
         Ok(Ok(response)) => Ok(response.into_inner()),
         Ok(Err(status)) => Err(format!("{method} failed: {}", cause(&status))),
         Err(_) => Err(format!("{method} got no answer within {limit:?}")),
-    }
-}
-
-/// Repeats a harmless call for a few seconds while nobody listens: plugins often announce a
-/// socket just before they serve it.
-pub async fn once_listening<T, F>(mut call: impl FnMut() -> F) -> Result<T, Status>
-where
-    F: Future<Output = Result<T, Status>>,
-{
-    let give_up = Instant::now() + Duration::from_secs(8);
-    let mut pause = Duration::from_millis(10);
-    loop {
-        match call().await {
-            Err(status) if status.code() == Code::Unavailable && Instant::now() + pause < give_up => sleep(pause).await,
-            outcome => return outcome,
-        }
-        pause = (pause * 2).min(Duration::from_secs(1));
-    }
-}
-
-/// The most telling part of a status: the transport's innermost error, else what the server said.
-pub fn cause(status: &Status) -> String {
-    match std::iter::successors(status.source(), |&error| error.source()).last() {
-        Some(innermost) => innermost.to_string(),
-        None if status.message().is_empty() => format!("{:?}", status.code()),
-        None => status.message().to_owned(),
     }
 }
 
