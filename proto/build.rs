@@ -16,7 +16,17 @@ const SECRET: [&str; 6] = [
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=contracts");
     generate(&["cri/services.proto", "containerd/events.proto", "containerd/task.proto"], false)?;
-    generate(&["csi.proto", "registration.proto", "device.proto", "pod_resources.proto", "health.proto"], true)
+    generate(
+        &[
+            "csi.proto",
+            "csi_controller.proto",
+            "registration.proto",
+            "device.proto",
+            "pod_resources.proto",
+            "health.proto",
+        ],
+        true,
+    )
 }
 
 fn generate(files: &[&str], with_server: bool) -> Result<(), Box<dyn Error>> {

@@ -32,7 +32,7 @@ pub mod containerd {
     }
 }
 
-/// The Identity and Node services of a storage driver.
+/// The Identity, Controller and Node services of a storage driver.
 pub mod csi {
     tonic::include_proto!("csi.v1");
 }

@@ -2,6 +2,7 @@
 
 pub mod address;
 pub mod beneath;
+pub mod block;
 pub mod file;
 pub mod mount;
 pub mod writer;
