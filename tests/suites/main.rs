@@ -7,6 +7,7 @@ mod addons;
 mod addresses;
 mod admission;
 mod bad_input;
+mod bundled_csi;
 mod certificates;
 mod cgroups;
 mod chaos;
@@ -16,6 +17,7 @@ mod clocks;
 mod cloud;
 mod collection;
 mod containers;
+mod csi_driver;
 mod damage;
 mod devices;
 mod dns;
@@ -62,6 +64,7 @@ fn main() {
         addresses::tests(),
         admission::tests(),
         bad_input::tests(),
+        bundled_csi::tests(),
         cgroups::tests(),
         certificates::tests(),
         check::tests(),
@@ -69,6 +72,7 @@ fn main() {
         cloud::tests(),
         collection::tests(),
         containers::tests(),
+        csi_driver::tests(),
         damage::tests(),
         devices::tests(),
         dns::tests(),

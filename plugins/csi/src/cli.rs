@@ -1,0 +1,102 @@
+//! The command line.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use clap::{Arg, ArgMatches, Command, value_parser};
+use holdfast_core::plugin::{admit, admit_node_info};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::driver::{Driver, topology};
+use crate::pool::{Limits, Pool};
+use crate::terms::{Format, bytes};
+use crate::{registrar, service, socket};
+
+pub fn flag(name: &'static str, help: &'static str) -> Arg {
+    Arg::new(name).long(name).help(help)
+}
+
+/// The value of a flag that is required or has a default.
+pub fn value<T: Clone + Send + Sync + 'static>(matches: &ArgMatches, name: &str) -> Result<T, String> {
+    matches.get_one(name).cloned().ok_or_else(|| format!("--{name} is required"))
+}
+
+fn driver_command() -> Command {
+    let size = |text: &str| bytes(text).map_err(|error| error.message);
+    Command::new("driver").about("Serve local volumes").args([
+        flag("node", "This node's name").required(true),
+        flag("name", "The driver's name").default_value("csi.holdfast.local"),
+        flag("endpoint", "The socket [default: /var/lib/kubelet/plugins/NAME/csi.sock]").value_parser(socket::path_of),
+        flag("pool", "The folder of volumes")
+            .default_value("/var/lib/holdfast-csi")
+            .value_parser(value_parser!(PathBuf)),
+        flag("capacity", "The most that the pool may hold, such as 50Gi").value_parser(size),
+        flag("reserve", "The percentage of the disk to leave free")
+            .default_value("20")
+            .value_parser(value_parser!(u8).range(..100)),
+        flag("filesystem", "ext4 or xfs, for a volume that names none")
+            .default_value("ext4")
+            .value_parser(|text: &str| Format::filesystem(text).map_err(|error| error.message)),
+        flag("inline-limit", "The size of the largest inline volume").default_value("1Gi").value_parser(size),
+    ])
+}
+
+async fn run_driver(matches: &ArgMatches) -> Result<(), String> {
+    let (name, node): (String, String) = (value(matches, "name")?, value(matches, "node")?);
+    admit("CSIPlugin", &name, &[registrar::CSI_VERSION.into()])?;
+    admit_node_info(&node, &topology(&name, &node).segments).map_err(|why| format!("--name or --node: {why}"))?;
+    let endpoint = matches.get_one::<PathBuf>("endpoint").cloned();
+    let endpoint = endpoint.unwrap_or_else(|| format!("/var/lib/kubelet/plugins/{name}/csi.sock").into());
+    let limits = Limits { capacity: matches.get_one("capacity").copied(), reserve_percent: value(matches, "reserve")? };
+    let pool = Pool::open(&value::<PathBuf>(matches, "pool")?, limits).map_err(|error| error.to_string())?;
+    let (default_format, inline_limit) = (value(matches, "filesystem")?, value(matches, "inline-limit")?);
+    let driver = Arc::new(Driver { name, node, pool, default_format, inline_limit });
+    driver.thaw_all().map_err(|error| error.to_string())?;
+    service::serve(driver, &endpoint).await
+}
+
+async fn run(matches: ArgMatches) -> Result<(), String> {
+    let listen = |kind| signal(kind).map_err(|error| error.to_string());
+    let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+    let work = async {
+        match matches.subcommand() {
+            Some(("driver", matches)) => run_driver(matches).await,
+            Some((_, matches)) => registrar::run(matches).await,
+            None => Ok(()),
+        }
+    };
+    tokio::select! {
+        outcome = work => outcome,
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+    }
+}
+
+pub fn main() -> ExitCode {
+    let matches = Command::new("holdfast-csi")
+        .about(env!("CARGO_PKG_DESCRIPTION"))
+        .version(env!("CARGO_PKG_VERSION"))
+        .subcommand_required(true)
+        .arg_required_else_help(true)
+        .subcommands([driver_command(), registrar::flags::command()])
+        .get_matches_from(registrar::flags::respell(std::env::args_os().collect()));
+    // Only our own lines are shown: libraries' lines can quote requests, and so secrets.
+    let lines =
+        tracing_subscriber::fmt::layer().with_target(false).with_writer(std::io::stderr).log_internal_errors(false);
+    let own = Targets::new().with_target("holdfast", LevelFilter::INFO);
+    let _ = tracing_subscriber::registry().with(lines).with(own).try_init();
+    // Dropping the runtime waits for operations under way, so a stop leaves no filesystem frozen.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(64).build();
+    match runtime.map_err(|error| error.to_string()).and_then(|runtime| runtime.block_on(run(matches))) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(why) => {
+            let _ = writeln!(std::io::stderr(), "holdfast-csi: {why}");
+            ExitCode::FAILURE
+        }
+    }
+}
