@@ -2,16 +2,20 @@
 
 use holdfast_proto::registration::RegistrationStatus;
 use holdfast_proto::registration::registration_client::RegistrationClient;
+use holdfast_tests::parts::{checkout, tool};
 use holdfast_tests::prelude::*;
-use holdfast_tests::{block_on, dial};
+use holdfast_tests::world::{self, CLOUD_IP};
+use holdfast_tests::{block_on, dial, image};
 use nix::sys::signal::Signal;
 
-use crate::csi_driver::rig::{Rig, order};
+use crate::csi_driver::rig::{POOL, Rig, order, program};
 
 suite!(
-    a_claim_is_bounded_and_keeps_its_data_through_a_power_cut;
+    a_claim_is_bounded_and_keeps_its_data_through_a_power_cut,
+    the_shipped_manifests_provision_copy_enlarge_and_delete_volumes;
     holdfast_only:
     the_registrar_waits_for_its_driver_tells_its_health_and_ends_when_refused,
+    a_driver_on_the_host_provisions_and_removes_what_no_claim_came_to_own,
 );
 
 fn using(name: &str, claim: &str) -> Value {
@@ -90,4 +94,118 @@ fn the_registrar_waits_for_its_driver_tells_its_health_and_ends_when_refused(t: 
     });
     assert_eq!(registrar.wait(), Some(1));
     assert!(log().contains("refused local.example: not today"), "{}", log());
+}
+
+/// Creates the objects of these files of `deploy/csi`, each after `adapt` has seen it.
+fn deploy(t: &Scope, files: &[&str], mut adapt: impl FnMut(&mut Value)) {
+    let kubectl = format!("{} --kubeconfig={}", quote(tool("k8s/bin/kubectl")), quote(&t.cluster().admin));
+    for file in files {
+        let objects = sh(&format!(
+            "{kubectl} --cache-dir={} create --dry-run=client --validate=false --output=json -f {}",
+            quote(world::folder().join("kubectl-cache")),
+            quote(checkout("deploy/csi").join(file))
+        ));
+        for mut object in serde_json::Deserializer::from_str(&objects).into_iter().map(Result::unwrap) {
+            adapt(&mut object);
+            t.api().create(&object);
+        }
+    }
+}
+
+fn volume_of(t: &Scope, claim: &Value) -> Value {
+    let name = t.await_phase(claim, "Bound")["spec"]["volumeName"].clone();
+    t.api().get(&format!("/api/v1/persistentvolumes/{}", text(&name)))
+}
+
+fn the_shipped_manifests_provision_copy_enlarge_and_delete_volumes(t: &Scope) {
+    let node = t.boot(t.spec());
+    let here = json!({"kubernetes.io/hostname": node.name});
+    let layer = image::layer(&format!(
+        "carry /usr/sbin/mkfs.ext4 /usr/sbin/e2fsck /usr/sbin/resize2fs /usr/sbin/mkfs.xfs /usr/sbin/xfs_growfs {0}
+         mv .{0} usr/sbin",
+        quote(program())
+    ));
+    deploy(t, &["role.yaml", "class.yaml", "daemonset.yaml"], |object| {
+        let Some(pod) = object.pointer_mut("/spec/template/spec") else { return };
+        pod["nodeSelector"] = here.clone();
+        // This node has no kube-proxy to serve the API's Service.
+        let env = pod["containers"][0]["env"].as_array_mut().unwrap();
+        env.push(json!({"name": "KUBERNETES_SERVICE_HOST", "value": CLOUD_IP}));
+        env.push(json!({"name": "KUBERNETES_SERVICE_PORT", "value": "6443"}));
+        let settings = json!({"Env": ["PATH=/usr/sbin:/bin"]});
+        node.import(&Image::layered(text(&pod["containers"][0]["image"]), settings, vec![layer.clone()]).archive());
+        node.sh("sync -f /var");
+    });
+    t.await_node(&node, "the driver's label", |it| it["metadata"]["labels"]["csi.holdfast.local/node"] == *node.name);
+    let scheduled = |name: &str| t.create(merge(using(name, name), json!({"spec": {"nodeSelector": here}})));
+    let of_class =
+        |name, size, fields| t.create(claim(name, size, merge(json!({"storageClassName": "holdfast"}), fields)));
+
+    let ledger = of_class("ledger", "32Mi", json!({}));
+    let till = t.await_ready(&scheduled("ledger"));
+    node.exec(&till, "echo sold >/data/entry");
+    let volume = volume_of(t, &ledger);
+    assert_eq!(
+        json!([volume["spec"]["capacity"]["storage"], volume["spec"]["csi"]["fsType"]]),
+        json!(["32Mi", "ext4"])
+    );
+
+    let copy = of_class("copy", "32Mi", json!({"dataSource": {"kind": "PersistentVolumeClaim", "name": "ledger"}}));
+    let reader = t.await_ready(&scheduled("copy"));
+    assert_eq!(node.exec(&reader, "cat /data/entry"), "sold");
+    t.delete(&reader);
+    t.patch(&copy, json!({"spec": {"resources": {"requests": {"storage": "64Mi"}}}}));
+    t.await_that(&copy, "enlarged", |it| it["status"]["capacity"]["storage"] == "64Mi");
+    let copied = volume_of(t, &copy);
+    assert_eq!(copied["spec"]["capacity"]["storage"], "64Mi");
+    let reader = t.await_ready(&scheduled("copy"));
+    assert_eq!(node.exec(&reader, "head -c 40000000 /dev/zero >/data/fill; cat /data/entry"), "sold");
+
+    // The PersistentVolume goes first, and its data must still go with it.
+    t.api().delete(&path_of(&copied));
+    [&reader, &copy, &copied].into_iter().for_each(|object| t.delete(object));
+    assert_eq!(node.sh(&format!("ls {POOL}/volumes")), text(&volume["metadata"]["name"]));
+
+    let huge = of_class("huge", "1Ti", json!({}));
+    let waiting = scheduled("huge");
+    t.await_complaint(&huge, &[&node.name, "is full"]);
+    t.delete(&waiting);
+
+    node.exec(&till, "sync /data/entry /data");
+    cut_power(&node);
+    assert_eq!(node.exec(&till, "cat /data/entry"), "sold");
+    node.set_uplink(true);
+    [&till, &ledger].into_iter().for_each(|object| t.delete(object));
+    t.await_that(&volume, "deleted by the driver", Value::is_null);
+    assert_eq!(node.sh(&format!("ls {POOL}/volumes")), "");
+}
+
+fn a_driver_on_the_host_provisions_and_removes_what_no_claim_came_to_own(t: &Scope) {
+    let (node, name) = (t.standalone(t.spec()), format!("{}.example", t.namespace()));
+    let rig = Rig::on(&node, &name, &["--provision", &format!("--kubeconfig={}", t.cluster().admin.display())]);
+    let class = json!({"provisioner": name, "reclaimPolicy": "Retain", "volumeBindingMode": "WaitForFirstConsumer"});
+    let head = json!({"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": name}});
+    t.api().create(&merge(head, class));
+    let choose = |claim: &Value| {
+        t.patch(claim, json!({"metadata": {"annotations": {"volume.kubernetes.io/selected-node": node.name}}}));
+    };
+    let kept = t.create(claim("kept", "16Mi", json!({"storageClassName": name, "volumeMode": "Block"})));
+    choose(&kept);
+    let volume = volume_of(t, &kept);
+    let handle = text(&volume["spec"]["csi"]["volumeHandle"]);
+    assert_eq!(volume["spec"]["volumeMode"], "Block");
+    let record = format!("{POOL}/volumes/{handle}/record.json");
+    until("the volume to be settled", || node.read(&record).contains(r#""provisional":false"#));
+    [&kept, &volume].into_iter().for_each(|object| t.delete(object));
+
+    // With its PersistentVolume's name taken, a volume stays as a crash between the two steps would leave it.
+    let blocked = t.create(claim("blocked", "16Mi", json!({"storageClassName": name})));
+    let taken = json!({"name": format!("pvc-{}", text(&blocked["metadata"]["uid"]))});
+    let spec = json!({"accessModes": ["ReadOnlyMany"], "capacity": {"storage": "1"}, "hostPath": {"path": "/none"}});
+    t.api().create(&json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": taken, "spec": spec}));
+    choose(&blocked);
+    t.await_complaint(&blocked, &["already exists"]);
+    assert_eq!(rig.volumes().len(), 2);
+    t.delete(&blocked);
+    until("only the retained volume to be left", || rig.volumes() == [(handle.into(), 16)]);
 }

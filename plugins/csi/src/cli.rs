@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use clap::{Arg, ArgMatches, Command, value_parser};
+use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use holdfast_core::plugin::{admit, admit_node_info};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
@@ -15,7 +15,7 @@ use tracing_subscriber::prelude::*;
 use crate::driver::{Driver, topology};
 use crate::pool::{Limits, Pool};
 use crate::terms::{Format, bytes};
-use crate::{registrar, service, socket};
+use crate::{provision, registrar, service, socket};
 
 pub fn flag(name: &'static str, help: &'static str) -> Arg {
     Arg::new(name).long(name).help(help)
@@ -43,6 +43,10 @@ fn driver_command() -> Command {
             .default_value("ext4")
             .value_parser(|text: &str| Format::filesystem(text).map_err(|error| error.message)),
         flag("inline-limit", "The size of the largest inline volume").default_value("1Gi").value_parser(size),
+        flag("provision", "Make, enlarge and delete this node's PersistentVolumes").action(ArgAction::SetTrue),
+        flag("kubeconfig", "The credentials for that [default: the pod's service account]")
+            .requires("provision")
+            .value_parser(value_parser!(PathBuf)),
     ])
 }
 
@@ -57,7 +61,11 @@ async fn run_driver(matches: &ArgMatches) -> Result<(), String> {
     let (default_format, inline_limit) = (value(matches, "filesystem")?, value(matches, "inline-limit")?);
     let driver = Arc::new(Driver { name, node, pool, default_format, inline_limit });
     driver.thaw_all().map_err(|error| error.to_string())?;
-    service::serve(driver, &endpoint).await
+    let kubeconfig = matches.get_one::<PathBuf>("kubeconfig").map(PathBuf::as_path);
+    tokio::select! {
+        outcome = service::serve(driver.clone(), &endpoint) => outcome,
+        never = provision::run(driver, kubeconfig), if matches.get_flag("provision") => match never {},
+    }
 }
 
 async fn run(matches: ArgMatches) -> Result<(), String> {

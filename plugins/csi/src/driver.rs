@@ -18,8 +18,12 @@ pub struct Driver {
     pub inline_limit: u64,
 }
 
+pub fn topology_key(driver: &str) -> String {
+    format!("{driver}/node")
+}
+
 pub fn topology(driver: &str, node: &str) -> Topology {
-    Topology { segments: [(format!("{driver}/node"), node.into())].into() }
+    Topology { segments: [(topology_key(driver), node.into())].into() }
 }
 
 impl Driver {

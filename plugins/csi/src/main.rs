@@ -8,6 +8,7 @@ mod handle;
 mod image;
 mod node;
 mod pool;
+mod provision;
 mod registrar;
 mod service;
 mod snapshots;

@@ -68,6 +68,8 @@ pub struct Record {
     pub formatted: u64,
     pub origin: Option<Origin>,
     pub created: SystemTime,
+    /// Made for a claim, and so far neither seen in a PersistentVolume nor staged: it holds nothing of its own.
+    pub provisional: bool,
 }
 
 impl Record {
@@ -88,6 +90,11 @@ pub struct Entry {
 impl Entry {
     pub fn image(&self) -> PathBuf {
         image_in(&self.folder)
+    }
+
+    /// From now on, only a request to delete it removes it.
+    pub fn settle(&mut self) -> io::Result<()> {
+        if std::mem::take(&mut self.record.provisional) { self.record.save(&self.folder) } else { Ok(()) }
     }
 }
 

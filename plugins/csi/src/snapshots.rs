@@ -82,7 +82,12 @@ impl Driver {
             image::copy(from, &draft.image(), &extents)?;
             Ok((draft, now))
         })?;
-        let made = self.pool.commit(draft, Shelf::Snapshots, handle, &Record { origin, created, ..volume.record })?;
+        let made = self.pool.commit(
+            draft,
+            Shelf::Snapshots,
+            handle,
+            &Record { origin, created, provisional: false, ..volume.record },
+        )?;
         tracing::info!("made snapshot {handle} of volume {source}");
         Ok(made)
     }

@@ -19,6 +19,7 @@ pub struct Order {
     pub range: Range,
     pub uses: Vec<Access>,
     pub origin: Option<Origin>,
+    pub provisional: bool,
 }
 
 impl Driver {
@@ -29,7 +30,7 @@ impl Driver {
 
     /// The caller holds the volume's turn. This is the only place that formats, so no later call can wipe a volume.
     pub fn find_or_make(&self, shelf: Shelf, order: &Order) -> Result<Entry> {
-        let Order { handle, range, uses, origin } = order;
+        let Order { handle, range, uses, origin, provisional } = order;
         if let Some(found) = self.pool.find(shelf, handle)? {
             uses.iter().try_for_each(|it| it.check(found.record.format, Code::AlreadyExists))?;
             if !range.holds(found.size) || found.record.origin != *origin {
@@ -66,7 +67,8 @@ impl Driver {
         };
         // The tools zero some parts by punching holes.
         image::reserve(&draft.image(), 0..size)?;
-        let record = Record { format, formatted, origin: origin.clone(), created: SystemTime::now() };
+        let record =
+            Record { format, formatted, origin: origin.clone(), created: SystemTime::now(), provisional: *provisional };
         let made = self.pool.commit(draft, shelf, handle, &record)?;
         tracing::info!("made volume {handle}: {format}, {size} bytes");
         Ok(made)
@@ -90,6 +92,24 @@ impl Driver {
     pub fn delete(&self, handle: &Handle) -> Result<()> {
         let _turn = self.pool.turn(Shelf::Volumes, handle)?;
         self.remove_unused(Shelf::Volumes, handle)
+    }
+
+    pub fn provisional(&self) -> Result<Vec<Handle>> {
+        Ok(self.pool.list(Shelf::Volumes)?.into_iter().filter(|it| it.record.provisional).map(|it| it.handle).collect())
+    }
+
+    pub fn settle(&self, handle: &Handle) -> Result<()> {
+        let _turn = self.pool.turn(Shelf::Volumes, handle)?;
+        Ok(self.pool.find(Shelf::Volumes, handle)?.map_or(Ok(()), |mut it| it.settle())?)
+    }
+
+    /// Deletes a volume if it is still provisional.
+    pub fn abandon(&self, handle: &Handle) -> Result<()> {
+        let _turn = self.pool.turn(Shelf::Volumes, handle)?;
+        match self.pool.find(Shelf::Volumes, handle)? {
+            Some(volume) if volume.record.provisional => self.remove_unused(Shelf::Volumes, handle),
+            _ => Ok(()),
+        }
     }
 
     /// The caller holds the volume's turn.

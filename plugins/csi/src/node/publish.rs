@@ -97,7 +97,13 @@ impl Driver {
             return fail(Code::OutOfRange, format!("an inline volume may have {limit} bytes, and this needs {least}"));
         }
         let _turn = self.pool.turn(Shelf::Volumes, &handle)?;
-        let order = Order { handle, range: Range { least, most: None }, uses: vec![access.clone()], origin: None };
+        let order = Order {
+            handle,
+            range: Range { least, most: None },
+            uses: vec![access.clone()],
+            origin: None,
+            provisional: false,
+        };
         let volume = self.find_or_make(Shelf::Inline, &order)?;
         let mounted = make_point(path, format).map_err(Into::into).and_then(|()| self.bring_up(volume, path, access));
         // A caller that is told of a failure need not unpublish.

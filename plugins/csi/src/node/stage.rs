@@ -17,8 +17,9 @@ use crate::{filesystem, image};
 impl Driver {
     pub fn stage(&self, handle: &Handle, point: &Path, access: &Access) -> Result<()> {
         let _turn = self.pool.turn(Shelf::Volumes, handle)?;
-        let volume = self.pool.get(Shelf::Volumes, handle)?;
+        let mut volume = self.pool.get(Shelf::Volumes, handle)?;
         access.check(volume.record.format, Code::FailedPrecondition)?;
+        volume.settle()?;
         self.bring_up(volume, point, access)
     }
 

@@ -66,7 +66,9 @@ fn create(driver: &Driver, call: CreateVolumeRequest) -> Result<CreateVolumeResp
         }
     };
     let (range, uses) = (Range::of(call.capacity_range)?, Access::all(&call.volume_capabilities)?);
-    Ok(CreateVolumeResponse { volume: volume(driver, driver.create(&Order { handle, range, uses, origin })?) })
+    Ok(CreateVolumeResponse {
+        volume: volume(driver, driver.create(&Order { handle, range, uses, origin, provisional: false })?),
+    })
 }
 
 fn validate(driver: &Driver, call: ValidateVolumeCapabilitiesRequest) -> Result<ValidateVolumeCapabilitiesResponse> {

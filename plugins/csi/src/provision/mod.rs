@@ -1,0 +1,79 @@
+//! Makes, enlarges and deletes this node's PersistentVolumes, in place of upstream's provisioner and resizer.
+//!
+//! A watch only wakes the loop, which lists again before it plans. Mounting never waits for any of this.
+
+mod act;
+mod api;
+mod plan;
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_core::doubled;
+use tokio::time::sleep;
+
+use self::act::{Actor, VOLUMES};
+use self::api::{Api, Kind};
+use self::plan::Site;
+use crate::driver::Driver;
+
+/// Lets a burst of changes cost one list.
+const SETTLE: Duration = Duration::from_millis(200);
+
+/// The failures of one pass. Each is logged when it first appears, and the pauses double while there are any.
+#[derive(Default)]
+struct Troubles {
+    known: BTreeSet<String>,
+    passes: u32,
+}
+
+impl Troubles {
+    fn replace(&mut self, now: BTreeSet<String>) {
+        now.difference(&self.known).for_each(|why| tracing::warn!("provisioning: {why}"));
+        self.passes = if now.is_empty() { 0 } else { self.passes.saturating_add(1) };
+        self.known = now;
+    }
+
+    fn pause(&self) -> Duration {
+        doubled(Duration::from_millis(500), self.passes, Duration::from_secs(60)).mul_f32(1.0 + fastrand::f32() / 5.0)
+    }
+}
+
+pub async fn run(driver: Arc<Driver>, kubeconfig: Option<&Path>) -> Infallible {
+    let mut troubles = Troubles::default();
+    loop {
+        // The credentials are read again after each failure, as they may have been renewed.
+        let Err(why) = follow(&driver, kubeconfig, &mut troubles).await;
+        troubles.replace([why].into());
+        sleep(troubles.pause()).await;
+    }
+}
+
+async fn follow(
+    driver: &Arc<Driver>,
+    kubeconfig: Option<&Path>,
+    troubles: &mut Troubles,
+) -> Result<Infallible, String> {
+    let (api, site) = (Api::new(kubeconfig).await?, Site { driver: &driver.name, node: &driver.node });
+    let own_volumes = Kind { path: VOLUMES, labels: &format!("{}={}", site.key(), site.node) };
+    let all_claims = Kind { path: "/api/v1/persistentvolumeclaims", labels: "" };
+    loop {
+        let (volumes, volumes_version) = api.list(&own_volumes, |_| true).await?;
+        let (claims, claims_version) = api.list(&all_claims, |it| site.concerns(it, &volumes)).await?;
+        let provisional = driver.run(Driver::provisional).await.map_err(|error| error.message)?;
+        let (actor, mut failures) = (Actor { api: &api, driver, site: &site, volumes: &volumes }, BTreeSet::new());
+        for step in site.plan(&claims, &volumes, &provisional) {
+            failures.extend(actor.take(step).await.err());
+        }
+        troubles.replace(failures);
+        tokio::select! {
+            outcome = api.await_change(&own_volumes, &volumes_version, |_| true) => outcome?,
+            outcome = api.await_change(&all_claims, &claims_version, |it| site.concerns(it, &volumes)) => outcome?,
+            () = sleep(troubles.pause()), if troubles.passes > 0 => {}
+        }
+        sleep(SETTLE).await;
+    }
+}
