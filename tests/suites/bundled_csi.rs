@@ -16,6 +16,7 @@ suite!(
     holdfast_only:
     the_registrar_waits_for_its_driver_tells_its_health_and_ends_when_refused,
     a_driver_on_the_host_provisions_and_removes_what_no_claim_came_to_own,
+    the_kubelet_gets_an_inline_volume_that_its_pods_group_can_write,
 );
 
 fn using(name: &str, claim: &str) -> Value {
@@ -28,9 +29,12 @@ fn claim(name: &str, size: &str, fields: Value) -> Value {
     json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": spec})
 }
 
-/// The kubelet starts no pod without its control plane, so it keeps its uplink.
 fn cut_power(node: &Node) {
-    node.set_uplink(Agent::chosen() == Agent::Kubelet);
+    // The kubelet starts no pod without its control plane, and does not sync the certificate that it needs to start.
+    match Agent::chosen() {
+        Agent::Kubelet => drop(node.sh("sync -f /var")),
+        Agent::Holdfast(_) => node.set_uplink(false),
+    }
     node.cut_power();
     node.power_on();
     node.start_runtime();
@@ -122,7 +126,7 @@ fn the_shipped_manifests_provision_copy_enlarge_and_delete_volumes(t: &Scope) {
     let here = json!({"kubernetes.io/hostname": node.name});
     let layer = image::layer(&format!(
         "carry /usr/sbin/mkfs.ext4 /usr/sbin/e2fsck /usr/sbin/resize2fs /usr/sbin/mkfs.xfs /usr/sbin/xfs_growfs {0}
-         mv .{0} usr/sbin",
+         mv .{0} usr/sbin; strip usr/sbin/holdfast-csi",
         quote(program())
     ));
     deploy(t, &["role.yaml", "class.yaml", "daemonset.yaml"], |object| {
@@ -149,6 +153,11 @@ fn the_shipped_manifests_provision_copy_enlarge_and_delete_volumes(t: &Scope) {
         json!([volume["spec"]["capacity"]["storage"], volume["spec"]["csi"]["fsType"]]),
         json!(["32Mi", "ext4"])
     );
+
+    // A new container of the driver must find the devices and mounts that the old one made.
+    let query = "labelSelector=k8s-app%3Dholdfast-csi";
+    let driver = t.api().get(&format!("/api/v1/namespaces/kube-system/pods?{query}"))["items"][0].clone();
+    t.delete(&merge(driver, json!({"apiVersion": "v1", "kind": "Pod"})));
 
     let copy = of_class("copy", "32Mi", json!({"dataSource": {"kind": "PersistentVolumeClaim", "name": "ledger"}}));
     let reader = t.await_ready(&scheduled("copy"));
@@ -208,4 +217,18 @@ fn a_driver_on_the_host_provisions_and_removes_what_no_claim_came_to_own(t: &Sco
     assert_eq!(rig.volumes().len(), 2);
     t.delete(&blocked);
     until("only the retained volume to be left", || rig.volumes() == [(handle.into(), 16)]);
+}
+
+fn the_kubelet_gets_an_inline_volume_that_its_pods_group_can_write(t: &Scope) {
+    let (node, name) = (t.boot(NodeSpec { agent: Agent::Kubelet, ..t.spec() }), format!("{}.example", t.namespace()));
+    let rig = Rig::on(&node, &name, &[]);
+    let _registrar = rig.registrar(&[]);
+    deploy(t, &["class.yaml"], |object| object["metadata"]["name"] = name.as_str().into());
+    let volume = json!({"name": "data", "csi": {"driver": name, "volumeAttributes": {"size": "20Mi"}}});
+    let spec = json!({"volumes": [volume], "securityContext": {"runAsUser": 1000, "fsGroup": 2000}});
+    let pod = t.start(&node, merge(using("scratch", ""), json!({"spec": spec})));
+    let filled = node.try_exec(&pod, "dd if=/dev/zero of=/data/fill bs=1M count=21");
+    assert!(filled.stderr.contains("No space left"), "{filled:?}");
+    t.delete(&pod);
+    until("the volume to go", || node.sh(&format!("ls {POOL}/inline")).is_empty());
 }

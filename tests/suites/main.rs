@@ -73,6 +73,7 @@ fn main() {
         collection::tests(),
         containers::tests(),
         csi_driver::tests(),
+        csi_driver::crashes::tests(),
         damage::tests(),
         devices::tests(),
         dns::tests(),

@@ -33,8 +33,11 @@ pub fn make(format: Format, image: &Path) -> io::Result<()> {
 
 /// A power cut meanwhile can ruin the filesystem, so this is only for a draft.
 pub fn grow_unmounted_ext4(image: &Path) -> io::Result<()> {
+    let size = image.metadata().at(image)?.len();
     run("e2fsck", &["-f", "-p", "-E", "nodiscard"], image, 1)?;
-    run("resize2fs", &[], image, 0)
+    run("resize2fs", &[], image, 0)?;
+    // resize2fs cuts off a tail that is too short to be a group of blocks.
+    crate::image::open(image)?.set_len(size).at(image)
 }
 
 /// The kernel lets only a process with `CAP_SYS_RESOURCE` grow a mounted ext4.

@@ -1,7 +1,9 @@
 //! The bundled CSI driver, called directly.
 
+pub mod crashes;
 pub mod rig;
 
+use std::thread;
 use std::time::Duration;
 
 use holdfast_proto::csi::{NodePublishVolumeRequest, NodeStageVolumeRequest};
@@ -18,7 +20,6 @@ suite!(; holdfast_only:
     a_volume_grows_and_keeps_its_data,
     a_block_volume_outlives_the_driver_and_a_reader_cannot_write,
     an_inline_volume_is_bounded_and_goes_with_its_pod,
-    what_was_answered_survives_a_power_cut_and_a_crash_leaves_nothing_frozen,
 );
 
 #[track_caller]
@@ -56,7 +57,7 @@ fn csi_sanity_passes_for_ext4_xfs_and_block_volumes(t: &Scope) {
 
 fn a_full_pool_says_so_and_no_handle_leads_out_of_it(t: &Scope) {
     let rig = Rig::alone(t, &["--capacity=64Mi"]);
-    let made = std::thread::scope(|threads| {
+    let made = thread::scope(|threads| {
         let calls = ["a", "b", "c"].map(|name| threads.spawn(|| rig.create(order(name, "ext4", 40))));
         calls.into_iter().filter_map(|it| it.join().unwrap().ok()).collect::<Vec<_>>()
     });
@@ -99,7 +100,8 @@ fn a_full_pool_says_so_and_no_handle_leads_out_of_it(t: &Scope) {
 
 fn a_snapshot_of_a_mounted_volume_is_restored_larger_beside_it(t: &Scope) {
     let rig = Rig::alone(t, &[]);
-    for (format, mib) in [("ext4", 32), ("xfs", 300)] {
+    // 129 MiB ends in a piece that ext4 cannot use.
+    for (format, mib, larger) in [("ext4", 32, 129), ("xfs", 300, 600)] {
         let copy = format!("{format}-copy");
         rig.create(order(format, format, mib)).unwrap();
         refused(rig.publish(format, format, format, false), Code::FailedPrecondition, "not staged");
@@ -109,7 +111,7 @@ fn a_snapshot_of_a_mounted_volume_is_restored_larger_beside_it(t: &Scope) {
         rig.snapshot(format, format).unwrap();
         rig.node.sh(&format!("echo after >/run/pod/{format}/entry"));
         refused(rig.restore(format, order(&copy, "block", mib)), Code::InvalidArgument, "cannot be used as block");
-        rig.restore(format, order(&copy, "", 2 * mib)).unwrap();
+        assert_eq!(rig.restore(format, order(&copy, "", larger)).unwrap().capacity_bytes, larger * MIB);
         rig.mount(&copy, "");
         assert_eq!(rig.node.sh(&format!("cd /run/pod; cat {copy}/entry {format}/entry")), "before\nafter");
         assert!(rig.usage(&copy).total > mib * MIB && rig.usage(format).total < mib * MIB);
@@ -204,42 +206,4 @@ fn an_inline_volume_is_bounded_and_goes_with_its_pod(t: &Scope) {
     assert_eq!((rig.volumes(), rig.available().unwrap()), (vec![], 44 * MIB));
     (0..2).for_each(|_| rig.unpublish("scratch", "scratch").unwrap());
     assert_eq!((rig.node.sh("ls /run/pod"), rig.available().unwrap()), (String::new(), 64 * MIB));
-}
-
-fn what_was_answered_survives_a_power_cut_and_a_crash_leaves_nothing_frozen(t: &Scope) {
-    let mut rig = Rig::alone(t, &[]);
-    for name in ["kept", "gone", "grown"] {
-        rig.create(order(name, "ext4", 16)).unwrap();
-    }
-    rig.mount("kept", "ext4");
-    rig.node.sh("echo sold >/run/pod/kept/entry");
-    rig.snapshot("moment", "kept").unwrap();
-
-    // What a driver leaves if it dies during a snapshot.
-    rig.kill();
-    rig.node.sh(&format!(
-        "cd {POOL}; mkdir drafts/half; touch drafts/half/image volumes/kept/frozen; fsfreeze --freeze /run/stage/kept"
-    ));
-    rig.start();
-    assert!(rig.node.run("fsfreeze --unfreeze /run/stage/kept").stderr.contains("Invalid argument"));
-    assert_eq!(rig.node.sh(&format!("find {POOL} -name half -o -name frozen")), "");
-
-    let steps: [fn(&Rig); 3] = [
-        |rig| rig.delete("gone").unwrap(),
-        |rig| rig.expand("grown", 24).unwrap(),
-        |rig| drop(rig.restore("moment", order("restored", "ext4", 16)).unwrap()),
-    ];
-    for step in steps {
-        step(&rig);
-        let before = rig.volumes();
-        rig.node.cut_power();
-        rig.node.power_on();
-        rig.start();
-        assert_eq!(rig.volumes(), before);
-    }
-    assert_eq!(rig.volumes(), [("grown".into(), 24), ("kept".into(), 16), ("restored".into(), 16)]);
-    for name in ["kept", "restored"] {
-        rig.mount(name, "ext4");
-        assert_eq!(rig.node.read(&format!("/run/pod/{name}/entry")), "sold\n");
-    }
 }

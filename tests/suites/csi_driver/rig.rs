@@ -73,6 +73,10 @@ impl Rig {
         format!("/var/lib/kubelet/plugins/{}/csi.sock", self.name)
     }
 
+    pub fn signal(&self, signal: nix::sys::signal::Signal) {
+        nix::sys::signal::kill(self.process.as_ref().unwrap().pid(), signal).unwrap();
+    }
+
     pub fn kill(&mut self) {
         self.process = None;
     }
@@ -128,6 +132,11 @@ impl Rig {
     pub fn snapshot(&self, name: &str, id: &str) -> Outcome<()> {
         let call = CreateSnapshotRequest { name: name.into(), source_volume_id: id.into(), ..Default::default() };
         self.controller(async |mut it| it.create_snapshot(call).await).map(drop)
+    }
+
+    pub fn delete_snapshot(&self, id: &str) -> Outcome<()> {
+        let call = DeleteSnapshotRequest { snapshot_id: id.into() };
+        self.controller(async |mut it| it.delete_snapshot(call).await).map(drop)
     }
 
     pub fn restore(&self, snapshot: &str, call: CreateVolumeRequest) -> Outcome<Volume> {

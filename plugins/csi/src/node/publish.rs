@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use holdfast_sys::block::{Lifetime, Loop, bind_read_only};
 use holdfast_sys::file::{At, if_present};
 use holdfast_sys::mount::{Table, bind};
-use nix::sys::statvfs::{FsFlags, statvfs};
 use tonic::Code;
 
 use super::{sight, unmount};
@@ -22,10 +21,6 @@ use crate::volumes::Order;
 pub struct Target {
     pub path: PathBuf,
     pub access: Access,
-}
-
-fn is_read_only(point: &Path) -> io::Result<bool> {
-    Ok(statvfs(point).at(point)?.flags().contains(FsFlags::ST_RDONLY))
 }
 
 fn make_point(path: &Path, format: Format) -> io::Result<()> {
@@ -59,7 +54,7 @@ impl Driver {
         if Table::read()?.has(path) {
             let is_as_wanted = match devices.iter().find(|it| sight::shows(path, it)) {
                 Some(device) if is_block => device.read_only == access.read_only,
-                Some(_) => is_read_only(path)? == (access.read_only || is_read_only(staging)?),
+                Some(_) => sight::is_read_only(path)? == (access.read_only || sight::is_read_only(staging)?),
                 None => false,
             };
             let why = format!("{} has another volume, or this one with other access", path.display());

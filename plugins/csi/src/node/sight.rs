@@ -6,7 +6,9 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use holdfast_sys::block::Loop;
+use holdfast_sys::file::At;
 use holdfast_sys::mount::Table;
+use nix::sys::statvfs::{FsFlags, statvfs};
 
 /// The device through which an image can be written. There is never a second.
 pub fn writable(image: &Path) -> io::Result<Option<Loop>> {
@@ -20,6 +22,10 @@ fn is_of(device: &Loop, file: &Metadata) -> bool {
 /// Whether a path is this device, or on it.
 pub fn shows(path: &Path, device: &Loop) -> bool {
     path.metadata().is_ok_and(|file| is_of(device, &file))
+}
+
+pub fn is_read_only(point: &Path) -> io::Result<bool> {
+    Ok(statvfs(point).at(point)?.flags().contains(FsFlags::ST_RDONLY))
 }
 
 /// Where the device or its filesystem is mounted. Other kinds of filesystem are not touched, as they may hang.

@@ -31,6 +31,9 @@ impl Driver {
         if is_mounted && !attached.as_ref().is_some_and(|device| sight::shows(point, device)) {
             return fail(Code::AlreadyExists, format!("something else is mounted at {}", point.display()));
         }
+        if is_mounted && access.read_only && !sight::is_read_only(point)? {
+            return fail(Code::AlreadyExists, format!("volume {handle} is mounted for writing at {}", point.display()));
+        }
         let device = match attached {
             Some(device) => device,
             None => {
