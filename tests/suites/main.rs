@@ -7,6 +7,7 @@ mod addons;
 mod addresses;
 mod admission;
 mod bad_input;
+mod bundled_cni;
 mod bundled_csi;
 mod certificates;
 mod cgroups;
@@ -65,6 +66,7 @@ fn main() {
         admission::tests(),
         bad_input::tests(),
         bundled_csi::tests(),
+        bundled_cni::tests(),
         cgroups::tests(),
         certificates::tests(),
         check::tests(),

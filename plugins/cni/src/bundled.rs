@@ -9,7 +9,6 @@ mod host_local;
 mod interface;
 mod ipam;
 mod leftovers;
-pub mod links;
 mod loopback;
 mod macvlan;
 mod masquerade;
@@ -18,6 +17,7 @@ mod portmap;
 mod ptp;
 mod range;
 mod request;
+pub mod stubs;
 mod tuning;
 
 use std::path::Path;
@@ -26,7 +26,6 @@ use serde_json::{Value, json};
 
 use self::outcome::Outcome;
 use self::request::Request;
-use crate::PROGRAM;
 use crate::error::{BAD_ENVIRONMENT, Error};
 use crate::invoke::Invocation;
 use crate::json::Object;
@@ -62,9 +61,9 @@ impl Program {
         ALL.iter().find(|program| file.file_name().is_some_and(|name| name == program.name))
     }
 
-    /// The plugin that this file is, as a link to our binary.
+    /// The plugin that this file is, if it runs our binary.
     pub fn behind(file: &Path) -> Option<&'static Program> {
-        Program::named(file).filter(|_| file.read_link().is_ok_and(|target| target.ends_with(PROGRAM)))
+        Program::named(file).filter(|_| stubs::is_ours(file))
     }
 
     /// What the plugin prints, if anything.

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use holdfast_sys::file::{At, make_folder, write_durably};
 
-use crate::bundled::links;
+use crate::bundled::stubs;
 use crate::chain::Chain;
 use crate::config::Config;
 use crate::error::{BAD_CONFIG, Error, INCOMPATIBLE_VERSION, is_unwritable};
@@ -34,7 +34,7 @@ pub enum Readiness {
     },
 }
 
-/// Installs `companion` into the first plugin folder, selects the real chain, links the bundled plugins that it
+/// Installs `companion` into the first plugin folder, selects the real chain, adds the bundled plugins that it
 /// lacks, checks them all, and installs, updates or removes the list that sorts first.
 /// Writes nothing when all is in place.
 pub fn prepare(layout: &Layout, companion: &Path) -> Readiness {
@@ -64,7 +64,7 @@ fn settle(layout: &Layout, companion: &Path) -> Result<Readiness, Error> {
         Choice::Run(config) => Ok(config),
     };
     install_binary(layout, companion)?;
-    links::install(config.as_ref().map_or(&[], |config| &config.network.plugins), &layout.bin_dirs)?;
+    stubs::install(config.as_ref().map_or(&[], |config| &config.network.plugins), &layout.bin_dirs)?;
     let selected = config.and_then(|config| negotiate(config, layout));
     let file = folder.front_file().map_err(|reason| Error::new(BAD_CONFIG, reason))?;
     let state_dir = std::path::absolute(&layout.state_dir)?;

@@ -47,7 +47,8 @@ pub fn serve() -> ExitCode {
     let stated = input.as_ref().ok().and_then(|input| input["cniVersion"].as_str()).filter(|text| !text.is_empty());
     let stated = stated.map(str::to_owned);
     let echoed = stated.clone().unwrap_or_else(|| Version::LATEST.to_string());
-    let bundled = std::env::args_os().next().and_then(|name| Program::named(name.as_ref()));
+    // As a stub's interpreter, it gets the stub's path after its own.
+    let bundled = std::env::args_os().take(2).find_map(|name| Program::named(name.as_ref()));
     let outcome = match (&*verb, bundled) {
         ("VERSION", _) => Ok(Some(json!({"cniVersion": echoed, "supportedVersions": Version::ALL}))),
         (_, Some(program)) => input.and_then(|input| answer_as(program, &verb, input)),

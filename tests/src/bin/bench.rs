@@ -1,10 +1,11 @@
 //! What `hack/bench` runs: the agent and the kubelet on two nodes of one cluster, through the same minutes, and
-//! then an offline boot.
+//! then an offline boot, and the bundled CNI plugins beside the reference ones.
 
 use std::process::ExitCode;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use holdfast_tests::parts::tool;
 use holdfast_tests::prelude::*;
 use holdfast_tests::world;
 
@@ -21,6 +22,7 @@ fn main() -> ExitCode {
     let verdict = memory(&t);
     drop(t);
     boot(&Scope::default());
+    plugins(&Scope::default());
     verdict
 }
 
@@ -45,6 +47,30 @@ fn boot(t: &Scope) {
     let [runtime, pod] = samples.map(|samples| median(samples).as_secs_f64());
     println!("\n| Offline boot | The runtime answers | The pod serves | Ratio |\n|---|---|---|---|");
     println!("| One pod | {:.0} ms | {:.0} ms | {:.1} |", runtime * 1e3, pod * 1e3, pod / runtime);
+}
+
+fn plugins(t: &Scope) {
+    let node = t.standalone(NodeSpec::default());
+    let mut network = node.network();
+    network["plugins"][0]["ipMasq"] = true.into();
+    node.write("/run/bench/pods.conflist", network.to_string());
+    let (ours, cnitool) = (quote(Agent::chosen().program().with_file_name("holdfast-cni")), quote(tool("bin/cnitool")));
+    node.sh(&format!("for name in bridge host-local portmap; do ln -s {ours} /run/bench/$name; done"));
+    let ports = json!({"portMappings": [{"hostPort": 8080, "containerPort": 80, "protocol": "tcp"}]});
+    let mut samples = [Vec::<u64>::new(), Vec::new()];
+    for _ in 0..SAMPLES {
+        for (folder, samples) in ["/run/bench", "/opt/cni/bin"].into_iter().zip(&mut samples) {
+            let nanoseconds = node.sh(&format!(
+                "export NETCONFPATH=/run/bench CNI_PATH={folder} CAP_ARGS='{ports}'; ip netns add pod
+                 began=$(date +%s%N); {cnitool} add pods /run/netns/pod >/dev/null; echo $(($(date +%s%N) - began))
+                 {cnitool} del pods /run/netns/pod; ip netns delete pod"
+            ));
+            samples.extend(nanoseconds.parse::<u64>());
+        }
+    }
+    let [ours, theirs] = samples.map(|samples| median(samples) as f64 / 1e6);
+    println!("\n| CNI | Bundled | Reference | Ratio |\n|---|---|---|---|");
+    println!("| ADD | {ours:.0} ms | {theirs:.0} ms | {:.2} |", ours / theirs);
 }
 
 fn median<T: Ord + Copy>(mut samples: Vec<T>) -> T {

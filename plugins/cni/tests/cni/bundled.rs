@@ -222,28 +222,3 @@ fn cnitool_drives_every_verb() {
         assert_eq!(remains(), "", "{removal}");
     }
 }
-
-#[test]
-fn add_takes_at_most_half_of_the_reference_chains_time() {
-    // On the disk, so that syncs cost what they do on a node.
-    let data = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let _site = site();
-    let ipam = json!({"type": "host-local", "dataDir": data.path(), "subnet": "10.9.0.0/24"});
-    let chain = [bridge(json!({"ipMasq": true, "ipam": ipam})), portmap(json!({}))];
-    let mut times = [Vec::new(), Vec::new()];
-    for round in 0..21 {
-        for (folder, times) in [OURS.into(), new()].into_iter().zip(&mut times) {
-            let (runtime, id) = (Runtime::new(folder, &chain), format!("pod{round}"));
-            sh(&format!("ip netns add {id}"));
-            let start = Instant::now();
-            runtime.add(&id).unwrap();
-            times.push(start.elapsed());
-            runtime.del(&id).unwrap();
-            sh(&format!("ip netns delete {id}"));
-        }
-    }
-    times.iter_mut().for_each(|times| times.sort());
-    let [ours, reference] = times.map(|times| times[times.len() / 2]);
-    println!("median ADD: ours {ours:?}, the reference's {reference:?}");
-    assert!(ours * 2 <= reference);
-}

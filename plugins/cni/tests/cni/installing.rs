@@ -9,24 +9,24 @@ use crate::host::*;
 use crate::reference::{bridged, leases};
 use crate::site::{bridge, reach};
 
-fn links() -> String {
-    sh("find /run/bin -lname holdfast-cni -printf '%f\n' | sort | xargs")
+fn stubs() -> String {
+    sh("cd /run/bin; grep -lsxF '#!/run/bin/holdfast-cni' * | xargs")
 }
 
 #[test]
-fn only_what_the_chain_needs_and_no_folder_has_is_linked() {
+fn only_what_the_chain_needs_and_no_folder_has_is_added() {
     let mut host = Host::new();
     host.layout.bin_dirs.push("/run/more".into());
     sh("mkdir /run/more; cp /run/bin/one /run/more/portmap; cp /run/bin/one /run/bin/tuning");
     let plugins = [bridge(json!({})), json!({"type": "portmap"}), json!({"type": "tuning"})];
     host.select(json!({"cniVersion": "1.0.0", "name": "net", "plugins": plugins}));
-    assert_eq!(links(), "bridge host-local loopback\n");
+    assert_eq!(stubs(), "bridge host-local loopback\n");
     host.call("ADD", "a").unwrap();
     assert_eq!(names(&host.calls()), ["ADD portmap", "ADD tuning"]);
 }
 
 #[test]
-fn what_flannel_delegates_to_is_linked() {
+fn what_flannel_delegates_to_is_added() {
     for (delegate, linked) in
         [(json!({}), "bridge host-local loopback\n"), (json!({"type": "ptp"}), "host-local loopback ptp\n")]
     {
@@ -35,7 +35,7 @@ fn what_flannel_delegates_to_is_linked() {
         host.select(
             json!({"cniVersion": "1.0.0", "name": "net", "plugins": [{"type": "flannel", "delegate": delegate}]}),
         );
-        assert_eq!(links(), linked);
+        assert_eq!(stubs(), linked);
     }
 }
 
@@ -45,7 +45,19 @@ fn a_file_that_someone_else_put_there_is_never_replaced() {
     sh("cd /run/bin; echo half >bridge; ln -s /run/elsewhere loopback");
     host.write("10-net.conflist", list("1.0.0", &["bridge"]));
     assert_says(host.not_ready(), &["plugin bridge: no executable"]);
-    assert_eq!((fs::read_to_string("/run/bin/bridge").unwrap(), links()), ("half\n".into(), "\n".into()));
+    assert_eq!((fs::read_to_string("/run/bin/bridge").unwrap(), stubs()), ("half\n".into(), "\n".into()));
+}
+
+#[test]
+fn a_stub_is_the_plugin_until_an_installer_copies_its_own_onto_it() {
+    let host = Host::running(list("1.0.0", &["one", "tuning"]));
+    let call =
+        r#"echo '{"cniVersion": "1.1.0", "name": "net", "odd": 1}' | CNI_COMMAND=STATUS /run/bin/tuning || true"#;
+    assert_says(sh(call), &["odd"]);
+    sh(&format!("cp /run/bin/one /run/bin/tuning; cmp {BINARY} /run/bin/holdfast-cni"));
+    host.select(list("1.0.0", &["one", "tuning"]));
+    host.call("ADD", "a").unwrap();
+    assert_eq!(names(&host.calls()), ["ADD one", "ADD tuning"]);
 }
 
 #[test]
