@@ -62,6 +62,17 @@ pub fn sweep(
     ])
 }
 
+/// Runs the DELs that a pod's ended sandboxes never got: a runtime that was killed during ADD may drop one without.
+/// What fails is left for [`collect`].
+pub fn release_pod(state_dir: &Path, pod: &str) {
+    let (records, is_due) = (Records(state_dir), |it: &Record| it.attachment.pod() == Some(pod) && it.has_ended());
+    for key in records.keys().unwrap_or_default() {
+        if matches!(records.read(&key), Found::Whole(record) if is_due(&record)) {
+            let _ = release(state_dir, &key, None, PATIENCE, is_due);
+        }
+    }
+}
+
 /// Runs a DEL that never came, if the record is due for it and nobody else is at work on it.
 pub fn release(
     state_dir: &Path,

@@ -72,6 +72,20 @@ fn an_address_is_held_between_sandboxes_and_is_free_once_its_pod_is_released() {
 }
 
 #[test]
+fn a_sandbox_that_the_runtime_dropped_with_no_del_gives_its_address_up_with_its_pod() {
+    let host = bridged(new(), "1.0.0", &[]);
+    for id in ["till.1", "other.1"] {
+        sh(&format!("ip netns add {id}"));
+        host.call("ADD", id).unwrap();
+    }
+    release(&host.layout.state_dir, "till").unwrap();
+    assert_eq!(leases().len(), 2);
+    sh("ip netns delete till.1; ip netns delete other.1");
+    release(&host.layout.state_dir, "till").unwrap();
+    assert_eq!(leases(), ["10.9.0.3"]);
+}
+
+#[test]
 fn a_new_pod_that_starts_first_gets_no_reserved_address_whatever_the_power_cut_left() {
     let losses =
         ["rm -r /run/leases", "truncate -s 0 /run/leases/net/*", "rm /run/leases/net/last* /run/state/records/*"];
