@@ -107,11 +107,11 @@ impl Records<'_> {
         Ok(keys_in(&self.0.join("records"))?)
     }
 
-    /// The records of finished ADDs, but for one.
+    /// Every record that can be read, but for one.
     pub fn others(&self, own: &Key) -> impl Iterator<Item = Box<Record>> {
         let keys = self.keys().unwrap_or_default().into_iter().filter(move |key| key != own);
         keys.filter_map(|key| match self.read(&key) {
-            Found::Whole(record) if record.result.is_some() => Some(record),
+            Found::Whole(record) => Some(record),
             _ => None,
         })
     }

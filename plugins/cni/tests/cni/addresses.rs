@@ -86,6 +86,17 @@ fn a_sandbox_that_the_runtime_dropped_with_no_del_gives_its_address_up_with_its_
 }
 
 #[test]
+fn an_add_that_a_power_cut_broke_off_is_undone_by_the_pods_next() {
+    let host = bridged(new(), "1.0.0", &[]);
+    sh("ip netns add till.1");
+    host.call("ADD", "till.1").unwrap();
+    sh(&format!("sed -i 2,3d {}", host.record("till.1").display()));
+    host.reboot();
+    let address = host.address("till.2");
+    assert_eq!(leases(), [address]);
+}
+
+#[test]
 fn a_new_pod_that_starts_first_gets_no_reserved_address_whatever_the_power_cut_left() {
     let losses =
         ["rm -r /run/leases", "truncate -s 0 /run/leases/net/*", "rm /run/leases/net/last* /run/state/records/*"];
