@@ -4,7 +4,8 @@ use std::error::Error;
 use std::path::Path;
 
 /// Messages that can hold a secret; `src/redact.rs` prints them.
-const SECRET: [&str; 6] = [
+const SECRET: [&str; 7] = [
+    ".csi.v1.ControllerPublishVolumeRequest",
     ".csi.v1.NodeStageVolumeRequest",
     ".csi.v1.NodePublishVolumeRequest",
     ".csi.v1.NodeExpandVolumeRequest",
@@ -22,6 +23,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             "csi_controller.proto",
             "registration.proto",
             "device.proto",
+            "dra.proto",
             "pod_resources.proto",
             "health.proto",
         ],

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_core::node::Node;
+use holdfast_core::model::Strings;
+use holdfast_core::node::{Node, first_labels};
 use holdfast_core::settings::Settings;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
@@ -12,6 +13,7 @@ use tokio::time::Instant;
 use crate::api::Api;
 use crate::api::events::{Events, Subject};
 use crate::device::Devices;
+use crate::dra::Claims;
 use crate::edge::api::LocalApi;
 use crate::figures::{self, Figures};
 use crate::image::{self, Images};
@@ -47,6 +49,7 @@ pub struct Agent {
     pub local_dns: std::sync::OnceLock<std::net::IpAddr>,
     pub volumes: Arc<Volumes>,
     pub devices: Devices,
+    pub claims: Claims,
     pub policies: Policies,
     pub local_api: Option<Arc<LocalApi>>,
     pub board: Board,
@@ -67,6 +70,11 @@ impl Agent {
     /// The API server's Node, or the stored one until that is heard.
     pub fn node(&self) -> Option<Arc<Node>> {
         self.registered.borrow().as_ref().map(|it| it.0.clone()).or_else(|| self.store.last_node.clone())
+    }
+
+    /// The Node's labels, or those that it would register with.
+    pub fn labels(&self) -> Strings {
+        self.node().map_or_else(|| first_labels(&self.name, &self.settings), |it| it.metadata.labels.clone())
     }
 
     /// Waits until the node is ready, or has had time to be.
@@ -101,8 +109,9 @@ pub async fn run(settings: Settings) -> Result<(), String> {
     let runtime = Runtime::start(&settings)?;
     let (network, addresses) = network::start(&settings.own.cni, &runtime, &store, &events);
     let devices = Devices::start(&layout.root).await.map_err(|error| error.to_string())?;
-    let drivers = registry::start(&layout.root, devices.clone());
-    let volumes = Volumes::start(layout.clone(), &name, drivers.clone(), api.as_ref()).await?;
+    let (drivers, dra_drivers) = registry::start(&layout.root, devices.clone());
+    let claims = Claims::start(&layout, &name, dra_drivers, api.as_ref()).await?;
+    let volumes = Volumes::start(layout.clone(), &name, settings.clone(), drivers.clone(), api.as_ref()).await?;
     let facts = node::facts(settings.clone(), &name, store.last_node.as_deref()).await?;
     let memory = facts.borrow().capacity.get("memory").map_or(0, |it| it.value());
     let policies = Policies::start(settings.clone(), memory).await?;
@@ -122,6 +131,7 @@ pub async fn run(settings: Settings) -> Result<(), String> {
         local_dns: Default::default(),
         volumes,
         devices,
+        claims,
         policies,
         local_api,
         board: Board::default(),

@@ -2,9 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use holdfast_core::model::{ContainerId, Metadata, PodUid, sha256_hex};
-use holdfast_core::volume::claim::VolumeId;
-use holdfast_core::volume::want::Slot;
+use holdfast_core::model::{ContainerId, Metadata, PodUid};
+use holdfast_core::volume::slot::{Kind, Slot};
 
 /// Holds a link to each container's log.
 pub const CONTAINER_LOGS: &str = "/var/log/containers";
@@ -32,26 +31,27 @@ impl Layout {
         self.pods().join(uid.as_str())
     }
 
-    pub fn slot(&self, slot: &Slot) -> PathBuf {
-        self.pod(&slot.pod).join("volumes").join(slot.kind.folder()).join(&slot.name)
+    /// Holds a folder for each kind of a pod's volumes, or of its raw devices.
+    pub fn slots(&self, uid: &PodUid, devices: bool) -> PathBuf {
+        self.pod(uid).join(if devices { "volumeDevices" } else { "volumes" })
     }
 
-    /// What a container mounts for a slot. A CSI volume's record lies beside it.
+    pub fn slot(&self, slot: &Slot) -> PathBuf {
+        self.slots(&slot.pod, slot.is_device).join(&*slot.kind.folder()).join(&slot.name)
+    }
+
+    /// What a container gets for a slot. A CSI volume's record lies beside it.
     pub fn content(&self, slot: &Slot) -> PathBuf {
-        let is_csi = slot.kind == holdfast_core::volume::want::Kind::Csi;
-        if is_csi { self.slot(slot).join("mount") } else { self.slot(slot) }
+        if slot.kind == Kind::Csi && !slot.is_device { self.slot(slot).join("mount") } else { self.slot(slot) }
     }
 
     pub fn sub_paths(&self, uid: &PodUid) -> PathBuf {
         self.pod(uid).join("volume-subpaths")
     }
 
-    pub fn stages(&self) -> PathBuf {
-        self.root.join("plugins/kubernetes.io/csi")
-    }
-
-    pub fn stage(&self, id: &VolumeId) -> PathBuf {
-        self.stages().join(&id.driver).join(sha256_hex(id.handle.as_bytes()))
+    /// Where the kubelet's plugin of this name keeps what it does once for all pods.
+    pub fn plugin(&self, name: &str) -> PathBuf {
+        self.root.join("plugins/kubernetes.io").join(name)
     }
 
     pub fn registry(&self) -> PathBuf {

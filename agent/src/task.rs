@@ -1,7 +1,8 @@
 //! Tasks, retries and blocking work.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use tokio::sync::watch;
@@ -37,6 +38,25 @@ pub async fn blocking<T: Send + 'static, E: Display + Send + 'static>(
 /// A panic ends the process, so a lock is never found poisoned.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// One holder at a time for each name.
+#[derive(Default)]
+pub struct Turns(Mutex<BTreeMap<String, Arc<tokio::sync::Mutex<()>>>>);
+
+impl Turns {
+    pub const fn new() -> Self {
+        Self(Mutex::new(BTreeMap::new()))
+    }
+
+    pub async fn take(&self, name: &str) -> tokio::sync::OwnedMutexGuard<()> {
+        let turn = {
+            let mut turns = lock(&self.0);
+            turns.retain(|_, it| Arc::strong_count(it) > 1);
+            turns.entry(name.into()).or_default().clone()
+        };
+        turn.lock_owned().await
+    }
 }
 
 /// Stores a value, and wakes the receivers only if it differs.

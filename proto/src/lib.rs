@@ -47,6 +47,11 @@ pub mod device {
     tonic::include_proto!("v1beta1");
 }
 
+/// Drivers of dynamically allocated devices.
+pub mod dra {
+    tonic::include_proto!("k8s.io.kubelet.pkg.apis.dra.v1");
+}
+
 /// The pod-resources socket.
 pub mod pod_resources {
     tonic::include_proto!("v1");

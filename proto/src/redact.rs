@@ -15,6 +15,7 @@ macro_rules! debug_only {
 }
 
 // A volume's context carries service account tokens, and mount flags can carry passwords.
+debug_only!(csi::ControllerPublishVolumeRequest: volume_id, node_id, volume_capability);
 debug_only!(csi::NodeStageVolumeRequest: volume_id, staging_target_path, volume_capability);
 debug_only!(csi::NodePublishVolumeRequest: volume_id, staging_target_path, target_path, volume_capability, readonly);
 debug_only!(csi::NodeExpandVolumeRequest: volume_id, volume_path, capacity_range, staging_target_path);

@@ -10,10 +10,11 @@ use prost::Message;
 use protox::file::{ChainFileResolver, File, FileResolver, GoogleFileResolver};
 use protox::prost_reflect::{DescriptorPool, Kind};
 
-const UPSTREAM: [&str; 7] = [
+const UPSTREAM: [&str; 8] = [
     "k8s.io/cri-api/pkg/apis/runtime/v1/api.proto",
     "k8s.io/kubelet/pkg/apis/pluginregistration/v1/api.proto",
     "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1/api.proto",
+    "k8s.io/kubelet/pkg/apis/dra/v1/api.proto",
     "k8s.io/kubelet/pkg/apis/podresources/v1/api.proto",
     "github.com/container-storage-interface/spec/csi.proto",
     "github.com/containerd/containerd/api/services/events/v1/events.proto",

@@ -105,20 +105,15 @@ impl Addon {
     }
 
     fn manifest(self, t: &Scope) -> Vec<Value> {
-        let kubectl = format!("{} --kubeconfig={}", quote(tool("k8s/bin/kubectl")), quote(&t.cluster().admin));
+        let kubectl = t.cluster().kubectl();
         let print = match self {
             Self::KubeProxy => kubeadm("kube-proxy"),
             Self::CoreDns => kubeadm("coredns"),
             Self::MetricsServer => format!("{kubectl} kustomize {}", quote(tool("metrics-server"))),
             Self::Flannel => format!("cat {}", quote(tool("kube-flannel.yml"))),
         };
-        let objects = sh(&format!(
-            "cd {}; {print} >{1}.yaml
-             {kubectl} --cache-dir=kubectl-cache create --dry-run=client --validate=false --output=json -f {1}.yaml",
-            quote(world::folder()),
-            self.app()
-        ));
-        serde_json::Deserializer::from_str(&objects).into_iter().map(Result::unwrap).collect()
+        sh(&format!("cd {}; {print} >{}.yaml", quote(world::folder()), self.app()));
+        t.cluster().objects_in(&world::folder().join(self.app()).with_extension("yaml"))
     }
 
     fn image(self, name: &str) -> Image {

@@ -1,7 +1,7 @@
 //! A stock control plane: etcd, the API server, the controller manager and the scheduler.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
@@ -50,7 +50,7 @@ impl Cluster {
                 "--enable-admission-plugins=NodeRestriction",
                 "--enable-bootstrap-token-auth",
                 "--etcd-servers=http://127.0.0.1:2379",
-                "--feature-gates=MutatingAdmissionPolicy=true",
+                "--feature-gates=ImageVolume=true,MutatingAdmissionPolicy=true",
                 "--kubelet-client-certificate=admin.crt",
                 "--kubelet-client-key=admin.key",
                 "--kubelet-preferred-address-types=InternalIP",
@@ -74,6 +74,7 @@ impl Cluster {
             // Short, so that a test sees certificates run out.
             "--cluster-signing-duration=60s",
             "--cluster-signing-key-file=ca.key",
+            &format!("--flex-volume-plugin-dir={}", flex_folder().display()),
             "--root-ca-file=ca.crt",
             "--service-account-private-key-file=tokens.key",
         ];
@@ -82,6 +83,22 @@ impl Cluster {
         let cluster = Self { api, admin };
         cluster.await_namespace("default");
         cluster
+    }
+
+    /// The start of a shell command that runs kubectl with every right.
+    pub fn kubectl(&self) -> String {
+        let (program, cache) = (tool("k8s/bin/kubectl"), world::folder().join("kubectl-cache"));
+        format!("{} --kubeconfig={} --cache-dir={}", quote(program), quote(&self.admin), quote(cache))
+    }
+
+    /// The objects of a manifest file. Nothing is created.
+    pub fn objects_in(&self, file: &Path) -> Vec<Value> {
+        let objects = sh(&format!(
+            "{} create --dry-run=client --validate=false --output=json -f {}",
+            self.kubectl(),
+            quote(file)
+        ));
+        serde_json::Deserializer::from_str(&objects).into_iter().map(Result::unwrap).collect()
     }
 
     /// Makes a namespace that can take pods.
@@ -101,6 +118,11 @@ impl Cluster {
 /// The certificate of the authority behind every identity in the cluster.
 pub fn authority() -> PathBuf {
     world::folder().join("ca.crt")
+}
+
+/// Where the controller manager looks for FlexVolume drivers.
+pub fn flex_folder() -> PathBuf {
+    world::folder().join("flex")
 }
 
 fn certify(name: &str, subject: &str, names: &str) {

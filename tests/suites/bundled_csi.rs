@@ -2,9 +2,9 @@
 
 use holdfast_proto::registration::RegistrationStatus;
 use holdfast_proto::registration::registration_client::RegistrationClient;
-use holdfast_tests::parts::{checkout, tool};
+use holdfast_tests::parts::checkout;
 use holdfast_tests::prelude::*;
-use holdfast_tests::world::{self, CLOUD_IP};
+use holdfast_tests::world::CLOUD_IP;
 use holdfast_tests::{block_on, dial, image};
 use nix::sys::signal::Signal;
 
@@ -102,14 +102,8 @@ fn the_registrar_waits_for_its_driver_tells_its_health_and_ends_when_refused(t: 
 
 /// Creates the objects of these files of `deploy/csi`, each after `adapt` has seen it.
 fn deploy(t: &Scope, files: &[&str], mut adapt: impl FnMut(&mut Value)) {
-    let kubectl = format!("{} --kubeconfig={}", quote(tool("k8s/bin/kubectl")), quote(&t.cluster().admin));
     for file in files {
-        let objects = sh(&format!(
-            "{kubectl} --cache-dir={} create --dry-run=client --validate=false --output=json -f {}",
-            quote(world::folder().join("kubectl-cache")),
-            quote(checkout("deploy/csi").join(file))
-        ));
-        for mut object in serde_json::Deserializer::from_str(&objects).into_iter().map(Result::unwrap) {
+        for mut object in t.cluster().objects_in(&checkout("deploy/csi").join(file)) {
             adapt(&mut object);
             t.api().create(&object);
         }

@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use holdfast_tests::node::KUBECONFIG;
-use holdfast_tests::parts::{checkout, tool};
+use holdfast_tests::parts::checkout;
 use holdfast_tests::prelude::*;
 use holdfast_tests::shell::Output;
 use holdfast_tests::{api, cluster, world};
@@ -142,8 +142,7 @@ fn a_node_whose_certificate_has_run_out_runs_its_pods_and_enrols_again(t: &Scope
     until("the remedy to be logged", || !node.logged(&format!("a bootstrap token to {BOOTSTRAP}")).is_empty());
     assert_eq!(t.node_object(&node), Value::Null);
 
-    let (kubectl, role) = (quote(tool("k8s/bin/kubectl")), quote(checkout("deploy/reenrol.yaml")));
-    sh(&format!("{kubectl} --kubeconfig={} apply -f {role}", quote(&t.cluster().admin)));
+    sh(&format!("{} apply -f {}", t.cluster().kubectl(), quote(checkout("deploy/reenrol.yaml"))));
     let group = json!({"auth-extra-groups": "system:bootstrappers:holdfast:reenrol"});
     node.kill_agent();
     t.delete(&give_token(t, &node, group.clone()).1);

@@ -13,6 +13,7 @@ suite!(;
     a_warning_is_printed_and_does_not_fail,
     every_bad_file_is_named_with_its_field,
     a_static_pod_is_judged_as_one,
+    claims_and_volumes_pass_only_for_a_standalone_node,
 );
 
 const KUBELET: &str = "apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\n";
@@ -63,7 +64,7 @@ fn every_bad_file_is_named_with_its_field(_: &Scope) {
     let typeless = json!({"cniVersion": "1.0.0", "name": "pods", "plugins": [{"bridge": "pods0"}]});
     let greedy = pod("till", IDLE, json!({"resources": {"limits": {"memory": "lots"}}}), json!({}));
     let cases = [
-        ("share.json", with_volume(json!({"nfs": {"server": "files.test", "path": "/"}})), "spec.volumes[0].nfs"),
+        ("share.json", with_volume(json!({"cephfs": {"monitors": ["files.test"]}})), "spec.volumes[0].cephfs"),
         ("greedy.json", greedy.to_string(), "memory"),
         ("typeless.conflist", typeless.to_string(), "type"),
         ("kubelet.yaml", format!("{KUBELET}maxPods: many\n"), "maxPods"),
@@ -85,4 +86,14 @@ fn a_static_pod_is_judged_as_one(_: &Scope) {
     assert_eq!(check(&[], &files).0, Some(0));
     let (code, printed) = check(&["--static"], &files);
     assert!(code == Some(1) && printed.contains("spec.volumes[0]"), "{code:?}: {printed}");
+}
+
+fn claims_and_volumes_pass_only_for_a_standalone_node(_: &Scope) {
+    let volume =
+        |path| json!({"kind": "PersistentVolume", "metadata": {"name": "v"}, "spec": {"local": {"path": path}}});
+    let pod = with_volume(json!({"persistentVolumeClaim": {"claimName": "ledger"}}));
+    let files = |path| [("pod.json", pod.clone()), ("volume.json", volume(path).to_string())];
+    assert_eq!(check(&["--standalone"], &files("/data")).0, Some(0));
+    assert_eq!(check(&["--static"], &files("/data")).1.matches("error").count(), 2);
+    assert!(check(&["--standalone"], &files("data")).1.contains("spec.local.path"));
 }

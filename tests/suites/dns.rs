@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use holdfast_tests::node::Process;
-use holdfast_tests::parts::{checkout, tool};
+use holdfast_tests::parts::checkout;
 use holdfast_tests::prelude::*;
 
 suite!(; holdfast_only:
@@ -72,8 +72,7 @@ fn slice(t: &Scope, service: &str, family: &str, addresses: &[String]) {
 }
 
 fn kubectl(t: &Scope, arguments: &str) -> String {
-    let (program, role) = (tool("k8s/bin/kubectl"), checkout("deploy/dns-role.yaml"));
-    sh(&format!("{} --kubeconfig={} {arguments} -f {}", quote(program), quote(&t.cluster().admin), quote(role)))
+    sh(&format!("{} {arguments} -f {}", t.cluster().kubectl(), quote(checkout("deploy/dns-role.yaml"))))
 }
 
 /// The shipped role for one node alone, since another test needs a node that lacks it.

@@ -48,6 +48,7 @@ mod server;
 mod settings;
 mod sources;
 mod stopping;
+mod storage;
 mod takeover;
 mod tolerations;
 mod volumes;
@@ -103,6 +104,10 @@ fn main() {
         settings::tests(),
         sources::tests(),
         stopping::tests(),
+        storage::csi::tests(),
+        storage::flex::tests(),
+        storage::kinds::tests(),
+        storage::standalone::tests(),
         takeover::tests(),
         volumes::tests(),
         whole::tests(),

@@ -27,10 +27,10 @@ fn a_pod_that_must_not_run_as_root_does_not(t: &Scope) {
 
 fn a_pod_with_an_unbuilt_field_stays_pending_with_the_field_named(t: &Scope) {
     let node = t.node();
-    let volumes = json!([{"name": "share", "nfs": {"server": "files.test", "path": "/"}}]);
+    let volumes = json!([{"name": "share", "cephfs": {"monitors": ["files.test"]}}]);
     let pod = t.assign(&node, pod("unbuilt", IDLE, json!({}), json!({"volumes": volumes})));
     let status = &t.await_that(&pod, "refused", |pod| pod["status"]["reason"] == "Unsupported")["status"];
-    assert!(text(&status["message"]).contains("spec.volumes[0].nfs"), "{status}");
+    assert!(text(&status["message"]).contains("spec.volumes[0].cephfs"), "{status}");
     throughout(2, "it is Pending", || {
         t.current(&pod)["status"]["phase"] == "Pending" && node.sandboxes(&pod).is_empty()
     });

@@ -7,7 +7,6 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use holdfast_proto::cri;
-use holdfast_tests::parts::tool;
 use holdfast_tests::prelude::*;
 use holdfast_tests::shell::Output;
 use holdfast_tests::{cluster, world};
@@ -120,8 +119,7 @@ fn grant(t: &Scope, node: &Node, group: &str, subresource: &str) -> Value {
 }
 
 fn kubectl(t: &Scope) -> String {
-    let (program, config) = (quote(tool("k8s/bin/kubectl")), quote(&t.cluster().admin));
-    format!("{program} --kubeconfig={config} --cache-dir=kubectl-cache --namespace={}", t.namespace())
+    format!("{} --namespace={}", t.cluster().kubectl(), t.namespace())
 }
 
 /// A command that runs beside the test, and for no longer.

@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
-use holdfast_tests::parts::{checkout, tool};
+use holdfast_tests::parts::checkout;
 use holdfast_tests::prelude::*;
 
 suite!(
@@ -14,7 +14,7 @@ suite!(
 const KEYS: [&str; 2] = ["node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready"];
 
 fn kubectl(t: &Scope, arguments: &str) -> String {
-    sh(&format!("{} --kubeconfig={} {arguments}", quote(tool("k8s/bin/kubectl")), quote(&t.cluster().admin)))
+    sh(&format!("{} {arguments}", t.cluster().kubectl()))
 }
 
 /// What the API server would store for these objects, through a kustomization that uses the shipped component.

@@ -5,6 +5,7 @@ pub mod cgroup;
 pub mod clock;
 pub mod dbus;
 pub mod document;
+pub mod dra;
 pub mod edge;
 pub mod figures;
 pub mod housekeeping;

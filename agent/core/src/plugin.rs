@@ -6,25 +6,36 @@ use std::path::{Component, Path, PathBuf};
 use crate::names::{is_extended_resource, is_subdomain};
 
 const DEVICE_VERSION: &str = "v1beta1";
+/// The one that we prefer is first. Their messages are the same.
+const DRA_VERSIONS: [&str; 2] = ["v1", "v1beta1"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     Csi,
     Device,
+    /// With the version of the service to call.
+    Dra(&'static str),
 }
 
 /// Judges what a plugin says of itself.
 pub fn admit(kind: &str, name: &str, versions: &[String]) -> Result<Kind, String> {
     match kind {
-        "CSIPlugin" if name.len() > 63 || !is_subdomain(&name.to_ascii_lowercase()) => {
-            Err(format!("CSI driver name {name:?} is not a domain name of at most 63 characters"))
+        "CSIPlugin" | "DRAPlugin" if name.len() > 63 || !is_subdomain(&name.to_ascii_lowercase()) => {
+            Err(format!("driver name {name:?} is not a domain name of at most 63 characters"))
         }
         "CSIPlugin" if !versions.iter().any(|version| is_csi_1(version)) => {
             Err(format!("CSI driver {name} offers versions {versions:?}, and this node needs 1.x"))
         }
         "CSIPlugin" => Ok(Kind::Csi),
         "DevicePlugin" => admit_device(name, versions).map(|()| Kind::Device),
-        _ => Err(format!("plugin {name:?} is of type {kind:?}; this node serves CSIPlugin and DevicePlugin")),
+        "DRAPlugin" => {
+            let version = DRA_VERSIONS.into_iter().find(|it| versions.contains(&format!("{it}.DRAPlugin")));
+            let needed = "this node needs v1.DRAPlugin or v1beta1.DRAPlugin";
+            version.map(Kind::Dra).ok_or_else(|| format!("DRA driver {name} offers {versions:?}, and {needed}"))
+        }
+        _ => {
+            Err(format!("plugin {name:?} is of type {kind:?}; this node serves CSIPlugin, DevicePlugin and DRAPlugin"))
+        }
     }
 }
 
@@ -116,7 +127,11 @@ mod tests {
             ("DevicePlugin", "a.example/b/c", "v1beta1", Err("not an extended resource")),
             ("DevicePlugin", "x.kubernetes.io/gpu", "v1beta1", Err("not an extended resource")),
             ("DevicePlugin", "requests.example/gpu", "v1beta1", Err("not an extended resource")),
-            ("DRAPlugin", "a.example", "v1", Err("of type \"DRAPlugin\"")),
+            ("DRAPlugin", "a.example", "v1beta1.DRAPlugin v1.DRAPlugin", Ok(Kind::Dra("v1"))),
+            ("DRAPlugin", "a.example", "v1alpha1.DRAResourceHealth v1beta1.DRAPlugin", Ok(Kind::Dra("v1beta1"))),
+            ("DRAPlugin", "a.example", "1.0.0", Err("needs v1.DRAPlugin")),
+            ("DRAPlugin", "a,b", "v1.DRAPlugin", Err("not a domain name")),
+            ("NetworkPlugin", "a.example", "v1", Err("of type \"NetworkPlugin\"")),
         ] {
             let versions: Vec<_> = versions.split_whitespace().map(String::from).collect();
             match (admit(kind, name, &versions), expected) {

@@ -145,6 +145,11 @@ impl Api {
         }
     }
 
+    /// Deletes all that a collection's path selects.
+    pub async fn delete_all(&self, path: &str) -> Result<Value, Error> {
+        self.call(Method::DELETE, path, JSON, Vec::new()).await
+    }
+
     async fn call(&self, method: Method, path: &str, kind: &'static str, body: Vec<u8>) -> Result<Value, Error> {
         let bytes = whole_body(self.open(method, path, kind, body).await?).await?;
         serde_json::from_slice(&bytes).map_err(unreadable)

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use holdfast_core::model::Origin;
-use holdfast_core::pod::manifest;
+use holdfast_core::pod::manifest::{self, Host};
+use holdfast_core::volume::declared::Declaration;
 use holdfast_core::{document, settings};
 use holdfast_sys::file::read_bounded;
 use serde_json::Value;
@@ -16,7 +17,8 @@ struct Findings {
     warnings: Vec<String>,
 }
 
-pub fn run<'a>(files: impl Iterator<Item = &'a PathBuf>, as_static: bool) -> ExitCode {
+/// With `as_static`, pods are judged as that node's static pods.
+pub fn run<'a>(files: impl Iterator<Item = &'a PathBuf>, as_static: Option<Host<'_>>) -> ExitCode {
     let mut code = ExitCode::SUCCESS;
     for file in files {
         let (Findings { errors, warnings }, name) = (judge(file, as_static), file.display());
@@ -41,7 +43,7 @@ impl Findings {
     }
 }
 
-fn judge(file: &Path, as_static: bool) -> Findings {
+fn judge(file: &Path, as_static: Option<Host<'_>>) -> Findings {
     let mut findings = Findings::default();
     let bytes = match read_bounded(file, document::MAX_BYTES) {
         Ok(bytes) => bytes,
@@ -64,9 +66,13 @@ fn judge(file: &Path, as_static: bool) -> Findings {
             findings.add(&place, settings::judge(&document));
             continue;
         }
+        if let Some(declaration) = Declaration::read(&document).filter(|_| as_static.is_some_and(|it| it.standalone)) {
+            findings.add(&place, declaration.map(|_| Vec::new()));
+            continue;
+        }
         let refusals = match as_static {
-            true => manifest::as_static(document, Origin::File, "node").map(|it| it.pod.refusals.clone()),
-            false => manifest::as_from_api(document).map(|pod| pod.refusals),
+            Some(host) => manifest::as_static(document, Origin::File, host).map(|it| it.pod.refusals.clone()),
+            None => manifest::as_from_api(document).map(|pod| pod.refusals),
         };
         findings.errors.extend(refusals.unwrap_or_else(|why| vec![why]).iter().map(|it| format!("{place}{it}")));
     }

@@ -8,6 +8,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
+use holdfast_core::pod::manifest::Host;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -31,6 +32,12 @@ fn command() -> Command {
     let check = Command::new("check")
         .about("Read pod manifests, CNI configurations and kubelet configurations as the agent would")
         .arg(Arg::new("static").long("static").action(ArgAction::SetTrue).help("Judge pods as static pods"))
+        .arg(
+            Arg::new("standalone")
+                .long("standalone")
+                .action(ArgAction::SetTrue)
+                .help("The same, for a node with no cluster"),
+        )
         .arg(Arg::new("FILE").required(true).num_args(1..).value_parser(value_parser!(PathBuf)));
     Command::new("holdfast")
         .about(env!("CARGO_PKG_DESCRIPTION"))
@@ -48,7 +55,9 @@ pub fn main() -> ExitCode {
     let chosen = command().get_matches().remove_subcommand();
     match chosen {
         Some((name, matches)) if name == "check" => {
-            check::run(matches.get_many::<PathBuf>("FILE").into_iter().flatten(), matches.get_flag("static"))
+            let standalone = matches.get_flag("standalone");
+            let host = (standalone || matches.get_flag("static")).then_some(Host { node: "node", standalone });
+            check::run(matches.get_many::<PathBuf>("FILE").into_iter().flatten(), host)
         }
         Some((_, matches)) => run_agent(matches),
         None => ExitCode::from(2),

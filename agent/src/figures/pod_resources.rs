@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use holdfast_core::device::Assignment;
+use holdfast_core::dra;
 use holdfast_core::model::{Container, Pod};
 use holdfast_core::policy::ids::Ids;
 use holdfast_core::policy::{Block, Policy};
 use holdfast_proto::pod_resources::pod_resources_lister_server::{PodResourcesLister, PodResourcesListerServer};
 use holdfast_proto::pod_resources::{
-    AllocatableResourcesRequest, AllocatableResourcesResponse, ContainerDevices, ContainerMemory, ContainerResources,
-    GetPodResourcesRequest, GetPodResourcesResponse, ListPodResourcesRequest, ListPodResourcesResponse, NumaNode,
-    PodResources, TopologyInfo,
+    AllocatableResourcesRequest, AllocatableResourcesResponse, CdiDevice, ClaimResource, ContainerDevices,
+    ContainerMemory, ContainerResources, DynamicResource, GetPodResourcesRequest, GetPodResourcesResponse,
+    ListPodResourcesRequest, ListPodResourcesResponse, NumaNode, PodResources, TopologyInfo,
 };
 use tonic::transport::Server;
 use tonic::{Request, Response, Status};
@@ -54,15 +55,27 @@ fn memory(blocks: Option<Vec<Block>>) -> Vec<ContainerMemory> {
     blocks.into_iter().flatten().map(entry).collect()
 }
 
+fn dynamic((claim, devices): (&dra::Claim, Vec<(&str, &dra::Device)>)) -> DynamicResource {
+    let device = |(driver, it): (&str, &dra::Device)| ClaimResource {
+        cdi_devices: it.cdi.iter().flatten().map(|name| CdiDevice { name: name.clone() }).collect(),
+        driver_name: driver.into(),
+        pool_name: it.pool_name.clone(),
+        device_name: it.device_name.clone(),
+    };
+    let (claim_name, claim_namespace) = (claim.claim_name.clone(), claim.namespace.clone());
+    DynamicResource { claim_name, claim_namespace, claim_resources: devices.into_iter().map(device).collect() }
+}
+
 /// An init container that ends has handed its share on, so it is not listed.
 fn describe(agent: &Agent, pod: &Pod, assignments: &[Assignment]) -> PodResources {
-    let mut held = agent.policies.holding(pod.uid());
+    let (mut held, claims) = (agent.policies.holding(pod.uid()), agent.claims.of_pod(pod.uid()));
     let container = |container: &Container| {
         let own = assignments.iter().filter(|it| it.pod == pod.uid().as_str() && it.container == container.name);
         let devices = own.flat_map(|it| devices(&it.resource, &it.devices)).collect();
         let (cpu_ids, memory) =
             (cpu_ids(held.cpus.remove(&container.name)), memory(held.memory.remove(&container.name)));
-        ContainerResources { name: container.name.clone(), devices, cpu_ids, memory, ..Default::default() }
+        let dynamic_resources = dra::of_container(pod, container, &claims).into_iter().map(dynamic).collect();
+        ContainerResources { name: container.name.clone(), devices, cpu_ids, memory, dynamic_resources }
     };
     let meta = &pod.metadata;
     PodResources {

@@ -2,15 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use futures_util::future::join_all;
 use holdfast_core::model::{Medium, Pod, PodStatus, Volume};
-use holdfast_core::volume::claim::VolumeId;
-use holdfast_core::volume::want::{Kind, Slot};
-use holdfast_proto::csi::node_client::NodeClient;
+use holdfast_core::volume::id::{CsiId, VolumeId};
+use holdfast_core::volume::slot::{Kind, Slot};
+use holdfast_core::volume::want::claim_name;
+use holdfast_proto::cri;
 use holdfast_proto::csi::volume_usage::Unit;
-use holdfast_proto::{cri, csi};
 use jiff::Timestamp;
 use serde::Serialize;
 use tokio::task::spawn_blocking;
@@ -19,8 +18,6 @@ use super::census::{RUNTIME_PATIENCE, container_id, runtime_stats};
 use super::walk;
 use crate::agent::Agent;
 use crate::grpc::ask;
-
-const DRIVER_PATIENCE: Duration = Duration::from_secs(120);
 
 /// A filesystem's size, and what it or one thing on it uses. It serializes as the summary has it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -150,7 +147,7 @@ pub async fn logs(agent: &Agent, pod: &Pod) -> BTreeMap<String, Space> {
 /// The volumes that the node itself makes, of those that `wanted` picks.
 pub async fn local_volumes(agent: &Agent, pod: &Pod, wanted: impl Fn(&Volume) -> bool) -> Vec<VolumeSpace> {
     let mut all = Vec::new();
-    for (name, slot, _) in agent.volumes.placed(pod.uid()).into_iter().filter(|(_, slot, _)| slot.kind != Kind::Csi) {
+    for (name, slot, _) in agent.volumes.placed(pod.uid()).into_iter().filter(|(_, slot, _)| !slot.kind.is_driven()) {
         let Some(volume) = pod.spec.volumes.iter().find(|it| it.name == name && wanted(it)) else { continue };
         let in_memory = volume.empty_dir.as_ref().is_some_and(|it| it.medium != Medium::Disk);
         let ephemeral = matches!(slot.kind, Kind::EmptyDir | Kind::ConfigMap) && !in_memory;
@@ -160,32 +157,25 @@ pub async fn local_volumes(agent: &Agent, pod: &Pod, wanted: impl Fn(&Volume) ->
     all
 }
 
-/// The volumes of CSI drivers. Only the driver is asked: the mount may be dead.
+/// The volumes whose content is not the node's. Of a CSI volume only the driver is asked: the mount may be dead.
 pub async fn driver_volumes(agent: &Agent, pod: &Pod) -> Vec<VolumeSpace> {
     let measure = |(name, slot, id): (String, Slot, Option<VolumeId>)| async move {
-        let volume = pod.spec.volumes.iter().find(|it| it.name == name)?;
-        let claim = volume.persistent_volume_claim.as_ref().map(|it| it.claim_name.clone());
-        Some(VolumeSpace { name, claim, ephemeral: false, space: ask_driver(agent, &slot, &id?).await? })
+        let claim = claim_name(pod, pod.spec.volumes.iter().find(|it| it.name == name)?);
+        let space = match id? {
+            VolumeId::Csi(id) => ask_driver(agent, slot, id).await,
+            _ if slot.is_device => None,
+            _ => filesystem(agent, &agent.layout.content(&slot)).await,
+        };
+        Some(VolumeSpace { name, claim, ephemeral: false, space: space? })
     };
     join_all(agent.volumes.placed(pod.uid()).into_iter().map(measure)).await.into_iter().flatten().collect()
 }
 
-async fn ask_driver(agent: &Agent, slot: &Slot, id: &VolumeId) -> Option<Space> {
-    let driver = agent.volumes.driver(&id.driver).filter(|it| it.volume_stats)?;
-    let text = |path: PathBuf| path.to_string_lossy().into_owned();
-    let request = csi::NodeGetVolumeStatsRequest {
-        volume_id: id.handle.clone(),
-        volume_path: text(agent.layout.content(slot)),
-        staging_target_path: if driver.stages {
-            text(agent.layout.stage(id).join("globalmount"))
-        } else {
-            String::new()
-        },
-    };
+async fn ask_driver(agent: &Agent, slot: Slot, id: CsiId) -> Option<Space> {
+    let (volumes, name) = (agent.volumes.clone(), format!("volume {}", id.unique_name()));
     let call = async move {
-        let mut client = NodeClient::new(driver.channel);
-        let answer = ask("NodeGetVolumeStats", DRIVER_PATIENCE, client.node_get_volume_stats(request)).await;
-        let usage = answer.inspect_err(|why| tracing::debug!("driver {}: {why}", driver.name)).ok()?.usage;
+        let answer = volumes.csi(&id).ok()?.usage(&slot).await;
+        let usage = answer.inspect_err(|why| tracing::debug!("driver {}: {why}", id.driver)).ok()?;
         let of = |unit| match usage.iter().find(|it| it.unit() == unit) {
             Some(it) => [it.available, it.total, it.used].map(|number| number.try_into().ok()),
             None => [None; 3],
@@ -195,7 +185,7 @@ async fn ask_driver(agent: &Agent, slot: &Slot, id: &VolumeId) -> Option<Space> 
         let space = Space { time, filesystem: 0, available, capacity, used, inodes_free, inodes, inodes_used };
         capacity.or(inodes).map(|_| space)
     };
-    agent.figures.meter.read(format!("volume {}", id.unique_name()), call).await
+    agent.figures.meter.read(name, call).await
 }
 
 /// The logs, local volumes and writable layers of a pod, given the layers of all containers.

@@ -7,7 +7,7 @@ use holdfast_core::housekeeping::pressure::{Breach, Signal, Watch};
 use holdfast_core::housekeeping::ranking;
 use holdfast_core::model::PodUid;
 use holdfast_core::pod::pause::Cause;
-use holdfast_core::volume::want::Kind;
+use holdfast_core::volume::slot::Kind;
 use holdfast_sys::file::children;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
@@ -131,7 +131,7 @@ impl Evictor {
         let (Some((uid, _, give_up)), agent) = (self.leaving.clone(), self.agent.clone()) else { return };
         let is_active = agent.board.all().iter().any(|it| *it.pod.uid() == uid && it.runs());
         let has_left = async {
-            let scratch = agent.layout.pod(&uid).join("volumes").join(Kind::EmptyDir.folder());
+            let scratch = agent.layout.slots(&uid, false).join(&*Kind::EmptyDir.folder());
             blocking(move || children(&scratch)).await.is_ok_and(|all| all.is_empty())
                 && containers::of_pod(&agent, &uid).await.is_ok_and(|all| all.is_empty())
         };

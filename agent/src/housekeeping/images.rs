@@ -155,7 +155,7 @@ impl Books {
             return Err("not every source of pods has been read, so any image may be wanted".into());
         }
         let pods = roster.api.values().chain(roster.statics.values().flatten().map(|it| &it.pod));
-        let named = pods.flat_map(|it| it.all_containers()).filter_map(|it| with_default_tag(&it.image).ok());
+        let named = pods.flat_map(|it| it.images()).filter_map(|it| with_default_tag(it).ok());
         Ok(named.chain(self.agent.settings.own.images.pinned.clone()).collect())
     }
 

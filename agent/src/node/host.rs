@@ -70,7 +70,8 @@ fn folders(layout: &Layout) -> std::io::Result<Flock<File>> {
         .map_err(|_| std::io::Error::other("another holdfast is running on this folder"))
         .at(&layout.root)?;
     // Running pods are adopted without these, and whatever writes to one makes it again.
-    let shared = [layout.pods(), layout.stages(), layout.registry()].map(|folder| make_folder_durably(&folder, 0o750));
+    let shared =
+        [layout.pods(), layout.plugin("csi"), layout.registry()].map(|folder| make_folder_durably(&folder, 0o750));
     let logs = [&layout.logs, Path::new(CONTAINER_LOGS)].map(|folder| make_folder(folder, 0o755));
     let all = [make_folder_durably(&layout.own(), 0o700)].into_iter().chain(shared).chain(logs);
     all.filter_map(Result::err).for_each(|error| tracing::warn!("cannot make a folder: {error}"));

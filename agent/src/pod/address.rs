@@ -31,10 +31,12 @@ impl Worker {
     /// For a pod of which nothing runs. One that has ended for the cluster too never runs again, and finished
     /// Jobs must not use the range up. Returns whether all that is due is done.
     pub(super) async fn release_addresses(&mut self, goal: Goal) -> bool {
-        if goal != Goal::Remove && !self.pod.as_ref().is_some_and(|pod| pod.status.phase.is_terminal()) {
+        let has_ended = goal == Goal::Remove || self.pod.as_ref().is_some_and(|pod| pod.status.phase.is_terminal());
+        if !has_ended || self.cleaned.addresses == Some(goal) {
             return true;
         }
         let outcome = self.agent.addresses.release(&self.uid).await;
-        self.settle(Job::Cleanup, outcome).is_ok()
+        self.cleaned.addresses = self.settle(Job::Cleanup, outcome).ok().map(|()| goal);
+        self.cleaned.addresses.is_some()
     }
 }

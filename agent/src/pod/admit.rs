@@ -62,9 +62,7 @@ impl Worker {
             return Standing::Rejected;
         }
         let node = agent.registered.borrow().as_ref().map(|it| it.0.clone());
-        let labels = agent
-            .node()
-            .map_or_else(|| node::first_labels(&agent.name, &agent.settings), |it| it.metadata.labels.clone());
+        let labels = agent.labels();
         let tenants = self.tenants();
         let room = Room {
             name: &agent.name,

@@ -7,7 +7,7 @@ use holdfast_core::model::{ContainerId, Lack, PodUid};
 use holdfast_core::pod::observed::Observed;
 use holdfast_core::pod::plan::Goal;
 use holdfast_core::volume::plan::Demand;
-use holdfast_core::volume::want::Kind;
+use holdfast_core::volume::slot::Kind;
 use holdfast_sys::file::{At, children, if_present};
 use holdfast_sys::mount;
 
@@ -18,12 +18,12 @@ use crate::layout::{CONTAINER_LOGS, Layout, file_name};
 use crate::task::blocking;
 
 /// How far the clean-up has come. Each part is safe to repeat, so a restart may forget this.
-#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
-pub enum Progress {
-    #[default]
-    Untouched,
-    Released,
-    Erased,
+#[derive(Default)]
+pub struct Progress {
+    is_released: bool,
+    /// The goal under which its addresses were given up. Removing its sandboxes may leave more to free.
+    pub addresses: Option<Goal>,
+    is_erased: bool,
 }
 
 impl Worker {
@@ -33,33 +33,51 @@ impl Worker {
         if !self.is_due(&Job::Cleanup) {
             return false;
         }
-        if self.cleaned < Progress::Released {
+        if !self.cleaned.is_released {
             agent.devices.release(uid.as_str()).await;
             let cgroup = crate::cgroup::remove_pod(&agent, &uid).await;
             if !self.unmount_sub_paths().await || self.settle(Job::Cleanup, cgroup).is_err() {
                 return false;
             }
             crate::policy::release(&agent, &uid).await;
-            self.cleaned = Progress::Released;
+            self.cleaned.is_released = true;
         }
         if !self.release_addresses(goal).await {
             return false;
         }
         agent.store.forget(&uid);
-        if let Err(lack) = agent.volumes.demand(&uid, Demand::Released, &self.wake) {
+        let unmounted = agent.volumes.demand(&uid, Demand::Released, &self.wake);
+        if !agent.claims.of_pod(&uid).is_empty() {
+            self.release_claims().await;
+            return false;
+        }
+        if let Err(lack) = unmounted {
             if let (Lack::Fault(why), Some(pod)) = (lack, self.pod.clone()) {
                 self.tell(&pod, "FailedUnmount", Some(why));
             }
             return false;
         }
-        if goal == Goal::Remove && self.cleaned < Progress::Erased {
+        if goal == Goal::Remove && !self.cleaned.is_erased {
             let outcome = blocking(move || erase(&agent.layout, &uid)).await;
             if self.settle(Job::Cleanup, outcome).is_err() {
                 return false;
             }
-            self.cleaned = Progress::Erased;
+            self.cleaned.is_erased = true;
         }
         true
+    }
+
+    /// The next pass reports the pod's end, which has waited for this.
+    async fn release_claims(&mut self) {
+        if !self.is_due(&Job::Claims) {
+            return;
+        }
+        let outcome = self.agent.claims.release(&self.uid).await;
+        match (self.settle(Job::Claims, outcome), self.pod.clone()) {
+            (Ok(()), _) => self.wake.notify_one(),
+            (Err(why), Some(pod)) => self.tell(&pod, "FailedUnprepareDynamicResources", Some(why)),
+            (Err(why), None) => self.complaint.raise(format!("pod {}: {why}", self.uid)),
+        }
     }
 
     /// They hold on to the volumes that they are parts of.
@@ -107,9 +125,7 @@ fn erase(layout: &Layout, uid: &PodUid) -> io::Result<()> {
         mount::remove_tree(&logs)?;
     }
     // The kubelet may have left a kind of volume that we do not serve. It is unmounted, and never emptied.
-    let volumes = layout.pod(uid).join("volumes");
-    for kind in children(&volumes)?.into_iter().filter(|it| Kind::ALL.iter().all(|kind| kind.folder() != file_name(it)))
-    {
+    for kind in children(&layout.slots(uid, false))?.into_iter().filter(|it| Kind::of_folder(file_name(it)).is_none()) {
         mount::clear(&kind)?;
         children(&kind)?.iter().try_for_each(|volume| std::fs::remove_dir(volume).at(volume))?;
     }

@@ -1,8 +1,10 @@
 //! A pod and its containers in CRI's terms.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::OnceLock;
 
+use holdfast_core::dra;
 use holdfast_core::model::{
     Container, ContainerId, GroupsPolicy, MessagePolicy, Pod, ProcMount, Profile, ProfileKind, Protocol, SandboxId,
     SeLinux, Strings,
@@ -11,6 +13,7 @@ use holdfast_core::pod::dns::{self, Resolver};
 use holdfast_core::pod::field::Place;
 use holdfast_core::pod::users::Block;
 use holdfast_core::pod::{env, support};
+use holdfast_core::volume::want::Spots;
 use holdfast_proto::cri;
 use holdfast_proto::cri::NamespaceMode;
 use holdfast_proto::cri::security_profile::ProfileType;
@@ -46,6 +49,7 @@ pub struct Context<'a> {
     pub handler: &'a str,
     /// The host ids of the pod's own user namespace.
     pub users: Option<Block>,
+    pub spots: &'a Spots,
 }
 
 impl Context<'_> {
@@ -108,13 +112,17 @@ fn namespaces(context: &Context<'_>) -> cri::NamespaceOption {
     }
 }
 
-fn groups(pod: &Pod) -> (Vec<i64>, i32) {
-    let it = &pod.spec.security_context;
+fn groups(context: &Context<'_>) -> (Vec<i64>, i32) {
+    let it = &context.pod.spec.security_context;
     let policy = match it.supplemental_groups_policy {
         GroupsPolicy::Merge => cri::SupplementalGroupsPolicy::Merge,
         GroupsPolicy::Strict => cri::SupplementalGroupsPolicy::Strict,
     };
-    (it.fs_group.iter().chain(&it.supplemental_groups).map(|group| i64::from(*group)).collect(), policy.into())
+    let of_volumes = context.spots.groups.iter().filter(|group| !it.supplemental_groups.contains(group));
+    (
+        it.fs_group.iter().chain(&it.supplemental_groups).chain(of_volumes).map(|group| i64::from(*group)).collect(),
+        policy.into(),
+    )
 }
 
 /// A profile of the node's own is named by its path below `folder`.
@@ -176,7 +184,7 @@ pub fn sandbox(
         host_port: port.host_port.into(),
         host_ip: port.host_ip.clone(),
     };
-    let (supplemental_groups, supplemental_groups_policy) = groups(pod);
+    let (supplemental_groups, supplemental_groups_policy) = groups(context);
     let security_context = cri::LinuxSandboxSecurityContext {
         namespace_options: Some(namespaces(context)),
         privileged: pod.all_containers().any(|it| it.security_context.as_ref().is_some_and(|it| it.privileged)),
@@ -237,7 +245,7 @@ fn security(
             .ok_or_else(|| format!("target container {:?} is not running", container.target_container_name))?;
         (namespace_options.pid, namespace_options.target_id) = (NamespaceMode::Target.into(), target.to_string());
     }
-    let (supplemental_groups, supplemental_groups_policy) = groups(pod);
+    let (supplemental_groups, supplemental_groups_policy) = groups(context);
     let masked = own.proc_mount == ProcMount::Default;
     Ok(cri::LinuxContainerSecurityContext {
         capabilities: own.capabilities.map(|it| cri::Capability {
@@ -322,7 +330,15 @@ pub fn container(
 pub fn add_devices(config: &mut cri::ContainerConfig, grant: Grant) {
     config.envs.splice(..0, grant.envs.into_iter().map(|(key, value)| cri::KeyValue { key, value }));
     config.mounts.extend(grant.mounts);
-    config.devices = grant.devices;
-    config.cdi_devices = grant.cdi.into_iter().map(|name| cri::CdiDevice { name }).collect();
+    config.devices.extend(grant.devices);
+    config.cdi_devices.extend(grant.cdi.into_iter().map(|name| cri::CdiDevice { name }));
     config.annotations = grant.annotations.into_iter().chain(std::mem::take(&mut config.annotations)).collect();
+}
+
+/// The devices of the container's resource claims.
+pub fn claimed(context: &Context<'_>, container: &Container) -> Vec<cri::CdiDevice> {
+    let claims = context.agent.claims.of_pod(context.pod.uid());
+    let devices = dra::of_container(context.pod, container, &claims).into_iter().flat_map(|(_, devices)| devices);
+    let names: BTreeSet<&String> = devices.flat_map(|(_, it)| it.cdi.iter().flatten()).collect();
+    names.into_iter().map(|name| cri::CdiDevice { name: name.clone() }).collect()
 }

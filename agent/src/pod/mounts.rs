@@ -1,4 +1,4 @@
-//! What a container mounts: its volumes, its hosts file and its termination message file.
+//! What a container gets: its volumes and raw devices, its hosts file and its termination message file.
 
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
@@ -6,10 +6,10 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use holdfast_core::model::{Container, PodUid, Propagation, RecursiveReadOnly, Strings, VolumeMount};
+use holdfast_core::model::{Container, PodUid, Propagation, RecursiveReadOnly, Strings, VolumeDevice, VolumeMount};
 use holdfast_core::names::is_inside;
 use holdfast_core::pod::{dns, env};
-use holdfast_core::volume::want::{Kind, Slot};
+use holdfast_core::volume::want::{At as Lies, Spot};
 use holdfast_proto::cri;
 use holdfast_sys::file::{At, make_folder};
 use holdfast_sys::mount::Table;
@@ -27,10 +27,6 @@ pub fn message_file(layout: &Layout, pod: &PodUid, container: &str, attempt: u32
     layout.pod(pod).join("containers").join(container).join(attempt.to_string())
 }
 
-fn is_projected(kind: Kind) -> bool {
-    !matches!(kind, Kind::EmptyDir | Kind::Csi)
-}
-
 fn plain(host_path: &Path, container_path: &str) -> cri::Mount {
     let container_path =
         if container_path.starts_with('/') { container_path.into() } else { format!("/{container_path}") };
@@ -46,21 +42,21 @@ pub async fn prepare(
     context: &Context<'_>,
     container: &Container,
     attempt: u32,
-    slots: &BTreeMap<String, Slot>,
+    images: &BTreeMap<&str, cri::ImageSpec>,
     variables: &Strings,
 ) -> Result<Vec<cri::Mount>, String> {
     let Context { agent, pod, place, .. } = *context;
     let mut mounts = Vec::new();
     for (index, it) in container.volume_mounts.iter().enumerate() {
-        let mount = volume(context, container, (index, it), slots.get(&it.name), variables).await;
+        let mount = volume(context, container, (index, it), images.get(it.name.as_str()), variables).await;
         mounts.push(mount.map_err(|why| format!("volume {:?}: {why}", it.name))?);
     }
     // The runtime cannot make a mount point inside a read-only mount, so those in our own volumes are made here.
     let mut nested = Vec::new();
     for (outer, it) in mounts.iter().zip(&container.volume_mounts) {
         let whole = it.sub_path.is_empty() && it.sub_path_expr.is_empty();
-        for inner in mounts.iter().filter(|_| whole && slots.get(&it.name).is_some_and(|slot| is_projected(slot.kind)))
-        {
+        let slot = context.spots.by_name.get(&it.name).and_then(Spot::slot);
+        for inner in mounts.iter().filter(|_| whole && slot.is_some_and(|slot| slot.kind.is_projected())) {
             let below = Path::new(&inner.container_path).strip_prefix(&outer.container_path).ok();
             let below = below.filter(|below| below.to_str().is_some_and(is_inside));
             nested
@@ -100,24 +96,42 @@ pub async fn prepare(
     .await?;
     mounts
         .iter_mut()
+        .filter(|it| it.image.is_none())
         .for_each(|it| (it.uid_mappings, it.gid_mappings) = (context.id_mappings(), context.id_mappings()));
     Ok(mounts)
+}
+
+fn spot<'a>(context: &Context<'a>, volume: &str) -> Result<&'a Spot, String> {
+    context.spots.by_name.get(volume).ok_or_else(|| "its claim is not known yet".into())
+}
+
+fn path(context: &Context<'_>, spot: &Spot) -> PathBuf {
+    match &spot.at {
+        Lies::Host(host) => PathBuf::from(&host.path),
+        Lies::Slot(slot) => context.agent.layout.content(slot),
+    }
+}
+
+pub fn devices(context: &Context<'_>, container: &Container) -> Result<Vec<cri::Device>, String> {
+    let device = |it: &VolumeDevice| {
+        let spot = spot(context, &it.name).map_err(|why| format!("volume {:?}: {why}", it.name))?;
+        Ok(cri::Device {
+            container_path: it.device_path.clone(),
+            host_path: path(context, spot).to_string_lossy().into_owned(),
+            permissions: if spot.read_only { "r" } else { "mrw" }.into(),
+        })
+    };
+    container.volume_devices.iter().map(device).collect()
 }
 
 async fn volume(
     context: &Context<'_>,
     container: &Container,
     (index, mount): (usize, &VolumeMount),
-    slot: Option<&Slot>,
+    image: Option<&cri::ImageSpec>,
     variables: &Strings,
 ) -> Result<cri::Mount, String> {
     let Context { agent, pod, .. } = *context;
-    let volume = pod.spec.volumes.iter().find(|it| it.name == mount.name).ok_or("the pod has no such volume")?;
-    let mut path = match (&volume.host_path, slot) {
-        (Some(host), _) => PathBuf::from(&host.path),
-        (None, Some(slot)) => agent.layout.content(slot),
-        (None, None) => return Err("its claim is not known yet".into()),
-    };
     let relative = match mount.sub_path_expr.as_str() {
         "" => mount.sub_path.clone(),
         expression => env::expand_sub_path(expression, variables)?,
@@ -125,6 +139,18 @@ async fn volume(
     if !is_inside(&relative) {
         return Err(format!("subPath {relative:?} must be a relative path with no '..'"));
     }
+    if let Some(image) = image {
+        let (image, image_sub_path) = (Some(image.clone()), relative);
+        return Ok(cri::Mount {
+            image,
+            image_sub_path,
+            readonly: true,
+            selinux_relabel: false,
+            ..plain("".as_ref(), &mount.mount_path)
+        });
+    }
+    let spot = spot(context, &mount.name)?;
+    let (slot, mut path) = (spot.slot(), path(context, spot));
     if !relative.is_empty() {
         let name = slot.map_or(&mount.name, |slot| &slot.name);
         let target = agent.layout.sub_paths(pod.uid()).join(name).join(&container.name).join(index.to_string());
@@ -133,11 +159,7 @@ async fn volume(
             .await
             .map_err(|why| format!("subPath {shown:?}: {why}"))?;
     }
-    let kind = slot.map(|slot| slot.kind);
-    // The node writes these as root, so a container must not be able to plant links in them.
-    let projected = kind.is_some_and(is_projected);
-    let readonly =
-        mount.read_only || projected || volume.persistent_volume_claim.as_ref().is_some_and(|it| it.read_only);
+    let readonly = mount.read_only || spot.read_only;
     let recursive = mount.recursive_read_only.is_some_and(|it| it != RecursiveReadOnly::Disabled);
     let propagation = match mount.mount_propagation {
         Propagation::None => cri::MountPropagation::PropagationPrivate,
@@ -145,14 +167,14 @@ async fn volume(
         Propagation::Bidirectional => cri::MountPropagation::PropagationBidirectional,
     };
     let selinux_relabel = match slot {
-        // A network filesystem may have one label for all, and a claim that is only read is not the pod's to change.
-        Some(slot) if slot.kind == Kind::Csi => {
+        // A network filesystem may have one label for all.
+        Some(slot) if slot.kind.is_driven() => {
             let point = agent.layout.content(slot);
-            volume.persistent_volume_claim.as_ref().is_none_or(|it| !it.read_only)
+            spot.relabel
                 && Path::new(SELINUX).exists()
-                && blocking(move || Table::read().map(|table| table.is_labelled(&point))).await?
+                && blocking(move || Table::read().map(|it| it.is_labelled(&point))).await?
         }
-        slot => slot.is_some(),
+        _ => spot.relabel,
     };
     Ok(cri::Mount {
         readonly,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_core::model::{Container, Key, Lack, Name, PullPolicy, Waiting};
+use holdfast_core::model::{Container, Key, Lack, Name, Pod, PullPolicy, Volume, Waiting};
 use holdfast_core::pod::image;
 use holdfast_core::pod::observed::Run;
 use holdfast_proto::cri;
@@ -30,9 +30,43 @@ pub enum Progress {
     Failed(Waiting, Instant),
 }
 
-/// By container.
+/// An image that one start of a container needs.
+#[derive(Clone, Copy)]
+pub struct Need<'a> {
+    container: &'a Container,
+    /// The volume that it is for, where it is not the container's own.
+    pub volume: Option<&'a str>,
+    image: &'a str,
+    policy: Option<PullPolicy>,
+    /// The container's last run.
+    earlier: Option<&'a Run>,
+}
+
+impl<'a> Need<'a> {
+    pub fn of(container: &'a Container, earlier: Option<&'a Run>) -> Self {
+        Self { container, volume: None, image: &container.image, policy: container.image_pull_policy, earlier }
+    }
+
+    pub fn of_volumes(pod: &'a Pod, container: &'a Container, earlier: Option<&'a Run>) -> Vec<Self> {
+        let mounted =
+            pod.spec.volumes.iter().filter(|volume| container.volume_mounts.iter().any(|it| it.name == volume.name));
+        let need = |volume: &'a Volume| {
+            let source = volume.image.as_ref()?;
+            Some(Self {
+                container,
+                volume: Some(&volume.name),
+                image: &source.reference,
+                policy: source.pull_policy,
+                earlier,
+            })
+        };
+        mounted.filter_map(need).collect()
+    }
+}
+
+/// By container and volume.
 #[derive(Default)]
-pub struct Pulls(BTreeMap<String, Pull>);
+pub struct Pulls(BTreeMap<(String, Option<String>), Pull>);
 
 struct Pull {
     image: String,
@@ -50,19 +84,18 @@ enum Stage {
 impl Pulls {
     /// Gives up the pulls of containers that are not about to start.
     pub fn keep_only(&mut self, containers: &[&str]) {
-        self.0.retain(|name, _| containers.contains(&name.as_str()));
+        self.0.retain(|(name, _), _| containers.contains(&name.as_str()));
     }
 
     /// A pull serves one start.
     pub fn used(&mut self, container: &str) {
-        self.0.remove(container);
+        self.0.retain(|(name, _), _| name != container);
     }
 
     pub async fn ensure(
         &mut self,
         context: &Context<'_>,
-        container: &Container,
-        earlier: Option<&Run>,
+        need: Need<'_>,
         sandbox: &cri::PodSandboxConfig,
         wake: &Arc<Notify>,
     ) -> Progress {
@@ -70,13 +103,13 @@ impl Pulls {
         let failed = |reason, why: String, seconds| {
             Progress::Failed(Waiting::new(reason, why), Instant::now() + Duration::from_secs(seconds))
         };
-        let name = match image::with_default_tag(&container.image) {
+        let name = match image::with_default_tag(need.image) {
             Ok(name) => name,
             Err(why) => return failed("InvalidImageName", why, 3600),
         };
         let spec = cri::ImageSpec {
             image: name.clone(),
-            user_specified_image: container.image.clone(),
+            user_specified_image: need.image.into(),
             runtime_handler: context.handler.into(),
             annotations: pod.metadata.annotations.clone(),
         };
@@ -87,7 +120,7 @@ impl Pulls {
         };
         let pull = self
             .0
-            .entry(container.name.clone())
+            .entry((need.container.name.clone(), need.volume.map(String::from)))
             .and_modify(|it| {
                 if it.image != name {
                     *it = fresh()
@@ -101,7 +134,8 @@ impl Pulls {
                 Ok(Err(why)) => Stage::Failed { why, at: Instant::now(), again: Instant::now() + pull.retry.next() },
             };
         }
-        let (policy, about) = (image::pull_policy(container), Subject::container(pod, &container.name));
+        let (policy, about) =
+            (image::pull_policy(need.image, need.policy), Subject::container(pod, &need.container.name));
         if policy != PullPolicy::Always || matches!(pull.stage, Stage::Done) {
             match agent.images.find(agent, &spec).await {
                 Err(why) => return failed("ImageInspectError", why, 2),
@@ -110,7 +144,7 @@ impl Pulls {
                         agent.events.normal(
                             about,
                             "Pulled",
-                            format!("Container image {:?} already present on machine", container.image),
+                            format!("Container image {:?} already present on machine", need.image),
                         );
                     }
                     return Progress::Present(spec, Box::new(found));
@@ -118,14 +152,14 @@ impl Pulls {
                 Ok(None) if policy == PullPolicy::Never => {
                     return failed(
                         "ErrImageNeverPull",
-                        format!("Container image {:?} is not present with pull policy of Never", container.image),
+                        format!("Container image {:?} is not present with pull policy of Never", need.image),
                         10,
                     );
                 }
                 Ok(None) => {}
             }
         }
-        let spare = if policy == PullPolicy::Always { last_used(agent, container, &spec, earlier).await } else { None };
+        let spare = if policy == PullPolicy::Always { last_used(agent, need, &spec).await } else { None };
         if let (Stage::Failed { why, .. }, Some(image)) = (&pull.stage, &spare)
             && !image::is_refusal(why)
         {
@@ -142,8 +176,7 @@ impl Pulls {
             }
             // An image that is loaded by hand meanwhile is found without waiting the back-off out.
             Stage::Failed { why, again, .. } if *again > Instant::now() => {
-                let wait =
-                    Waiting::new("ImagePullBackOff", format!("Back-off pulling image {:?}: {why}", container.image));
+                let wait = Waiting::new("ImagePullBackOff", format!("Back-off pulling image {:?}: {why}", need.image));
                 return Progress::Failed(wait, (*again).min(Instant::now() + Duration::from_secs(10)));
             }
             _ => {}
@@ -181,13 +214,13 @@ async fn long_offline(uplink: Option<watch::Receiver<api::State>>) -> Option<()>
 
 /// What this pod's container last ran, for when the registry cannot say what is newest. The pod has shown its right to
 /// that image, which another pod's copy would not prove.
-async fn last_used(
-    agent: &Agent,
-    container: &Container,
-    spec: &cri::ImageSpec,
-    run: Option<&Run>,
-) -> Option<cri::Image> {
-    let run = run.filter(|run| !run.is_outdated(container) && !run.image_ref.is_empty())?;
+async fn last_used(agent: &Agent, need: Need<'_>, spec: &cri::ImageSpec) -> Option<cri::Image> {
+    // A volume's reference cannot be edited, so any run has had it.
+    if need.volume.is_some() {
+        need.earlier?;
+        return agent.images.find(agent, spec).await.ok()?;
+    }
+    let run = need.earlier.filter(|run| !run.is_outdated(need.container) && !run.image_ref.is_empty())?;
     let by_reference = cri::ImageSpec { image: run.image_ref.clone(), ..spec.clone() };
     let used = agent.runtime.image(&by_reference).await.ok()??;
     // A run that only the status remembers may be of an image that the pod has since been edited away from.

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::worker::Worker;
 use crate::store::disk::Shelf;
+use crate::task::blocking;
 
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 pub struct Sentence {
@@ -21,8 +22,10 @@ pub struct Sentence {
 
 impl Worker {
     /// Takes up what an earlier agent decided.
-    pub(super) fn recall_sentence(&mut self) {
-        self.sentence = self.agent.store.disk.load_one(Shelf::Sentences, self.uid.as_str()).unwrap_or_default();
+    pub(super) async fn recall_sentence(&mut self) {
+        let (disk, uid) = (self.agent.store.disk.clone(), self.uid.clone());
+        self.sentence =
+            blocking(move || disk.load_one(Shelf::Sentences, uid.as_str()).ok_or("none")).await.unwrap_or_default();
         self.sentence.runs.iter().for_each(|(id, failure)| self.probes.condemn(id.clone(), *failure));
         self.verdict = self.sentence.failure.clone().map(|(reason, message)| Verdict::Failed { reason, message });
     }

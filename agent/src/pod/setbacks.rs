@@ -20,6 +20,8 @@ pub(super) enum Job {
     /// Stopping or removing the sandbox or container with this id.
     Ending(String),
     Resize,
+    /// Giving resource claims back.
+    Claims,
     Cleanup,
 }
 

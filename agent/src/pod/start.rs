@@ -18,7 +18,7 @@ use tokio::time::Instant;
 use super::config::{self, Attempt, Context};
 use super::handler::Target;
 use super::mounts;
-use super::pulls::Progress;
+use super::pulls::{Need, Progress};
 use super::setbacks::Job;
 use super::supplies::Supplies;
 use super::worker::Worker;
@@ -31,6 +31,8 @@ const LEAST_SANDBOX_LIFE: Duration = Duration::from_secs(5);
 
 /// How often a pod whose `postStart` hook runs is checked for an eviction or its deadline.
 const HOOK_LOOK: Duration = Duration::from_millis(500);
+
+type Found = (cri::ImageSpec, Box<cri::Image>);
 
 /// Why a container did not start in this pass.
 enum Halt {
@@ -72,6 +74,7 @@ impl Worker {
                 place,
                 handler: &supplies.handler,
                 users: supplies.users,
+                spots: &supplies.spots,
             };
             match step {
                 Step::RunSandbox { .. } if self.next_sandbox > Instant::now() => self.ring_at(self.next_sandbox),
@@ -101,14 +104,7 @@ impl Worker {
                         sandbox_attempt: current.attempt,
                         target,
                     };
-                    match Box::pin(self.start(
-                        &context,
-                        container,
-                        &attempt,
-                        supplies,
-                        Turn { queued, is_first, earlier },
-                    ))
-                    .await
+                    match Box::pin(self.start(&context, container, &attempt, Turn { queued, is_first, earlier })).await
                     {
                         Ok(()) => {
                             self.waits.remove(name);
@@ -146,12 +142,27 @@ impl Worker {
         self.agent.runtime.run_sandbox(config, context.handler.into()).await
     }
 
+    async fn image(
+        &mut self,
+        context: &Context<'_>,
+        need: Need<'_>,
+        sandbox: &cri::PodSandboxConfig,
+    ) -> Result<Found, Halt> {
+        match self.pulls.ensure(context, need, sandbox, &self.wake).await {
+            Progress::Present(spec, image) => Ok((spec, image)),
+            Progress::UnderWay => Err(Halt::Soon),
+            Progress::Failed(wait, again) => {
+                self.ring_at(again);
+                Err(Halt::Waits(wait))
+            }
+        }
+    }
+
     async fn start(
         &mut self,
         context: &Context<'_>,
         container: &Container,
         attempt: &Attempt<'_>,
-        supplies: &Supplies,
         Turn { queued, is_first, earlier }: Turn<'_>,
     ) -> Result<(), Halt> {
         let Context { agent, pod, place, .. } = *context;
@@ -164,14 +175,16 @@ impl Worker {
         let sandbox = self.sandbox_config(context, attempt.sandbox_attempt).await;
         let sandbox =
             sandbox.or_else(|why| self.settle(job.clone(), Err(why))).map_err(waits("CreateContainerConfigError"))?;
-        let (spec, image) = match self.pulls.ensure(context, container, earlier, &sandbox, &self.wake).await {
-            Progress::Present(spec, image) if !queued => (spec, image),
-            Progress::Present(..) | Progress::UnderWay => return Err(Halt::Soon),
-            Progress::Failed(wait, again) => {
-                self.ring_at(again);
-                return Err(Halt::Waits(wait));
-            }
-        };
+        let own = self.image(context, Need::of(container, earlier), &sandbox).await;
+        let mut of_volumes = Vec::new();
+        for need in Need::of_volumes(pod, container, earlier) {
+            of_volumes.push((need.volume.unwrap_or_default(), self.image(context, need, &sandbox).await));
+        }
+        let (spec, image) = own?;
+        let of_volumes = of_volumes.into_iter().map(|(name, it)| Ok((name, it?))).collect::<Result<Vec<_>, _>>()?;
+        if queued {
+            return Err(Halt::Soon);
+        }
         let variables = agent.store.read(|objects| env::environment(pod, container, place, objects)).map_err(
             |lack| match lack {
                 Lack::Awaited(_) => Halt::Soon,
@@ -184,14 +197,21 @@ impl Worker {
             return Err(Halt::Soon);
         }
         // A pod that starts must be able to come back from a power cut. One that has run is not held up by a full disk.
-        let synced = agent.images.sync(agent, &spec.image, &image.id).await;
+        let mut synced = agent.images.sync(agent, &spec.image, &image.id).await;
+        for (_, (spec, image)) in &of_volumes {
+            synced = synced.and(agent.images.sync(agent, &spec.image, &image.id).await);
+        }
+        let by_id = |(name, (spec, it)): (_, Found)| (name, cri::ImageSpec { image: it.id, ..spec });
+        let images = of_volumes.into_iter().map(by_id).collect();
         if let Some(why) = synced.and(agent.store.disk.flush().await).err().filter(|_| is_first) {
             return self.settle(job, Err(why)).map_err(waits("CreateContainerError"));
         }
         let mut reason = "CreateContainerConfigError";
         let created = async {
             let mut config = config::container(context, container, attempt, (spec, &image), &variables)?;
-            config.mounts = mounts::prepare(context, container, attempt.number, &supplies.slots, &variables).await?;
+            config.mounts = mounts::prepare(context, container, attempt.number, &images, &variables).await?;
+            (config.devices, config.cdi_devices) =
+                (mounts::devices(context, container)?, config::claimed(context, container));
             config::add_devices(&mut config, agent.devices.grant(pod.uid().as_str(), &container.name).await?);
             reason = "CreateContainerError";
             let request = cri::CreateContainerRequest {

@@ -54,7 +54,7 @@ pub async fn supervise(agent: Arc<Agent>) {
     }
 }
 
-/// Every pod that has a sandbox, a folder, a cgroup, an address, a device or a stored status here.
+/// Every pod that has a sandbox, a folder, a cgroup, an address, a device, a resource claim or a stored status here.
 async fn search(agent: &Agent) -> Result<BTreeMap<PodUid, Resident>, String> {
     let mut found = agent.runtime.residents().await?;
     let layout = agent.layout.clone();
@@ -62,7 +62,8 @@ async fn search(agent: &Agent) -> Result<BTreeMap<PodUid, Resident>, String> {
         children(&layout.pods()).map(|all| all.into_iter().filter(|it| it.is_dir()).collect::<Vec<_>>())
     })
     .await?;
-    let uids = folders.iter().map(|it| file_name(it).to_owned()).chain(agent.devices.holders());
+    let uids =
+        folders.iter().map(|it| file_name(it).to_owned()).chain(agent.devices.holders()).chain(agent.claims.holders());
     let uids = uids.chain(agent.policies.holders()).chain(agent.addresses.holders().await);
     for uid in uids.filter(|uid| is_uid(uid)) {
         found.entry(uid.as_str().into()).or_default();

@@ -1,15 +1,15 @@
-//! What a pod must have before anything of it starts: volumes, the network, devices and user ids.
+//! What a pod must have before anything of it starts: volumes, the network, devices, resource claims and user ids.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
+use holdfast_core::dra::{self, Claim};
 use holdfast_core::model::{Lack, Pod};
 use holdfast_core::pod::field::Place;
 use holdfast_core::pod::plan::{Plan, Step};
 use holdfast_core::pod::support;
 use holdfast_core::pod::users::Block;
 use holdfast_core::volume::plan::Demand;
-use holdfast_core::volume::want::{self, Slot};
+use holdfast_core::volume::want::{self, At, Spots, Wishes};
 use tokio::time::Instant;
 
 use super::setbacks::Job;
@@ -21,11 +21,12 @@ use crate::volume::host_path;
 pub struct Supplies {
     /// The runtime handler; empty for the default.
     pub handler: String,
-    /// By the volume's name in the pod. Host paths have none.
-    pub slots: BTreeMap<String, Slot>,
+    pub spots: Spots,
     /// The host ids of the pod's own user namespace.
     pub users: Option<Block>,
 }
+
+const UNPREPARED: &str = "FailedPrepareDynamicResources";
 
 /// An event's reason, and the cause.
 type HoldUp = (&'static str, Lack);
@@ -79,14 +80,19 @@ impl Worker {
     async fn gather(&mut self, pod: &Pod, place: &Place, plan: &Plan) -> Result<Supplies, HoldUp> {
         let agent = self.agent.clone();
         // Volumes are asked for on every pass, which is how their content follows the cluster's.
-        let (mut wants, handler) =
-            agent.store.read(|objects| (want::wants(pod, place, objects), support::handler(pod, objects)));
+        let labels = agent.labels();
+        let (Wishes { mut wants, spots }, handler, claims) = agent.store.read(|objects| {
+            (want::wishes(pod, place, &labels, objects), support::handler(pod, objects), dra::needs(pod, objects))
+        });
         agent.local_api.iter().for_each(|it| it.extend_bundles(pod, &mut wants));
-        let slots = wants.iter().filter_map(|it| Some((it.volume.clone(), it.slot.clone()?))).collect();
         let mounted = agent.volumes.demand(&self.uid, Demand::Needs(wants), &self.wake);
-        let mut supplies = Supplies { handler: handler.clone().unwrap_or_default(), slots, users: None };
+        let mut supplies = Supplies { handler: handler.clone().unwrap_or_default(), spots, users: None };
         // From here on, only starts are held up: what runs is never disturbed by what has gone missing.
         if !plan.steps.iter().any(|step| matches!(step, Step::RunSandbox { .. } | Step::Start { .. })) {
+            // Should their record have been lost, the claims are still given back at the end.
+            for claim in claims.iter().flatten() {
+                let _ = agent.claims.enter(claim).await;
+            }
             return Ok(supplies);
         }
         if let Err(Lack::Fault(why)) = &mounted
@@ -97,6 +103,7 @@ impl Worker {
         }
         mounted.map_err(|lack| ("FailedMount", lack))?;
         handler.map_err(|lack| ("FailedCreatePodSandBox", lack))?;
+        let claims = claims.map_err(|lack| (UNPREPARED, lack))?;
         if !pod.spec.host_network && plan.steps.iter().any(|step| matches!(step, Step::RunSandbox { .. })) {
             agent.first_look().await;
             agent.network_ready().map_err(|why| ("NetworkNotReady", Lack::Fault(why)))?;
@@ -104,22 +111,28 @@ impl Worker {
         let claimed = match self.setback(&Job::Supplies).filter(|_| !self.is_due(&Job::Supplies)) {
             Some(why) => Err(why),
             None => {
-                let outcome = self.claim_from_host(pod).await;
+                let outcome = self.claim_from_host(pod, &supplies.spots, &claims).await;
                 self.settle(Job::Supplies, outcome)
             }
         };
-        let reason = |why: &str| if why.starts_with("volume") { "FailedMount" } else { "FailedAllocation" };
+        let reason = |why: &str| match why {
+            _ if why.starts_with("volume") => "FailedMount",
+            _ if why.starts_with("resource claim") => UNPREPARED,
+            _ => "FailedAllocation",
+        };
         supplies.users = claimed.map_err(|why| (reason(&why), Lack::Fault(why)))?;
         Ok(supplies)
     }
 
-    /// Host paths, CPUs and memory, devices and user ids.
-    async fn claim_from_host(&self, pod: &Pod) -> Result<Option<Block>, String> {
-        let mounted = |name: &String| pod.all_containers().flat_map(|it| &it.volume_mounts).any(|it| it.name == *name);
-        for volume in pod.spec.volumes.iter().filter(|it| mounted(&it.name)) {
-            if let Some(path) = volume.host_path.clone() {
-                host_path::ensure(path).await.map_err(|why| format!("volume {:?}: {why}", volume.name))?;
+    /// Host paths, resource claims, CPUs and memory, devices and user ids.
+    async fn claim_from_host(&self, pod: &Pod, spots: &Spots, claims: &[Claim]) -> Result<Option<Block>, String> {
+        for (name, spot) in &spots.by_name {
+            if let At::Host(path) = &spot.at {
+                host_path::ensure(path.clone()).await.map_err(|why| format!("volume {name:?}: {why}"))?;
             }
+        }
+        for claim in claims {
+            Box::pin(self.agent.claims.prepare(claim)).await?;
         }
         let (devices, requests) = (&self.agent.devices, self.device_requests(pod)?);
         self.claim_place(pod).await?;

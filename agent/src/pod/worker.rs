@@ -121,8 +121,9 @@ impl Worker {
         let (mut runtime, mut network) = (self.agent.runtime.state.subscribe(), self.agent.network.clone());
         let (mut devices, mut facts) = (self.agent.devices.changes(), self.agent.facts.clone());
         let (mut registered, mut board) = (self.agent.registered.subscribe(), self.agent.board.changes.subscribe());
-        let mut shutting_down = self.agent.shutting_down.subscribe();
-        self.recall_sentence();
+        let (mut shutting_down, mut dra_drivers) =
+            (self.agent.shutting_down.subscribe(), self.agent.claims.drivers.clone());
+        self.recall_sentence().await;
         loop {
             self.alarm = None;
             // Boxed, so that an idle worker does not hold the room that a pass needs.
@@ -139,6 +140,9 @@ impl Worker {
                 () = changed(&mut facts) => {}
                 () = changed(&mut network), if held_up => {}
                 () = changed(&mut devices), if held_up => drop(self.setbacks.remove(&Job::Supplies)),
+                () = changed(&mut dra_drivers), if !self.setbacks.is_empty() => {
+                    self.setbacks.retain(|job, _| !matches!(job, Job::Supplies | Job::Claims));
+                }
                 () = changed(&mut registered), if held_up || self.agent.settings.cloud_provider_external => {}
                 () = changed(&mut board), if !self.admitted || self.resizing.awaits_room() => {}
                 () = changed(&mut shutting_down), if self.pause.stopped().is_some() => {}

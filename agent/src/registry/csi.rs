@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use holdfast_core::plugin::admit_node_info;
@@ -12,7 +11,6 @@ use holdfast_proto::csi::{NodeGetCapabilitiesRequest, NodeGetInfoRequest};
 use tokio::sync::watch;
 use tonic::transport::Channel;
 
-use super::scan::Socket;
 use crate::grpc::{self, ask, once_listening};
 
 /// As long as the kubelet gives a driver, which may have to ask its cloud who the node is.
@@ -31,6 +29,7 @@ pub struct CsiDriver {
     pub mount_group: bool,
     pub single_node_multi_writer: bool,
     pub volume_stats: bool,
+    pub expands: bool,
 }
 
 /// The drivers by name.
@@ -61,49 +60,6 @@ pub async fn describe(name: &str, endpoint: &Path) -> Result<CsiDriver, String> 
         mount_group: offers(rpc::Type::VolumeMountGroup),
         single_node_multi_writer: offers(rpc::Type::SingleNodeMultiWriter),
         volume_stats: offers(rpc::Type::GetVolumeStats),
+        expands: offers(rpc::Type::ExpandVolume),
     })
-}
-
-/// The drivers by socket. Of two with one name, as during an upgrade, the newer socket's is used.
-#[derive(Clone, Default)]
-pub struct Drivers {
-    by_socket: Arc<Mutex<BTreeMap<Socket, CsiDriver>>>,
-    by_name: watch::Sender<BTreeMap<String, CsiDriver>>,
-}
-
-/// Dropping this deregisters the driver, without calling it.
-pub struct Listing {
-    drivers: Drivers,
-    socket: Socket,
-}
-
-impl Drivers {
-    pub fn subscribe(&self) -> CsiDrivers {
-        self.by_name.subscribe()
-    }
-
-    pub fn list(&self, socket: &Socket, driver: CsiDriver) -> Listing {
-        self.edit(|all| {
-            if let Some((other, _)) = all.iter().find(|(_, other)| other.name == driver.name) {
-                let (name, older, newer) = (&driver.name, &other.min(socket).path, &other.max(socket).path);
-                tracing::warn!("CSI driver {name} has two sockets; preferring {newer:?} to the older {older:?}");
-            }
-            all.insert(socket.clone(), driver);
-        });
-        Listing { drivers: self.clone(), socket: socket.clone() }
-    }
-
-    fn edit(&self, edit: impl FnOnce(&mut BTreeMap<Socket, CsiDriver>)) {
-        let mut all = self.by_socket.lock().unwrap_or_else(PoisonError::into_inner);
-        edit(&mut all);
-        let mut by_name = BTreeMap::new();
-        by_name.extend(all.values().map(|driver| (driver.name.clone(), driver.clone())));
-        self.by_name.send_replace(by_name);
-    }
-}
-
-impl Drop for Listing {
-    fn drop(&mut self) {
-        self.drivers.edit(|all| drop(all.remove(&self.socket)));
-    }
 }

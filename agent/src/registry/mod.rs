@@ -4,6 +4,8 @@
 //! its own, so a plugin that hangs delays no other, and ending that task is what deregisters it.
 
 mod csi;
+mod dra;
+mod list;
 mod scan;
 mod session;
 
@@ -13,23 +15,32 @@ use std::time::Duration;
 
 use tokio::task::{AbortHandle, spawn_blocking};
 
-use self::csi::Drivers;
 pub use self::csi::{CsiDriver, CsiDrivers};
+pub use self::dra::{DraDriver, DraDrivers};
+use self::list::Drivers;
 use self::scan::Socket;
 use crate::device::Devices;
 use crate::watch::FolderWatch;
 
 const RESCAN_AFTER_FAILURE: Duration = Duration::from_secs(10);
 
+/// Where each kind of plugin goes once it is registered.
+#[derive(Clone)]
+struct Lists {
+    csi: Drivers<CsiDriver>,
+    dra: Drivers<DraDriver>,
+    devices: Devices,
+}
+
 /// Registers the plugins under `root` from now on. Must be called inside the runtime.
-pub fn start(root: &Path, devices: Devices) -> CsiDrivers {
-    let drivers = Drivers::default();
-    let published = drivers.subscribe();
-    tokio::spawn(run(root.join("plugins_registry"), drivers, devices));
+pub fn start(root: &Path, devices: Devices) -> (CsiDrivers, DraDrivers) {
+    let lists = Lists { csi: Drivers::default(), dra: Drivers::default(), devices };
+    let published = (lists.csi.subscribe(), lists.dra.subscribe());
+    tokio::spawn(run(root.join("plugins_registry"), lists));
     published
 }
 
-async fn run(folder: PathBuf, drivers: Drivers, devices: Devices) {
+async fn run(folder: PathBuf, lists: Lists) {
     let mut watch = FolderWatch::new(std::slice::from_ref(&folder), true);
     let mut sessions = BTreeMap::<Socket, AbortHandle>::new();
     let mut reported = BTreeMap::new();
@@ -51,9 +62,9 @@ async fn run(folder: PathBuf, drivers: Drivers, devices: Devices) {
             stays
         });
         for socket in found.sockets {
-            sessions.entry(socket).or_insert_with_key(|socket| {
-                tokio::spawn(session::run(socket.clone(), drivers.clone(), devices.clone())).abort_handle()
-            });
+            sessions
+                .entry(socket)
+                .or_insert_with_key(|socket| tokio::spawn(session::run(socket.clone(), lists.clone())).abort_handle());
         }
         reported = found.unreadable;
         tokio::select! {

@@ -11,9 +11,8 @@ use holdfast_proto::registration::{InfoRequest, RegistrationStatus};
 use tokio::time::{Instant, sleep};
 use tonic::transport::Channel;
 
-use super::csi::{self, Drivers};
 use super::scan::Socket;
-use crate::device::Devices;
+use super::{DraDriver, Lists, csi, dra};
 use crate::grpc::{self, ask};
 
 const CALL_LIMIT: Duration = Duration::from_secs(10);
@@ -27,14 +26,14 @@ enum Failure {
 }
 
 /// Keeps the plugin registered until the future is dropped.
-pub async fn run(socket: Socket, drivers: Drivers, devices: Devices) {
+pub async fn run(socket: Socket, lists: Lists) {
     let path = socket.path.display();
     let mut pause = FIRST_PAUSE;
     let mut reported = String::new();
     loop {
         let began = Instant::now();
         let mut client = RegistrationClient::new(grpc::channel(&socket.path));
-        let cause = match register(&mut client, &socket, &drivers, &devices).await {
+        let cause = match register(&mut client, &socket, &lists).await {
             Ok(registered) => {
                 let cause = tokio::select! {
                     cause = registered => cause,
@@ -62,18 +61,23 @@ pub async fn run(socket: Socket, drivers: Drivers, devices: Devices) {
 async fn register(
     client: &mut RegistrationClient<Channel>,
     socket: &Socket,
-    drivers: &Drivers,
-    devices: &Devices,
+    lists: &Lists,
 ) -> Result<BoxFuture<'static, String>, Failure> {
     let info = ask("GetInfo", CALL_LIMIT, client.get_info(InfoRequest {})).await.map_err(Failure::Passing)?;
     let outcome = async {
         let kind = admit(&info.r#type, &info.name, &info.supported_versions).map_err(Failure::Refused)?;
         let endpoint = announced_endpoint(&socket.path, &info.endpoint).map_err(Failure::Refused)?;
         Ok(match kind {
-            Kind::Device => devices.connect(&info.name, &endpoint).await.map_err(Failure::Passing)?.boxed(),
+            Kind::Device => lists.devices.connect(&info.name, &endpoint).await.map_err(Failure::Passing)?.boxed(),
+            Kind::Dra(version) => {
+                let stream = dra::connect(&endpoint).await.map_err(Failure::Passing)?;
+                let listing =
+                    lists.dra.list(socket, &info.name, DraDriver { channel: grpc::channel(&endpoint), version });
+                async move { (dra::gone(stream, &endpoint).await, listing).0 }.boxed()
+            }
             Kind::Csi => {
                 let driver = csi::describe(&info.name, &endpoint).await.map_err(Failure::Passing)?;
-                let listing = drivers.list(socket, driver);
+                let listing = lists.csi.list(socket, &info.name, driver);
                 async move {
                     let _listing = listing;
                     std::future::pending().await

@@ -107,7 +107,7 @@ impl Host {
 
     async fn start(&self) -> (CsiDrivers, Devices) {
         let devices = Devices::start_in_boot(self.0.path(), "boot".into()).await.unwrap();
-        (start(self.0.path(), devices.clone()), devices)
+        (start(self.0.path(), devices.clone()).0, devices)
     }
 
     fn socket(&self, name: &str) -> PathBuf {
@@ -230,7 +230,7 @@ async fn an_unacceptable_plugin_is_told_why() {
     host.driver("one", 0);
     for (info, cause) in [
         (["CSIPlugin", "disk.example", "one", "0.3.0"], "needs 1.x"),
-        (["DRAPlugin", "gpu.example", "one", "v1"], "of type \"DRAPlugin\""),
+        (["NetworkPlugin", "net.example", "one", "v1"], "of type \"NetworkPlugin\""),
     ] {
         let registrar = host.announce(info[1], info);
         until(cause, || registrar.calls().last().is_some_and(|told| told.contains(cause))).await;

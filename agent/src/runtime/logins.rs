@@ -1,9 +1,6 @@
 //! The node's own logins for registries: a Docker configuration file, and credential provider plugins.
 
-use std::io::{Read, Write};
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use holdfast_core::document;
@@ -11,11 +8,10 @@ use holdfast_core::pod::image::{self, Login};
 use holdfast_core::pod::provider::{self, Answer, Provider};
 use holdfast_core::settings::Settings;
 use holdfast_sys::file::{children, read_bounded};
-use nix::sys::signal::{Signal, killpg};
-use nix::unistd::Pid;
 use tokio::sync::Mutex;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 
+use crate::program::{self, Command};
 use crate::task::blocking;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -71,24 +67,11 @@ impl Logins {
 
     async fn ask(&self, provider: &Provider, image: &str) -> Result<Answer, String> {
         let mut command = Command::new(self.programs.join(&provider.name));
-        command.args(&provider.args).envs(provider.env.iter().map(|it| (&it.name, &it.value))).process_group(0);
-        let mut child =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().map_err(|error| error.to_string())?;
-        let (group, request) = (Pid::from_raw(child.id().cast_signed()), provider.request(image).to_string());
-        let exchange = blocking(move || {
-            // A plugin need not read its request.
-            let _ = child.stdin.take().map(|mut input| writeln!(input, "{request}"));
-            let mut output = Vec::new();
-            let read = child.stdout.take().map(|it| it.take(MAX_BYTES as u64).read_to_end(&mut output)).transpose();
-            child.wait().and_then(|status| read.map(|_| (status, output)))
-        });
-        match timeout(TIMEOUT, exchange).await {
-            Ok(Ok((status, output))) if status.success() => provider.answer(image, &output),
-            Ok(outcome) => Err(outcome.map_or_else(|why| why, |(status, _)| status.to_string())),
-            Err(_) => {
-                let _ = killpg(group, Signal::SIGKILL);
-                Err(format!("no answer within {TIMEOUT:?}"))
-            }
+        command.args(&provider.args).envs(provider.env.iter().map(|it| (&it.name, &it.value)));
+        let done = program::run(&mut command, format!("{}\n", provider.request(image)).as_bytes(), TIMEOUT).await?;
+        match done.status.success() {
+            true => provider.answer(image, &done.stdout),
+            false => Err(format!("{}: {:.400}", done.status, String::from_utf8_lossy(&done.stderr).trim())),
         }
     }
 }

@@ -44,6 +44,7 @@ pub struct Runtime {
     channel: Channel,
     image_channel: Channel,
     timeout: Duration,
+    image_volumes: bool,
     pub state: watch::Sender<State>,
     /// Asks for the runtime's status to be read again now.
     pub recheck: Notify,
@@ -89,6 +90,7 @@ impl Runtime {
             channel: grpc::channel(&settings.runtime_endpoint),
             image_channel: grpc::channel(&settings.image_endpoint),
             timeout: settings.runtime_request_timeout,
+            image_volumes: settings.image_volumes,
             state: watch::Sender::new(State {
                 health: unheard.clone(),
                 network: unheard,

@@ -7,13 +7,10 @@ use holdfast_core::pod::pause::Cause;
 use holdfast_core::pod::roster::Order;
 use holdfast_core::pod::status;
 use holdfast_core::shutdown::{TERMINATED, stage_of, whole_period};
-use holdfast_core::volume::want::Kind;
-use holdfast_sys::mount::Table;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::agent::Agent;
 use crate::pod::board::Eviction;
-use crate::task::blocking;
 
 /// Nothing announces an unmount or a status that has arrived, and this loop runs once in a boot.
 const LOOK_PERIOD: Duration = Duration::from_millis(100);
@@ -40,7 +37,7 @@ pub async fn drain(agent: &Agent) {
             agent.board.evict(uid, Eviction { cause: Cause::Shutdown, message: message.into(), grace_seconds });
         }
         let finish = async {
-            while is_running(agent, &pods) || has_mounts(agent, &pods).await {
+            while is_running(agent, &pods) || has_mounts(agent, &pods) {
                 sleep(LOOK_PERIOD).await;
             }
             // The way to the API server may lead through a pod of the next stage.
@@ -64,11 +61,8 @@ fn is_running(agent: &Agent, pods: &[PodUid]) -> bool {
 }
 
 /// A volume's driver may be a pod of the next stage.
-async fn has_mounts(agent: &Agent, pods: &[PodUid]) -> bool {
-    let folders: Vec<_> =
-        pods.iter().map(|uid| agent.layout.pod(uid).join("volumes").join(Kind::Csi.folder())).collect();
-    let look = move || Table::read().map(|table| folders.iter().any(|it| !table.under(it).is_empty()));
-    blocking(look).await.unwrap_or(false)
+fn has_mounts(agent: &Agent, pods: &[PodUid]) -> bool {
+    pods.iter().any(|uid| agent.volumes.has_driven(uid))
 }
 
 fn is_reported(agent: &Agent, pods: &[PodUid]) -> bool {

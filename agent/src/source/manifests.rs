@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use holdfast_core::document;
 use holdfast_core::model::{Origin, Pod, PodUid};
-use holdfast_core::pod::manifest::{StaticPod, as_static};
+use holdfast_core::pod::manifest::{Host, StaticPod, as_static, declarations};
 use holdfast_core::pod::roster::{Trust, clash};
+use holdfast_core::volume::declared::Declaration;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -39,6 +40,7 @@ type Adopted = BTreeMap<PodUid, PodUid>;
 struct File {
     /// `None` until a version could be read.
     pods: Option<Vec<Arc<StaticPod>>>,
+    declared: Vec<Declaration>,
     adopted: Adopted,
     /// Counts up in the order in which files were first read.
     seniority: u64,
@@ -48,6 +50,7 @@ struct File {
 pub struct Manifests {
     origin: Origin,
     node: String,
+    standalone: bool,
     store: Arc<Store>,
     files: BTreeMap<String, File>,
     clashes: Complaint,
@@ -56,19 +59,20 @@ pub struct Manifests {
 }
 
 /// `adopt` may give a pod another UID than its content's.
-fn pods_of(
+fn read(
     documents: &[Value],
     origin: Origin,
-    node: &str,
+    node: Host<'_>,
     mut adopt: impl FnMut(&Pod) -> Option<PodUid>,
-) -> Result<Vec<Arc<StaticPod>>, String> {
+) -> Result<(Vec<Arc<StaticPod>>, Vec<Declaration>), String> {
+    let (declared, documents) = declarations(documents, node)?;
     let one = |document: &Value| {
         let (it, mut document) = (as_static(document.clone(), origin, node)?, document.clone());
         let Some(uid) = adopt(&it.pod) else { return Ok(Arc::new(it)) };
         document["metadata"]["uid"] = uid.as_str().into();
         as_static(document, origin, node).map(Arc::new)
     };
-    documents.iter().map(one).collect()
+    Ok((documents.into_iter().map(one).collect::<Result<_, _>>()?, declared))
 }
 
 fn refusal(pods: &[Arc<StaticPod>]) -> Option<String> {
@@ -76,14 +80,15 @@ fn refusal(pods: &[Arc<StaticPod>]) -> Option<String> {
 }
 
 impl Manifests {
-    pub fn open(origin: Origin, node: &str, store: Arc<Store>) -> Self {
+    pub fn open(origin: Origin, node: Host<'_>, store: Arc<Store>) -> Self {
         let records = store.disk.load::<Record>(Shelf::Manifests).filter(|it| it.origin == origin);
         let file = |Record { name, documents, adopted, seniority, .. }| {
-            let pods = pods_of(&documents, origin, node, |pod| adopted.get(pod.uid()).cloned()).ok();
-            (name, File { pods, adopted, seniority, ..File::default() })
+            let (pods, declared) = read(&documents, origin, node, |pod| adopted.get(pod.uid()).cloned()).ok().unzip();
+            (name, File { pods, declared: declared.unwrap_or_default(), adopted, seniority, ..File::default() })
         };
         let (files, predecessors) = (records.map(file).collect(), Predecessors::default());
-        Self { origin, node: node.into(), files, store, clashes: Complaint::default(), predecessors }
+        let Host { node, standalone } = node;
+        Self { origin, node: node.into(), standalone, files, store, clashes: Complaint::default(), predecessors }
     }
 
     /// Takes in everything that the source holds now. A name that is not among these is gone.
@@ -129,17 +134,20 @@ impl Manifests {
             let uid = self.predecessors.uid(&pod.title(), &name).or(file.adopted.get(pod.uid()).cloned());
             uid.inspect(|uid| adopted.extend([(pod.uid().clone(), uid.clone())]))
         };
-        let read =
-            documents.and_then(|documents| Ok((pods_of(&documents, self.origin, &self.node, adopt)?, documents)));
-        let has_good = file.pods.as_deref().is_some_and(|pods| !pods.is_empty() && refusal(pods).is_none());
-        let why = match read {
+        let host = Host { node: &self.node, standalone: self.standalone };
+        let found = documents.and_then(|documents| Ok((read(&documents, self.origin, host, adopt)?, documents)));
+        let has_any = |pods: &[_]| !pods.is_empty() || !file.declared.is_empty();
+        let has_good = file.pods.as_deref().is_some_and(|pods| has_any(pods) && refusal(pods).is_none());
+        let why = match found {
             // A file that is cut short after its opening comment has no documents, and no error either.
-            Ok((pods, _)) if pods.is_empty() && has_good && self.origin == Origin::File => "it holds no pod".into(),
-            Ok((pods, documents)) => match refusal(&pods) {
+            Ok((_, documents)) if documents.is_empty() && has_good && self.origin == Origin::File => {
+                "it holds no pod".into()
+            }
+            Ok(((pods, declared), documents)) => match refusal(&pods) {
                 Some(why) if has_good => why,
                 // With no good version to keep, a refused pod is listed, so that its mirror shows the cause.
                 _ => {
-                    if file.pods.as_ref() != Some(&pods) {
+                    if file.pods.as_ref() != Some(&pods) || file.declared != declared {
                         let record = Record {
                             origin: self.origin,
                             name: name.clone(),
@@ -148,7 +156,7 @@ impl Manifests {
                             seniority: file.seniority,
                         };
                         self.store.disk.set(Shelf::Manifests, &name, Some(&record));
-                        (file.pods, file.adopted) = (Some(pods), adopted);
+                        (file.pods, file.declared, file.adopted) = (Some(pods), declared, adopted);
                     }
                     file.complaint.clear();
                     return;
@@ -178,6 +186,10 @@ impl Manifests {
             true => drop(self.clashes.clear()),
             false => self.clashes.raise(clashes.join("; ")),
         }
+        let mut files: Vec<&File> = self.files.values().collect();
+        files.sort_by_key(|it| it.seniority);
+        let declared: Vec<_> = files.into_iter().flat_map(|it| it.declared.clone()).collect();
+        self.store.declared.send_if_modified(|all| all.insert(self.origin, declared.clone()) != Some(declared));
         let pods: Vec<_> = chosen.into_iter().map(|(_, it)| it.clone()).collect();
         self.store.roster.send_if_modified(|roster| {
             let trusted = roster.trust.insert(self.origin, trust);
@@ -204,7 +216,13 @@ mod tests {
     #[tokio::test]
     async fn a_manifest_cut_short_anywhere_keeps_its_last_good_pod_across_a_restart() {
         let folder = tempfile::tempdir().unwrap();
-        let open = || Manifests::open(Origin::File, "n", Arc::new(Store::open(folder.path(), false, None).unwrap()));
+        let open = || {
+            Manifests::open(
+                Origin::File,
+                Host::clustered("n"),
+                Arc::new(Store::open(folder.path(), false, None).unwrap()),
+            )
+        };
         let mut first = open();
         assert_eq!(feed(&mut first, &[("web", GOOD)]), ["i"]);
         first.store.disk.flush().await.unwrap();
@@ -218,7 +236,13 @@ mod tests {
     #[tokio::test]
     async fn a_stray_copy_that_sorts_first_beats_neither_the_file_nor_an_edit_of_it() {
         let folder = tempfile::tempdir().unwrap();
-        let open = || Manifests::open(Origin::File, "n", Arc::new(Store::open(folder.path(), false, None).unwrap()));
+        let open = || {
+            Manifests::open(
+                Origin::File,
+                Host::clustered("n"),
+                Arc::new(Store::open(folder.path(), false, None).unwrap()),
+            )
+        };
         let (mut manifests, edited) = (open(), GOOD.replace("image: i", "image: new"));
         feed(&mut manifests, &[("web", GOOD)]);
         assert_eq!(feed(&mut manifests, &[("a-copy", GOOD), ("web", &edited)]), ["new"]);
@@ -229,8 +253,11 @@ mod tests {
     #[tokio::test]
     async fn a_file_that_is_no_manifest_shields_only_pods_that_were_never_known() {
         let folder = tempfile::tempdir().unwrap();
-        let mut manifests =
-            Manifests::open(Origin::File, "n", Arc::new(Store::open(folder.path(), false, None).unwrap()));
+        let mut manifests = Manifests::open(
+            Origin::File,
+            Host::clustered("n"),
+            Arc::new(Store::open(folder.path(), false, None).unwrap()),
+        );
         feed(&mut manifests, &[("README", "words"), ("web", GOOD)]);
         let uid = manifests.uids(|_| true).pop_first().unwrap();
         feed(&mut manifests, &[("README", "words")]);

@@ -1,5 +1,6 @@
 //! What fills the store: the API server, a manifest folder and a manifest URL.
 
+mod declared;
 mod folder;
 mod manifests;
 mod mirror;
@@ -11,6 +12,7 @@ mod url;
 use std::sync::Arc;
 
 use holdfast_core::model::Origin;
+use holdfast_core::pod::manifest::Host;
 use holdfast_core::pod::roster::Trust;
 
 use self::manifests::Manifests;
@@ -26,8 +28,8 @@ pub fn start(agent: &Arc<Agent>) {
         }
         None => unused(Origin::Api),
     }
-    tokio::spawn(objects::keep(api.clone(), store.clone()));
-    let manifests = |origin| Manifests::open(origin, name, store.clone());
+    tokio::spawn(objects::keep(agent.clone()));
+    let manifests = |origin| Manifests::open(origin, Host { node: name, standalone: api.is_none() }, store.clone());
     match settings.static_pod_path.clone() {
         Some(path) => {
             tokio::spawn(folder::follow(path, settings.file_check_frequency, manifests(Origin::File), agent.clone()));

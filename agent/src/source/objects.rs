@@ -4,38 +4,47 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_core::model::{Entry, Key, Object, TokenKey};
+use holdfast_core::model::{Attachment, Entry, Key, Object, TokenKey};
+use holdfast_core::volume::growth;
 use k8s_openapi::api::authentication::v1::{BoundObjectReference, TokenRequest, TokenRequestSpec};
 use serde_json::Value;
 use tokio::time::Instant;
 
+use super::declared;
+use crate::agent::Agent;
 use crate::api::watch::{self, Change};
 use crate::api::{Api, Error, core_path, if_found};
 use crate::net::escape;
 use crate::store::Store;
 use crate::task::{Complaint, Retry, Task, changed};
+use crate::volume::flex;
 
 const STORAGE: &str = "/apis/storage.k8s.io/v1";
 /// The Node authorizer learns of a new pod a moment after the node does, so early refusals mean nothing.
 const AUTHORIZER_LAG: Duration = Duration::from_secs(1);
 const LONGEST_TOKEN_AGE: Duration = Duration::from_secs(24 * 3600);
 
-pub async fn keep(api: Option<Api>, store: Arc<Store>) {
-    let (mut wanted, mut tasks) = (store.wanted.subscribe(), BTreeMap::<(Key, u64), Task>::new());
+pub async fn keep(agent: Arc<Agent>) {
+    let (mut wanted, mut tasks) = (agent.store.wanted.subscribe(), BTreeMap::<(Key, u64), Task>::new());
     loop {
         let keys = wanted.borrow_and_update().clone();
         tasks.retain(|(key, number), _| keys.get(key) == Some(number));
         for (key, number) in keys {
-            match &api {
-                Some(api) => {
-                    let fetcher =
-                        || Fetcher { api: api.clone(), store: store.clone(), key: key.clone(), began: Instant::now() };
-                    tasks.entry((key.clone(), number)).or_insert_with(|| Task::spawn(fetcher().run()));
-                }
-                None => store.put(&key, Entry::Absent),
-            }
+            tasks.entry((key.clone(), number)).or_insert_with(|| Task::spawn(fetch(agent.clone(), key)));
         }
         changed(&mut wanted).await;
+    }
+}
+
+async fn fetch(agent: Arc<Agent>, key: Key) {
+    let (store, settings) = (agent.store.clone(), &agent.settings);
+    match (&key, agent.api.clone()) {
+        (Key::FlexDriver(name), _) => Box::pin(flex::follow(&settings.volume_plugin_dir, name, &store)).await,
+        (Key::Attachment(_) | Key::Attached(_), api) if api.is_none() || !settings.enable_controller_attach_detach => {
+            store.put(&key, Entry::Found(Object::Attachment(Attachment::up_to_node())));
+        }
+        (_, Some(api)) => Box::pin(Fetcher { api, store, key, began: Instant::now() }.run(&agent)).await,
+        (_, None) => Box::pin(declared::follow(&agent, &key)).await,
     }
 }
 
@@ -47,7 +56,7 @@ struct Fetcher {
 }
 
 impl Fetcher {
-    async fn run(self) {
+    async fn run(self, agent: &Agent) {
         let named = |name: &str| format!("metadata.name={name}");
         let (path, selector) = match &self.key {
             Key::ConfigMap(it) => (core_path(&it.namespace, "configmaps", None), named(&it.name)),
@@ -58,8 +67,18 @@ impl Fetcher {
             Key::Services(namespace) => (core_path(namespace, "services", None), "spec.clusterIP!=None".into()),
             // A node may get these, but not watch them.
             Key::Claim(it) => {
-                return self.poll(&core_path(&it.namespace, "persistentvolumeclaims", Some(&it.name))).await;
+                let path = core_path(&it.namespace, "persistentvolumeclaims", Some(&it.name));
+                self.poll(&path).await;
+                return self.follow_size(&path, agent.settings.sync_frequency).await;
             }
+            Key::ResourceClaim(it, _) => {
+                let (namespace, name) = (escape(&it.namespace), escape(&it.name));
+                return self
+                    .poll(&format!("/apis/resource.k8s.io/v1/namespaces/{namespace}/resourceclaims/{name}"))
+                    .await;
+            }
+            Key::Attached(_) => return self.poll(&format!("/api/v1/nodes/{}", escape(&agent.name))).await,
+            Key::FlexDriver(_) => return,
             Key::Volume(name) => return self.poll(&format!("/api/v1/persistentvolumes/{}", escape(name))).await,
             Key::Attachment(name) => return self.poll(&format!("{STORAGE}/volumeattachments/{name}")).await,
             Key::Token(token) => return self.renew(token).await,
@@ -122,6 +141,25 @@ impl Fetcher {
             self.api
                 .pause_for((self.began.elapsed() / 4).clamp(Duration::from_millis(25), Duration::from_secs(15)))
                 .await;
+        }
+    }
+
+    /// Reads a bound claim again: seldom, but soon while it is being enlarged. It stays bound whatever is heard.
+    async fn follow_size(&self, path: &str, period: Duration) {
+        let mut retry = Retry::new(Duration::from_millis(250).min(period), period);
+        loop {
+            let is_growing = |object: &Object| matches!(object, Object::Claim(it) if growth::is_under_way(it));
+            if self.store.read(|objects| objects.required(&self.key).is_ok_and(is_growing)) {
+                retry.pause().await;
+            } else {
+                retry.reset();
+                tokio::time::sleep(period.mul_f32(1.0 + fastrand::f32() / 5.0)).await;
+            }
+            if let Ok(Entry::Found(object)) = self.api.get(path).await.map(|value| self.entry(&value))
+                && object.is_settled()
+            {
+                self.store.put(&self.key, Entry::Found(object));
+            }
         }
     }
 

@@ -8,11 +8,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use holdfast_core::model::{Entry, Key, Objects, Pod, PodStatus, PodUid};
+use holdfast_core::model::{Entry, Key, Objects, Origin, Pod, PodStatus, PodUid};
 use holdfast_core::node::Node;
 use holdfast_core::pod::decode::decode_from_api;
 use holdfast_core::pod::needs;
 use holdfast_core::pod::roster::Roster;
+use holdfast_core::volume::declared::Declaration;
 use serde_json::{Value, json};
 use tokio::sync::{Notify, watch};
 
@@ -31,6 +32,8 @@ pub struct Store {
     /// The keys that some pod needs, for the uplink to keep fresh. A key that is dropped and wanted again
     /// gets a new number, since its entry went with it.
     pub wanted: watch::Sender<BTreeMap<Key, u64>>,
+    /// What a standalone node's manifests declare beside pods.
+    pub declared: watch::Sender<BTreeMap<Origin, Vec<Declaration>>>,
     held: Mutex<Held>,
 }
 
@@ -70,7 +73,8 @@ impl Store {
                 .insert(pod.uid().clone(), Reader { keys: needs::keys(pod, &held.objects), ..Reader::default() });
         }
         let (roster, held) = (watch::Sender::new(roster), Mutex::new(held));
-        let store = Self { disk, vault, last_node, roster, wanted: Default::default(), held };
+        let store =
+            Self { disk, vault, last_node, roster, wanted: Default::default(), declared: Default::default(), held };
         store.settle(&mut lock(&store.held));
         Ok(store)
     }
@@ -125,7 +129,8 @@ impl Store {
         let held = &mut *lock(&self.held);
         held.round += 1;
         let is_own = |key: &Key| {
-            matches!(key, Key::Attachment(_)) && held.readers.get(uid).is_some_and(|it| it.keys.contains(key))
+            matches!(key, Key::Attachment(_) | Key::Attached(_))
+                && held.readers.get(uid).is_some_and(|it| it.keys.contains(key))
         };
         self.wanted.send_if_modified(|wanted| {
             wanted.iter_mut().filter(|(key, _)| is_own(key)).map(|(_, it)| *it = held.round).count() > 0
@@ -147,6 +152,14 @@ impl Store {
         objects::keep(&self.disk, &self.vault, key, &entry);
         held.objects.0.insert(key.clone(), entry);
         held.readers.values().filter(|it| it.keys.contains(key)).for_each(|it| it.wake.notify_one());
+    }
+
+    /// Takes in what the node itself has found, for which a failure says more than an absence.
+    pub fn put_own(&self, key: &Key, entry: Entry) {
+        if matches!(entry, Entry::Unknown(_)) {
+            lock(&self.held).objects.0.retain(|other, old| other != key || *old != Entry::Absent);
+        }
+        self.put(key, entry);
     }
 
     /// Drops what no pod needs, and tells the uplink what is wanted.

@@ -1,4 +1,4 @@
-//! Which volume folders were finished in this boot.
+//! Which volume folders, and which prepared claims, were finished in this boot.
 //!
 //! A mount alone does not prove it: a call may have been cut short, and some filesystems mount themselves
 //! again at boot. The marks are kept in memory, away from the kubelet's folders, and losing one costs

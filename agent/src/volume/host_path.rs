@@ -1,32 +1,26 @@
 //! `hostPath` volumes, which need no mount of their own.
 
-use std::collections::BTreeMap;
 use std::fs::OpenOptions;
 use std::io;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use holdfast_core::model::{HostPath, HostPathKind};
 use holdfast_sys::file::{At, if_present, make_folder};
 use tokio::time::timeout;
 
-use crate::task::{blocking, lock};
+use crate::task::{Turns, blocking};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Holds the path to its type, making it first where the type says so. A path on a dead mount keeps one thread, however
 /// many pods ask, and no pod's worker.
 pub async fn ensure(volume: HostPath) -> Result<(), String> {
-    static TURNS: Mutex<BTreeMap<String, Arc<tokio::sync::Mutex<()>>>> = Mutex::new(BTreeMap::new());
-    let (path, turn) = (volume.path.clone(), {
-        let mut turns = lock(&TURNS);
-        turns.retain(|_, it| Arc::strong_count(it) > 1);
-        turns.entry(volume.path.clone()).or_default().clone()
-    });
+    static TURNS: Turns = Turns::new();
+    let path = volume.path.clone();
     let work = async {
-        let turn = turn.lock_owned().await;
+        let turn = TURNS.take(&path).await;
         blocking(move || (check(&volume), turn).0).await
     };
     timeout(PATIENCE, work).await.unwrap_or_else(|_| Err(format!("{path} has not answered in {PATIENCE:?}")))

@@ -1,65 +1,54 @@
-//! The volumes that the node makes by itself.
+//! `local` volumes: a folder of the node's, or a device that is mounted or handed over raw.
 
-use std::fs::{self, Permissions};
-use std::io;
-use std::os::unix::fs::{PermissionsExt, chown};
-use std::path::Path;
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
 
-use holdfast_core::volume::want::{Kind, Local};
-use holdfast_sys::file::{At, make_folder};
-use holdfast_sys::mount::{self, Table};
+use holdfast_core::volume::driven::Driven;
+use holdfast_core::volume::id::VolumeId;
+use holdfast_core::volume::slot::Slot;
+use holdfast_sys::file::{At, children};
 
-use super::{confirmed, csi, files};
-use crate::layout::file_name;
+use super::{disk, points};
+use crate::layout::{Layout, file_name};
+use crate::task::blocking;
 
-/// Makes the volume or brings it up to date. One that is right is not written to, and what a
-/// container has done to an `emptyDir` stays.
-pub fn fill(folder: &Path, volume: &Local) -> io::Result<()> {
-    let mode = if volume.group.is_some() { 0o2777 } else { 0o777 };
-    if !folder.exists() {
-        // It gets its name last, so that one which exists is known to have its mode and group.
-        let parent = folder.parent().unwrap_or(folder);
-        let draft = parent.with_file_name(format!(".{}", file_name(folder)));
-        make_folder(parent, 0o750)?;
-        make_folder(&draft, 0o700)?;
-        chown(&draft, None, volume.group).at(&draft)?;
-        fs::set_permissions(&draft, Permissions::from_mode(mode)).at(&draft)?;
-        fs::rename(&draft, folder).at(folder)?;
-    }
-    // A folder on the same device as its parent has no memory filesystem on it.
-    let device = |path: &Path| path.metadata().map(|it| std::os::unix::fs::MetadataExt::dev(&it)).at(path);
-    let owner = format!("mode={:o},gid={}", mode | 0o1000, volume.group.unwrap_or(0));
-    if let Some(bytes) = volume.memory
-        && device(folder)? == device(&folder.join(".."))?
-    {
-        let size = if bytes > 0 { format!(",size={bytes}") } else { String::new() };
-        let options = format!("{owner}{size}");
-        // Secrets must not reach the disk by way of swap. Kernels before 6.4 cannot promise that.
-        if crate::cgroup::stock::swap() == 0 || mount::tmpfs(folder, &format!("{options},noswap")).is_err() {
-            mount::tmpfs(folder, &options)?;
-        }
-    }
-    if let Some(size) = volume.huge_pages
-        && device(folder)? == device(&folder.join(".."))?
-    {
-        mount::hugetlbfs(folder, &format!("{owner},pagesize={size}"))?;
-    }
-    if let Some(wanted) = &volume.files {
-        files::write(folder, wanted)?;
-        confirmed::set(folder);
-    }
-    Ok(())
+fn stages(layout: &Layout) -> PathBuf {
+    layout.plugin("local-volume").join("mounts")
 }
 
-/// Deletes a local volume. A CSI volume comes here only when its record is lost, and is just unmounted.
-pub fn remove(folder: &Path) -> io::Result<()> {
-    confirmed::unset(folder)?;
-    if folder.parent().map(file_name) != Some(Kind::Csi.folder()) {
-        return mount::remove_tree(folder);
+fn kubelets_holds(layout: &Layout, name: &str) -> PathBuf {
+    layout.plugin("local-volume").join("volumeDevices").join(name)
+}
+
+/// Blocks.
+pub fn staged(layout: &Layout) -> impl Iterator<Item = VolumeId> {
+    children(&stages(layout)).into_iter().flatten().map(|it| VolumeId::Local(file_name(&it).into()))
+}
+
+pub async fn publish(layout: &Layout, slot: &Slot, volume: &Driven, path: &Path) -> Result<(), String> {
+    let own = path.to_owned();
+    let kind = blocking(move || own.metadata().at(&own)).await?.file_type();
+    match (slot.is_device, kind.is_block_device()) {
+        (true, true) => points::link(path.into(), layout.slot(slot)).await,
+        (true, false) => Err(format!("{} is not a block device", path.display())),
+        (false, true) => {
+            let stage = stages(layout).join(&slot.name);
+            disk::mount(path, &stage, volume).await?;
+            points::bind(&stage, &layout.slot(slot), &[], volume.read_only).await
+        }
+        _ if kind.is_dir() => points::bind(path, &layout.slot(slot), &volume.mount_options, volume.read_only).await,
+        _ => Err(format!("{} is neither a folder nor a block device", path.display())),
     }
-    if !Table::read()?.under(folder).is_empty() {
-        tracing::warn!("{}: its record is lost, so it is unmounted without its driver", folder.display());
-        mount::clear(folder)?;
-    }
-    csi::remove_folder(folder, csi::PUBLISH_POINT)
+}
+
+pub async fn unpublish(layout: &Layout, slot: &Slot) -> Result<(), String> {
+    let hold = kubelets_holds(layout, &slot.name).join(slot.pod.as_str());
+    blocking(move || points::release_kubelets_hold(&hold)).await?;
+    points::clear(&layout.slot(slot)).await
+}
+
+pub async fn unstage(layout: &Layout, name: &str) -> Result<(), String> {
+    let (stage, holds) = (stages(layout).join(name), kubelets_holds(layout, name));
+    disk::unmount(&stage).await?;
+    blocking(move || points::remove(&stage).and(points::remove(&holds))).await
 }

@@ -1,10 +1,17 @@
 //! The volume reconciler: one task that owns every stage and mount on the node.
 
-mod confirmed;
-mod csi;
+mod act;
+pub mod confirmed;
+pub mod csi;
+mod disk;
 mod files;
+pub mod flex;
 pub mod host_path;
+mod iscsi;
 mod local;
+mod nfs;
+mod own;
+mod points;
 mod rebuild;
 pub mod sub_path;
 
@@ -13,21 +20,24 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use holdfast_core::model::{Lack, PodUid};
-use holdfast_core::volume::claim::VolumeId;
-use holdfast_core::volume::plan::{Demand, Lane, Progress, State, Step};
-use holdfast_core::volume::want::Slot;
+use holdfast_core::settings::Settings;
+use holdfast_core::volume::id::VolumeId;
+use holdfast_core::volume::plan::{Aim, Demand, Lane, Mount, Progress, State, Step};
+use holdfast_core::volume::slot::{Share, Slot};
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
 use crate::api::{self, Api};
 use crate::layout::Layout;
-use crate::registry::{CsiDriver, CsiDrivers};
+use crate::registry::CsiDrivers;
 use crate::task::{Retry, blocking, changed, lock, publish, until};
 
 pub struct Volumes {
     layout: Layout,
     node: String,
-    drivers: CsiDrivers,
+    settings: Arc<Settings>,
+    api: Option<Api>,
+    pub drivers: CsiDrivers,
     books: Mutex<Books>,
     dirty: Notify,
     /// Changes when the Node's `volumesInUse` should.
@@ -37,8 +47,8 @@ pub struct Volumes {
 #[derive(Default)]
 struct Books {
     state: State,
-    /// By the step's subject, and whether it undoes.
-    failures: BTreeMap<(Lane, bool), Failure>,
+    /// By the step's subject and aim.
+    failures: BTreeMap<(Lane, Aim), Failure>,
     /// Each pod's worker, and the standing that it last saw.
     workers: BTreeMap<PodUid, (Arc<Notify>, Result<(), Lack>)>,
 }
@@ -49,8 +59,8 @@ struct Failure {
     again: Instant,
 }
 
-fn failure_key(step: &Step) -> (Lane, bool) {
-    (step.subject(), step.is_undo())
+fn failure_key(step: &Step) -> (Lane, Aim) {
+    (step.subject(), step.aim())
 }
 
 impl Volumes {
@@ -58,6 +68,7 @@ impl Volumes {
     pub async fn start(
         layout: Layout,
         node: &str,
+        settings: Arc<Settings>,
         drivers: CsiDrivers,
         api: Option<&Api>,
     ) -> Result<Arc<Self>, String> {
@@ -67,6 +78,8 @@ impl Volumes {
         let volumes = Arc::new(Self {
             layout,
             node: node.into(),
+            settings,
+            api: api.cloned(),
             drivers,
             books,
             dirty: Notify::new(),
@@ -79,8 +92,7 @@ impl Volumes {
     /// Sets a pod's demand, and says whether it is met. `wake` is told when that changes.
     pub fn demand(&self, pod: &PodUid, demand: Demand, wake: &Arc<Notify>) -> Result<(), Lack> {
         let mut books = lock(&self.books);
-        if books.state.demands.get(pod) != Some(&demand) {
-            books.state.demands.insert(pod.clone(), demand);
+        if books.state.demand(pod, demand) {
             self.dirty.notify_one();
         }
         let standing = self.standing(&books, pod);
@@ -99,8 +111,14 @@ impl Volumes {
         placed.collect()
     }
 
-    pub fn driver(&self, name: &str) -> Option<CsiDriver> {
-        self.drivers.borrow().get(name).cloned()
+    /// Whether a pod has a volume that it must give up for a shutdown, and that can be given up.
+    pub fn has_driven(&self, pod: &PodUid) -> bool {
+        let state = &lock(&self.books).state;
+        let counts = |(slot, it): (&Slot, &Mount)| {
+            let undo = Step::Undo(slot.clone(), it.volume.clone());
+            slot.pod == *pod && it.goes_with(Share::Driven, slot) && self.obstacle(state, &undo).is_none()
+        };
+        state.actual.mounts.iter().any(counts)
     }
 
     /// Drops a pod whose release is complete.
@@ -128,38 +146,55 @@ impl Volumes {
 
     fn standing(&self, books: &Books, pod: &PodUid) -> Result<(), Lack> {
         let failure = |step: &Step| books.failures.get(&failure_key(step)).map(|it| it.why.clone());
-        books.state.standing(pod, |step| self.missing_driver(step).or_else(|| failure(step)).map(Lack::Fault))
+        books.state.standing(pod, |step| self.obstacle(&books.state, step).or_else(|| failure(step)).map(Lack::Fault))
     }
 
-    fn missing_driver(&self, step: &Step) -> Option<String> {
-        let Lane::Volume(id) = step.lane() else { return None };
-        let folder = self.layout.registry();
-        (!self.drivers.borrow().contains_key(&id.driver))
-            .then(|| format!("driver {} is not registered; no socket for it in {}", id.driver, folder.display()))
+    /// Why a step cannot even be tried.
+    fn obstacle(&self, state: &State, step: &Step) -> Option<String> {
+        let Some(VolumeId::Csi(id)) = step.volume() else { return None };
+        let (name, folder) = (&id.driver, self.layout.registry());
+        match self.drivers.borrow().get(name).map(|it| it.max_volumes) {
+            None => Some(format!("driver {name} is not registered; no socket for it in {}", folder.display())),
+            Some(most) => state
+                .is_past_limit(step, most)
+                .then(|| format!("driver {name} attaches at most {most} volumes to a node")),
+        }
     }
 
     async fn run(self: Arc<Self>, mut uplink: watch::Receiver<api::State>) {
-        let mut drivers = self.drivers.clone();
+        let (mut drivers, mut republish) = (self.drivers.clone(), None);
         loop {
             lock(&self.books).state.offline = *uplink.borrow_and_update() != api::State::Up;
-            let again = self.pass();
+            let (again, next) = (self.pass(), republish.unwrap_or(Instant::now() + self.settings.sync_frequency));
+            republish = lock(&self.books).state.republishes().then_some(next);
             tokio::select! {
                 () = self.dirty.notified() => {}
                 () = until(again) => {}
-                () = changed(&mut uplink) => {}
-                // A driver that has come back deserves a try at once.
-                () = changed(&mut drivers) => lock(&self.books).failures.values_mut().for_each(|it| it.again = Instant::now()),
+                () = until(republish) => {
+                    lock(&self.books).state.age();
+                    republish = None;
+                }
+                // What has come back deserves a try at once.
+                () = changed(&mut uplink) => self.hurry(*uplink.borrow() == api::State::Up),
+                () = changed(&mut drivers) => self.hurry(true),
             }
         }
+    }
+
+    fn hurry(&self, is_time: bool) {
+        lock(&self.books).failures.values_mut().filter(|_| is_time).for_each(|it| it.again = Instant::now());
     }
 
     /// Starts every step that is due, and returns when the next retry is.
     fn pass(self: &Arc<Self>) -> Option<Instant> {
         let (mut books, now) = (lock(&self.books), Instant::now());
         let due = |step: &Step| books.failures.get(&failure_key(step)).is_none_or(|it| it.again <= now);
-        for step in books.state.plan(|step| due(step) && self.missing_driver(step).is_none()) {
-            books.state.begin(&step);
-            tokio::spawn(self.clone().carry_out(step));
+        for step in books.state.plan(|step| due(step) && self.obstacle(&books.state, step).is_none()) {
+            // A step that has just begun may have taken the last place.
+            if self.obstacle(&books.state, &step).is_none() {
+                books.state.begin(&step);
+                tokio::spawn(self.clone().carry_out(step));
+            }
         }
         publish(&self.in_use, books.state.in_use(&books.state.announced));
         for (_, (wake, _)) in books.workers.iter().filter(|(pod, (_, seen))| *seen != self.standing(&books, pod)) {
@@ -169,18 +204,19 @@ impl Volumes {
     }
 
     async fn carry_out(self: Arc<Self>, step: Step) {
-        let outcome = self.act(&step).await;
+        let outcome = Box::pin(self.act(&step)).await;
         let mut books = lock(&self.books);
         books.state.finish(&step, outcome.is_ok());
         let key = failure_key(&step);
         let earlier = books.failures.remove(&key);
         match outcome {
-            Ok(()) => drop(books.failures.remove(&(key.0, !key.1))),
+            Ok(()) if key.1 == Aim::Tend => {}
+            Ok(()) => books.failures.retain(|(subject, _), _| *subject != key.0),
             Err(why) => {
                 if earlier.as_ref().is_none_or(|it| it.why != why) {
                     match &key.0 {
                         Lane::Slot(slot) => tracing::warn!("volume {:?} of pod {}: {why}", slot.name, slot.pod),
-                        Lane::Volume(id) => tracing::warn!("volume {:?} of driver {}: {why}", id.handle, id.driver),
+                        Lane::Volume(id) => tracing::warn!("{id}: {why}"),
                     }
                 }
                 let mut retry =
@@ -189,26 +225,5 @@ impl Volumes {
             }
         }
         self.dirty.notify_one();
-    }
-
-    async fn act(&self, step: &Step) -> Result<(), String> {
-        let driver = |name: &str| {
-            let driver = self.drivers.borrow().get(name).cloned().ok_or(format!("driver {name} has gone"));
-            driver.map(|driver| csi::Driver { driver, layout: &self.layout, node: &self.node })
-        };
-        match step {
-            Step::Stage(volume) => driver(&volume.id.driver)?.stage(volume).await,
-            Step::Publish(slot, volume) => driver(&volume.id.driver)?.publish(slot, volume).await,
-            Step::Undo(slot, Some(id)) => driver(&id.driver)?.unpublish(slot, id).await,
-            Step::Unstage(id) => driver(&id.driver)?.unstage(id).await,
-            Step::Fill(slot, volume) => {
-                let (folder, volume) = (self.layout.slot(slot), volume.clone());
-                blocking(move || local::fill(&folder, &volume)).await
-            }
-            Step::Undo(slot, None) => {
-                let folder = self.layout.slot(slot);
-                blocking(move || local::remove(&folder)).await
-            }
-        }
     }
 }

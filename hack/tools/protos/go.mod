@@ -6,6 +6,7 @@ go 1.24
 require (
 	github.com/container-storage-interface/spec v1.9.0
 	github.com/containerd/containerd/api v1.9.0
+	github.com/gogo/protobuf v1.3.2
 	k8s.io/cri-api v0.34.3
 	k8s.io/kubelet v0.34.3
 )

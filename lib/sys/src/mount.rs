@@ -117,6 +117,14 @@ pub fn share(folder: &Path) -> io::Result<()> {
     mount(NONE, &folder, NONE, MsFlags::MS_SHARED | MsFlags::MS_REC, NONE).at(&folder)
 }
 
+/// Unmounts a point for good: one that is in use is an error, where [`clear`] would only hide it.
+pub fn unmount(point: &Path) -> io::Result<()> {
+    while Table::read()?.has(point) {
+        umount2(point, MntFlags::UMOUNT_NOFOLLOW).at(point)?;
+    }
+    Ok(())
+}
+
 /// Unmounts everything at or below a path, and confirms that nothing is left.
 pub fn clear(path: &Path) -> io::Result<()> {
     let table = Table::read()?;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use holdfast_proto::csi::controller_server::ControllerServer;
 use holdfast_proto::csi::identity_server::{Identity, IdentityServer};
 use holdfast_proto::csi::node_server::{self, NodeServer};
 use holdfast_proto::csi::node_service_capability::{Rpc, Type, rpc};
@@ -12,6 +13,7 @@ use serde_json::{Value, json};
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
+use super::csi_controller::Attacher;
 use super::server::Server;
 use super::{Registrar, Script};
 use crate::node::{Node, Process};
@@ -43,6 +45,7 @@ impl CsiDriver {
         let script = Script::default();
         let service = Service { node: node.clone(), name: name.into(), staging, script: script.clone() };
         let routes = Routes::new(IdentityServer::new(service.clone())).add_service(NodeServer::new(service));
+        let routes = routes.add_service(ControllerServer::new(Attacher(script.clone())));
         Self {
             _server: Server::unix(node.path(&endpoint(name)), routes),
             name: name.into(),
@@ -89,12 +92,13 @@ impl CsiDriver {
     /// Returns the entry for a pod's `volumes`.
     pub fn claim(&self, t: &Scope, name: &str, spec: Value) -> Value {
         let volume = format!("{}-{name}", t.namespace());
-        let terms = json!({"accessModes": ["ReadWriteOnce"], "storageClassName": ""});
+        let mut terms = json!({"accessModes": ["ReadWriteOnce"], "storageClassName": ""});
         let own = json!({"capacity": {"storage": "1Gi"}, "csi": {"driver": self.name, "volumeHandle": name}});
         let spec = merge(merge(terms.clone(), own), spec);
         t.api().create(
             &json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": volume}, "spec": spec}),
         );
+        terms["accessModes"] = spec["accessModes"].clone();
         let spec = merge(terms, json!({"volumeName": volume, "resources": {"requests": {"storage": "1Gi"}}}));
         let claim =
             json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": spec});
@@ -160,7 +164,8 @@ impl node_server::Node for Service {
         self.script.arrive("NodeGetCapabilities", json!({})).await?;
         let able = |to: rpc::Type| NodeServiceCapability { r#type: Some(Type::Rpc(Rpc { r#type: to.into() })) };
         let stages = (self.staging == Staging::Stages).then_some(rpc::Type::StageUnstageVolume);
-        let capabilities = stages.into_iter().chain([rpc::Type::GetVolumeStats]).map(able).collect();
+        let capabilities =
+            stages.into_iter().chain([rpc::Type::GetVolumeStats, rpc::Type::ExpandVolume]).map(able).collect();
         Ok(NodeGetCapabilitiesResponse { capabilities }.into())
     }
 
@@ -188,9 +193,10 @@ impl node_server::Node for Service {
             "readOnly": call.readonly, "capability": describe(call.volume_capability),
         });
         self.script.arrive("NodePublishVolume", record).await?;
+        let is_inline = call.volume_context.get("csi.storage.k8s.io/ephemeral").is_some_and(|it| it == "true");
         let (check, source) = match self.staging {
-            Staging::Stages => ("mountpoint", quote(call.staging_target_path)),
-            Staging::PublishesOnly => ("mkdir -p", quote(data(&self.name, &call.volume_id))),
+            Staging::Stages if !is_inline => ("mountpoint", quote(call.staging_target_path)),
+            _ => ("mkdir -p", quote(data(&self.name, &call.volume_id))),
         };
         let (target, mode) = (quote(call.target_path), if call.readonly { "ro" } else { "rw" });
         // The caller makes the target's parent, and the driver the target.
@@ -242,8 +248,13 @@ impl node_server::Node for Service {
         Ok(NodeGetVolumeStatsResponse { usage: vec![bytes, inodes], volume_condition: None }.into())
     }
 
-    async fn node_expand_volume(&self, _: Request<NodeExpandVolumeRequest>) -> Answer<NodeExpandVolumeResponse> {
-        Err(Status::unimplemented("not among this driver's capabilities"))
+    async fn node_expand_volume(&self, request: Request<NodeExpandVolumeRequest>) -> Answer<NodeExpandVolumeResponse> {
+        let call = request.into_inner();
+        let bytes = call.capacity_range.unwrap_or_default().required_bytes;
+        let record =
+            json!({"volume": call.volume_id, "bytes": bytes, "path": call.volume_path, "secrets": call.secrets});
+        self.script.arrive("NodeExpandVolume", record).await?;
+        Ok(NodeExpandVolumeResponse { capacity_bytes: bytes }.into())
     }
 }
 

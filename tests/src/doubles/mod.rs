@@ -3,6 +3,7 @@
 
 mod authority;
 mod csi;
+mod csi_controller;
 mod device;
 mod health;
 mod registration;

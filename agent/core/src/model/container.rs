@@ -20,6 +20,10 @@ api_struct! {
         pub resize_policy: Vec<ResizePolicy>,
         pub restart_policy: Option<RestartPolicy>,
         pub volume_mounts: Vec<VolumeMount>,
+        pub volume_devices: Vec<VolumeDevice>,
+        /// `resources.claims`, which a resize leaves alone and a status leaves out.
+        #[serde(skip)]
+        pub claims: Vec<ClaimUse>,
         pub liveness_probe: Option<Box<Probe>>,
         pub readiness_probe: Option<Box<Probe>>,
         pub startup_probe: Option<Box<Probe>>,
@@ -78,6 +82,11 @@ api_struct! {
         pub sub_path_expr: String,
         pub mount_propagation: Propagation,
     }
+
+    pub struct VolumeDevice { pub name: String, pub device_path: String }
+
+    /// With no request named, the container gets the whole claim.
+    pub struct ClaimUse { pub name: String, pub request: String }
 
     /// Zero stands for the API's default in each count and time.
     pub struct Probe {

@@ -8,6 +8,7 @@ mod placement;
 mod pod;
 mod security;
 mod status;
+mod storage;
 mod volume;
 
 pub use budget::*;
@@ -18,6 +19,7 @@ pub use placement::*;
 pub use pod::*;
 pub use security::*;
 pub use status::*;
+pub use storage::*;
 pub use volume::*;
 
 use std::collections::BTreeMap;

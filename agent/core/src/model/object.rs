@@ -1,16 +1,15 @@
 //! The objects that pods refer to, and what the node knows of each.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 
-use super::{PodUid, Protocol, Strings, api_enum, api_struct};
+use super::{Attachment, Claim, CsiDriver, FlexDriver, PersistentVolume, PodUid, Protocol, Strings, api_struct};
 
 /// Names one thing that a pod needs from the cluster.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -20,7 +19,13 @@ pub enum Key {
     Claim(Name),
     Volume(String),
     Attachment(String),
+    /// The entry of this name in the Node's `volumesAttached`.
+    Attached(String),
     CsiDriver(String),
+    /// What the program of this name on the node says of itself.
+    FlexDriver(String),
+    /// A pod has its own copy, since the claim may have been read before it was reserved for that pod.
+    ResourceClaim(Name, PodUid),
     RuntimeClass(String),
     /// The Service `default/kubernetes`.
     ApiService,
@@ -48,10 +53,12 @@ pub struct TokenKey {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Object {
     Data(Data),
-    Claim(Claim),
+    Claim(Box<Claim>),
     Volume(Box<PersistentVolume>),
     Attachment(Attachment),
     CsiDriver(CsiDriver),
+    FlexDriver(FlexDriver),
+    ResourceClaim(ResourceClaim),
     RuntimeClass(RuntimeClass),
     Services(BTreeMap<String, Service>),
     Token(Bytes),
@@ -91,63 +98,14 @@ api_struct! {
         pub binary: BTreeMap<String, Bytes>,
     }
 
+    /// As one pod sees it.
     #[derive(Serialize)]
-    pub struct Claim { pub metadata: Identity, pub spec: ClaimSpec, pub status: ClaimStatus }
-
-    #[derive(Serialize)]
-    pub struct Identity { pub uid: String, pub deletion_timestamp: Option<Timestamp> }
-
-    #[derive(Serialize)]
-    pub struct ClaimSpec { pub volume_name: String }
-
-    #[derive(Serialize)]
-    pub struct ClaimStatus { pub phase: String }
-
-    #[derive(Serialize)]
-    pub struct PersistentVolume { pub spec: PersistentVolumeSpec }
-
-    #[derive(Serialize)]
-    pub struct PersistentVolumeSpec {
-        pub csi: Option<CsiSource>,
-        pub access_modes: Vec<AccessMode>,
-        pub mount_options: Vec<String>,
-        pub volume_mode: VolumeMode,
-        pub claim_ref: Identity,
-        /// Holds the source of a volume of any other kind.
-        #[serde(flatten)]
-        pub rest: BTreeMap<String, Value>,
-    }
-
-    #[derive(Serialize)]
-    pub struct CsiSource {
-        pub driver: String,
-        pub volume_handle: String,
-        pub read_only: bool,
-        pub fs_type: String,
-        pub volume_attributes: Strings,
-        pub node_stage_secret_ref: Option<Name>,
-        pub node_publish_secret_ref: Option<Name>,
-    }
-
-    #[derive(Serialize)]
-    pub struct Attachment { pub metadata: Identity, pub status: AttachmentStatus }
-
-    #[derive(Serialize)]
-    pub struct AttachmentStatus { pub attached: bool, pub attachment_metadata: Strings, pub attach_error: Message }
-
-    #[derive(Serialize)]
-    pub struct Message { pub message: String }
-
-    #[derive(Serialize)]
-    pub struct CsiDriver { pub spec: CsiDriverSpec }
-
-    #[derive(Serialize)]
-    pub struct CsiDriverSpec {
-        pub attach_required: Option<bool>,
-        pub pod_info_on_mount: bool,
-        pub fs_group_policy: FsGroupPolicy,
-        pub requires_republish: bool,
-        pub token_requests: Vec<Value>,
+    pub struct ResourceClaim {
+        pub uid: String,
+        pub is_owned: bool,
+        /// Whether it is allocated, and reserved for the pod.
+        pub is_reserved: bool,
+        pub drivers: BTreeSet<String>,
     }
 
     #[derive(Serialize)]
@@ -167,12 +125,6 @@ api_struct! {
     pub struct ServicePort { pub name: String, pub port: u16, pub protocol: Protocol }
 }
 
-api_enum! {
-    pub enum AccessMode { ReadWriteOnce, ReadOnlyMany, ReadWriteMany, ReadWriteOncePod }
-    pub enum VolumeMode { Filesystem, Block }
-    pub enum FsGroupPolicy { ReadWriteOnceWithFSType, File, None }
-}
-
 impl Name {
     pub fn new(namespace: &str, name: &str) -> Self {
         Self { namespace: namespace.into(), name: name.into() }
@@ -187,6 +139,9 @@ impl fmt::Display for Key {
             Self::Claim(it) => write!(f, "persistentvolumeclaim {:?}", it.name),
             Self::Volume(name) => write!(f, "persistentvolume {name:?}"),
             Self::Attachment(name) => write!(f, "volumeattachment {name:?}"),
+            Self::Attached(name) => write!(f, "the node's attached volume {name:?}"),
+            Self::FlexDriver(name) => write!(f, "FlexVolume driver {name:?}"),
+            Self::ResourceClaim(it, _) => write!(f, "resourceclaim {:?}", it.name),
             Self::CsiDriver(name) => write!(f, "csidriver {name:?}"),
             Self::RuntimeClass(name) => write!(f, "runtimeclass {name:?}"),
             Self::ApiService => write!(f, "service \"kubernetes\""),
@@ -205,6 +160,9 @@ impl Object {
             }
             serde_path_to_error::deserialize(value).map_err(|error| format!("cannot read its field {}", error.path()))
         }
+        fn items(value: &Value) -> impl Iterator<Item = &Value> {
+            value.as_array().into_iter().flatten()
+        }
         Ok(match key {
             Key::ConfigMap(_) => {
                 let text = part::<Strings>(&value["data"])?.into_iter();
@@ -215,7 +173,25 @@ impl Object {
             Key::Claim(_) => Self::Claim(part(value)?),
             Key::Volume(_) => Self::Volume(part(value)?),
             Key::Attachment(_) => Self::Attachment(part(value)?),
+            Key::Attached(name) => {
+                let entry = items(&value["status"]["volumesAttached"]).find(|it| it["name"] == **name);
+                Self::Attachment(
+                    entry.map(|it| part(&it["devicePath"])).transpose()?.map(Attachment::at).unwrap_or_default(),
+                )
+            }
             Key::CsiDriver(_) => Self::CsiDriver(part(value)?),
+            Key::FlexDriver(_) => Self::FlexDriver(part(&value["capabilities"])?),
+            Key::ResourceClaim(_, pod) => {
+                let (metadata, status) = (&value["metadata"], &value["status"]);
+                let is_pod = |it: &Value| it["uid"] == pod.as_str();
+                let results = items(&status["allocation"]["devices"]["results"]);
+                Self::ResourceClaim(ResourceClaim {
+                    uid: part(&metadata["uid"])?,
+                    is_owned: items(&metadata["ownerReferences"]).any(|it| is_pod(it) && it["controller"] == true),
+                    is_reserved: status["allocation"].is_object() && items(&status["reservedFor"]).any(is_pod),
+                    drivers: results.map(|it| part(&it["driver"])).collect::<Result<_, _>>()?,
+                })
+            }
             Key::RuntimeClass(_) => Self::RuntimeClass(part(value)?),
             Key::ApiService | Key::Services(_) => {
                 Self::Services([(part(&value["metadata"]["name"])?, part(value)?)].into())
@@ -228,6 +204,7 @@ impl Object {
     pub fn is_settled(&self) -> bool {
         match self {
             Self::Claim(claim) => claim.status.phase == "Bound",
+            Self::ResourceClaim(claim) => claim.is_reserved,
             Self::Attachment(it) => it.status.attached && it.metadata.deletion_timestamp.is_none(),
             _ => true,
         }

@@ -30,6 +30,9 @@ api_struct! {
         /// Why this pod must not start: one entry for each field, by its path.
         #[serde(skip)]
         pub refusals: Vec<String>,
+        /// `status.resourceClaimStatuses`: what the control plane made of each template. The node never writes it.
+        #[serde(skip)]
+        pub made_claims: Vec<PodClaim>,
     }
 
     pub struct Metadata {
@@ -82,6 +85,13 @@ api_struct! {
         pub overhead: Amounts,
         pub resources: Option<Box<Resources>>,
         pub os: Option<Reference>,
+        pub resource_claims: Vec<PodClaim>,
+    }
+
+    pub struct PodClaim {
+        pub name: String,
+        pub resource_claim_name: Option<String>,
+        pub resource_claim_template_name: Option<String>,
     }
 
     #[derive(serde::Serialize)]
@@ -180,6 +190,22 @@ impl Pod {
         (container.security_context.as_ref().and_then(|it| it.app_armor_profile.clone()))
             .or(annotated.and_then(|text| Profile::from_annotation(text)))
             .or(self.spec.security_context.app_armor_profile.clone())
+    }
+
+    /// Whether some container mounts this volume.
+    pub fn mounts(&self, volume: &str) -> bool {
+        self.all_containers().flat_map(|it| &it.volume_mounts).any(|it| it.name == volume)
+    }
+
+    /// Whether some container has this volume as a raw device.
+    pub fn maps(&self, volume: &str) -> bool {
+        self.all_containers().flat_map(|it| &it.volume_devices).any(|it| it.name == volume)
+    }
+
+    /// The images of its containers and of its volumes.
+    pub fn images(&self) -> impl Iterator<Item = &str> {
+        let of_volumes = self.spec.volumes.iter().filter_map(|it| Some(it.image.as_ref()?.reference.as_str()));
+        self.all_containers().map(|it| it.image.as_str()).chain(of_volumes)
     }
 
     pub fn container(&self, name: &str) -> Option<&Container> {

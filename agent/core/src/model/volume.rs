@@ -1,6 +1,8 @@
 //! The volumes that a pod declares.
 
-use super::{FieldRef, ResourceRef, api_enum, api_struct};
+use serde::Serialize;
+
+use super::{FieldRef, PullPolicy, Reference, ResourceRef, Strings, api_enum, api_struct};
 pub use crate::pod::huge::Medium;
 use crate::quantity::Quantity;
 
@@ -16,10 +18,18 @@ api_struct! {
         pub downward_api: Option<Downward>,
         pub projected: Option<Projected>,
         pub persistent_volume_claim: Option<ClaimRef>,
+        /// The control plane makes the claim from this, so the node reads none of it.
+        pub ephemeral: Option<Box<serde_json::Value>>,
+        pub csi: Option<Box<InlineCsi>>,
+        pub nfs: Option<Box<Nfs>>,
+        pub iscsi: Option<Box<Iscsi>>,
+        pub flex_volume: Option<Box<Flex>>,
+        pub image: Option<Box<ImageSource>>,
     }
 
     pub struct EmptyDir { pub medium: Medium, pub size_limit: Option<Quantity> }
 
+    #[derive(Serialize)]
     pub struct HostPath {
         pub path: String,
         #[serde(rename = "type")]
@@ -59,6 +69,48 @@ api_struct! {
     pub struct TokenFile { pub path: String, pub audience: String, pub expiration_seconds: Option<i64> }
 
     pub struct ClaimRef { pub claim_name: String, pub read_only: bool }
+
+    pub struct InlineCsi {
+        pub driver: String,
+        pub read_only: bool,
+        pub fs_type: String,
+        pub volume_attributes: Strings,
+        pub node_publish_secret_ref: Option<Reference>,
+    }
+
+    #[derive(Serialize)]
+    pub struct Nfs { pub server: String, pub path: String, pub read_only: bool }
+
+    #[derive(Serialize)]
+    pub struct Iscsi {
+        pub target_portal: String,
+        pub portals: Vec<String>,
+        pub iqn: String,
+        pub lun: u16,
+        pub iscsi_interface: String,
+        pub initiator_name: String,
+        pub fs_type: String,
+        pub read_only: bool,
+        /// The target is named in full, so it is never discovered.
+        pub chap_auth_discovery: bool,
+        pub chap_auth_session: bool,
+        pub secret_ref: Option<SecretRef>,
+    }
+
+    #[derive(Serialize)]
+    pub struct Flex {
+        pub driver: String,
+        pub fs_type: String,
+        pub read_only: bool,
+        pub options: Strings,
+        pub secret_ref: Option<SecretRef>,
+    }
+
+    /// Only a PersistentVolume may name a namespace. With none, it is the pod's.
+    #[derive(Serialize)]
+    pub struct SecretRef { pub name: String, pub namespace: String }
+
+    pub struct ImageSource { pub reference: String, pub pull_policy: Option<PullPolicy> }
 }
 
 api_enum! {

@@ -24,13 +24,11 @@ const NOT_FOR_THE_NODE: &[&str] = &[
 
 /// Unbuilt fields that have a value which asks for nothing, as JSON. Any other value is refused, and so
 /// is any other field that the model lacks, whatever its value.
-const HARMLESS: &[(&str, &str)] = &[
-    ("spec.resourceClaims", "[]"),
-    ("spec.securityContext.seLinuxChangePolicy", "\"Recursive\""),
-    ("container.resources.claims", "[]"),
-    ("container.restartPolicyRules", "[]"),
-    ("container.volumeDevices", "[]"),
-];
+const HARMLESS: &[(&str, &str)] =
+    &[("spec.securityContext.seLinuxChangePolicy", "\"Recursive\""), ("container.restartPolicyRules", "[]")];
+
+/// Read by [`read_claims`].
+const CLAIMS: &str = "container.resources.claims";
 
 /// Reads a pod. `Err` is a pod that cannot be read; a readable one that must not start has `refusals`.
 pub fn decode(value: &mut Value, origin: Origin) -> Result<Pod, String> {
@@ -40,6 +38,7 @@ pub fn decode(value: &mut Value, origin: Origin) -> Result<Pod, String> {
     let mut pod: Pod = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(&*value, &mut note))
         .map_err(|error| format!("{}: {}", error.path(), error.inner()))?;
     pod.origin = origin;
+    read_claims(&mut pod, value)?;
     pod.refusals = dropped.iter().filter_map(|path| refusal(path, value)).collect();
     pod.refusals.extend(validate::faults(&pod));
     for (index, container) in pod.spec.ephemeral_containers.iter_mut().enumerate() {
@@ -47,6 +46,26 @@ pub fn decode(value: &mut Value, origin: Origin) -> Result<Pod, String> {
         container.refusal = pod.refusals.extract_if(.., |it| it.starts_with(&own)).reduce(|all, one| all + "; " + &one);
     }
     Ok(pod)
+}
+
+/// The two fields about resource claims that the model keeps elsewhere than the API does.
+fn read_claims(pod: &mut Pod, value: &Value) -> Result<(), String> {
+    fn list<'a, T: Deserialize<'a>>(value: &'a Value, at: impl Fn() -> String) -> Result<Vec<T>, String> {
+        Option::deserialize(value).map(Option::unwrap_or_default).map_err(|error| format!("{}: {error}", at()))
+    }
+    pod.made_claims = list(&value["status"]["resourceClaimStatuses"], || "status.resourceClaimStatuses".into())?;
+    let spec = &mut pod.spec;
+    for (field, containers) in [
+        ("initContainers", &mut spec.init_containers),
+        ("containers", &mut spec.containers),
+        ("ephemeralContainers", &mut spec.ephemeral_containers),
+    ] {
+        for (index, container) in containers.iter_mut().enumerate() {
+            let claims = &value["spec"][field][index]["resources"]["claims"];
+            container.claims = list(claims, || format!("spec.{field}[{index}].resources.claims"))?;
+        }
+    }
+    Ok(())
 }
 
 /// Reads a pod that the API server holds. One that cannot be read is still known, and refused, so that
@@ -61,7 +80,7 @@ pub fn decode_from_api(value: &mut Value) -> Pod {
 }
 
 /// To Kubernetes a null member is an absent one, and YAML makes them easily: `env:` with no entries.
-fn drop_nulls(value: &mut Value) {
+pub(crate) fn drop_nulls(value: &mut Value) {
     match value {
         Value::Object(members) => {
             members.retain(|_, member| !member.is_null());
@@ -113,7 +132,9 @@ fn refusal(path: &[Segment], root: &Value) -> Option<String> {
         }
         all => all.join("."),
     };
-    let harmless = NOT_FOR_THE_NODE.contains(&field.as_str()) || HARMLESS.contains(&(&field, &value.to_string()));
+    let harmless = field == CLAIMS
+        || NOT_FOR_THE_NODE.contains(&field.as_str())
+        || HARMLESS.contains(&(&field, &value.to_string()));
     (!harmless).then(|| format!("{shown}: this field is not supported"))
 }
 
@@ -130,8 +151,8 @@ mod tests {
             (json!({"hostnameOverride": "a"}), "spec.hostnameOverride: this field is not supported"),
             (json!({"fromTheFuture": false}), "spec.fromTheFuture: this field is not supported"),
             (
-                json!({"volumes": [{"name": "v", "nfs": {"server": "s"}}]}),
-                "spec.volumes[0].nfs: volumes of kind nfs are not supported",
+                json!({"volumes": [{"name": "v", "rbd": {"image": "i"}}]}),
+                "spec.volumes[0].rbd: volumes of kind rbd are not supported",
             ),
             (
                 json!({"containers": [{"name": "a", "image": "i", "securityContext": {"allowPrivilegeEscalaton": false}}]}),

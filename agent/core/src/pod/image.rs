@@ -4,7 +4,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::Value;
 
-use crate::model::{Container, Key, Name, Objects, Pod, PullPolicy};
+use crate::model::{Key, Name, Objects, Pod, PullPolicy};
 
 const HUB: &str = "docker.io";
 
@@ -47,8 +47,8 @@ pub fn with_default_tag(image: &str) -> Result<String, String> {
     }
 }
 
-pub fn pull_policy(container: &Container) -> PullPolicy {
-    container.image_pull_policy.unwrap_or(match parts(&container.image) {
+pub fn pull_policy(image: &str, stated: Option<PullPolicy>) -> PullPolicy {
+    stated.unwrap_or(match parts(image) {
         (_, Some("latest"), _) | (_, None, None) => PullPolicy::Always,
         _ => PullPolicy::IfNotPresent,
     })

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use super::decode::decode;
 use super::needs;
 use crate::model::{CONFIG_HASH, CONFIG_MIRROR, CONFIG_SOURCE, Key, Objects, Origin, Pod, sha256_hex};
+use crate::volume::declared::Declaration;
 
 /// A pod from a manifest folder or URL.
 #[derive(Debug, PartialEq)]
@@ -14,6 +15,20 @@ pub struct StaticPod {
     pub pod: Arc<Pod>,
     /// The whole manifest as the node completed it, in JSON: what the mirror pod is made from.
     pub manifest: Box<str>,
+}
+
+/// The node that reads a static pod.
+#[derive(Clone, Copy)]
+pub struct Host<'a> {
+    pub node: &'a str,
+    /// With no cluster, the manifests may declare claims and volumes too.
+    pub standalone: bool,
+}
+
+impl<'a> Host<'a> {
+    pub fn clustered(node: &'a str) -> Self {
+        Self { node, standalone: false }
+    }
 }
 
 fn expect_pod(document: &mut Value) -> Result<(), String> {
@@ -49,7 +64,11 @@ pub fn as_from_api(mut document: Value) -> Result<Pod, String> {
 
 /// Reads a manifest as a static pod of this node. Its UID is a hash of its content, so an edit makes a
 /// new pod, and saving the same content in another spelling does not.
-pub fn as_static(mut document: Value, origin: Origin, node: &str) -> Result<StaticPod, String> {
+pub fn as_static(
+    mut document: Value,
+    origin: Origin,
+    Host { node, standalone }: Host<'_>,
+) -> Result<StaticPod, String> {
     expect_pod(&mut document)?;
     // Decoding first proves the shape of everything that is edited below.
     let written = decode(&mut document, origin)?;
@@ -83,17 +102,36 @@ pub fn as_static(mut document: Value, origin: Origin, node: &str) -> Result<Stat
     if let Some(fault) = pod.refusals.iter().find(unsound) {
         return Err(fault.clone());
     }
-    pod.refusals.extend(cluster_references(&pod));
+    pod.refusals.extend(cluster_references(&pod, standalone));
     Ok(StaticPod { pod: Arc::new(pod), manifest: document.to_string().into() })
 }
 
+/// Parts the storage that a standalone node's manifests declare from their other documents.
+pub fn declarations<'a>(documents: &'a [Value], host: Host<'_>) -> Result<(Vec<Declaration>, Vec<&'a Value>), String> {
+    let (mut declared, mut others) = (Vec::new(), Vec::new());
+    for document in documents {
+        match Declaration::read(document).filter(|_| host.standalone) {
+            Some(declaration) => declared.push(declaration?),
+            None => others.push(document),
+        }
+    }
+    Ok((declared, others))
+}
+
 /// A node may read only what the API server's own pods refer to.
-fn cluster_references(pod: &Pod) -> Vec<String> {
+fn cluster_references(pod: &Pod, standalone: bool) -> Vec<String> {
     let mut found: Vec<String> = needs::references(pod, &Objects::default())
         .into_iter()
-        .filter(|(_, key)| !matches!(key, Key::RuntimeClass(_)))
+        .filter(|(field, key)| match key {
+            Key::RuntimeClass(_) | Key::FlexDriver(_) => false,
+            Key::Claim(_) | Key::CsiDriver(_) => !standalone || field.ends_with("ephemeral"),
+            _ => true,
+        })
         .map(|(field, key)| format!("{field}: a static pod cannot use {key}"))
         .collect();
+    if pod.spec.resource_claims.iter().any(|it| it.resource_claim_template_name.is_some()) {
+        found.push("spec.resourceClaims: a static pod cannot use a resource claim template".into());
+    }
     if !pod.spec.service_account_name.is_empty() {
         found.push("spec.serviceAccountName: a static pod cannot use a service account".into());
     }
@@ -109,7 +147,7 @@ mod tests {
     }
 
     fn read(spec: Value) -> Arc<Pod> {
-        as_static(manifest(spec), Origin::File, "edge-1").unwrap().pod
+        as_static(manifest(spec), Origin::File, Host::clustered("edge-1")).unwrap().pod
     }
 
     #[test]
@@ -140,7 +178,7 @@ mod tests {
             manifest(json!({"containers": {}})),
         ];
         for shape in shapes {
-            assert!(as_static(shape.clone(), Origin::File, "n").is_err(), "{shape}");
+            assert!(as_static(shape.clone(), Origin::File, Host::clustered("n")).is_err(), "{shape}");
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::model::{Key, KeyFiles, Name, Objects, Pod, TokenFile, TokenKey};
-use crate::volume::claim;
+use crate::volume::driven;
 
 /// Every key that must be in the store for this pod. It grows as a claim leads to its volume.
 pub fn keys(pod: &Pod, objects: &Objects) -> BTreeSet<Key> {
@@ -19,12 +19,16 @@ pub fn service_keys(pod: &Pod) -> impl Iterator<Item = Key> {
 }
 
 pub fn token_key(pod: &Pod, file: &TokenFile) -> Key {
+    token_for(pod, &file.audience, file.expiration_seconds)
+}
+
+pub fn token_for(pod: &Pod, audience: &str, seconds: Option<i64>) -> Key {
     Key::Token(Box::new(TokenKey {
         pod: Name::new(&pod.metadata.namespace, &pod.metadata.name),
         uid: pod.uid().clone(),
         account: pod.spec.service_account_name.clone(),
-        audience: file.audience.clone(),
-        seconds: file.expiration_seconds.unwrap_or(3600),
+        audience: audience.into(),
+        seconds: seconds.unwrap_or(3600),
     }))
 }
 
@@ -60,9 +64,11 @@ pub fn references(pod: &Pod, objects: &Objects) -> Vec<(String, Key)> {
             add(&at, "projected", secret(&source.secret));
             add(&at, "projected", source.service_account_token.as_ref().map(|it| token_key(pod, it)));
         }
-        for key in volume.persistent_volume_claim.iter().flat_map(|it| claim::keys(pod, it, objects)) {
-            add(&at, "persistentVolumeClaim", Some(key));
-        }
+        let (field, keys) = driven::keys(pod, volume, objects);
+        keys.into_iter().for_each(|key| add(&at, field, Some(key)));
+    }
+    for (_, key) in crate::dra::keys(pod).flatten() {
+        add("spec", "resourceClaims", Some(key));
     }
     found
 }

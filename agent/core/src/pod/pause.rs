@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::model::{Pod, RestartPolicy};
 use crate::node::Pressure;
-use crate::volume::want::Kind;
+use crate::volume::slot::Share;
 
 /// A pod that was evicted for going past its own limits would else start again at once.
 pub const LEAST_PAUSE: Duration = Duration::from_secs(10);
@@ -51,8 +51,8 @@ impl Cause {
     }
 
     /// The volumes that a paused pod gives up: what takes room, or what a driver must see unmounted.
-    pub fn gives_up(self) -> Kind {
-        if self == Self::Shortage { Kind::EmptyDir } else { Kind::Csi }
+    pub fn gives_up(self) -> Share {
+        if self == Self::Shortage { Share::Scratch } else { Share::Driven }
     }
 
     /// Whether a pod that has been stopped for this long may start.

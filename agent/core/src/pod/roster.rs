@@ -120,10 +120,10 @@ mod tests {
     use super::*;
     use crate::model::CONFIG_MIRROR;
     use crate::pod::fixture::pod_json;
-    use crate::pod::manifest::as_static;
+    use crate::pod::manifest::{Host, as_static};
 
     fn roster(mirror_of: &str, file: Trust) -> Roster {
-        let it = as_static(pod_json(json!({})), Origin::File, "n").unwrap();
+        let it = as_static(pod_json(json!({})), Origin::File, Host::clustered("n")).unwrap();
         let mut mirror = Pod { origin: Origin::Api, ..(*it.pod).clone() };
         mirror.metadata.uid = "m1".into();
         mirror.metadata.annotations.insert(CONFIG_MIRROR.into(), mirror_of.into());

@@ -26,6 +26,8 @@ pub struct Offer {
     pub strict_groups: bool,
     /// Whether the kernel enforces AppArmor profiles.
     pub app_armor: bool,
+    /// Why a pod cannot have an image as a volume, if it cannot.
+    pub no_image_volumes: Option<&'static str>,
     /// By name; the default handler's is empty.
     pub handlers: BTreeMap<String, Handler>,
 }
@@ -39,6 +41,18 @@ pub struct Handler {
 impl Offer {
     pub fn handler(&self, name: &str) -> Handler {
         self.handlers.get(name).copied().unwrap_or_default()
+    }
+}
+
+/// CRI has no way to ask, and a runtime that lacks them ignores the field.
+pub fn no_image_volumes(gate: bool, runtime: &str, version: &str) -> Option<&'static str> {
+    let numbers = version.trim_start_matches('v').split(|it: char| !it.is_ascii_digit());
+    let version: Vec<u32> = numbers.take(2).map_while(|it| it.parse().ok()).collect();
+    match runtime {
+        _ if !gate => Some("the feature gate ImageVolume is off"),
+        "containerd" if version[..] < [2, 1][..] => Some("this needs containerd 2.1"),
+        "cri-o" if version[..] < [1, 31][..] => Some("this needs CRI-O 1.31"),
+        _ => None,
     }
 }
 
@@ -78,6 +92,9 @@ pub fn refusals(pod: &Pod, handler: &str, offer: &Offer, unsafe_sysctls: &[Strin
                 container.name
             ));
         }
+    }
+    for (index, _) in pod.spec.volumes.iter().enumerate().filter(|(_, it)| it.image.is_some()) {
+        all.extend(offer.no_image_volumes.map(|why| format!("spec.volumes[{index}].image: {why}")));
     }
     all.extend(rejections(pod, offer, unsafe_sysctls).into_iter().map(|(_, why)| why));
     all
@@ -164,6 +181,14 @@ mod tests {
         let pod = pod(json!({"securityContext": {"supplementalGroupsPolicy": "Strict"}}));
         assert_eq!(refusals(&pod, "", &Offer::default(), &[]).len(), 1);
         assert_eq!(refusals(&pod, "", &Offer { strict_groups: true, ..Offer::default() }, &[]).len(), 0);
+    }
+
+    #[test]
+    fn an_image_volume_needs_its_gate_and_a_runtime_that_has_them() {
+        let served = |gate, name, version| no_image_volumes(gate, name, version).is_none();
+        assert!(served(true, "containerd", "v2.1.0") && served(true, "containerd", "2.10.1~ds1"));
+        assert!(!served(false, "containerd", "v2.1.0") && !served(true, "containerd", "1.7.24~ds1"));
+        assert!(!served(true, "containerd", "v2.0.7") && !served(true, "containerd", "") && served(true, "other", ""));
     }
 
     #[test]

@@ -11,6 +11,7 @@ use crate::model::{
 };
 use crate::names::{is_inside, is_label, is_subdomain, is_uid, is_word};
 use crate::quantity::Quantity;
+use crate::volume::backing::Backing;
 
 const LABEL: &str = "must be up to 63 lower-case letters, digits and '-'";
 const INSIDE: &str = "must be a relative path with no '..'";
@@ -61,6 +62,11 @@ pub fn faults(pod: &Pod) -> Vec<String> {
         let at = format!("spec.volumes[{index}]");
         all.need(names.insert(&it.name), &at, "name", "is used twice");
         volume(&mut all, &at, it, pod);
+    }
+    for (index, it) in spec.resource_claims.iter().enumerate() {
+        let one = exactly_one(&[it.resource_claim_name.is_some(), it.resource_claim_template_name.is_some()]);
+        let at = format!("spec.resourceClaims[{index}]");
+        all.need(one, &at, "name", "needs one of resourceClaimName and resourceClaimTemplateName");
     }
     let mut names = BTreeSet::new();
     let lists = [
@@ -157,6 +163,17 @@ fn container(all: &mut Faults, at: &str, it: &Container, pod: &Pod) {
         let two_way = mount.mount_propagation == crate::model::Propagation::Bidirectional;
         all.need(privileged || !two_way, &at, "mountPropagation", "Bidirectional needs a privileged container");
     }
+    for (index, device) in it.volume_devices.iter().enumerate() {
+        let at = format!("{at}.volumeDevices[{index}]");
+        let is_claim = |it: &Volume| it.persistent_volume_claim.is_some() || it.ephemeral.is_some();
+        let known = pod.spec.volumes.iter().any(|volume| volume.name == device.name && is_claim(volume));
+        all.need(known, &at, "name", &format!("the pod has no claim among its volumes named {:?}", device.name));
+        all.need(device.device_path.starts_with('/'), &at, "devicePath", "must be an absolute path");
+    }
+    for (index, claim) in it.claims.iter().enumerate() {
+        let known = pod.spec.resource_claims.iter().any(|it| it.name == claim.name);
+        all.need(known, at, &format!("resources.claims[{index}].name"), "must be one of the pod's resourceClaims");
+    }
     let probes = [
         ("livenessProbe", &it.liveness_probe),
         ("readinessProbe", &it.readiness_probe),
@@ -201,6 +218,12 @@ fn volume(all: &mut Faults, at: &str, it: &Volume, pod: &Pod) {
         it.downward_api.is_some(),
         it.projected.is_some(),
         it.persistent_volume_claim.is_some(),
+        it.ephemeral.is_some(),
+        it.csi.is_some(),
+        it.nfs.is_some(),
+        it.iscsi.is_some(),
+        it.flex_volume.is_some(),
+        it.image.is_some(),
     ];
     all.need(exactly_one(&kinds) || !kinds.contains(&true), at, "name", "this volume has more than one kind");
     if let Some(dir) = &it.empty_dir {
@@ -219,6 +242,14 @@ fn volume(all: &mut Faults, at: &str, it: &Volume, pod: &Pod) {
         let sound = !host.path.is_empty() && !host.path.split('/').any(|part| part == "..");
         all.need(sound, at, "hostPath.path", "must be a path with no '..'");
     }
+    if let Some(Err((field, cause))) = Backing::in_pod(it).map(Backing::check) {
+        all.need(false, at, field, cause);
+    }
+    let secrets = [it.iscsi.as_ref().map(|it| &it.secret_ref), it.flex_volume.as_ref().map(|it| &it.secret_ref)];
+    let is_own = secrets.into_iter().flatten().flatten().all(|it| it.namespace.is_empty());
+    all.need(is_own, at, "secretRef.namespace", "only a PersistentVolume may name one");
+    let wrong = it.image.as_ref().and_then(|it| image::with_default_tag(&it.reference).err());
+    all.need(wrong.is_none(), at, "image.reference", &wrong.unwrap_or_default());
     files(all, at, [&it.config_map, &it.secret], it.downward_api.as_ref(), pod);
     for (index, source) in it.projected.iter().flat_map(|it| &it.sources).enumerate() {
         let at = format!("{at}.projected.sources[{index}]");

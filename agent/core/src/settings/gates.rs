@@ -2,7 +2,7 @@
 
 /// Gates that are read, or that only unlock a field which holdfast honours, with the gate or without.
 pub(super) const HONOURED: &[&str] =
-    &["CustomCPUCFSQuotaPeriod", "KubeletCrashLoopBackOffMax", "KubeletFineGrainedAuthz"];
+    &["CustomCPUCFSQuotaPeriod", "ImageVolume", "KubeletCrashLoopBackOffMax", "KubeletFineGrainedAuthz"];
 
 /// A gate's default, if there is such a gate.
 pub(super) fn default(gate: &str) -> Option<bool> {

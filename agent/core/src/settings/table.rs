@@ -59,7 +59,7 @@ pub(super) static FIELDS: &[Field] = &[
     honoured("allowedUnsafeSysctls", "--allowed-unsafe-sysctls", List(checks::sysctl), ""),
     honoured("podPidsLimit", "--pod-max-pids", Int(i64::MIN, i64::MAX), "-1").keeps_zero(),
     ignored("userNamespaces.idsPerPod", "", Int(0, u32::MAX as i64), ""),
-    ignored("syncFrequency", "--sync-frequency", Period, "1m"),
+    honoured("syncFrequency", "--sync-frequency", Period, "1m"),
     // The runtime and images.
     honoured("containerRuntimeEndpoint", "--container-runtime-endpoint", Checked(checks::socket), SOCKET),
     honoured("imageServiceEndpoint", "--image-service-endpoint", Checked(checks::socket), ""),
@@ -84,7 +84,7 @@ pub(super) static FIELDS: &[Field] = &[
     ignored("makeIPTablesUtilChains", "--make-iptables-util-chains", Bool, "true"),
     ignored("iptablesMasqueradeBit", "", Int(0, 31), "14").keeps_zero(),
     ignored("iptablesDropBit", "", Int(0, 31), "15").keeps_zero(),
-    ignored("volumePluginDir", "--volume-plugin-dir", Text, "/usr/libexec/kubernetes/kubelet-plugins/volume/exec/"),
+    honoured("volumePluginDir", "--volume-plugin-dir", Text, "/usr/libexec/kubernetes/kubelet-plugins/volume/exec/"),
     ignored("volumeStatsAggPeriod", "--volume-stats-agg-period", Duration, "1m"),
     ignored("", "--experimental-mounter-path", Text, ""),
     // The host and its resources.

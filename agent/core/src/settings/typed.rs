@@ -71,6 +71,10 @@ pub struct Settings {
     /// None sets no limit.
     pub node_status_max_images: Option<usize>,
     pub enable_controller_attach_detach: bool,
+    /// The time between looks at a claim, which a node may not watch, and between republishings.
+    pub sync_frequency: Duration,
+    pub volume_plugin_dir: PathBuf,
+    pub image_volumes: bool,
 
     /// None sets no limit.
     pub max_parallel_pulls: Option<usize>,
@@ -190,6 +194,9 @@ pub(super) fn settings(values: &Values, own: Own) -> Settings {
         node_status_update_frequency: period("nodeStatusUpdateFrequency").unwrap_or_default(),
         node_status_max_images: read::<i64>(values, "nodeStatusMaxImages").try_into().ok(),
         enable_controller_attach_detach: read(values, "enableControllerAttachDetach"),
+        sync_frequency: period("syncFrequency").unwrap_or(Duration::from_secs(60)),
+        volume_plugin_dir: read(values, "volumePluginDir"),
+        image_volumes: values.get("featureGates")["ImageVolume"] == true,
 
         max_parallel_pulls: if is_serial { Some(1) } else { read(values, "maxParallelImagePulls") },
         credential_provider_config: path("--image-credential-provider-config"),

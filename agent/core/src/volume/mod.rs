@@ -1,6 +1,14 @@
 //! Every decision about volumes: what a pod wants, and the steps towards it.
 
-pub mod claim;
+pub mod backing;
+mod claim;
+pub mod csi;
+pub mod declared;
+pub mod driven;
 pub mod files;
+pub mod flex;
+pub mod growth;
+pub mod id;
 pub mod plan;
+pub mod slot;
 pub mod want;

@@ -4,21 +4,25 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
-use super::claim::{Csi, VolumeId};
-use super::want::{Kind, Local, Slot, Source, Want};
-use crate::model::{Lack, PodUid};
+use super::driven::{Attach, Driven};
+use super::growth::Growth;
+use super::id::{CsiId, Form, VolumeId};
+use super::slot::{Kind, Share, Slot};
+use super::want::{Local, Source, Want};
+use crate::model::{AccessMode, Lack, PodUid};
+use crate::quantity::Quantity;
 
 /// What a pod's worker has said. A pod that has said nothing keeps what it has.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Demand {
     Needs(Vec<Want>),
-    /// None of its containers runs for now. It gives up its volumes of this kind, and keeps the rest.
-    Paused(Kind),
+    /// None of its containers runs for now. It gives up these volumes, and keeps the rest.
+    Paused(Share),
     /// None of its containers runs or will run.
     Released,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Progress {
     /// A call was made and not confirmed, or was confirmed in another boot. It must be made again or undone.
     Uncertain,
@@ -29,7 +33,7 @@ pub enum Progress {
 pub struct Mount {
     pub progress: Progress,
     pub volume: Option<VolumeId>,
-    /// A hash of a local volume's content, where it is known.
+    /// A hash of what was last written to it or told to its driver, where that is known.
     pub content: Option<u64>,
 }
 
@@ -37,18 +41,30 @@ pub struct Mount {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Actual {
     pub mounts: BTreeMap<Slot, Mount>,
-    /// Every CSI volume that is in use has an entry, even where its driver has no staging call.
+    /// Every driven volume that is in use has an entry, even where there is nothing to stage.
     pub stages: BTreeMap<VolumeId, Progress>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
     Fill(Slot, Arc<Local>),
-    Stage(Arc<Csi>),
-    Publish(Slot, Arc<Csi>),
-    /// Unpublishes a CSI volume, or deletes a local one.
+    /// Attaches where that is up to the node, and does what is done once for all pods.
+    Stage(Arc<Driven>),
+    Publish(Slot, Arc<Driven>),
+    /// Publishes again what is in place, for a driver that asks for that.
+    Republish(Slot, Arc<Driven>),
+    Expand(Slot, Arc<Driven>, Growth),
+    /// Unpublishes a driven volume, or deletes one that the node made.
     Undo(Slot, Option<VolumeId>),
     Unstage(VolumeId),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Aim {
+    Make,
+    /// The volume serves whatever comes of it.
+    Tend,
+    Undo,
 }
 
 /// What a step has to itself while it runs.
@@ -68,35 +84,65 @@ pub struct State {
     pub announced: BTreeSet<String>,
     /// Nothing can be announced, and nothing need be: the controller ignores the list of a node that it cannot hear.
     pub offline: bool,
+    /// The size that each volume is known to have on this node, for those that can grow.
+    pub sizes: BTreeMap<VolumeId, Quantity>,
+}
+
+impl Mount {
+    /// Whether a paused pod gives this up. Unpublishing an inline volume would delete what it holds.
+    pub fn goes_with(&self, share: Share, slot: &Slot) -> bool {
+        share.covers(&slot.kind) && !matches!(self.volume, Some(VolumeId::Csi(CsiId { form: Form::Inline, .. })))
+    }
 }
 
 impl Step {
-    pub fn lane(&self) -> Lane {
+    pub fn volume(&self) -> Option<&VolumeId> {
         match self {
-            Self::Stage(csi) | Self::Publish(_, csi) => Lane::Volume(csi.id.clone()),
-            Self::Undo(_, Some(id)) | Self::Unstage(id) => Lane::Volume(id.clone()),
-            Self::Fill(slot, _) | Self::Undo(slot, None) => Lane::Slot(slot.clone()),
+            Self::Stage(it) | Self::Publish(_, it) | Self::Republish(_, it) | Self::Expand(_, it, _) => Some(&it.id),
+            Self::Undo(_, id) => id.as_ref(),
+            Self::Unstage(id) => Some(id),
+            Self::Fill(..) => None,
         }
+    }
+
+    pub fn lane(&self) -> Lane {
+        self.volume().map_or_else(|| self.subject(), |id| Lane::Volume(id.turn()))
     }
 
     /// What the step is about. Failures are counted by this, so one pod's trouble with a shared volume
     /// does not hold up another's.
     pub fn subject(&self) -> Lane {
         match self {
-            Self::Publish(slot, _) | Self::Undo(slot, _) => Lane::Slot(slot.clone()),
-            _ => self.lane(),
+            Self::Fill(slot, _) | Self::Publish(slot, _) | Self::Republish(slot, _) | Self::Undo(slot, _) => {
+                Lane::Slot(slot.clone())
+            }
+            Self::Stage(it) | Self::Expand(_, it, _) => Lane::Volume(it.id.clone()),
+            Self::Unstage(id) => Lane::Volume(id.clone()),
         }
     }
 
-    pub fn is_undo(&self) -> bool {
-        matches!(self, Self::Undo(..) | Self::Unstage(_))
+    pub fn aim(&self) -> Aim {
+        match self {
+            Self::Fill(..) | Self::Stage(_) | Self::Publish(..) => Aim::Make,
+            Self::Republish(..) | Self::Expand(..) => Aim::Tend,
+            Self::Undo(..) | Self::Unstage(_) => Aim::Undo,
+        }
     }
 }
 
-fn content(local: &Local) -> Option<u64> {
+fn hash(it: impl Hash) -> Option<u64> {
     let mut hasher = DefaultHasher::new();
-    local.hash(&mut hasher);
+    it.hash(&mut hasher);
     Some(hasher.finish())
+}
+
+/// What must reach a driver again when it changes. `None` for one that wants no republishing.
+fn news(driven: &Driven) -> Option<u64> {
+    driven.csi().filter(|it| it.republish).and_then(|it| hash((&it.pod_info, &it.publish_secrets)))
+}
+
+fn growth(driven: &Driven) -> Option<&Growth> {
+    driven.csi()?.growth.as_ref()
 }
 
 impl State {
@@ -107,62 +153,128 @@ impl State {
         })
     }
 
-    fn wanted_csi(&self) -> impl Iterator<Item = &Csi> {
+    fn wanted(&self) -> impl Iterator<Item = &Driven> {
         self.wants().filter_map(|want| match &want.source {
-            Ok(Source::Csi(csi)) => Some(&**csi),
+            Ok(Source::Driven(driven)) => Some(&**driven),
             _ => None,
         })
     }
 
+    /// Returns whether it is news.
+    pub fn demand(&mut self, pod: &PodUid, demand: Demand) -> bool {
+        if self.demands.get(pod) == Some(&demand) {
+            return false;
+        }
+        self.demands.insert(pod.clone(), demand);
+        // A shared volume is taken to have the size at which it is first seen.
+        let size = |it: &Driven| growth(it).filter(|it| !it.is_awaited).map(|growth| (it.id.clone(), growth.size));
+        for (id, size) in self.wanted().filter_map(size).collect::<Vec<_>>() {
+            self.sizes.entry(id).or_insert(size);
+        }
+        true
+    }
+
+    pub fn republishes(&self) -> bool {
+        self.wanted().any(|it| news(it).is_some())
+    }
+
+    /// Makes it time to republish.
+    pub fn age(&mut self) {
+        self.actual.mounts.values_mut().filter(|it| it.volume.is_some()).for_each(|it| it.content = None);
+    }
+
     fn undoing(&self) -> impl Iterator<Item = Step> {
-        let given_up = |slot: &Slot| match self.demands.get(&slot.pod) {
+        let given_up = |slot: &Slot, mount: &Mount| match self.demands.get(&slot.pod) {
             Some(Demand::Released) => true,
-            Some(Demand::Paused(kind)) => slot.kind == *kind,
+            Some(Demand::Paused(share)) => mount.goes_with(*share, slot),
             _ => false,
         };
-        let mounts = self.actual.mounts.iter().filter(move |(slot, _)| given_up(slot));
+        let mounts = self.actual.mounts.iter().filter(move |(slot, mount)| given_up(slot, mount));
         mounts.map(|(slot, mount)| Step::Undo(slot.clone(), mount.volume.clone()))
     }
 
     /// The steps that can start now, at most one in each lane. `allowed` holds back those that must wait.
     pub fn plan(&self, allowed: impl Fn(&Step) -> bool) -> Vec<Step> {
         let used: BTreeSet<&VolumeId> = (self.actual.mounts.values().filter_map(|mount| mount.volume.as_ref()))
-            .chain(self.wanted_csi().map(|csi| &csi.id))
+            .chain(self.wanted().map(|it| &it.id))
             .collect();
-        // A mount whose record is damaged may be of any volume.
-        let is_sure = self.actual.mounts.iter().all(|(slot, mount)| slot.kind != Kind::Csi || mount.volume.is_some());
-        let unstage = self.actual.stages.keys().filter(|id| is_sure && !used.contains(id)).cloned().map(Step::Unstage);
+        // A mount whose record is damaged may be of any volume of its kind.
+        let is_sure = |id: &VolumeId| {
+            self.actual.mounts.iter().filter(|(_, mount)| mount.volume.is_none()).all(|(slot, _)| {
+                !matches!((&slot.kind, id), (Kind::Csi, VolumeId::Csi(_)) | (Kind::Iscsi, VolumeId::Iscsi(_)))
+            })
+        };
+        let unstage =
+            self.actual.stages.keys().filter(|id| !used.contains(id) && is_sure(id)).cloned().map(Step::Unstage);
         let mut taken = self.busy.clone();
-        let all = self.undoing().chain(unstage).chain(self.wants().filter_map(|want| self.next(want).ok().flatten()));
+        let making = self.wants().filter_map(|want| self.next(want).ok().flatten());
+        let all = self.undoing().chain(unstage).chain(making).chain(self.wants().flat_map(|want| self.tending(want)));
         all.filter(|step| allowed(step) && taken.insert(step.lane())).collect()
+    }
+
+    fn done(&self, want: &Want) -> Option<&Mount> {
+        self.actual.mounts.get(want.slot.as_ref()?).filter(|mount| mount.progress == Progress::Done)
     }
 
     /// The next step for one want: none where it is met, and `Err` where it must wait.
     fn next(&self, want: &Want) -> Result<Option<Step>, Lack> {
-        let mount = want.slot.as_ref().and_then(|slot| self.actual.mounts.get(slot));
-        let done = mount.filter(|mount| mount.progress == Progress::Done);
+        let done = self.done(want);
         match (&want.source, &want.slot) {
-            (Ok(Source::Local(local)), Some(slot)) if done.is_none_or(|it| it.content != content(local)) => {
+            (Ok(Source::Local(local)), Some(slot)) if done.is_none_or(|it| it.content != hash(local)) => {
                 Ok(Some(Step::Fill(slot.clone(), local.clone())))
             }
             // What is in place stays, and serves, even when its source has gone.
             _ if done.is_some() => Ok(None),
-            (Ok(Source::Csi(csi)), Some(slot)) => {
-                if let Some(attachment) = &csi.attachment {
-                    attachment.as_ref().map_err(Lack::clone)?;
+            (Ok(Source::Driven(driven)), Some(slot)) => {
+                if driven.access == AccessMode::ReadWriteOncePod
+                    && !self.actual.mounts.contains_key(slot)
+                    && self.other_users(slot, &driven.id).is_some()
+                {
+                    return Err(Lack::Fault("it is ReadWriteOncePod, and another pod has it".into()));
+                }
+                if let Attach::ByController(entry, context) = &driven.attach {
+                    context.as_ref().map_err(Lack::clone)?;
                     // Until the controller can see that the volume is in use, it may detach it.
-                    if !self.offline && !self.announced.contains(&csi.id.unique_name()) {
+                    if !self.offline && !self.announced.contains(entry) {
                         return Err(Lack::Awaited("waiting for the API server to list it in volumesInUse".into()));
                     }
                 }
-                Ok(Some(match self.actual.stages.get(&csi.id) {
-                    Some(Progress::Done) => Step::Publish(slot.clone(), csi.clone()),
-                    _ => Step::Stage(csi.clone()),
+                Ok(Some(match self.actual.stages.get(&driven.id) {
+                    Some(Progress::Done) => Step::Publish(slot.clone(), driven.clone()),
+                    _ => Step::Stage(driven.clone()),
                 }))
             }
             (Err(lack), _) => Err(lack.clone()),
             (Ok(_), _) => Ok(None),
         }
+    }
+
+    /// What a volume that is in place still calls for.
+    fn tending(&self, want: &Want) -> Vec<Step> {
+        let (Some(done), Ok(Source::Driven(driven)), Some(slot)) = (self.done(want), &want.source, &want.slot) else {
+            return Vec::new();
+        };
+        // The claim is read before, and written after.
+        let growth = growth(driven).filter(|it| !self.offline && it.is_due(self.sizes.get(&driven.id).copied()));
+        let is_stale = news(driven).is_some_and(|news| done.content != Some(news));
+        let expand = growth.map(|it| Step::Expand(slot.clone(), driven.clone(), it.clone()));
+        expand.into_iter().chain(is_stale.then(|| Step::Republish(slot.clone(), driven.clone()))).collect()
+    }
+
+    /// How far the furthest of a volume's other slots has come, if it has any.
+    pub fn other_users(&self, slot: &Slot, id: &VolumeId) -> Option<Progress> {
+        let others = self.actual.mounts.iter().filter(|(other, it)| *other != slot && it.volume.as_ref() == Some(id));
+        others.map(|(_, it)| it.progress).max()
+    }
+
+    /// Whether a step would attach more volumes than their driver takes. In a cluster the scheduler counts them.
+    pub fn is_past_limit(&self, step: &Step, most: i64) -> bool {
+        let Step::Stage(driven) = step else { return false };
+        let VolumeId::Csi(CsiId { driver, .. }) = &driven.id else { return false };
+        let is_its =
+            |id: &&VolumeId| matches!(id, VolumeId::Csi(it) if it.driver == *driver && it.form != Form::Inline);
+        let is_new = driven.attach == Attach::ByNode && !self.actual.stages.contains_key(&driven.id);
+        is_new && most > 0 && self.actual.stages.keys().filter(is_its).count() as i64 >= most
     }
 
     /// Notes that a step is under way: from here on it may have happened.
@@ -172,10 +284,11 @@ impl State {
         match step {
             // A refill is atomic, so the volume serves throughout.
             Step::Fill(slot, _) => self.actual.mounts.entry(slot.clone()).or_insert(uncertain(None)).content = None,
-            Step::Publish(slot, csi) => drop(self.actual.mounts.insert(slot.clone(), uncertain(Some(csi.id.clone())))),
+            Step::Publish(slot, it) => drop(self.actual.mounts.insert(slot.clone(), uncertain(Some(it.id.clone())))),
             Step::Undo(slot, id) => drop(self.actual.mounts.insert(slot.clone(), uncertain(id.clone()))),
-            Step::Stage(csi) => drop(self.actual.stages.insert(csi.id.clone(), Progress::Uncertain)),
+            Step::Stage(it) => drop(self.actual.stages.insert(it.id.clone(), Progress::Uncertain)),
             Step::Unstage(id) => drop(self.actual.stages.insert(id.clone(), Progress::Uncertain)),
+            Step::Republish(..) | Step::Expand(..) => {}
         }
     }
 
@@ -184,11 +297,17 @@ impl State {
         let done = |volume, content| Mount { progress: Progress::Done, volume, content };
         match step {
             _ if !succeeded => {}
-            Step::Fill(slot, local) => drop(self.actual.mounts.insert(slot.clone(), done(None, content(local)))),
-            Step::Publish(slot, csi) => drop(self.actual.mounts.insert(slot.clone(), done(Some(csi.id.clone()), None))),
+            Step::Fill(slot, local) => drop(self.actual.mounts.insert(slot.clone(), done(None, hash(local)))),
+            Step::Publish(slot, it) | Step::Republish(slot, it) => {
+                self.actual.mounts.insert(slot.clone(), done(Some(it.id.clone()), news(it)));
+            }
+            Step::Expand(_, it, growth) => drop(self.sizes.insert(it.id.clone(), growth.size)),
             Step::Undo(slot, _) => drop(self.actual.mounts.remove(slot)),
-            Step::Stage(csi) => drop(self.actual.stages.insert(csi.id.clone(), Progress::Done)),
-            Step::Unstage(id) => drop(self.actual.stages.remove(id)),
+            Step::Stage(it) => drop(self.actual.stages.insert(it.id.clone(), Progress::Done)),
+            Step::Unstage(id) => {
+                self.actual.stages.remove(id);
+                self.sizes.remove(id);
+            }
         }
     }
 
@@ -208,15 +327,13 @@ impl State {
                 })
                 .collect(),
             Some(Demand::Needs(wants)) => (wants.iter())
-                .filter(|want| {
-                    want.slot
-                        .as_ref()
-                        .and_then(|it| self.actual.mounts.get(it))
-                        .is_none_or(|it| it.progress != Progress::Done)
-                })
-                .filter_map(|want| match self.next(want) {
-                    Ok(step) => step.map(|step| named(under_way(&step), &want.volume)),
-                    Err(lack) => Some(named(lack, &want.volume)),
+                .filter_map(|want| match (self.done(want), self.next(want)) {
+                    // A container sees the new size from its start, but a volume that cannot grow still serves.
+                    (Some(_), _) => (self.tending(want).iter())
+                        .any(|step| matches!(step, Step::Expand(..)) && why(step).is_none())
+                        .then_some(Lack::Awaited(String::new())),
+                    (None, Ok(step)) => step.map(|step| named(under_way(&step), &want.volume)),
+                    (None, Err(lack)) => Some(named(lack, &want.volume)),
                 })
                 .collect(),
         };
@@ -229,8 +346,10 @@ impl State {
     /// A record does not say whether its volume was attached, so one stays only if it is `listed` already.
     pub fn in_use(&self, listed: &BTreeSet<String>) -> BTreeSet<String> {
         let held = self.actual.stages.keys().chain(self.actual.mounts.values().filter_map(|it| it.volume.as_ref()));
-        let held = held.map(VolumeId::unique_name).filter(|name| listed.contains(name));
-        held.chain(self.wanted_csi().filter(|csi| csi.attachment.is_some()).map(|csi| csi.id.unique_name())).collect()
+        let held = held.flat_map(VolumeId::unique_names).filter(|name| listed.contains(name));
+        let entry =
+            |it: &Driven| if let Attach::ByController(entry, _) = &it.attach { Some(entry.clone()) } else { None };
+        held.chain(self.wanted().filter_map(entry)).collect()
     }
 }
 

@@ -1,47 +1,51 @@
 //! What one pod wants of the volume reconciler.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::claim::{self, Csi};
+use super::backing::Backing;
+use super::claim;
+use super::driven::{Detail, Driven, Use};
 use super::files::{self, Files};
-use crate::model::{ChangePolicy, Lack, Medium, Objects, Pod, PodUid, Volume};
+use super::slot::{Kind, Slot};
+use crate::model::{ChangePolicy, HostPath, Lack, Medium, Objects, Pod, Strings, Volume};
 use crate::pod::field::Place;
 
-/// The kinds of volume that have a folder under the pod's own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
-    EmptyDir,
-    ConfigMap,
-    Secret,
-    Downward,
-    Projected,
-    Csi,
+/// What a pod's volumes come to.
+#[derive(Debug, Default)]
+pub struct Wishes {
+    /// For the reconciler.
+    pub wants: Vec<Want>,
+    /// For its containers.
+    pub spots: Spots,
 }
 
-impl Kind {
-    pub const ALL: [Self; 6] =
-        [Self::EmptyDir, Self::ConfigMap, Self::Secret, Self::Downward, Self::Projected, Self::Csi];
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Spots {
+    /// By the volume's name in the pod. An image has none, nor has a claim that has not led to its volume.
+    pub by_name: BTreeMap<String, Spot>,
+    /// The groups that its PersistentVolumes ask for.
+    pub groups: BTreeSet<u32>,
+}
 
-    /// The kubelet's name for the folder that holds a pod's volumes of this kind.
-    pub fn folder(self) -> &'static str {
-        match self {
-            Self::EmptyDir => "kubernetes.io~empty-dir",
-            Self::ConfigMap => "kubernetes.io~configmap",
-            Self::Secret => "kubernetes.io~secret",
-            Self::Downward => "kubernetes.io~downward-api",
-            Self::Projected => "kubernetes.io~projected",
-            Self::Csi => "kubernetes.io~csi",
-        }
+#[derive(Clone, Debug, PartialEq)]
+pub struct Spot {
+    pub at: At,
+    pub read_only: bool,
+    /// Whether the runtime may give its files the pod's SELinux label.
+    pub relabel: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum At {
+    Slot(Slot),
+    Host(HostPath),
+}
+
+impl Spot {
+    pub fn slot(&self) -> Option<&Slot> {
+        if let At::Slot(slot) = &self.at { Some(slot) } else { None }
     }
-}
-
-/// One volume's folder in one pod: `pods/<pod>/volumes/<kind>/<name>`.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Slot {
-    pub pod: PodUid,
-    pub kind: Kind,
-    /// The volume's name in the pod; for a claim, the PersistentVolume's name.
-    pub name: String,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -56,7 +60,7 @@ pub struct Want {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Source {
     Local(Arc<Local>),
-    Csi(Arc<Csi>),
+    Driven(Arc<Driven>),
 }
 
 /// A volume that the node makes by itself.
@@ -78,23 +82,51 @@ pub struct Ownership {
     pub policy: ChangePolicy,
 }
 
-/// The volumes that some container of the pod mounts, host paths aside.
-pub fn wants(pod: &Pod, place: &Place, objects: &Objects) -> Vec<Want> {
-    let mounted =
-        |it: &&Volume| pod.all_containers().flat_map(|it| &it.volume_mounts).any(|mount| mount.name == it.name);
-    let volumes = pod.spec.volumes.iter().filter(mounted).filter(|it| it.host_path.is_none());
-    volumes.map(|volume| want(pod, volume, place, objects)).collect()
+/// The name of the claim behind a pod's volume.
+pub fn claim_name(pod: &Pod, volume: &Volume) -> Option<String> {
+    claim::name(pod, volume).map(|it| it.name)
 }
 
-fn want(pod: &Pod, volume: &Volume, place: &Place, objects: &Objects) -> Want {
-    let slot = |kind, name: &str| Slot { pod: pod.uid().clone(), kind, name: name.into() };
-    if let Some(reference) = &volume.persistent_volume_claim {
-        return Want {
-            volume: volume.name.clone(),
-            slot: claim::volume_name(pod, reference, objects).ok().map(|name| slot(Kind::Csi, name)),
-            source: claim::resolve(pod, reference, objects).map(|csi| Source::Csi(Arc::new(csi))),
+/// Of the volumes that some container of the pod uses. `labels` are the node's.
+pub fn wishes(pod: &Pod, place: &Place, labels: &Strings, objects: &Objects) -> Wishes {
+    let mut all = Wishes::default();
+    for volume in
+        pod.spec.volumes.iter().filter(|it| it.image.is_none() && (pod.mounts(&it.name) || pod.maps(&it.name)))
+    {
+        let on_host = |path: &HostPath, read_only| Spot { at: At::Host(path.clone()), read_only, relabel: false };
+        let want = |slot, source| Some(Want { volume: volume.name.clone(), slot, source });
+        let (spot, want) = match (Use::of(pod, volume, objects), &volume.host_path) {
+            (None, Some(path)) => (Some(on_host(path, false)), None),
+            (None, None) => {
+                let (slot, source) = own(pod, volume, place, objects);
+                // The node writes these as root, so a container must not be able to plant links in them.
+                let spot = Spot { read_only: slot.kind.is_projected(), at: At::Slot(slot.clone()), relabel: true };
+                (Some(spot), want(Some(slot), source))
+            }
+            (Some(Err(lack)), _) => (None, want(None, Err(lack))),
+            (Some(Ok(it)), _) => {
+                all.spots.groups.extend(it.bound.as_ref().and_then(|it| it.group()));
+                let read_only = it.is_read_only();
+                match (it.check(labels).map(|()| it.resolve()).transpose().map(Result::flatten), it.backing) {
+                    (Some(driven), _) => {
+                        // A claim that is only read is not the pod's to change.
+                        let is_barred = |it: &Driven| matches!(&it.detail, Detail::Flex(flex) if !flex.relabel);
+                        let relabel = !read_only && !driven.as_ref().is_ok_and(is_barred);
+                        let spot = it.slot().map(|slot| Spot { at: At::Slot(slot), read_only, relabel });
+                        (spot, want(it.slot(), driven.map(|it| Source::Driven(it.into()))))
+                    }
+                    (None, Backing::Host(path)) => (Some(on_host(path, read_only)), None),
+                    (None, _) => (None, None),
+                }
+            }
         };
+        all.spots.by_name.extend(spot.map(|spot| (volume.name.clone(), spot)));
+        all.wants.extend(want);
     }
+    all
+}
+
+fn own(pod: &Pod, volume: &Volume, place: &Place, objects: &Objects) -> (Slot, Result<Source, Lack>) {
     let kind = match volume {
         Volume { config_map: Some(_), .. } => Kind::ConfigMap,
         Volume { secret: Some(_), .. } => Kind::Secret,
@@ -102,7 +134,7 @@ fn want(pod: &Pod, volume: &Volume, place: &Place, objects: &Objects) -> Want {
         Volume { projected: Some(_), .. } => Kind::Projected,
         _ => Kind::EmptyDir,
     };
-    let memory = match (kind, &volume.empty_dir) {
+    let memory = match (&kind, &volume.empty_dir) {
         (Kind::EmptyDir, Some(dir)) if dir.medium == Medium::Memory => {
             let bounds = [
                 dir.size_limit.map(|it| it.value()),
@@ -121,5 +153,5 @@ fn want(pod: &Pod, volume: &Volume, place: &Place, objects: &Objects) -> Want {
     let files = (kind != Kind::EmptyDir).then(|| files::of(pod, volume, place, objects)).transpose();
     let local =
         |files| Source::Local(Arc::new(Local { memory, huge_pages, files, group: pod.spec.security_context.fs_group }));
-    Want { volume: volume.name.clone(), slot: Some(slot(kind, &volume.name)), source: files.map(local) }
+    (Slot::folder(pod.uid(), kind, &volume.name), files.map(local))
 }

@@ -12,7 +12,7 @@ use holdfast_core::edge::api::tenant::{Tenant, bundles};
 use holdfast_core::model::{Key, Object, Pod, PodStatus, PodUid};
 use holdfast_core::pod::observed::Observed;
 use holdfast_core::pod::plan::{Plan, Step};
-use holdfast_core::volume::want::{Kind, Slot};
+use holdfast_core::volume::slot::{Kind, Slot};
 use holdfast_sys::file::{cause, children, make_folder, read_bounded, remove_durably, write_durably};
 use tokio::sync::watch;
 
@@ -160,10 +160,7 @@ impl LocalApi {
     /// Volumes follow their sources a moment behind, so only the files tell what a container will read.
     async fn is_in_bundles(&self, agent: &Agent, pod: &Pod) -> bool {
         let file = |(volume, path): (&str, &str)| {
-            agent
-                .layout
-                .content(&Slot { pod: pod.uid().clone(), kind: Kind::Projected, name: volume.into() })
-                .join(path)
+            agent.layout.content(&Slot::folder(pod.uid(), Kind::Projected, volume)).join(path)
         };
         let (files, own): (Vec<_>, _) =
             (bundles(pod).into_iter().map(file).collect(), self.authority.certificate.clone());

@@ -22,6 +22,7 @@ fn volume(driver: &Driver, entry: Entry) -> Option<Volume> {
     Some(Volume {
         capacity_bytes: entry.size.cast_signed(),
         volume_id: entry.handle.to_string(),
+        volume_context: Default::default(),
         content_source: source.map(|it| VolumeContentSource { r#type: Some(it) }),
         accessible_topology: vec![driver.topology()],
     })
@@ -163,6 +164,20 @@ impl Controller for Service {
             Ok(ControllerExpandVolumeResponse { capacity_bytes: size.cast_signed(), node_expansion_required: true })
         })
         .await
+    }
+
+    async fn controller_publish_volume(
+        &self,
+        _: Request<ControllerPublishVolumeRequest>,
+    ) -> Answer<ControllerPublishVolumeResponse> {
+        Err(tonic::Status::unimplemented("a local volume is not attached"))
+    }
+
+    async fn controller_unpublish_volume(
+        &self,
+        _: Request<ControllerUnpublishVolumeRequest>,
+    ) -> Answer<ControllerUnpublishVolumeResponse> {
+        Err(tonic::Status::unimplemented("a local volume is not attached"))
     }
 
     async fn delete_volume(&self, request: Request<DeleteVolumeRequest>) -> Answer<DeleteVolumeResponse> {

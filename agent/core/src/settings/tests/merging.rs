@@ -50,6 +50,9 @@ fn the_defaults_are_the_kubelets() {
         node_status_update_frequency: seconds(10),
         node_status_max_images: Some(50),
         enable_controller_attach_detach: true,
+        sync_frequency: Duration::from_secs(60),
+        volume_plugin_dir: "/usr/libexec/kubernetes/kubelet-plugins/volume/exec/".into(),
+        image_volumes: false,
         max_parallel_pulls: Some(1),
         max_container_restart_period: seconds(300),
         seccomp_default: false,
@@ -113,9 +116,11 @@ nodeStatusReportFrequency: 3s
 nodeStatusUpdateFrequency: 4s
 nodeStatusMaxImages: -1
 enableControllerAttachDetach: false
+syncFrequency: 7s
+volumePluginDir: /opt/flex
 maxParallelImagePulls: 3
 crashLoopBackOff: {maxContainerRestartPeriod: 5s}
-featureGates: {KubeletCrashLoopBackOffMax: true}
+featureGates: {KubeletCrashLoopBackOffMax: true, ImageVolume: true}
 seccompDefault: true
 allowedUnsafeSysctls: [kernel.msg*, net/core/somaxconn]
 protectKernelDefaults: true
@@ -175,6 +180,9 @@ logging: {verbosity: 4}";
         node_status_update_frequency: seconds(4),
         node_status_max_images: None,
         enable_controller_attach_detach: false,
+        sync_frequency: Duration::from_secs(7),
+        volume_plugin_dir: "/opt/flex".into(),
+        image_volumes: true,
         max_parallel_pulls: Some(3),
         max_container_restart_period: seconds(5),
         seccomp_default: true,

@@ -5,7 +5,8 @@ use proptest::prelude::*;
 use super::*;
 use crate::pod::plan::{self as pods, Goal};
 use crate::pod::simulation::{Fate, Runtime, any_fate, any_runtime, seeded};
-use crate::volume::want::Kind;
+use crate::volume::csi::Csi;
+use crate::volume::driven::Detail;
 
 const PODS: usize = 3;
 
@@ -13,24 +14,59 @@ fn uid(pod: usize) -> PodUid {
     pod.to_string().as_str().into()
 }
 
-fn csi(volume: usize) -> Arc<Csi> {
-    let id = VolumeId { driver: "d".into(), handle: volume.to_string() };
-    Arc::new(Csi { id, attachment: (volume == 0).then(|| Ok(Default::default())), ..Csi::default() })
+fn entry(id: &VolumeId) -> String {
+    id.unique_names().remove(0)
+}
+
+fn csi(volume: usize) -> Arc<Driven> {
+    let id = VolumeId::Csi(CsiId { driver: "d".into(), handle: volume.to_string(), form: Form::Files });
+    let (attributes, pod_info, stage_secrets, publish_secrets, group) = Default::default();
+    let (expand_secrets, republish, growth) = (Ok(Default::default()), volume == 1, None);
+    let detail = Csi { attributes, pod_info, stage_secrets, publish_secrets, expand_secrets, group, republish, growth };
+    let attach = if volume == 0 { Attach::ByController(entry(&id), Ok(Default::default())) } else { Attach::Never };
+    let (access, fs_type, mount_options, read_only, is_device, ownership) = Default::default();
+    Arc::new(Driven {
+        id,
+        attach,
+        access,
+        fs_type,
+        mount_options,
+        read_only,
+        is_device,
+        ownership,
+        detail: Detail::Csi(detail.into()),
+    })
+}
+
+/// A pod's want of a volume that `edit` has changed.
+fn want_of(pod: usize, volume: usize, edit: impl FnOnce(&mut Driven, &mut Csi)) -> Demand {
+    let (mut driven, mut want) = ((*csi(volume)).clone(), wants(pod).remove(0));
+    let mut detail = driven.csi().unwrap().clone();
+    edit(&mut driven, &mut detail);
+    want.source = Ok(Source::Driven(Driven { detail: Detail::Csi(detail.into()), ..driven }.into()));
+    Demand::Needs(vec![want])
+}
+
+/// Carries out all that is planned, and returns how many steps that took.
+fn settle(state: &mut State) -> usize {
+    let steps = state.plan(|_| true);
+    steps.iter().for_each(|step| (state.begin(step), state.finish(step, true)).1);
+    if steps.is_empty() { 0 } else { steps.len() + settle(state) }
 }
 
 /// Each pod has a local volume, volume 0, which all share and which is attached, and one of its own.
 fn wants(pod: usize) -> Vec<Want> {
     let want = |kind, name: String, source| Want {
         volume: name.clone(),
-        slot: Some(Slot { pod: uid(pod), kind, name }),
+        slot: Some(Slot::folder(&uid(pod), kind, &name)),
         source: Ok(source),
     };
-    let claims = [0, pod + 1].map(|volume| want(Kind::Csi, volume.to_string(), Source::Csi(csi(volume))));
+    let claims = [0, pod + 1].map(|volume| want(Kind::Csi, volume.to_string(), Source::Driven(csi(volume))));
     claims.into_iter().chain([want(Kind::Secret, "local".into(), Source::Local(Arc::default()))]).collect()
 }
 
 fn volume_of(want: &Want) -> Option<VolumeId> {
-    if let Ok(Source::Csi(csi)) = &want.source { Some(csi.id.clone()) } else { None }
+    if let Ok(Source::Driven(csi)) = &want.source { Some(csi.id.clone()) } else { None }
 }
 
 #[derive(Debug)]
@@ -89,7 +125,7 @@ impl Node {
             }
             if trace > 1 {
                 node.mounted.insert(slot, volume.clone());
-                node.listed.extend(volume.iter().filter(|id| id.handle == "0").map(VolumeId::unique_name));
+                node.listed.extend(volume.iter().filter(|id| **id == csi(0).id).map(entry));
                 node.staged.extend(volume);
             }
         }
@@ -145,7 +181,7 @@ impl Node {
         }
         let attached = csi(0).id.clone();
         assert!(
-            !self.staged.contains(&attached) || self.listed.contains(&attached.unique_name()),
+            !self.staged.contains(&attached) || self.listed.contains(&entry(&attached)),
             "free to detach while staged"
         );
     }
@@ -181,6 +217,9 @@ impl Node {
             Step::Publish(slot, csi) => {
                 assert!(self.staged.contains(&csi.id), "published before it was staged");
                 self.mounted.insert(slot.clone(), Some(csi.id.clone()));
+            }
+            Step::Republish(slot, _) | Step::Expand(slot, ..) => {
+                assert!(self.mounted.contains_key(slot), "tended while not mounted");
             }
             Step::Undo(slot, _) => {
                 assert!(!self.is_running(&slot.pod), "unmounted under a running container");
@@ -246,4 +285,53 @@ fn nothing_is_unstaged_while_a_mount_has_lost_its_record() {
     assert_eq!(state.plan(|_| true), [Step::Unstage(csi(0).id.clone())]);
     state.actual.mounts.insert(slot, Mount { progress: Progress::Uncertain, volume: None, content: None });
     assert_eq!(state.plan(|_| true), []);
+}
+
+#[test]
+fn a_volume_for_one_pod_goes_to_the_next_only_after_the_first() {
+    let (mut state, want) = (State::default(), |pod| want_of(pod, 2, |it, _| it.access = AccessMode::ReadWriteOncePod));
+    state.demand(&uid(0), want(0));
+    state.demand(&uid(1), want(1));
+    settle(&mut state);
+    let met = |state: &State| [0, 1].map(|pod| state.standing(&uid(pod), |_| None).is_ok());
+    assert_eq!((met(&state), state.actual.mounts.len()), ([true, false], 1));
+    state.demand(&uid(0), Demand::Released);
+    assert_eq!((settle(&mut state), met(&state)), (2, [true, true]));
+}
+
+#[test]
+fn a_volume_is_republished_for_a_new_token_and_with_time_and_serves_meanwhile() {
+    let mut state = State::default();
+    let want = |token: &str| want_of(0, 1, |_, it| it.pod_info.extend([("token".into(), token.into())]));
+    state.demand(&uid(0), want("a"));
+    assert_eq!((settle(&mut state), state.republishes()), (2, true));
+    state.demand(&uid(0), want("b"));
+    let step = state.plan(|_| true).remove(0);
+    state.begin(&step);
+    state.finish(&step, false);
+    assert_eq!((step.aim(), state.standing(&uid(0), |_| None), settle(&mut state)), (Aim::Tend, Ok(()), 1));
+    state.age();
+    assert_eq!(settle(&mut state), 1);
+}
+
+#[test]
+fn a_volume_grows_once_for_each_size_and_a_start_waits_only_for_the_first_try() {
+    let mut state = State::default();
+    let growth = |size, is_awaited| Growth {
+        claim: crate::pod::fixture::name("c"),
+        size: Quantity::from_value(size),
+        is_awaited,
+    };
+    let want = |size, is_awaited| want_of(0, 2, |_, it| it.growth = Some(growth(size, is_awaited)));
+    state.demand(&uid(0), want(1, false));
+    assert_eq!(settle(&mut state), 2);
+    for (size, is_awaited) in [(2, false), (3, true)] {
+        state.demand(&uid(0), want(size, is_awaited));
+        assert!(state.standing(&uid(0), |_| None).is_err());
+        assert_eq!(state.standing(&uid(0), |_| Some(Lack::Fault("full".into()))), Ok(()));
+        assert_eq!(settle(&mut state), 1);
+    }
+    state.demand(&uid(0), want(4, true));
+    state.offline = true;
+    assert_eq!((settle(&mut state), state.standing(&uid(0), |_| None)), (0, Ok(())));
 }

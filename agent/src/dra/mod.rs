@@ -1,0 +1,146 @@
+//! Resource claims on the node: prepared before their first pod starts, and unprepared after their last has ended.
+
+mod calls;
+mod checkpoint;
+mod slices;
+
+use std::path::PathBuf;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use holdfast_core::dra::Claim;
+use holdfast_core::model::PodUid;
+use tokio::time::Instant;
+
+use crate::api::{self, Api};
+use crate::layout::Layout;
+use crate::registry::{DraDriver, DraDrivers};
+use crate::task::{Turns, blocking, lock};
+use crate::volume::confirmed;
+
+const CALL_LIMIT: Duration = Duration::from_secs(45);
+/// Most drivers read the claim from the API server, and with no uplink they hang on that.
+const OFFLINE_CALL_LIMIT: Duration = Duration::from_secs(10);
+/// How long after a start with no uplink a pod waits for a driver that has prepared its claim before.
+const OFFLINE_WAIT: Duration = Duration::from_secs(30);
+
+pub struct Claims {
+    layout: Layout,
+    api: Option<Api>,
+    pub drivers: DraDrivers,
+    /// As on the disk. A claim is entered before any driver hears of it.
+    all: Mutex<Vec<Claim>>,
+    /// By claim.
+    turns: Turns,
+    writing: tokio::sync::Mutex<()>,
+    began: Instant,
+}
+
+fn file(layout: &Layout) -> PathBuf {
+    layout.root.join("dra_manager_state")
+}
+
+impl Claims {
+    pub async fn start(layout: &Layout, node: &str, drivers: DraDrivers, api: Option<&Api>) -> Result<Self, String> {
+        let path = file(layout);
+        let all = Mutex::new(blocking(move || Ok::<_, String>(checkpoint::read(&path))).await?);
+        if let Some(api) = api {
+            tokio::spawn(slices::keep(api.clone(), node.into(), drivers.clone()));
+        }
+        let (layout, api, turns, writing) = (layout.clone(), api.cloned(), Turns::new(), Default::default());
+        Ok(Self { layout, api, drivers, all, turns, writing, began: Instant::now() })
+    }
+
+    pub fn of_pod(&self, pod: &PodUid) -> Vec<Claim> {
+        lock(&self.all).iter().filter(|it| it.pods.contains_key(pod.as_str())).cloned().collect()
+    }
+
+    /// The UIDs of the pods that have a claim.
+    pub fn holders(&self) -> Vec<String> {
+        lock(&self.all).iter().flat_map(|it| it.pods.keys().cloned()).collect()
+    }
+
+    /// Changes one claim on the disk, and then here. One that is left with no pod goes.
+    async fn edit(&self, claim: &Claim, edit: impl FnOnce(&mut Claim)) -> Result<Claim, String> {
+        let _turn = self.writing.lock().await;
+        let mut all = lock(&self.all).clone();
+        let old = all.extract_if(.., |it| it.uid == claim.uid).last();
+        let mut new = old.clone().unwrap_or_else(|| claim.clone());
+        edit(&mut new);
+        if old.as_ref() != Some(&new) {
+            all.extend((!new.pods.is_empty()).then(|| new.clone()));
+            let path = file(&self.layout);
+            let all = blocking(move || checkpoint::write(&path, &all).map(|()| all)).await?;
+            *lock(&self.all) = all;
+        }
+        Ok(new)
+    }
+
+    /// Notes that a pod has this claim, and returns all that is known of it.
+    pub async fn enter(&self, need: &Claim) -> Result<Claim, String> {
+        self.edit(need, |it| it.pods.extend(need.pods.clone())).await
+    }
+
+    /// The name under which it is noted that a driver has done its part in this boot.
+    fn mark(&self, claim: &Claim, driver: &str) -> PathBuf {
+        file(&self.layout).join(format!("{} {driver}", claim.uid))
+    }
+
+    fn driver(&self, name: &str) -> Result<DraDriver, String> {
+        let missing =
+            || format!("driver {name} is not registered; no socket for it in {}", self.layout.registry().display());
+        self.drivers.borrow().get(name).cloned().ok_or_else(missing)
+    }
+
+    fn is_offline(&self) -> bool {
+        self.api.as_ref().is_some_and(|api| *api.state().borrow() != api::State::Up)
+    }
+
+    pub async fn prepare(&self, need: &Claim) -> Result<(), String> {
+        let _turn = self.turns.take(&need.uid).await;
+        let claim = self.enter(need).await?;
+        for (name, share) in &claim.driver_state {
+            let (mark, driver) = (self.mark(&claim, name), self.driver(name));
+            if share.devices.is_some() && confirmed::is_set(&mark) {
+                continue;
+            }
+            let may_skip = || share.devices.is_some() && self.is_offline();
+            let outcome = match &driver {
+                Ok(driver) => {
+                    calls::prepare(driver, &claim, if may_skip() { OFFLINE_CALL_LIMIT } else { CALL_LIMIT }).await
+                }
+                Err(why) => Err(why.clone()),
+            };
+            match outcome {
+                Ok(devices) => {
+                    self.edit(&claim, |it| it.driver_state.entry(name.clone()).or_default().devices = Some(devices))
+                        .await?;
+                    confirmed::set(&mark);
+                }
+                // The runtime still refuses a device whose CDI file did not outlast the boot.
+                Err(why) if may_skip() && (driver.is_ok() || self.began.elapsed() > OFFLINE_WAIT) => tracing::warn!(
+                    "resource claim {}/{}: with no uplink, using the devices that {name} gave before: {why}",
+                    claim.namespace,
+                    claim.claim_name
+                ),
+                Err(why) => return Err(format!("resource claim {:?}: {why}", claim.claim_name)),
+            }
+        }
+        Ok(())
+    }
+
+    /// For a pod of which nothing runs.
+    pub async fn release(&self, pod: &PodUid) -> Result<(), String> {
+        for uid in self.of_pod(pod).into_iter().map(|it| it.uid) {
+            let _turn = self.turns.take(&uid).await;
+            let Some(claim) = self.of_pod(pod).into_iter().find(|it| it.uid == uid) else { continue };
+            for name in claim.driver_state.keys().filter(|_| claim.pods.len() == 1) {
+                confirmed::unset(&self.mark(&claim, name)).map_err(|error| error.to_string())?;
+                let outcome = async { calls::unprepare(&self.driver(name)?, &claim, CALL_LIMIT).await }.await;
+                outcome.map_err(|why| format!("resource claim {:?}: {why}", claim.claim_name))?;
+            }
+            self.edit(&claim, |it| it.pods.retain(|other, _| other != pod.as_str())).await?;
+        }
+        Ok(())
+    }
+}
