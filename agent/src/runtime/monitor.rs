@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_core::pod::support::{Handler, Offer, no_image_volumes};
+use holdfast_core::pod::support::{Handler, ImageVolumes, Offer};
 use holdfast_core::settings::CgroupDriver;
 use holdfast_proto::containerd::events_client::EventsClient;
 use holdfast_proto::containerd::{SubscribeRequest, TaskExit};
@@ -120,7 +120,7 @@ async fn status(runtime: &Runtime, mut state: State) -> Result<Infallible, Strin
         state.offer = Offer {
             app_armor: std::fs::read(APP_ARMOR).is_ok_and(|it| it.starts_with(b"Y"))
                 && std::path::Path::new("/sys/kernel/security/apparmor").exists(),
-            no_image_volumes: no_image_volumes(runtime.image_volumes, &state.name, &state.version),
+            image_volumes: ImageVolumes::of(runtime.image_volumes, &state.name, &state.version),
             strict_groups: answer.features.is_some_and(|it| it.supplemental_groups_policy),
             handlers: answer.runtime_handlers.into_iter().map(handler).collect(),
         };

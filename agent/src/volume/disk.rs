@@ -32,7 +32,10 @@ async fn probe(device: &Path) -> Result<Option<String>, String> {
         program::check(blkid.args(["-p", "-o", "export"]).arg(device), points::PATIENCE, &[NOTHING_FOUND]).await?;
     let tag = |name: &str| found.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('='));
     match (tag("TYPE"), tag("PTTYPE")) {
-        (Some(kind), _) => Ok(Some(kind.into())),
+        (Some(kind), _) if tag("USAGE") == Some("filesystem") => Ok(Some(kind.into())),
+        (Some(kind), _) => {
+            Err(format!("{} holds {kind}, which is no filesystem, so it is left as it is", device.display()))
+        }
         (None, Some(table)) => {
             Err(format!("{} has a {table} partition table, so it is left as it is", device.display()))
         }

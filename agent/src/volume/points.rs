@@ -36,7 +36,7 @@ pub async fn mount(kind: &str, source: &Path, point: &Path, options: &[String], 
     if !options.is_empty() {
         command.args(["-o", &options.join(",")]);
     }
-    program::check(command.arg("--source").arg(source).arg("--target").arg(point), PATIENCE, &[]).await.map(drop)
+    program::check(command.arg("--").args([source, point]), PATIENCE, &[]).await.map(drop)
 }
 
 /// Binds a folder at a point, unless something is mounted there.

@@ -95,9 +95,10 @@ impl CsiDriver {
         let mut terms = json!({"accessModes": ["ReadWriteOnce"], "storageClassName": ""});
         let own = json!({"capacity": {"storage": "1Gi"}, "csi": {"driver": self.name, "volumeHandle": name}});
         let spec = merge(merge(terms.clone(), own), spec);
-        t.api().create(
-            &json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": volume}, "spec": spec}),
-        );
+        let object =
+            json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": volume}, "spec": spec});
+        // A claim that the controller sees before its volume waits for the next resync.
+        t.await_that(&t.api().create(&object), "seen", |it| it["status"]["phase"] != "Pending");
         terms["accessModes"] = spec["accessModes"].clone();
         let spec = merge(terms, json!({"volumeName": volume, "resources": {"requests": {"storage": "1Gi"}}}));
         let claim =

@@ -47,8 +47,11 @@ impl Stock {
 
     fn await_nothing_left(&self, pod: &Value) {
         let node = &self.rig.node;
+        let began = std::time::Instant::now();
         until("every mount and device to go", || {
-            node.mounts("/var/lib/kubelet/p").is_empty() && self.rig.devices().is_empty()
+            let left = [node.mounts("/var/lib/kubelet/p"), self.rig.devices()].concat();
+            assert!(left.is_empty() || began.elapsed() < holdfast_tests::shell::PATIENCE / 2, "still there: {left:?}");
+            left.is_empty()
         });
         until("the pod's folder to go", || !node.remains(pod).contains(&"folder"));
         assert_eq!(node.sh(&format!("ls {POOL}/inline; cat /var/folder/entry /var/host/entry")), "folder\nhost");
@@ -121,17 +124,15 @@ fn a_local_device_is_formatted_only_when_blank_and_used_only_on_its_node(t: &Sco
 fn an_image_volume_needs_its_gate_and_is_there_after_an_offline_power_cut(t: &Scope) {
     let name = format!("registry.test/{}:latest", t.namespace());
     Image::with_file(&name, "model/entry", "weights").push();
-    let mut spec = using("till", &[json!({"name": "whole", "image": {"reference": name}})], json!({}));
-    let mounts = spec["spec"]["containers"][0]["volumeMounts"].as_array_mut().unwrap();
-    mounts.push(json!({"name": "whole", "mountPath": "/part", "subPath": "model"}));
+    let spec = using("till", &[json!({"name": "whole", "image": {"reference": name}})], json!({}));
     let node = t.boot(t.spec().recent());
     let pod = t.assign(&node, spec);
     t.await_complaint(&pod, &["spec.volumes[0].image", "ImageVolume"]);
     node.configure(|spec| spec.config["featureGates"]["ImageVolume"] = true.into());
     node.sh("sync -f /etc");
     node.swap_agent(Agent::chosen());
-    let look = || node.exec(&pod, "cat /whole/model/entry /part/entry; ! touch /whole/new");
-    assert_eq!(look(), "weightsweights");
+    let look = || node.exec(&pod, "cat /whole/model/entry; ! touch /whole/new");
+    assert_eq!(look(), "weights");
     boot_offline(&node, || ());
-    assert_eq!(look(), "weightsweights");
+    assert_eq!(look(), "weights");
 }

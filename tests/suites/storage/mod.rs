@@ -34,7 +34,7 @@ fn declare(prefix: &str, name: &str, spec: Value) -> [Value; 3] {
 /// Creates those objects, and returns the entry.
 fn claim(t: &Scope, name: &str, spec: Value) -> Value {
     let [volume, claim, entry] = declare(t.namespace(), name, spec);
-    t.api().create(&volume);
+    t.await_phase(&t.api().create(&volume), "Available");
     t.await_phase(&t.create(claim), "Bound");
     entry
 }

@@ -26,8 +26,7 @@ pub struct Offer {
     pub strict_groups: bool,
     /// Whether the kernel enforces AppArmor profiles.
     pub app_armor: bool,
-    /// Why a pod cannot have an image as a volume, if it cannot.
-    pub no_image_volumes: Option<&'static str>,
+    pub image_volumes: ImageVolumes,
     /// By name; the default handler's is empty.
     pub handlers: BTreeMap<String, Handler>,
 }
@@ -44,15 +43,34 @@ impl Offer {
     }
 }
 
-/// CRI has no way to ask, and a runtime that lacks them ignores the field.
-pub fn no_image_volumes(gate: bool, runtime: &str, version: &str) -> Option<&'static str> {
-    let numbers = version.trim_start_matches('v').split(|it: char| !it.is_ascii_digit());
-    let version: Vec<u32> = numbers.take(2).map_while(|it| it.parse().ok()).collect();
-    match runtime {
-        _ if !gate => Some("the feature gate ImageVolume is off"),
-        "containerd" if version[..] < [2, 1][..] => Some("this needs containerd 2.1"),
-        "cri-o" if version[..] < [1, 31][..] => Some("this needs CRI-O 1.31"),
-        _ => None,
+/// Why a pod cannot have an image as a volume, or a part of one.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct ImageVolumes {
+    no_whole: Option<&'static str>,
+    no_sub_path: Option<&'static str>,
+}
+
+impl ImageVolumes {
+    /// CRI has no way to ask, and a runtime ignores a field that it lacks.
+    pub fn of(gate: bool, runtime: &str, version: &str) -> Self {
+        let numbers = version.trim_start_matches('v').split(|it: char| !it.is_ascii_digit());
+        let version: Vec<u32> = numbers.take(2).map_while(|it| it.parse().ok()).collect();
+        let below = |least: [u32; 2], why| (version[..] < least[..]).then_some(why);
+        let (no_whole, no_sub_path) = match runtime {
+            _ if !gate => (Some("the feature gate ImageVolume is off"), None),
+            "containerd" => {
+                (below([2, 1], "this needs containerd 2.1"), below([2, 2], "a subPath of it needs containerd 2.2"))
+            }
+            "cri-o" => (below([1, 31], "this needs CRI-O 1.31"), below([1, 33], "a subPath of it needs CRI-O 1.33")),
+            _ => (None, None),
+        };
+        Self { no_whole, no_sub_path }
+    }
+
+    fn refusal(self, pod: &Pod, volume: &str) -> Option<&'static str> {
+        let mut mounts = pod.all_containers().flat_map(|it| &it.volume_mounts).filter(|it| it.name == volume);
+        let in_part = mounts.any(|it| !it.sub_path.is_empty() || !it.sub_path_expr.is_empty());
+        self.no_whole.or(self.no_sub_path.filter(|_| in_part))
     }
 }
 
@@ -93,8 +111,10 @@ pub fn refusals(pod: &Pod, handler: &str, offer: &Offer, unsafe_sysctls: &[Strin
             ));
         }
     }
-    for (index, _) in pod.spec.volumes.iter().enumerate().filter(|(_, it)| it.image.is_some()) {
-        all.extend(offer.no_image_volumes.map(|why| format!("spec.volumes[{index}].image: {why}")));
+    for (index, volume) in pod.spec.volumes.iter().enumerate().filter(|(_, it)| it.image.is_some()) {
+        all.extend(
+            offer.image_volumes.refusal(pod, &volume.name).map(|why| format!("spec.volumes[{index}].image: {why}")),
+        );
     }
     all.extend(rejections(pod, offer, unsafe_sysctls).into_iter().map(|(_, why)| why));
     all
@@ -153,7 +173,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::pod::fixture::pod;
+    use crate::pod::fixture::{pod, pod_with};
 
     #[test]
     fn a_sysctl_must_be_allowed_and_stay_inside_the_pod() {
@@ -185,10 +205,16 @@ mod tests {
 
     #[test]
     fn an_image_volume_needs_its_gate_and_a_runtime_that_has_them() {
-        let served = |gate, name, version| no_image_volumes(gate, name, version).is_none();
-        assert!(served(true, "containerd", "v2.1.0") && served(true, "containerd", "2.10.1~ds1"));
-        assert!(!served(false, "containerd", "v2.1.0") && !served(true, "containerd", "1.7.24~ds1"));
-        assert!(!served(true, "containerd", "v2.0.7") && !served(true, "containerd", "") && served(true, "other", ""));
+        let served = |gate, name, version| {
+            let user = |path: &str| pod_with(json!({"volumeMounts": [{"name": "v", "mountPath": "/v", "subPath": path}]}));
+            ["", "part"]
+                .iter()
+                .filter(|it| ImageVolumes::of(gate, name, version).refusal(&user(it), "v").is_none())
+                .count()
+        };
+        let versions = ["", "1.7.24~ds1", "v2.0.7", "v2.1.0", "2.10.1~ds1"];
+        assert_eq!(versions.map(|it| served(true, "containerd", it)), [0, 0, 0, 1, 2]);
+        assert_eq!([served(false, "containerd", "v2.2.0"), served(true, "other", "")], [0, 2]);
     }
 
     #[test]
