@@ -8,14 +8,12 @@ use crate::address::{self, Wish};
 use crate::chain::{Attachment, Chain, Halted, Subject};
 use crate::error::{BAD_ENVIRONMENT, Error, TRY_LATER, is_unwritable};
 use crate::lock::Turn;
-use crate::record::{Event, Found, Key, Record, Records};
+use crate::record::{Event, Found, Key, Records};
 use crate::result::Attached;
 use crate::{Layout, collect, machine};
 
 /// How long to wait for GC, or for other work on the same attachment.
 const PATIENCE: Duration = Duration::from_secs(120);
-/// How long to wait for a DEL of a rival that is under way.
-const RIVAL_PATIENCE: Duration = Duration::from_secs(10);
 
 pub fn add(
     state_dir: &Path,
@@ -39,13 +37,8 @@ pub fn add(
         unfinished => undo(&records, unfinished, subject, Some(chain), None)?,
     }
 
-    for rival in records.others(key).filter(|it| it.attachment.is_rival_of(&attachment) && it.has_ended()) {
-        // Its DEL was lost, and its rules would stand in front of ours.
-        let key = &rival.attachment.key;
-        if let Err(error) = collect::release(state_dir, key, Some(chain), RIVAL_PATIENCE, Record::has_ended) {
-            let _ = writeln!(std::io::stderr(), "holdfast-cni: cannot undo the ended sandbox {key}: {error}");
-        }
-    }
+    // A rival whose DEL was lost has rules that would stand in front of ours.
+    collect::release_ended(state_dir, Some(chain), |it| it.key != *key && it.is_rival_of(&attachment));
 
     records.begin(chain, &attachment)?;
     let mut wish = Wish::new(state_dir, chain, &attachment);
@@ -157,7 +150,8 @@ pub fn undo(
 fn is_in_use_again(records: &Records, key: &Key, result: &Attached) -> bool {
     let own = result.addresses();
     let shares = |it: &Attached| it.addresses().iter().any(|theirs| own.iter().any(|ours| ours.ip == theirs.ip));
-    records.others(key).any(|other| other.result.as_ref().is_some_and(shares) && !other.has_ended())
+    let mut others = records.whole().filter(|it| it.attachment.key != *key);
+    others.any(|other| other.result.as_ref().is_some_and(shares) && !other.has_ended())
 }
 
 /// CHECK of one sandbox from its record. `Ok(false)` where there is no record of a finished ADD in

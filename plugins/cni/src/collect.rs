@@ -1,6 +1,6 @@
 //! Frees what sandboxes that are gone still hold.
 
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
 use std::path::Path;
 use std::time::Duration;
 
@@ -19,6 +19,8 @@ use crate::{Layout, attach, front, lease};
 const GRACE_SECONDS: i64 = 600;
 /// How long GC waits for a moment with no ADD or DEL. They do not queue behind it meanwhile.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// How long to wait for a DEL that is under way.
+const DEL_PATIENCE: Duration = Duration::from_secs(10);
 
 /// DEL for records whose sandbox is gone, then GC where the network has it. `live` lists the ids of
 /// all the runtime's sandboxes, ready or not; it may be called twice, and once with ADD and DEL
@@ -62,19 +64,20 @@ pub fn sweep(
     ])
 }
 
-/// Runs the DELs that a pod's ended sandboxes never got: a runtime that was killed during ADD may drop one without.
-/// What fails is left for [`collect`].
-pub fn release_pod(state_dir: &Path, pod: &str) {
-    let (records, is_due) = (Records(state_dir), |it: &Record| it.attachment.pod() == Some(pod) && it.has_ended());
-    for key in records.keys().unwrap_or_default() {
-        if matches!(records.read(&key), Found::Whole(record) if is_due(&record)) {
-            let _ = release(state_dir, &key, None, PATIENCE, is_due);
+/// Runs the DELs that these attachments never got, if their sandboxes have ended: a runtime that was killed during ADD
+/// may drop one without. What fails is left for [`collect`].
+pub fn release_ended(state_dir: &Path, current: Option<&Chain>, is_meant: impl Fn(&Attachment) -> bool) {
+    let is_due = |record: &Record| is_meant(&record.attachment) && record.has_ended();
+    for record in Records(state_dir).whole().filter(|it| is_due(it)) {
+        let key = &record.attachment.key;
+        if let Err(error) = release(state_dir, key, current, DEL_PATIENCE, is_due) {
+            let _ = writeln!(std::io::stderr(), "holdfast-cni: cannot undo the ended sandbox {key}: {error}");
         }
     }
 }
 
 /// Runs a DEL that never came, if the record is due for it and nobody else is at work on it.
-pub fn release(
+fn release(
     state_dir: &Path,
     key: &Key,
     current: Option<&Chain>,

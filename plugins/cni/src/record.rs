@@ -108,8 +108,8 @@ impl Records<'_> {
     }
 
     /// Every record that can be read, but for one.
-    pub fn others(&self, own: &Key) -> impl Iterator<Item = Box<Record>> {
-        let keys = self.keys().unwrap_or_default().into_iter().filter(move |key| key != own);
+    pub fn whole(&self) -> impl Iterator<Item = Box<Record>> {
+        let keys = self.keys().unwrap_or_default().into_iter();
         keys.filter_map(|key| match self.read(&key) {
             Found::Whole(record) => Some(record),
             _ => None,

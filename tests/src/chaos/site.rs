@@ -1,14 +1,12 @@
 //! One node under chaos: its parts, and the changes and faults that it is given.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::sync::Arc;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use holdfast_proto::cri;
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 use serde_json::{Value, json};
 
 use super::script::{Change, Fault, PARTS, Part};
@@ -154,7 +152,7 @@ impl<'a> Site<'a> {
         self.change(Change::Replace(Role::Sign));
         let began = Instant::now();
         while began.elapsed() < Duration::from_secs(5) {
-            if descendant(self.node.runtime_pid(), victim).is_some_and(|pid| kill(pid, Signal::SIGKILL).is_ok()) {
+            if self.node.started_by_runtime(victim).is_some_and(|pid| kill(pid, Signal::SIGKILL).is_ok()) {
                 return true;
             }
             sleep(Duration::from_millis(2));
@@ -233,15 +231,4 @@ impl<'a> Site<'a> {
             pod.runs = (*role == Role::Job).then(|| sight::runs_of(&self.node, &pod.name));
         }
     }
-}
-
-/// A process of this name below a parent. Shims leave the runtime's family, so no pod's process is among them.
-fn descendant(parent: Pid, name: &str) -> Option<Pid> {
-    let threads = fs::read_dir(format!("/proc/{parent}/task")).ok()?.flatten();
-    let children: String = threads.flat_map(|it| fs::read_to_string(it.path().join("children"))).collect();
-    children.split_whitespace().flat_map(str::parse).map(Pid::from_raw).find_map(|pid| {
-        let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
-        let is_it = stat.contains(&format!("({name}) ")) && !stat.contains(") Z ");
-        if is_it { Some(pid) } else { descendant(pid, name) }
-    })
 }

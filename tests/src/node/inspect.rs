@@ -6,6 +6,7 @@ use std::fs;
 use holdfast_proto::cri::image_service_client::ImageServiceClient;
 use holdfast_proto::cri::runtime_service_client::RuntimeServiceClient;
 use holdfast_proto::cri::{self, ContainerState};
+use nix::unistd::Pid;
 use serde_json::Value;
 use tonic::transport::Channel;
 use tonic::{Response, Status};
@@ -183,7 +184,15 @@ impl Node {
 
     /// The resident bytes of the agent and of every process below it.
     pub fn agent_memory(&self) -> u64 {
-        resident(&self.with_agent(|agent| agent.pid()).to_string())
+        family(self.with_agent(|agent| agent.pid())).into_iter().map(resident).sum()
+    }
+
+    /// A live process of this name below the runtime. Shims leave its family, so no pod's process is among them.
+    pub fn started_by_runtime(&self, name: &str) -> Option<Pid> {
+        family(self.runtime_pid()).into_iter().find(|pid| {
+            let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+            stat.contains(&format!("({name}) ")) && !stat.contains(") Z ")
+        })
     }
 }
 
@@ -191,12 +200,17 @@ fn selector(pod: &Value) -> BTreeMap<String, String> {
     ["namespace", "name"].map(|key| (format!("io.kubernetes.pod.{key}"), text(&pod["metadata"][key]).into())).into()
 }
 
-fn resident(pid: &str) -> u64 {
+fn resident(pid: Pid) -> u64 {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
     let kibibytes =
         status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next()?.parse().ok());
+    kibibytes.unwrap_or(0_u64) * 1024
+}
+
+/// A process and all below it, parents first.
+fn family(pid: Pid) -> Vec<Pid> {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let children: String =
-        threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok()).collect();
-    kibibytes.unwrap_or(0_u64) * 1024 + children.split_whitespace().map(resident).sum::<u64>()
+    let children: String = threads.flat_map(|it| fs::read_to_string(it.path().join("children"))).collect();
+    let below = children.split_whitespace().flat_map(str::parse).map(Pid::from_raw).flat_map(family);
+    std::iter::once(pid).chain(below).collect()
 }
