@@ -11,7 +11,7 @@ mod ipam;
 mod leftovers;
 mod loopback;
 mod macvlan;
-mod masquerade;
+pub mod masquerade;
 mod outcome;
 mod portmap;
 mod ptp;
@@ -20,13 +20,16 @@ mod request;
 pub mod stubs;
 mod tuning;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
+pub use self::interface::enable_forwarding;
 use self::outcome::Outcome;
+pub use self::range::first_host;
 use self::request::Request;
 use crate::error::{BAD_ENVIRONMENT, Error};
+use crate::exec::find;
 use crate::invoke::Invocation;
 use crate::json::Object;
 use crate::record::Key;
@@ -61,9 +64,11 @@ impl Program {
         ALL.iter().find(|program| file.file_name().is_some_and(|name| name == program.name))
     }
 
-    /// The plugin that this file is, if it runs our binary.
-    pub fn behind(file: &Path) -> Option<&'static Program> {
-        Program::named(file).filter(|_| stubs::is_ours(file))
+    /// The plugin of this name, if the file that these folders have for it runs our binary. With no folder to search,
+    /// a name can mean no other.
+    pub fn behind(name: &str, bin_dirs: &[PathBuf]) -> Option<&'static Program> {
+        let is_ours = || bin_dirs.is_empty() || find(name, bin_dirs).is_ok_and(|file| stubs::is_ours(&file));
+        Program::named(name.as_ref()).filter(|_| is_ours())
     }
 
     /// What the plugin prints, if anything.

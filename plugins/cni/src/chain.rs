@@ -25,6 +25,7 @@ const QUESTION_TIMEOUT: Duration = Duration::from_secs(10);
 #[serde(rename_all = "camelCase")]
 pub struct Chain {
     pub network: Network,
+    /// Empty where only the bundled plugins may run, whatever is installed.
     pub bin_dirs: Vec<PathBuf>,
 }
 
@@ -76,7 +77,8 @@ pub struct Halted {
 impl Chain {
     /// Fails unless every plugin, and every IPAM plugin, can be run.
     pub fn installed(&self) -> Result<(), Error> {
-        Error::gather(self.programs().into_iter().map(|program| {
+        let foreign = self.programs().into_iter().filter(|name| Program::behind(name, &self.bin_dirs).is_none());
+        Error::gather(foreign.map(|program| {
             find(program, &self.bin_dirs).map(drop).map_err(|error| error.within(format!("plugin {program}")))
         }))
     }
@@ -136,7 +138,7 @@ impl Chain {
 
     /// A bundled plugin can say what it would refuse at any version.
     fn judge(&self, plugin: &Plugin) -> Result<(), Error> {
-        let ours = find(plugin.kind(), &self.bin_dirs).ok().and_then(|file| Program::behind(&file));
+        let ours = Program::behind(plugin.kind(), &self.bin_dirs);
         let outcome = ours.map_or(Ok(()), |it| it.judge(self.invocation("STATUS", None), &self.input(plugin)));
         outcome.map_err(|error| error.within(format!("network {}: plugin {}", self.network.name, plugin.kind())))
     }

@@ -31,10 +31,10 @@ impl Invocation<'_> {
         input: &Object,
         read: impl FnOnce(&[u8]) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let file = find(program, self.bin_dirs)?;
-        if let Some(ours) = Program::behind(&file) {
+        if let Some(ours) = Program::behind(program, self.bin_dirs) {
             return read(&serde_json::to_vec(&ours.answer(*self, input)?)?);
         }
+        let file = find(program, self.bin_dirs)?;
         let path = std::env::join_paths(self.bin_dirs).map_err(|error| Error::new(BAD_CONFIG, error))?;
         let environment = [
             ("CNI_COMMAND", OsStr::new(self.verb)),

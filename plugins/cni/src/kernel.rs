@@ -4,6 +4,7 @@ pub mod conntrack;
 pub mod link;
 pub mod namespace;
 pub mod netlink;
+pub mod news;
 pub mod nftables;
 pub mod route;
 pub mod rule;

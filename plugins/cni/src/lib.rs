@@ -5,6 +5,7 @@
 
 mod address;
 mod attach;
+pub mod built_in;
 mod bundled;
 mod cache;
 mod chain;

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use holdfast_sys::file::{At, make_folder, write_durably};
 
+use crate::built_in::{Offer, Standing};
 use crate::bundled::stubs;
 use crate::chain::Chain;
 use crate::config::Config;
@@ -15,7 +16,7 @@ use crate::error::{BAD_CONFIG, Error, INCOMPATIBLE_VERSION, is_unwritable};
 use crate::front::{self, Front};
 use crate::select::{Choice, Folder};
 use crate::version::listed;
-use crate::{Layout, PROGRAM, exec, lock};
+use crate::{Layout, PROGRAM, built_in, exec, lock};
 
 /// How long to wait for another caller that is changing the same folder.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -37,11 +38,11 @@ pub enum Readiness {
 /// Installs `companion` into the first plugin folder, selects the real chain, adds the bundled plugins that it
 /// lacks, checks them all, and installs, updates or removes the list that sorts first.
 /// Writes nothing when all is in place.
-pub fn prepare(layout: &Layout, companion: &Path) -> Readiness {
-    settle(layout, companion).unwrap_or_else(|error| {
-        // On a read-only root the runtime can still run the first list itself, which may not be a named one.
+pub fn prepare(layout: &Layout, companion: &Path, offer: Option<&Offer>) -> Readiness {
+    settle(layout, companion, offer).unwrap_or_else(|error| {
+        // On a read-only root the runtime can still run the first list itself, which may not be the wanted one.
         let has_list = front::FILES.iter().any(|file| layout.conf_dir.join(file).exists());
-        match error.is_unwritable() && !has_list && layout.network.is_none() {
+        match error.is_unwritable() && !has_list && !insists(layout, offer) {
             true => Readiness::SteppedAside { reason: error.to_string() },
             false => Readiness::NotReady { reason: error.to_string() },
         }
@@ -53,19 +54,29 @@ pub fn withdraw(layout: &Layout) -> Result<(), Error> {
     front::remove_all_but(&layout.conf_dir, None)
 }
 
-fn settle(layout: &Layout, companion: &Path) -> Result<Readiness, Error> {
+/// Whether one network is wanted, whichever file sorts first.
+fn insists(layout: &Layout, offer: Option<&Offer>) -> bool {
+    layout.network.is_some() || offer.is_some_and(|it| it.standing == Standing::Always)
+}
+
+fn settle(layout: &Layout, companion: &Path, offer: Option<&Offer>) -> Result<Readiness, Error> {
     make_folder(&layout.conf_dir, 0o755)?;
     let _alone = lock::exclusive(&layout.conf_dir, PATIENCE)?;
     let folder = Folder::read(&layout.conf_dir)?;
-    let config = match folder.choose(layout.network.as_deref()) {
-        Choice::StepAside(reason) => return withdraw(layout).map(|()| Readiness::SteppedAside { reason }),
-        Choice::Conflict(reason) => return withdraw(layout).map(|()| Readiness::NotReady { reason }),
-        Choice::Await(reason) => Err(Error::new(BAD_CONFIG, reason)),
-        Choice::Run(config) => Ok(config),
+    let config = match folder.choose_unless(layout.network.as_deref(), offer.map(|it| it.standing)) {
+        Some(Choice::StepAside(reason)) => return withdraw(layout).map(|()| Readiness::SteppedAside { reason }),
+        Some(Choice::Conflict(reason)) => return withdraw(layout).map(|()| Readiness::NotReady { reason }),
+        Some(Choice::Await(reason)) => Some(Err(Error::new(BAD_CONFIG, reason))),
+        Some(Choice::Run(config)) => Some(Ok(config)),
+        None => None,
     };
     install_binary(layout, companion)?;
-    stubs::install(config.as_ref().map_or(&[], |config| &config.network.plugins), &layout.bin_dirs)?;
-    let selected = config.and_then(|config| negotiate(config, layout));
+    let plugins = config.iter().flatten().next().map_or(&[][..], |config| &config.network.plugins);
+    stubs::install(plugins, &layout.bin_dirs)?;
+    let selected = match config {
+        Some(config) => config.and_then(|config| negotiate(config, layout)),
+        None => built_in::chain(offer.map_or(&[], |it| &it.ranges)),
+    };
     let file = folder.front_file().map_err(|reason| Error::new(BAD_CONFIG, reason))?;
     let state_dir = std::path::absolute(&layout.state_dir)?;
     match selected {
@@ -76,10 +87,10 @@ fn settle(layout: &Layout, companion: &Path) -> Result<Readiness, Error> {
         }
         Err(error) => {
             // A list that is there stays, since the runtime reaches the records through it. A new
-            // one goes in only to keep the runtime from a network other than the named one: in an
+            // one goes in only to keep the runtime from a network other than the wanted one: in an
             // empty folder, Multus would take it for the cluster's network.
             let before = front::installed(&layout.conf_dir);
-            if before.is_some() || (layout.network.is_some() && !folder.is_empty()) {
+            if before.is_some() || (insists(layout, offer) && !folder.is_empty()) {
                 let chain = before.and_then(|front| front.chain);
                 front::install(&layout.conf_dir, file, &Front { state_dir, chain, awaiting: Some(error.to_string()) })?;
             } else {

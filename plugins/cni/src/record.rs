@@ -107,7 +107,7 @@ impl Records<'_> {
         Ok(keys_in(&self.0.join("records"))?)
     }
 
-    /// Every record that can be read, but for one.
+    /// Every record that can be read.
     pub fn whole(&self) -> impl Iterator<Item = Box<Record>> {
         let keys = self.keys().unwrap_or_default().into_iter();
         keys.filter_map(|key| match self.read(&key) {

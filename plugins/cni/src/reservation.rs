@@ -11,12 +11,12 @@ use std::path::{Path, PathBuf};
 use holdfast_sys::file::{children, if_present, make_folder, read_bounded, remove_durably, write_durably};
 use serde::{Deserialize, Serialize};
 
-use crate::Layout;
 use crate::config::{Network, is_identifier};
 use crate::error::{BAD_ENVIRONMENT, Error, TRY_LATER, UNDECODABLE};
 use crate::lease::{self, Leases, Owner};
 use crate::record::{Found, Key, POD_INTERFACE, Records};
 use crate::select::{Choice, Folder};
+use crate::{Layout, built_in, front};
 
 const FORMAT: u32 = 1;
 const MAX_BYTES: usize = 64 << 10;
@@ -161,6 +161,10 @@ pub fn keep(layout: &Layout, pod: &str, sandbox_id: &str, ips: &[IpAddr]) -> Res
 
 /// The network of a sandbox that has no record. `None` where the runtime runs it without us.
 fn selected(layout: &Layout) -> Result<Option<Network>, Error> {
+    let installed = front::installed(&layout.conf_dir).and_then(|it| it.chain).map(|it| it.network);
+    if let Some(network) = installed.filter(|it| it.name == built_in::NAME) {
+        return Ok(Some(network));
+    }
     match Folder::read(&layout.conf_dir)?.choose(layout.network.as_deref()) {
         Choice::Run(config) => Ok(Some(config.network.clone())),
         Choice::Await(reason) => Err(Error::new(TRY_LATER, reason)),

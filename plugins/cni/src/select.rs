@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use holdfast_sys::file::children;
 use serde_json::json;
 
+use crate::built_in::Standing;
 use crate::config::{self, Config};
 use crate::error::Error;
 use crate::front;
@@ -57,16 +58,29 @@ impl Folder {
                 _ => Choice::Conflict(format!("{reason}, but another file sorts first, and the runtime would use it")),
             };
         }
-        let cilium = self.usable().find(|(_, config)| runs(config, &["cilium-cni"])).filter(|_| self.displaced);
-        match (cilium, named, chosen) {
-            (Some((file, _)), Some(name), _) => Choice::Conflict(format!(
-                "network {name} is wanted, but Cilium ({}) renames every other list",
-                file.display()
-            )),
-            (Some((file, _)), None, _) => Choice::StepAside(cilium_owns(file)),
+        match (self.cilium(), named, chosen) {
+            (Some(file), Some(name), _) => Choice::Conflict(cilium_renames(&format!("network {name}"), file)),
+            (Some(file), None, _) => Choice::StepAside(cilium_owns(file)),
             (None, _, Ok((_, config))) => Choice::Run(config),
             (None, _, Err(reason)) => Choice::Await(reason),
         }
+    }
+
+    /// The same, where the built-in network is on offer. `None` is for that network.
+    pub fn choose_unless(&self, named: Option<&str>, built_in: Option<Standing>) -> Option<Choice<'_>> {
+        match (built_in, self.cilium()) {
+            (Some(Standing::Always), Some(file)) => {
+                Some(Choice::Conflict(cilium_renames("the built-in network", file)))
+            }
+            (Some(Standing::Always), None) => None,
+            (Some(Standing::Fallback), _) if named.is_none() && self.is_empty() => None,
+            _ => Some(self.choose(named)),
+        }
+    }
+
+    /// Cilium's file, once it has renamed our list.
+    fn cilium(&self) -> Option<&Path> {
+        self.usable().find(|(_, config)| self.displaced && runs(config, &["cilium-cni"])).map(|(file, _)| file)
     }
 
     /// containerd takes the first file, and fails if that one is broken.
@@ -100,6 +114,10 @@ impl Folder {
 
 fn runs(config: &Config, kinds: &[&str]) -> bool {
     config.network.plugins.iter().any(|plugin| kinds.contains(&plugin.kind()))
+}
+
+fn cilium_renames(wanted: &str, file: &Path) -> String {
+    format!("{wanted} is wanted, but Cilium ({}) renames every other list", file.display())
 }
 
 fn cilium_owns(file: &Path) -> String {

@@ -144,17 +144,24 @@ impl Node {
         (done.code == Some(0)).then(|| done.stdout.trim().into())
     }
 
+    /// The IPv4 rules of the bundled plugins that translate addresses.
+    pub fn own_rules(&self) -> Vec<String> {
+        let listed = self.run("nft list table ip holdfast_cni").stdout;
+        listed.lines().filter(|it| it.contains("dnat to") || it.contains("masquerade")).map(String::from).collect()
+    }
+
     /// What remains of a pod, given as it was while it ran: a word for each kind of thing.
     pub fn remains(&self, pod: &Value) -> Vec<&'static str> {
         let (uid, ip) = (text(&pod["metadata"]["uid"]), text(&pod["status"]["podIP"]));
         assert!(!uid.is_empty() && !ip.is_empty(), "the pod has no uid or no address: {pod}");
+        let names_it = |rule: &String| rule.split([' ', ':']).any(|word| word == ip);
         let kinds = [
             ("sandbox", !self.sandboxes(pod).is_empty()),
             ("container", !self.containers(pod).is_empty()),
             ("mount", !self.mounts(uid).is_empty()),
             ("folder", self.path(&format!("/var/lib/kubelet/pods/{uid}")).exists()),
-            ("address", self.path(&format!("/var/lib/cni/networks/pods/{ip}")).exists()),
-            ("rule", self.sh("iptables-save").contains(&format!(" {ip}:"))),
+            ("address", self.run(&format!("ls /var/lib/cni/networks/*/{ip}")).code == Some(0)),
+            ("rule", self.sh("iptables-save").contains(&format!(" {ip}:")) || self.own_rules().iter().any(names_it)),
         ];
         kinds.into_iter().filter_map(|(kind, remains)| remains.then_some(kind)).collect()
     }

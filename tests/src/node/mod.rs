@@ -96,6 +96,22 @@ impl Node {
         spec::network(self.number)
     }
 
+    /// The range of that list, to which the harness has a route.
+    pub fn pod_subnet(&self) -> String {
+        spec::pod_subnet(self.number)
+    }
+
+    /// Leaves the node with no network plugin and no list, as a host that has only containerd.
+    pub fn remove_network(&self) {
+        self.sh(&format!("rm /opt/cni/bin/* {NETWORK_FILE}; sync -f /var"));
+    }
+
+    /// Sets `cni.builtIn`, as the only one of holdfast's own settings.
+    pub fn set_built_in_network(&self, is_on: bool) {
+        self.write("/etc/holdfast/holdfast.yaml", format!("cni: {{builtIn: {is_on}}}"));
+        self.sh("sync -f /var");
+    }
+
     /// Adds an image from an archive to the runtime.
     pub fn import(&self, archive: &Path) {
         match self.runtime_kind() {

@@ -21,6 +21,8 @@ pub struct Cni {
     pub state_dir: PathBuf,
     /// The network to use, in place of the one that the runtime would choose.
     pub network: Option<String>,
+    /// Whether pods get the built-in network. Unset, they do on a standalone node that has no other.
+    pub built_in: Option<bool>,
     /// The time between rounds of CHECK.
     #[serde(deserialize_with = "period")]
     pub check_period: Duration,
@@ -34,6 +36,7 @@ impl Default for Cni {
             bin_dirs: vec!["/opt/cni/bin".into()],
             state_dir: "/var/lib/cni/holdfast".into(),
             network: None,
+            built_in: None,
             check_period: Duration::from_secs(300),
         }
     }
@@ -83,6 +86,9 @@ pub(super) fn read(file: &File) -> Result<Own, Error> {
         .map_err(|error| at(&error.path().to_string(), &error.inner().to_string()))?;
     let cni = &mut own.cni;
     cni.network.take_if(|name| name.is_empty());
+    if cni.built_in == Some(true) && (!cni.managed || cni.network.is_some()) {
+        return Err(at("cni.builtIn", "cannot be true where cni.managed is false, or cni.network names a network"));
+    }
     if cni.bin_dirs.is_empty() {
         return Err(at("cni.binDirs", "must name a folder"));
     }

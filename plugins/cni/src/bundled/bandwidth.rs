@@ -16,6 +16,10 @@ pub const PROGRAM: Program = Program { name: "bandwidth", add, check, del, statu
 
 /// Beyond its burst, a queue holds what it sends in 25 ms.
 const QUEUES_A_SECOND: u64 = 40;
+/// What containerd gives as the burst of every pod. Taken at its word, it would let 512 MiB pass at any speed.
+const UNSTATED_BURST: u64 = u32::MAX as u64;
+/// In bits: room for the largest packet.
+const LEAST_BURST: u64 = 8 << 16;
 
 #[derive(Default, PartialEq)]
 struct Limits {
@@ -39,6 +43,7 @@ impl Limits {
             let (rate, burst) = (fields.optional::<u64>(rate_name)?, fields.optional::<u64>(burst_name)?);
             is_given |= rate.or(burst).is_some();
             let (rate, burst) = (rate.unwrap_or(0), burst.unwrap_or(0));
+            let burst = if burst == UNSTATED_BURST { (rate / 10).clamp(LEAST_BURST, burst) } else { burst };
             match (rate / 8, u32::try_from(burst / 8)) {
                 _ if rate == 0 && burst == 0 => Ok(None),
                 (0, _) => Err(fields.bad(rate_name, format!("must be at least 8 where {burst_name} is set"))),

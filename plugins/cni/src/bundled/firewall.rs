@@ -1,5 +1,7 @@
 //! Our nftables table. Each rule's comment names its attachment, so nothing else needs to be remembered.
 
+use std::collections::BTreeMap;
+
 use nix::errno::Errno;
 
 use super::request::Request;
@@ -60,18 +62,51 @@ fn labelled(kernel: &Nftables, places: &[Place], doomed: &dyn Fn(&str) -> bool) 
 
 /// Makes `rules` the attachment's only ones in their chains. They go first, ahead of any whose DEL was lost.
 pub fn install(request: &Request, rules: &[(Place, Rule)]) -> Result<(), Error> {
+    install_by(Chain::insert, request, rules)
+}
+
+/// The same, for rules whose order does not matter, and which must stay behind the chain's exceptions.
+pub fn install_last(request: &Request, rules: &[(Place, Rule)]) -> Result<(), Error> {
+    install_by(Chain::append, request, rules)
+}
+
+type Put = fn(&Chain<'static>, &Rule, &str) -> Message;
+
+fn install_by(put: Put, request: &Request, rules: &[(Place, Rule)]) -> Result<(), Error> {
     let (label, places) = (request.label()?, places_of(rules));
     change(|kernel| {
         let mut changes = labelled(kernel, &places, &|comment| comment == label)?;
         for place in &places {
-            // Declaring a chain again would make the kernel wait out a grace period.
-            if !kernel.has(place.chain())? {
-                changes.extend(place.chain().declare(place.hook));
-            }
+            changes.extend(declaration(kernel, place)?);
         }
-        changes.extend(rules.iter().rev().map(|(place, rule)| place.chain().insert(rule, &label)));
+        changes.extend(rules.iter().rev().map(|(place, rule)| put(&place.chain(), rule, &label)));
         Ok(changes)
     })
+}
+
+/// Declaring a chain again would make the kernel wait out a grace period.
+fn declaration(kernel: &Nftables, place: &Place) -> nix::Result<Vec<Message>> {
+    Ok(if kernel.has(place.chain())? { Vec::new() } else { place.chain().declare(place.hook).into() })
+}
+
+/// Makes `wanted` the only rules of a chain whose comments begin with `mark`. Each is known by the rest of its comment,
+/// and goes first.
+pub fn install_marked(place: Place, mark: &str, wanted: &BTreeMap<String, Rule>) -> Result<(), Error> {
+    let chain = place.chain();
+    let plan = |kernel: &Nftables| {
+        let (mut missing, mut changes) = (wanted.clone(), Vec::new());
+        for rule in kernel.rules(chain)? {
+            if rule.comment.strip_prefix(mark).is_some_and(|name| missing.remove(name).is_none()) {
+                changes.push(chain.delete(&rule));
+            }
+        }
+        if !missing.is_empty() {
+            changes.extend(declaration(kernel, &place)?);
+        }
+        changes.extend(missing.iter().map(|(name, rule)| chain.insert(rule, &format!("{mark}{name}"))));
+        Ok(changes)
+    };
+    if wanted.is_empty() { remove(plan) } else { change(plan) }
 }
 
 /// Makes sure of a chain with one rule that belongs to no attachment.

@@ -4,7 +4,6 @@ use super::outcome::Outcome;
 use super::request::Request;
 use super::{Program, fixed, host_local};
 use crate::error::{BAD_CONFIG, Error, INCOMPATIBLE_VERSION, OTHER};
-use crate::exec::find;
 use crate::invoke::Invocation;
 use crate::version::Version;
 
@@ -53,7 +52,7 @@ pub fn forward(request: &Request) -> Result<(), Error> {
     if request.version.allows(request.call.verb).is_ok() {
         return ipam.run(request.call.verb, |_| Ok(()));
     }
-    let ours = find(&ipam.program, request.call.bin_dirs).ok().and_then(|file| Program::behind(&file));
+    let ours = Program::behind(&ipam.program, request.call.bin_dirs);
     ours.map_or(Ok(()), |program| program.judge(request.call, request.input))
 }
 

@@ -21,7 +21,7 @@ fn places() -> [Place; 2] {
     Place::in_both_families("pods_postrouting", POSTROUTING)
 }
 
-pub fn is_wanted(fields: &mut Fields) -> Result<bool, Error> {
+pub(super) fn is_wanted(fields: &mut Fields) -> Result<bool, Error> {
     fields.refuse("ipMasqBackend", &[json!("nftables")], "the bundled plugins speak only nftables")?;
     fields.or_default("ipMasq")
 }
@@ -37,19 +37,28 @@ fn rules(request: &Request, outcome: &Outcome) -> Vec<(Place, Rule)> {
     ips.iter().map(rule).collect()
 }
 
-pub fn add(request: &Request, outcome: &Outcome) -> Result<(), Error> {
-    firewall::install(request, &rules(request, outcome))
+pub(super) fn add(request: &Request, outcome: &Outcome) -> Result<(), Error> {
+    firewall::install_last(request, &rules(request, outcome))
 }
 
-pub fn check(request: &Request, previous: &Outcome) -> Result<(), Error> {
+/// Makes these the only ranges beyond their own that pods reach under their own addresses.
+pub fn exempt(ranges: &[IpNet]) -> Result<(), Error> {
+    Error::gather(places().into_iter().zip([true, false]).map(|(place, is_v4)| {
+        let ranges = ranges.iter().filter(|it| it.addr().is_ipv4() == is_v4);
+        let rules = ranges.map(|it| (it.to_string(), Rule::default().destination(Test::Is, *it).accept()));
+        firewall::install_marked(place, "pods of other nodes: ", &rules.collect())
+    }))
+}
+
+pub(super) fn check(request: &Request, previous: &Outcome) -> Result<(), Error> {
     let ours = firewall::check(request, &rules(request, previous));
     ours.or_else(|error| if leftovers::has_masquerade(request) { Ok(()) } else { Err(error) })
 }
 
-pub fn del(request: &Request) -> Result<(), Error> {
+pub(super) fn del(request: &Request) -> Result<(), Error> {
     Error::gather([firewall::uninstall(request, &places()), leftovers::remove_masquerade(request)])
 }
 
-pub fn gc(request: &Request, valid: &[Key]) -> Result<(), Error> {
+pub(super) fn gc(request: &Request, valid: &[Key]) -> Result<(), Error> {
     firewall::collect(request, &places(), valid)
 }

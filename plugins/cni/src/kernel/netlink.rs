@@ -16,6 +16,7 @@ const DUMP_INTERRUPTED: u16 = 0x10;
 const DUMP: u16 = 0x300;
 pub const EXCLUSIVE: u16 = 0x200;
 pub const CREATE: u16 = 0x400;
+pub const APPEND: u16 = 0x800;
 const ERROR: u16 = 2;
 const DONE: u16 = 3;
 const NESTED: u16 = 0x8000;

@@ -3,7 +3,7 @@
 use nix::errno::Errno;
 use nix::sys::socket::SockProtocol;
 
-use super::netlink::{Attributes, Body, CREATE, Message, Socket};
+use super::netlink::{APPEND, Attributes, Body, CREATE, Message, Socket};
 use super::rule::Rule;
 
 pub const INET: u8 = 1;
@@ -98,6 +98,11 @@ impl Chain<'_> {
         let data = [&[0, comment.len() as u8 + 1], comment, &[0]].concat();
         let body = self.its_rules().nest(RULE_EXPRESSIONS, rule.0.clone()).bytes(RULE_USER_DATA, &data);
         Message { kind: NEW_RULE, flags: CREATE, body }
+    }
+
+    /// Puts a rule after all others.
+    pub fn append(&self, rule: &Rule, comment: &str) -> Message {
+        Message { flags: CREATE | APPEND, ..self.insert(rule, comment) }
     }
 
     pub fn delete(&self, rule: &Listed) -> Message {

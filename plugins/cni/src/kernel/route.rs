@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use nix::errno::Errno;
-use nix::libc::{RTM_DELADDR, RTM_GETADDR, RTM_GETROUTE, RTM_NEWADDR, RTM_NEWROUTE};
+use nix::libc::{RTM_DELADDR, RTM_DELROUTE, RTM_GETADDR, RTM_GETROUTE, RTM_NEWADDR, RTM_NEWROUTE};
 use serde::{Deserialize, Serialize};
 
 use super::link::{Link, Stack};
@@ -30,6 +30,7 @@ const PRIORITY: u16 = 6;
 const SOURCE: u16 = 7;
 const METRICS: u16 = 8;
 const TABLE: u16 = 15;
+const VIA: u16 = 18;
 const METRIC_MTU: u16 = 2;
 const METRIC_ADVMSS: u16 = 8;
 const PROTOCOL_BOOT: u8 = 3;
@@ -67,6 +68,39 @@ impl Route {
     pub fn table(&self) -> u32 {
         self.table.filter(|&table| table != 0).unwrap_or(MAIN_TABLE)
     }
+}
+
+/// A route of the main table, of any type.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Entry {
+    pub dst: IpNet,
+    pub gw: Option<IpAddr>,
+    /// None for one that leads nowhere, or has several next hops.
+    pub link: Option<u32>,
+    /// The number by which its maker knows it.
+    pub protocol: u8,
+}
+
+impl Entry {
+    fn body(&self) -> Body {
+        let header =
+            [family(self.dst.addr()), self.dst.prefix_len(), 0, 0, MAIN_TABLE as u8, self.protocol, 0, UNICAST];
+        Body::after(&[&header, &[0; 4]])
+            .ip(DESTINATION, self.dst.addr())
+            .with(self.gw, |body, ip| body.ip(GATEWAY, ip))
+            .with(self.link, |body, link| body.number(DEVICE, link))
+    }
+}
+
+/// The destination of a route that the kernel lists, if it is of IPv4 or IPv6.
+fn destination(body: &[u8]) -> Option<IpNet> {
+    let [family, prefix] = at(body, 0)?;
+    let any = match family {
+        2 => IpAddr::from([0_u8; 4]),
+        10 => IpAddr::from([0_u8; 16]),
+        _ => return None,
+    };
+    IpNet::new(Attributes::after(12, body).ip(DESTINATION).unwrap_or(any), prefix).ok()
 }
 
 /// The prefix that holds every address of one's family.
@@ -134,16 +168,34 @@ impl Stack {
     /// Unicast routes, IPv4 first. One with several next hops has neither a gateway nor a link.
     pub fn routes(&self) -> Result<Vec<(Route, Option<u32>)>, Error> {
         let read = |body: &[u8]| {
-            let ([family, prefix, _, _, _, _, _, kind], all) = (at(body, 0)?, Attributes::after(12, body));
-            let any = match (family, kind) {
-                (2, UNICAST) => IpAddr::from([0_u8; 4]),
-                (10, UNICAST) => IpAddr::from([0_u8; 16]),
-                _ => return None,
-            };
-            let dst = IpNet::new(all.ip(DESTINATION).unwrap_or(any), prefix).ok()?;
+            let ([kind], all) = (at(body, 7)?, Attributes::after(12, body));
+            let dst = destination(body).filter(|_| kind == UNICAST)?;
             Some((Route { table: all.number(TABLE), ..Route::to(dst, all.ip(GATEWAY)) }, all.number(DEVICE)))
         };
         self.0.dump(RTM_GETROUTE, Body::after(&[&[0; 12]]), read).context("listing routes")
+    }
+
+    pub fn main_table(&self) -> Result<Vec<Entry>, Error> {
+        let read = |body: &[u8]| {
+            let ([table, protocol, _, kind], all) = (at(body, 4)?, Attributes::after(12, body));
+            let dst = destination(body).filter(|_| u32::from(table) == MAIN_TABLE)?;
+            // A gateway of the other family is no less a gateway.
+            let link = all.number(DEVICE).filter(|_| kind == UNICAST && all.bytes(VIA).is_none());
+            Some(Entry { dst, gw: all.ip(GATEWAY), link, protocol })
+        };
+        self.0.dump(RTM_GETROUTE, Body::after(&[&[0; 12]]), read).context("listing routes")
+    }
+
+    /// Fails where another route has its place.
+    pub fn add_entry(&self, entry: &Entry) -> Result<(), Error> {
+        let outcome = self.0.change(RTM_NEWROUTE, CREATE | EXCLUSIVE, entry.body());
+        outcome.context(format_args!("adding a route to {}", entry.dst))
+    }
+
+    /// The kernel matches the protocol too, so it takes nobody else's route.
+    pub fn remove_entry(&self, entry: &Entry) -> Result<(), Error> {
+        let outcome = self.0.change(RTM_DELROUTE, 0, entry.body());
+        unless(Errno::ESRCH, outcome).context(format_args!("removing the route to {}", entry.dst))
     }
 
     /// The link by which packets for an address leave, if any do.

@@ -26,6 +26,7 @@ const FIB_OF_DESTINATION: u32 = 2;
 const ROUTE_LOCAL: u32 = 2;
 const NAT_DESTINATION: u32 = 1;
 const DROP: u32 = 0;
+const ACCEPT: u32 = 1;
 
 #[derive(Clone, Copy)]
 pub enum Test {
@@ -133,6 +134,15 @@ impl Rule {
     }
 
     pub fn discard(self) -> Rule {
-        self.load(VERDICT, fields().nest(2, fields().big(1, DROP)))
+        self.verdict(DROP)
+    }
+
+    /// Passes over the rest of the chain.
+    pub fn accept(self) -> Rule {
+        self.verdict(ACCEPT)
+    }
+
+    fn verdict(self, code: u32) -> Rule {
+        self.load(VERDICT, fields().nest(2, fields().big(1, code)))
     }
 }

@@ -66,7 +66,7 @@ impl Host {
     }
 
     pub fn prepare(&self) -> Readiness {
-        holdfast_cni::prepare(&self.layout, Path::new(BINARY))
+        holdfast_cni::prepare(&self.layout, Path::new(BINARY), None)
     }
 
     pub fn not_ready(&self) -> String {
