@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use holdfast_tests::chaos::script::{self, Change, Fault, PARTS, Round, Size};
+use holdfast_tests::chaos::script::{self, Change, Fault, Kit, PARTS, Round, Size};
 use holdfast_tests::chaos::shop::{MARKS, Role};
-use holdfast_tests::chaos::{Site, play, settle, without_syncs};
+use holdfast_tests::chaos::{IMAGE, Site, play, settle, without_syncs};
 use holdfast_tests::prelude::*;
 use holdfast_tests::shell::PATIENCE;
 
@@ -12,27 +12,37 @@ suite!(; holdfast_only:
     a_seed_on_containerd_1_6_is_clean,
     a_seed_on_containerd_1_7_is_clean,
     a_seed_on_containerd_2_is_clean,
+    a_seed_on_the_bundled_network_and_driver_is_clean,
     an_agent_that_never_syncs_is_caught,
     each_kind_of_planted_leak_or_loss_is_named,
+    they_are_named_on_the_bundled_network_and_driver_too,
 );
 
-fn assert_clean(t: &Scope, seed: u64) {
-    let size = Size { cuts: 2, kills: 5 };
+const SHORT: Size = Size { cuts: 2, kills: 5 };
+
+fn assert_clean(t: &Scope, seed: u64, kit: Kit) {
     let spec = NodeSpec { runtime: script::runtime(seed), ..t.spec() };
-    let outcome = play(t, spec, &script::rounds(seed, size), PATIENCE);
-    assert_eq!((outcome.violations, outcome.done), (vec![], size));
+    let outcome = play(t, spec, kit, &script::rounds(seed, SHORT), PATIENCE);
+    assert_eq!((outcome.violations, outcome.done), (vec![], SHORT));
 }
 
 fn a_seed_on_containerd_1_6_is_clean(t: &Scope) {
-    assert_clean(t, 0);
+    assert_clean(t, 0, Kit::Foreign);
 }
 
 fn a_seed_on_containerd_1_7_is_clean(t: &Scope) {
-    assert_clean(t, 1);
+    assert_clean(t, 1, Kit::Foreign);
 }
 
 fn a_seed_on_containerd_2_is_clean(t: &Scope) {
-    assert_clean(t, 2);
+    assert_clean(t, 2, Kit::Foreign);
+}
+
+fn a_seed_on_the_bundled_network_and_driver_is_clean(t: &Scope) {
+    let kills = [Fault::Kill(script::Part::CsiDriver), Fault::KillCniPlugin];
+    let has_both =
+        |seed: &u64| kills.iter().all(|kill| script::rounds(*seed, SHORT).iter().any(|it| it.fault.1 == *kill));
+    assert_clean(t, (0..).find(has_both).unwrap(), Kit::Bundled);
 }
 
 fn an_agent_that_never_syncs_is_caught(t: &Scope) {
@@ -45,35 +55,72 @@ fn an_agent_that_never_syncs_is_caught(t: &Scope) {
     let online =
         [Change::Delete, Change::Replace].map(|it| round(it(Role::Ledger), Fault::Kill(script::Part::CsiDriver)));
     let rounds = vec![[&online[..], &[round(Change::Uplink(false), Fault::PowerCut)]].concat(); 6].concat();
-    let found = play(t, without_syncs(t.spec()), &rounds, Duration::from_secs(45)).violations;
+    let found = play(t, without_syncs(t.spec()), Kit::Foreign, &rounds, Duration::from_secs(45)).violations;
     assert!(found.iter().any(|it| it.starts_with("pod not back") && it.contains("offline")), "{found:?}");
 }
 
-fn each_kind_of_planted_leak_or_loss_is_named(t: &Scope) {
-    let mut site = Site::open(t, t.spec());
+/// A kind of violation, a script that causes it, and one that puts it right.
+type Plant = (&'static str, String, String);
+
+/// Opens a site, and sees that each of these plants is named, beside those that suit any kit.
+fn assert_named(t: &Scope, kit: Kit, own: Vec<Plant>) -> Site<'_> {
+    let mut site = Site::open(t, t.spec(), kit);
     assert_eq!(settle(&mut site, PATIENCE), [""; 0]);
     site.change(Change::Write(Role::Ledger));
     // The agent would put some of these right.
     site.node.kill_agent();
-    let (ledger, job) = (site.ledger.clone(), site.shop.wanted[&Role::Job].name.clone());
-    let (folder, lease) = ("/var/lib/kubelet/pods/stray", "/var/lib/cni/networks/pods/10.0.0.1");
+    let (ledger, job) = (site.ledger(), site.shop.wanted[&Role::Job].name.clone());
+    let (folder, lease, bridge) = ("/var/lib/kubelet/pods/stray", format!("{}/10.0.0.1", kit.leases()), kit.bridge());
     let devices = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint";
-    let rule = "PREROUTING -p tcp --dport 8003 -j DNAT --to-destination 10.0.0.1:80";
-    for (kind, plant, mend) in [
+    let any = [
         ("synced data lost", format!("mv {ledger} {ledger}~"), format!("mv {ledger}~ {ledger}")),
         ("duplicate", format!("touch {MARKS}/any.twice"), format!("rm {MARKS}/any.twice")),
         ("finished pod ran", format!("printf + >>{MARKS}/{job}.runs"), format!("truncate -s -1 {MARKS}/{job}.runs")),
         ("missing mount", format!("mount --mkdir -t tmpfs x {folder}"), format!("umount {folder}; rmdir {folder}")),
         ("missing address", format!("touch {lease}"), format!("rm {lease}")),
-        ("missing link", "ip link add stray master pods0 type veth".into(), "ip link delete stray".into()),
-        ("missing rule", format!("iptables -t nat -A {rule}"), format!("iptables -t nat -D {rule}")),
+        ("missing link", format!("ip link add stray master {bridge} type veth"), "ip link delete stray".into()),
         ("missing device", format!("sed -i~ 's/PodUID\":\"/&x/' {devices}"), format!("mv {devices}~ {devices}")),
-    ] {
+    ];
+    for (kind, plant, mend) in any.into_iter().chain(own) {
         site.node.sh(&plant);
         until(kind, || site.violations().iter().any(|it| it.contains(kind)));
         site.node.sh(&mend);
         assert_eq!(settle(&mut site, PATIENCE), [""; 0]);
     }
+    site
+}
+
+fn they_are_named_on_the_bundled_network_and_driver_too(t: &Scope) {
+    let rule = |kind, rule: &str| {
+        let chain = "ip holdfast_cni stray";
+        let mend = format!("nft flush chain {chain}; nft delete chain {chain}");
+        (kind, format!("nft add chain {chain}; nft add rule {chain} {rule}"), mend)
+    };
+    // A loop device is the host's, so it is tied to a mount that ends with the node.
+    let attach = format!(
+        "mount --mkdir -o ro,noload $(losetup --find --show --read-only {IMAGE} | tee /run/loop) /run/stray
+                          losetup --detach $(cat /run/loop)"
+    );
+    let plants = vec![
+        rule("missing rule", "tcp dport 8003 dnat to 10.0.0.1:80"),
+        rule("missing masquerade", "ip saddr 10.0.0.1 masquerade"),
+        ("missing queue", "ip link add bwpstray type ifb".into(), "ip link delete bwpstray".into()),
+        ("missing loop device", attach, "umount /run/stray".into()),
+    ];
+    let mut site = assert_named(t, Kit::Bundled, plants);
+
+    // With no pod on the claim, its lines are read from the image.
+    site.node.start_agent();
+    [Role::Ledger, Role::Camera].into_iter().for_each(|role| site.change(Change::Delete(role)));
+    assert_eq!(settle(&mut site, PATIENCE), [""; 0]);
+    site.node.sh(&format!("debugfs -w -R 'rm record' {IMAGE}"));
+    until("the loss", || site.violations().iter().any(|it| it.contains("synced data lost")));
+}
+
+fn each_kind_of_planted_leak_or_loss_is_named(t: &Scope) {
+    let rule = "PREROUTING -p tcp --dport 8003 -j DNAT --to-destination 10.0.0.1:80";
+    let plant = ("missing rule", format!("iptables -t nat -A {rule}"), format!("iptables -t nat -D {rule}"));
+    let site = assert_named(t, Kit::Foreign, vec![plant]);
     // A second run of a container really leaves that mark.
     let till = &site.shop.wanted[&Role::Till].name;
     let pod = json!({"metadata": {"name": till, "namespace": t.namespace()}});

@@ -48,14 +48,15 @@ fn seeds(arguments: &[String]) -> Option<RangeInclusive<u64>> {
 
 fn run(seed: u64, plant: bool) -> Outcome {
     let (t, began, runtime) = (Scope::default(), Instant::now(), script::runtime(seed));
-    let spec = NodeSpec { runtime, ..t.spec() };
+    let (spec, kit) = (NodeSpec { runtime, ..t.spec() }, script::kit(seed));
     let spec = if plant { chaos::without_syncs(spec) } else { spec };
     let outcome =
-        catch_unwind(AssertUnwindSafe(|| chaos::play(&t, spec, &script::rounds(seed, script::FULL), PATIENCE)))
+        catch_unwind(AssertUnwindSafe(|| chaos::play(&t, spec, kit, &script::rounds(seed, script::FULL), PATIENCE)))
             .unwrap_or_else(|_| Outcome { violations: vec!["the seed broke off".into()], ..Outcome::default() });
     let Outcome { done, violations } = &outcome;
     let (cuts, kills, seconds) = (done.cuts, done.kills, began.elapsed().as_secs());
-    let mut report = format!("seed {seed} on {runtime:?}: {cuts} power cuts and {kills} kills in {seconds} s\n");
+    let mut report =
+        format!("seed {seed} on {runtime:?}, {kit:?}: {cuts} power cuts and {kills} kills in {seconds} s\n");
     if !violations.is_empty() {
         report += &format!("  {}\n{}\n", violations.join("\n  "), t.evidence());
     }

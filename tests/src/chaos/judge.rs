@@ -5,6 +5,7 @@ use std::fmt::Debug;
 
 use serde_json::Value;
 
+use super::script::Kit;
 use super::shop::{Role, Shop, WORD};
 use super::sight::{Holdings, Pages, Resident};
 use crate::api::text;
@@ -82,20 +83,29 @@ pub fn content(shop: &Shop, pages: &BTreeMap<String, Pages>, ledger: &str, onlin
 }
 
 /// For a node that is up to date, and on which every wanted pod runs or has finished.
-pub fn leaks(shop: &Shop, residents: &Residents, held: &Holdings) -> Vec<String> {
+pub fn leaks(shop: &Shop, residents: &Residents, held: &Holdings, kit: Kit) -> Vec<String> {
     let uids = |of: fn(Role) -> bool| -> BTreeSet<String> {
         let pods = shop.wanted.iter().filter(|(role, _)| of(**role));
         pods.flat_map(|(_, pod)| residents.get(&pod.title)).map(|it| it.uid.clone()).collect()
     };
     let addresses = BTreeSet::from_iter(shop.wanted.values().flat_map(|it| it.address.clone()));
     let ports = shop.wanted.iter().flat_map(|(role, pod)| role.host_port().zip(pod.address.as_ref()));
-    let rules = Vec::from_iter(ports.map(|((port, _), address)| format!("{port}>{address}")));
+    let (staged, bundled) = (uids(Role::has_claim).len().min(1), usize::from(kit == Kit::Bundled));
+    // The bundled `portmap` redirects in two chains, and masquerades calls from the pod's subnet and from localhost.
+    let rules =
+        Vec::from_iter(ports.clone().flat_map(|((port, _), address)| vec![format!("{port}>{address}"); 1 + bundled]));
+    let masquerades = addresses.iter().chain(ports.flat_map(|(_, address)| [address; 2]));
+    let mut masquerades = Vec::from_iter(masquerades.filter(|_| kit == Kit::Bundled).cloned());
+    masquerades.sort();
     [
         differ("mount", &held.mounts, &uids(|it| !matches!(it, Role::Job | Role::Sign))),
-        differ("staged mount", &held.staged, &uids(Role::has_claim).len().min(1)),
+        differ("staged mount", &held.staged, &staged),
+        differ("loop device", &held.loops, &(staged * bundled)),
         differ("address", &held.leases, &addresses),
         differ("link", &held.links, &addresses.len()),
+        differ("queue", &held.queues, &(uids(Role::is_limited).len() * bundled)),
         differ("rule", &held.rules, &rules),
+        differ("masquerade", &held.masquerades, &masquerades),
         differ("device", &held.devices, &uids(Role::has_device)),
         differ("cgroup", &held.cgroups, &uids(|it| it != Role::Job)),
         differ("folder", &held.folders, &(&uids(|it| it != Role::Job) | &(&held.folders & &uids(|_| true)))),

@@ -1,5 +1,6 @@
 //! Power cuts and kills at seeded random moments, under pod churn and a flapping uplink. See `docs/chaos.md`.
 
+mod driver;
 mod judge;
 pub mod script;
 pub mod shop;
@@ -9,7 +10,8 @@ mod site;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use self::script::{Change, Fault, Round, Size};
+pub use self::driver::IMAGE;
+use self::script::{Change, Fault, Kit, Round, Size};
 pub use self::site::Site;
 use crate::node::NodeSpec;
 use crate::parts::tool;
@@ -30,8 +32,8 @@ pub fn without_syncs(spec: NodeSpec) -> NodeSpec {
 }
 
 /// `patience` is how long the node has to put things right after each fault.
-pub fn play(t: &Scope, spec: NodeSpec, rounds: &[Round], patience: Duration) -> Outcome {
-    let (mut site, mut done) = (Site::open(t, spec), Size::default());
+pub fn play(t: &Scope, spec: NodeSpec, kit: Kit, rounds: &[Round], patience: Duration) -> Outcome {
+    let (mut site, mut done) = (Site::open(t, spec, kit), Size::default());
     let mut violations = settle(&mut site, PATIENCE);
     for (number, round) in rounds.iter().enumerate() {
         if !violations.is_empty() {

@@ -16,6 +16,26 @@ pub struct Size {
     pub kills: usize,
 }
 
+/// Whose network and storage a node has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kit {
+    /// The reference plugins, the tests' CSI driver and upstream's registrar.
+    Foreign,
+    /// The built-in network, and `holdfast-csi` as driver and registrar.
+    Bundled,
+}
+
+impl Kit {
+    pub fn bridge(self) -> &'static str {
+        if self == Self::Bundled { "holdfast0" } else { "pods0" }
+    }
+
+    /// The folder of the network's leases.
+    pub fn leases(self) -> &'static str {
+        if self == Self::Bundled { "/var/lib/cni/networks/holdfast-built-in" } else { "/var/lib/cni/networks/pods" }
+    }
+}
+
 /// A program that a node needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Part {
@@ -60,6 +80,11 @@ pub struct Round {
 
 pub fn runtime(seed: u64) -> Runtime {
     [Runtime::System, Runtime::V1_7, Runtime::V2][(seed % 3) as usize]
+}
+
+/// Any six seeds in a row have each kit on each runtime.
+pub fn kit(seed: u64) -> Kit {
+    if seed.is_multiple_of(2) { Kit::Bundled } else { Kit::Foreign }
 }
 
 pub fn rounds(seed: u64, size: Size) -> Vec<Round> {

@@ -40,6 +40,11 @@ impl Role {
         matches!(self, Self::Scale | Self::Camera)
     }
 
+    /// Whether it asks for a limit on what it sends, which only the built-in network sets.
+    pub fn is_limited(self) -> bool {
+        matches!(self, Self::Scale | Self::Sign)
+    }
+
     pub fn host_port(self) -> Option<(u16, &'static str)> {
         match self {
             Self::Till => Some((8001, "TCP")),
@@ -87,7 +92,11 @@ impl Role {
             Self::Job => json!({"restartPolicy": "OnFailure"}),
             _ => json!({}),
         };
-        pod(name, &format!("{alone}\n{work}"), main, merge(spec, json!({"volumes": volumes})))
+        let mut pod = pod(name, &format!("{alone}\n{work}"), main, merge(spec, json!({"volumes": volumes})));
+        if self.is_limited() {
+            pod["metadata"]["annotations"] = json!({"kubernetes.io/egress-bandwidth": "10M"});
+        }
+        pod
     }
 }
 

@@ -6,6 +6,8 @@ use std::fs;
 use holdfast_proto::cri::{self, ContainerState, PodSandboxState};
 use serde_json::Value;
 
+use super::driver;
+use super::script::Kit;
 use super::shop::MARKS;
 use crate::api::{items, text};
 use crate::node::Node;
@@ -77,6 +79,8 @@ pub struct Holdings {
     pub mounts: BTreeSet<String>,
     /// How many volumes are staged.
     pub staged: usize,
+    /// How many loop devices the claim's image has.
+    pub loops: usize,
     pub folders: BTreeSet<String>,
     pub cgroups: BTreeSet<String>,
     pub devices: BTreeSet<String>,
@@ -84,31 +88,44 @@ pub struct Holdings {
     pub leases: BTreeSet<String>,
     /// How many links the bridge has.
     pub links: usize,
-    /// Each host port's `PORT>ADDRESS`, sorted.
+    /// How many devices limit what a pod sends.
+    pub queues: usize,
+    /// `PORT>ADDRESS` for each rule of a host port, sorted.
     pub rules: Vec<String>,
+    /// The pod's address for each of the bundled plugins' masquerades, sorted.
+    pub masquerades: Vec<String>,
 }
 
-pub fn holdings(node: &Node) -> Holdings {
+pub fn holdings(node: &Node, kit: Kit) -> Holdings {
     let pods = format!("{ROOT}/pods/");
     let points = Vec::from_iter(node.mounts(ROOT).iter().flat_map(|it| it.split(' ').nth(4).map(String::from)));
     let checkpoint = node.read(&format!("{ROOT}/device-plugins/kubelet_internal_checkpoint"));
     let checkpoint: Value = serde_json::from_str(&checkpoint).unwrap_or_default();
     let classes = ["", "/memory"].map(|it| names(node, &format!("/sys/fs/cgroup{it}/kubepods/besteffort")));
+    let (own, foreign) = (node.own_rules(), node.sh("iptables-save -t nat"));
     let rule = |line: &str| {
-        let (port, target) = line.split_once("--dport ")?.1.split_once(" -j DNAT --to-destination ")?;
+        let port = line.split_once("dport ")?.1.split(' ').next()?;
+        let (_, target) = line.split_once("--to-destination ").or(line.split_once("dnat to "))?;
         Some(format!("{port}>{}", target.split_once(':')?.0))
     };
-    let mut rules = Vec::from_iter(node.sh("iptables-save -t nat").lines().filter_map(rule));
+    let mut rules = Vec::from_iter(foreign.lines().chain(own.iter().map(String::as_str)).filter_map(rule));
     rules.sort();
+    let subject = |line: &String| line.split(' ').find(|it| it.starts_with("10.")).unwrap_or(line).to_owned();
+    let mut masquerades = Vec::from_iter(own.iter().filter(|it| it.contains("masquerade")).map(subject));
+    masquerades.sort();
+    let (leases, bridge) = (names(node, kit.leases()), kit.bridge());
     Holdings {
         mounts: points.iter().flat_map(|it| it.strip_prefix(&pods)?.split('/').next().map(String::from)).collect(),
         staged: points.iter().filter(|it| it.ends_with("/globalmount")).count(),
+        loops: driver::loop_devices(node),
         folders: names(node, &pods),
         cgroups: classes.iter().flatten().flat_map(|it| it.strip_prefix("pod").map(String::from)).collect(),
         devices: items(&checkpoint["Data"]["PodDeviceEntries"]).iter().map(|it| text(&it["PodUID"]).into()).collect(),
-        leases: names(node, "/var/lib/cni/networks/pods").into_iter().filter(|it| it.starts_with("10.")).collect(),
-        links: names(node, "/sys/class/net/pods0/brif").len(),
+        leases: leases.into_iter().filter(|it| it.starts_with("10.")).collect(),
+        links: names(node, &format!("/sys/class/net/{bridge}/brif")).len(),
+        queues: names(node, "/sys/class/net").iter().filter(|it| it.starts_with("bwp")).count(),
         rules,
+        masquerades,
     }
 }
 

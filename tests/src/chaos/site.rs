@@ -9,28 +9,25 @@ use holdfast_proto::cri;
 use nix::sys::signal::{Signal, kill};
 use serde_json::{Value, json};
 
-use super::script::{Change, Fault, PARTS, Part};
-use super::shop::{CLAIM, Role, SENSOR, Shop, WORD, Wanted};
+use super::driver::{self, Driver};
+use super::script::{Change, Fault, Kit, PARTS, Part};
+use super::shop::{Role, SENSOR, Shop, WORD, Wanted};
 use super::{judge, sight};
 use crate::api::{items, text};
-use crate::doubles::{CsiDriver, Staging};
 use crate::node::{MANIFESTS, Node, NodeSpec, Process};
 use crate::objects::{config_map, main_status, secret};
 use crate::parts::tool;
 use crate::scope::Scope;
 use crate::shell::until;
 
-const CNI_PLUGINS: [&str; 4] = ["holdfast-cni", "bridge", "host-local", "portmap"];
-
 pub struct Site<'a> {
     t: &'a Scope,
     // These two hold the node's disk, so they go before it.
-    driver: Option<(CsiDriver, Process)>,
+    driver: Option<Driver>,
     device_plugin: Option<Process>,
     pub node: Arc<Node>,
     pub shop: Shop,
-    /// The claim's file on the node's disk.
-    pub ledger: String,
+    kit: Kit,
     pub online: bool,
     down: Vec<Part>,
     /// Numbers pods and lines.
@@ -39,20 +36,27 @@ pub struct Site<'a> {
 
 impl<'a> Site<'a> {
     /// Boots a node, and asks for a pod of each role.
-    pub fn open(t: &'a Scope, spec: NodeSpec) -> Self {
-        let (node, shop, ledger, down) = (t.prepare(spec), Shop::default(), String::new(), PARTS.into());
-        let mut site = Self { t, driver: None, device_plugin: None, node, shop, ledger, online: true, down, count: 0 };
+    pub fn open(t: &'a Scope, spec: NodeSpec, kit: Kit) -> Self {
+        let (node, shop, down) = (t.prepare(spec), Shop::default(), PARTS.into());
+        if kit == Kit::Bundled {
+            node.remove_network();
+            node.set_built_in_network(true);
+        }
+        let mut site = Self { t, driver: None, device_plugin: None, node, shop, kit, online: true, down, count: 0 };
         site.down.retain(|it| *it != Part::Runtime);
         PARTS.into_iter().for_each(|part| site.bring_back(part, Duration::ZERO));
-        let driver = &site.driver.as_ref().unwrap().0;
-        driver.declare(t, json!({}));
-        driver.claim(t, CLAIM, json!({}));
-        site.ledger = format!("{}/record", driver.data(CLAIM));
+        site.driver.as_ref().unwrap().provide_claim(t, &site.node);
         t.create(config_map("settings", json!({"edition": "0"})));
         t.create(secret("login", json!({"word": WORD})));
-        t.await_node(&site.node, "sensors", |node| node["status"]["allocatable"][SENSOR] == "2");
+        let object = t.await_node(&site.node, "sensors", |node| node["status"]["allocatable"][SENSOR] == "2");
+        t.patch(&object, json!({"spec": {"podCIDR": site.node.pod_subnet()}}));
         Role::ALL.into_iter().for_each(|role| site.change(Change::Replace(role)));
         site
+    }
+
+    /// A path of the node's that holds the claim's lines now.
+    pub fn ledger(&self) -> String {
+        driver::ledger(self.t, &self.node, self.kit)
     }
 
     fn path(&self, rest: &str) -> String {
@@ -148,11 +152,20 @@ impl<'a> Site<'a> {
 
     /// One that is not at work already gets some from a static pod, which needs no uplink.
     fn kill_cni_plugin(&mut self) -> bool {
-        let victim = CNI_PLUGINS[self.count as usize % CNI_PLUGINS.len()];
+        // A bundled plugin runs within `holdfast-cni`, so the moment chooses among those.
+        let (victim, mut delay) = match self.kit {
+            Kit::Foreign => (["holdfast-cni", "bridge", "host-local", "portmap"][self.count as usize % 4], 0),
+            Kit::Bundled => ("holdfast-cni", u64::from(self.count) * 7 % 40),
+        };
         self.change(Change::Replace(Role::Sign));
         let began = Instant::now();
         while began.elapsed() < Duration::from_secs(5) {
-            if self.node.started_by_runtime(victim).is_some_and(|pid| kill(pid, Signal::SIGKILL).is_ok()) {
+            let found = self.node.started_by_runtime(victim);
+            if found.is_some() && delay > 0 {
+                sleep(Duration::from_millis(std::mem::take(&mut delay)));
+                continue;
+            }
+            if found.is_some_and(|pid| kill(pid, Signal::SIGKILL).is_ok()) {
                 return true;
             }
             sleep(Duration::from_millis(2));
@@ -169,11 +182,7 @@ impl<'a> Site<'a> {
         match part {
             Part::Agent => self.node.start_agent(),
             Part::Runtime => self.node.start_runtime(),
-            Part::CsiDriver => {
-                let driver = CsiDriver::start(&self.node, &format!("{}.example", self.t.namespace()), Staging::Stages);
-                let registrar = driver.register_with_upstream();
-                self.driver = Some((driver, registrar));
-            }
+            Part::CsiDriver => self.driver = Some(Driver::start(self.t, &self.node, self.kit)),
             Part::DevicePlugin => {
                 let group = |path| json!({"paths": [{"path": path, "mountPath": "/dev/sensor"}]});
                 let device = json!({"name": "sensor", "groups": [group("/dev/zero"), group("/dev/full")]});
@@ -212,11 +221,11 @@ impl<'a> Site<'a> {
         }
         if found.is_empty() {
             let addresses = Vec::from_iter(self.shop.wanted.values().flat_map(|it| it.address.as_deref()));
-            let (pages, ledger) = (sight::pages(&self.node, &addresses), self.node.read(&self.ledger));
+            let (pages, ledger) = (sight::pages(&self.node, &addresses), self.node.read(&self.ledger()));
             found = judge::content(&self.shop, &pages, &ledger, self.online);
         }
         if self.online && found.is_empty() {
-            found = judge::leaks(&self.shop, &residents, &sight::holdings(&self.node));
+            found = judge::leaks(&self.shop, &residents, &sight::holdings(&self.node, self.kit), self.kit);
         }
         if self.online && found.is_empty() {
             self.note_all_is_well(&listed);
