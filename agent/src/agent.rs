@@ -107,7 +107,7 @@ pub async fn run(settings: Settings) -> Result<(), String> {
     let store = Arc::new(Store::open(&layout.own(), api.is_some(), credential.transpose()?.flatten().as_deref())?);
     crate::clock::resume(&store.disk);
     let runtime = Runtime::start(&settings)?;
-    let (network, addresses) = network::start(&settings.own.cni, &runtime, &store, &events);
+    let (network, addresses, keeper) = network::open(&settings.own.cni, &runtime);
     let devices = Devices::start(&layout.root).await.map_err(|error| error.to_string())?;
     let (drivers, dra_drivers) = registry::start(&layout.root, devices.clone());
     let claims = Claims::start(&layout, &name, dra_drivers, api.as_ref()).await?;
@@ -142,6 +142,7 @@ pub async fn run(settings: Settings) -> Result<(), String> {
         began,
     };
     let agent = Arc::new(agent);
+    keeper.start(&agent);
     certificate::start(&agent).await;
     server::start(&agent).await?;
 

@@ -7,6 +7,7 @@ mod addons;
 mod addresses;
 mod admission;
 mod bad_input;
+mod built_in_network;
 mod bundled_cni;
 mod bundled_csi;
 mod certificates;
@@ -67,6 +68,7 @@ fn main() {
         admission::tests(),
         bad_input::tests(),
         bundled_csi::tests(),
+        built_in_network::tests(),
         bundled_cni::tests(),
         cgroups::tests(),
         certificates::tests(),

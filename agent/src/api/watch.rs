@@ -35,7 +35,8 @@ pub async fn follow<T>(
     read: impl Fn(Value) -> T,
     mut on: impl FnMut(Change<T>),
 ) -> Infallible {
-    let base = format!("{path}?fieldSelector={}", escape(selector));
+    let joint = if path.contains('?') { '&' } else { '?' };
+    let base = format!("{path}{joint}fieldSelector={}", escape(selector));
     let (mut version, mut retry, mut page) = (None, Retry::uplink(), PAGE);
     loop {
         let began = Instant::now();

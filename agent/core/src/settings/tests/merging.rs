@@ -292,6 +292,7 @@ fn own_settings_are_read_strictly() {
         bin_dirs: vec!["/b".into(), "/c".into()],
         state_dir: "/d".into(),
         network: Some("shop".into()),
+        built_in: None,
         check_period: seconds(90),
     };
     let text = "cni: {managed: false, confDir: /a, binDirs: [/b, /c], stateDir: /d, network: shop, checkPeriod: 1m30s}";
@@ -301,6 +302,8 @@ fn own_settings_are_read_strictly() {
         ("cni: {confdir: /a}", "/own: cni.confdir: unknown field"),
         ("cni: {managed: 1}", "/own: cni.managed: invalid type"),
         ("cni: {checkPeriod: 0s}", "/own: cni.checkPeriod: must be longer than zero"),
+        ("cni: {builtIn: true, network: shop}", "/own: cni.builtIn: cannot be true"),
+        ("cni: {builtIn: true, managed: false}", "/own: cni.builtIn: cannot be true"),
         ("cni: {binDirs: []}", "/own: cni.binDirs: must name a folder"),
         ("cni: {binDirs: [/a, b]}", "/own: cni.binDirs: \"b\" is not an absolute path"),
         ("cni:\n---\ncni:", "/own: holds 2 documents"),
