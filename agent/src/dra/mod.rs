@@ -4,11 +4,12 @@ mod calls;
 mod checkpoint;
 mod slices;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use holdfast_core::dra::Claim;
+use holdfast_core::dra::{Claim, Share};
 use holdfast_core::model::PodUid;
 use tokio::time::Instant;
 
@@ -23,6 +24,8 @@ const CALL_LIMIT: Duration = Duration::from_secs(45);
 const OFFLINE_CALL_LIMIT: Duration = Duration::from_secs(10);
 /// How long after a start with no uplink a pod waits for a driver that has prepared its claim before.
 const OFFLINE_WAIT: Duration = Duration::from_secs(30);
+/// How long the devices of before then serve without the driver being asked again.
+const OFFLINE_REST: Duration = Duration::from_secs(60);
 
 pub struct Claims {
     layout: Layout,
@@ -30,6 +33,8 @@ pub struct Claims {
     pub drivers: DraDrivers,
     /// As on the disk. A claim is entered before any driver hears of it.
     all: Mutex<Vec<Claim>>,
+    /// When a driver last failed with no uplink, by the name of its mark.
+    excused: Mutex<BTreeMap<PathBuf, Instant>>,
     /// By claim.
     turns: Turns,
     writing: tokio::sync::Mutex<()>,
@@ -48,7 +53,7 @@ impl Claims {
             tokio::spawn(slices::keep(api.clone(), node.into(), drivers.clone()));
         }
         let (layout, api, turns, writing) = (layout.clone(), api.cloned(), Turns::new(), Default::default());
-        Ok(Self { layout, api, drivers, all, turns, writing, began: Instant::now() })
+        Ok(Self { layout, api, drivers, all, excused: Mutex::default(), turns, writing, began: Instant::now() })
     }
 
     pub fn of_pod(&self, pod: &PodUid) -> Vec<Claim> {
@@ -96,14 +101,28 @@ impl Claims {
         self.api.as_ref().is_some_and(|api| *api.state().borrow() != api::State::Up)
     }
 
+    fn is_served(&self, claim: &Claim, driver: &str, share: &Share) -> bool {
+        let (mark, mut excused) = (self.mark(claim, driver), lock(&self.excused));
+        excused.retain(|_, since| since.elapsed() < OFFLINE_REST && self.is_offline());
+        share.devices.is_some() && (excused.contains_key(&mark) || confirmed::is_set(&mark))
+    }
+
+    /// Whether the pod may start with all of these claims, with no call to a driver.
+    pub fn are_ready(&self, pod: &PodUid, needs: &[Claim]) -> bool {
+        let is_ready = |it: &Claim| it.driver_state.iter().all(|(name, share)| self.is_served(it, name, share));
+        needs.iter().all(|need| self.of_pod(pod).iter().any(|it| it.uid == need.uid && is_ready(it)))
+    }
+
     pub async fn prepare(&self, need: &Claim) -> Result<(), String> {
         let _turn = self.turns.take(&need.uid).await;
+        let named = |why| format!("resource claim {:?}: {why}", need.claim_name);
+        // A claim that is entered keeps its pod until every driver has unprepared it, which one that never comes cannot.
+        if lock(&self.all).iter().all(|it| it.uid != need.uid) {
+            need.driver_state.keys().try_for_each(|name| self.driver(name).map(drop)).map_err(named)?;
+        }
         let claim = self.enter(need).await?;
-        for (name, share) in &claim.driver_state {
+        for (name, share) in claim.driver_state.iter().filter(|(name, share)| !self.is_served(&claim, name, share)) {
             let (mark, driver) = (self.mark(&claim, name), self.driver(name));
-            if share.devices.is_some() && confirmed::is_set(&mark) {
-                continue;
-            }
             let may_skip = || share.devices.is_some() && self.is_offline();
             let outcome = match &driver {
                 Ok(driver) => {
@@ -118,29 +137,39 @@ impl Claims {
                     confirmed::set(&mark);
                 }
                 // The runtime still refuses a device whose CDI file did not outlast the boot.
-                Err(why) if may_skip() && (driver.is_ok() || self.began.elapsed() > OFFLINE_WAIT) => tracing::warn!(
-                    "resource claim {}/{}: with no uplink, using the devices that {name} gave before: {why}",
-                    claim.namespace,
-                    claim.claim_name
-                ),
-                Err(why) => return Err(format!("resource claim {:?}: {why}", claim.claim_name)),
+                Err(why) if may_skip() && (driver.is_ok() || self.began.elapsed() > OFFLINE_WAIT) => {
+                    tracing::warn!(
+                        "{}",
+                        named(format!("with no uplink, using the devices that {name} gave before: {why}"))
+                    );
+                    lock(&self.excused).insert(mark, Instant::now());
+                }
+                Err(why) => return Err(named(why)),
             }
         }
         Ok(())
     }
 
-    /// For a pod of which nothing runs.
+    /// For a pod of which nothing runs. One driver's failure keeps no other's devices.
     pub async fn release(&self, pod: &PodUid) -> Result<(), String> {
-        for uid in self.of_pod(pod).into_iter().map(|it| it.uid) {
-            let _turn = self.turns.take(&uid).await;
-            let Some(claim) = self.of_pod(pod).into_iter().find(|it| it.uid == uid) else { continue };
-            for name in claim.driver_state.keys().filter(|_| claim.pods.len() == 1) {
-                confirmed::unset(&self.mark(&claim, name)).map_err(|error| error.to_string())?;
-                let outcome = async { calls::unprepare(&self.driver(name)?, &claim, CALL_LIMIT).await }.await;
-                outcome.map_err(|why| format!("resource claim {:?}: {why}", claim.claim_name))?;
-            }
-            self.edit(&claim, |it| it.pods.retain(|other, _| other != pod.as_str())).await?;
+        let mut outcome = Ok(());
+        for claim in self.of_pod(pod) {
+            let released = self.release_one(pod, &claim.uid).await;
+            outcome = outcome.and(released.map_err(|why| format!("resource claim {:?}: {why}", claim.claim_name)));
         }
-        Ok(())
+        outcome
+    }
+
+    async fn release_one(&self, pod: &PodUid, uid: &str) -> Result<(), String> {
+        let _turn = self.turns.take(uid).await;
+        let Some(claim) = self.of_pod(pod).into_iter().find(|it| it.uid == uid) else { return Ok(()) };
+        let mut outcome = Ok(());
+        for name in claim.driver_state.keys().filter(|_| claim.pods.len() == 1) {
+            lock(&self.excused).remove(&self.mark(&claim, name));
+            confirmed::unset(&self.mark(&claim, name)).map_err(|error| error.to_string())?;
+            outcome = outcome.and(async { calls::unprepare(&self.driver(name)?, &claim, CALL_LIMIT).await }.await);
+        }
+        outcome?;
+        self.edit(&claim, |it| it.pods.retain(|other, _| other != pod.as_str())).await.map(drop)
     }
 }

@@ -12,7 +12,9 @@ use holdfast_proto::cri;
 use holdfast_proto::csi::volume_usage::Unit;
 use jiff::Timestamp;
 use serde::Serialize;
+use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
 use super::census::{RUNTIME_PATIENCE, container_id, runtime_stats};
 use super::walk;
@@ -102,6 +104,17 @@ pub async fn filesystem(agent: &Agent, path: &Path) -> Option<Space> {
     agent.figures.meter.read(name, async { spawn_blocking(move || statvfs(&path)).await.ok()? }).await
 }
 
+/// The same for a filesystem whose server may be dead. However many mounts it has, they keep only a few threads.
+async fn remote(agent: &Agent, path: PathBuf) -> Option<Space> {
+    static THREADS: Semaphore = Semaphore::const_new(8);
+    let name = format!("filesystem {}", path.display());
+    let measure = async {
+        let thread = timeout(RUNTIME_PATIENCE, THREADS.acquire()).await.ok()?;
+        spawn_blocking(move || (statvfs(&path), thread).0).await.ok()?
+    };
+    agent.figures.meter.read(name, measure).await
+}
+
 async fn tree(agent: &Agent, folder: PathBuf) -> Option<Space> {
     let name = format!("tree {}", folder.display());
     let measure = move || {
@@ -164,7 +177,8 @@ pub async fn driver_volumes(agent: &Agent, pod: &Pod) -> Vec<VolumeSpace> {
         let space = match id? {
             VolumeId::Csi(id) => ask_driver(agent, slot, id).await,
             _ if slot.is_device => None,
-            _ => filesystem(agent, &agent.layout.content(&slot)).await,
+            VolumeId::Local(_) => filesystem(agent, &agent.layout.content(&slot)).await,
+            _ => remote(agent, agent.layout.content(&slot)).await,
         };
         Some(VolumeSpace { name, claim, ephemeral: false, space: space? })
     };

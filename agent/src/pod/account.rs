@@ -110,10 +110,12 @@ impl Worker {
         }
         self.status = Arc::new(status);
         self.post(pod, goal);
+        let Some(target) = target else { return };
         // The control plane hands an ended pod's devices on, so it hears of the end only once they are free.
-        let is_held = self.status.phase.is_terminal() && !self.agent.claims.of_pod(&self.uid).is_empty();
-        if let Some(target) = target.filter(|_| !is_held) {
-            self.reporter.offer(target, &self.status);
+        if self.status.phase.is_terminal() && !self.agent.claims.of_pod(&self.uid).is_empty() {
+            let PodStatus { phase, reason, message, .. } = target.status.clone();
+            return self.reporter.offer(target, &PodStatus { phase, reason, message, ..(*self.status).clone() });
         }
+        self.reporter.offer(target, &self.status);
     }
 }

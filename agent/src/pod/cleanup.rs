@@ -47,8 +47,7 @@ impl Worker {
         }
         agent.store.forget(&uid);
         let unmounted = agent.volumes.demand(&uid, Demand::Released, &self.wake);
-        if !agent.claims.of_pod(&uid).is_empty() {
-            self.release_claims().await;
+        if !self.release_claims() {
             return false;
         }
         if let Err(lack) = unmounted {
@@ -65,19 +64,6 @@ impl Worker {
             self.cleaned.is_erased = true;
         }
         true
-    }
-
-    /// The next pass reports the pod's end, which has waited for this.
-    async fn release_claims(&mut self) {
-        if !self.is_due(&Job::Claims) {
-            return;
-        }
-        let outcome = self.agent.claims.release(&self.uid).await;
-        match (self.settle(Job::Claims, outcome), self.pod.clone()) {
-            (Ok(()), _) => self.wake.notify_one(),
-            (Err(why), Some(pod)) => self.tell(&pod, "FailedUnprepareDynamicResources", Some(why)),
-            (Err(why), None) => self.complaint.raise(format!("pod {}: {why}", self.uid)),
-        }
     }
 
     /// They hold on to the volumes that they are parts of.

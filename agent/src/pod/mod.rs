@@ -4,6 +4,7 @@ mod account;
 mod address;
 mod admit;
 pub mod board;
+mod claims;
 mod cleanup;
 mod config;
 mod handler;

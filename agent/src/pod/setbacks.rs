@@ -20,7 +20,7 @@ pub(super) enum Job {
     /// Stopping or removing the sandbox or container with this id.
     Ending(String),
     Resize,
-    /// Giving resource claims back.
+    /// Preparing resource claims, or giving them back.
     Claims,
     Cleanup,
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use holdfast_core::dra::{self, Claim};
+use holdfast_core::dra;
 use holdfast_core::model::{Lack, Pod};
 use holdfast_core::pod::field::Place;
 use holdfast_core::pod::plan::{Plan, Step};
@@ -25,8 +25,6 @@ pub struct Supplies {
     /// The host ids of the pod's own user namespace.
     pub users: Option<Block>,
 }
-
-const UNPREPARED: &str = "FailedPrepareDynamicResources";
 
 /// An event's reason, and the cause.
 type HoldUp = (&'static str, Lack);
@@ -90,7 +88,7 @@ impl Worker {
         // From here on, only starts are held up: what runs is never disturbed by what has gone missing.
         if !plan.steps.iter().any(|step| matches!(step, Step::RunSandbox { .. } | Step::Start { .. })) {
             // Should their record have been lost, the claims are still given back at the end.
-            for claim in claims.iter().flatten() {
+            for claim in claims.iter().flatten().filter(|_| self.observer.has_runs()) {
                 let _ = agent.claims.enter(claim).await;
             }
             return Ok(supplies);
@@ -103,7 +101,7 @@ impl Worker {
         }
         mounted.map_err(|lack| ("FailedMount", lack))?;
         handler.map_err(|lack| ("FailedCreatePodSandBox", lack))?;
-        let claims = claims.map_err(|lack| (UNPREPARED, lack))?;
+        claims.and_then(|all| self.prepare_claims(all)).map_err(|lack| ("FailedPrepareDynamicResources", lack))?;
         if !pod.spec.host_network && plan.steps.iter().any(|step| matches!(step, Step::RunSandbox { .. })) {
             agent.first_look().await;
             agent.network_ready().map_err(|why| ("NetworkNotReady", Lack::Fault(why)))?;
@@ -111,28 +109,21 @@ impl Worker {
         let claimed = match self.setback(&Job::Supplies).filter(|_| !self.is_due(&Job::Supplies)) {
             Some(why) => Err(why),
             None => {
-                let outcome = self.claim_from_host(pod, &supplies.spots, &claims).await;
+                let outcome = self.claim_from_host(pod, &supplies.spots).await;
                 self.settle(Job::Supplies, outcome)
             }
         };
-        let reason = |why: &str| match why {
-            _ if why.starts_with("volume") => "FailedMount",
-            _ if why.starts_with("resource claim") => UNPREPARED,
-            _ => "FailedAllocation",
-        };
+        let reason = |why: &str| if why.starts_with("volume") { "FailedMount" } else { "FailedAllocation" };
         supplies.users = claimed.map_err(|why| (reason(&why), Lack::Fault(why)))?;
         Ok(supplies)
     }
 
-    /// Host paths, resource claims, CPUs and memory, devices and user ids.
-    async fn claim_from_host(&self, pod: &Pod, spots: &Spots, claims: &[Claim]) -> Result<Option<Block>, String> {
+    /// Host paths, CPUs and memory, devices and user ids.
+    async fn claim_from_host(&self, pod: &Pod, spots: &Spots) -> Result<Option<Block>, String> {
         for (name, spot) in &spots.by_name {
             if let At::Host(path) = &spot.at {
                 host_path::ensure(path.clone()).await.map_err(|why| format!("volume {name:?}: {why}"))?;
             }
-        }
-        for claim in claims {
-            Box::pin(self.agent.claims.prepare(claim)).await?;
         }
         let (devices, requests) = (&self.agent.devices, self.device_requests(pod)?);
         self.claim_place(pod).await?;

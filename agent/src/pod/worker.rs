@@ -41,6 +41,7 @@ pub struct Worker {
     pub(super) observer: Observer,
     pub(super) probes: Probes,
     pub(super) pulls: Pulls,
+    pub(super) claiming: super::claims::Calls,
     pub(super) stops: Stops,
     pub(super) resizing: Resizing,
     pub(super) pause: Pause,
@@ -94,6 +95,7 @@ impl Worker {
             observer: Observer::default(),
             probes: Probes::default(),
             pulls: Pulls::default(),
+            claiming: None,
             stops: Stops::default(),
             resizing: Resizing::default(),
             pause: Pause::default(),
@@ -140,9 +142,7 @@ impl Worker {
                 () = changed(&mut facts) => {}
                 () = changed(&mut network), if held_up => {}
                 () = changed(&mut devices), if held_up => drop(self.setbacks.remove(&Job::Supplies)),
-                () = changed(&mut dra_drivers), if !self.setbacks.is_empty() => {
-                    self.setbacks.retain(|job, _| !matches!(job, Job::Supplies | Job::Claims));
-                }
+                () = changed(&mut dra_drivers), if held_up => drop(self.setbacks.remove(&Job::Claims)),
                 () = changed(&mut registered), if held_up || self.agent.settings.cloud_provider_external => {}
                 () = changed(&mut board), if !self.admitted || self.resizing.awaits_room() => {}
                 () = changed(&mut shutting_down), if self.pause.stopped().is_some() => {}

@@ -91,6 +91,12 @@ impl Fetcher {
     }
 
     fn failed(&self, error: &Error) {
+        // With nobody to ask, the stored attachment is the best that is known.
+        if let Ok(Object::Attachment(stored)) = self.store.read(|objects| objects.required(&self.key).cloned())
+            && self.api.is_down()
+        {
+            self.store.put(&self.key, Entry::Found(Object::Attachment(Attachment { is_in_doubt: false, ..stored })));
+        }
         if self.began.elapsed() > AUTHORIZER_LAG || self.api.is_down() {
             self.store.put(&self.key, Entry::Unknown(error.to_string()));
         }

@@ -13,7 +13,7 @@ use holdfast_core::node::Node;
 use holdfast_core::pod::decode::decode_from_api;
 use holdfast_core::pod::needs;
 use holdfast_core::pod::roster::Roster;
-use holdfast_core::volume::declared::Declaration;
+use holdfast_core::volume::declared::{Declaration, History};
 use serde_json::{Value, json};
 use tokio::sync::{Notify, watch};
 
@@ -22,6 +22,7 @@ use self::vault::Vault;
 use crate::task::{lock, publish};
 
 const NODE: &str = "node";
+const HISTORY: &str = "volumes";
 
 pub struct Store {
     pub disk: Disk,
@@ -34,6 +35,7 @@ pub struct Store {
     pub wanted: watch::Sender<BTreeMap<Key, u64>>,
     /// What a standalone node's manifests declare beside pods.
     pub declared: watch::Sender<BTreeMap<Origin, Vec<Declaration>>>,
+    pub history: Mutex<History>,
     held: Mutex<Held>,
 }
 
@@ -72,9 +74,18 @@ impl Store {
             held.readers
                 .insert(pod.uid().clone(), Reader { keys: needs::keys(pod, &held.objects), ..Reader::default() });
         }
+        let history = Mutex::new(disk.load_one(Shelf::Node, HISTORY).unwrap_or_default());
         let (roster, held) = (watch::Sender::new(roster), Mutex::new(held));
-        let store =
-            Self { disk, vault, last_node, roster, wanted: Default::default(), declared: Default::default(), held };
+        let store = Self {
+            disk,
+            vault,
+            last_node,
+            roster,
+            wanted: Default::default(),
+            declared: Default::default(),
+            history,
+            held,
+        };
         store.settle(&mut lock(&store.held));
         Ok(store)
     }
@@ -89,6 +100,13 @@ impl Store {
             "status": {"addresses": or(&status["addresses"], json!([])), "capacity": or(&status["capacity"], json!({}))},
         });
         self.disk.set(Shelf::Node, NODE, Some(&record));
+    }
+
+    /// Changes what a standalone node has decided of its claims.
+    pub fn remember(&self, change: impl FnOnce(&mut History)) {
+        let mut history = lock(&self.history);
+        change(&mut history);
+        self.disk.set(Shelf::Node, HISTORY, Some(&*history));
     }
 
     /// The status that this pod's worker last had in an earlier process.

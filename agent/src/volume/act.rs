@@ -1,6 +1,6 @@
 //! Hands each step to the code for its kind of volume.
 
-use holdfast_core::volume::driven::{Detail, Driven};
+use holdfast_core::volume::driven::{Attach, Detail, Driven};
 use holdfast_core::volume::id::{CsiId, VolumeId};
 use holdfast_core::volume::plan::{Progress, Step};
 use holdfast_core::volume::slot::{Kind, Slot};
@@ -26,7 +26,6 @@ impl Volumes {
             }
             Step::Stage(volume) => match (&volume.id, &volume.detail) {
                 (VolumeId::Csi(id), Detail::Csi(detail)) => self.csi(id)?.stage(volume, detail).await,
-                (VolumeId::Iscsi(lun), Detail::Iscsi(detail)) => iscsi::stage(&self.layout, lun, volume, detail).await,
                 // The others look at what is there each time that they publish.
                 _ => Ok(()),
             },
@@ -58,20 +57,23 @@ impl Volumes {
     }
 
     async fn publish(&self, slot: &Slot, volume: &Driven) -> Result<(), String> {
+        // Each slot of a FlexVolume has its own lane, and those of one device share its mount.
+        let is_shared_flex = matches!(volume.detail, Detail::Flex(_)) && volume.attach != Attach::Never;
+        let _turn = if is_shared_flex { Some(self.turns.take(&volume.id.to_string()).await) } else { None };
         let (layout, point) = (&self.layout, self.layout.slot(slot));
-        let others = lock(&self.books).state.other_users(slot, &volume.id);
+        let is_shared = lock(&self.books).state.other_users(slot, &volume.id) == Some(Progress::Done);
         let mut ownership = volume.ownership;
         match (&volume.id, &volume.detail) {
             (VolumeId::Csi(id), Detail::Csi(detail)) => return self.csi(id)?.publish(slot, volume, detail).await,
             (_, Detail::Local(path)) => {
                 // As under the kubelet, the group of the first pod stays.
-                ownership.take_if(|_| others == Some(Progress::Done));
-                local::publish(layout, slot, volume, path.as_ref()).await
+                ownership.take_if(|_| is_shared);
+                local::publish(layout, slot, volume, path.as_ref(), is_shared).await
             }
             (_, Detail::Nfs(export)) => nfs::publish(&point, volume, export).await,
-            (VolumeId::Iscsi(lun), _) => iscsi::publish(layout, slot, lun, volume).await,
+            (VolumeId::Iscsi(lun), Detail::Iscsi(detail)) => iscsi::publish(layout, slot, lun, volume, detail).await,
             (VolumeId::Flex { driver, .. }, Detail::Flex(detail)) => {
-                self.flex(driver).publish(&point, volume, detail, others.is_some()).await
+                self.flex(driver).publish(&point, volume, detail, is_shared).await
             }
             (id, _) => Err(format!("{id} is of two kinds")),
         }?;

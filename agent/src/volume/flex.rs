@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use holdfast_core::model::{DEVICE_PATH, Entry, Key, Object, sha256_hex};
+use holdfast_core::model::{DEVICE_PATH, Entry, Key, Object};
 use holdfast_core::volume::driven::{Attach, Driven};
 use holdfast_core::volume::flex::{self, Flex};
 use holdfast_core::volume::id::VolumeId;
@@ -113,7 +113,7 @@ impl Driver<'_> {
 
     async fn stage(&self, name: &str, volume: &Driven, detail: &Flex, is_shared: bool) -> Result<(), String> {
         let (stage, options) = (self.stage_of(name), detail.options.as_str());
-        let record = Record { options: sha256_hex(options.as_bytes()), by_node: volume.attach == Attach::ByNode };
+        let record = Record { options: detail.identity.clone(), by_node: volume.attach == Attach::ByNode };
         match self.record(name).await {
             Some(old) if old.options == record.options && confirmed::is_set(&stage) => return Ok(()),
             Some(old) if old.options == record.options => {}

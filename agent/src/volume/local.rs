@@ -1,12 +1,14 @@
 //! `local` volumes: a folder of the node's, or a device that is mounted or handed over raw.
 
-use std::os::unix::fs::FileTypeExt;
+use std::io;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use holdfast_core::volume::driven::Driven;
 use holdfast_core::volume::id::VolumeId;
 use holdfast_core::volume::slot::Slot;
 use holdfast_sys::file::{At, children};
+use holdfast_sys::mount::Table;
 
 use super::{disk, points};
 use crate::layout::{Layout, file_name};
@@ -25,14 +27,33 @@ pub fn staged(layout: &Layout) -> impl Iterator<Item = VolumeId> {
     children(&stages(layout)).into_iter().flatten().map(|it| VolumeId::Local(file_name(&it).into()))
 }
 
-pub async fn publish(layout: &Layout, slot: &Slot, volume: &Driven, path: &Path) -> Result<(), String> {
+/// Whether another device is mounted there, as after an edit of the volume's path. Some filesystems do not tell.
+fn has_another(stage: &Path, device: u64) -> io::Result<bool> {
+    let mounted = Table::read()?.has(stage).then(|| stage.metadata().at(stage)).transpose()?;
+    Ok(mounted.is_some_and(|it| it.dev() != device && nix::sys::stat::major(it.dev()) != 0))
+}
+
+/// `is_shared` says whether another pod has the volume.
+pub async fn publish(
+    layout: &Layout,
+    slot: &Slot,
+    volume: &Driven,
+    path: &Path,
+    is_shared: bool,
+) -> Result<(), String> {
     let own = path.to_owned();
-    let kind = blocking(move || own.metadata().at(&own)).await?.file_type();
+    let (kind, device) = blocking(move || own.metadata().map(|it| (it.file_type(), it.rdev())).at(&own)).await?;
     match (slot.is_device, kind.is_block_device()) {
         (true, true) => points::link(path.into(), layout.slot(slot)).await,
         (true, false) => Err(format!("{} is not a block device", path.display())),
         (false, true) => {
             let stage = stages(layout).join(&slot.name);
+            let own = stage.clone();
+            match blocking(move || has_another(&own, device)).await? {
+                true if is_shared => return Err("another pod has it, from the device that it named before".into()),
+                true => disk::unmount(&stage).await?,
+                false => {}
+            }
             disk::mount(path, &stage, volume).await?;
             points::bind(&stage, &layout.slot(slot), &[], volume.read_only).await
         }

@@ -30,7 +30,7 @@ use tokio::time::Instant;
 use crate::api::{self, Api};
 use crate::layout::Layout;
 use crate::registry::CsiDrivers;
-use crate::task::{Retry, blocking, changed, lock, publish, until};
+use crate::task::{Retry, Turns, blocking, changed, lock, publish, until};
 
 pub struct Volumes {
     layout: Layout,
@@ -39,6 +39,7 @@ pub struct Volumes {
     api: Option<Api>,
     pub drivers: CsiDrivers,
     books: Mutex<Books>,
+    turns: Turns,
     dirty: Notify,
     /// Changes when the Node's `volumesInUse` should.
     pub in_use: watch::Sender<BTreeSet<String>>,
@@ -82,6 +83,7 @@ impl Volumes {
             api: api.cloned(),
             drivers,
             books,
+            turns: Turns::new(),
             dirty: Notify::new(),
             in_use: Default::default(),
         });
@@ -151,6 +153,9 @@ impl Volumes {
 
     /// Why a step cannot even be tried.
     fn obstacle(&self, state: &State, step: &Step) -> Option<String> {
+        if state.is_taken(step) {
+            return Some("it is ReadWriteOncePod, and another pod has it".into());
+        }
         let Some(VolumeId::Csi(id)) = step.volume() else { return None };
         let (name, folder) = (&id.driver, self.layout.registry());
         match self.drivers.borrow().get(name).map(|it| it.max_volumes) {

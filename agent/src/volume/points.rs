@@ -30,13 +30,17 @@ pub async fn make(point: &Path) -> Result<bool, String> {
 
 /// Through mount(8), which knows every option and each filesystem's helper.
 pub async fn mount(kind: &str, source: &Path, point: &Path, options: &[String], read_only: bool) -> Result<(), String> {
-    let options: Vec<&str> = options.iter().map(String::as_str).chain(read_only.then_some("ro")).collect();
+    // With `bg`, mount.nfs succeeds at once and mounts later, or never.
+    let options: Vec<&str> =
+        options.iter().flat_map(|it| it.split(',')).filter(|it| *it != "bg").chain(read_only.then_some("ro")).collect();
     let mut command = Command::new("mount");
     command.args(if kind == "bind" { vec!["--bind"] } else { vec!["-t", kind] });
     if !options.is_empty() {
         command.args(["-o", &options.join(",")]);
     }
-    program::check(command.arg("--").args([source, point]), PATIENCE, &[]).await.map(drop)
+    program::check(command.arg("--").args([source, point]), PATIENCE, &[]).await?;
+    // As with `nofail`. The pod would write to the node's own disk.
+    if is_mounted(point).await? { Ok(()) } else { Err("mount succeeded, and mounted nothing".into()) }
 }
 
 /// Binds a folder at a point, unless something is mounted there.
@@ -89,7 +93,11 @@ pub async fn give(point: PathBuf, ownership: Option<Ownership>) -> Result<(), St
     blocking(move || {
         let root = point.metadata().at(&point)?;
         let already = policy == ChangePolicy::OnRootMismatch && root.gid() == group && root.mode() & 0o2770 == 0o2770;
-        if already { Ok(()) } else { holdfast_sys::beneath::give_to_group(&point, group) }
+        // Many servers and filesystems allow no change of owner, and the pod may be able to write all the same.
+        if !already && let Err(error) = holdfast_sys::beneath::give_to_group(&point, group) {
+            tracing::warn!("cannot give all of a volume to group {group}: {error}");
+        }
+        Ok::<_, io::Error>(())
     })
     .await
 }

@@ -79,28 +79,30 @@ pub fn open_or_make(root: &Path, relative: &Path) -> io::Result<Handle> {
     Ok(at)
 }
 
-/// Gives a group a tree: it owns, reads and writes everything, and new files inherit it.
+/// Gives a group a tree: it owns, reads and writes everything, and new files inherit it. A file that cannot be changed
+/// stops nothing, and the first such error is returned at the end.
 pub fn give_to_group(root: &Path, group: u32) -> io::Result<()> {
     fn give(at: &Handle, group: Gid, depth: usize) -> io::Result<()> {
-        let (kind, mode) = at.mode()?;
+        let ((kind, mode), mut below) = (at.mode()?, Ok(()));
         if kind == SFlag::S_IFDIR {
             if depth == MAX_DEPTH {
                 return Err(io::Error::other(format!("has folders more than {MAX_DEPTH} deep")));
             }
             for name in std::fs::read_dir(at.path())?.map(|it| it.map(|it| it.file_name())).collect::<Vec<_>>() {
-                match at.child(&name?) {
-                    Err(Errno::ENOENT) => {}
-                    child => give(&child?, group, depth + 1)?,
-                }
+                below = below.and(match at.child(&name?) {
+                    Err(Errno::ENOENT) => Ok(()),
+                    Err(error) => Err(error.into()),
+                    Ok(child) => give(&child, group, depth + 1),
+                });
             }
         }
         // A folder comes after its content, so a root that looks right proves that the walk was finished.
         fchownat(at.0.as_fd(), "", None, Some(group), AtFlags::AT_EMPTY_PATH | AtFlags::AT_SYMLINK_NOFOLLOW)?;
-        match kind {
+        below.and(match kind {
             SFlag::S_IFLNK => Ok(()),
             SFlag::S_IFDIR => at.set_mode(mode | 0o2770),
             _ => at.set_mode(mode | 0o660),
-        }
+        })
     }
     give(&Handle::root(root)?, Gid::from_raw(group), 0).at(root)
 }

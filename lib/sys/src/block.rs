@@ -57,7 +57,7 @@ fn command(file: &File, request: u32) -> nix::Result<i32> {
 }
 
 /// How long a loop device stays attached.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Lifetime {
     /// Until nothing has it open or mounted.
     WhileUsed,
@@ -72,6 +72,8 @@ pub struct Loop {
     /// The `st_dev` of the files on it, and the `st_rdev` of its node.
     pub number: u64,
     pub read_only: bool,
+    /// Detaching a device that is in use makes this `WhileUsed`.
+    pub lifetime: Lifetime,
 }
 
 impl Loop {
@@ -90,7 +92,7 @@ impl Loop {
             let file = open(&path)?;
             // SAFETY: the kernel reads one `loop_config`, which `Config` matches in layout and which outlives the call.
             match Errno::result(unsafe { libc::ioctl(file.as_raw_fd(), LOOP_CONFIGURE as _, &raw const config) }) {
-                Ok(_) => return Ok(Self { number: file.metadata()?.rdev(), file, path, read_only }),
+                Ok(_) => return Ok(Self { number: file.metadata()?.rdev(), file, path, read_only, lifetime }),
                 // Another program took it first.
                 Err(Errno::EBUSY) => std::thread::sleep(std::time::Duration::from_millis(5)),
                 Err(error) => return Err(error).at(&path),
@@ -120,7 +122,9 @@ impl Loop {
             match opened {
                 Ok(file) if (info.device, info.inode) == (wanted.dev(), wanted.ino()) => {
                     let read_only = info.flags & READ_ONLY != 0;
-                    found.push(Self { number: file.metadata()?.rdev(), file, path, read_only });
+                    let lifetime =
+                        if info.flags & AUTOCLEAR != 0 { Lifetime::WhileUsed } else { Lifetime::UntilDetached };
+                    found.push(Self { number: file.metadata()?.rdev(), file, path, read_only, lifetime });
                 }
                 // A device that was detached meanwhile gives ENXIO.
                 Err(error) if error.raw_os_error() != Some(libc::ENXIO) => return Err(error).at(&path),

@@ -80,6 +80,8 @@ impl Driver {
         let volume = self.pool.get(Shelf::Volumes, handle)?;
         let (path, size) = (volume.image(), range.size_from(volume.size)?);
         if size > volume.size {
+            // An earlier call may have ended with blocks beyond the end, which would count against this one.
+            image::open(&path)?.set_len(volume.size).at(&path)?;
             self.pool.spend(size - volume.size, || image::lengthen(&path, volume.size, size))?;
             tracing::info!("enlarged volume {handle} to {size} bytes");
         } else {

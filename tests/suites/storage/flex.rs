@@ -108,11 +108,27 @@ fn flex_volumes_keep_their_data_through_an_offline_power_cut_and_namesakes_stay_
     assert_eq!(all.map(|(pod, name)| read(&node, pod, name)), ["share", "data", "own"]);
 
     let namesake = node.add_manifest(&using("namesake", &[named("own", on_disk(2))], json!({})));
-    until("the clash to be named", || !node.logged("with other options").is_empty());
+    let twin = node.add_manifest(&using("twin", &[named("own", on_disk(2))], json!({})));
+    until("the clash to be named", || {
+        ["namesake", "twin"].iter().all(|pod| node.logged("with other options").concat().contains(pod))
+    });
     node.sh(&format!("rm {MANIFESTS}/fixed.yaml"));
-    assert_eq!(node.exec(&namesake, "ls /own"), "lost+found");
-    node.sh(&format!("rm {MANIFESTS}/namesake.yaml"));
+    assert_eq!([&namesake, &twin].map(|pod| node.exec(pod, "ls /own")), ["lost+found"; 2]);
+    node.sh(&format!("rm {MANIFESTS}/namesake.yaml {MANIFESTS}/twin.yaml"));
+
+    // The pod is forced off while the power is out, and the device may by now be another node's.
     node.set_uplink(true);
-    t.delete(&pod);
+    node.sh("sync -f /var");
+    node.cut_power();
+    t.api().delete(&format!("{}?gracePeriodSeconds=0", path_of(&pod)));
+    let out = json!({"spec": {"taints": [{"key": "node.kubernetes.io/out-of-service", "effect": "NoExecute"}]}});
+    t.api().patch(&format!("/api/v1/nodes/{}", node.name), &out);
+    t.await_node(&node, "detached", |it| it["status"]["volumesAttached"].is_null());
+    node.power_on();
+    node.sh(": >/var/calls");
+    node.start_runtime();
+    node.start_agent();
+    until("the pod's folder to go", || !node.remains(&pod).contains(&"folder"));
+    assert!(!node.read("/var/calls").contains("waitforattach"));
     until("every mount to go", || node.mounts("/var/lib/kubelet/p").is_empty());
 }

@@ -29,7 +29,8 @@ impl Stock {
             &json!({"apiVersion": "storage.k8s.io/v1", "kind": "CSIDriver", "metadata": {"name": name}, "spec": spec}),
         );
         let handle = rig.create(order("raw", "block", 16)).unwrap().volume_id;
-        node.sh("mkdir /var/folder; sync -f /var");
+        // A file that cannot be given to the pod's group stops nothing.
+        node.sh("mkdir /var/folder; touch /var/folder/fixed; chattr +i /var/folder/fixed; sync -f /var");
         let volumes = vec![
             claim(t, "raw-csi", json!({"csi": {"driver": name, "volumeHandle": handle}})),
             claim(t, "raw-local", local(&node.name, &disks[0].0)),

@@ -103,6 +103,9 @@ api_struct! {
         pub status: AttachmentStatus,
         /// No controller attaches for this node, so there is nothing to wait for.
         pub is_up_to_node: bool,
+        /// It was read from the disk, and the control plane may yet say that another node has taken the volume over.
+        #[serde(skip)]
+        pub is_in_doubt: bool,
     }
 
     #[derive(Serialize)]

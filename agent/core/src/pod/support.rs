@@ -206,7 +206,8 @@ mod tests {
     #[test]
     fn an_image_volume_needs_its_gate_and_a_runtime_that_has_them() {
         let served = |gate, name, version| {
-            let user = |path: &str| pod_with(json!({"volumeMounts": [{"name": "v", "mountPath": "/v", "subPath": path}]}));
+            let user =
+                |path: &str| pod_with(json!({"volumeMounts": [{"name": "v", "mountPath": "/v", "subPath": path}]}));
             ["", "part"]
                 .iter()
                 .filter(|it| ImageVolumes::of(gate, name, version).refusal(&user(it), "v").is_none())

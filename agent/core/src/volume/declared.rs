@@ -1,6 +1,8 @@
 //! The claims, volumes, classes and drivers that a standalone node's manifests declare. It binds them itself.
 
-use serde::Deserialize;
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::backing::Backing;
@@ -99,26 +101,40 @@ impl Declaration {
     }
 }
 
+fn made_name(claim: &Name) -> String {
+    format!("local-{}", &sha256_hex(uid(claim).as_bytes())[..32])
+}
+
 fn uid(claim: &Name) -> String {
     format!("{}/{}", claim.namespace, claim.name)
 }
 
+/// What the node has decided before. It is kept for good, so that no edit of a manifest parts a claim from its data.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct History {
+    /// The volumes that drivers have made, by name, in the API's form.
+    pub made: BTreeMap<String, Value>,
+    /// By the claim's UID, the name of the volume that it was last used with.
+    pub bound: BTreeMap<String, String>,
+}
+
 /// Of two declarations with one name, and of two claims on one volume, the first counts.
-pub struct Declared<'a>(pub &'a [Declaration]);
+pub struct Declared<'a>(pub &'a [Declaration], pub &'a History);
 
 impl Declared<'_> {
     fn claims(&self) -> impl Iterator<Item = (&Name, &Terms)> {
         self.0.iter().filter_map(|it| if let Declaration::Claim(name, terms) = it { Some((name, terms)) } else { None })
     }
 
-    /// The name of a claim's volume: the one that it names, one that names it, or one that is made for it.
+    /// The name of a claim's volume: the one that it names, the one that it had, one that names it, or one that is made for it.
     fn volume_of(&self, claim: &Name, terms: &Terms) -> String {
         let reserved = self.0.iter().find_map(|it| match it {
             Declaration::Volume(name, _, Some(owner)) if owner == claim => Some(name.clone()),
             _ => None,
         });
-        let made = || format!("local-{}", &sha256_hex(uid(claim).as_bytes())[..32]);
-        Some(terms.volume_name.clone()).filter(|it| !it.is_empty()).or(reserved).unwrap_or_else(made)
+        let named = Some(terms.volume_name.clone()).filter(|it| !it.is_empty());
+        named.or(self.1.bound.get(&uid(claim)).cloned()).or(reserved).unwrap_or_else(|| made_name(claim))
     }
 
     fn order(&self, name: &str, claim: &Name, terms: &Terms) -> Answer {
@@ -131,7 +147,7 @@ impl Declared<'_> {
             .iter()
             .find_map(|it| if let Declaration::Class(it) = it { Some(it).filter(|it| is_meant(it)) } else { None });
         match class {
-            _ if !terms.volume_name.is_empty() => Answer::Known(Entry::Absent),
+            _ if name != made_name(claim) => Answer::Known(Entry::Absent),
             Some(class) => Answer::Make(
                 Order { name: name.into(), claim: claim.clone(), terms: terms.clone(), class: class.clone() }.into(),
             ),
@@ -162,7 +178,10 @@ impl Declared<'_> {
                             owner.as_ref().or(claim.map(|(name, _)| name)).map(uid).unwrap_or_default();
                         Some(Object::Volume(volume))
                     }
-                    (None, Some((name, terms))) => return self.order(wanted, name, terms),
+                    (None, Some((name, terms))) => match self.1.made.get(wanted) {
+                        Some(volume) => Object::decode(key, volume).ok(),
+                        None => return self.order(wanted, name, terms),
+                    },
                     (None, None) => None,
                 }
             }
@@ -228,13 +247,13 @@ mod tests {
             volume("kept", json!({"name": "owner"})),
             declare("StorageClass", "fast", json!({"provisioner": "d.example"})).unwrap(),
         ];
-        let follow = |name| {
+        let follow = |name, history: &History| {
             let Answer::Known(Entry::Found(Object::Claim(claim))) =
-                Declared(&all).answer(&Key::Claim(Name::new("default", name)))
+                Declared(&all, history).answer(&Key::Claim(Name::new("default", name)))
             else {
                 panic!()
             };
-            match Declared(&all).answer(&Key::Volume(claim.spec.volume_name.clone())) {
+            match Declared(&all, history).answer(&Key::Volume(claim.spec.volume_name.clone())) {
                 Answer::Known(Entry::Found(Object::Volume(it))) if it.spec.claim_ref.uid == claim.metadata.uid => {
                     claim.spec.volume_name
                 }
@@ -243,8 +262,14 @@ mod tests {
                 Answer::Make(order) => order.class.provisioner,
             }
         };
-        let found = ["first", "second", "thief", "owner", "new", "lost"].map(follow);
+        let found = ["first", "second", "thief", "owner", "new", "lost"].map(|it| follow(it, &History::default()));
         assert_eq!(found, ["free", "another's", "another's", "kept", "d.example", "none"]);
+
+        // A volume whose manifest has gone is waited for, and one that was made needs its class no more.
+        let own = made_name(&Name::new("default", "lost"));
+        let made = [(own.clone(), json!({"spec": {"claimRef": {"uid": "default/lost"}}}))].into();
+        let history = History { made, bound: [("default/new".into(), "gone".into())].into() };
+        assert_eq!(["new", "lost"].map(|it| follow(it, &history)), ["none", &own]);
     }
 
     #[test]

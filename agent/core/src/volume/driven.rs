@@ -116,7 +116,9 @@ impl<'a> Use<'a> {
             Backing::Flex(it) => it.read_only,
             Backing::Local(_) | Backing::Host(_) => false,
         };
-        by_source || self.volume.persistent_volume_claim.as_ref().is_some_and(|it| it.read_only)
+        // In a cluster a PersistentVolume's own word is for the controller, and pods that write under the kubelet go on.
+        let counts = self.bound.is_none() || self.pod.is_static();
+        (by_source && counts) || self.volume.persistent_volume_claim.as_ref().is_some_and(|it| it.read_only)
     }
 
     /// Whether the volume may be on this node, in the way that the pod uses it.
@@ -201,7 +203,7 @@ impl<'a> Use<'a> {
     pub(super) fn attach(&self, entry: String, key: &Key, attacher: &str) -> Attach {
         let context = match self.objects.optional(key) {
             Ok(Some(Object::Attachment(it))) if it.is_up_to_node => return Attach::ByNode,
-            Ok(Some(object @ Object::Attachment(it))) if object.is_settled() => {
+            Ok(Some(object @ Object::Attachment(it))) if object.is_settled() && !it.is_in_doubt => {
                 Ok(it.status.attachment_metadata.clone())
             }
             Ok(Some(Object::Attachment(it))) if !it.status.attach_error.message.is_empty() => {

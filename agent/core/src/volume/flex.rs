@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::driven::{Attach, Detail, Driven, Use};
 use super::id::VolumeId;
-use crate::model::{self, Bytes, FlexDriver, Key, Lack, Object, Strings};
+use crate::model::{self, Bytes, FlexDriver, Key, Lack, Object, Strings, sha256_hex};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Flex {
@@ -14,6 +14,8 @@ pub struct Flex {
     pub options: String,
     /// That of `mount`, which adds the pod and its Secret.
     pub mount_options: Bytes,
+    /// A hash of what says which device is meant.
+    pub identity: String,
     pub relabel: bool,
 }
 
@@ -56,7 +58,8 @@ pub(super) fn resolve(it: &Use<'_>, source: &model::Flex) -> Result<Driven, Lack
         for_mount.extend([own((&format!("secret/{key}"), &STANDARD.encode(&value.0)))]);
     }
     let (options, mount_options) = (json!(options).to_string(), json!(for_mount).to_string().as_str().into());
-    let detail = Detail::Flex(Flex { options, mount_options, relabel: driver.selinux_relabel });
+    let identity = sha256_hex(json!([source.fs_type, source.options]).to_string().as_bytes());
+    let detail = Detail::Flex(Flex { options, mount_options, identity, relabel: driver.selinux_relabel });
     let attach = match entry(it, source) {
         Some(entry) => it.attach(entry.clone(), &Key::Attached(entry), "the control plane"),
         None if driver.attach => Attach::ByNode,

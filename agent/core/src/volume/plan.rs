@@ -106,7 +106,9 @@ impl Step {
     }
 
     pub fn lane(&self) -> Lane {
-        self.volume().map_or_else(|| self.subject(), |id| Lane::Volume(id.turn()))
+        // FlexVolumes that have nothing in common may have one name, and so one id.
+        let shared = self.volume().filter(|id| !matches!(id, VolumeId::Flex { .. }));
+        shared.map_or_else(|| self.subject(), |id| Lane::Volume(id.turn()))
     }
 
     /// What the step is about. Failures are counted by this, so one pod's trouble with a shared volume
@@ -209,7 +211,7 @@ impl State {
         let mut taken = self.busy.clone();
         let making = self.wants().filter_map(|want| self.next(want).ok().flatten());
         let all = self.undoing().chain(unstage).chain(making).chain(self.wants().flat_map(|want| self.tending(want)));
-        all.filter(|step| allowed(step) && taken.insert(step.lane())).collect()
+        all.filter(|step| allowed(step) && !self.is_taken(step) && taken.insert(step.lane())).collect()
     }
 
     fn done(&self, want: &Want) -> Option<&Mount> {
@@ -226,12 +228,6 @@ impl State {
             // What is in place stays, and serves, even when its source has gone.
             _ if done.is_some() => Ok(None),
             (Ok(Source::Driven(driven)), Some(slot)) => {
-                if driven.access == AccessMode::ReadWriteOncePod
-                    && !self.actual.mounts.contains_key(slot)
-                    && self.other_users(slot, &driven.id).is_some()
-                {
-                    return Err(Lack::Fault("it is ReadWriteOncePod, and another pod has it".into()));
-                }
                 if let Attach::ByController(entry, context) = &driven.attach {
                     context.as_ref().map_err(Lack::clone)?;
                     // Until the controller can see that the volume is in use, it may detach it.
@@ -265,6 +261,14 @@ impl State {
     pub fn other_users(&self, slot: &Slot, id: &VolumeId) -> Option<Progress> {
         let others = self.actual.mounts.iter().filter(|(other, it)| *other != slot && it.volume.as_ref() == Some(id));
         others.map(|(_, it)| it.progress).max()
+    }
+
+    /// Whether a step would give a second pod a volume that is for one.
+    pub fn is_taken(&self, step: &Step) -> bool {
+        let Step::Publish(slot, driven) = step else { return false };
+        driven.access == AccessMode::ReadWriteOncePod
+            && !self.actual.mounts.contains_key(slot)
+            && self.other_users(slot, &driven.id).is_some()
     }
 
     /// Whether a step would attach more volumes than their driver takes. In a cluster the scheduler counts them.

@@ -12,6 +12,7 @@ use holdfast_sys::file::{children, make_folder_durably, read_bounded, remove_dur
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
+use self::sysfs::Unit;
 use super::{disk, points};
 use crate::layout::{Layout, file_name};
 use crate::program::{self, Command};
@@ -105,31 +106,33 @@ async fn log_in(lun: &Lun, portal: &str, detail: &Iscsi) -> Result<(), String> {
     iscsiadm(&record, &["--login"], &[EXISTS]).await.map(drop)
 }
 
-async fn look<T: Send + 'static>(lun: &Lun, at: fn(&Lun) -> T) -> Result<T, String> {
-    let lun = lun.clone();
-    blocking(move || Ok::<_, String>(at(&lun))).await
+async fn look<T: Send + 'static>(unit: &Unit, at: fn(&Unit) -> T) -> Result<T, String> {
+    let unit = unit.clone();
+    blocking(move || Ok::<_, String>(at(&unit))).await
 }
 
 /// The multipath device where there is one, and else the first path's disk.
-async fn device(lun: &Lun, paths: usize) -> Result<PathBuf, String> {
+async fn device(unit: &Unit) -> Result<PathBuf, String> {
     let began = Instant::now();
     loop {
-        let (joined, disks) = look(lun, |lun| (sysfs::joined(&sysfs::disks(lun)), sysfs::disks(lun))).await?;
-        let may_join = joined.is_none() && paths > 1 && sysfs::has_multipath() && began.elapsed() < MULTIPATH_WAIT;
+        let (joined, disks) = look(unit, |unit| (sysfs::joined(&sysfs::disks(unit)), sysfs::disks(unit))).await?;
+        let may_join =
+            joined.is_none() && unit.portals.len() > 1 && sysfs::has_multipath() && began.elapsed() < MULTIPATH_WAIT;
         match joined.or(disks.first().map(|it| sysfs::node_of(it))).filter(|it| it.exists()) {
             Some(device) if !may_join => return Ok(device),
             None if began.elapsed() > DISK_WAIT => {
-                return Err(format!("the target offers no disk as LUN {}", lun.number));
+                return Err(format!("the target offers no disk as LUN {}", unit.lun.number));
             }
             _ => sleep(Duration::from_millis(100)).await,
         }
     }
 }
 
-pub async fn stage(layout: &Layout, lun: &Lun, volume: &Driven, detail: &Iscsi) -> Result<(), String> {
-    let folder = stage_of(layout, lun);
+/// Logs in, and returns the device, or the folder at which it is mounted.
+async fn stage(layout: &Layout, lun: &Lun, volume: &Driven, detail: &Iscsi) -> Result<PathBuf, String> {
+    let (folder, unit) = (stage_of(layout, lun), &Unit { lun: lun.clone(), portals: detail.portals.clone() });
     if !points::make(&folder).await? {
-        return Ok(());
+        return Ok(folder);
     }
     let (initiator, model) = detail.initiator.clone().unwrap_or((String::new(), lun.interface.clone()));
     let shown = iscsiadm(&["-m", "iface", "-I", &model], &["-o", "show"], &[]).await?;
@@ -137,7 +140,7 @@ pub async fn stage(layout: &Layout, lun: &Lun, volume: &Driven, detail: &Iscsi) 
         "InitIface": model, "Iface": lun.interface, "InitiatorName": initiator});
     let file = folder.join(RECORD);
     blocking(move || write_durably(&file, fields.to_string().as_bytes(), 0o640)).await?;
-    let (known, mut failure) = (look(lun, sysfs::sessions).await?, None);
+    let (known, mut failure) = (look(unit, sysfs::sessions).await?, None);
     if known.is_empty() && !initiator.is_empty() {
         make_interface(lun, &initiator, &shown).await?;
     }
@@ -147,28 +150,27 @@ pub async fn stage(layout: &Layout, lun: &Lun, volume: &Driven, detail: &Iscsi) 
             failure.get_or_insert(format!("portal {portal}: {why}"));
         }
     }
-    let scan = |lun: &Lun| sysfs::sessions(lun).iter().map(|it| it.scan(lun)).collect::<Result<Vec<()>, _>>();
-    match (look(lun, scan).await?.map_err(|error| error.to_string())?.len(), failure) {
+    let scan = |unit: &Unit| sysfs::sessions(unit).iter().map(|it| it.scan(&unit.lun)).collect::<Result<Vec<()>, _>>();
+    match (look(unit, scan).await?.map_err(|error| error.to_string())?.len(), failure) {
         (0, why) => return Err(why.unwrap_or_else(|| "iscsiadm made no session".into())),
         (_, Some(why)) => tracing::warn!("{} is used without one of its paths: {why}", volume.id),
         _ => {}
     }
-    let device = device(lun, detail.portals.len()).await?;
-    if lun.is_device { Ok(()) } else { disk::mount(&device, &folder, volume).await }
+    let device = device(unit).await?;
+    if lun.is_device { Ok(device) } else { disk::mount(&device, &folder, volume).await.map(|()| folder) }
 }
 
-pub async fn publish(layout: &Layout, slot: &Slot, lun: &Lun, volume: &Driven) -> Result<(), String> {
-    let (note, text, stage) = (note_of(layout, slot), json!(lun).to_string(), stage_of(layout, lun));
+pub async fn publish(layout: &Layout, slot: &Slot, lun: &Lun, volume: &Driven, detail: &Iscsi) -> Result<(), String> {
+    let (note, text, source) =
+        (note_of(layout, slot), json!(lun).to_string(), stage(layout, lun, volume, detail).await?);
     blocking(move || {
         make_folder_durably(note.parent().unwrap_or(&note), 0o750)?;
         write_durably(&note, text.as_bytes(), 0o640)
     })
     .await?;
     match slot.is_device {
-        true => points::link(device(lun, 1).await?, layout.slot(slot)).await,
-        // The pod would otherwise write to the node's own disk.
-        false if !points::is_mounted(&stage).await? => Err(format!("{} has been unmounted", stage.display())),
-        false => points::bind(&stage, &layout.slot(slot), &[], volume.read_only).await,
+        true => points::link(source, layout.slot(slot)).await,
+        false => points::bind(&source, &layout.slot(slot), &[], volume.read_only).await,
     }
 }
 
@@ -178,12 +180,17 @@ pub async fn unpublish(layout: &Layout, slot: &Slot) -> Result<(), String> {
     blocking(move || remove_durably(&note)).await
 }
 
-async fn log_out(lun: &Lun, stage: &Path) -> Result<(), String> {
+/// `None` where there is no record, and so was no login.
+async fn recorded(lun: &Lun, stage: &Path) -> Option<Unit> {
     let file = stage.join(RECORD);
-    let Ok(bytes) = blocking(move || read_bounded(&file, 1 << 16)).await else { return Ok(()) };
-    let fields: Value = serde_json::from_slice(&bytes).unwrap_or_default();
-    let portals = fields["Portals"].as_array().map(|all| all.iter().filter_map(Value::as_str).collect());
-    for portal in portals.unwrap_or(vec![lun.portal.as_str()]) {
+    let fields: Value =
+        serde_json::from_slice(&blocking(move || read_bounded(&file, 1 << 16)).await.ok()?).unwrap_or_default();
+    let portals = serde_json::from_value(fields["Portals"].clone()).unwrap_or_else(|_| vec![lun.portal.clone()]);
+    Some(Unit { lun: lun.clone(), portals })
+}
+
+async fn log_out(Unit { lun, portals }: &Unit) -> Result<(), String> {
+    for portal in portals {
         iscsiadm(&record(lun, portal), &["--logout"], &[NO_SESSION, NO_RECORD]).await?;
         iscsiadm(&record(lun, portal), &["-o", "delete"], &[NO_SESSION, NO_RECORD]).await?;
     }
@@ -202,16 +209,17 @@ pub async fn unstage(layout: &Layout, lun: &Lun) -> Result<(), String> {
     blocking(move || holds()?.try_for_each(|it| points::release_kubelets_hold(&it))).await?;
     let mut others = blocking(move || Ok::<_, String>(staged(&own))).await?;
     others.retain(|it| it != lun && (&it.target, &it.interface) == (&lun.target, &lun.interface));
-    if others.iter().all(|it| it.number != lun.number) {
-        if let Some(joined) = look(lun, |lun| sysfs::joined(&sysfs::disks(lun))).await? {
-            program::check(Command::new("multipath").arg("-f").arg(joined), points::PATIENCE, &[]).await?;
+    if let Some(unit) = &recorded(lun, &stage).await {
+        if others.iter().all(|it| it.number != lun.number) {
+            if let Some(joined) = look(unit, |unit| sysfs::joined(&sysfs::disks(unit))).await? {
+                program::check(Command::new("multipath").arg("-f").arg(joined), points::PATIENCE, &[]).await?;
+            }
+            let deleted = look(unit, |unit| sysfs::disks(unit).iter().try_for_each(|it| sysfs::delete(it))).await?;
+            deleted.map_err(|error| error.to_string())?;
         }
-        look(lun, |lun| sysfs::disks(lun).iter().try_for_each(|it| sysfs::delete(it)))
-            .await?
-            .map_err(|it| it.to_string())?;
-    }
-    if others.is_empty() && !look(lun, sysfs::is_target_in_use).await? {
-        log_out(lun, &stage).await?;
+        if others.is_empty() && !look(unit, sysfs::is_target_in_use).await? {
+            log_out(unit).await?;
+        }
     }
     blocking(move || remove_durably(&stage.join(RECORD)).and_then(|()| points::remove(&stage))).await
 }

@@ -10,6 +10,13 @@ use holdfast_sys::file::{At, children};
 
 use crate::layout::file_name;
 
+/// A LUN, and the ways to it. Two servers may call their targets the same.
+#[derive(Clone)]
+pub struct Unit {
+    pub lun: Lun,
+    pub portals: Vec<String>,
+}
+
 pub struct Session {
     /// `host:port`.
     pub portal: String,
@@ -22,8 +29,8 @@ fn word(path: PathBuf) -> String {
     fs::read_to_string(path).unwrap_or_default().trim().into()
 }
 
-/// The sessions with a LUN's target through its interface.
-pub fn sessions(lun: &Lun) -> Vec<Session> {
+/// The sessions with a LUN's target through its interface and portals.
+pub fn sessions(Unit { lun, portals }: &Unit) -> Vec<Session> {
     let session = |class: PathBuf| {
         (word(class.join("targetname")) == lun.target && word(class.join("ifacename")) == lun.interface)
             .then_some(())?;
@@ -31,6 +38,7 @@ pub fn sessions(lun: &Lun) -> Vec<Session> {
         let connection = PathBuf::from(format!("/sys/class/iscsi_connection/connection{number}:0"));
         let [address, port] = ["persistent_address", "persistent_port"].map(|it| word(connection.join(it)));
         let portal = if address.contains(':') { format!("[{address}]:{port}") } else { format!("{address}:{port}") };
+        let portal = portals.iter().find(|it| it.eq_ignore_ascii_case(&portal))?.clone();
         let folder = class.join("device").canonicalize().ok()?;
         Some(Session { portal, host: file_name(folder.parent()?).strip_prefix("host")?.into(), folder })
     };
@@ -56,8 +64,8 @@ impl Session {
 }
 
 /// One for each path to the LUN.
-pub fn disks(lun: &Lun) -> Vec<PathBuf> {
-    let all = sessions(lun);
+pub fn disks(unit: &Unit) -> Vec<PathBuf> {
+    let (all, lun) = (sessions(unit), &unit.lun);
     all.iter().flat_map(Session::disks).filter(|(it, _)| *it == lun.number.to_string()).map(|(_, disk)| disk).collect()
 }
 
@@ -85,8 +93,8 @@ fn is_busy(opened: &io::Result<File>) -> bool {
 }
 
 /// Whether the host itself, or anything else, uses a disk of these sessions.
-pub fn is_target_in_use(lun: &Lun) -> bool {
-    sessions(lun).iter().flat_map(Session::disks).any(|(_, disk)| is_busy(&open_alone(&disk)))
+pub fn is_target_in_use(unit: &Unit) -> bool {
+    sessions(unit).iter().flat_map(Session::disks).any(|(_, disk)| is_busy(&open_alone(&disk)))
 }
 
 /// Writes a disk's cache out, and takes it from the kernel. One whose target has gone just goes.

@@ -44,9 +44,10 @@ impl Driver {
     pub fn publish(&self, handle: &Handle, staging: &Path, Target { path, access }: &Target) -> Result<()> {
         let _turn = self.pool.turn(Shelf::Volumes, handle)?;
         let volume = self.pool.get(Shelf::Volumes, handle)?;
-        let (format, devices) = (volume.record.format, Loop::all_of(&volume.image())?);
+        let (format, mut devices) = (volume.record.format, Loop::all_of(&volume.image())?);
         access.check(format, Code::FailedPrecondition)?;
         let is_block = format == Format::Block;
+        devices.retain(|it| !is_block || it.lifetime == Lifetime::UntilDetached);
         // Without this, a pod would be given the empty staging folder, and write to the node's own disk.
         let Some(staged) = devices.iter().find(|it| !it.read_only && (is_block || sight::shows(staging, it))) else {
             return fail(Code::FailedPrecondition, format!("volume {handle} is not staged at {}", staging.display()));
@@ -99,10 +100,11 @@ impl Driver {
             origin: None,
             provisional: false,
         };
+        let is_new = self.pool.find(Shelf::Inline, &order.handle)?.is_none();
         let volume = self.find_or_make(Shelf::Inline, &order)?;
         let mounted = make_point(path, format).map_err(Into::into).and_then(|()| self.bring_up(volume, path, access));
-        // A caller that is told of a failure need not unpublish.
-        if mounted.is_err() {
+        // A caller that is told of a failure need not unpublish. One that has published before will, and has data there.
+        if mounted.is_err() && is_new {
             let _ = self.remove_unused(Shelf::Inline, &order.handle);
         }
         mounted
@@ -119,7 +121,8 @@ impl Driver {
         unmount(path)?;
         // The point goes last: while it is there, the caller knows that it has something to undo.
         if is_inline {
-            self.remove_unused(Shelf::Inline, handle)?;
+            // A container with a private copy of the mount may keep the device, until the point is removed.
+            self.pool.remove(Shelf::Inline, handle)?;
         }
         Ok(remove_point(path)?)
     }

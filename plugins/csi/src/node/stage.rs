@@ -35,6 +35,13 @@ impl Driver {
             return fail(Code::AlreadyExists, format!("volume {handle} is mounted for writing at {}", point.display()));
         }
         let device = match attached {
+            // Its number goes to another volume as soon as its last holder closes it.
+            Some(device) if format == Format::Block && device.lifetime == Lifetime::WhileUsed => {
+                return fail(
+                    Code::Aborted,
+                    format!("volume {handle} was unstaged, and something still has its device open"),
+                );
+            }
             Some(device) => device,
             None => {
                 if let Err(error) = image::reserve(&image, 0..volume.size) {
