@@ -47,3 +47,10 @@ stopping() {
 # hold MEBIBYTES prints the start of a script, which takes that much anonymous memory and keeps it. The kernel
 # would drop pages of zeros.
 hold() { echo "dd if=/dev/urandom bs=$1M count=1 iflag=fullblock | sleep 1d &"; }
+
+boot_id=/proc/sys/kernel/random/boot_id
+# shellcheck disable=SC2034 # both sides name iSCSI targets with it
+targets=iqn.2020-01.test.holdfast
+
+# noting_boots NAME prints a script that adds this boot's id to a file of its volume, and shows the file as /out/NAME.
+noting_boots() { echo "cat $boot_id >>/own/boots && sync /own/boots /own && cp /own/boots /out/$1; $(idle)"; }

@@ -48,6 +48,8 @@ open_disk() {
     for unit in apparmor ldconfig systemd-journal-catalog-update e2scrub_reap getty-static serial-getty@ttyS0; do
         ln -s /dev/null "$disk/etc/systemd/system/$unit.service"
     done
+    # A part that needs one of these starts it.
+    rm -f "$disk"/etc/systemd/system/*.wants/{nfs-*,rpcbind.service,tgt.service,open-iscsi.service,iscsid.service}
     mkdir -p "$disk/opt/cni" "$disk/etc/kubernetes/manifests"
     cp -r "$disk/usr/lib/cni" "$disk/opt/cni/bin"
     put /etc/cni/net.d/10-pods.conflist <<JSON
@@ -152,6 +154,13 @@ is_off() { ! kill -0 "${emulator[$1]}" 2>/dev/null; }
 power_off() {
     on "$1" systemctl poweroff || true
     await is_off "$1"
+}
+
+# Ends a guest with no warning. What it has not written to its disk is lost.
+cut_power() {
+    ssh -F none -q -S "$work/10.203.0.$1.ssh" -O exit guest
+    kill -KILL "${emulator[$1]}"
+    wait "${emulator[$1]}" 2>/dev/null || true
 }
 
 keep_journals() {
