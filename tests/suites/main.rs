@@ -23,6 +23,7 @@ mod csi_driver;
 mod damage;
 mod devices;
 mod dns;
+mod dra;
 mod eviction;
 mod faults;
 mod faults_runtime;
@@ -47,6 +48,7 @@ mod registry;
 mod renewal;
 mod server;
 mod settings;
+mod sidecars;
 mod sources;
 mod stopping;
 mod storage;
@@ -64,6 +66,8 @@ fn main() {
         clocks::tests(),
         addons::tests(),
         tolerations::tests(),
+        sidecars::tests(),
+        dra::tests(),
         addresses::tests(),
         admission::tests(),
         bad_input::tests(),

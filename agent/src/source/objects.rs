@@ -1,6 +1,7 @@
 //! Keeps fresh the objects that pods need, with one task for each.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use tokio::time::Instant;
 use super::declared;
 use crate::agent::Agent;
 use crate::api::watch::{self, Change};
-use crate::api::{Api, Error, core_path, if_found};
+use crate::api::{Api, Error, State, core_path, if_found};
 use crate::net::escape;
 use crate::store::Store;
 use crate::task::{Complaint, Retry, Task, changed};
@@ -77,7 +78,13 @@ impl Fetcher {
                     .poll(&format!("/apis/resource.k8s.io/v1/namespaces/{namespace}/resourceclaims/{name}"))
                     .await;
             }
-            Key::Attached(_) => return self.poll(&format!("/api/v1/nodes/{}", escape(&agent.name))).await,
+            Key::Attached(_) => {
+                let path = format!("/api/v1/nodes/{}", escape(&agent.name));
+                return tokio::select! {
+                    () = self.poll(&path) => {}
+                    never = self.trust_stored() => match never {},
+                };
+            }
             Key::FlexDriver(_) => return,
             Key::Volume(name) => return self.poll(&format!("/api/v1/persistentvolumes/{}", escape(name))).await,
             Key::Attachment(name) => return self.poll(&format!("{STORAGE}/volumeattachments/{name}")).await,
@@ -91,12 +98,6 @@ impl Fetcher {
     }
 
     fn failed(&self, error: &Error) {
-        // With nobody to ask, the stored attachment is the best that is known.
-        if let Ok(Object::Attachment(stored)) = self.store.read(|objects| objects.required(&self.key).cloned())
-            && self.api.is_down()
-        {
-            self.store.put(&self.key, Entry::Found(Object::Attachment(Attachment { is_in_doubt: false, ..stored })));
-        }
         if self.began.elapsed() > AUTHORIZER_LAG || self.api.is_down() {
             self.store.put(&self.key, Entry::Unknown(error.to_string()));
         }
@@ -148,6 +149,15 @@ impl Fetcher {
                 .pause_for((self.began.elapsed() / 4).clamp(Duration::from_millis(25), Duration::from_secs(15)))
                 .await;
         }
+    }
+
+    /// Once there is nobody to ask, the stored attachment is the best that is known.
+    async fn trust_stored(&self) -> Infallible {
+        let _ = self.api.state().wait_for(|it| *it == State::Down).await;
+        if let Ok(Object::Attachment(stored)) = self.store.read(|objects| objects.required(&self.key).cloned()) {
+            self.store.put(&self.key, Entry::Found(Object::Attachment(Attachment { is_in_doubt: false, ..stored })));
+        }
+        std::future::pending().await
     }
 
     /// Reads a bound claim again: seldom, but soon while it is being enlarged. It stays bound whatever is heard.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use holdfast_core::volume::driven::Driven;
 use holdfast_core::volume::id::VolumeId;
-use holdfast_core::volume::slot::Slot;
+use holdfast_core::volume::slot::{Kind, Slot};
 use holdfast_sys::file::{At, children};
 use holdfast_sys::mount::Table;
 
@@ -19,7 +19,8 @@ fn stages(layout: &Layout) -> PathBuf {
 }
 
 fn kubelets_holds(layout: &Layout, name: &str) -> PathBuf {
-    layout.plugin("local-volume").join("volumeDevices").join(name)
+    // For this kind alone, the kubelet spells the folder as in a pod's.
+    layout.root.join("plugins").join(&*Kind::Local.folder()).join("volumeDevices").join(name)
 }
 
 /// Blocks.

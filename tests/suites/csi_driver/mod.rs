@@ -204,12 +204,13 @@ fn an_inline_volume_is_bounded_and_goes_with_its_pod(t: &Scope) {
     assert!(rig.node.run("head -c 21M /dev/zero >/run/pod/scratch/fill").stderr.contains("No space left"));
     publish("size", "20Mi").unwrap();
     // As at a boot whose first try fails.
-    rig.node.sh("umount /run/pod/scratch; rmdir /run/pod/scratch; mv /run/pod /run/aside");
+    rig.node.sh("umount /run/pod/scratch; rmdir /run/pod/scratch; touch /run/pod/scratch");
     assert!(publish("size", "20Mi").is_err());
-    rig.node.sh("mv /run/aside /run/pod");
+    rig.node.sh("rm /run/pod/scratch");
     publish("size", "20Mi").unwrap();
     assert!(rig.usage("scratch").used > 10 * MIB);
-    let _bystander = rig.node.spawn("bystander", &["unshare", "--mount", "sh", "-c", "touch /run/copied; exec sleep 1d"]);
+    let _bystander =
+        rig.node.spawn("bystander", &["unshare", "--mount", "sh", "-c", "touch /run/copied; exec sleep 1d"]);
     until("a private copy of the mount", || rig.node.path("/run/copied").exists());
     assert_eq!((rig.volumes(), rig.available().unwrap()), (vec![], 44 * MIB));
     (0..2).for_each(|_| rig.unpublish("scratch", "scratch").unwrap());
@@ -222,7 +223,7 @@ fn a_device_that_is_about_to_be_detached_is_not_staged_again(t: &Scope) {
     rig.mount(&id, "block");
     let holder = std::fs::File::open(rig.node.path(&format!("/run/pod/{id}"))).unwrap();
     rig.node.sh(&format!("umount --lazy /run/pod/{id}"));
-    rig.unmount(&id);
+    rig.unpublish(&id, &id).and(rig.unstage(&id)).unwrap();
     refused(rig.stage(&id, "block"), Code::Aborted, "still has its device open");
     drop(holder);
     until("the volume to be staged", || rig.stage(&id, "block").is_ok());

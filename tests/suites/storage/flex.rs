@@ -123,7 +123,7 @@ fn flex_volumes_keep_their_data_through_an_offline_power_cut_and_namesakes_stay_
     t.api().delete(&format!("{}?gracePeriodSeconds=0", path_of(&pod)));
     let out = json!({"spec": {"taints": [{"key": "node.kubernetes.io/out-of-service", "effect": "NoExecute"}]}});
     t.api().patch(&format!("/api/v1/nodes/{}", node.name), &out);
-    t.await_node(&node, "detached", |it| it["status"]["volumesAttached"].is_null());
+    t.await_node(&node, "detached", |it| !it["status"]["volumesAttached"].to_string().contains("-data"));
     node.power_on();
     node.sh(": >/var/calls");
     node.start_runtime();

@@ -80,6 +80,7 @@ impl Disk {
 
 impl Drop for Disk {
     fn drop(&mut self) {
-        sh(&format!("losetup --detach {}", self.0));
+        // The kubelet holds a raw device by a loop device of its own, which a failed test leaves.
+        sh(&format!("losetup --detach $(losetup --noheadings --output NAME --associated {0}) {0}", self.0));
     }
 }

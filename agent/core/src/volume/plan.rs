@@ -351,9 +351,13 @@ impl State {
     pub fn in_use(&self, listed: &BTreeSet<String>) -> BTreeSet<String> {
         let held = self.actual.stages.keys().chain(self.actual.mounts.values().filter_map(|it| it.volume.as_ref()));
         let held = held.flat_map(VolumeId::unique_names).filter(|name| listed.contains(name));
-        let entry =
-            |it: &Driven| if let Attach::ByController(entry, _) = &it.attach { Some(entry.clone()) } else { None };
-        held.chain(self.wanted().filter_map(entry)).collect()
+        let entries = |it: &Driven| match (&it.attach, &it.id) {
+            (Attach::ByController(entry, _), _) => vec![entry.clone()],
+            // The controller sees a static pod's volume in its mirror, and would detach it when that goes.
+            (Attach::ByNode, id @ VolumeId::Flex { .. }) => id.unique_names(),
+            _ => Vec::new(),
+        };
+        held.chain(self.wanted().flat_map(entries)).collect()
     }
 }
 
