@@ -101,7 +101,7 @@ pub async fn run(settings: Settings) -> Result<(), String> {
         server::health(address).await?;
     }
 
-    let api = settings.kubeconfig.clone().map(Api::new);
+    let api = settings.kubeconfig.clone().map(|file| Api::new(file, settings.node_lease_duration / 2));
     let events = Events::start(api.clone(), &name);
     let credential = std::env::var_os("CREDENTIALS_DIRECTORY").map(|folder| vault::credential(folder.as_ref()));
     let store = Arc::new(Store::open(&layout.own(), api.is_some(), credential.transpose()?.flatten().as_deref())?);
@@ -168,6 +168,7 @@ pub async fn run(settings: Settings) -> Result<(), String> {
     tokio::spawn(pod::supervise(agent.clone()));
     figures::pod_resources::serve(&agent);
     tokio::spawn(crate::notify::keep_told());
+    tokio::spawn(crate::rest::keep(agent.clone()));
 
     tokio::select! {
         _ = terminate.recv() => {}

@@ -24,6 +24,7 @@ mod pod;
 mod policy;
 mod program;
 mod registry;
+mod rest;
 mod runtime;
 mod server;
 mod settings;

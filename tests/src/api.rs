@@ -54,6 +54,14 @@ impl Api {
         Ok((response.status().as_u16(), serde_json::from_str(&text).unwrap_or(Value::String(text))))
     }
 
+    /// The events of a watch, for as long as the server keeps it open.
+    pub fn watch(&self, path: &str) -> impl Iterator<Item = Value> + use<> {
+        let request = self.http.get(format!("{}{path}?watch=1&timeoutSeconds=86400", server()));
+        let request = request.header("authorization", format!("Bearer {}", self.token));
+        let body = request.config().timeout_global(None).build().call().unwrap().into_body().into_reader();
+        serde_json::Deserializer::from_reader(std::io::BufReader::new(body)).into_iter().map_while(Result::ok)
+    }
+
     #[track_caller]
     fn expect(&self, method: &str, path: &str, body: &Value) -> Value {
         match self.request(method, path, body) {

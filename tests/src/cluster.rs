@@ -2,6 +2,8 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
@@ -11,6 +13,14 @@ use crate::shell::{quote, sh, until};
 use crate::world::{self, CLOUD_IP, daemon};
 
 const NEW_CERTIFICATE: &str = "openssl req -x509 -days 3650 -noenc -newkey ec -pkeyopt ec_paramgen_curve:prime256v1";
+
+/// The seconds after which the controller misses a node; at first its own default.
+static SILENCE: AtomicU64 = AtomicU64::new(50);
+
+/// Sets how long a node may be silent. It comes before the cluster's start.
+pub fn allow_silence(time: Duration) {
+    SILENCE.store(time.as_secs(), SeqCst);
+}
 
 /// It lasts as long as the run, which can have only one.
 pub struct Cluster {
@@ -75,6 +85,7 @@ impl Cluster {
             "--cluster-signing-duration=60s",
             "--cluster-signing-key-file=ca.key",
             &format!("--flex-volume-plugin-dir={}", flex_folder().display()),
+            &format!("--node-monitor-grace-period={}s", SILENCE.load(SeqCst)),
             "--root-ca-file=ca.crt",
             "--service-account-private-key-file=tokens.key",
         ];

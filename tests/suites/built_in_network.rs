@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use holdfast_tests::node::NETWORK_FILE;
-use holdfast_tests::parts::{checkout, tool};
+use holdfast_tests::parts::checkout;
 use holdfast_tests::prelude::*;
 use holdfast_tests::world::CLOUD_IP;
 
@@ -48,15 +48,8 @@ fn routes(node: &Node) -> Vec<String> {
 
 /// The shipped role for one node alone, since another test needs a node that lacks it.
 fn grant(t: &Scope, node: &Node) {
-    let (kubectl, admin, role) = (tool("k8s/bin/kubectl"), &t.cluster().admin, checkout("deploy/network-role.yaml"));
-    let printed = sh(&format!(
-        "{} --kubeconfig={} create --dry-run=client -o json -f {}",
-        quote(kubectl),
-        quote(admin),
-        quote(role)
-    ));
     let (name, user) = (format!("network-{}", node.name), format!("system:node:{}", node.name));
-    for mut object in serde_json::Deserializer::from_str(&printed).into_iter::<Value>().map(Result::unwrap) {
+    for mut object in t.cluster().objects_in(&checkout("deploy/network-role.yaml")) {
         object["metadata"]["name"] = name.as_str().into();
         if object["kind"] == "ClusterRoleBinding" {
             object = merge(object, json!({"roleRef": {"name": name}, "subjects": [{"kind": "User", "name": user}]}));

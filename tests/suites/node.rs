@@ -69,7 +69,9 @@ fn the_lease_is_owned_by_the_node_and_renewed(t: &Scope) {
     assert_eq!(lease["metadata"]["ownerReferences"][0]["uid"], t.node_object(&node)["metadata"]["uid"]);
     assert_eq!(lease["spec"]["holderIdentity"], node.name);
     assert_eq!(lease["spec"]["leaseDurationSeconds"], 40);
-    t.await_that(&lease, "renewed", |later| text(&later["spec"]["renewTime"]) > text(&lease["spec"]["renewTime"]));
+    let later =
+        t.await_that(&lease, "renewed", |it| text(&it["spec"]["renewTime"]) > text(&lease["spec"]["renewTime"]));
+    assert_eq!(later["metadata"]["managedFields"], Value::Null);
 }
 
 fn labels_taints_and_reservations_are_registered(t: &Scope) {

@@ -26,7 +26,7 @@ use crate::task::{Retry, Task, blocking, lock, publish};
 /// kube-apiserver allows 100 streams on a connection by default, and one more would wait for a watch to end.
 const MAX_STREAMS: usize = 90;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
-/// A silent connection is pinged after this long, and given up when the ping takes as long again.
+/// A silent connection is pinged no sooner than this, and given up when the ping takes this long.
 const SILENCE: Duration = Duration::from_secs(20);
 /// A link that stayed up for less than this is flapping, and the pauses between attempts go on from where they were.
 const STEADY: Duration = Duration::from_secs(60);
@@ -35,6 +35,8 @@ type Body = Full<Bytes>;
 
 pub struct Link {
     pub kubeconfig: PathBuf,
+    /// The silence after which a connection is pinged.
+    quiet: Duration,
     /// The HTTP/2 connections. The lock also makes callers share one attempt to connect.
     shared: Mutex<Vec<Arc<Connection>>>,
     identity: std::sync::Mutex<Option<PathBuf>>,
@@ -75,9 +77,16 @@ pub struct Reply {
 }
 
 impl Link {
-    pub fn new(kubeconfig: PathBuf) -> Self {
+    pub fn new(kubeconfig: PathBuf, quiet: Duration) -> Self {
         let (state, pace) = (watch::Sender::new(State::Untried), Mutex::new((Retry::uplink(), Instant::now())));
-        Self { kubeconfig, shared: Mutex::default(), identity: Default::default(), state, pace }
+        Self {
+            kubeconfig,
+            quiet: quiet.max(SILENCE),
+            shared: Mutex::default(),
+            identity: Default::default(),
+            state,
+            pace,
+        }
     }
 
     pub async fn identify(&self, pem: Option<PathBuf>) {
@@ -142,7 +151,7 @@ impl Link {
             return Ok(roomy.clone());
         }
         let identity = lock(&self.identity).clone();
-        let made = timeout(CONNECT_TIMEOUT, Box::pin(Connection::open(&self.kubeconfig, identity))).await;
+        let made = timeout(CONNECT_TIMEOUT, Box::pin(Connection::open(&self.kubeconfig, identity, self.quiet))).await;
         let made = Arc::new(made.map_err(|_| format!("no connection within {CONNECT_TIMEOUT:?}"))??);
         if let Sender::Shared(_) = made.sender {
             shared.push(made.clone());
@@ -189,7 +198,7 @@ pub(super) async fn reach(
 }
 
 impl Connection {
-    async fn open(path: &Path, identity: Option<PathBuf>) -> Result<Self, String> {
+    async fn open(path: &Path, identity: Option<PathBuf>, quiet: Duration) -> Result<Self, String> {
         let (mut config, proxy) = read_config(path).await?;
         if let Some(pem) = identity.map(|path| path.to_string_lossy().into_owned()) {
             let user = &mut config.auth_info;
@@ -201,7 +210,7 @@ impl Connection {
             let mut builder = http2::Builder::new(TokioExecutor::new());
             builder
                 .timer(TokioTimer::new())
-                .keep_alive_interval(SILENCE)
+                .keep_alive_interval(quiet)
                 .keep_alive_timeout(SILENCE)
                 .keep_alive_while_idle(true);
             let (sender, driver) = builder.handshake(TokioIo::new(io)).await.map_err(|error| explain(&error))?;

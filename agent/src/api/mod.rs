@@ -78,8 +78,9 @@ pub fn core_path(namespace: &str, resource: &str, name: Option<&str>) -> String 
 
 impl Api {
     /// Connects at its first request. The kubeconfig is read again for each new connection.
-    pub fn new(kubeconfig: PathBuf) -> Self {
-        Self(Arc::new(Link::new(kubeconfig)))
+    /// A connection is not pinged until it has been silent for `quiet`, or for a least time of the link's own.
+    pub fn new(kubeconfig: PathBuf, quiet: Duration) -> Self {
+        Self(Arc::new(Link::new(kubeconfig, quiet)))
     }
 
     /// Later requests get new connections, with the certificate and key in this file in place of the kubeconfig's.

@@ -16,7 +16,7 @@ use crate::task::Retry;
 
 const PAGE: usize = 250;
 /// The least time that one watch is asked to last. Each takes up to twice this, so nodes drift apart.
-const WATCH_SECONDS: u64 = 900;
+const WATCH_SECONDS: u64 = 1800;
 
 pub enum Change<T> {
     /// Every object, as of one moment.
@@ -104,8 +104,12 @@ async fn watch<T>(
     on: &mut impl FnMut(Change<T>),
 ) -> Result<(), Error> {
     let seconds = fastrand::u64(WATCH_SECONDS..2 * WATCH_SECONDS);
-    let path =
-        format!("{base}&watch=1&allowWatchBookmarks=1&timeoutSeconds={seconds}&resourceVersion={}", escape(version));
+    // A bookmark comes each minute. For one object, that costs more than reading it again when its version has grown old.
+    let marks = u8::from(!base.contains(&format!("fieldSelector={}", escape("metadata.name="))));
+    let path = format!(
+        "{base}&watch=1&allowWatchBookmarks={marks}&timeoutSeconds={seconds}&resourceVersion={}",
+        escape(version)
+    );
     let mut reply = api.open(Method::GET, &path, JSON, Vec::new()).await?;
     let overdue = Instant::now() + Duration::from_secs(seconds + 30);
     let mut line = Vec::new();
@@ -182,7 +186,7 @@ mod tests {
                 stream.write_all(format!("HTTP/1.1 200 OK\r\n{answer}").as_bytes()).await.unwrap();
             }
         };
-        let (api, mut lists) = (Api::new(folder.path().join("config")), Vec::new());
+        let (api, mut lists) = (Api::new(folder.path().join("config"), Duration::ZERO), Vec::new());
         let on = |change| {
             if let Change::Listed(items) = change {
                 lists.push(items);

@@ -161,7 +161,7 @@ impl Keeper {
             };
             return Err(Failure::Local(format!("{trouble}; {remedy}")));
         };
-        let (api, place) = (Api::new(bootstrap.clone()), self.place.clone());
+        let (api, place) = (Api::new(bootstrap.clone(), Duration::ZERO), self.place.clone());
         let context = blocking(move || Context::read(&bootstrap)).await.map_err(Failure::Local)?;
         self.ask(&api, PATIENCE).await?;
         blocking(move || context.write_for(&place.stored(), &place.kubeconfig)).await.map_err(Failure::NotIssued)

@@ -73,6 +73,7 @@ fn run_agent(matches: ArgMatches) -> ExitCode {
         drop(matches);
         start_logging(settings.verbosity);
         warnings.into_iter().for_each(|warning| tracing::warn!("{warning}"));
+        holdfast_sys::memory::use_one_heap();
         let mut builder = tokio::runtime::Builder::new_current_thread();
         // Longer than the period of the node's readings, so that a thread is there when no new one can be made.
         builder.thread_keep_alive(settings.node_status_update_frequency.saturating_add(Duration::from_secs(15)));

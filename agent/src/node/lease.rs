@@ -33,19 +33,24 @@ pub async fn run(agent: Arc<Agent>, api: Api) {
                 ..renewal.clone()
             },
         });
-        let patch = if settled_for.as_ref() == Some(&owner) { json!({"spec": renewal}) } else { whole.clone() };
+        let mut patch = if settled_for.as_ref() == Some(&owner) { json!({"spec": renewal}) } else { whole.clone() };
+        // Each answer carries the lease, of which a third would be these. Once cleared, they are not tracked again.
+        if settled_for.as_ref() != Some(&owner) {
+            patch["metadata"]["managedFields"] = json!([{}]);
+        }
         let renew = async {
             match if_found(api.patch(&format!("{LEASES}/{name}"), &patch).await)? {
-                Some(_) => Ok::<_, Error>(()),
-                None => api.create(LEASES, &whole).await.map(drop),
+                Some(_) => Ok::<_, Error>(true),
+                None => api.create(LEASES, &whole).await.map(|_| false),
             }
         };
         let pause = match renew.await {
-            Ok(()) => {
-                settled_for = Some(owner);
+            Ok(is_settled) => {
+                settled_for = is_settled.then_some(owner);
                 complaint.clear();
                 retry.reset();
-                duration / 4
+                // One renewal may be lost and another late, and the node is still heard within the lease's time.
+                duration / 3
             }
             Err(error) => {
                 error.complain(&mut complaint, "renew the node's lease");

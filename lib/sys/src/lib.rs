@@ -4,5 +4,6 @@ pub mod address;
 pub mod beneath;
 pub mod block;
 pub mod file;
+pub mod memory;
 pub mod mount;
 pub mod writer;

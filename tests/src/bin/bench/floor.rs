@@ -1,0 +1,51 @@
+//! The time that the runtime needs to start a pod with no agent: three calls, and the CNI chain.
+
+use std::time::{Duration, Instant};
+
+use holdfast_proto::cri;
+use holdfast_tests::prelude::*;
+
+pub fn start(node: &Node, name: &str) -> Duration {
+    let namespace_options =
+        Some(cri::NamespaceOption { pid: cri::NamespaceMode::Container.into(), ..Default::default() });
+    let security_context =
+        cri::LinuxSandboxSecurityContext { namespace_options: namespace_options.clone(), ..Default::default() };
+    let sandbox = cri::PodSandboxConfig {
+        metadata: Some(cri::PodSandboxMetadata {
+            name: name.into(),
+            uid: name.into(),
+            namespace: "floor".into(),
+            attempt: 0,
+        }),
+        linux: Some(cri::LinuxPodSandboxConfig {
+            cgroup_parent: "/floor".into(),
+            security_context: Some(security_context),
+            ..Default::default()
+        }),
+        ..Default::default()
+    };
+    let security_context = Some(cri::LinuxContainerSecurityContext { namespace_options, ..Default::default() });
+    let container = cri::ContainerConfig {
+        metadata: Some(cri::ContainerMetadata { name: "main".into(), attempt: 0 }),
+        image: Some(cri::ImageSpec { image: BUSYBOX.into(), ..Default::default() }),
+        command: vec!["sh".into(), "-c".into(), crate::pods::script()],
+        linux: Some(cri::LinuxContainerConfig { security_context, ..Default::default() }),
+        ..Default::default()
+    };
+    let took = node.cri(async |runtime| {
+        let (began, config) = (Instant::now(), Some(sandbox));
+        let request = cri::RunPodSandboxRequest { config: config.clone(), ..Default::default() };
+        let pod_sandbox_id = runtime.run_pod_sandbox(request).await?.into_inner().pod_sandbox_id;
+        let request = cri::CreateContainerRequest {
+            pod_sandbox_id: pod_sandbox_id.clone(),
+            config: Some(container),
+            sandbox_config: config,
+        };
+        let container_id = runtime.create_container(request).await?.into_inner().container_id;
+        runtime.start_container(cri::StartContainerRequest { container_id }).await?;
+        let took = began.elapsed();
+        runtime.remove_pod_sandbox(cri::RemovePodSandboxRequest { pod_sandbox_id }).await?;
+        Ok(took.into())
+    });
+    took.unwrap()
+}
