@@ -19,8 +19,10 @@ mod range;
 mod request;
 pub mod stubs;
 mod tuning;
+mod vlan;
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
@@ -28,6 +30,7 @@ pub use self::interface::enable_forwarding;
 use self::outcome::Outcome;
 pub use self::range::first_host;
 use self::request::Request;
+use crate::config::{Network, Plugin};
 use crate::error::{BAD_ENVIRONMENT, Error};
 use crate::exec::find;
 use crate::invoke::Invocation;
@@ -42,7 +45,9 @@ pub struct Program {
     add: fn(&Request) -> Result<Outcome, Error>,
     check: fn(&Request) -> Result<(), Error>,
     del: fn(&Request) -> Result<(), Error>,
-    status: fn(&Request) -> Result<(), Error>,
+    /// Reads the configuration as ADD does, and changes nothing.
+    read: fn(&Request) -> Result<(), Error>,
+    calls_ipam: bool,
     gc: fn(&Request, &[Key]) -> Result<(), Error>,
 }
 
@@ -88,7 +93,7 @@ impl Program {
             "ADD" => return (self.add)(&request)?.at(request.version).map(Some),
             "CHECK" => (self.check)(&request)?,
             "DEL" => (self.del)(&request)?,
-            "STATUS" => (self.status)(&request)?,
+            "STATUS" => self.status(&request)?,
             _ => (self.gc)(&request, &request.valid_attachments()?)?,
         }
         Ok(None)
@@ -96,6 +101,37 @@ impl Program {
 
     /// Finds what ADD would refuse in a configuration, at a version that has no STATUS to ask with.
     pub fn judge(&self, call: Invocation, input: &Object) -> Result<(), Error> {
-        (self.status)(&Request::new(call, input)?)
+        self.status(&Request::new(call, input)?)
     }
+
+    fn status(&self, request: &Request) -> Result<(), Error> {
+        (self.read)(request)?;
+        if self.calls_ipam { ipam::forward(request) } else { Ok(()) }
+    }
+}
+
+/// What a bundled plugin and its IPAM plugin would ignore or refuse. A node may have others of their names, so neither
+/// is an error.
+pub fn warnings(network: &Network, plugin: &Plugin) -> Vec<String> {
+    let Some(program) = Program::named(plugin.kind().as_ref()) else { return Vec::new() };
+    let ipam = plugin.ipam().filter(|_| program.calls_ipam).and_then(|name| Program::named(name.as_ref()));
+    let mut input = plugin.fields().clone();
+    input.extend([("name".into(), json!(network.name)), ("cniVersion".into(), json!(network.cni_version))]);
+    let call = Invocation {
+        verb: "STATUS",
+        container_id: "",
+        netns: "",
+        ifname: "",
+        args: "",
+        bin_dirs: &[],
+        timeout: Duration::ZERO,
+        turn: None,
+    };
+    let of = |Program { name, read, .. }: &Program| match Request::new(call, &input)
+        .and_then(|request| read(&request).map(|()| request.ignored.take()))
+    {
+        Ok(keys) => keys.iter().map(|key| format!("{key}: {name} ignores this key")).collect(),
+        Err(error) => vec![format!("{error}, so the bundled {name} refuses it")],
+    };
+    std::iter::once(program).chain(ipam).flat_map(of).collect()
 }

@@ -6,10 +6,10 @@ use holdfast_sys::file::{children, read_bounded};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::PROGRAM;
 use crate::error::{BAD_CONFIG, Error};
 use crate::json::{self, Object};
 use crate::version::Version;
+use crate::{PROGRAM, bundled};
 
 const MAX_PLUGINS: usize = 64;
 const DEFAULT_TIMEOUT_SECONDS: u32 = 60;
@@ -53,6 +53,7 @@ pub fn judge(file_name: &Path, bytes: &[u8]) -> Result<Vec<String>, Error> {
     if network.plugins.iter().all(|plugin| plugin.kind() == "loopback") {
         warnings.push("plugins: loopback alone gives a pod no address, so this must not be the pods' network".into());
     }
+    warnings.extend(network.plugins.iter().flat_map(|plugin| bundled::warnings(&network, plugin)));
     Ok(warnings)
 }
 

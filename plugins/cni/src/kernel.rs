@@ -9,3 +9,4 @@ pub mod nftables;
 pub mod route;
 pub mod rule;
 pub mod traffic;
+pub mod vlan;

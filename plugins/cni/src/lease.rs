@@ -19,7 +19,7 @@ use crate::record::Key;
 pub const PROGRAM: &str = "host-local";
 pub const DATA_DIR: &str = "/var/lib/cni/networks";
 const PLACEHOLDER: &str = "reserved for pod ";
-/// host-local holds its lock only to scan the folder.
+/// How long the lock's holders may change nothing. A queue of them can take any time, since each syncs.
 const PATIENCE: Duration = Duration::from_secs(30);
 
 /// Where a network's leases are, if host-local makes them. A plugin that names no IPAM may still call it, as
@@ -63,7 +63,8 @@ pub struct Leases<'a> {
 impl<'a> Leases<'a> {
     pub fn lock(folder: &'a Path) -> io::Result<Self> {
         make_folder(folder, 0o755)?;
-        Ok(Leases { folder, _held: lock::on_file(&folder.join("lock"), lock::Mode::Alone, PATIENCE)? })
+        let attempt = || lock::on_file(&folder.join("lock"), lock::Mode::Alone, PATIENCE);
+        Ok(Leases { folder, _held: lock::while_changing(|| folder.metadata().ok()?.modified().ok(), attempt)? })
     }
 
     pub fn addresses(&self) -> io::Result<Vec<IpAddr>> {

@@ -46,6 +46,17 @@ pub fn on_file(path: &Path, mode: Mode, patience: Duration) -> io::Result<Held> 
     acquire(File::open(path).or_else(|_| create()).at(path)?, attempt, patience).at(path)
 }
 
+/// Tries for a lock again for as long as `sign` shows that others got work done during the last attempt.
+pub fn while_changing<T, S: PartialEq>(sign: impl Fn() -> S, attempt: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    loop {
+        let before = sign();
+        match attempt() {
+            Err(error) if error.kind() == ErrorKind::WouldBlock && sign() != before => {}
+            outcome => return outcome,
+        }
+    }
+}
+
 fn acquire(file: File, attempt: fn(&File) -> Result<(), TryLockError>, patience: Duration) -> io::Result<Held> {
     let deadline = Instant::now() + patience;
     loop {
@@ -107,4 +118,29 @@ fn end_orphan(lock: &Path) -> Option<()> {
         return None;
     }
     killpg(Pid::from_raw(pid.try_into().ok()?), Signal::SIGKILL).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    #[test]
+    fn a_queue_is_waited_out_and_a_holder_that_is_stuck_is_not() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("lock");
+        let take = || on_file(&path, Mode::Alone, Duration::ZERO);
+        for (moves, attempts, is_taken) in [(9, 6, true), (2, 3, false)] {
+            let (holder, made) = (Cell::new(Some(take().unwrap())), Cell::new(0));
+            let attempt = || {
+                if made.replace(made.get() + 1) == 5 {
+                    holder.take();
+                }
+                take()
+            };
+            let outcome = while_changing(|| made.get().min(moves), attempt);
+            assert_eq!((made.get(), outcome.is_ok()), (attempts, is_taken));
+        }
+    }
 }

@@ -64,7 +64,10 @@ fn settle(layout: &Layout, companion: &Path, offer: Option<&Offer>) -> Result<Re
     let _alone = lock::exclusive(&layout.conf_dir, PATIENCE)?;
     let folder = Folder::read(&layout.conf_dir)?;
     let config = match folder.choose_unless(layout.network.as_deref(), offer.map(|it| it.standing)) {
-        Some(Choice::StepAside(reason)) => return withdraw(layout).map(|()| Readiness::SteppedAside { reason }),
+        Some(Choice::StepAside(reason)) => {
+            withdraw(layout)?;
+            return supply(layout, companion, &folder).map(|()| Readiness::SteppedAside { reason });
+        }
         Some(Choice::Conflict(reason)) => return withdraw(layout).map(|()| Readiness::NotReady { reason }),
         Some(Choice::Await(reason)) => Some(Err(Error::new(BAD_CONFIG, reason))),
         Some(Choice::Run(config)) => Some(Ok(config)),
@@ -98,6 +101,15 @@ fn settle(layout: &Layout, companion: &Path, offer: Option<&Offer>) -> Result<Re
             }
             Err(error)
         }
+    }
+}
+
+/// The runtime's network may still call bundled plugins, and Multus may delegate to any file in the folder.
+fn supply(layout: &Layout, companion: &Path, folder: &Folder) -> Result<(), Error> {
+    let plugins = folder.usable().flat_map(|(_, config)| &config.network.plugins);
+    match install_binary(layout, companion) {
+        Err(error) if error.is_unwritable() => Ok(()),
+        outcome => outcome.and_then(|()| stubs::install(plugins, &layout.bin_dirs)),
     }
 }
 

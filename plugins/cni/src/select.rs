@@ -107,7 +107,7 @@ impl Folder {
         }
     }
 
-    fn usable(&self) -> impl Iterator<Item = (&Path, &Config)> {
+    pub fn usable(&self) -> impl Iterator<Item = (&Path, &Config)> {
         self.files.iter().filter_map(|(file, config)| Some((file.as_path(), config.as_ref().ok()?)))
     }
 }

@@ -8,11 +8,13 @@ use super::interface::Ends;
 use super::outcome::{Interface, Outcome};
 use super::request::Request;
 use crate::error::{Context, Error, OTHER};
-use crate::kernel::link::{Kind, Mac, Settings, Stack};
+use crate::kernel::link::{Kind, Link, Mac, Settings, Stack};
+use crate::kernel::namespace::Namespace;
 use crate::kernel::traffic::Bucket;
 use crate::record::Key;
 
-pub const PROGRAM: Program = Program { name: "bandwidth", add, check, del, status: |it| Limits::of(it).map(drop), gc };
+pub const PROGRAM: Program =
+    Program { name: "bandwidth", add, check, del, read: |it| Limits::of(it).map(drop), calls_ipam: false, gc };
 
 /// Beyond its burst, a queue holds what it sends in 25 ms.
 const QUEUES_A_SECOND: u64 = 40;
@@ -30,7 +32,7 @@ struct Limits {
 impl Limits {
     /// Limits in the file come before the pod's own.
     fn of(request: &Request) -> Result<Limits, Error> {
-        let fixed = Limits::read(request.fields_without_ipam()?)?;
+        let fixed = Limits::read(request.fields())?;
         let limits =
             if fixed.is_some() { fixed } else { Limits::read(request.runtime_config()?.section("bandwidth")?)? };
         Ok(limits.unwrap_or_default())
@@ -56,12 +58,14 @@ impl Limits {
             }
         };
         let (ingress, egress) = (direction("ingressRate", "ingressBurst")?, direction("egressRate", "egressBurst")?);
-        fields.finish().map(|()| is_given.then_some(Limits { ingress, egress }))
+        fields.finish();
+        Ok(is_given.then_some(Limits { ingress, egress }))
     }
 }
 
-fn device_name(request: &Request) -> String {
-    request.reference_name("bwp", 15)
+/// It names no interface, so a sandbox has one device in a network.
+fn device_name(request: &Request, container_id: &str) -> String {
+    request.reference_name(container_id, "bwp", 15)
 }
 
 fn add(request: &Request) -> Result<Outcome, Error> {
@@ -75,7 +79,7 @@ fn add(request: &Request) -> Result<Outcome, Error> {
         host.limit(&peer, bucket)?;
     }
     if let Some(bucket) = limits.egress {
-        let (name, label) = (device_name(request), request.label()?);
+        let (name, label) = (device_name(request, request.call.container_id), request.label()?);
         let settings = Settings { mtu: Some(peer.mtu), mac: Some(Mac::random()), ..Settings::up() };
         host.create(&name, Kind::Ifb, settings).context(format_args!("making the ifb device {name}"))?;
         let device = host.link(&name)?;
@@ -101,7 +105,7 @@ fn check(request: &Request) -> Result<(), Error> {
         return lost("ingress");
     }
     if let Some(bucket) = limits.egress {
-        let device = host.link(&device_name(request))?;
+        let device = host.link(&device_name(request, request.call.container_id))?;
         if !host.is_limited(&device, bucket)? || !host.is_diverted(&peer, &device)? {
             return lost("egress");
         }
@@ -111,7 +115,33 @@ fn check(request: &Request) -> Result<(), Error> {
 
 /// The queues of the veth go with it.
 fn del(request: &Request) -> Result<(), Error> {
-    Stack::here()?.remove(&device_name(request), "ifb")
+    let host = Stack::here()?;
+    let Some(device) = host.find(&device_name(request, request.call.container_id))? else { return Ok(()) };
+    let is_own = match &*device.alias {
+        "" => !serves_another(request, &device)?,
+        label => label == request.label()?,
+    };
+    if is_own { host.remove(&device.name, "ifb") } else { Ok(()) }
+}
+
+/// The reference's device has no label, so it is known by the link that is diverted through it.
+fn serves_another(request: &Request, device: &Link) -> Result<bool, Error> {
+    if Namespace::if_present(request.call.netns)?.is_none() {
+        return Ok(false);
+    }
+    let ends = Ends::open(request)?;
+    let others = ends.pod.links()?.into_iter().filter(|it| it.kind == "veth" && it.name != ends.ifname);
+    for index in others.filter_map(|it| it.parent) {
+        if ends.host.numbered(index)?.map_or(Ok(false), |peer| ends.host.is_diverted(&peer, device))? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// Removes the device of a sandbox that has left the network, whoever made it.
+pub fn remove_device(request: &Request, container_id: &str) -> Result<(), Error> {
+    Stack::here()?.remove(&device_name(request, container_id), "ifb")
 }
 
 fn gc(request: &Request, valid: &[Key]) -> Result<(), Error> {

@@ -2,13 +2,13 @@
 
 use ipnet::IpNet;
 use nix::errno::Errno;
-use serde_json::json;
 
 use super::firewall::{self, Place};
 use super::interface::{self, Ends};
 use super::ipam::{self, Ipam};
 use super::outcome::{self, Interface, Outcome};
 use super::request::Request;
+use super::vlan::{self, Vlans};
 use super::{Program, masquerade, range};
 use crate::error::{Context, Error, OTHER};
 use crate::json::Object;
@@ -20,7 +20,8 @@ use crate::kernel::route::{NO_DAD, Route, everywhere};
 use crate::kernel::rule::{Rule, Test};
 use crate::record::{Key, is_interface_name};
 
-pub const PROGRAM: Program = Program { name: "bridge", add, check, del, status, gc };
+pub const PROGRAM: Program =
+    Program { name: "bridge", add, check, del, read: |it| Config::read(it).map(drop), calls_ipam: true, gc };
 
 const SPOOF_CHECK: Place =
     Place { family: BRIDGE, name: "spoof_check", hook: Hook { kind: "filter", number: 0, priority: -300 } };
@@ -38,6 +39,8 @@ struct Config {
     spoof_check: bool,
     dad: bool,
     stays_down: bool,
+    has_ipam: bool,
+    vlans: Vlans,
     mac: Option<Mac>,
     dns: Option<Object>,
 }
@@ -45,10 +48,6 @@ struct Config {
 impl Config {
     fn read(request: &Request) -> Result<Config, Error> {
         let mut top = request.fields();
-        top.refuse("vlan", &[json!(0)], "the bundled bridge has no VLANs")?;
-        top.refuse("vlanTrunk", &[json!([])], "the bundled bridge has no VLANs")?;
-        // With no VLAN to put a port in, either value leaves it in the default one.
-        top.optional::<bool>("preserveDefaultVlan")?;
         let is_default_gateway = top.or_default("isDefaultGateway")?;
         let macs = [request.runtime_config()?.parsed("mac")?, request.conventional_args()?.parsed("mac")?];
         let config = Config {
@@ -64,45 +63,54 @@ impl Config {
             spoof_check: top.or_default("macspoofchk")?,
             dad: top.or_default("enabledad")?,
             stays_down: top.or_default("disableContainerInterface")?,
+            has_ipam: Ipam::named_in(request)?.is_some(),
+            vlans: Vlans::read(&mut top)?,
             mac: macs.into_iter().flatten().next().or(request.mac_argument()?),
             dns: outcome::dns(&mut top)?,
         };
         if !is_interface_name(&config.bridge) {
             return Err(top.bad("bridge", format!("{:?} is not an interface name", config.bridge)));
         }
+        if config.vlans.gateway_name(&config.bridge).is_some_and(|name| config.is_gateway && !is_interface_name(&name))
+        {
+            return Err(top.bad("bridge", format!("{:?} is too long to name its VLAN's gateway after", config.bridge)));
+        }
         if config.hairpin && config.promiscuous {
             return Err(top.bad("hairpinMode", "cannot be set together with promiscMode"));
         }
-        if Ipam::named_in(request)?.is_some() && config.stays_down {
+        if config.has_ipam && config.stays_down {
             return Err(top.bad("disableContainerInterface", "cannot be set together with ipam"));
         }
         top.skip(&["ipam"]);
-        top.finish().map(|()| config)
+        top.finish();
+        Ok(config)
     }
-}
-
-fn status(request: &Request) -> Result<(), Error> {
-    Config::read(request).and_then(|_| ipam::forward(request))
 }
 
 fn add(request: &Request) -> Result<Outcome, Error> {
     let (config, ends) = (Config::read(request)?, Ends::vacant(request)?);
     let bridge = ensure_bridge(&ends.host, &config)?;
-    ipam::with_addresses(request, |given| {
-        join(request, &config, &ends, &bridge, given).map_err(|error| error.undone(detach(request)))
-    })
+    // `dhcp` asks for its address through the interface.
+    let (port, link) = plug_in(request, &config, &ends, &bridge).map_err(|error| error.undone(detach(request)))?;
+    ipam::with_addresses(request, detach, |given| join(request, &config, &ends, [&bridge, &port, &link], given))
 }
 
 fn ensure_bridge(host: &Stack, config: &Config) -> Result<Link, Error> {
-    let name = &config.bridge;
+    let (name, filters_vlans) = (&config.bridge, config.vlans.are_used());
     if host.find(name)?.is_none() {
         // With no address of its own, a bridge takes its lowest port's, which changes as pods come and go.
         let settings = Settings { mtu: config.mtu, mac: Some(Mac::random()), ..Settings::default() };
-        unless(Errno::EEXIST, host.create(name, Kind::Bridge, settings)).context(format_args!("making {name}"))?;
+        let made = host.create(name, Kind::Bridge { filters_vlans }, settings);
+        let with = if filters_vlans { " with VLAN filtering" } else { "" };
+        unless(Errno::EEXIST, made).context(format_args!("making {name}{with}"))?;
     }
     let bridge = host.link(name)?;
     if bridge.kind != "bridge" {
         return Err(Error::new(OTHER, format!("bridge: the interface {name} is not a bridge")));
+    }
+    // Turning that on could cut off the bridge's other ports, and with it off no VLAN keeps pods apart.
+    if filters_vlans && !bridge.filters_vlans {
+        return Err(Error::new(OTHER, format!("bridge: {name} exists with vlan_filtering off, so it has no VLANs")));
     }
     // The setting is missing where there is no IPv6.
     let _ = set_sysctl(&format!("ipv6/conf/{name}/accept_ra"), "0");
@@ -113,17 +121,8 @@ fn ensure_bridge(host: &Stack, config: &Config) -> Result<Link, Error> {
     Ok(bridge)
 }
 
-fn join(
-    request: &Request,
-    config: &Config,
-    ends: &Ends,
-    bridge: &Link,
-    mut outcome: Outcome,
-) -> Result<Outcome, Error> {
-    if config.is_gateway {
-        name_gateways(&mut outcome, config.is_default_gateway);
-        serve_as_gateway(&ends.host, bridge, &outcome, config.force_address)?;
-    }
+/// Returns the bridge's port, which is up, and the pod's interface, which is down.
+fn plug_in(request: &Request, config: &Config, ends: &Ends, bridge: &Link) -> Result<(Link, Link), Error> {
     let settings = Settings { mtu: config.mtu, master: Some(bridge.index), ..Settings::default() };
     let (port, link) = (ends.make_veth(request, settings, config.mac)?, ends.pod.link(ends.ifname)?);
     if config.hairpin || config.isolated {
@@ -132,8 +131,9 @@ fn join(
     if config.spoof_check {
         firewall::install(request, &spoof_rules(&port, &link))?;
     }
+    config.vlans.admit(&ends.host, &port)?;
     ends.host.set(&port, Settings::up())?;
-    if !outcome.ips.is_empty() {
+    if config.has_ipam {
         let dad = if config.dad { "1" } else { "0" };
         ends.prefer(&[("ipv6", "accept_dad", dad), ("ipv4", "arp_notify", "1")])?;
     }
@@ -141,13 +141,30 @@ fn join(
         // A port in hairpin mode sends the pod's own probes back to it.
         ends.prefer(&[("ipv6", "enhanced_dad", "1")])?;
     }
-    if !config.stays_down {
-        ends.address(&link, &outcome, if config.dad { 0 } else { NO_DAD })?;
-        ends.route(&link, &outcome)?;
-        ends.await_carrier(&port)?;
+    Ok((port, link))
+}
+
+fn join(
+    request: &Request,
+    config: &Config,
+    ends: &Ends,
+    [bridge, port, link]: [&Link; 3],
+    mut outcome: Outcome,
+) -> Result<Outcome, Error> {
+    let mut in_vlan = None;
+    if config.is_gateway && config.has_ipam {
+        in_vlan = vlan::ensure_gateway(&ends.host, bridge, &config.vlans)?;
+        name_gateways(&mut outcome, config.is_default_gateway);
+        serve_as_gateway(&ends.host, in_vlan.as_ref().unwrap_or(bridge), &outcome, config.force_address)?;
     }
-    let on_host = [&ends.host.link(&bridge.name)?, &port].map(|it| Interface::of(it, ""));
-    outcome.attach(on_host.into_iter().chain([Interface::of(&link, request.call.netns)]).collect());
+    if !config.stays_down {
+        ends.address(link, &outcome, if config.dad { 0 } else { NO_DAD })?;
+        ends.route(link, &outcome)?;
+        ends.await_carrier(port)?;
+    }
+    let on_host = [&ends.host.link(&bridge.name)?, port].map(|it| Interface::of(it, ""));
+    outcome.attach(on_host.into_iter().chain([Interface::of(link, request.call.netns)]).collect());
+    outcome.interfaces.extend(in_vlan.map(|it| Interface::of(&it, "")));
     if config.masquerade {
         masquerade::add(request, &outcome)?;
     }
@@ -203,6 +220,7 @@ fn check(request: &Request) -> Result<(), Error> {
     if port.master != Some(bridge.index) {
         return Err(Error::new(OTHER, format!("{} is not a port of {}", port.name, bridge.name)));
     }
+    config.vlans.check(&ends.host, &bridge, &port)?;
     if config.promiscuous && bridge.flags & PROMISCUOUS == 0 {
         return Err(Error::new(OTHER, format!("{} is not promiscuous", bridge.name)));
     }

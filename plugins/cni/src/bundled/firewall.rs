@@ -141,7 +141,10 @@ pub fn check(request: &Request, rules: &[(Place, Rule)]) -> Result<(), Error> {
 }
 
 pub fn uninstall(request: &Request, places: &[Place]) -> Result<(), Error> {
-    let label = request.label()?;
+    uninstall_labelled(&request.label()?, places)
+}
+
+pub fn uninstall_labelled(label: &str, places: &[Place]) -> Result<(), Error> {
     remove(|kernel| labelled(kernel, places, &|comment| comment == label))
 }
 

@@ -10,8 +10,15 @@ use super::request::Request;
 use super::{Program, ipam};
 use crate::error::{BAD_ENVIRONMENT, Error, OTHER};
 
-pub const PROGRAM: Program =
-    Program { name: "static", add, check, del: |_| Ok(()), status: |it| add(it).map(drop), gc: |_, _| Ok(()) };
+pub const PROGRAM: Program = Program {
+    name: "static",
+    add,
+    check,
+    del: |_| Ok(()),
+    read: |it| add(it).map(drop),
+    calls_ipam: false,
+    gc: |_, _| Ok(()),
+};
 
 fn listed<T: FromStr>(request: &Request, name: &str) -> Result<Vec<T>, Error> {
     let bad = |text| Error::new(BAD_ENVIRONMENT, format!("CNI_ARGS: {name}: {text:?} is not in the right notation"));
@@ -24,7 +31,7 @@ fn add(request: &Request) -> Result<Outcome, Error> {
     let bare = |address| Ip { address, gateway: None, interface: None };
     for mut entry in ipam.sections("addresses")? {
         ips.push(Ip { gateway: entry.parsed("gateway")?, ..bare(entry.required("address")?) });
-        entry.finish()?;
+        entry.finish();
     }
     ips.extend(listed(request, "IP")?.into_iter().map(bare));
     for gateway in listed::<IpAddr>(request, "GATEWAY")? {
@@ -39,7 +46,8 @@ fn add(request: &Request) -> Result<Outcome, Error> {
     ipam::fit_version(request, ips.iter().map(|ip| ip.address.addr().is_ipv4()))?;
     let (routes, dns) = (outcome::routes(&mut ipam)?, outcome::dns(&mut ipam)?);
     ipam.skip(&["type"]);
-    ipam.finish().map(|()| Outcome { ips, routes, dns, ..Outcome::default() })
+    ipam.finish();
+    Ok(Outcome { ips, routes, dns, ..Outcome::default() })
 }
 
 fn check(request: &Request) -> Result<(), Error> {

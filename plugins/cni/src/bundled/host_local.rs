@@ -1,5 +1,6 @@
 //! `host-local`: gives addresses from ranges, and keeps a lease for each in the reference plugin's folder.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
@@ -8,10 +9,11 @@ use ipnet::IpNet;
 use serde_json::Value;
 
 use super::fields::Fields;
+use super::leftovers::Leftovers;
 use super::outcome::{self, Outcome};
 use super::range::{self, Range, Set};
 use super::request::Request;
-use super::{Program, ipam};
+use super::{Program, bandwidth, ipam, portmap};
 use crate::error::{BAD_CONFIG, Error, OTHER};
 use crate::json::{MAX_BYTES, Object};
 use crate::kernel::route::Route;
@@ -19,8 +21,15 @@ use crate::lease::{self, Leases, Owner};
 use crate::record::Key;
 
 // A full range does not fail STATUS: pods that hold a reservation in it must still start.
-pub const PROGRAM: Program =
-    Program { name: lease::PROGRAM, add, check, del, status: |request| Config::read(request).map(drop), gc };
+pub const PROGRAM: Program = Program {
+    name: lease::PROGRAM,
+    add,
+    check,
+    del,
+    read: |request| Config::read(request).map(drop),
+    calls_ipam: false,
+    gc,
+};
 
 struct Config {
     sets: Vec<Set>,
@@ -32,7 +41,8 @@ impl Config {
     fn read(request: &Request) -> Result<Config, Error> {
         let one = |mut fields: Fields| {
             let range = Range::read(fields.required("subnet")?, &mut fields)?;
-            fields.finish().map(|()| range)
+            fields.finish();
+            Ok(range)
         };
         let set = |group: Vec<Fields>| group.into_iter().map(one).collect::<Result<Set, Error>>();
         let mut ipam = request.fields().section("ipam")?;
@@ -48,7 +58,8 @@ impl Config {
         range::validate(&sets)?;
         let config = Config { sets, routes: outcome::routes(&mut ipam)?, resolv_conf: ipam.parsed("resolvConf")? };
         ipam.skip(&["type", "dataDir"]);
-        ipam.finish().map(|()| config)
+        ipam.finish();
+        Ok(config)
     }
 }
 
@@ -84,8 +95,10 @@ fn add(request: &Request) -> Result<Outcome, Error> {
     if let Some(ip) = leases.of(&key)?.into_iter().find(is_second) {
         return Err(Error::new(OTHER, format!("{key} has the address {ip} already")));
     }
+    // A lease that cannot be read is taken. Only those that are listed are read, so a failing disk ends the search.
+    let listed = BTreeSet::from_iter(leases.addresses()?);
     // Nobody is writing a lease while we hold the lock, so an empty one is the remains of a crash.
-    let is_free = |ip| matches!(leases.owner(ip), Owner::Free | Owner::Nobody);
+    let is_free = |ip| !listed.contains(&ip) || matches!(leases.owner(ip), Owner::Free | Owner::Nobody);
     let ips = range::choose(&sets, &wanted, |set| leases.latest(set), is_free)?;
     if let Err(error) = ips.iter().enumerate().try_for_each(|(set, ip)| leases.grant(ip.address.addr(), &key, set)) {
         let _ = leases.revoke(ips.iter().map(|ip| ip.address.addr()));
@@ -106,26 +119,44 @@ fn check(request: &Request) -> Result<(), Error> {
     }
 }
 
+/// The reference `portmap`'s rules may be known only by their addresses, which a runtime need not repeat.
 fn del(request: &Request) -> Result<(), Error> {
-    release(request, |leases| Ok(leases.of(&request.key()?)?))
+    with_leases(request, |leases| {
+        let addresses = leases.of(&request.key()?)?;
+        if !addresses.is_empty() {
+            Leftovers { addresses: addresses.clone(), ..Leftovers::of(request) }.remove_host_ports(false)?;
+        }
+        Ok(leases.revoke(addresses)?)
+    })
 }
 
 /// A placeholder names a pod and no attachment, so it stays.
 fn gc(request: &Request, valid: &[Key]) -> Result<(), Error> {
-    let is_garbage = |owner| match owner {
-        Owner::Sandbox(key) => !valid.contains(&key),
-        other => other == Owner::Nobody,
-    };
-    release(request, |leases| Ok(leases.addresses()?.into_iter().filter(|&ip| is_garbage(leases.owner(ip))).collect()))
+    with_leases(request, |leases| {
+        Error::gather(leases.addresses()?.into_iter().map(|ip| {
+            match leases.owner(ip) {
+                Owner::Sandbox(key) if !valid.contains(&key) => clear(request, &key, ip, valid)?,
+                Owner::Nobody => {}
+                _ => return Ok(()),
+            }
+            Ok(leases.revoke([ip])?)
+        }))
+    })
 }
 
-fn release(request: &Request, which: impl Fn(&Leases) -> Result<Vec<IpAddr>, Error>) -> Result<(), Error> {
+/// The reference plugins have no GC, and only the lease still says what they named things after. An address is not
+/// free while their rules would send its next owner the last one's traffic.
+fn clear(request: &Request, key: &Key, ip: IpAddr, valid: &[Key]) -> Result<(), Error> {
+    let left = Leftovers { request, container_id: &key.container_id, ifname: &key.ifname, addresses: vec![ip] };
+    portmap::close(&left, &request.label_of(key))?;
+    left.remove_masquerade()?;
+    let is_still_attached = valid.iter().any(|it| it.container_id == key.container_id);
+    if is_still_attached { Ok(()) } else { bandwidth::remove_device(request, &key.container_id) }
+}
+
+fn with_leases(request: &Request, work: impl FnOnce(&Leases) -> Result<(), Error>) -> Result<(), Error> {
     let folder = folder(request)?;
-    if !folder.is_dir() {
-        return Ok(());
-    }
-    let leases = Leases::lock(&folder)?;
-    Ok(leases.revoke(which(&leases)?)?)
+    if folder.is_dir() { work(&Leases::lock(&folder)?) } else { Ok(()) }
 }
 
 fn resolver(path: &Path) -> Result<Object, Error> {

@@ -146,7 +146,7 @@ fn with_gateway(route: &Route, outcome: &Outcome) -> Route {
     Route { gw: route.gw.or(usual.filter(|_| route.scope.is_none_or(|scope| scope < SCOPE_LINK))), ..route.clone() }
 }
 
-fn wait(complaint: &str, is_done: impl Fn() -> Result<bool, Error>) -> Result<(), Error> {
+pub fn wait(complaint: &str, is_done: impl Fn() -> Result<bool, Error>) -> Result<(), Error> {
     let (start, mut pause) = (Instant::now(), Duration::from_micros(200));
     while !is_done()? {
         if start.elapsed() > PATIENCE {

@@ -16,7 +16,8 @@ impl<'a> Ipam<'a> {
     pub fn named_in(request: &'a Request) -> Result<Option<Self>, Error> {
         let mut fields = request.fields().section("ipam")?;
         let Some(program) = fields.parsed::<String>("type")? else {
-            return if matches!(request.call.verb, "DEL" | "GC") { Ok(None) } else { fields.finish().map(|()| None) };
+            fields.finish();
+            return Ok(None);
         };
         // Any other of our plugins would call itself without end.
         let is_ours = program == crate::PROGRAM || Program::named(program.as_ref()).is_some();
@@ -32,18 +33,21 @@ impl<'a> Ipam<'a> {
     }
 }
 
-/// Has `apply` use the addresses that the IPAM plugin gives, if there is one, and gives them back if that fails.
+/// Has `apply` use the addresses that the IPAM plugin gives, if there is one. After a failure it runs `detach`, and
+/// then gives back any that it got.
 pub fn with_addresses(
     request: &Request,
+    detach: fn(&Request) -> Result<(), Error>,
     apply: impl FnOnce(Outcome) -> Result<Outcome, Error>,
 ) -> Result<Outcome, Error> {
-    let Some(ipam) = Ipam::named_in(request)? else { return apply(Outcome::default()) };
-    let printed = ipam.run("ADD", |printed| Ok(serde_json::from_slice(printed)?))?;
+    let undo = |error: Error| error.undone(detach(request));
+    let Some(ipam) = Ipam::named_in(request).map_err(undo)? else { return apply(Outcome::default()).map_err(undo) };
+    let printed = ipam.run("ADD", |printed| Ok(serde_json::from_slice(printed)?)).map_err(undo)?;
     let applied = Outcome::read(printed, request.version).and_then(|given| match given.ips.is_empty() {
         true => Err(Error::new(OTHER, format!("IPAM plugin {} gave no address", ipam.program))),
         false => apply(given),
     });
-    applied.map_err(|error| error.undone(ipam.run("DEL", |_| Ok(()))))
+    applied.map_err(|error| undo(error).undone(ipam.run("DEL", |_| Ok(()))))
 }
 
 /// Passes on a verb that has no result.

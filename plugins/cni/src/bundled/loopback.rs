@@ -7,14 +7,14 @@ use crate::error::{Error, OTHER};
 use crate::kernel::link::{Settings, UP};
 use crate::kernel::namespace::Namespace;
 
-pub const PROGRAM: Program = Program { name: "loopback", add, check, del, status, gc: |_, _| Ok(()) };
+pub const PROGRAM: Program = Program { name: "loopback", add, check, del, read, calls_ipam: false, gc: |_, _| Ok(()) };
 
-fn status(request: &Request) -> Result<(), Error> {
-    request.fields_without_ipam()?.finish()
+fn read(request: &Request) -> Result<(), Error> {
+    request.fields().finish();
+    Ok(())
 }
 
 fn add(request: &Request) -> Result<Outcome, Error> {
-    status(request)?;
     let (previous, pod) = (request.previous_if_any()?, request.namespace()?.stack()?);
     let link = pod.link("lo")?;
     pod.set(&link, Settings::up())?;

@@ -11,7 +11,15 @@ use crate::kernel::link::{Kind, Link, Mac, Settings, Stack};
 use crate::kernel::route::MAIN_TABLE;
 use crate::record::is_interface_name;
 
-pub const PROGRAM: Program = Program { name: "macvlan", add, check, del, status, gc: |it, _| ipam::forward(it) };
+pub const PROGRAM: Program = Program {
+    name: "macvlan",
+    add,
+    check,
+    del,
+    read: |it| Config::read(it).map(drop),
+    calls_ipam: true,
+    gc: |it, _| ipam::forward(it),
+};
 
 const MODES: [(&str, u32); 4] = [("private", 1), ("vepa", 2), ("bridge", 4), ("passthru", 8)];
 
@@ -45,7 +53,8 @@ impl Config {
         }
         Ipam::named_in(request)?;
         top.skip(&["ipam"]);
-        top.finish().map(|()| config)
+        top.finish();
+        Ok(config)
     }
 
     /// The named link, or that of the default route.
@@ -58,10 +67,6 @@ impl Config {
         let link = index.map_or(Ok(None), |index| stack.numbered(index))?;
         link.ok_or_else(|| Error::new(OTHER, "master: not given, and there is no default route to take it from"))
     }
-}
-
-fn status(request: &Request) -> Result<(), Error> {
-    Config::read(request).and_then(|_| ipam::forward(request))
 }
 
 fn add(request: &Request) -> Result<Outcome, Error> {
@@ -80,7 +85,7 @@ fn add(request: &Request) -> Result<Outcome, Error> {
     let renamed = ends.pod.link(&draft).and_then(|link| ends.pod.rename(&link, ends.ifname));
     renamed.map_err(|error| error.undone(ends.pod.remove(&draft, "macvlan")))?;
 
-    let outcome = ipam::with_addresses(request, |mut outcome| {
+    ipam::with_addresses(request, detach, |mut outcome| {
         let link = ends.pod.link(ends.ifname)?;
         if !outcome.ips.is_empty() {
             ends.prefer(&[("ipv4", "arp_notify", "1"), ("ipv6", "ndisc_notify", "1")])?;
@@ -89,8 +94,11 @@ fn add(request: &Request) -> Result<Outcome, Error> {
         ends.route(&link, &outcome)?;
         outcome.attach(vec![Interface::of(&link, request.call.netns)]);
         Ok(Outcome { dns: config.dns.clone().or(outcome.dns), ..outcome })
-    });
-    outcome.map_err(|error| error.undone(ends.pod.remove(ends.ifname, "macvlan")))
+    })
+}
+
+fn detach(request: &Request) -> Result<(), Error> {
+    interface::remove(request, "macvlan")
 }
 
 fn check(request: &Request) -> Result<(), Error> {
@@ -104,5 +112,5 @@ fn check(request: &Request) -> Result<(), Error> {
 
 /// The IPAM plugin goes first, since `dhcp` gives its lease back through the interface.
 fn del(request: &Request) -> Result<(), Error> {
-    Error::gather([ipam::forward(request), interface::remove(request, "macvlan")])
+    Error::gather([ipam::forward(request), detach(request)])
 }

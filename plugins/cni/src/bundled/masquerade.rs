@@ -3,11 +3,10 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
-use serde_json::json;
 
 use super::fields::Fields;
 use super::firewall::{self, POSTROUTING, Place};
-use super::leftovers;
+use super::leftovers::Leftovers;
 use super::outcome::{Ip, Outcome};
 use super::request::Request;
 use crate::error::Error;
@@ -22,7 +21,7 @@ fn places() -> [Place; 2] {
 }
 
 pub(super) fn is_wanted(fields: &mut Fields) -> Result<bool, Error> {
-    fields.refuse("ipMasqBackend", &[json!("nftables")], "the bundled plugins speak only nftables")?;
+    fields.backend("ipMasqBackend")?;
     fields.or_default("ipMasq")
 }
 
@@ -52,11 +51,11 @@ pub fn exempt(ranges: &[IpNet]) -> Result<(), Error> {
 
 pub(super) fn check(request: &Request, previous: &Outcome) -> Result<(), Error> {
     let ours = firewall::check(request, &rules(request, previous));
-    ours.or_else(|error| if leftovers::has_masquerade(request) { Ok(()) } else { Err(error) })
+    ours.or_else(|error| if Leftovers::of(request).has_masquerade() { Ok(()) } else { Err(error) })
 }
 
 pub(super) fn del(request: &Request) -> Result<(), Error> {
-    Error::gather([firewall::uninstall(request, &places()), leftovers::remove_masquerade(request)])
+    Error::gather([firewall::uninstall(request, &places()), Leftovers::of(request).remove_masquerade()])
 }
 
 pub(super) fn gc(request: &Request, valid: &[Key]) -> Result<(), Error> {

@@ -94,7 +94,8 @@ pub fn routes(parent: &mut Fields) -> Result<Vec<Route>, Error> {
             table: it.optional("table")?,
             scope: it.optional("scope")?,
         };
-        it.finish().map(|()| route)
+        it.finish();
+        Ok(route)
     };
     parent.sections("routes")?.into_iter().map(read).collect()
 }
@@ -107,5 +108,6 @@ pub fn dns(parent: &mut Fields) -> Result<Option<Object>, Error> {
         let list = given.optional::<Vec<String>>(name)?.filter(|list| !list.is_empty());
         dns.extend(list.map(|list| (name.into(), list.into())));
     }
-    given.finish().map(|()| Some(dns).filter(|dns| !dns.is_empty()))
+    given.finish();
+    Ok(Some(dns).filter(|dns| !dns.is_empty()))
 }

@@ -7,21 +7,24 @@ use std::num::NonZeroU16;
 use ipnet::IpNet;
 use serde_json::json;
 
+use super::Program;
 use super::fields::Fields;
 use super::firewall::{self, OUTPUT, POSTROUTING, PREROUTING, Place};
 use super::interface::Ends;
+use super::leftovers::Leftovers;
 use super::outcome::Outcome;
 use super::request::Request;
-use super::{Program, leftovers};
 use crate::error::{Context, Error};
 use crate::kernel::conntrack::{self, UDP};
 use crate::kernel::link::Stack;
-use crate::kernel::namespace::{set_sysctl, sysctl};
+use crate::kernel::namespace::set_sysctl;
+use crate::kernel::netlink::family;
 use crate::kernel::nftables::{Hook, IPV4, IPV6};
 use crate::kernel::rule::{ANSWERED, REDIRECTED, Rule, Test};
 use crate::record::Key;
 
-pub const PROGRAM: Program = Program { name: "portmap", add, check, del, status: |it| Config::read(it).map(drop), gc };
+pub const PROGRAM: Program =
+    Program { name: "portmap", add, check, del, read: |it| Config::read(it).map(drop), calls_ipam: false, gc };
 
 const LOCALNET: IpNet = IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(127, 0, 0, 0)), 8);
 const LOCALNET_GUARD: Place =
@@ -55,7 +58,8 @@ impl Mapping {
         let mut port = |name| fields.optional(name)?.map(NonZeroU16::get).ok_or_else(|| fields.bad(name, "missing"));
         let (host_port, pod_port) = (port("hostPort")?, port("containerPort")?);
         let host_ip = fields.parsed("hostIP")?.map(|ip: IpAddr| ip.to_canonical());
-        fields.finish().map(|()| Mapping { protocol, host_ip, host_port, pod_port })
+        fields.finish();
+        Ok(Mapping { protocol, host_ip, host_port, pod_port })
     }
 
     fn serves_family_of(&self, ip: IpAddr) -> bool {
@@ -75,16 +79,15 @@ struct Config {
 
 impl Config {
     fn read(request: &Request) -> Result<Config, Error> {
-        let mut top = request.fields_without_ipam()?;
-        top.refuse("backend", &[json!("nftables")], "the bundled plugins speak only nftables")?;
-        for name in ["markMasqBit", "externalSetMarkChain"] {
-            top.refuse(name, &[], "the bundled portmap masquerades with no packet mark")?;
-        }
+        let mut top = request.fields();
+        top.backend("backend")?;
+        // These choose how the reference marks a packet for masquerade, which needs no mark here.
+        top.skip(&["markMasqBit", "externalSetMarkChain"]);
         for name in ["conditionsV4", "conditionsV6"] {
             top.refuse(name, &[json!([])], "the bundled portmap reads neither iptables' nor nft's language")?;
         }
         let (snat, masquerade_all) = (top.optional("snat")?.unwrap_or(true), top.or_default("masqAll")?);
-        top.finish()?;
+        top.finish();
         Ok(Config { mappings: Mapping::all(request)?, snat, masquerade_all })
     }
 
@@ -159,12 +162,8 @@ fn admit_localnet(pod: IpAddr) -> Result<(), Error> {
 }
 
 /// Where bridged packets are filtered, a pod's call to its own host port is bridged back, not routed, and a port
-/// sends nothing back the way it came unless it is in hairpin mode.
+/// sends nothing back the way it came unless it is in hairpin mode. Filtering can be turned on at any later time.
 fn admit_hairpin(request: &Request) -> Result<(), Error> {
-    let is_on = |tables| sysctl(&format!("bridge/bridge-nf-call-{tables}")).is_ok_and(|value| value == "1");
-    if !["iptables", "ip6tables"].into_iter().any(is_on) {
-        return Ok(());
-    }
     let ends = Ends::open(request)?;
     // A pod that is attached in any other way needs nothing.
     let Ok(port) = ends.peer() else { return Ok(()) };
@@ -180,7 +179,7 @@ fn forget_flows(mappings: &[Mapping]) {
     let udp: Vec<&Mapping> = mappings.iter().filter(|it| it.protocol == UDP).collect();
     let forget = || {
         let own: Vec<IpAddr> = Stack::here()?.addresses()?.iter().map(|it| it.net.addr()).collect();
-        let is_stale = |to: SocketAddr| {
+        let is_stale = |to: SocketAddr, _| {
             let is_mapped =
                 |it: &&Mapping| it.host_port == to.port() && it.only_address().is_none_or(|ip| ip == to.ip());
             udp.iter().any(is_mapped) && (to.ip().is_loopback() || own.contains(&to.ip()))
@@ -188,20 +187,35 @@ fn forget_flows(mappings: &[Mapping]) {
         [IPV4, IPV6].into_iter().try_for_each(|family| conntrack::forget_udp(family, is_stale)).context("conntrack")
     };
     if let Some(Err(error)) = (!udp.is_empty()).then(forget) {
-        let _ = writeln!(std::io::stderr(), "portmap: UDP flows may keep their old destination: {error}");
+        report(&error);
     }
+}
+
+fn report(error: &Error) {
+    let _ = writeln!(std::io::stderr(), "portmap: UDP flows may keep their old destination: {error}");
+}
+
+/// Ends all that host ports send to the addresses of an attachment whose DEL never came. The rules go first, or a
+/// flow's next packet would bring it back.
+pub fn close(left: &Leftovers, label: &str) -> Result<(), Error> {
+    firewall::uninstall_labelled(label, places().as_flattened())?;
+    left.remove_host_ports(false)?;
+    let forget = |&pod: &IpAddr| conntrack::forget_udp(family(pod), |to, sent_to| sent_to == pod && to.ip() != pod);
+    left.addresses.iter().try_for_each(forget).context("conntrack").unwrap_or_else(|error| report(&error));
+    Ok(())
 }
 
 fn check(request: &Request) -> Result<(), Error> {
     let ours = firewall::check(request, &Config::read(request)?.rules(&targets(request, &request.previous()?)));
-    ours.or_else(|error| if leftovers::has_host_ports(request) { Ok(()) } else { Err(error) })
+    ours.or_else(|error| if Leftovers::of(request).has_host_ports() { Ok(()) } else { Err(error) })
 }
 
 /// Goes by the rules' labels, so it works when the runtime no longer knows the ports.
 fn del(request: &Request) -> Result<(), Error> {
     let ours = firewall::uninstall(request, places().as_flattened());
-    let outcome = Error::gather([ours, leftovers::remove_host_ports(request)]);
-    forget_flows(&Mapping::all(request).unwrap_or_default());
+    let mappings = Mapping::all(request).unwrap_or_default();
+    let outcome = Error::gather([ours, Leftovers::of(request).remove_host_ports(!mappings.is_empty())]);
+    forget_flows(&mappings);
     outcome
 }
 

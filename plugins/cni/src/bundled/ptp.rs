@@ -14,7 +14,8 @@ use crate::kernel::namespace::set_sysctl;
 use crate::kernel::route::{NO_DAD, NO_PREFIX_ROUTE, Route, SCOPE_HOST, SCOPE_LINK};
 use crate::record::Key;
 
-pub const PROGRAM: Program = Program { name: "ptp", add, check, del, status, gc };
+pub const PROGRAM: Program =
+    Program { name: "ptp", add, check, del, read: |it| Config::read(it).map(drop), calls_ipam: true, gc };
 
 struct Config {
     masquerade: bool,
@@ -29,19 +30,14 @@ impl Config {
         let config = Config { masquerade, mtu: top.positive("mtu")?, dns: outcome::dns(&mut top)? };
         Ipam::named_in(request)?.ok_or_else(|| top.bad("ipam.type", "missing"))?;
         top.skip(&["ipam"]);
-        top.finish().map(|()| config)
+        top.finish();
+        Ok(config)
     }
-}
-
-fn status(request: &Request) -> Result<(), Error> {
-    Config::read(request).and_then(|_| ipam::forward(request))
 }
 
 fn add(request: &Request) -> Result<Outcome, Error> {
     let (config, ends) = (Config::read(request)?, Ends::vacant(request)?);
-    ipam::with_addresses(request, |given| {
-        connect(request, &config, &ends, given).map_err(|error| error.undone(detach(request)))
-    })
+    ipam::with_addresses(request, detach, |given| connect(request, &config, &ends, given))
 }
 
 fn connect(request: &Request, config: &Config, ends: &Ends, mut outcome: Outcome) -> Result<Outcome, Error> {

@@ -1,9 +1,8 @@
 //! What every bundled plugin is told, and the names that it derives from that.
 
-use serde_json::json;
 use sha2::{Digest, Sha512};
 
-use super::fields::Fields;
+use super::fields::{Fields, Ignored};
 use super::outcome::Outcome;
 use crate::config::is_identifier;
 use crate::error::{BAD_CONFIG, BAD_ENVIRONMENT, Error};
@@ -36,6 +35,7 @@ pub struct Request<'a> {
     pub input: &'a Object,
     pub network: String,
     pub version: Version,
+    pub ignored: Ignored,
 }
 
 impl<'a> Request<'a> {
@@ -46,7 +46,7 @@ impl<'a> Request<'a> {
         if !is_identifier(&network) {
             return Err(top.bad("name", format!("{network:?} is not a valid name for a network")));
         }
-        Ok(Request { call, input, network, version })
+        Ok(Request { call, input, network, version, ignored: Ignored::default() })
     }
 
     pub fn key(&self) -> Result<Key, Error> {
@@ -59,19 +59,10 @@ impl<'a> Request<'a> {
 
     /// The plugin's own fields.
     pub fn fields(&self) -> Fields<'a> {
-        let mut top = Fields::top(self.input);
+        let mut top = Fields::noting(self.input, &self.ignored);
         top.skip(&PROTOCOL);
         top.skip(&VALID_ATTACHMENTS);
         top
-    }
-
-    /// The same, for a plugin that gives out no addresses.
-    pub fn fields_without_ipam(&self) -> Result<Fields<'a>, Error> {
-        let mut top = self.fields();
-        for name in ["ipam", "dns"] {
-            top.refuse(name, &[json!({})], "it belongs on the plugin that makes the interface")?;
-        }
-        Ok(top)
     }
 
     /// A plugin and its IPAM plugin share this, so each passes over what it does not know.
@@ -126,8 +117,8 @@ impl<'a> Request<'a> {
     }
 
     /// The name that the reference plugins give to a sandbox's chain or device.
-    pub fn reference_name(&self, prefix: &str, length: usize) -> String {
-        let whole = format!("{}{}", self.network, self.call.container_id);
+    pub fn reference_name(&self, container_id: &str, prefix: &str, length: usize) -> String {
+        let whole = format!("{}{container_id}", self.network);
         format!("{prefix}{}", digest(&whole, length.saturating_sub(prefix.len())))
     }
 }

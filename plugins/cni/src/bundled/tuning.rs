@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use holdfast_sys::file::{At, children, if_present, make_folder, read_bounded};
@@ -18,7 +19,8 @@ use crate::kernel::link::{ALL_MULTICAST, Link, Mac, PROMISCUOUS, Settings};
 use crate::kernel::namespace::{Namespace, set_sysctl, sysctl};
 use crate::record::Key;
 
-pub const PROGRAM: Program = Program { name: "tuning", add, check, del, status: |it| Config::read(it).map(drop), gc };
+pub const PROGRAM: Program =
+    Program { name: "tuning", add, check, del, read: |it| Config::read(it).map(drop), calls_ipam: false, gc };
 
 const DATA_DIR: &str = "/run/cni/tuning";
 const ALLOWLIST: &str = "/etc/cni/tuning/allowlist.conf";
@@ -63,6 +65,13 @@ impl Properties {
         Settings { raise: those(true), lower: those(false), mac, mtu, queue_length, ..Settings::default() }
     }
 
+    /// The kernel stops at the first part of a change that it refuses.
+    fn one_by_one(self) -> impl Iterator<Item = Properties> {
+        let (Properties { mac, mtu, queue_length, promiscuous, all_multicast }, none) = (self, Properties::default());
+        let flags = Properties { promiscuous, all_multicast, ..none };
+        [Properties { mac, ..none }, Properties { mtu, ..none }, Properties { queue_length, ..none }, flags].into_iter()
+    }
+
     fn spelled(self) -> serde_json::Value {
         json!({"mac": self.mac.map(|mac| mac.to_string()), "mtu": self.mtu, "txQLen": self.queue_length,
             "promisc": self.promiscuous, "allmulti": self.all_multicast})
@@ -77,7 +86,7 @@ struct Config {
 
 impl Config {
     fn read(request: &Request) -> Result<Config, Error> {
-        let (mut top, mut args) = (request.fields_without_ipam()?, request.conventional_args()?);
+        let (mut top, mut args) = (request.fields(), request.conventional_args()?);
         let mut properties = Properties::default().under(&mut top)?;
         properties.mac = request.runtime_config()?.parsed("mac")?.or(request.mac_argument()?).or(properties.mac);
         properties = properties.under(&mut args)?;
@@ -93,7 +102,8 @@ impl Config {
         };
         let sysctls = named.into_iter().map(locate).collect::<Result<_, _>>()?;
         top.skip(&["dataDir"]);
-        top.finish().map(|()| Config { sysctls, properties })
+        top.finish();
+        Ok(Config { sysctls, properties })
     }
 }
 
@@ -178,8 +188,12 @@ fn del(request: &Request) -> Result<(), Error> {
     let before = Properties::default().under(&mut Fields::top(&read_backup(&path))).unwrap_or_default();
     if let Some(namespace) = Namespace::if_present(request.call.netns)?.filter(|_| before != Properties::default()) {
         let pod = namespace.stack()?;
-        if let Some(link) = pod.find(request.call.ifname)?.filter(|link| before.of(link) != before) {
-            pod.set(&link, before.settings())?;
+        if let Some(link) = pod.find(request.call.ifname)? {
+            let changed = before.one_by_one().filter(|it| it.of(&link) != *it);
+            // No later DEL would do better, and the interface is about to go.
+            if let Err(error) = Error::gather(changed.map(|it| pod.set(&link, it.settings()))) {
+                let _ = writeln!(std::io::stderr(), "tuning: not everything is restored: {error}");
+            }
         }
     }
     discard(&path)

@@ -12,16 +12,19 @@ pub const UDP: u8 = 17;
 const GET: u16 = 0x101;
 const DELETE: u16 = 0x102;
 const ORIGINAL: u16 = 1;
+const REPLY: u16 = 2;
 const ZONE: u16 = 18;
 const TUPLE_IP: u16 = 1;
 const TUPLE_PROTOCOL: u16 = 2;
+const V4_SOURCE: u16 = 1;
 const V4_DESTINATION: u16 = 2;
+const V6_SOURCE: u16 = 3;
 const V6_DESTINATION: u16 = 4;
 const PROTOCOL_NUMBER: u16 = 1;
 const DESTINATION_PORT: u16 = 3;
 
-/// Forgets the UDP flows whose first packet was bound for a place that `is_stale`.
-pub fn forget_udp(family: u8, is_stale: impl Fn(SocketAddr) -> bool) -> nix::Result<()> {
+/// Forgets the UDP flows that `is_stale` picks, by where their first packet was bound and where it was sent instead.
+pub fn forget_udp(family: u8, is_stale: impl Fn(SocketAddr, IpAddr) -> bool) -> nix::Result<()> {
     let (socket, header) = (Socket::open(SockProtocol::NetlinkNetFilter)?, || Body::after(&[&[family, 0, 0, 0]]));
     let removal = |body: &[u8]| {
         let all = Attributes::after(4, body);
@@ -30,7 +33,8 @@ pub fn forget_udp(family: u8, is_stale: impl Fn(SocketAddr) -> bool) -> nix::Res
         let port = u16::from_be_bytes(ports.array(DESTINATION_PORT)?);
         let tuple = all.bytes(ORIGINAL).filter(|_| ports.array(PROTOCOL_NUMBER) == Some([UDP]))?;
         let named = || header().nest(ORIGINAL, Body::after(&[tuple])).with(all.bytes(ZONE), |it, z| it.bytes(ZONE, z));
-        is_stale(SocketAddr::new(ip, port)).then(named)
+        let answers = all.nested(REPLY).nested(TUPLE_IP);
+        is_stale(SocketAddr::new(ip, port), answers.ip(V4_SOURCE).or(answers.ip(V6_SOURCE))?).then(named)
     };
     let stale = socket.dump(GET, header(), removal)?;
     stale.into_iter().try_for_each(|flow| unless(Errno::ENOENT, socket.change(DELETE, 0, flow)))

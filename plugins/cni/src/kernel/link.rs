@@ -33,6 +33,7 @@ const INFO_PORT_DATA: u16 = 5;
 const VETH_PEER: u16 = 1;
 const MACVLAN_MODE: u16 = 1;
 const MACVLAN_BROADCAST_QUEUE: u16 = 7;
+const BRIDGE_VLAN_FILTERING: u16 = 7;
 const PORT_HAIRPIN: u16 = 4;
 const PORT_ISOLATED: u16 = 33;
 const STATE_UP: u8 = 6;
@@ -82,6 +83,7 @@ pub struct Link {
     /// A veth's peer, or a macvlan's master, by its index in its own namespace.
     pub parent: Option<u32>,
     pub macvlan_mode: Option<u32>,
+    pub filters_vlans: bool,
     pub carries_traffic: bool,
 }
 
@@ -100,6 +102,8 @@ impl Link {
             master: all.number(MASTER),
             parent: all.number(PARENT),
             macvlan_mode: all.nested(INFO).nested(INFO_DATA).number(MACVLAN_MODE).filter(|_| kind == "macvlan"),
+            filters_vlans: kind == "bridge"
+                && all.nested(INFO).nested(INFO_DATA).array(BRIDGE_VLAN_FILTERING) == Some([1]),
             carries_traffic: all.array(STATE) == Some([STATE_UP]),
             kind,
         })
@@ -137,7 +141,7 @@ impl Settings<'_> {
 }
 
 pub enum Kind<'a> {
-    Bridge,
+    Bridge { filters_vlans: bool },
     Ifb,
     Veth { peer: &'a str, settings: Settings<'a> },
     Macvlan { master: u32, mode: u32, broadcast_queue: Option<u32> },
@@ -178,7 +182,9 @@ impl Stack {
     pub fn create(&self, name: &str, kind: Kind, settings: Settings) -> nix::Result<()> {
         let (body, none) = (settings.body(0).text(NAME, name), Body::default());
         let (body, kind, data) = match kind {
-            Kind::Bridge => (body, "bridge", None),
+            Kind::Bridge { filters_vlans } => {
+                (body, "bridge", filters_vlans.then(|| none.bytes(BRIDGE_VLAN_FILTERING, &[1])))
+            }
             Kind::Ifb => (body, "ifb", None),
             Kind::Veth { peer, settings } => {
                 (body, "veth", Some(none.nest(VETH_PEER, settings.body(0).text(NAME, peer))))

@@ -1,9 +1,11 @@
 //! Tables, chains and transactions of nftables. The numbers are those of `linux/netfilter/nf_tables.h`.
 
+use std::net::IpAddr;
+
 use nix::errno::Errno;
 use nix::sys::socket::SockProtocol;
 
-use super::netlink::{APPEND, Attributes, Body, CREATE, Message, Socket};
+use super::netlink::{APPEND, Attributes, Body, CREATE, Message, Socket, octets};
 use super::rule::Rule;
 
 pub const INET: u8 = 1;
@@ -52,6 +54,8 @@ pub struct Listed {
     handle: [u8; 8],
     pub comment: String,
     pub jumps_to: Option<String>,
+    /// What it compares with and loads, and the settings of its iptables target.
+    operands: Vec<Vec<u8>>,
 }
 
 impl Listed {
@@ -62,13 +66,27 @@ impl Listed {
             _ => &[],
         };
         let expressions = all.nested(RULE_EXPRESSIONS).map(|(_, it)| Attributes::after(0, it));
+        let operand = |it: Attributes| match &*it.text(1)? {
+            "cmp" => it.nested(2).nested(3).bytes(1).map(Vec::from),
+            "immediate" => it.nested(2).nested(2).bytes(1).map(Vec::from),
+            "target" => it.nested(2).bytes(3).map(Vec::from),
+            _ => None,
+        };
+        let operands = expressions.clone().filter_map(operand).collect();
         let mut immediates = expressions.filter(|it| it.text(1).is_some_and(|name| name == "immediate"));
         Some(Listed {
             handle: all.array(RULE_HANDLE)?,
             comment: String::from_utf8_lossy(comment).trim_end_matches('\0').into(),
             // The expression's data, its value, that value's verdict, and the verdict's chain.
             jumps_to: immediates.find_map(|it| it.nested(2).nested(2).nested(2).text(2)),
+            operands,
         })
+    }
+
+    /// Whether it matches this address or translates to it. A target's settings have addresses on 32-bit boundaries.
+    pub fn names(&self, ip: IpAddr) -> bool {
+        let wanted = octets(ip);
+        self.operands.iter().any(|operand| operand.windows(wanted.len()).step_by(4).any(|it| it == wanted))
     }
 }
 

@@ -163,24 +163,43 @@ fn tuning_obeys_the_allowlist_and_restores_what_either_plugin_changed() {
 }
 
 #[test]
+fn tunings_del_restores_the_rest_where_one_thing_is_refused() {
+    let _site = site();
+    let tuning = json!({"type": "tuning", "dataDir": "/run/tuning", "mtu": 1300, "txQLen": 7, "promisc": true});
+    let chain = Runtime::new(OURS, &[json!({"type": "macvlan"}), tuning.clone()]);
+    chain.add("a").unwrap();
+    sh("ip link set up0 mtu 1400");
+    Runtime::new(OURS, &[tuning]).del("a").unwrap();
+    assert_says(sh("ip -d -n a link show eth0"), &["mtu 1300", "qlen 1000", "promiscuity 0"]);
+    assert_eq!(remains(), "");
+}
+
+#[test]
+fn a_bridge_that_does_not_filter_vlans_is_given_no_pod_that_needs_one() {
+    let _site = site();
+    sh("ip link add cni0 type bridge");
+    assert_says(Runtime::new(OURS, &[bridge(json!({"vlan": 5}))]).add("a").unwrap_err(), &["vlan_filtering off"]);
+    assert_eq!(remains(), "");
+}
+
+#[test]
 fn a_field_that_is_not_honoured_or_makes_no_sense_is_refused_by_name() {
     let _site = site();
     let port = |it: Value| portmap(json!({"runtimeConfig": {"portMappings": [it]}}));
     let ipam = |more| bridge(json!({"ipam": merged(host_local(), more)}));
-    let mut cases = vec![
-        (bridge(json!({"vlan": 5})), 2, "vlan: 5"),
-        (bridge(json!({"vlanTrunk": [{"id": 5}]})), 2, "vlanTrunk"),
-        (bridge(json!({"ipMasqBackend": "iptables"})), 2, "ipMasqBackend"),
+    let cases = [
+        (bridge(json!({"vlan": 4095})), 7, "vlan: 4095"),
+        (bridge(json!({"vlanTrunk": [{"id": 0}]})), 7, "vlanTrunk[0].id"),
+        (bridge(json!({"vlanTrunk": [{"maxID": 5}]})), 7, "vlanTrunk[0].minID"),
+        (bridge(json!({"vlanTrunk": [{"minID": 6, "maxID": 5}]})), 7, "vlanTrunk[0].minID"),
+        (bridge(json!({"vlan": 100, "bridge": "twelve-chars"})), 7, "too long"),
+        (bridge(json!({"ipMasqBackend": "ebtables"})), 7, "ipMasqBackend"),
         (bridge(json!({"mtu": -1})), 7, "mtu"),
         (bridge(json!({"bridge": "x".repeat(70_000)})), 7, "bridge: "),
         (bridge(json!({"name": "../up"})), 7, "name: "),
-        (bridge(json!({"ipam": {"subnet": "10.9.0.0/24"}})), 2, "ipam.subnet"),
         (ipam(json!({"type": "bridge"})), 7, "ipam.type"),
         (ipam(json!({"type": "../bin/one"})), 7, "ipam.type"),
-        (ipam(json!({"routes": [{"dst": "::/0", "via": "x"}]})), 2, "ipam.routes[0].via"),
-        (portmap(json!({"backend": "iptables"})), 2, "backend"),
-        (portmap(json!({"markMasqBit": 13})), 2, "markMasqBit"),
-        (portmap(json!({"externalSetMarkChain": "MARK"})), 2, "externalSetMarkChain"),
+        (portmap(json!({"backend": "ebtables"})), 7, "backend"),
         (portmap(json!({"conditionsV4": ["-s", "192.0.2.2"]})), 2, "conditionsV4"),
         (port(json!({"hostPort": 65536, "containerPort": 80})), 7, "portMappings[0].hostPort"),
         (port(json!({"hostPort": 1, "containerPort": 80, "protocol": "gre"})), 7, "protocol"),
@@ -189,11 +208,7 @@ fn a_field_that_is_not_honoured_or_makes_no_sense_is_refused_by_name() {
         (json!({"type": "macvlan", "mtu": 9000}), 7, "mtu"),
         (json!({"type": "tuning", "sysctl": {"nets.core.somaxconn": "1"}}), 7, "nets.core.somaxconn"),
         (json!({"type": "bandwidth", "egressRate": 800}), 7, "egressBurst"),
-        (json!({"type": "static", "ipam": {"colour": 1}}), 2, "ipam.colour"),
     ];
-    let kinds = ["bridge", "ptp", "macvlan", "loopback", "portmap", "tuning", "bandwidth"];
-    let base = |kind| if kind == "ptp" { json!({"ipam": host_local()}) } else { json!({}) };
-    cases.extend(kinds.map(|kind| (merged(base(kind), json!({"type": kind, "colour": 1})), 2, "colour")));
     for (plugin, code, field) in cases {
         let error = Runtime::new(OURS, &[plugin]).add("a").unwrap_err();
         assert_says(&error["msg"], &[field]);

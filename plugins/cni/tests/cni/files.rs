@@ -32,6 +32,20 @@ fn what_some_runtime_accepts_is_usable_with_one_warning() {
 }
 
 #[test]
+fn what_a_bundled_plugin_would_ignore_or_refuse_is_a_warning() {
+    let text = r#"{"cniVersion": "0.3.1", "name": "n", "plugins": [
+        {"type": "bridge", "addIf": "true", "vlan": 5, "ipam": {"type": "host-local", "gateway": "10.9.0.1",
+            "ranges": [[{"subnet": "10.9.0.0/24"}]], "routes": [{"dst": "::/0", "via": "x"}]}},
+        {"type": "ptp", "ipam": {"type": "dhcp", "request": []}},
+        {"type": "calico", "own": 1, "ipam": {"type": "host-local", "subnet": "usePodCidr"}},
+        {"type": "portmap", "noSnat": true, "dns": {}}, {"type": "portmap", "conditionsV4": ["-s"]}]}"#;
+    let warnings = judge("n.conflist", text).unwrap();
+    let keys = Vec::from_iter(warnings.iter().map(|it| it.split_once(": ").unwrap().0));
+    assert_eq!(keys, ["addIf", "ipam.gateway", "ipam.routes[0].via", "noSnat", "conditionsV4"]);
+    assert_says(warnings.concat(), &["addIf: bridge ignores this key", "the bundled portmap refuses it"]);
+}
+
+#[test]
 fn an_unusable_file_is_refused_with_its_field_and_cause() {
     let crowd = format!(r#"{{"plugins": [{}]}}"#, [r#"{"type": "a"}"#; 65].join(","));
     for (text, error) in [

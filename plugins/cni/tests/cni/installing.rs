@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use holdfast_cni::check;
+use holdfast_cni::{Readiness, check};
 use serde_json::json;
 
 use crate::host::*;
@@ -40,6 +40,32 @@ fn what_flannel_delegates_to_is_added() {
 }
 
 #[test]
+fn what_multus_delegates_to_is_added() {
+    let host = Host::new();
+    let delegates = json!([{"plugins": [{"type": "flannel"}, {"type": "portmap"}]}, {"type": "tuning"}]);
+    host.write("00-multus.conf", json!({"name": "multus", "type": "multus", "delegates": delegates}));
+    host.write("10-net.conflist", list("1.0.0", &["macvlan"]));
+    assert!(matches!(host.prepare(), Readiness::SteppedAside { .. }));
+    assert_eq!(stubs(), "bridge host-local loopback macvlan portmap tuning\n");
+    sh(&format!("cmp {BINARY} /run/bin/holdfast-cni"));
+}
+
+#[test]
+fn a_stub_gives_way_to_a_plugin_in_a_later_folder_and_someones_link_does_not() {
+    let mut host = Host::new();
+    host.layout.bin_dirs.push("/run/more".into());
+    sh("mkdir /run/more; ln -s holdfast-cni /run/bin/bandwidth");
+    let network = list("1.0.0", &["one", "tuning", "portmap", "bandwidth"]);
+    host.select(network.clone());
+    assert_eq!(stubs(), "loopback portmap tuning\n");
+    sh("cd /run/more; cp ../bin/one tuning; cp ../bin/one bandwidth; echo half >portmap; cp ../bin/loopback .");
+    host.select(network);
+    assert_eq!(stubs(), "loopback portmap\n");
+    host.call("ADD", "a").unwrap();
+    assert_eq!(names(&host.calls()), ["ADD one", "ADD tuning"]);
+}
+
+#[test]
 fn a_file_that_someone_else_put_there_is_never_replaced() {
     let host = Host::new();
     sh("cd /run/bin; echo half >bridge; ln -s /run/elsewhere loopback");
@@ -52,7 +78,7 @@ fn a_file_that_someone_else_put_there_is_never_replaced() {
 fn a_stub_is_the_plugin_until_an_installer_copies_its_own_onto_it() {
     let host = Host::running(list("1.0.0", &["one", "tuning"]));
     let call =
-        r#"echo '{"cniVersion": "1.1.0", "name": "net", "odd": 1}' | CNI_COMMAND=STATUS /run/bin/tuning || true"#;
+        r#"echo '{"cniVersion": "1.1.0", "name": "net", "mtu": "odd"}' | CNI_COMMAND=STATUS /run/bin/tuning || true"#;
     assert_says(sh(call), &["odd"]);
     sh(&format!("cp /run/bin/one /run/bin/tuning; cmp {BINARY} /run/bin/holdfast-cni"));
     host.select(list("1.0.0", &["one", "tuning"]));
@@ -81,11 +107,11 @@ fn a_refused_field_keeps_the_network_from_being_ready_at_any_version() {
     let host = Host::new();
     for version in ["0.3.1", "1.1.0"] {
         for (plugin, field) in [
-            (bridge(json!({"vlan": 5})), "vlan: 5 is not supported"),
-            (bridge(json!({"ipam": {"type": "host-local", "subnet": "10.9.0.0/24", "exclude": []}})), "ipam.exclude"),
+            (json!({"type": "portmap", "conditionsV6": ["-s", "::1"]}), "conditionsV6: ["),
+            (bridge(json!({"ipam": {"type": "host-local", "subnet": "10.9.0.0/31"}})), "ipam.subnet"),
         ] {
             host.write("10-net.conflist", json!({"cniVersion": version, "name": "net", "plugins": [plugin]}));
-            assert_says(host.not_ready(), &["plugin bridge", field]);
+            assert_says(host.not_ready(), &[field]);
         }
     }
 }

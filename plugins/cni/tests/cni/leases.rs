@@ -86,6 +86,18 @@ fn a_disk_that_fills_part_of_the_way_leaves_no_lease() {
 }
 
 #[test]
+fn a_lease_that_cannot_be_read_is_passed_over_and_a_folder_where_none_can_is_an_error() {
+    let (_site, [ours, _]) = (site(), ours_and_reference());
+    fs::create_dir_all("/run/leases/net/10.9.0.2").unwrap();
+    assert_eq!(address(ours.add("a")), "10.9.0.3/24");
+    // The longest path has room for the lock's name, and for no address.
+    let deep = format!("/run{}", format!("/{}", "d".repeat(203)).repeat(20));
+    let ipam = json!({"type": "host-local", "dataDir": deep, "subnet": "fd00:9::/64"});
+    let error = Runtime::new(OURS, &[json!({"type": "host-local", "ipam": ipam})]).add("b").unwrap_err();
+    assert_says(error, &["fd00:9::2", "too long"]);
+}
+
+#[test]
 fn a_power_cut_neither_loses_a_lease_nor_brings_one_back() {
     let (_site, [ours, _]) = (site(), ours_and_reference());
     sh("cd /run; mkdir leases after; truncate -s 8M disk; mkfs.ext4 -q disk; mount -o loop,commit=600 disk leases");

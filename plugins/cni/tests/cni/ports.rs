@@ -61,6 +61,28 @@ fn a_pod_reaches_its_own_host_port_whether_or_not_bridged_packets_are_filtered()
 }
 
 #[test]
+fn a_pod_still_reaches_its_own_host_port_once_bridged_packets_come_to_be_filtered() {
+    let _site = site();
+    sh("echo 0 | tee /proc/sys/net/bridge/bridge-nf-call-ip*tables");
+    Runtime::new(OURS, &[bridge(json!({})), portmap(json!({}))]).add("a").unwrap();
+    sh("echo 1 | tee /proc/sys/net/bridge/bridge-nf-call-ip*tables");
+    assert_eq!(reach("a", "192.0.2.1:8080", "a").unwrap(), "10.9.0.1");
+}
+
+#[test]
+fn fields_that_choose_the_references_mechanism_or_that_it_ignores_change_nothing() {
+    for mark in [json!({"markMasqBit": 13}), json!({"externalSetMarkChain": "KUBE-MARK-MASQ"})] {
+        let _site = site();
+        let ipam = merged(host_local(), json!({"gateway": "10.9.0.99", "name": "x", "dns": {"domain": "shop"}}));
+        let first = bridge(json!({"ipMasq": true, "ipMasqBackend": "iptables", "addIf": "true", "ipam": ipam}));
+        let second = portmap(merged(mark, json!({"backend": "iptables", "noSnat": true, "dns": {"domain": "shop"}})));
+        Runtime::new(OURS, &[first, second]).add("a").unwrap();
+        assert_eq!(reach("a", "192.0.2.1:8080", "a").unwrap(), "10.9.0.1");
+        assert_eq!(reach("a", "192.0.2.2:80", "out").unwrap(), "192.0.2.1");
+    }
+}
+
+#[test]
 fn a_port_on_the_hosts_loopback_address_is_for_the_host_alone() {
     let _site = site();
     let ports = ["tcp", "udp", "sctp"]

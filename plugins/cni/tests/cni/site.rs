@@ -63,18 +63,24 @@ pub struct Runtime {
     pub folder: PathBuf,
     pub version: &'static str,
     pub args: &'static str,
+    pub ifname: &'static str,
     pub plugins: Vec<Value>,
 }
 
 impl Runtime {
     pub fn new(folder: impl Into<PathBuf>, plugins: &[Value]) -> Runtime {
-        Runtime { folder: folder.into(), version: "1.1.0", args: "", plugins: plugins.into() }
+        Runtime { folder: folder.into(), version: "1.1.0", args: "", ifname: "eth0", plugins: plugins.into() }
     }
 
     pub fn start(&self, verb: &str, id: &str, plugin: &Value, more: Value) -> Child {
         let input = merged(merged(json!({"cniVersion": self.version, "name": "net"}), plugin.clone()), more);
         let mut child = Command::new(self.folder.join(plugin["type"].as_str().unwrap()))
-            .envs([("CNI_COMMAND", verb), ("CNI_CONTAINERID", id), ("CNI_IFNAME", "eth0"), ("CNI_ARGS", self.args)])
+            .envs([
+                ("CNI_COMMAND", verb),
+                ("CNI_CONTAINERID", id),
+                ("CNI_IFNAME", self.ifname),
+                ("CNI_ARGS", self.args),
+            ])
             .envs([("CNI_NETNS", &Path::new("/run/netns").join(id)), ("CNI_PATH", &self.folder)])
             // Ours must find no program to start.
             .envs((self.folder == Path::new(OURS)).then_some(("PATH", "/run/empty")))
@@ -105,6 +111,11 @@ impl Runtime {
 
     pub fn del(&self, id: &str) -> Result<(), Value> {
         self.each("DEL", id, json!({}))
+    }
+
+    /// As a runtime that has kept the result does it.
+    pub fn del_with(&self, id: &str, result: &Value) -> Result<(), Value> {
+        self.each("DEL", id, json!({"prevResult": result}))
     }
 
     pub fn status(&self) -> Result<(), Value> {
