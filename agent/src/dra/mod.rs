@@ -142,7 +142,10 @@ impl Claims {
                         "{}",
                         named(format!("with no uplink, using the devices that {name} gave before: {why}"))
                     );
-                    lock(&self.excused).insert(mark, Instant::now());
+                    // A pod with many claims must not find the first excuse stale by the time of the last.
+                    let mut excused = lock(&self.excused);
+                    excused.insert(mark, Instant::now());
+                    excused.values_mut().for_each(|since| *since = Instant::now());
                 }
                 Err(why) => return Err(named(why)),
             }

@@ -15,7 +15,6 @@ pub async fn follow(agent: &Agent, key: &Key) {
     loop {
         let all: Vec<_> = declared.borrow_and_update().values().flatten().cloned().collect();
         let answer = Declared(&all, &lock(&agent.store.history)).answer(key);
-        drop(all);
         let (entry, has_failed) = match answer {
             Answer::Known(entry) => (entry, false),
             Answer::Make(order) => match make(agent, &order).await {
@@ -23,9 +22,13 @@ pub async fn follow(agent: &Agent, key: &Key) {
                 Err(why) => (Entry::Unknown(why), true),
             },
         };
-        if let (Key::Volume(name), Entry::Found(Object::Volume(volume))) = (key, &entry) {
+        let joins = |claim: &str, volume: &str| Declared(&all, &lock(&agent.store.history)).joins(claim, volume);
+        if let (Key::Volume(name), Entry::Found(Object::Volume(volume))) = (key, &entry)
+            && joins(&volume.spec.claim_ref.uid, name)
+        {
             agent.store.remember(|it| it.bound.extend([(volume.spec.claim_ref.uid.clone(), name.clone())]));
         }
+        drop(all);
         agent.store.put_own(key, entry);
         tokio::select! {
             () = changed(&mut declared) => {}

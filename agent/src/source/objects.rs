@@ -9,7 +9,7 @@ use holdfast_core::model::{Attachment, Entry, Key, Object, TokenKey};
 use holdfast_core::volume::growth;
 use k8s_openapi::api::authentication::v1::{BoundObjectReference, TokenRequest, TokenRequestSpec};
 use serde_json::Value;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::declared;
 use crate::agent::Agent;
@@ -23,6 +23,8 @@ use crate::volume::flex;
 const STORAGE: &str = "/apis/storage.k8s.io/v1";
 /// The Node authorizer learns of a new pod a moment after the node does, so early refusals mean nothing.
 const AUTHORIZER_LAG: Duration = Duration::from_secs(1);
+/// The first requests of an ordinary boot fail too, while the host still waits for its address.
+const SURELY_OFFLINE: Duration = Duration::from_secs(30);
 const LONGEST_TOKEN_AGE: Duration = Duration::from_secs(24 * 3600);
 
 pub async fn keep(agent: Arc<Agent>) {
@@ -153,7 +155,10 @@ impl Fetcher {
 
     /// Once there is nobody to ask, the stored attachment is the best that is known.
     async fn trust_stored(&self) -> Infallible {
-        let _ = self.api.state().wait_for(|it| *it == State::Down).await;
+        let mut state = self.api.state();
+        while state.wait_for(|it| *it == State::Down).await.is_ok()
+            && timeout(SURELY_OFFLINE, state.wait_for(|it| *it != State::Down)).await.is_ok()
+        {}
         if let Ok(Object::Attachment(stored)) = self.store.read(|objects| objects.required(&self.key).cloned()) {
             self.store.put(&self.key, Entry::Found(Object::Attachment(Attachment { is_in_doubt: false, ..stored })));
         }

@@ -2,8 +2,9 @@
 
 use holdfast_core::volume::driven::{Attach, Detail, Driven};
 use holdfast_core::volume::id::{CsiId, VolumeId};
-use holdfast_core::volume::plan::{Progress, Step};
+use holdfast_core::volume::plan::Step;
 use holdfast_core::volume::slot::{Kind, Slot};
+use holdfast_sys::mount::{self, Table};
 
 use super::{Volumes, confirmed, csi, flex, iscsi, local, nfs, own, points};
 use crate::task::{blocking, lock};
@@ -56,16 +57,24 @@ impl Volumes {
         }
     }
 
+    /// Whether another pod has the volume now. One that only waits for it has not, and one that is giving it up still has.
+    async fn is_shared(&self, slot: &Slot, id: &VolumeId) -> Result<bool, String> {
+        let others = lock(&self.books).state.other_users(slot, id);
+        let points: Vec<_> = others.iter().map(|it| self.layout.slot(it)).collect();
+        blocking(move || Table::read().map(|table| points.iter().any(|it| table.has(it) || confirmed::is_set(it))))
+            .await
+    }
+
     async fn publish(&self, slot: &Slot, volume: &Driven) -> Result<(), String> {
         // Each slot of a FlexVolume has its own lane, and those of one device share its mount.
         let is_shared_flex = matches!(volume.detail, Detail::Flex(_)) && volume.attach != Attach::Never;
         let _turn = if is_shared_flex { Some(self.turns.take(&volume.id.to_string()).await) } else { None };
         let (layout, point) = (&self.layout, self.layout.slot(slot));
-        let is_shared = lock(&self.books).state.other_users(slot, &volume.id) == Some(Progress::Done);
         let mut ownership = volume.ownership;
         match (&volume.id, &volume.detail) {
             (VolumeId::Csi(id), Detail::Csi(detail)) => return self.csi(id)?.publish(slot, volume, detail).await,
             (_, Detail::Local(path)) => {
+                let is_shared = self.is_shared(slot, &volume.id).await?;
                 // As under the kubelet, the group of the first pod stays.
                 ownership.take_if(|_| is_shared);
                 local::publish(layout, slot, volume, path.as_ref(), is_shared).await
@@ -73,7 +82,7 @@ impl Volumes {
             (_, Detail::Nfs(export)) => nfs::publish(&point, volume, export).await,
             (VolumeId::Iscsi(lun), Detail::Iscsi(detail)) => iscsi::publish(layout, slot, lun, volume, detail).await,
             (VolumeId::Flex { driver, .. }, Detail::Flex(detail)) => {
-                self.flex(driver).publish(&point, volume, detail, is_shared).await
+                self.flex(driver).publish(&point, volume, detail, self.is_shared(slot, &volume.id).await?).await
             }
             (id, _) => Err(format!("{id} is of two kinds")),
         }?;
@@ -91,7 +100,7 @@ impl Volumes {
             (Kind::Iscsi, _) => iscsi::unpublish(layout, slot).await,
             (Kind::Flex(driver), _) => self.flex(driver).unpublish(&point).await,
             (Kind::EmptyDir | Kind::ConfigMap | Kind::Secret | Kind::Downward | Kind::Projected, _) => {
-                blocking(move || holdfast_sys::mount::remove_tree(&point)).await
+                blocking(move || mount::remove_tree(&point)).await
             }
         }
     }

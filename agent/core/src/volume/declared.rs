@@ -119,7 +119,7 @@ pub struct History {
     pub bound: BTreeMap<String, String>,
 }
 
-/// Of two declarations with one name, and of two claims on one volume, the first counts.
+/// Of two declarations with one name, the first counts.
 pub struct Declared<'a>(pub &'a [Declaration], pub &'a History);
 
 impl Declared<'_> {
@@ -135,6 +135,17 @@ impl Declared<'_> {
         });
         let named = Some(terms.volume_name.clone()).filter(|it| !it.is_empty());
         named.or(self.1.bound.get(&uid(claim)).cloned()).or(reserved).unwrap_or_else(|| made_name(claim))
+    }
+
+    /// Of the claims that lead to a volume, the one that has used it, or else the first.
+    fn user_of(&self, volume: &str) -> Option<(&Name, &Terms)> {
+        let rivals = self.claims().filter(|(name, terms)| self.volume_of(name, terms) == volume);
+        rivals.min_by_key(|(name, _)| self.1.bound.get(&uid(name)).is_none_or(|it| it != volume))
+    }
+
+    /// Whether the claim with this UID leads to this volume.
+    pub fn joins(&self, claim: &str, volume: &str) -> bool {
+        self.claims().any(|(name, terms)| uid(name) == claim && self.volume_of(name, terms) == volume)
     }
 
     fn order(&self, name: &str, claim: &Name, terms: &Terms) -> Answer {
@@ -167,7 +178,7 @@ impl Declared<'_> {
                 Object::Claim(claim.into())
             }),
             Key::Volume(wanted) => {
-                let claim = self.claims().find(|(name, terms)| self.volume_of(name, terms) == *wanted);
+                let claim = self.user_of(wanted);
                 let volume = self.0.iter().find_map(|it| match it {
                     Declaration::Volume(name, volume, owner) if name == wanted => Some((volume.clone(), owner)),
                     _ => None,
@@ -270,6 +281,8 @@ mod tests {
         let made = [(own.clone(), json!({"spec": {"claimRef": {"uid": "default/lost"}}}))].into();
         let history = History { made, bound: [("default/new".into(), "gone".into())].into() };
         assert_eq!(["new", "lost"].map(|it| follow(it, &history)), ["none", &own]);
+        let history = History { bound: [("default/second".into(), "free".into())].into(), ..History::default() };
+        assert_eq!(["first", "second"].map(|it| follow(it, &history)), ["another's", "free"]);
     }
 
     #[test]

@@ -22,7 +22,7 @@ pub enum Demand {
     Released,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Progress {
     /// A call was made and not confirmed, or was confirmed in another boot. It must be made again or undone.
     Uncertain,
@@ -257,10 +257,10 @@ impl State {
         expand.into_iter().chain(is_stale.then(|| Step::Republish(slot.clone(), driven.clone()))).collect()
     }
 
-    /// How far the furthest of a volume's other slots has come, if it has any.
-    pub fn other_users(&self, slot: &Slot, id: &VolumeId) -> Option<Progress> {
+    /// The volume's other slots.
+    pub fn other_users(&self, slot: &Slot, id: &VolumeId) -> Vec<Slot> {
         let others = self.actual.mounts.iter().filter(|(other, it)| *other != slot && it.volume.as_ref() == Some(id));
-        others.map(|(_, it)| it.progress).max()
+        others.map(|(other, _)| other.clone()).collect()
     }
 
     /// Whether a step would give a second pod a volume that is for one.
@@ -268,7 +268,7 @@ impl State {
         let Step::Publish(slot, driven) = step else { return false };
         driven.access == AccessMode::ReadWriteOncePod
             && !self.actual.mounts.contains_key(slot)
-            && self.other_users(slot, &driven.id).is_some()
+            && !self.other_users(slot, &driven.id).is_empty()
     }
 
     /// Whether a step would attach more volumes than their driver takes. In a cluster the scheduler counts them.

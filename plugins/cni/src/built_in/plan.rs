@@ -1,6 +1,6 @@
 //! Which routes lead to other nodes' pods.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
@@ -11,6 +11,9 @@ use crate::kernel::route::Entry;
 
 /// Marks a route as ours. No routing daemon has this number in `linux/rtnetlink.h`.
 pub const PROTOCOL: u8 = 104;
+
+/// By how many bits a peer's prefix may differ from ours. The controller gives every node the same.
+const MOST_UNLIKE: u8 = 4;
 
 /// Another node, as far as routes are concerned.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -56,6 +59,7 @@ pub fn plan(own: &[IpNet], peers: &BTreeMap<String, Peer>, others: &[Entry]) -> 
         let best = holding.max_by_key(|it| (it.dst.prefix_len(), is_direct(it)));
         best.filter(|it| is_direct(it) && !own.iter().any(|range| range.contains(&ip)))?.link
     };
+    let hosts: BTreeSet<IpAddr> = peers.values().flat_map(|it| it.addresses.clone()).collect();
     let mut plan = Plan::default();
     for (name, peer, range) in peers.iter().flat_map(|(name, it)| it.ranges.iter().map(move |range| (name, it, range)))
     {
@@ -65,13 +69,25 @@ pub fn plan(own: &[IpNet], peers: &BTreeMap<String, Peer>, others: &[Entry]) -> 
             continue;
         }
         let is_alike = |ip: IpAddr| ip.is_ipv4() == range.addr().is_ipv4();
-        if !own.iter().any(|it| is_alike(it.addr())) {
+        let Some(ours) = own.iter().find(|it| is_alike(it.addr())) else { continue };
+        // Whoever has a node's credentials can register any range, and must not get other hosts' traffic by that.
+        let host = hosts.range(range.network()..=range.broadcast()).next();
+        let unfit = match (others.iter().find(|it| is_direct(it) && overlap(&it.dst, range)), host) {
+            (Some(route), _) => Some(format!("the host has a route of its own to {}", route.dst)),
+            (_, Some(ip)) => Some(format!("it holds {ip}, which is a node's address")),
+            _ if range.prefix_len().abs_diff(ours.prefix_len()) > MOST_UNLIKE => {
+                Some(format!("its size is far from that of this node's {ours}"))
+            }
+            _ => None,
+        };
+        if let Some(cause) = unfit {
+            refuse(cause);
             continue;
         }
         plan.exempt.push(*range);
         let mut addresses = peer.addresses.iter().copied().filter(|ip| is_alike(*ip));
         let Some((gw, link)) = addresses.find_map(|ip| Some((ip, link_of(ip)?))) else { continue };
-        let in_the_way = others.iter().find(|it| it.dst == *range || (is_direct(it) && overlap(&it.dst, range)));
+        let in_the_way = others.iter().find(|it| it.dst == *range);
         match (in_the_way, plan.routes.iter().find(|it| overlap(&it.dst, range))) {
             (Some(route), _) if route.dst == *range && route.gw == Some(gw) => {}
             (Some(route), _) => refuse(format!("the host has a route of its own to {}", route.dst)),
@@ -124,17 +140,17 @@ mod tests {
     #[test]
     fn a_peer_gets_a_route_only_on_a_link_of_ours_and_where_nothing_is_in_the_way() {
         let foreign = "the host has a route of its own to 10.0.7.0/24";
-        let cases: [(&[&str], [&str; 3]); 11] = [
+        let cases: [(&[&str], [&str; 3]); 14] = [
+            (&["128.0.0.0/2 8.8.8.8"], ["", "", "its size is far from that of this node's 10.0.1.0/24"]),
+            (&["9.9.9.9/32 192.168.1.2"], ["", "", "its size is far from that of this node's 10.0.1.0/24"]),
+            (&["8.8.8.0/24 192.168.1.2 8.8.8.8"], ["", "", "it holds 8.8.8.8, which is a node's address"]),
             (&["10.0.2.0/24 fd00::2 8.8.8.8 192.168.1.2"], ["10.0.2.0/24>192.168.1.2", "10.0.2.0/24", ""]),
             (&["fd01:2::/64 192.168.1.2 fd00::2"], ["fd01:2::/64>fd00::2", "fd01:2::/64", ""]),
             (&["10.0.2.0/24 8.8.8.8", "10.0.3.0/24 192.168.1.200"], ["", "10.0.2.0/23", ""]),
             (&["10.0.7.0/24 192.168.1.7"], ["", "10.0.7.0/24", ""]),
             (&["10.0.7.0/24 192.168.1.2"], ["", "10.0.7.0/24", foreign]),
             (&["10.0.8.0/24 192.168.1.2"], ["", "10.0.8.0/24", "the host has a route of its own to 10.0.8.0/24"]),
-            (
-                &["192.168.1.0/26 192.168.1.2"],
-                ["", "192.168.1.0/26", "the host has a route of its own to 192.168.1.0/24"],
-            ),
+            (&["192.168.1.0/26 192.168.1.2"], ["", "", "the host has a route of its own to 192.168.1.0/24"]),
             (&["0.0.0.0/0 192.168.1.2"], ["", "", "it overlaps this node's 10.0.1.0/24"]),
             (&["10.0.2.9/24 192.168.1.2"], ["10.0.2.0/24>192.168.1.2", "10.0.2.0/24", ""]),
             (&["rubbish 192.168.1.2", "10.0.2.0/24 rubbish"], ["", "10.0.2.0/24", ""]),
