@@ -14,7 +14,7 @@ const QUIET: Duration = Duration::from_secs(5);
 const PERIOD: Duration = Duration::from_secs(300);
 
 pub async fn keep(agent: Arc<Agent>) {
-    let mut changes = agent.board.changes.subscribe();
+    let mut changes = agent.board.activity.subscribe();
     loop {
         let _ = timeout(PERIOD, async { while timeout(QUIET, changed(&mut changes)).await.is_ok() {} }).await;
         memory::trim_heap();

@@ -15,6 +15,8 @@ pub struct Board {
     posts: Mutex<BTreeMap<PodUid, Slot>>,
     /// Changes when a pod comes, goes, or changes what it holds.
     pub changes: watch::Sender<()>,
+    /// Changes when a pod comes, goes, or has another status.
+    pub activity: watch::Sender<()>,
 }
 
 #[derive(Clone)]
@@ -87,6 +89,9 @@ impl Board {
         }) {
             self.changes.send_replace(());
         }
+        if old.as_ref().is_none_or(|old| old.post.status != post.status) {
+            self.activity.send_replace(());
+        }
         posts.insert(
             post.pod.uid().clone(),
             Slot { post, wake: wake.clone(), eviction: old.and_then(|old| old.eviction) },
@@ -95,6 +100,7 @@ impl Board {
 
     pub(super) fn remove(&self, uid: &PodUid) {
         lock(&self.posts).remove(uid);
+        self.activity.send_replace(());
         self.changes.send_replace(());
     }
 }

@@ -69,6 +69,9 @@ pub fn as_static(
     origin: Origin,
     Host { node, standalone }: Host<'_>,
 ) -> Result<StaticPod, String> {
+    if let Some(kind) = document.get("kind").filter(|it| standalone && *it != "Pod") {
+        return Err(format!("kind: expected one of Pod, {}, found {kind}", Declaration::KINDS.join(", ")));
+    }
     expect_pod(&mut document)?;
     // Decoding first proves the shape of everything that is edited below.
     let written = decode(&mut document, origin)?;
@@ -180,5 +183,7 @@ mod tests {
         for shape in shapes {
             assert!(as_static(shape.clone(), Origin::File, Host::clustered("n")).is_err(), "{shape}");
         }
+        let misspelt = as_static(json!({"kind": "storageclass"}), Origin::File, Host { node: "n", standalone: true });
+        assert!(misspelt.unwrap_err().contains("StorageClass, CSIDriver, found \"storageclass\""));
     }
 }

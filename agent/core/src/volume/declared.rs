@@ -57,7 +57,11 @@ pub enum Answer {
 }
 
 fn part<'a, T: Deserialize<'a>>(value: &'a Value, at: &str) -> Result<T, String> {
-    serde_path_to_error::deserialize(value).map_err(|error| format!("{at}{}: {}", error.path(), error.inner()))
+    serde_path_to_error::deserialize(value).map_err(|error| {
+        let place = format!("{at}{}", error.path());
+        let cause = if value.is_null() { "is required".into() } else { error.inner().to_string() };
+        format!("{}: {cause}", place.trim_end_matches('.'))
+    })
 }
 
 impl Head {
@@ -67,10 +71,12 @@ impl Head {
 }
 
 impl Declaration {
+    pub const KINDS: [&str; 4] = ["PersistentVolumeClaim", "PersistentVolume", "StorageClass", "CSIDriver"];
+
     /// `None` for a document of any other kind.
     pub fn read(document: &Value) -> Option<Result<Self, String>> {
         let kind = document["kind"].as_str()?;
-        ["PersistentVolumeClaim", "PersistentVolume", "StorageClass", "CSIDriver"].contains(&kind).then(|| {
+        Self::KINDS.contains(&kind).then(|| {
             let mut document = document.clone();
             crate::pod::decode::drop_nulls(&mut document);
             Self::of_kind(kind, &document).map_err(|why| format!("{kind} {}: {why}", document["metadata"]["name"]))
@@ -293,5 +299,9 @@ mod tests {
         assert!(refusal("PersistentVolume", "v", json!({"local": {"path": "d"}})).contains("spec.local.path"));
         assert!(refusal("PersistentVolumeClaim", "c", json!({"dataSource": {}})).contains("spec.dataSource"));
         assert!(refusal("PersistentVolumeClaim", "c", json!({"volumeMode": "Raw"})).contains("spec.volumeMode"));
+        assert_eq!(
+            refusal("PersistentVolumeClaim", "c", Value::Null),
+            "PersistentVolumeClaim \"c\": spec: is required"
+        );
     }
 }

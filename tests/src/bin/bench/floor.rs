@@ -1,11 +1,27 @@
-//! The time that the runtime needs to start a pod with no agent: three calls, and the CNI chain.
+//! The time that the runtime needs to start pods with no agent: three calls each, and the CNI chain.
 
 use std::time::{Duration, Instant};
 
 use holdfast_proto::cri;
 use holdfast_tests::prelude::*;
 
-pub fn start(node: &Node, name: &str) -> Duration {
+/// Starts this many pods at once, and returns the time until the last ran. It removes them again.
+pub fn time(node: &Node, prefix: &str, count: usize) -> Duration {
+    let began = Instant::now();
+    let sandboxes: Vec<String> = std::thread::scope(|scope| {
+        let starts = Vec::from_iter((0..count).map(|n| scope.spawn(move || start(node, &format!("{prefix}-{n}")))));
+        starts.into_iter().map(|it| it.join().unwrap()).collect()
+    });
+    let took = began.elapsed();
+    for pod_sandbox_id in sandboxes {
+        node.cri(async |runtime| runtime.remove_pod_sandbox(cri::RemovePodSandboxRequest { pod_sandbox_id }).await)
+            .unwrap();
+    }
+    took
+}
+
+/// Returns the sandbox's ID.
+fn start(node: &Node, name: &str) -> String {
     let namespace_options =
         Some(cri::NamespaceOption { pid: cri::NamespaceMode::Container.into(), ..Default::default() });
     let security_context =
@@ -32,8 +48,8 @@ pub fn start(node: &Node, name: &str) -> Duration {
         linux: Some(cri::LinuxContainerConfig { security_context, ..Default::default() }),
         ..Default::default()
     };
-    let took = node.cri(async |runtime| {
-        let (began, config) = (Instant::now(), Some(sandbox));
+    let started = node.cri(async |runtime| {
+        let config = Some(sandbox);
         let request = cri::RunPodSandboxRequest { config: config.clone(), ..Default::default() };
         let pod_sandbox_id = runtime.run_pod_sandbox(request).await?.into_inner().pod_sandbox_id;
         let request = cri::CreateContainerRequest {
@@ -43,9 +59,7 @@ pub fn start(node: &Node, name: &str) -> Duration {
         };
         let container_id = runtime.create_container(request).await?.into_inner().container_id;
         runtime.start_container(cri::StartContainerRequest { container_id }).await?;
-        let took = began.elapsed();
-        runtime.remove_pod_sandbox(cri::RemovePodSandboxRequest { pod_sandbox_id }).await?;
-        Ok(took.into())
+        Ok(pod_sandbox_id.into())
     });
-    took.unwrap()
+    started.unwrap()
 }

@@ -175,9 +175,11 @@ fn soon(is_so: impl Fn() -> bool) {
     }
 }
 
-/// The samples of the agent and of the kubelet, and the floor's.
-fn measure(t: &Scope, agent: Agent) -> ([BTreeMap<Row, Samples>; 2], Samples) {
-    let (pods, bare, mut floors) = (Pods::follow(t), t.standalone(NodeSpec::default()), Samples::default());
+/// The samples of the agent and of the kubelet, and the floor's for one pod and for a burst.
+type Measured = ([BTreeMap<Row, Samples>; 2], [Samples; 2]);
+
+fn measure(t: &Scope, agent: Agent) -> Measured {
+    let (pods, bare, mut floors) = (Pods::follow(t), t.standalone(NodeSpec::default()), <[Samples; 2]>::default());
     let mut sides = [agent, Agent::Kubelet].map(|agent| Side::open(t, agent));
     sleep(Duration::from_secs(10));
     sides.iter_mut().for_each(|it| it.weigh(Row::Empty, gauge::memory));
@@ -185,10 +187,12 @@ fn measure(t: &Scope, agent: Agent) -> ([BTreeMap<Row, Samples>; 2], Samples) {
         let pause = Duration::from_millis(500) + Duration::from_secs(1) * number / TURNS;
         [number % 2, 1 - number % 2].into_iter().for_each(|side| sides[side as usize].turn(&pods, number, pause));
         sleep(pause);
-        floors.time(floor::start(&bare, &format!("floor-{number}")));
+        floors[0].time(floor::time(&bare, &format!("floor-{number}"), 1));
     }
     for number in 0..BURSTS {
         [number % 2, 1 - number % 2].into_iter().for_each(|side| sides[side].burst(&pods, number));
+        sleep(Duration::from_secs(3));
+        floors[1].time(floor::time(&bare, &format!("floors-{number}"), PODS));
     }
     sleep(SETTLING * 2);
     let before = sides.each_ref().map(|it| Reading::of(&it.node));
@@ -199,10 +203,7 @@ fn measure(t: &Scope, agent: Agent) -> ([BTreeMap<Row, Samples>; 2], Samples) {
 }
 
 /// Prints the table. Returns each row's share of the kubelet's, and whether all are within their bounds.
-fn report(
-    first: &str,
-    ([ours, theirs], floors): ([BTreeMap<Row, Samples>; 2], Samples),
-) -> (Vec<(&'static str, f64)>, bool) {
+fn report(first: &str, ([ours, theirs], [floors, bursts]): Measured) -> (Vec<(&'static str, f64)>, bool) {
     head(&format!("Median (p99, spread) | {first} | kubelet | Ratio | At most"));
     let (mut shares, mut holds) = (Vec::new(), true);
     for (row, title, bound) in ROWS {
@@ -220,6 +221,8 @@ fn report(
         holds &= value <= most;
     }
     println!("| The floor: the runtime alone starts a pod (ms) | {} | | | |", floors.summary());
+    let least = short(bursts.median() / theirs[&Row::Burst].median());
+    println!("| The runtime alone starts 30 pods (ms) | {} | | {least} | |", bursts.summary());
     (shares, holds)
 }
 
