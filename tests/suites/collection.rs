@@ -109,7 +109,10 @@ fn logs_are_rotated_compressed_and_bounded_and_no_line_is_lost(t: &Scope) {
 }
 
 fn an_idle_node_writes_nothing_and_asks_the_runtime_for_no_figures(t: &Scope) {
-    let node = t.boot(watchful(t).config(json!({"containerLogMonitorInterval": "3s"})));
+    let node = t.prepare(watchful(t).config(json!({"containerLogMonitorInterval": "3s"})));
+    node.write("/etc/holdfast/holdfast.yaml", "cni: {checkPeriod: 1s}");
+    node.start_agent();
+    t.await_node(&node, "Ready", is_ready);
     t.start(&node, idle_pod("idle"));
     let activity = || {
         let io = std::fs::read_to_string(format!("/proc/{}/io", node.with_agent(|it| it.pid()))).unwrap();
@@ -117,7 +120,8 @@ fn an_idle_node_writes_nothing_and_asks_the_runtime_for_no_figures(t: &Scope) {
         let calls =
             ["image_fs_info", "list_images", "list_container_stats", "container_status", "reopen_container_log"];
         let calls = calls.map(|call| sum(&page, "kubelet_runtime_operations_total", &[("operation_type", call)]));
-        (io.lines().find(|line| line.starts_with("write_bytes")).unwrap().to_owned(), calls)
+        let locks = node.sh("stat -c %z /var/lib/cni/holdfast/locks");
+        (io.lines().find(|line| line.starts_with("write_bytes")).unwrap().to_owned(), calls, locks)
     };
     // The start's own writes may come late, so any quiet stretch of several periods will do.
     until("a quiet stretch", || {

@@ -12,6 +12,7 @@ suite!(
     the_nodes_name_folders_resolver_and_health_port_follow_the_settings,
     a_host_with_swap_or_other_kernel_settings_stops_the_start_where_that_is_asked_for,
     an_anonymous_caller_is_known_and_still_needs_a_right,
+    metrics_are_compressed_for_a_caller_who_accepts_that,
     the_pod_resources_socket_is_closed_to_other_users,
     the_topology_policy_decides_about_a_cpu_and_a_device_that_lie_apart,
     the_pod_scope_aligns_all_containers_as_one;
@@ -70,6 +71,17 @@ fn an_anonymous_caller_is_known_and_still_needs_a_right(t: &Scope) {
             let ask = format!("curl -sk -o /dev/null -w '%{{http_code}}' https://127.0.0.1:10250/{path}");
             assert_eq!(node.sh(&ask), status, "{path}");
         }
+    }
+}
+
+fn metrics_are_compressed_for_a_caller_who_accepts_that(t: &Scope) {
+    let node = t.boot(t.spec().config(json!({"readOnlyPort": 10255})));
+    for (accepted, is_zipped) in [("deflate, gzip;q=0.5", true), ("identity", false), ("gzip;q=0", false)] {
+        let head =
+            node.sh(&format!("curl -sf -D - -o /run/page -H 'Accept-Encoding: {accepted}' 127.0.0.1:10255/metrics"));
+        assert_eq!(head.to_lowercase().contains("content-encoding: gzip"), is_zipped, "{accepted}");
+        let page = node.sh(if is_zipped { "gunzip </run/page" } else { "cat /run/page" });
+        assert!(page.contains("\nprocess_resident_memory_bytes "), "{accepted}");
     }
 }
 

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use holdfast_core::pod::roster::Order;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use crate::agent::Agent;
 use crate::api::events::Subject;
 use crate::task::{Complaint, blocking};
 
 pub async fn run(agent: &Agent, layout: Arc<holdfast_cni::Layout>) {
-    let (Agent { runtime, store, events, .. }, mut network) = (agent, agent.network.clone());
+    let (Agent { runtime, settings, .. }, mut network, mut checked) = (agent, agent.network.clone(), None::<Instant>);
     let (mut state, mut complaint) = (runtime.state.subscribe(), Complaint::default());
     while state.wait_for(|state| state.health.is_ok()).await.is_ok() && network.wait_for(Result::is_ok).await.is_ok() {
         let (own, lister, handle) = (layout.clone(), runtime.clone(), tokio::runtime::Handle::current());
@@ -21,16 +21,23 @@ pub async fn run(agent: &Agent, layout: Arc<holdfast_cni::Layout>) {
             Ok(()) => drop(complaint.clear()),
             Err(why) => complaint.raise(format!("cannot collect the network's leftovers: {why}")),
         }
-        for (uid, resident) in runtime.residents().await.unwrap_or_default() {
-            for (id, _) in resident.sandboxes.into_iter().filter(|(_, ready)| *ready) {
-                let layout = layout.clone();
-                let Err(why) = blocking(move || holdfast_cni::check(&layout, id.as_str())).await else { continue };
-                match store.roster.borrow().orders().get(&uid) {
-                    Some(Order::Run { pod, .. }) => events.warning(Subject::pod(pod), "NetworkCheckFailed", why),
-                    _ => tracing::warn!("pod {}: NetworkCheckFailed: {why}", resident.title),
-                }
+        if checked.is_none_or(|at| at.elapsed() >= settings.own.cni.check_period) {
+            check_all(agent, &layout).await;
+            checked = Some(Instant::now());
+        }
+        sleep(settings.own.cni.upkeep_period()).await;
+    }
+}
+
+async fn check_all(Agent { runtime, store, events, .. }: &Agent, layout: &Arc<holdfast_cni::Layout>) {
+    for (uid, resident) in runtime.residents().await.unwrap_or_default() {
+        for (id, _) in resident.sandboxes.into_iter().filter(|(_, ready)| *ready) {
+            let layout = layout.clone();
+            let Err(why) = blocking(move || holdfast_cni::check(&layout, id.as_str())).await else { continue };
+            match store.roster.borrow().orders().get(&uid) {
+                Some(Order::Run { pod, .. }) => events.warning(Subject::pod(pod), "NetworkCheckFailed", why),
+                _ => tracing::warn!("pod {}: NetworkCheckFailed: {why}", resident.title),
             }
         }
-        sleep(agent.settings.own.cni.check_period).await;
     }
 }

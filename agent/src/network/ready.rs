@@ -22,7 +22,7 @@ pub async fn keep(
     mut built_in: BuiltIn,
     sender: watch::Sender<Result<(), String>>,
 ) {
-    let period = agent.settings.own.cni.check_period;
+    let period = agent.settings.own.cni.upkeep_period();
     let folders: Vec<PathBuf> = layout.bin_dirs.iter().chain([&layout.conf_dir]).cloned().collect();
     let (mut watch, mut told) = (FolderWatch::new(&folders, true), String::new());
     let mut retry = Retry::new(Duration::from_secs(1), period.min(Duration::from_secs(10)));

@@ -13,9 +13,10 @@ mod tls;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use holdfast_core::server::Query;
 use holdfast_core::server::route::{Miss, Path, Port, Route};
+use holdfast_core::server::{Query, accepts_gzip};
 use holdfast_core::settings::Authorization;
+use http::header::ACCEPT_ENCODING;
 use http::{Request, StatusCode};
 use hyper::body::Incoming;
 use serde_json::json;
@@ -85,7 +86,12 @@ async fn answer(
         Route::RunningPods => pods::running(&agent).await,
         Route::Figures => {
             let page = figures::answer(&agent, &path.absolute(), &query).await.ok_or_else(|| missed(Miss::NotFound))?;
-            page.map(|(kind, bytes)| reply::whole(kind, bytes)).map_err(Refusal::internal)
+            let (kind, bytes) = page.map_err(Refusal::internal)?;
+            if request.headers().get_all(ACCEPT_ENCODING).iter().flat_map(|it| it.to_str()).any(accepts_gzip) {
+                reply::gzipped(kind, bytes).await
+            } else {
+                Ok(reply::whole(kind, bytes))
+            }
         }
         Route::Logs(pod, container) => logs::answer(&agent, pod, container, &Query::parse(&query)).await,
         Route::Stream(pod, stream) => {

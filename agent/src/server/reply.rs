@@ -1,10 +1,16 @@
 //! The server's answers.
 
+use std::io::Write;
+
 use bytes::Bytes;
-use http::header::{CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use http::header::{CONTENT_ENCODING, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderValue, Response, StatusCode};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
+
+use crate::task::blocking;
 
 pub const TEXT: &str = "text/plain; charset=utf-8";
 pub const JSON: &str = "application/json";
@@ -38,6 +44,16 @@ impl Refusal {
 
 pub fn whole(kind: &'static str, bytes: impl Into<Bytes>) -> Reply {
     streamed(kind, Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync())
+}
+
+pub async fn gzipped(kind: &'static str, bytes: Vec<u8>) -> Result<Reply, Refusal> {
+    let zipped = blocking(move || {
+        let mut encoder = GzEncoder::new(Vec::new(), Compression::new(3));
+        encoder.write_all(&bytes).and_then(|()| encoder.finish())
+    });
+    let mut reply = whole(kind, zipped.await.map_err(Refusal::internal)?);
+    reply.headers_mut().insert(CONTENT_ENCODING, HeaderValue::from_static("gzip"));
+    Ok(reply)
 }
 
 pub fn streamed(kind: &'static str, body: Body) -> Reply {

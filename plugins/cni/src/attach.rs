@@ -166,9 +166,10 @@ pub fn check(layout: &Layout, sandbox_id: &str) -> Result<bool, Error> {
 
 /// `None` where the record holds nothing to check against.
 pub fn check_recorded(state_dir: &Path, key: &Key) -> Result<Option<bool>, Error> {
-    let turn = turn_if_writable(state_dir, key)?;
+    let _turn = turn_if_writable(state_dir, key)?;
     let Found::Whole(record) = Records(state_dir).read(key) else { return Ok(None) };
-    let subject = Subject { attachment: &record.attachment, turn: turn.as_ref() };
+    // A CHECK that outlives its caller changes nothing, and noting each would wear an idle disk.
+    let subject = Subject { attachment: &record.attachment, turn: None };
     let standing = !record.abandoned && record.at.boot_id == machine::now()?.boot_id;
     record.result.as_ref().filter(|_| standing).map(|result| record.chain.check(subject, result)).transpose()
 }

@@ -15,7 +15,7 @@ use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 
 use crate::machine::process_identity;
-use crate::record::Key;
+use crate::record::{Key, Records};
 
 pub struct Held(File);
 
@@ -72,8 +72,11 @@ fn acquire(file: File, attempt: fn(&File) -> Result<(), TryLockError>, patience:
 }
 
 /// The right to run plugins on one attachment.
+///
+/// Its file stays for as long as the attachment's record does, so that a turn which notes no plugin writes nothing.
 pub struct Turn {
     path: PathBuf,
+    record: PathBuf,
     own: Held,
     _state: Held,
 }
@@ -90,7 +93,7 @@ impl Turn {
             // The last holder removes the file, and a lock on a removed file excludes nobody.
             if own.0.metadata().at(&path)?.nlink() > 0 {
                 end_orphan(&path);
-                return Ok(Turn { path, own, _state: state });
+                return Ok(Turn { path, record: Records(state_dir).path(key), own, _state: state });
             }
         }
     }
@@ -107,7 +110,11 @@ impl Turn {
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
+        if !self.record.exists() {
+            let _ = fs::remove_file(&self.path);
+        } else if self.own.0.metadata().is_ok_and(|it| it.len() > 0) {
+            let _ = self.own.0.set_len(0);
+        }
     }
 }
 

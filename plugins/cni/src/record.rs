@@ -165,7 +165,7 @@ impl Records<'_> {
         fs::rename(self.path(key), self.0.join("damaged-record")).or_else(|_| self.remove(key))
     }
 
-    fn path(&self, key: &Key) -> PathBuf {
+    pub fn path(&self, key: &Key) -> PathBuf {
         self.0.join("records").join(key.to_string())
     }
 }

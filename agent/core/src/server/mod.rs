@@ -5,6 +5,15 @@ pub mod cache;
 pub mod log;
 pub mod route;
 
+/// Whether an `Accept-Encoding` header names gzip, and does not give it a weight of zero.
+pub fn accepts_gzip(header: &str) -> bool {
+    let is_nil = |part: &str| part.strip_prefix("q=").is_some_and(|weight| weight.parse() == Ok(0.0));
+    header.to_ascii_lowercase().split(',').any(|offer| {
+        let mut parts = offer.split(';').map(str::trim);
+        parts.next() == Some("gzip") && !parts.any(is_nil)
+    })
+}
+
 /// A request's query, decoded.
 #[derive(Debug)]
 pub struct Query(Vec<(String, String)>);

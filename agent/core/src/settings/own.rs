@@ -37,8 +37,16 @@ impl Default for Cni {
             state_dir: "/var/lib/cni/holdfast".into(),
             network: None,
             built_in: None,
-            check_period: Duration::from_secs(300),
+            // A round starts each of the chain's programs for each pod.
+            check_period: Duration::from_secs(3600),
         }
+    }
+}
+
+impl Cni {
+    /// The time between rounds of STATUS and GC, which cost the same for any number of pods.
+    pub fn upkeep_period(&self) -> Duration {
+        self.check_period.min(Duration::from_secs(300))
     }
 }
 
