@@ -37,11 +37,14 @@ pub async fn follow<T>(
 ) -> Infallible {
     let joint = if path.contains('?') { '&' } else { '?' };
     let base = format!("{path}{joint}fieldSelector={}", escape(selector));
+    // A bookmark comes each minute. For one object, that costs more than reading it again when its version has grown old.
+    let marks = u8::from(!selector.starts_with("metadata.name="));
+    let watched = format!("{base}&watch=1&allowWatchBookmarks={marks}");
     let (mut version, mut retry, mut page) = (None, Retry::uplink(), PAGE);
     loop {
         let began = Instant::now();
         let outcome = match &mut version {
-            Some(version) => watch(api, &base, version, &read, &mut on).await,
+            Some(version) => watch(api, &watched, version, &read, &mut on).await,
             None => match list(api, &base, &mut page, &read).await {
                 Ok((items, at)) => {
                     version = Some(at);
@@ -104,12 +107,7 @@ async fn watch<T>(
     on: &mut impl FnMut(Change<T>),
 ) -> Result<(), Error> {
     let seconds = fastrand::u64(WATCH_SECONDS..2 * WATCH_SECONDS);
-    // A bookmark comes each minute. For one object, that costs more than reading it again when its version has grown old.
-    let marks = u8::from(!base.contains(&format!("fieldSelector={}", escape("metadata.name="))));
-    let path = format!(
-        "{base}&watch=1&allowWatchBookmarks={marks}&timeoutSeconds={seconds}&resourceVersion={}",
-        escape(version)
-    );
+    let path = format!("{base}&timeoutSeconds={seconds}&resourceVersion={}", escape(version));
     let mut reply = api.open(Method::GET, &path, JSON, Vec::new()).await?;
     let overdue = Instant::now() + Duration::from_secs(seconds + 30);
     let mut line = Vec::new();

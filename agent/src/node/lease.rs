@@ -33,11 +33,14 @@ pub async fn run(agent: Arc<Agent>, api: Api) {
                 ..renewal.clone()
             },
         });
-        let mut patch = if settled_for.as_ref() == Some(&owner) { json!({"spec": renewal}) } else { whole.clone() };
-        // Each answer carries the lease, of which a third would be these. Once cleared, they are not tracked again.
-        if settled_for.as_ref() != Some(&owner) {
-            patch["metadata"]["managedFields"] = json!([{}]);
-        }
+        let patch = if settled_for.as_ref() == Some(&owner) {
+            json!({"spec": renewal})
+        } else {
+            let mut first = whole.clone();
+            // Each answer carries the lease, of which a third would be these. Once cleared, they are not tracked again.
+            first["metadata"]["managedFields"] = json!([{}]);
+            first
+        };
         let renew = async {
             match if_found(api.patch(&format!("{LEASES}/{name}"), &patch).await)? {
                 Some(_) => Ok::<_, Error>(true),
