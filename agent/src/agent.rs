@@ -142,6 +142,7 @@ pub async fn run(settings: Settings) -> Result<(), String> {
         began,
     };
     let agent = Arc::new(agent);
+    crate::control::start(&agent);
     keeper.start(&agent);
     certificate::start(&agent).await;
     server::start(&agent).await?;

@@ -20,7 +20,7 @@ pub struct Layout {
 impl Layout {
     /// The folder that is the agent's alone.
     pub fn own(&self) -> PathBuf {
-        self.root.join("holdfast")
+        own(&self.root)
     }
 
     pub fn pods(&self) -> PathBuf {
@@ -67,6 +67,11 @@ impl Layout {
         let name: String = name.chars().take(MAX_FILE_NAME - ".log".len()).collect();
         Path::new(CONTAINER_LOGS).join(name + ".log")
     }
+}
+
+/// [`Layout::own`], for a caller that knows only the root.
+pub fn own(root: &Path) -> PathBuf {
+    root.join("holdfast")
 }
 
 /// The last part of a path, where it is text.

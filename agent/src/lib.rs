@@ -7,6 +7,7 @@ mod api;
 mod certificate;
 mod cgroup;
 mod clock;
+mod control;
 mod dbus;
 mod device;
 mod dra;

@@ -1,6 +1,9 @@
 //! The command line.
 
 mod check;
+mod client;
+mod exit;
+mod output;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -18,6 +21,19 @@ use crate::{agent, settings};
 
 /// Each volume or plugin that hangs holds one thread. Idle ones end.
 const BLOCKING_THREADS: usize = 64;
+
+/// How a command is spelt, and what it does.
+type Entry = (fn() -> Command, fn(&ArgMatches) -> exit::Outcome);
+
+/// In the order of the help.
+#[rustfmt::skip]
+const COMMANDS: &[Entry] = &[
+    // Reports.
+
+    // Changes to pods and images.
+
+    // The host.
+];
 
 fn agent_command(name: &'static str) -> Command {
     let version =
@@ -44,6 +60,7 @@ fn command() -> Command {
         .version(env!("CARGO_PKG_VERSION"))
         .subcommand_required(true)
         .arg_required_else_help(true)
+        .subcommands(COMMANDS.iter().map(|(command, _)| command()))
         .subcommands([agent_command("agent"), check])
 }
 
@@ -59,7 +76,10 @@ pub fn main() -> ExitCode {
             let host = (standalone || matches.get_flag("static")).then_some(Host { node: "node", standalone });
             check::run(matches.get_many::<PathBuf>("FILE").into_iter().flatten(), host)
         }
-        Some((_, matches)) => run_agent(matches),
+        Some((name, matches)) => match COMMANDS.iter().find(|(command, _)| command().get_name() == name) {
+            Some((_, run)) => exit::conclude(run(&matches)),
+            None => run_agent(matches),
+        },
         None => ExitCode::from(2),
     }
 }

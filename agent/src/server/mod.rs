@@ -5,7 +5,7 @@
 mod guard;
 mod listen;
 mod logs;
-mod pods;
+pub mod pods;
 pub mod reply;
 pub mod streams;
 mod tls;

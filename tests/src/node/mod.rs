@@ -276,6 +276,23 @@ impl Node {
         self.run(script).checked(script)
     }
 
+    /// Runs the `holdfast` command on the node, whatever comes of it. The arguments are part of a shell script.
+    pub fn cli(&self, arguments: &str) -> Output {
+        self.run(&format!("{} {arguments}", quote(self.cli_program())))
+    }
+
+    /// What such a command prints with `-o json`, whatever its exit code; null if it prints nothing.
+    #[track_caller]
+    pub fn cli_json(&self, arguments: &str) -> Value {
+        let done = self.cli(&format!("{arguments} -o json"));
+        if done.stdout.is_empty() { Value::Null } else { serde_json::from_str(&done.stdout).expect(&done.stdout) }
+    }
+
+    /// The path of that command.
+    pub fn cli_program(&self) -> PathBuf {
+        lock(&self.spec).agent.program()
+    }
+
     fn command(&self) -> Command {
         let mut command = self.machine().as_ref().expect("a node with power").enter();
         let runtime = self.runtime_kind().prefix();

@@ -8,6 +8,7 @@ pub mod env;
 pub mod field;
 pub mod huge;
 pub mod image;
+pub mod lookup;
 pub mod manifest;
 pub mod needs;
 pub mod observed;
