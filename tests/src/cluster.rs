@@ -84,6 +84,7 @@ impl Cluster {
             // Short, so that a test sees certificates run out.
             "--cluster-signing-duration=60s",
             "--cluster-signing-key-file=ca.key",
+            "--controllers=*,bootstrapsigner",
             &format!("--flex-volume-plugin-dir={}", flex_folder().display()),
             &format!("--node-monitor-grace-period={}s", SILENCE.load(SeqCst)),
             "--root-ca-file=ca.crt",

@@ -31,8 +31,10 @@ mod faults_volumes;
 mod figures;
 mod harness;
 mod images;
+mod joining;
 mod lifecycle;
 mod local_api;
+mod manual;
 mod network;
 mod node;
 mod node_options;
@@ -55,6 +57,7 @@ mod storage;
 mod takeover;
 mod tolerations;
 mod volumes;
+mod watchdog;
 mod whole;
 
 fn main() {
@@ -93,8 +96,10 @@ fn main() {
         figures::tests(),
         harness::tests(),
         images::tests(),
+        joining::tests(),
         lifecycle::tests(),
         local_api::tests(),
+        manual::tests(),
         network::tests(),
         node::tests(),
         node_options::tests(),
@@ -116,6 +121,7 @@ fn main() {
         storage::standalone::tests(),
         takeover::tests(),
         volumes::tests(),
+        watchdog::tests(),
         whole::tests(),
     ];
     holdfast_tests::runner::main(suites.into_iter().flatten())

@@ -8,6 +8,7 @@ pub mod document;
 pub mod dra;
 pub mod edge;
 pub mod figures;
+pub mod host;
 pub mod housekeeping;
 pub mod model;
 pub mod names;

@@ -3,7 +3,11 @@
 mod check;
 mod client;
 mod exit;
+mod host;
+mod join;
+mod manual;
 mod output;
+mod reset;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -33,6 +37,10 @@ const COMMANDS: &[Entry] = &[
     // Changes to pods and images.
 
     // The host.
+    (join::command, join::run),
+    (reset::command, reset::run),
+    (manual::completions_command, manual::completions),
+    (manual::command, manual::run),
 ];
 
 fn agent_command(name: &'static str) -> Command {

@@ -2,11 +2,12 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
-use http::header::{AUTHORIZATION, CONNECTION, HOST, LOCATION};
+use http::header::{AUTHORIZATION, CONNECTION, DATE, HOST, LOCATION};
 use http::{HeaderMap, HeaderName, HeaderValue, Request, StatusCode, Uri};
 use http_body_util::{BodyExt, Empty};
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
+use jiff::fmt::rfc2822::DateTimeParser;
 
 use super::{dial, explain};
 use crate::task::Task;
@@ -19,12 +20,16 @@ pub enum Peer {
     Pod,
     /// Reached through the environment's proxy, with a certificate that the system trusts.
     Server,
+    /// Reached through the environment's proxy, with any certificate. What it says must be checked in another way.
+    Stranger,
 }
 
 pub struct Page {
     pub status: StatusCode,
     /// Cut short once it is past the limit.
     pub body: Vec<u8>,
+    /// The time by the server's clock.
+    pub date: Option<jiff::Timestamp>,
 }
 
 pub fn headers<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<HeaderMap, String> {
@@ -64,7 +69,7 @@ async fn once(url: &Uri, headers: &HeaderMap, peer: Peer, limit: usize) -> Resul
         Some(scheme @ ("http" | "https")) => scheme == "https",
         _ => return Err("the URL must begin with http:// or https://".into()),
     };
-    let proxy = if peer == Peer::Server { dial::proxy_for(url, None, dial::environment)? } else { None };
+    let proxy = if peer == Peer::Pod { None } else { dial::proxy_for(url, None, dial::environment)? };
     let mut request = Request::new(Empty::<Bytes>::new());
     *request.headers_mut() = headers.clone();
     request.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
@@ -98,7 +103,8 @@ async fn once(url: &Uri, headers: &HeaderMap, peer: Peer, limit: usize) -> Resul
     let _connection = Task::spawn(connection);
     let (head, mut body) = sender.send_request(request).await.map_err(|error| explain(&error))?.into_parts();
     let body = read(&mut body, limit).await?;
-    Ok((Page { status: head.status, body }, head.headers.get(LOCATION).cloned()))
+    let date = head.headers.get(DATE).and_then(|it| DateTimeParser::new().parse_timestamp(it).ok());
+    Ok((Page { status: head.status, body, date }, head.headers.get(LOCATION).cloned()))
 }
 
 /// Reads a body to its end, or until it is past the limit.

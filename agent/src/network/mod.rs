@@ -64,7 +64,7 @@ async fn drop_damaged_results() {
 }
 
 /// Folders left at their defaults give way to those that containerd says it uses: Debian's has others.
-async fn layout(cni: &Cni, runtime: &Runtime) -> holdfast_cni::Layout {
+pub async fn layout(cni: &Cni, runtime: &Runtime) -> holdfast_cni::Layout {
     let info = loop {
         let _ = runtime.state.subscribe().wait_for(|state| state.health.is_ok()).await;
         match runtime.ask("Status", runtime.client().status(cri::StatusRequest { verbose: true })).await {

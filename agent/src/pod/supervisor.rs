@@ -13,6 +13,7 @@ use tokio::sync::{mpsc, watch};
 use super::worker::Worker;
 use crate::agent::Agent;
 use crate::layout::file_name;
+use crate::notify::SUPERVISOR;
 use crate::runtime::Resident;
 use crate::task::{blocking, changed, publish};
 
@@ -37,7 +38,9 @@ pub async fn supervise(agent: Arc<Agent>) {
         let connection =
             Some(runtime.borrow_and_update().clone()).filter(|it| it.health.is_ok()).map(|it| it.connection);
         if connection.is_some() && connection != searched {
-            match search(&supervisor.agent).await {
+            // A runtime that hangs takes half of this. What takes longer is the node's own disk, or the blocking pool.
+            let allowance = supervisor.agent.settings.runtime_request_timeout.saturating_mul(2);
+            match SUPERVISOR.during(allowance, Box::pin(search(&supervisor.agent))).await {
                 Ok(found) => (supervisor.strays, searched) = (found, connection),
                 Err(_) => timer.reset_after(Duration::from_secs(1)),
             }
@@ -50,6 +53,7 @@ pub async fn supervise(agent: Arc<Agent>) {
             () = changed(&mut runtime) => {}
             Some(uid) = finished.recv() => drop(supervisor.workers.remove(&uid)),
             _ = timer.tick() => searched = searched.map(|_| 0),
+            never = SUPERVISOR.at_rest() => match never {},
         }
     }
 }

@@ -123,6 +123,13 @@ impl Volumes {
         state.actual.mounts.iter().any(counts)
     }
 
+    /// A volume for each stage and mount that has a driver, and whether any step is under way.
+    pub fn driven(&self) -> (Vec<VolumeId>, bool) {
+        let State { actual, busy, .. } = &lock(&self.books).state;
+        let mounted = actual.mounts.values().filter_map(|it| it.volume.as_ref());
+        (mounted.chain(actual.stages.keys()).cloned().collect(), !busy.is_empty())
+    }
+
     /// Drops a pod whose release is complete.
     pub fn forget(&self, pod: &PodUid) {
         let mut books = lock(&self.books);
@@ -182,6 +189,7 @@ impl Volumes {
                 // What has come back deserves a try at once.
                 () = changed(&mut uplink) => self.hurry(*uplink.borrow() == api::State::Up),
                 () = changed(&mut drivers) => self.hurry(true),
+                never = crate::notify::VOLUMES.at_rest() => match never {},
             }
         }
     }

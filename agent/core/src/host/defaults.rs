@@ -1,0 +1,130 @@
+//! The service's flags in an `EnvironmentFile`, read as systemd reads them.
+
+use std::iter::Peekable;
+use std::str::Chars;
+
+pub const VARIABLE: &str = "HOLDFAST_FLAGS";
+const BEGIN: &str = "# From here to the next mark is written by `holdfast join`, and removed by `holdfast reset`.";
+const END: &str = "# The end of what `holdfast join` wrote.";
+
+/// The words that `$NAME` stands for in `ExecStart`. The last assignment counts.
+pub fn words(file: &str, name: &str) -> Option<Vec<String>> {
+    let file = file.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    let (mut rest, mut found) = (file.chars().peekable(), None);
+    while rest.peek().is_some() {
+        let key: String = std::iter::from_fn(|| rest.next_if(|it| !matches!(it, '=' | '\n'))).collect();
+        if key.trim_start().starts_with(['#', ';']) {
+            rest.find(|it| *it == '\n');
+        } else if rest.next() == Some('=') {
+            found = Some(value(&mut rest)).filter(|_| key.trim() == name).or(found);
+        }
+    }
+    found.map(|it| split(&it))
+}
+
+/// Quotes count only at the start of a value, or straight after other quotes.
+fn value(rest: &mut Peekable<Chars<'_>>) -> String {
+    let (mut value, mut quote, mut is_bare) = (String::new(), None, false);
+    while let Some(it) = rest.next() {
+        match (quote, it) {
+            (None, '\n') => break,
+            (None, ' ' | '\t') if !is_bare => {}
+            (None, '"' | '\'') if !is_bare => quote = Some(it),
+            (Some(open), _) if open == it => quote = None,
+            (None, '\\') => {
+                value.extend(rest.next().filter(|it| *it != '\n'));
+                is_bare = true;
+            }
+            (Some('"'), '\\') => match rest.next_if(|it| "\"\\`$\n".contains(*it)) {
+                Some('\n') => {}
+                escaped => value.push(escaped.unwrap_or('\\')),
+            },
+            _ => {
+                value.push(it);
+                is_bare = quote.is_none();
+            }
+        }
+    }
+    value
+}
+
+fn split(value: &str) -> Vec<String> {
+    let (mut words, mut word, mut quote, mut rest) = (Vec::new(), None::<String>, None, value.chars());
+    while let Some(it) = rest.next() {
+        match (quote, it) {
+            (_, '\\') => word.get_or_insert_default().extend(rest.next()),
+            (None, '"' | '\'') => (quote, _) = (Some(it), word.get_or_insert_default()),
+            (Some(open), _) if open == it => quote = None,
+            (None, ' ' | '\t' | '\n' | '\r') => words.extend(word.take()),
+            _ => word.get_or_insert_default().push(it),
+        }
+    }
+    words.into_iter().chain(word).collect()
+}
+
+fn escaped(text: &str, special: &str) -> String {
+    text.chars().flat_map(|it| special.contains(it).then_some('\\').into_iter().chain([it])).collect()
+}
+
+/// Leaves out each use of a flag that takes a value.
+pub fn without_flag(words: &[String], flag: &str) -> Vec<String> {
+    let (mut kept, mut rest) = (Vec::new(), words.iter());
+    while let Some(word) = rest.next() {
+        match word.split_once('=') {
+            Some((name, _)) if name == flag => {}
+            None if word == flag => drop(rest.next()),
+            _ => kept.push(word.clone()),
+        }
+    }
+    kept
+}
+
+/// The file with an assignment at its end, of the flags that it gave before and these `--NAME=VALUE` in their place.
+pub fn joined(file: &str, flags: &[String]) -> String {
+    let file = unjoined(file);
+    let names = flags.iter().filter_map(|it| Some(it.split_once('=')?.0));
+    let kept = names.fold(words(&file, VARIABLE).unwrap_or_default(), |kept, name| without_flag(&kept, name));
+    let word = |it: &String| if it.is_empty() { "''".into() } else { escaped(it, " \t\n\r\"'\\") };
+    let value = escaped(&kept.iter().chain(flags).map(word).collect::<Vec<_>>().join(" "), "\"\\`$");
+    let gap = if file.is_empty() || file.ends_with('\n') { "" } else { "\n" };
+    format!("{file}{gap}{BEGIN}\n{VARIABLE}=\"{value}\"\n{END}\n")
+}
+
+/// The file without what [`joined`] added.
+pub fn unjoined(file: &str) -> String {
+    let parts = file.split_once(BEGIN).and_then(|(before, rest)| Some((before, rest.split_once(END)?.1)));
+    parts.map_or_else(|| file.into(), |(before, after)| format!("{before}{}", after.trim_start_matches(['\r', '\n'])))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_is_read_as_systemd_reads_it() {
+        let cases: [(&str, Option<&[&str]>); 9] = [
+            ("", None),
+            ("# F=a\n; F=b\nG=c\nF\n", None),
+            ("F=\n", Some(&[])),
+            ("F=a\n F = b  c \n", Some(&["b", "c"])),
+            ("\u{feff}F=\"a \\\r\n b\"\r\n", Some(&["a", "b"])),
+            ("F='a\nb'\nG=\"\nF=c\"", Some(&["a", "b"])),
+            ("F=--x=\"a b\" \\\n c", Some(&["--x=a b", "c"])),
+            ("F=\"--x='a b' \\$c ''\"", Some(&["--x=a b", "$c", ""])),
+            ("# it's\nF=a # b", Some(&["a", "#", "b"])),
+        ];
+        for (file, expected) in cases {
+            assert_eq!(words(file, "F"), expected.map(|all| all.iter().map(|it| it.to_string()).collect()), "{file:?}");
+        }
+    }
+
+    #[test]
+    fn joining_keeps_the_operators_flags_and_can_be_undone() {
+        let file = "# mine\nHOLDFAST_FLAGS=--config /etc/mine.yaml --root-dir=\"/srv/it's $x\" --config=b\nA=1\n";
+        let after = joined(file, &["--config=/new `a`\\".into()]);
+        assert_eq!(words(&after, VARIABLE).unwrap(), ["--root-dir=/srv/it's $x", "--config=/new `a`\\"]);
+        assert_eq!(joined(&after, &["--config=c".into()]), joined(file, &["--config=c".into()]));
+        assert_eq!(unjoined(&(after + "B=2\n")), format!("{file}B=2\n"));
+        assert_eq!(words(&joined("A=1", &["--a=b".into()]), VARIABLE).unwrap(), ["--a=b"]);
+    }
+}

@@ -1,0 +1,211 @@
+//! `holdfast join` and `holdfast reset`. kubeadm itself prepares the cluster, and makes each token.
+
+use std::sync::{Arc, Once};
+
+use holdfast_tests::node::{CONFIG_FILE, KUBECONFIG};
+use holdfast_tests::parts::{checkout, tool};
+use holdfast_tests::prelude::*;
+use holdfast_tests::shell::Output;
+use holdfast_tests::world::CLOUD_IP;
+use nix::sys::signal::Signal;
+
+use crate::csi_driver::rig::{POOL, Rig};
+
+suite!(; holdfast_only:
+    a_join_that_cannot_succeed_names_the_cause_and_writes_nothing,
+    a_node_joins_runs_a_pod_leaves_and_joins_again,
+    a_reset_keeps_the_data_of_volumes_unless_told_otherwise,
+);
+
+const DEFAULTS: &str = "/etc/default/holdfast";
+const BOOTSTRAP: &str = "/etc/kubernetes/bootstrap-kubelet.conf";
+
+/// Stands in for systemd, which `hack/vm-test` has.
+const SYSTEMCTL: &str = r#"#!/bin/sh
+echo "$*" >>/run/calls
+case $* in
+*LoadState*holdfast.service) echo loaded ;;
+show*) echo inactive ;;
+restart*) . /etc/default/holdfast; $AGENT agent $HOLDFAST_FLAGS >>/run/agent.log 2>&1 & echo $! >/run/agent.pid ;;
+disable*) kill $(cat /run/agent.pid); flock /var/lib/kubelet true ;;
+esac"#;
+
+fn kubeadm(t: &Scope, node: &Node, arguments: &str) -> String {
+    node.sh(&format!("{} {arguments} --kubeconfig {}", quote(tool("k8s/bin/kubeadm")), quote(&t.cluster().admin)))
+}
+
+/// A host with no credentials, and the arguments that kubeadm prints for it.
+fn newcomer(t: &Scope) -> (Arc<Node>, String) {
+    static PREPARED: Once = Once::new();
+    let node = t.prepare(t.spec());
+    node.sh(&format!("rm -f {KUBECONFIG} {DEFAULTS}"));
+    PREPARED.call_once(|| {
+        let version = node.sh(&format!("{} version --output short", quote(tool("k8s/bin/kubeadm"))));
+        let documents = [
+            json!({"apiVersion": "kubeadm.k8s.io/v1beta4", "kind": "ClusterConfiguration", "kubernetesVersion": version}),
+            json!({
+                "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
+                "cgroupDriver": "cgroupfs", "failSwapOn": false, "maxPods": 42,
+            }),
+        ];
+        node.write("/run/kubeadm.yaml", documents.map(|it| it.to_string()).join("\n---\n"));
+        for phase in ["upload-config kubelet", "bootstrap-token"] {
+            kubeadm(t, &node, &format!("init phase {phase} --config /run/kubeadm.yaml"));
+        }
+    });
+    let arguments = invite(t, &node);
+    (node, arguments)
+}
+
+fn invite(t: &Scope, node: &Node) -> String {
+    let command = kubeadm(t, node, "token create --print-join-command");
+    command.strip_prefix("kubeadm ").expect(&command).into()
+}
+
+fn after<'a>(arguments: &'a str, flag: &str) -> &'a str {
+    arguments.split(' ').skip_while(|it| *it != flag).nth(1).unwrap()
+}
+
+#[track_caller]
+fn assert_fails(done: &Output, code: i32, words: &str) {
+    assert!(done.code == Some(code) && done.stderr.contains(words), "expected {code} and {words:?}: {done:?}");
+}
+
+/// Runs the command with its wall clock shifted.
+pub fn shifted(node: &Node, offset: &str, arguments: &str) -> Output {
+    let library = tool(&format!("faketime/usr/lib/{}-linux-gnu/faketime/libfaketimeMT.so.1", std::env::consts::ARCH));
+    let variables = format!("LD_PRELOAD={} FAKETIME_DONT_FAKE_MONOTONIC=1 FAKETIME_DISABLE_SHM=1", quote(library));
+    node.run(&format!("{variables} FAKETIME={offset} {} {arguments}", quote(node.cli_program())))
+}
+
+fn a_join_that_cannot_succeed_names_the_cause_and_writes_nothing(t: &Scope) {
+    let (node, good) = newcomer(t);
+    let (token, hash) = (after(&good, "--token"), after(&good, "--discovery-token-ca-cert-hash"));
+    let files = || node.sh("find /etc/kubernetes /etc/default /var/lib/kubelet -type f 2>&1 | sort");
+    let (before, taken) = (files(), t.node());
+    let for_signing = invite(t, &node);
+    let stored =
+        format!("/api/v1/namespaces/kube-system/secrets/bootstrap-token-{}", &after(&for_signing, "--token")[..6]);
+    t.api().patch(&stored, &json!({"data": {"usage-bootstrap-authentication": null}}));
+    let cases = [
+        (good.replace(token, &format!("{}.0123456789abcdef", &token[..6])), 1, "the token is wrong"),
+        (good.replace(token, "nobody.0123456789abcdef") + " --timeout 1s", 1, "knows no token with the id nobody"),
+        (good.replace(token, &token[..22]), 2, "--token: a token is"),
+        (good.replace(hash, &format!("sha256:{}", "0".repeat(64))), 1, "the CA hash is wrong"),
+        (good.replace(hash, &hash[..60]), 2, "64 hexadecimal digits"),
+        (good.replace(CLOUD_IP, "127.0.0.1") + " --timeout 1s", 1, "cannot reach https://127.0.0.1:6443"),
+        (format!("{good} --node-name 'a b'"), 2, "--node-name"),
+        (format!("{good} --node-name {}", taken.name), 1, "has a Ready node named"),
+        (for_signing, 1, "refuses the token"),
+    ];
+    for (arguments, code, words) in cases {
+        let done = node.cli(&arguments);
+        assert_fails(&done, code, words);
+        assert!(!format!("{done:?}").contains(&token[7..22]), "{done:?}");
+    }
+    assert_fails(&shifted(&node, "+20y", &good), 1, "the clock is wrong");
+    assert_eq!(files(), before);
+
+    let done = shifted(&node, "-20y", &good);
+    assert!(done.code == Some(0) && done.stdout.contains("Warning: this host's clock says"), "{done:?}");
+}
+
+fn a_node_joins_runs_a_pod_leaves_and_joins_again(t: &Scope) {
+    let (node, arguments) = newcomer(t);
+    let own = "# The shop's own.\nHOLDFAST_FLAGS=--node-labels=shop=17 --config /etc/absent.yaml\n";
+    node.write(DEFAULTS, own);
+    let said = node.cli(&arguments).checked("join");
+    assert_eq!(node.sh(&format!("stat -c %a {BOOTSTRAP}")), "600");
+    let flags = said.lines().find_map(|it| it.strip_prefix("  holdfast ")).expect(&said);
+    let mut agent = node.spawn("agent", &["sh", "-c", &format!("exec {} {flags}", quote(node.cli_program()))]);
+    let object = t.await_node(&node, "Ready", is_ready);
+    assert_eq!([&object["metadata"]["labels"]["shop"], &object["status"]["capacity"]["pods"]], ["17", "42"]);
+    t.create(secret("key", json!({"key": "open"})));
+    let main = json!({"volumeMounts": [{"name": "key", "mountPath": "/key"}], "ports": [{"containerPort": 80, "hostPort": 80}]});
+    let pod =
+        t.start(&node, pod("till", IDLE, main, json!({"volumes": [{"name": "key", "secret": {"secretName": "key"}}]})));
+    assert_fails(&node.cli(&arguments), 1, "has joined a cluster already");
+
+    assert_fails(&node.cli("reset"), 1, "nothing was changed");
+    assert_fails(&node.cli("reset --force"), 1, "an agent is running");
+    assert_eq!(agent.stop(Signal::SIGTERM), Some(0));
+    node.kill_runtime();
+    assert_fails(&node.cli("reset --force"), 1, "the runtime cannot stop the pods");
+    node.start_runtime();
+    assert!(node.running(&pod).is_some() && node.path(KUBECONFIG).exists());
+
+    let said = node.sh(&format!("echo y | {} reset", quote(node.cli_program())));
+    assert!(said.contains(&format!("kubectl delete node {}", node.name)) && !said.contains("Warning"), "{said}");
+    assert_eq!(node.remains(&pod), [""; 0]);
+    assert_eq!(condition(&t.node_object(&node), "Ready")["reason"], "NodeReset");
+    let left = "find /etc/kubernetes /etc/cni /var/lib/kubelet /var/log/pods /var/log/containers -type f -o -type l
+                find /sys/fs/cgroup -name 'kubepods*'";
+    assert_eq!(node.sh(left), format!("{CONFIG_FILE}\n{}", holdfast_tests::node::NETWORK_FILE));
+    assert_eq!(node.read(DEFAULTS), own);
+
+    node.sh(&format!("rm {DEFAULTS}; mkdir -p /run/systemd/system"));
+    node.write("/opt/double/systemctl", SYSTEMCTL);
+    let program = quote(node.cli_program());
+    let managed = |arguments: &str| node.sh(&format!("PATH=/opt/double:$PATH AGENT={program} {program} {arguments}"));
+    assert!(managed(&arguments).contains("has joined"));
+    assert!(node.path(KUBECONFIG).exists() && !node.path(BOOTSTRAP).exists());
+    node.await_running(&pod);
+    node.set_uplink(false);
+    assert!(managed("reset --force").contains("Could not tell the cluster"));
+    assert!(node.sandboxes(&pod).is_empty() && !node.path(KUBECONFIG).exists());
+    let orders = "enable holdfast.service\nrestart holdfast.service\ndisable --now holdfast.service";
+    assert_eq!(node.sh("grep -v ^show /run/calls"), orders);
+    assert!(managed("reset --force -- --root-dir /var/lib/kubelet").contains("Removed 0 pods"));
+}
+
+fn a_reset_keeps_the_data_of_volumes_unless_told_otherwise(t: &Scope) {
+    let node = t.standalone(t.spec());
+    let mut rig = Rig::on(&node, "csi.holdfast.local", &[]);
+    let registrar = rig.registrar(&[]);
+    node.write(&format!("{MANIFESTS}/class.yaml"), std::fs::read(checkout("deploy/csi/class.yaml")).unwrap());
+    let terms = json!({"storageClassName": "holdfast", "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "16Mi"}}});
+    let claim =
+        json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "ledger"}, "spec": terms});
+    node.write(&format!("{MANIFESTS}/claim.yaml"), claim.to_string());
+    let volumes = json!([
+        {"name": "ledger", "persistentVolumeClaim": {"claimName": "ledger"}},
+        {"name": "host", "hostPath": {"path": "/var/shop"}},
+        {"name": "scratch", "emptyDir": {}},
+    ]);
+    let mounts = json!([
+        {"name": "ledger", "mountPath": "/ledger", "subPath": "part"},
+        {"name": "host", "mountPath": "/host", "subPath": "part"},
+        {"name": "scratch", "mountPath": "/scratch"},
+    ]);
+    let script = format!("trap 'echo told >/host/end; exit' TERM; {}", "sleep 1d & wait");
+    let spec = json!({"volumes": volumes, "terminationGracePeriodSeconds": 30});
+    let pod = node.add_manifest(&pod("till", &script, json!({"volumeMounts": mounts}), spec));
+    node.sh("mkdir /var/shop");
+    node.start_agent();
+    node.exec(&pod, "echo sold >/ledger/entry; echo kept >/host/entry");
+    let reset = |options: &str| node.cli(&format!("reset --force {options} -- --config {CONFIG_FILE}"));
+
+    // Somebody's mount within a scratch volume, and a driver that wrote to the node's own disk.
+    node.sh("cd /var/lib/kubelet/pods/*/volumes
+             mkdir 'kubernetes.io~empty-dir/scratch/a b'; mount --bind /var/shop 'kubernetes.io~empty-dir/scratch/a b'
+             mkdir -p kubernetes.io~fc/disk; echo stray >kubernetes.io~fc/disk/entry");
+    node.kill_agent();
+    let said = reset("").checked("reset");
+    assert!(said.contains("Removed 1 pod.") && !said.contains("Warning"), "{said}");
+    assert_eq!((node.mounts("/var/lib/kubelet/"), rig.devices()), (vec![], vec![]));
+    assert_eq!(node.sh("cd /var/shop/part; cat entry end; ls /var/lib/kubelet/pods"), "kept\ntold");
+    assert_eq!(node.sh("cat /var/lib/kubelet/kept-volumes/*/volumes/*/disk/entry"), "stray");
+    node.start_agent();
+    assert_eq!((node.exec(&pod, "cat /ledger/entry"), rig.volumes().len()), ("sold".into(), 1));
+
+    node.kill_agent();
+    drop(registrar);
+    let done = reset("--delete-volumes");
+    assert_fails(&done, 1, "holdfast-csi is running on this pool");
+    assert!(done.stdout.contains("did not release it, so it is only unmounted"), "{done:?}");
+    assert_eq!((node.mounts("/var/lib/kubelet/"), rig.volumes().len()), (vec![], 1));
+    rig.kill();
+    assert!(reset("--delete-volumes").checked("reset").contains("Deleted 1 of"));
+    assert_eq!(node.sh(&format!("find {POOL} /var/lib/kubelet -name image -o -name entry -o -name volumes.json")), "");
+    assert_eq!(node.read("/var/shop/part/entry"), "kept\n");
+}
