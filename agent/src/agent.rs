@@ -41,6 +41,10 @@ pub struct Agent {
     pub api: Option<Api>,
     pub events: Events,
     pub store: Arc<Store>,
+    pub applied: source::local::Applied,
+    pub hold: crate::hold::Hold,
+    /// Has the Node written again, for a change that no other channel tells of.
+    pub node_news: tokio::sync::Notify,
     pub runtime: Arc<Runtime>,
     pub images: Images,
     pub network: Network,
@@ -118,6 +122,9 @@ pub async fn run(settings: Settings) -> Result<(), String> {
     let local_api = LocalApi::open(&settings, &layout, api.as_ref(), &store).await;
     let (registered, began) = (watch::Sender::new(None), Instant::now());
     let agent = Agent {
+        applied: source::local::Applied::open(&store, &name),
+        hold: Default::default(),
+        node_news: Default::default(),
         settings,
         name,
         layout,
@@ -155,6 +162,7 @@ pub async fn run(settings: Settings) -> Result<(), String> {
     );
     crate::housekeeping::start(&agent, facts).await;
     source::start(&agent);
+    crate::hold::start(&agent);
     image::pull_ahead(&agent);
     match (&agent.api, agent.settings.pod_cidr.clone()) {
         (Some(api), _) => node::join(&agent, api, &drivers),

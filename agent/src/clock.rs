@@ -19,7 +19,12 @@ static CLOCK: LazyLock<watch::Sender<Clock>> = LazyLock::new(|| watch::Sender::n
 static DISK: OnceLock<Disk> = OnceLock::new();
 
 fn host() -> Reading {
-    Reading { wall: Timestamp::now(), uptime: ClockId::CLOCK_BOOTTIME.now().map(Duration::from).unwrap_or_default() }
+    Reading { wall: Timestamp::now(), uptime: uptime() }
+}
+
+/// Since the boot, with suspends.
+pub fn uptime() -> Duration {
+    ClockId::CLOCK_BOOTTIME.now().map(Duration::from).unwrap_or_default()
 }
 
 /// Takes up the last time that the API server confirmed, and keeps later ones.

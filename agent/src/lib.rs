@@ -14,6 +14,7 @@ mod dra;
 mod edge;
 mod figures;
 mod grpc;
+mod hold;
 mod housekeeping;
 mod image;
 mod layout;

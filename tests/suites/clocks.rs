@@ -13,7 +13,7 @@ suite!(; holdfast_only:
 );
 
 const OFFSET: &str = "/var/clock";
-const YEAR: i64 = 365 * 86_400;
+pub const YEAR: i64 = 365 * 86_400;
 
 fn now() -> i64 {
     sh("date +%s").parse().unwrap()
@@ -23,7 +23,7 @@ fn seconds(time: &Value) -> i64 {
     sh(&format!("date +%s -d {}", text(time))).parse().unwrap()
 }
 
-fn shiftable(t: &Scope) -> NodeSpec {
+pub fn shiftable(t: &Scope) -> NodeSpec {
     let library = tool(&format!("faketime/usr/lib/{}-linux-gnu/faketime/libfaketimeMT.so.1", std::env::consts::ARCH));
     let spec = t.spec().config(json!({"rotateCertificates": true, "nodeLeaseDurationSeconds": 4}));
     let spec = spec.env("LD_PRELOAD", &library.to_string_lossy()).env("FAKETIME_TIMESTAMP_FILE", OFFSET);
@@ -32,7 +32,7 @@ fn shiftable(t: &Scope) -> NodeSpec {
         .fold(spec, |spec, it| spec.env(&format!("FAKETIME_{it}"), "1"))
 }
 
-fn shift(node: &Node, seconds: i64) {
+pub fn shift(node: &Node, seconds: i64) {
     node.write(OFFSET, format!("{seconds:+}\n"));
 }
 

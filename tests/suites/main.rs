@@ -34,6 +34,7 @@ mod images;
 mod joining;
 mod lifecycle;
 mod local_api;
+mod local_changes;
 mod manual;
 mod network;
 mod node;
@@ -100,6 +101,10 @@ fn main() {
         lifecycle::tests(),
         local_api::tests(),
         manual::tests(),
+        local_changes::apply::tests(),
+        local_changes::containers::tests(),
+        local_changes::hold::tests(),
+        local_changes::images::tests(),
         network::tests(),
         node::tests(),
         node_options::tests(),

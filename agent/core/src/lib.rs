@@ -1,6 +1,7 @@
 //! The agent's model and decisions: no I/O, and time is an argument.
 
 pub mod addresses;
+pub mod archive;
 pub mod cgroup;
 pub mod clock;
 pub mod dbus;
@@ -8,8 +9,10 @@ pub mod document;
 pub mod dra;
 pub mod edge;
 pub mod figures;
+pub mod hold;
 pub mod host;
 pub mod housekeeping;
+pub mod local;
 pub mod model;
 pub mod names;
 pub mod node;

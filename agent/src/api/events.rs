@@ -124,7 +124,9 @@ impl Events {
             true => tracing::warn!("{about}: {reason}: {message}"),
             false => tracing::info!("{about}: {reason}: {message}"),
         }
-        if let Some((backlog, added)) = self.0.as_deref() {
+        // The cluster has no namespace for a local pod's events.
+        let is_local = it.namespace.as_deref().is_some_and(holdfast_core::local::is_namespace);
+        if let Some((backlog, added)) = self.0.as_deref().filter(|_| !is_local) {
             lock(backlog).add(report, crate::clock::now());
             added.notify_one();
         }

@@ -1,13 +1,20 @@
 //! The command line.
 
+mod apply;
 mod check;
 mod client;
+mod delete;
+mod exec;
 mod exit;
+mod hold;
 mod host;
+mod images;
 mod join;
+mod logs;
 mod manual;
 mod output;
 mod reset;
+mod restart;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -35,6 +42,14 @@ const COMMANDS: &[Entry] = &[
     // Reports.
 
     // Changes to pods and images.
+    (logs::command, logs::run),
+    (exec::command, exec::run),
+    (restart::command, restart::run),
+    (apply::command, apply::run),
+    (delete::command, delete::run),
+    (hold::command, hold::run),
+    (hold::release_command, hold::release),
+    (images::command, images::run),
 
     // The host.
     (join::command, join::run),

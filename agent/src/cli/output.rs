@@ -64,6 +64,11 @@ pub fn print(text: &str) -> Result<(), Failure> {
     }
 }
 
+/// One line for the person, beside the output.
+pub fn remark(text: &str) {
+    let _ = writeln!(std::io::stderr(), "{}", safe(text));
+}
+
 /// Whether the output is a terminal that understands escape sequences.
 pub fn is_screen() -> bool {
     std::io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|it| it != "dumb")

@@ -2,6 +2,10 @@
 //!
 //! An error is a status code and a plain message. 404 is kept for a name that is unknown or ambiguous.
 
+pub mod apply;
+pub mod containers;
+pub mod hold;
+pub mod images;
 pub mod pods;
 pub mod socket;
 
@@ -9,11 +13,16 @@ use std::sync::Arc;
 
 use holdfast_core::server::Query;
 use http::{Request, StatusCode};
+use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::agent::Agent;
 use crate::server::reply::{self, JSON, Refusal, Reply};
+
+/// The largest body of a request.
+pub const MAX_BODY: usize = 8 << 20;
 
 pub fn start(agent: &Arc<Agent>) {
     tokio::spawn(socket::serve(agent.clone()));
@@ -25,6 +34,19 @@ async fn answer(agent: Arc<Agent>, request: Request<Incoming>) -> Result<Reply, 
     let query = Query::parse(request.uri().query().unwrap_or_default());
     match (method.as_str(), path.as_str()) {
         ("GET", "/v1/pod") => json(&pods::find(&agent, &query)?.pod.title()),
+        ("GET", "/v1/containers") => containers::choose(&agent, &query),
+        ("GET", "/v1/logs") => containers::logs(&agent, &query).await,
+        ("POST", "/v1/exec") => containers::exec(&agent, &query, request).await,
+        ("POST", "/v1/restart") => containers::restart(&agent, &query).await,
+        ("GET", "/v1/local") => apply::list(&agent).await,
+        ("POST", "/v1/local/apply") => apply::apply(agent, request).await,
+        ("POST", "/v1/local/delete") => apply::delete(agent, request).await,
+        ("GET", "/v1/hold") => json(&hold::report(&agent)),
+        ("PUT", "/v1/hold") => hold::begin(agent, &query).await,
+        ("DELETE", "/v1/hold") => hold::release(agent).await,
+        ("POST", "/v1/images/begin") => images::begin(&agent, request).await,
+        ("POST", "/v1/images/finish") => images::finish(&agent, request).await,
+        ("POST", "/v1/images/abandon") => images::abandon(&agent, request).await,
         _ => Err(Refusal(
             StatusCode::NOT_IMPLEMENTED,
             format!(
@@ -33,6 +55,21 @@ async fn answer(agent: Arc<Agent>, request: Request<Incoming>) -> Result<Reply, 
             ),
         )),
     }
+}
+
+/// The error does not quote the body, which may hold a Secret.
+async fn body<T: DeserializeOwned>(request: Request<Incoming>) -> Result<T, Refusal> {
+    let bytes = Limited::new(request.into_body(), MAX_BODY).collect().await;
+    let bytes = bytes.map_err(|error| Refusal::bad(format!("cannot read the request: {error}")))?.to_bytes();
+    serde_json::from_slice(&bytes)
+        .map_err(|error| Refusal::bad(format!("the request is wrong at column {}", error.column())))
+}
+
+/// For a change that must not be left half made when its caller goes.
+async fn to_the_end<T: Send + 'static>(
+    work: impl Future<Output = Result<T, Refusal>> + Send + 'static,
+) -> Result<T, Refusal> {
+    tokio::spawn(work).await.map_err(|error| Refusal::internal(error.to_string()))?
 }
 
 pub fn json(value: &impl Serialize) -> Result<Reply, Refusal> {

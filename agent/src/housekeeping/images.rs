@@ -154,7 +154,8 @@ impl Books {
         if !roster.is_complete() {
             return Err("not every source of pods has been read, so any image may be wanted".into());
         }
-        let pods = roster.api.values().chain(roster.statics.values().flatten().map(|it| &it.pod));
+        let pods = roster.api.values().chain(roster.held.values());
+        let pods = pods.chain(roster.statics.values().flatten().map(|it| &it.pod));
         let named = pods.flat_map(|it| it.images()).filter_map(|it| with_default_tag(it).ok());
         Ok(named.chain(self.agent.settings.own.images.pinned.clone()).collect())
     }
@@ -169,6 +170,7 @@ impl Books {
         for it in runtime.containers(BTreeMap::new()).await? {
             wanted.extend([it.image_id, it.image_ref, it.image.unwrap_or_default().image]);
         }
+        let imported = crate::image::import::names(&self.agent).await?;
         let (known, now) = (self.known.get_or_insert_default(), Instant::now());
         let image = |it: cri::Image| {
             let mut image = Image {
@@ -178,6 +180,7 @@ impl Books {
                 pinned: it.pinned,
                 ..Image::default()
             };
+            image.pinned |= imported.iter().any(|name| image.answers_to(name));
             image.wanted = wanted.iter().any(|name| image.answers_to(name));
             image.retired = self.retired.iter().rposition(|(name, _)| image.answers_to(name));
             let (came, used) = known.entry(image.id.clone()).or_insert((Some(now), now));

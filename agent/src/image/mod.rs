@@ -2,6 +2,7 @@
 
 mod ahead;
 mod fetch;
+pub mod import;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;

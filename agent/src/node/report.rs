@@ -58,6 +58,7 @@ pub async fn run(agent: Arc<Agent>, api: Api, drivers: CsiDrivers) {
     let period = agent.settings.node_status_report_frequency;
     let mut reporter =
         Reporter { agent, api, drivers, system, images: None, sent: None, pod_cidr: String::new(), complaint };
+    let mut board = reporter.agent.board.changes.subscribe();
     let (mut seen, mut complaint) = (Sighting::Unheard, Complaint::default());
     loop {
         if sighting.has_changed().unwrap_or(false) {
@@ -75,7 +76,10 @@ pub async fn run(agent: Arc<Agent>, api: Api, drivers: CsiDrivers) {
                 (retry.next(), true)
             }
         };
+        let has_local_pods = reporter.agent.store.roster.borrow().local_pods().next().is_some();
         tokio::select! {
+            () = reporter.agent.node_news.notified() => {}
+            () = changed(&mut board), if has_local_pods => {}
             () = changed(&mut sighting) => sighting.mark_changed(),
             () = changed(&mut facts) => {}
             () = changed(&mut network) => {}
@@ -207,18 +211,26 @@ impl Reporter {
         }
         let ready = runtime.health.clone().and(agent.network_ready());
         let ready = if *agent.shutting_down.borrow() { Err(holdfast_core::shutdown::NOT_READY.into()) } else { ready };
-        let conditions = node::conditions(
+        let mut conditions = node::conditions(
             facts.pressure,
             ready.as_ref().map(drop).map_err(String::as_str),
             &node.status.conditions,
             crate::clock::now(),
         );
+        let hold = agent.hold.current();
+        let hold = hold.as_ref().map(|(term, until)| (term.reason.as_str(), *until));
+        conditions.extend(holdfast_core::hold::condition(hold, &node.status.conditions, crate::clock::now()));
         let (mut capacity, mut allocatable) = (facts.capacity, facts.allocatable);
         let unknown =
             node.status.capacity.keys().filter(|it| is_extended_resource(it) && agent.devices.may_have_forgotten());
         let devices =
             unknown.map(|name| (name.clone(), (0, 0))).chain(agent.devices.capacity().borrow().clone()).collect();
         node::add_extended(&mut capacity, &mut allocatable, &devices, node);
+        for pod in agent.store.roster.borrow().local_pods() {
+            if !agent.board.all().iter().any(|it| it.pod.uid() == pod.uid() && it.status.phase.is_terminal()) {
+                holdfast_core::local::check::reserve(&mut allocatable, pod);
+            }
+        }
         let in_use = agent.volumes.propose(&node.status.volumes_in_use);
         let handler = |(name, it): (&String, &holdfast_core::pod::support::Handler)| json!({"name": name, "features": {"recursiveReadOnlyMounts": it.recursive_read_only, "userNamespaces": it.user_namespaces}});
         let version =

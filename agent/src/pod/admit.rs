@@ -76,6 +76,10 @@ impl Worker {
             Err(why) => Standing::Waiting(why),
             Ok(Decision::Admit) => Standing::Admitted,
             Ok(Decision::Await { preempt, why }) => {
+                let is_held = |uid| agent.store.roster.borrow().held.contains_key(uid);
+                if !pod.is_static() && preempt.iter().any(is_held) {
+                    return Standing::Waiting(format!("waiting for the hold on running pods to end: {why}"));
+                }
                 for uid in preempt {
                     let message = format!("Preempted in order to admit critical pod {}", pod.title());
                     agent.board.evict(&uid, Eviction { cause: Cause::Preemption, message, grace_seconds: None });

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use holdfast_core::model::{Pod, PodStatus, PodUid};
+use holdfast_core::model::{ContainerId, Pod, PodStatus, PodUid};
 use holdfast_core::pod::admission::requests;
 use holdfast_core::pod::pause::Cause;
 use tokio::sync::{Notify, watch};
@@ -45,6 +45,8 @@ struct Slot {
     post: Post,
     wake: Arc<Notify>,
     eviction: Option<Eviction>,
+    /// The runs that `holdfast restart` has asked to replace, until the worker takes them.
+    restarts: Vec<ContainerId>,
 }
 
 impl Post {
@@ -76,6 +78,17 @@ impl Board {
         lock(&self.posts).get(uid)?.eviction.clone()
     }
 
+    pub fn restart(&self, uid: &PodUid, runs: Vec<ContainerId>) {
+        if let Some(slot) = lock(&self.posts).get_mut(uid) {
+            slot.restarts.extend(runs);
+            slot.wake.notify_one();
+        }
+    }
+
+    pub(super) fn take_restarts(&self, uid: &PodUid) -> Vec<ContainerId> {
+        lock(&self.posts).get_mut(uid).map(|slot| std::mem::take(&mut slot.restarts)).unwrap_or_default()
+    }
+
     pub(super) fn lift(&self, uid: &PodUid) {
         lock(&self.posts).get_mut(uid).and_then(|slot| slot.eviction.take());
     }
@@ -92,10 +105,8 @@ impl Board {
         if old.as_ref().is_none_or(|old| old.post.status != post.status) {
             self.activity.send_replace(());
         }
-        posts.insert(
-            post.pod.uid().clone(),
-            Slot { post, wake: wake.clone(), eviction: old.and_then(|old| old.eviction) },
-        );
+        let (eviction, restarts) = old.map(|old| (old.eviction, old.restarts)).unwrap_or_default();
+        posts.insert(post.pod.uid().clone(), Slot { post, wake: wake.clone(), eviction, restarts });
     }
 
     pub(super) fn remove(&self, uid: &PodUid) {

@@ -123,6 +123,7 @@ fn message(name: &str, cause: StopCause) -> String {
         StopCause::Unhealthy(Failure::PostStartHook) => "FailedPostStartHook".into(),
         StopCause::Unhealthy(Failure::Resize) => format!("Container {name} resize requires restart"),
         StopCause::Unhealthy(Failure::Outdated) => format!("Container {name} definition changed, will be restarted"),
+        StopCause::Unhealthy(Failure::Requested) => format!("Container {name} is restarted by a command on the node"),
         StopCause::PodEnding | StopCause::Stray | StopCause::Unhealthy(Failure::Interrupted) => {
             format!("Stopping container {name}")
         }

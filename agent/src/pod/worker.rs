@@ -172,6 +172,9 @@ impl Worker {
         }) {
             self.agent.store.need(pod, &self.wake);
         }
+        for id in self.agent.board.take_restarts(&self.uid) {
+            self.probes.condemn(id, Failure::Requested);
+        }
         let Some(observed) = self.look(target.as_deref()).await else { return Next::Wait };
         if !self.admitted && (self.status.start_time.is_some() || !observed.sandboxes.is_empty()) {
             self.admitted = true;
@@ -215,6 +218,7 @@ impl Worker {
         for step in &plan.steps {
             match step {
                 Step::Stop(id, StopCause::Unhealthy(it @ Failure::Outdated)) => self.probes.condemn(id.clone(), *it),
+                Step::Stop(id, _) if self.probes.health(id).failed == Some(Failure::Requested) => {}
                 Step::Stop(id, _) if goal == Goal::Pause => self.probes.condemn(id.clone(), Failure::Interrupted),
                 _ => {}
             }

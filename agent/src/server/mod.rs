@@ -4,7 +4,7 @@
 
 mod guard;
 mod listen;
-mod logs;
+pub mod logs;
 pub mod pods;
 pub mod reply;
 pub mod streams;
@@ -95,7 +95,7 @@ async fn answer(
         }
         Route::Logs(pod, container) => logs::answer(&agent, pod, container, &Query::parse(&query)).await,
         Route::Stream(pod, stream) => {
-            streams::answer(&agent, pod, stream, &Query::parse(&query), request, caller).await
+            streams::answer(&agent, pod, stream, &Query::parse(&query), request, Some(caller)).await
         }
     }
 }

@@ -48,7 +48,7 @@ pub async fn answer(
     stream: Stream<'_>,
     query: &Query,
     mut request: Request<Incoming>,
-    caller: Arc<Caller>,
+    caller: Option<Arc<Caller>>,
 ) -> Result<Reply, Refusal> {
     let pod = pods::find(agent, pod)?.pod;
     if !request.headers().contains_key(UPGRADE) {

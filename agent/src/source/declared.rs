@@ -1,8 +1,8 @@
-//! The objects of a standalone node, from its manifests. A claim with a class has its driver make a volume.
+//! The objects of a standalone node, from its manifests, and local ones. A claim with a class has its driver make a volume.
 
 use std::time::Duration;
 
-use holdfast_core::model::{Entry, Key, Object};
+use holdfast_core::model::{Entry, Key, Object, Origin};
 use holdfast_core::volume::declared::{Answer, Declared, Order};
 
 use crate::agent::Agent;
@@ -13,7 +13,9 @@ pub async fn follow(agent: &Agent, key: &Key) {
     let (mut declared, mut drivers) = (agent.store.declared.subscribe(), agent.volumes.drivers.clone());
     let mut retry = Retry::new(Duration::from_secs(1), Duration::from_secs(60));
     loop {
-        let all: Vec<_> = declared.borrow_and_update().values().flatten().cloned().collect();
+        let is_meant = |origin: &Origin| (*origin == Origin::Local) == key.is_local();
+        let all: Vec<_> =
+            declared.borrow_and_update().iter().filter(|it| is_meant(it.0)).flat_map(|it| it.1.clone()).collect();
         let answer = Declared(&all, &lock(&agent.store.history)).answer(key);
         let (entry, has_failed) = match answer {
             Answer::Known(entry) => (entry, false),

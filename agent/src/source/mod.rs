@@ -1,7 +1,8 @@
-//! What fills the store: the API server, a manifest folder and a manifest URL.
+//! What fills the store: the API server, a manifest folder, a manifest URL and `holdfast apply`.
 
 mod declared;
 mod folder;
+pub mod local;
 mod manifests;
 mod mirror;
 mod objects;

@@ -41,7 +41,7 @@ pub async fn keep(agent: Arc<Agent>) {
 
 async fn fetch(agent: Arc<Agent>, key: Key) {
     let (store, settings) = (agent.store.clone(), &agent.settings);
-    match (&key, agent.api.clone()) {
+    match (&key, agent.api.clone().filter(|_| !key.is_local())) {
         (Key::FlexDriver(name), _) => Box::pin(flex::follow(&settings.volume_plugin_dir, name, &store)).await,
         (Key::Attachment(_) | Key::Attached(_), api) if api.is_none() || !settings.enable_controller_attach_detach => {
             store.put(&key, Entry::Found(Object::Attachment(Attachment::up_to_node())));

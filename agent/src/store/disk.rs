@@ -21,6 +21,7 @@ use crate::task::{Complaint, Retry, blocking, lock};
 
 /// The format's version is the name of its folder.
 const VERSION: &str = "v1";
+const DAMAGED: &str = "damaged";
 const MAX_RECORD: usize = 16 << 20;
 /// A starting pod changes several times within this, and is then written once.
 const GATHER: Duration = Duration::from_millis(500);
@@ -40,6 +41,10 @@ pub enum Shelf {
     Manifests,
     Pulls,
     Dns,
+    /// The pods of a hold, as they were.
+    Held,
+    LocalPods,
+    LocalObjects,
 }
 
 #[derive(Clone)]
@@ -83,6 +88,9 @@ impl Disk {
             Shelf::Manifests => "manifests",
             Shelf::Pulls => "pulls",
             Shelf::Dns => "dns",
+            Shelf::Held => "held",
+            Shelf::LocalPods => "local-pods",
+            Shelf::LocalObjects => "local-objects",
         })
     }
 
@@ -112,6 +120,17 @@ impl Disk {
     /// For a record that is whole, and yet of no use.
     pub fn set_aside(&self, shelf: Shelf, key: &str, why: &str) {
         set_aside(&self.path(shelf, key), &why);
+    }
+
+    /// Where a record goes that is set aside.
+    pub fn aside(&self, shelf: Shelf, key: &str) -> PathBuf {
+        self.path(shelf, key).with_extension(DAMAGED)
+    }
+
+    /// Whether the shelf may lack a record that it once had.
+    pub fn has_damage(&self, shelf: Shelf) -> bool {
+        let is_aside = |path: &PathBuf| path.extension().is_some_and(|it| it == DAMAGED);
+        children(&self.shelf(shelf)).map_or(true, |all| all.iter().any(is_aside))
     }
 
     /// A record as it was last set, whether or not it has been written.
@@ -220,7 +239,7 @@ fn load<T: DeserializeOwned>(path: &Path) -> Option<T> {
 
 fn set_aside(path: &Path, why: &impl Display) {
     tracing::warn!("setting the damaged record {} aside: {why}", path.display());
-    let _ = std::fs::rename(path, path.with_extension("damaged"));
+    let _ = std::fs::rename(path, path.with_extension(DAMAGED));
 }
 
 /// Returns whether it wrote the record.

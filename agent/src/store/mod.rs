@@ -1,6 +1,7 @@
 //! The local store. Workers read only this; the sources and the uplink only refresh it.
 
 pub mod disk;
+mod hold;
 mod objects;
 pub mod vault;
 
@@ -33,7 +34,7 @@ pub struct Store {
     /// The keys that some pod needs, for the uplink to keep fresh. A key that is dropped and wanted again
     /// gets a new number, since its entry went with it.
     pub wanted: watch::Sender<BTreeMap<Key, u64>>,
-    /// What a standalone node's manifests declare beside pods.
+    /// What a standalone node's manifests declare beside pods, and the local objects.
     pub declared: watch::Sender<BTreeMap<Origin, Vec<Declaration>>>,
     pub history: Mutex<History>,
     held: Mutex<Held>,
@@ -45,6 +46,8 @@ struct Held {
     readers: BTreeMap<PodUid, Reader>,
     /// The stored statuses that no worker has taken yet.
     statuses: BTreeMap<PodUid, PodStatus>,
+    /// News that a hold keeps from pods.
+    deferred: BTreeMap<Key, Entry>,
     round: u64,
 }
 
@@ -68,9 +71,10 @@ impl Store {
                 .filter(|pod| holdfast_core::names::is_uid(pod.uid().as_str()))
                 .map(|pod| (pod.uid().clone(), pod))
                 .collect();
+            roster.held = hold::load(&disk);
             held.objects = objects::load(&disk, &vault);
         }
-        for pod in roster.api.values().filter(|pod| pod.mirror_of().is_none()) {
+        for pod in roster.api.values().filter(|pod| pod.mirror_of().is_none()).chain(roster.held.values()) {
             held.readers
                 .insert(pod.uid().clone(), Reader { keys: needs::keys(pod, &held.objects), ..Reader::default() });
         }
@@ -162,6 +166,9 @@ impl Store {
     /// Takes in what the cluster said. A failure to ask never replaces an answer.
     pub fn put(&self, key: &Key, entry: Entry) {
         let mut held = lock(&self.held);
+        if self.defer(&mut held, key, &entry) {
+            return;
+        }
         let old = held.objects.0.get(key);
         let demotes = matches!((&entry, old), (Entry::Unknown(_), Some(Entry::Found(_) | Entry::Absent)));
         if demotes || old == Some(&entry) || !self.wanted.borrow().contains_key(key) {
@@ -188,6 +195,7 @@ impl Store {
         for (key, _) in held.objects.0.extract_if(.., |key, _| !wanted.contains_key(key)) {
             objects::remove(&self.disk, &key);
         }
+        held.deferred.retain(|key, _| wanted.contains_key(key));
         publish(&self.wanted, wanted);
     }
 }

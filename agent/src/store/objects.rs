@@ -36,6 +36,8 @@ pub fn load(disk: &Disk, vault: &Vault) -> Objects {
 
 pub fn keep(disk: &Disk, vault: &Vault, key: &Key, entry: &Entry) {
     let object = match entry {
+        // What was applied has a record already.
+        _ if key.is_local() => return,
         Entry::Found(object) => Some(object),
         Entry::Absent => None,
         Entry::Unknown(_) => return,

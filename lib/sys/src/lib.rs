@@ -6,4 +6,5 @@ pub mod block;
 pub mod file;
 pub mod memory;
 pub mod mount;
+pub mod terminal;
 pub mod writer;

@@ -11,7 +11,7 @@ use super::{
 pub const CONFIG_HASH: &str = "kubernetes.io/config.hash";
 /// On a mirror pod alone: the UID of the static pod that it stands for.
 pub const CONFIG_MIRROR: &str = "kubernetes.io/config.mirror";
-/// Where a pod came from: `api`, `file` or `http`.
+/// Where a pod came from: `api`, `file`, `http` or `local`.
 pub const CONFIG_SOURCE: &str = "kubernetes.io/config.source";
 
 /// Followed by a container's name: its AppArmor profile, in the form from before there was a field.
@@ -114,11 +114,11 @@ api_enum! {
     /// The source that a pod came from.
     #[derive(PartialOrd, Ord)]
     #[serde(rename_all = "lowercase")]
-    pub enum Origin { Api, File, Http }
+    pub enum Origin { Api, File, Http, Local }
 }
 
 impl Origin {
-    pub const ALL: [Self; 3] = [Self::Api, Self::File, Self::Http];
+    pub const ALL: [Self; 4] = [Self::Api, Self::File, Self::Http, Self::Local];
 
     pub fn parse(text: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|it| it.as_str() == text)
@@ -130,6 +130,7 @@ impl Origin {
             Self::Api => "api",
             Self::File => "file",
             Self::Http => "http",
+            Self::Local => "local",
         }
     }
 }
@@ -144,6 +145,7 @@ impl Pod {
         format!("{}/{}", self.metadata.namespace, self.metadata.name)
     }
 
+    /// Whether the node has it from a source of its own. A local pod is one of these.
     pub fn is_static(&self) -> bool {
         self.origin != Origin::Api
     }

@@ -51,7 +51,7 @@ pub fn resolver(pod: &Pod, host: Option<Resolver>, cluster_dns: &[IpAddr], domai
     let mut resolver = if pod.spec.dns_policy == DnsPolicy::None {
         Resolver::default()
     } else if in_cluster && !cluster_dns.is_empty() {
-        let own = [format!("{}.svc.{domain}", pod.metadata.namespace), format!("svc.{domain}"), domain.to_owned()];
+        let own = [format!("{}.svc.{domain}", pod.written_namespace()), format!("svc.{domain}"), domain.to_owned()];
         let own = own.into_iter().filter(|_| !domain.is_empty());
         Resolver {
             servers: cluster_dns.iter().map(IpAddr::to_string).collect(),
@@ -87,7 +87,7 @@ fn keep_first(list: &mut Vec<String>, most: usize) {
 fn host_names(pod: &Pod, domain: &str) -> (String, Option<String>) {
     let name = if pod.spec.hostname.is_empty() { &pod.metadata.name } else { &pod.spec.hostname };
     let short = name.chars().take(63).collect::<String>().trim_end_matches(['-', '.']).to_owned();
-    let (subdomain, namespace) = (&pod.spec.subdomain, &pod.metadata.namespace);
+    let (subdomain, namespace) = (&pod.spec.subdomain, pod.written_namespace());
     let full = (!subdomain.is_empty()).then(|| format!("{short}.{subdomain}.{namespace}.svc.{domain}"));
     (short, full)
 }

@@ -35,7 +35,7 @@ pub fn of_pod(pod: &Pod, place: &Place, field: &FieldRef) -> Result<String, Stri
     }
     Ok(match path {
         "metadata.name" => meta.name.clone(),
-        "metadata.namespace" => meta.namespace.clone(),
+        "metadata.namespace" => pod.written_namespace().into(),
         "metadata.uid" => meta.uid.to_string(),
         "metadata.labels" => lines(&meta.labels),
         "metadata.annotations" => lines(&meta.annotations),

@@ -47,6 +47,12 @@ pub fn with_default_tag(image: &str) -> Result<String, String> {
     }
 }
 
+/// The reference as a runtime lists it.
+pub fn in_full(image: &str) -> Result<String, String> {
+    let tagged = with_default_tag(image)?;
+    Ok(repository(image) + tagged.strip_prefix(parts(image).0).unwrap_or_default())
+}
+
 pub fn pull_policy(image: &str, stated: Option<PullPolicy>) -> PullPolicy {
     stated.unwrap_or(match parts(image) {
         (_, Some("latest"), _) | (_, None, None) => PullPolicy::Always,

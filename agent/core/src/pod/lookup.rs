@@ -31,7 +31,11 @@ pub fn find<'a>(typed: &str, namespace: Option<&str>, node: &str, known: &[Name<
     known.sort_unstable();
     known.dedup();
     for whole in [name.to_owned(), format!("{name}-{node}")] {
-        let fits = |it: &Name| it.name == whole && namespace.is_none_or(|own| own == it.namespace);
+        // A local pod also answers to the namespace in its manifest, unless a pod of the cluster's does.
+        let is_taken = |own| known.contains(&Name { namespace: own, name: &whole });
+        let is_in =
+            |it: &Name, own| own == it.namespace || (own == crate::local::plain(it.namespace) && !is_taken(own));
+        let fits = |it: &Name| it.name == whole && namespace.is_none_or(|own| is_in(it, own));
         match known.iter().copied().filter(fits).collect::<Vec<_>>()[..] {
             [] => {}
             [one] => return Ok(one),
@@ -64,6 +68,15 @@ fn listed(names: &[Name]) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_local_pod_answers_to_its_plain_namespace_only_where_no_other_does() {
+        let [local, other] = ["shop.local", "shop"].map(|namespace| Name { namespace, name: "till" });
+        assert_eq!(find("shop/till", None, "box", &[local]), Ok(local));
+        assert_eq!(find("shop/till", None, "box", &[local, other]), Ok(other));
+        assert_eq!(find("shop.local/till", None, "box", &[local, other]), Ok(local));
+        assert!(find("till", None, "box", &[local, other]).is_err());
+    }
 
     #[test]
     fn a_name_is_enough_where_it_is_unambiguous_and_a_miss_gets_suggestions() {

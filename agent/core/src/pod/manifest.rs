@@ -9,7 +9,7 @@ use super::needs;
 use crate::model::{CONFIG_HASH, CONFIG_MIRROR, CONFIG_SOURCE, Key, Objects, Origin, Pod, sha256_hex};
 use crate::volume::declared::Declaration;
 
-/// A pod from a manifest folder or URL.
+/// A pod from a manifest folder or URL, or a local one.
 #[derive(Debug, PartialEq)]
 pub struct StaticPod {
     pub pod: Arc<Pod>,
@@ -85,8 +85,9 @@ pub fn as_static(
     let mut annotations = written.metadata.annotations;
     annotations.remove(CONFIG_MIRROR);
     annotations.extend([(CONFIG_HASH.into(), uid.clone()), (CONFIG_SOURCE.into(), origin.as_str().into())]);
+    let name = written.metadata.name;
     document["metadata"] = json!({
-        "name": format!("{}-{node}", written.metadata.name),
+        "name": if origin == Origin::Local { name } else { format!("{name}-{node}") },
         "namespace": written.metadata.namespace,
         "uid": uid,
         "labels": written.metadata.labels,
@@ -123,20 +124,23 @@ pub fn declarations<'a>(documents: &'a [Value], host: Host<'_>) -> Result<(Vec<D
 
 /// A node may read only what the API server's own pods refer to.
 fn cluster_references(pod: &Pod, standalone: bool) -> Vec<String> {
+    let sort = if pod.is_local() { "a local pod" } else { "a static pod" };
     let mut found: Vec<String> = needs::references(pod, &Objects::default())
         .into_iter()
         .filter(|(field, key)| match key {
             Key::RuntimeClass(_) | Key::FlexDriver(_) => false,
+            Key::Token(_) | Key::ResourceClaim(..) => true,
+            _ if pod.is_local() => !key.is_local() || field.ends_with("ephemeral"),
             Key::Claim(_) | Key::CsiDriver(_) => !standalone || field.ends_with("ephemeral"),
             _ => true,
         })
-        .map(|(field, key)| format!("{field}: a static pod cannot use {key}"))
+        .map(|(field, key)| format!("{field}: {sort} cannot use {key}"))
         .collect();
     if pod.spec.resource_claims.iter().any(|it| it.resource_claim_template_name.is_some()) {
-        found.push("spec.resourceClaims: a static pod cannot use a resource claim template".into());
+        found.push(format!("spec.resourceClaims: {sort} cannot use a resource claim template"));
     }
     if !pod.spec.service_account_name.is_empty() {
-        found.push("spec.serviceAccountName: a static pod cannot use a service account".into());
+        found.push(format!("spec.serviceAccountName: {sort} cannot use a service account"));
     }
     found
 }

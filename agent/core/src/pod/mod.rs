@@ -2,6 +2,7 @@
 
 pub mod admission;
 pub mod cgroup;
+pub mod choice;
 pub mod decode;
 pub mod dns;
 pub mod env;

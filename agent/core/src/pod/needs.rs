@@ -12,10 +12,15 @@ pub fn keys(pod: &Pod, objects: &Objects) -> BTreeSet<Key> {
     keys
 }
 
-/// The Services that become variables, later ones winning.
+/// The Services that become variables, later ones winning. A local pod has none.
 pub fn service_keys(pod: &Pod) -> impl Iterator<Item = Key> {
     let links = pod.spec.enable_service_links.unwrap_or(true);
-    [Some(Key::ApiService), links.then(|| Key::Services(pod.metadata.namespace.clone()))].into_iter().flatten()
+    let all = [Some(Key::ApiService), links.then(|| Key::Services(pod.metadata.namespace.clone()))];
+    (!pod.is_local()).then_some(all).into_iter().flatten().flatten()
+}
+
+pub fn runtime_class(pod: &Pod) -> Option<Key> {
+    pod.spec.runtime_class_name.as_ref().map(|name| Key::RuntimeClass(pod.scoped(name)))
 }
 
 pub fn token_key(pod: &Pod, file: &TokenFile) -> Key {
@@ -40,7 +45,7 @@ pub fn references(pod: &Pod, objects: &Objects) -> Vec<(String, Key)> {
     let config_map = |it: &Option<Box<KeyFiles>>| it.as_ref().map(|it| Key::ConfigMap(name(&it.name)));
     let secret = |it: &Option<Box<KeyFiles>>| it.as_ref().map(|it| Key::Secret(name(&it.name)));
 
-    add("spec", "runtimeClassName", pod.spec.runtime_class_name.clone().map(Key::RuntimeClass));
+    add("spec", "runtimeClassName", runtime_class(pod));
     for it in pod.spec.image_pull_secrets.iter().filter(|it| !it.name.is_empty()) {
         add("spec", "imagePullSecrets", Some(Key::Secret(name(&it.name))));
     }

@@ -195,7 +195,8 @@ fn run(pod: &Pod, observed: &Observed, max_back_off: Duration) -> Plan {
 
 /// The next run's streak, and its wait: none after a first crash, then ten seconds, doubling.
 fn back_off(container: &Container, role: Role, last: &Run, most: Duration) -> (u32, BackOff) {
-    let crash = last.exit().filter(|exit| !last.is_outdated(container) && (role != Role::Init || exit.code != 0));
+    let was_replaced = last.is_outdated(container) || last.health.failed == Some(Failure::Requested);
+    let crash = last.exit().filter(|exit| !was_replaced && (role != Role::Init || exit.code != 0));
     let Some((exit, ago)) = crash.and_then(|exit| Some((exit, exit.ago?))) else {
         return (0, BackOff { whole: Duration::ZERO, left: Duration::ZERO });
     };

@@ -33,6 +33,8 @@ pub enum Failure {
     Resize,
     /// The node cut it short, so even a clean exit does not mean that its work is done.
     Interrupted,
+    /// `holdfast restart` asked for it, so its successor has no back-off.
+    Requested,
 }
 
 /// Counts equal results in a row.

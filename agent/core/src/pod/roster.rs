@@ -25,6 +25,8 @@ pub struct Roster {
     pub trust: BTreeMap<Origin, Trust>,
     /// Static pods whose own manifests are known to have gone or changed.
     pub withdrawn: BTreeSet<PodUid>,
+    /// During a hold, the API server's running pods as they were. These run, whatever it lists now.
+    pub held: BTreeMap<PodUid, Arc<Pod>>,
 }
 
 /// What one pod's worker is to do.
@@ -81,7 +83,21 @@ impl Roster {
             (pod.uid().clone(), Order::Run { pod: pod.clone(), target: target.filter(|_| synced).cloned() })
         };
         let statics = self.static_pods().into_iter().map(|it| order(&it.pod, self.mirror(&it.pod)));
-        statics.chain(self.api.values().filter(|it| it.mirror_of().is_none()).map(|it| order(it, Some(it)))).collect()
+        let listed = self.api.values().filter(|it| it.mirror_of().is_none() && !self.is_held_name(it));
+        // The API server takes no running status for a pod that it has ended.
+        let target = |it: &Pod| self.api.get(it.uid()).filter(|it| !it.status.phase.is_terminal());
+        let held = self.held.values().map(|it| order(it, target(it)));
+        statics.chain(listed.map(|it| order(it, Some(it)))).chain(held).collect()
+    }
+
+    /// Whether it is a held pod, or the successor of one that was deleted by force. Two of one name must not run at once.
+    pub fn is_held_name(&self, pod: &Pod) -> bool {
+        let (namespace, name) = (&pod.metadata.namespace, &pod.metadata.name);
+        self.held.values().any(|it| it.metadata.name == *name && it.metadata.namespace == *namespace)
+    }
+
+    pub fn local_pods(&self) -> impl Iterator<Item = &Arc<Pod>> {
+        self.statics.get(&Origin::Local).into_iter().flatten().map(|it| &it.pod)
     }
 
     /// The static pods that lack a mirror, and the mirrors that stand for no static pod. A pod that is
@@ -90,7 +106,7 @@ impl Roster {
         if !self.is_synced(Origin::Api) {
             return Default::default();
         }
-        let statics = self.static_pods();
+        let statics: Vec<_> = self.static_pods().into_iter().filter(|it| !it.pod.is_local()).collect();
         let origin = |it: &Pod| Origin::parse(it.metadata.annotations.get(crate::model::CONFIG_SOURCE)?);
         let is_leaving = |uid: &str| {
             present.iter().any(|it| it.as_str() == uid) && statics.iter().all(|it| it.pod.uid().as_str() != uid)
@@ -147,6 +163,24 @@ mod tests {
         assert_eq!(orders.len(), 1);
         assert!(matches!(&orders[&"u1".into()], Order::Run { target: Some(it), .. } if it.uid().as_str() == "m1"));
         assert_eq!(work(&roster), (0, 0));
+    }
+
+    #[test]
+    fn a_held_pod_runs_as_it_was_and_its_namesake_waits() {
+        let held = Arc::new(crate::pod::fixture::pod(json!({})));
+        let (mut edited, mut namesake) = ((*held).clone(), (*held).clone());
+        (edited.spec.containers[0].image, namesake.metadata.uid) = ("app:2".into(), "u2".into());
+        for (listed, has_target) in [(edited, true), (namesake, false)] {
+            let listed = Arc::new(listed);
+            let roster = Roster {
+                api: [(listed.uid().clone(), listed.clone())].into(),
+                held: [(held.uid().clone(), held.clone())].into(),
+                trust: [(Origin::Api, Trust::Synced)].into(),
+                ..Roster::default()
+            };
+            let order = Order::Run { pod: held.clone(), target: has_target.then_some(listed) };
+            assert_eq!(Vec::from_iter(roster.orders().into_values()), [order]);
+        }
     }
 
     #[test]

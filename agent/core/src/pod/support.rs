@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::{GroupsPolicy, Key, Lack, Object, Objects, Pod, ProfileKind, RecursiveReadOnly};
+use crate::model::{GroupsPolicy, Lack, Object, Objects, Pod, ProfileKind, RecursiveReadOnly};
 
 /// Sysctls that affect only the pod's own namespaces.
 const SAFE_SYSCTLS: &[&str] = &[
@@ -76,7 +76,7 @@ impl ImageVolumes {
 
 /// The runtime handler that the pod's class names; empty for the default.
 pub fn handler(pod: &Pod, objects: &Objects) -> Result<String, Lack> {
-    let Some(key) = pod.spec.runtime_class_name.clone().map(Key::RuntimeClass) else { return Ok(String::new()) };
+    let Some(key) = super::needs::runtime_class(pod) else { return Ok(String::new()) };
     match objects.required(&key)? {
         Object::RuntimeClass(class) => Ok(class.handler.clone()),
         _ => Err(Lack::mismatch(&key)),

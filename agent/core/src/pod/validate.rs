@@ -31,7 +31,8 @@ pub fn faults(pod: &Pod) -> Vec<String> {
     let mut all = Faults::default();
     let (meta, spec) = (&pod.metadata, &pod.spec);
     all.need(is_subdomain(&meta.name), "metadata", "name", "must be up to 253 lower-case letters, digits, '-' and '.'");
-    all.need(is_label(&meta.namespace), "metadata", "namespace", LABEL);
+    let namespace = if pod.is_local() { pod.written_namespace() } else { &meta.namespace };
+    all.need(is_label(namespace), "metadata", "namespace", LABEL);
     all.need(
         meta.uid.as_str().is_empty() || is_uid(meta.uid.as_str()),
         "metadata",

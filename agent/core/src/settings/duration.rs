@@ -43,7 +43,7 @@ fn nanos(mut rest: &str) -> Option<u128> {
 }
 
 /// The one spelling that Go gives a duration, so that equal durations compare equal as text.
-pub(super) fn spell(duration: Duration) -> String {
+pub fn spell(duration: Duration) -> String {
     let seconds = duration.as_secs();
     let rest = Duration::new(seconds % 60, duration.subsec_nanos());
     // Rust's spelling is Go's, as long as it stays below a minute and is not zero.

@@ -25,7 +25,7 @@ use std::path::PathBuf;
 
 use serde_json::Value;
 
-pub use self::duration::parse as parse_duration;
+pub use self::duration::{parse as parse_duration, spell as spell_duration};
 pub use self::field::{Flag, flags};
 pub use self::housekeeping::Housekeeping;
 use self::layers::Values;

@@ -35,7 +35,7 @@ fn id(it: &Use<'_>, source: &CsiSource) -> CsiId {
 }
 
 fn driver<'a>(it: &Use<'a>, name: &str) -> Result<Option<&'a CsiDriverSpec>, Lack> {
-    let key = Key::CsiDriver(name.into());
+    let key = Key::CsiDriver(it.pod.scoped(name));
     match it.objects.optional(&key)? {
         Some(Object::CsiDriver(driver)) => Ok(Some(&driver.spec)),
         Some(_) => Err(Lack::mismatch(&key)),
@@ -46,7 +46,7 @@ fn driver<'a>(it: &Use<'a>, name: &str) -> Result<Option<&'a CsiDriverSpec>, Lac
 /// A driver with no CSIDriver object is attached.
 fn attachment(it: &Use<'_>, source: &CsiSource) -> Result<Option<Key>, Lack> {
     let attaches = driver(it, &source.driver)?.is_none_or(|it| it.attach_required != Some(false));
-    Ok(attaches.then(|| Key::Attachment(id(it, source).attachment_name(&it.pod.spec.node_name))))
+    Ok(attaches.then(|| Key::Attachment(it.pod.scoped(&id(it, source).attachment_name(&it.pod.spec.node_name)))))
 }
 
 fn inline_secret(it: &Use<'_>, source: &InlineCsi) -> Option<Key> {
@@ -69,7 +69,7 @@ pub(super) fn keys(it: &Use<'_>) -> Vec<Key> {
     };
     let requests = driver(it, name).ok().flatten().into_iter().flat_map(|it| &it.token_requests);
     keys.extend(requests.map(|request| token_for(it.pod, &request.audience, request.expiration_seconds)));
-    keys.push(Key::CsiDriver(name.clone()));
+    keys.push(Key::CsiDriver(it.pod.scoped(name)));
     keys
 }
 

@@ -1,4 +1,5 @@
-//! The claims, volumes, classes and drivers that a standalone node's manifests declare. It binds them itself.
+//! The claims, volumes, classes and drivers that a standalone node's manifests declare, or that were applied on any node.
+//! The node binds them itself.
 
 use std::collections::BTreeMap;
 
@@ -6,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::backing::Backing;
+use crate::local;
 use crate::model::{
     AccessMode, Claim, CsiDriver, Entry, Key, Name, Object, PersistentVolume, Strings, VolumeMode, api_struct,
     sha256_hex,
@@ -24,6 +26,8 @@ pub enum Declaration {
     Volume(String, Box<PersistentVolume>, Option<Name>),
     Class(Class),
     Driver(String, CsiDriver),
+    /// A local ConfigMap, Secret or RuntimeClass.
+    Object(Key, Entry),
 }
 
 api_struct! {
@@ -108,7 +112,8 @@ impl Declaration {
 }
 
 fn made_name(claim: &Name) -> String {
-    format!("local-{}", &sha256_hex(uid(claim).as_bytes())[..32])
+    let hash = &sha256_hex(uid(claim).as_bytes())[..32];
+    if local::is_namespace(&claim.namespace) { local::name(hash) } else { format!("local-{hash}") }
 }
 
 fn uid(claim: &Name) -> String {
@@ -206,7 +211,13 @@ impl Declared<'_> {
                 Declaration::Driver(name, driver) if name == wanted => Some(Object::CsiDriver(driver.clone())),
                 _ => None,
             }),
-            _ => None,
+            _ => {
+                let entry = self.0.iter().find_map(|it| match it {
+                    Declaration::Object(own, entry) if own == key => Some(entry.clone()),
+                    _ => None,
+                });
+                return Answer::Known(entry.unwrap_or(Entry::Absent));
+            }
         };
         Answer::Known(found.map_or(Entry::Absent, Entry::Found))
     }

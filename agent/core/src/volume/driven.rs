@@ -195,6 +195,10 @@ impl<'a> Use<'a> {
     }
 
     pub(super) fn secrets(&self, key: Option<Key>) -> Result<Secrets, Lack> {
+        // A volume may name any namespace.
+        if let Some(key) = key.as_ref().filter(|it| it.is_local() != self.pod.is_local()) {
+            return Err(format!("{key} is out of this pod's reach: local pods and others share no object").into());
+        }
         let data = key.map(|key| self.objects.data(&key, false)).transpose()?;
         Ok(data.flatten().map(|it| it.values.clone()).unwrap_or_default())
     }
@@ -225,7 +229,7 @@ impl<'a> Use<'a> {
 
     /// The controller does nothing for a LUN but keep a PersistentVolume from being on two nodes at once.
     fn lun_entry(&self, source: &model::Iscsi) -> Option<String> {
-        self.bound.as_ref().map(|_| self.lun(source).unique_name(&source.target_portal))
+        self.bound.as_ref().map(|_| self.pod.scoped(&self.lun(source).unique_name(&source.target_portal)))
     }
 
     fn iscsi(&self, source: &model::Iscsi) -> Result<Driven, Lack> {

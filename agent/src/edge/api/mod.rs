@@ -96,9 +96,14 @@ impl LocalApi {
                 tokio::time::sleep(SWEEP).await;
                 let roster = agent.store.roster.borrow();
                 let is_synced = roster.trust.get(&Origin::Api) == Some(&Trust::Synced);
-                let owners = roster.api.values().map(|it| owner(&it.metadata.namespace, &it.spec.service_account_name));
+                let pods = roster.api.values().chain(roster.held.values());
+                let owners = pods.map(|it| owner(&it.metadata.namespace, &it.spec.service_account_name));
                 self.cache.sweep(is_synced.then(|| owners.collect()));
-                if is_synced && self.tenants.sweep(|uid| roster.api.contains_key(uid), &agent.board.all()) {
+                if is_synced
+                    && self
+                        .tenants
+                        .sweep(|uid| roster.api.contains_key(uid) || roster.held.contains_key(uid), &agent.board.all())
+                {
                     self.steering.ask();
                 }
             }

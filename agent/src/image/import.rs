@@ -1,0 +1,75 @@
+//! Images from an archive. Like a pull, an import is noted before it begins and synced when it ends.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use holdfast_proto::cri;
+
+use crate::agent::Agent;
+use crate::store::disk::Shelf;
+
+const RECORD: &str = "imported";
+/// The runtime's CRI side hears of an import by an event.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+fn spec(name: &str) -> cri::ImageSpec {
+    cri::ImageSpec { image: name.into(), ..Default::default() }
+}
+
+/// The names that were imported. An image that has one of them is never collected.
+pub async fn names(agent: &Agent) -> Result<BTreeSet<String>, String> {
+    let record = agent.store.disk.get(Shelf::Node, RECORD).await;
+    let record = record.map_err(|why| format!("cannot read which images were imported: {why}"))?;
+    Ok(record.and_then(|it| serde_json::from_slice(&it).ok()).unwrap_or_default())
+}
+
+pub async fn begin(agent: &Agent, new: &[String]) -> Result<(), String> {
+    let Agent { runtime, images, store, .. } = agent;
+    for name in new {
+        // An import finds the layers of a damaged copy in place, and would mend nothing.
+        if let Some(old) = runtime.image(&spec(name)).await?
+            && images.may_be_damaged(agent, &old.id).await?
+        {
+            for image in [&old.id, name] {
+                let request = cri::RemoveImageRequest { image: Some(spec(image)) };
+                runtime.ask("RemoveImage", runtime.image_client().remove_image(request)).await?;
+            }
+        }
+    }
+    let (present, mut kept) = (runtime.images().await?, names(agent).await.unwrap_or_default());
+    kept.retain(|name| present.iter().any(|it| it.repo_tags.contains(name) || it.repo_digests.contains(name)));
+    kept.extend(new.iter().cloned());
+    store.disk.set(Shelf::Node, RECORD, Some(&kept));
+    for name in new {
+        images.begin(agent, name, present.iter().map(|it| it.id.clone()).collect()).await;
+    }
+    store.disk.flush().await
+}
+
+/// Returns once a power cut would leave the images whole.
+pub async fn finish(agent: &Agent, names: &[String]) -> Result<Vec<cri::Image>, String> {
+    settle(agent, names).await?;
+    let mut found = Vec::new();
+    for name in names {
+        let listed = async {
+            loop {
+                match agent.runtime.image(&spec(name)).await.transpose() {
+                    Some(outcome) => return outcome,
+                    None => tokio::time::sleep(Duration::from_millis(50)).await,
+                }
+            }
+        };
+        let lost = |_| format!("the runtime does not list {name}; is the archive for this machine's architecture?");
+        found.push(tokio::time::timeout(PATIENCE, listed).await.map_err(lost)??);
+        tracing::info!("imported image {name}");
+    }
+    agent.runtime.images_changed.send_replace(());
+    Ok(found)
+}
+
+/// Syncs what an import has left, whole or not, and notes that it is over.
+pub async fn settle(agent: &Agent, names: &[String]) -> Result<(), String> {
+    agent.images.sync_all(agent).await?;
+    names.iter().for_each(|name| agent.images.finish(agent, name, |_| true));
+    agent.store.disk.flush().await
+}
