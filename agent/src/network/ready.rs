@@ -27,7 +27,9 @@ pub async fn keep(
     let (mut watch, mut told) = (FolderWatch::new(&folders, true), String::new());
     let mut retry = Retry::new(Duration::from_secs(1), period.min(Duration::from_secs(10)));
     // Found once: after an upgrade has replaced the agent's file, the link names a deleted one.
-    let companion = std::env::current_exe().unwrap_or_default().with_file_name("holdfast-cni");
+    let own = std::env::current_exe().unwrap_or_default();
+    // An agent that was installed alone serves as the plugin too, at the cost of a larger copy.
+    let companion = Some(own.with_file_name(holdfast_cni::PROGRAM)).filter(|it| it.exists()).unwrap_or(own);
     loop {
         let (layout, companion, offer) = (layout.clone(), companion.clone(), built_in.offer());
         let prepare = move || Ok::<_, String>(holdfast_cni::prepare(&layout, &companion, offer.as_ref()));
