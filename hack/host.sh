@@ -35,6 +35,19 @@ need_rust() {
     as_caller cargo --version >/dev/null 2>&1 || die "$caller has no Rust; install it with rustup"
 }
 
+# So that root's Cargo writes nothing in the caller's checkout or home, it borrows only their settings, and has a
+# home and a target folder of its own.
+borrow_cargo() {
+    [ "$caller" != root ] || return 0
+    local settings=${CARGO_HOME:-$caller_home/.cargo} file
+    export CARGO_HOME=$HOLDFAST_TOOLS/cargo CARGO_TARGET_DIR=$HOLDFAST_TOOLS/target
+    mkdir -p "$CARGO_HOME"
+    rm -f "$CARGO_HOME"/{config,config.toml,credentials.toml}
+    for file in "$settings"/{config,config.toml,credentials.toml}; do
+        [ ! -e "$file" ] || ln -s "$file" "$CARGO_HOME"
+    done
+}
+
 refresh_apt() {
     [ -n "${apt_is_fresh:-}" ] || apt-get update -qq
     apt_is_fresh=1
@@ -66,9 +79,64 @@ unpack() {
     (cd "$work" && apt-get -qq -o APT::Sandbox::User=root download "$@")
     for deb in "$work"/*.deb; do
         dpkg-deb --extract "$deb" "$work/tree"
+        # Scanners of images look here for what an image without dpkg was made from.
+        mkdir -p "$work/tree/var/lib/dpkg/status.d"
+        dpkg-deb --field "$deb" >"$work/tree/var/lib/dpkg/status.d/$(dpkg-deb --field "$deb" Package)"
     done
     mv "$work/tree" "$folder"
     rm -r "$work"
+}
+
+need_python() {
+    [ ! -x "$HOLDFAST_TOOLS/python/bin/pip" ] || return 0
+    python3 -c 'import ensurepip' 2>/dev/null || apt_install python3-venv
+    python3 -m venv "$HOLDFAST_TOOLS/python"
+}
+
+# conda FOLDER SPEC... A prefix cannot be moved into place, so a mark says that it is whole.
+conda() {
+    local prefix=$HOLDFAST_TOOLS/$1
+    shift
+    [ ! -e "$prefix/.whole" ] || return 0
+    note "installing $* from conda-forge"
+    rm -rf "$prefix"
+    if command -v micromamba >/dev/null; then
+        micromamba create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$@"
+    else
+        need_python
+        "$HOLDFAST_TOOLS/python/bin/pip" install --quiet 'py-rattler==0.28.*'
+        "$HOLDFAST_TOOLS/python/bin/python" -B hack/conda.py "$prefix" "$@"
+    fi
+    touch "$prefix/.whole"
+}
+
+# from_suite SUITE[/ARCHITECTURE] FOLDER PACKAGE... takes packages from another Debian, through the machine's own mirror
+# but with lists of its own, so that the machine's apt never sees that suite.
+from_suite() {
+    local suite=${1%/*} folder=$2 state=$HOLDFAST_TOOLS/.apt/$1 mirror
+    [ ! -d "$HOLDFAST_TOOLS/$folder" ] || return 0
+    local private=(-o "Dir::Etc::SourceList=$state/sources.list" -o "Dir::Etc::SourceParts=$state/none"
+        -o "Dir::State::Lists=$state/lists" -o "Dir::Cache=$state" -o Dir::State::Status=/dev/null)
+    [[ $1 != */* ]] || private+=(-o "APT::Architecture=${1#*/}" -o "APT::Architectures=${1#*/}")
+    shift 2
+    if [ ! -d "$state" ]; then
+        # Later suites are signed with keys that only an updated keyring has.
+        apt_install debian-archive-keyring
+        # shellcheck disable=SC2016 # apt fills in the field
+        mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
+        [ -n "$mirror" ] || die "apt has no Debian mirror; the tests need Debian 12"
+        mkdir -p "$state/lists/partial" "$state/none"
+        echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite main" >"$state/sources.list"
+        apt-get -qq -o APT::Sandbox::User=root "${private[@]}" update
+    fi
+    unpack "$folder" "${private[@]}" "$@"
+}
+
+# image_parts ARCHITECTURE unpacks what the storage driver's image holds besides the driver.
+image_parts() {
+    from_suite "bookworm/$1" "image-$1" base-files libc6 libgcc-s1 gcc-12-base libblkid1 libuuid1 \
+        e2fsprogs libext2fs2 libcom-err2 xfsprogs libinih1 liburcu8
+    rm -rf "$HOLDFAST_TOOLS/.apt/bookworm"
 }
 
 # Enough to build the programs and boot one node.

@@ -5,10 +5,10 @@ use holdfast_proto::registration::registration_client::RegistrationClient;
 use holdfast_tests::parts::checkout;
 use holdfast_tests::prelude::*;
 use holdfast_tests::world::CLOUD_IP;
-use holdfast_tests::{block_on, dial, image};
+use holdfast_tests::{block_on, dial};
 use nix::sys::signal::Signal;
 
-use crate::csi_driver::rig::{POOL, Rig, order, program};
+use crate::csi_driver::rig::{POOL, Rig, order};
 
 suite!(
     a_claim_is_bounded_and_keeps_its_data_through_a_power_cut,
@@ -118,11 +118,8 @@ fn volume_of(t: &Scope, claim: &Value) -> Value {
 fn the_shipped_manifests_provision_copy_enlarge_and_delete_volumes(t: &Scope) {
     let node = t.boot(t.spec());
     let here = json!({"kubernetes.io/hostname": node.name});
-    let layer = image::layer(&format!(
-        "carry /usr/sbin/mkfs.ext4 /usr/sbin/e2fsck /usr/sbin/resize2fs /usr/sbin/mkfs.xfs /usr/sbin/xfs_growfs {0}
-         mv .{0} usr/sbin; strip usr/sbin/holdfast-csi",
-        quote(program())
-    ));
+    node.import(&crate::shipped::package("oci")[0]);
+    node.sh("sync -f /var");
     deploy(t, &["role.yaml", "class.yaml", "daemonset.yaml"], |object| {
         let Some(pod) = object.pointer_mut("/spec/template/spec") else { return };
         pod["nodeSelector"] = here.clone();
@@ -130,9 +127,6 @@ fn the_shipped_manifests_provision_copy_enlarge_and_delete_volumes(t: &Scope) {
         let env = pod["containers"][0]["env"].as_array_mut().unwrap();
         env.push(json!({"name": "KUBERNETES_SERVICE_HOST", "value": CLOUD_IP}));
         env.push(json!({"name": "KUBERNETES_SERVICE_PORT", "value": "6443"}));
-        let settings = json!({"Env": ["PATH=/usr/sbin:/bin"]});
-        node.import(&Image::layered(text(&pod["containers"][0]["image"]), settings, vec![layer.clone()]).archive());
-        node.sh("sync -f /var");
     });
     t.await_node(&node, "the driver's label", |it| it["metadata"]["labels"]["csi.holdfast.local/node"] == *node.name);
     let scheduled = |name: &str| t.create(merge(using(name, name), json!({"spec": {"nodeSelector": here}})));

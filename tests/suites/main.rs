@@ -51,6 +51,7 @@ mod registry;
 mod renewal;
 mod server;
 mod settings;
+mod shipped;
 mod sidecars;
 mod sources;
 mod stopping;
@@ -118,6 +119,8 @@ fn main() {
         registry::tests(),
         server::tests(),
         settings::tests(),
+        shipped::deploy::tests(),
+        shipped::packages::tests(),
         sources::tests(),
         stopping::tests(),
         storage::csi::tests(),

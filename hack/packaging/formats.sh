@@ -1,0 +1,55 @@
+# shellcheck shell=bash
+# The .deb, the RPM and the tarball, each into $work/out. Part of hack/package.
+# shellcheck disable=SC2154 # hack/package sets the options and folders
+
+# lay_out FOLDER PREFIX fills the folder with what is to be installed under the prefix.
+lay_out() {
+    local share=$1/share agent=$work/bin/holdfast
+    install -D -t "$1/bin" "$work"/bin/*
+    mkdir -p "$1/lib/systemd/system" "$share"/{man/man1,doc/holdfast,holdfast} \
+        "$share"/{bash-completion/completions,zsh/site-functions,fish/vendor_completions.d}
+    sed -e '1,/^$/d' -e "s|/usr/local/bin/|$2/bin/|" deploy/holdfast.service >"$1/lib/systemd/system/holdfast.service"
+    run "$agent" manual "$share/man/man1" >/dev/null
+    gzip -9n "$share"/man/man1/*
+    run "$agent" completions bash >"$share/bash-completion/completions/holdfast"
+    run "$agent" completions zsh >"$share/zsh/site-functions/_holdfast"
+    run "$agent" completions fish >"$share/fish/vendor_completions.d/holdfast.fish"
+    cp -r --no-preserve=mode README.md LICENSE docs "$share/doc/holdfast"
+    cp -r --no-preserve=mode deploy "$share/holdfast"
+    sed -i "s|\(image: localhost/holdfast-csi\):.*|\1:$release|" "$share/holdfast/deploy/csi/daemonset.yaml"
+}
+
+# archive FOLDER NAME... prints a tar archive that depends only on the files' names, modes and content.
+archive() { tar --create --sort=name --owner=0 --group=0 --numeric-owner --mtime="@$SOURCE_DATE_EPOCH" --directory "$@"; }
+
+# To both package managers, a tilde sorts a candidate before its release.
+package_version() { echo "${release/-/\~}"; }
+
+make_tar() {
+    local name=holdfast-$release-linux-$arch
+    lay_out "$work/$name" /usr/local
+    archive "$work" "$name" | xz "-$level" >"$work/out/$name.tar.xz"
+}
+
+make_deb() {
+    local root=$work/deb size
+    lay_out "$root/usr" /usr
+    mkdir -p "$root/etc/kubernetes/manifests"
+    # Where Debian looks for these.
+    mv "$root"/usr/share/zsh/{site-functions,vendor-completions}
+    mv "$root"/usr/share/doc/holdfast/{LICENSE,copyright}
+    size=$(du --summarize --apparent-size --block-size=1K "$root" | cut -f1)
+    install -D -t "$root/DEBIAN" hack/packaging/debian/{postinst,prerm,postrm}
+    sed -e "s/@VERSION@/$(package_version)/; s/@ARCH@/$arch/; s/@GLIBC@/$glibc/; s/@SIZE@/$size/" \
+        hack/packaging/debian/control >"$root/DEBIAN/control"
+    (cd "$root" && find usr -type f -print0 | LC_ALL=C sort -z | xargs -0 md5sum) >"$root/DEBIAN/md5sums"
+    dpkg-deb --root-owner-group -Zxz "-z$level" --build "$root" "$work/out" >/dev/null
+}
+
+make_rpm() {
+    need rpm:rpmbuild
+    lay_out "$work/rpm/usr" /usr
+    rpmbuild -bb --quiet --target "${cpu[$arch]}-linux" --define "_topdir $work/rpmbuild" --define "_rpmdir $work/out" \
+        --define "tree $work/rpm" --define "package_version $(package_version)" --define "glibc $glibc" \
+        --define "_binary_payload w$level.xzdio" hack/packaging/holdfast.spec >&2
+}

@@ -1,0 +1,55 @@
+# shellcheck shell=bash
+# The OCI archive of holdfast-csi, which is both the driver and the registrar. Part of hack/package.
+# shellcheck disable=SC2154 # hack/package sets the options and folders
+
+# image_tree FOLDER: the driver, the tools that it runs, their libraries, and their licences. There is no shell.
+image_tree() {
+    local tool emulator=(chroot "$1") inside=""
+    image_parts "$arch"
+    install -D -t "$1/usr/bin" "$work/bin/holdfast-csi"
+    install -D -m 644 -t "$1/usr/share/doc/holdfast" LICENSE
+    (
+        cd "$HOLDFAST_TOOLS/image-$arch" || exit
+        shopt -s nullglob
+        cp --archive --parents sbin/{mke2fs,mkfs.ext4,e2fsck,resize2fs,mkfs.xfs} usr/sbin/xfs_growfs etc/mke2fs.conf \
+            lib*/ld-* {,usr/}lib/*-linux-gnu/*.so* usr/share/doc/*/copyright usr/share/common-licenses \
+            {etc,usr/lib}/os-release var/lib/dpkg/status.d "$1"
+    )
+    is_native || emulator=("qemu-${cpu[$arch]}" -L "$1") inside=$1
+    for tool in sbin/{mkfs.ext4,e2fsck,mkfs.xfs} usr/sbin/xfs_growfs usr/bin/holdfast-csi; do
+        "${emulator[@]}" "$inside/$tool" -V &>"$work/tried" || die "/$tool does not run in the image: $(cat "$work/tried")"
+    done
+}
+
+# blob TYPE stores standard input in the layout, and prints its descriptor.
+blob() {
+    local digest
+    digest=$(tee "$work/blob" | sha256sum | cut -d' ' -f1)
+    jq -nc --arg type "application/vnd.oci.image.$1" --arg digest "sha256:$digest" --argjson size "$(stat -c %s "$work/blob")" \
+        '{mediaType: $type, $digest, $size}'
+    mv "$work/blob" "$work/layout/blobs/sha256/$digest"
+}
+
+make_oci() {
+    local layer config manifest content
+    need jq:jq
+    image_tree "$work/image"
+    mkdir -p "$work/layout/blobs/sha256"
+    archive "$work/image" . >"$work/layer.tar"
+    content=$(sha256sum <"$work/layer.tar" | cut -d' ' -f1)
+    layer=$(gzip -n "-$((level + 1))" <"$work/layer.tar" | blob layer.v1.tar+gzip)
+    config=$(jq -nc --arg architecture "$arch" --arg content "sha256:$content" --arg release "$release" '{
+        os: "linux", $architecture, created: (env.SOURCE_DATE_EPOCH | tonumber | todate),
+        config: {Entrypoint: ["holdfast-csi"], Env: ["PATH=/usr/sbin:/usr/bin:/sbin"],
+                 Labels: {"org.opencontainers.image.version": $release}},
+        rootfs: {type: "layers", diff_ids: [$content]}}' | blob config.v1+json)
+    manifest=$(jq -nc --argjson config "$config" --argjson layer "$layer" '{
+        schemaVersion: 2, mediaType: "application/vnd.oci.image.manifest.v1+json", $config, layers: [$layer]}' |
+        blob manifest.v1+json)
+    jq -c --arg architecture "$arch" --arg tag "$release" '{schemaVersion: 2, manifests: [. + {
+        platform: {os: "linux", $architecture},
+        annotations: {"io.containerd.image.name": "localhost/holdfast-csi:\($tag)", "org.opencontainers.image.ref.name": $tag}
+    }]}' <<<"$manifest" >"$work/layout/index.json"
+    echo '{"imageLayoutVersion": "1.0.0"}' >"$work/layout/oci-layout"
+    archive "$work/layout" oci-layout index.json blobs >"$work/out/holdfast-csi-$release-linux-$arch.oci.tar"
+}
