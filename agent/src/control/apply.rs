@@ -230,7 +230,10 @@ fn misfit(agent: &Agent, pod: &Pod, after: &[Item]) -> Option<String> {
     let has_ended = |pod: &Pod| posts.iter().any(|it| it.pod.uid() == pod.uid() && it.status.phase.is_terminal());
     let local = after.iter().filter_map(Item::pod).filter(|it| it.uid() != pod.uid() && !has_ended(it));
     let others = posts.iter().filter(|it| it.active && !it.leaving && !it.pod.is_local()).map(|it| &it.pod);
-    let facts = agent.facts.borrow().clone();
+    // Just after a start, or while the runtime is down, pods are known only by their status.
+    let (facts, roster) = (agent.facts.borrow().clone(), agent.store.roster.borrow().clone());
+    let is_unposted = |pod: &Pod| posts.iter().all(|it| it.pod.uid() != pod.uid()) && pod.mirror_of().is_none();
+    let others = others.chain(roster.api.values().filter(|it| is_unposted(it) && !it.status.phase.is_terminal()));
     let room = Room {
         name: &agent.name,
         labels: &agent.labels(),

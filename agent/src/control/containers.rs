@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use holdfast_core::local::check::lack;
 use holdfast_core::pod::choice;
+use holdfast_core::pod::field::Place;
 use holdfast_core::pod::pause::Cause;
 use holdfast_core::server::Query;
 use holdfast_core::server::route::{PodName, Stream};
@@ -66,6 +68,10 @@ pub async fn restart(agent: &Agent, query: &Query) -> Result<Reply, Refusal> {
     let is_stopped = (leaving || paused.is_some()).then_some("is being stopped");
     if let Some(why) = is_refused.or(is_stopped) {
         return Err(Refusal::bad(format!("pod {title} {why}; `holdfast why {title}` says why")));
+    }
+    let place = Place { allocatable: agent.facts.borrow().allocatable.clone(), ..Place::default() };
+    if let Some(why) = agent.store.read(|objects| lack(&pod, &place, &agent.labels(), objects)) {
+        return Err(Refusal::bad(format!("pod {title} is left as it is, since it could not start again: {why}")));
     }
     agent.runtime.state.borrow().health.clone().map_err(Refusal::bad)?;
     let runs = picked.iter().map(|it| it.container_id.rsplit('/').next().unwrap_or_default().into());

@@ -3,6 +3,7 @@
 use holdfast_tests::prelude::*;
 
 use super::{assert_refused, done};
+use crate::offline::STORE;
 
 suite!(; holdfast_only:
     logs_takes_kubectls_options_and_keeps_escapes_off_a_terminal,
@@ -107,7 +108,12 @@ fn restart_replaces_containers_with_no_back_off_and_keeps_the_address(t: &Scope)
             .max()
     };
     t.await_that(&crasher, "backing off", |pod| waiting(pod, "reason") == "CrashLoopBackOff");
+    let prices = t.create(config_map("prices", json!({})));
+    t.start(&node, pod("bereft", IDLE, json!({"envFrom": [{"configMapRef": {"name": "prices"}}]}), json!({})));
+    t.delete(&prices);
+    until("the node to hear of it", || node.sh(&format!("cat {STORE}/objects/*.json")).contains(r#""prices"}},null]"#));
     node.set_uplink(false);
+    assert_refused(&node, "restart bereft", 1, "could not start again");
 
     // A back-off would make the last of these take over two minutes.
     for _ in 0..5 {

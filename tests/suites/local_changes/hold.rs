@@ -12,12 +12,8 @@ suite!(; holdfast_only:
     a_critical_pod_takes_no_held_pods_room,
 );
 
-fn await_condition(t: &Scope, node: &Node, status: &str) -> Value {
-    condition(
-        &t.await_node(node, "the hold's condition", |it| condition(it, "ChangesHeld")["status"] == status),
-        "ChangesHeld",
-    )
-    .clone()
+fn await_condition(t: &Scope, node: &Node, status: &str) {
+    t.await_node(node, "the hold's condition", |it| condition(it, "ChangesHeld")["status"] == status);
 }
 
 fn await_deferred(node: &Node, count: usize) {
@@ -38,7 +34,11 @@ fn the_clusters_changes_wait_across_a_reboot_until_the_release(t: &Scope) {
     assert_refused(&node, "hold 721h", 1, "from 1s to 720h");
     assert_refused(&node, "hold soon", 2, "not a duration");
     assert!(done(&node, "hold 1h --reason 'on the road'").starts_with("Holding changes to 3 running pods for another"));
-    assert!(text(&await_condition(t, &node, "True")["message"]).ends_with("Z: on the road"));
+    await_condition(t, &node, "True");
+    let path = r#"'{.status.conditions[?(@.type=="ChangesHeld")].message}'"#;
+    assert!(
+        sh(&format!("{} get node {} -o jsonpath={path}", t.cluster().kubectl(), node.name)).ends_with("Z: on the road")
+    );
 
     // A pod that has not started takes its changes, and is held once it runs.
     let edit = |pod: &Value, name| {

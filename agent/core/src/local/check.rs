@@ -39,21 +39,23 @@ pub fn objects(pod: &Pod, declared: &Declared<'_>) -> Objects {
     }
 }
 
-/// The first thing that the pod would wait for in vain, by the code that starts it.
-fn lack(pod: &Pod, declared: &[Declaration], ground: &Ground<'_>) -> Option<String> {
-    let objects = objects(pod, &Declared(declared, ground.history));
-    let volumes = want::wishes(pod, ground.place, ground.labels, &objects).wants.into_iter();
+/// The first thing that a start of the pod would wait for in vain, by the code that starts it.
+pub fn lack(pod: &Pod, place: &Place, labels: &Strings, objects: &Objects) -> Option<String> {
+    let volumes = want::wishes(pod, place, labels, objects).wants.into_iter();
     let volumes = volumes.filter_map(|it| Some(it.source.err()?.within(&format!("volume {:?}", it.volume))));
     let variables = pod.all_containers().filter_map(|it| {
-        Some(env::environment(pod, it, ground.place, &objects).err()?.within(&format!("container {:?}", it.name)))
+        Some(env::environment(pod, it, place, objects).err()?.within(&format!("container {:?}", it.name)))
     });
-    let mut all = volumes.chain(variables).chain(support::handler(pod, &objects).err());
+    let mut all = volumes.chain(variables).chain(support::handler(pod, objects).err());
     all.find_map(|it| if let Lack::Fault(why) = it { Some(why) } else { None })
 }
 
 /// Why `after` must not replace `before`. A pod that stays as it is counts only if the change is what breaks it.
 pub fn faults(before: &[Item], after: &[Item], ground: &Ground<'_>) -> Vec<String> {
     let (old, new) = (declarations(before), declarations(after));
+    let lack = |pod: &Pod, declared: &[Declaration]| {
+        lack(pod, ground.place, ground.labels, &objects(pod, &Declared(declared, ground.history)))
+    };
     let fault = |item: &Item| {
         let earlier = before.iter().find(|it| it.id == item.id);
         let Some(pod) = item.pod() else {
@@ -61,9 +63,9 @@ pub fn faults(before: &[Item], after: &[Item], ground: &Ground<'_>) -> Vec<Strin
                 earlier.is_some_and(|it| it.is_immutable && (it.content != item.content || !item.is_immutable));
             return is_broken.then(|| format!("{}: is immutable; delete it first", item.id));
         };
-        let why = lack(pod, &new, ground)?;
+        let why = lack(pod, &new)?;
         match earlier.is_some_and(|it| it.hash == item.hash) {
-            true => lack(pod, &old, ground).is_none().then(|| format!("{} could not start again: {why}", item.id)),
+            true => lack(pod, &old).is_none().then(|| format!("{} could not start again: {why}", item.id)),
             false if why.ends_with("not found") => Some(format!("{}: {why} among the local objects", item.id)),
             false => Some(format!("{}: {why}", item.id)),
         }

@@ -48,6 +48,7 @@ pub struct Id {
 }
 
 #[derive(Clone, Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "a node has few, and most are declarations")]
 pub enum Content {
     Pod(Arc<StaticPod>),
     Declared(Declaration),

@@ -78,6 +78,9 @@ pub fn as_static(
     if written.metadata.name.is_empty() {
         return Err("metadata.name: is required".into());
     }
+    if origin != Origin::Local && crate::local::is_namespace(&written.metadata.namespace) {
+        return Err("metadata.namespace: one that ends in .local is for `holdfast apply`".into());
+    }
     let uid = match written.uid().as_str() {
         "" => sha256_hex(format!("{}\n{node}\n{document}", origin.as_str()).as_bytes())[..32].to_owned(),
         given => given.to_owned(),
@@ -181,6 +184,7 @@ mod tests {
             json!({"apiVersion": "v1", "kind": "Pod", "metadata": [], "spec": {}}),
             json!({"apiVersion": "v1", "kind": "Pod", "metadata": {}, "spec": {}}),
             json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "a", "uid": "../b"}, "spec": {}}),
+            json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "a", "namespace": "b.local"}, "spec": {}}),
             manifest(json!("text")),
             manifest(json!({"containers": {}})),
         ];

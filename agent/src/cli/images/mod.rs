@@ -85,7 +85,7 @@ fn import(client: &Client, file: &Path, given: Option<&String>, is_quiet: bool) 
     }
     let imported = tell(client, "finish", &names)?;
     // Only now, since the runtime sets labels of its own on an image that it has just heard of.
-    names.iter().try_for_each(|it| ctr(&place, &["label", &it.full, PIN], &mut io::empty()))?;
+    names.iter().try_for_each(|it| ctr(&place, &["images", "label", &it.full, PIN], None).map(drop))?;
     Ok(imported)
 }
 
@@ -96,25 +96,40 @@ fn load(
     given: Option<&String>,
     is_quiet: bool,
 ) -> Result<(), String> {
+    if place.has_debris {
+        clear_debris(place)?;
+    }
     let options = [("--snapshotter", place.snapshotter.as_ref()), ("--index-name", given)];
     let options = options.into_iter().filter_map(|(flag, value)| Some([flag, value?.as_str()])).flatten();
-    let words: Vec<&str> = ["import"].into_iter().chain(options).chain(["-"]).collect();
-    ctr(place, &words, &mut archive::open(file, "loading", is_quiet).map_err(|error| error.to_string())?)?;
+    let words: Vec<&str> = ["images", "import"].into_iter().chain(options).chain(["-"]).collect();
+    ctr(place, &words, Some(&mut archive::open(file, "loading", is_quiet).map_err(|error| error.to_string())?))?;
     let mut short = names.iter().filter(|it| it.stored != it.full);
-    short.try_for_each(|it| ctr(place, &["tag", "--force", "--", &it.stored, &it.full], &mut io::empty()))
+    short.try_for_each(|it| ctr(place, &["images", "tag", "--force", "--", &it.stored, &it.full], None).map(drop))
 }
 
-fn ctr(place: &Destination, words: &[&str], input: &mut dyn Read) -> Result<(), String> {
+/// containerd keeps the layers of an interrupted import under a lease for a day, and would take them for whole ones.
+/// The leases of sandboxes do not expire. A pull that loses its own is tried again.
+fn clear_debris(place: &Destination) -> Result<(), String> {
+    let leases = ctr(place, &["leases", "list", "--quiet", r#"labels."containerd.io/gc.expire""#], None)?;
+    leases.lines().try_for_each(|id| ctr(place, &["leases", "delete", "--sync", "--", id], None).map(drop))
+}
+
+/// Returns what it prints, which is read only if it is given no input.
+fn ctr(place: &Destination, words: &[&str], input: Option<&mut dyn Read>) -> Result<String, String> {
     let mut command = std::process::Command::new("ctr");
-    command.arg("--address").arg(&place.socket).args(["--namespace", "k8s.io", "images"]).args(words);
-    let child = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
+    command.arg("--address").arg(&place.socket).args(["--namespace", "k8s.io"]).args(words);
+    let child = command
+        .stdin(Stdio::piped())
+        .stdout(if input.is_some() { Stdio::null() } else { Stdio::piped() })
+        .stderr(Stdio::piped())
+        .spawn();
     let mut child = child.map_err(|error| format!("cannot run ctr, which comes with containerd: {error}"))?;
-    let fed = child.stdin.take().map_or(Ok(0), |mut stdin| io::copy(input, &mut stdin));
+    let fed = child.stdin.take().zip(input).map_or(Ok(0), |(mut stdin, input)| io::copy(input, &mut stdin));
     let done = child.wait_with_output().map_err(|error| format!("ctr: {error}"))?;
     match fed {
         // It need not read the padding at an archive's end.
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(format!("cannot read it: {error}")),
-        _ if done.status.success() => Ok(()),
+        _ if done.status.success() => Ok(String::from_utf8_lossy(&done.stdout).into()),
         _ => {
             let said = String::from_utf8_lossy(&done.stderr);
             Err(format!("containerd did not take it: {}", said.lines().last().unwrap_or(&done.status.to_string())))
