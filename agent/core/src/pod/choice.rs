@@ -28,8 +28,12 @@ pub fn to_restart<'a>(
         return Err(format!("pod {title} has the restartPolicy Never, so its containers would not start again"));
     }
     let is_ephemeral = |name: &str| pod.spec.ephemeral_containers.iter().any(|it| it.name == name);
+    let is_always = pod.spec.restart_policy == RestartPolicy::Always;
+    let serves_on = |name: &str| pod.serving_containers().any(|it| it.name == name && (is_always || it.is_sidecar()));
     let is_meant = |it: &&ContainerStatus| {
-        let has_run = !it.container_id.is_empty() && it.state.terminated.is_none();
+        // An ended run shows as such while its successor is being made.
+        let has_finished = it.state.terminated.as_ref().is_some_and(|end| end.exit_code == 0) && !serves_on(&it.name);
+        let has_run = !it.container_id.is_empty() && !has_finished;
         has_run && !is_ephemeral(&it.name) && named.is_none_or(|name| name == it.name)
     };
     match (status.all_containers().filter(is_meant).collect::<Vec<_>>(), named) {
@@ -37,5 +41,29 @@ pub fn to_restart<'a>(
         (_, Some(name)) if is_ephemeral(name) => Err(format!("container {name:?} is ephemeral, and runs only once")),
         (_, Some(name)) => Err(format!("container {name:?} has not started, or has done its work")),
         (_, None) => Err(format!("no container of pod {title} has started; `holdfast why {title}` says why")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::pod::fixture::pod;
+
+    #[test]
+    fn a_container_that_has_just_ended_is_restarted_unless_its_work_is_done() {
+        let ended =
+            |name, code| json!({"name": name, "containerID": "c://1", "state": {"terminated": {"exitCode": code}}});
+        for (policy, code, expected) in
+            [("Always", 0, &["main"][..]), ("OnFailure", 1, &["main"]), ("OnFailure", 0, &[])]
+        {
+            let pod = pod(json!({"restartPolicy": policy, "initContainers": [{"name": "setup", "image": "i"}]}));
+            let status =
+                json!({"initContainerStatuses": [ended("setup", 0)], "containerStatuses": [ended("main", code)]});
+            let status = serde_json::from_value(status).unwrap();
+            let picked = to_restart(&pod, &status, None).unwrap_or_default();
+            assert_eq!(Vec::from_iter(picked.iter().map(|it| it.name.as_str())), expected, "{policy} {code}");
+        }
     }
 }
