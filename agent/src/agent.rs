@@ -48,6 +48,8 @@ pub struct Agent {
     pub runtime: Arc<Runtime>,
     pub images: Images,
     pub network: Network,
+    /// What was last made of the CNI configuration, in words.
+    pub chain: std::sync::Mutex<String>,
     pub addresses: Arc<network::Addresses>,
     /// The node's own DNS server, once it listens.
     pub local_dns: std::sync::OnceLock<std::net::IpAddr>,
@@ -57,12 +59,14 @@ pub struct Agent {
     pub policies: Policies,
     pub local_api: Option<Arc<LocalApi>>,
     pub board: Board,
+    pub diaries: pod::diaries::Diaries,
+    pub unregistered: registry::Unregistered,
     pub figures: Figures,
     pub facts: watch::Receiver<Facts>,
     pub registered: watch::Sender<Option<Registered>>,
     /// Whether logind has announced a shutdown.
     pub shutting_down: watch::Sender<bool>,
-    began: Instant,
+    pub began: Instant,
 }
 
 impl Agent {
@@ -113,7 +117,7 @@ pub async fn run(settings: Settings) -> Result<(), String> {
     let runtime = Runtime::start(&settings)?;
     let (network, addresses, keeper) = network::open(&settings.own.cni, &runtime);
     let devices = Devices::start(&layout.root).await.map_err(|error| error.to_string())?;
-    let (drivers, dra_drivers) = registry::start(&layout.root, devices.clone());
+    let (drivers, dra_drivers, unregistered) = registry::start(&layout.root, devices.clone());
     let claims = Claims::start(&layout, &name, dra_drivers, api.as_ref()).await?;
     let volumes = Volumes::start(layout.clone(), &name, settings.clone(), drivers.clone(), api.as_ref()).await?;
     let facts = node::facts(settings.clone(), &name, store.last_node.as_deref()).await?;
@@ -134,6 +138,7 @@ pub async fn run(settings: Settings) -> Result<(), String> {
         store,
         runtime,
         network,
+        chain: "CNI is left to the runtime".to_owned().into(),
         addresses,
         local_dns: Default::default(),
         volumes,
@@ -142,6 +147,8 @@ pub async fn run(settings: Settings) -> Result<(), String> {
         policies,
         local_api,
         board: Board::default(),
+        diaries: Default::default(),
+        unregistered,
         figures: Figures::default(),
         facts: facts.subscribe(),
         registered,

@@ -33,6 +33,11 @@ pub fn resume(disk: &Disk) {
     DISK.get_or_init(|| disk.clone());
 }
 
+/// The time that the API server had last confirmed when the store was last written. Blocks.
+pub fn stored(own: &std::path::Path) -> Option<Timestamp> {
+    crate::store::disk::peek_one(own, RECORD)?.as_str()?.parse().ok()
+}
+
 /// See [`Clock::now`].
 pub fn now() -> Timestamp {
     CLOCK.borrow().now(host())

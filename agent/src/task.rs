@@ -124,6 +124,10 @@ impl Complaint {
         }
     }
 
+    pub fn standing(&self) -> Option<String> {
+        self.0.clone()
+    }
+
     /// Returns whether there was one.
     pub fn clear(&mut self) -> bool {
         self.0.take().is_some()

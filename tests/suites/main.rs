@@ -49,6 +49,7 @@ mod reconnection;
 mod refusal;
 mod registry;
 mod renewal;
+mod reports;
 mod server;
 mod settings;
 mod shipped;
@@ -117,6 +118,9 @@ fn main() {
         probes::tests(),
         refusal::tests(),
         registry::tests(),
+        reports::status::tests(),
+        reports::stuck::tests(),
+        reports::terminal::tests(),
         server::tests(),
         settings::tests(),
         shipped::deploy::tests(),

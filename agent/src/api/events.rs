@@ -1,10 +1,11 @@
-//! Events: logged at once, and sent to the API server when it can be reached.
+//! Events: logged and kept at once, and sent to the API server when it can be reached.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use holdfast_core::model::Pod;
+use holdfast_core::report::events::{self as kept, Ring};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
@@ -24,7 +25,10 @@ const MAX_MESSAGE: usize = 1024;
 const SLOWEST_REPEAT: Duration = Duration::from_secs(300);
 
 #[derive(Clone)]
-pub struct Events(Option<Arc<(Mutex<Backlog>, Notify)>>);
+pub struct Events {
+    outbox: Option<Arc<(Mutex<Backlog>, Notify)>>,
+    recent: Arc<Mutex<Ring>>,
+}
 
 /// The oldest first. Repeats are only counted, so that one failing probe does not crowd out the rest of an outage.
 #[derive(Default)]
@@ -98,11 +102,17 @@ impl Subject {
 
 impl Events {
     pub fn start(api: Option<Api>, node: &str) -> Self {
-        Self(api.map(|api| {
+        let outbox = api.map(|api| {
             let shared = Arc::default();
             tokio::spawn(send_all(api, node.to_owned(), Arc::clone(&shared)));
             shared
-        }))
+        });
+        Self { outbox, recent: Arc::default() }
+    }
+
+    /// The oldest first.
+    pub fn recent(&self) -> Vec<kept::Event> {
+        lock(&self.recent).all()
     }
 
     pub fn normal(&self, subject: Subject, reason: &str, message: impl Into<String>) {
@@ -124,10 +134,21 @@ impl Events {
             true => tracing::warn!("{about}: {reason}: {message}"),
             false => tracing::info!("{about}: {reason}: {message}"),
         }
+        let now = crate::clock::now();
+        lock(&self.recent).add(kept::Event {
+            pod: it.namespace.as_ref().map(|namespace| format!("{namespace}/{name}")),
+            container: it.field_path.as_ref().and_then(|path| path.split(['{', '}']).nth(1)).map(String::from),
+            warning: report.warning,
+            reason: reason.clone(),
+            message: report.message.trim_end().into(),
+            count: 1,
+            first: now,
+            last: now,
+        });
         // The cluster has no namespace for a local pod's events.
         let is_local = it.namespace.as_deref().is_some_and(holdfast_core::local::is_namespace);
-        if let Some((backlog, added)) = self.0.as_deref().filter(|_| !is_local) {
-            lock(backlog).add(report, crate::clock::now());
+        if let Some((backlog, added)) = self.outbox.as_deref().filter(|_| !is_local) {
+            lock(backlog).add(report, now);
             added.notify_one();
         }
     }

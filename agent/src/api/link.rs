@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
+use holdfast_core::report::Uplink;
 use http::header::{ACCEPT, CONTENT_TYPE, DATE, HOST, USER_AGENT};
 use http::{Method, Request, Response, StatusCode, Uri};
 use http_body_util::Full;
@@ -41,6 +42,8 @@ pub struct Link {
     shared: Mutex<Vec<Arc<Connection>>>,
     identity: std::sync::Mutex<Option<PathBuf>>,
     pub state: watch::Sender<State>,
+    /// The same for people, with times and the cause.
+    pub contact: std::sync::Mutex<Uplink>,
     /// The pauses between attempts while the link is down, and when it last came back.
     pace: Mutex<(Retry, Instant)>,
 }
@@ -85,6 +88,7 @@ impl Link {
             shared: Mutex::default(),
             identity: Default::default(),
             state,
+            contact: Default::default(),
             pace,
         }
     }
@@ -131,7 +135,8 @@ impl Link {
             Err(why) => Some(why.clone()),
         };
         let was_down = *self.state.borrow() == State::Down;
-        publish(&self.state, if trouble.is_some() { State::Down } else { State::Up });
+        let is_news = publish(&self.state, if trouble.is_some() { State::Down } else { State::Up });
+        self.note(is_news, reply.as_ref().is_ok_and(|it| it.status.is_success()), &trouble);
         match (trouble, was_down) {
             (Some(why), false) => tracing::warn!("waiting for the API server: {why}"),
             (None, true) => tracing::info!("the API server answers"),
@@ -142,6 +147,13 @@ impl Link {
             self.shared.lock().await.clear();
         }
         reply
+    }
+
+    fn note(&self, is_news: bool, is_accepted: bool, trouble: &Option<String>) {
+        let (mut contact, now) = (lock(&self.contact), Some(crate::clock::now()));
+        contact.since = now.filter(|_| is_news).or(contact.since);
+        contact.last_sync = now.filter(|_| is_accepted).or(contact.last_sync);
+        contact.problem.clone_from(trouble);
     }
 
     async fn connection(&self) -> Result<Arc<Connection>, String> {

@@ -13,6 +13,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use holdfast_core::report::Uplink;
 use http::{Method, StatusCode};
 use http_body_util::BodyExt;
 use serde::Serialize;
@@ -21,7 +22,7 @@ use serde_json::{Value, json};
 pub use self::link::State;
 use self::link::{Link, Reply};
 use crate::net::{dial, escape, explain};
-use crate::task::{Complaint, Retry};
+use crate::task::{Complaint, Retry, lock};
 
 /// For an answer to begin, and for each next part of it. The server gives up after a minute, and pings find a dead
 /// connection sooner, so this need not hurry a slow link.
@@ -90,6 +91,11 @@ impl Api {
 
     pub fn state(&self) -> tokio::sync::watch::Receiver<State> {
         self.0.state.subscribe()
+    }
+
+    /// How the link is, for a report.
+    pub fn contact(&self) -> Uplink {
+        Uplink { state: format!("{:?}", *self.0.state.borrow()), ..lock(&self.0.contact).clone() }
     }
 
     pub fn is_down(&self) -> bool {

@@ -6,11 +6,13 @@ mod kubeconfig;
 pub mod pair;
 mod request;
 mod serving;
+mod survey;
 pub mod x509;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use self::survey::survey;
 use crate::agent::Agent;
 use crate::task::Retry;
 

@@ -87,8 +87,7 @@ impl Client {
     pub async fn call<T: DeserializeOwned>(&self, method: Method, path: &str, body: Vec<u8>) -> Result<T, Failure> {
         let request = Request::builder().method(method).uri(path).body(reply::whole(JSON, body).into_body());
         let response = self.send(request.map_err(|error| Failure(Exit::Usage, explain(&error)))?).await?;
-        let strange = |error| format!("cannot read the agent's answer: {error}; after an upgrade, restart the agent");
-        Ok(serde_json::from_slice(&whole(response).await?).map_err(strange)?)
+        decode(&whole(response).await?)
     }
 
     /// For streams and upgrades. An answer that is an error becomes a failure with the agent's message.
@@ -120,6 +119,11 @@ impl Client {
         };
         Failure(Exit::Unreachable, why)
     }
+}
+
+pub fn decode<T: DeserializeOwned>(answer: &[u8]) -> Result<T, Failure> {
+    let strange = |error| format!("cannot read the agent's answer: {error}; after an upgrade, restart the agent");
+    Ok(serde_json::from_slice(answer).map_err(strange)?)
 }
 
 async fn whole(response: Response<Incoming>) -> Result<Bytes, Failure> {

@@ -10,11 +10,14 @@ mod hold;
 mod host;
 mod images;
 mod join;
+mod lists;
 mod logs;
 mod manual;
 mod output;
 mod reset;
 mod restart;
+mod status;
+mod why;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -40,6 +43,12 @@ type Entry = (fn() -> Command, fn(&ArgMatches) -> exit::Outcome);
 #[rustfmt::skip]
 const COMMANDS: &[Entry] = &[
     // Reports.
+    (status::command, status::run),
+    (why::command, why::run),
+    (lists::pods_command, lists::pods),
+    (lists::volumes_command, lists::volumes),
+    (lists::plugins_command, lists::plugins),
+    (lists::events_command, lists::events),
 
     // Changes to pods and images.
     (logs::command, logs::run),

@@ -51,16 +51,27 @@ pub fn safe_json(json: &str) -> String {
     shown + "\n"
 }
 
+/// By way of a tree, so that the program holds the code for indenting only once.
+pub fn json(value: &impl Serialize) -> Result<String, Failure> {
+    let tree = serde_json::to_vec(value).and_then(|bytes| serde_json::from_slice::<serde_json::Value>(&bytes));
+    Ok(safe_json(&format!("{:#}", tree.map_err(|error| error.to_string())?)))
+}
+
 pub fn print_json(value: &impl Serialize) -> Result<(), Failure> {
-    print(&safe_json(&serde_json::to_string_pretty(value).map_err(|error| error.to_string())?))
+    print(&json(value)?)
 }
 
 /// Writes text that is already safe. A reader that has had enough, such as `head`, is no error.
 pub fn print(text: &str) -> Result<(), Failure> {
+    offer(text).map(drop)
+}
+
+/// The same, and says whether anyone still reads.
+pub fn offer(text: &str) -> Result<bool, Failure> {
     let mut out = std::io::stdout().lock();
     match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(format!("cannot write the output: {error}").into()),
-        _ => Ok(()),
+        outcome => Ok(outcome.is_ok()),
     }
 }
 

@@ -6,8 +6,11 @@ pub mod apply;
 pub mod containers;
 pub mod hold;
 pub mod images;
+pub mod places;
 pub mod pods;
+mod reports;
 pub mod socket;
+pub mod survey;
 
 use std::sync::Arc;
 
@@ -26,6 +29,8 @@ pub const MAX_BODY: usize = 8 << 20;
 
 pub fn start(agent: &Arc<Agent>) {
     tokio::spawn(socket::serve(agent.clone()));
+    let (places, own) = (places::Places::of(agent), agent.layout.own());
+    tokio::task::spawn_blocking(move || places.leave(&own).inspect_err(|error| tracing::debug!("{error}")).is_ok());
 }
 
 /// No time limit is set here, since an answer may be a stream; it is dropped when its caller goes.
@@ -33,7 +38,12 @@ async fn answer(agent: Arc<Agent>, request: Request<Incoming>) -> Result<Reply, 
     let (method, path) = (request.method().clone(), request.uri().path().to_owned());
     let query = Query::parse(request.uri().query().unwrap_or_default());
     match (method.as_str(), path.as_str()) {
-        ("GET", "/v1/pod") => json(&pods::find(&agent, &query)?.pod.title()),
+        ("GET", "/v1/status") => reports::status(&agent).await,
+        ("GET", "/v1/pods") => reports::pods(&agent, &query).await,
+        ("GET", "/v1/volumes") => reports::volumes(&agent, &query).await,
+        ("GET", "/v1/plugins") => reports::plugins(&agent).await,
+        ("GET", "/v1/events") => reports::events(&agent, &query),
+        ("GET", "/v1/why") => reports::why(&agent, &query).await,
         ("GET", "/v1/containers") => containers::choose(&agent, &query),
         ("GET", "/v1/logs") => containers::logs(&agent, &query).await,
         ("POST", "/v1/exec") => containers::exec(&agent, &query, request).await,

@@ -18,6 +18,7 @@ use std::sync::atomic::Ordering;
 
 use holdfast_core::model::Pod;
 use holdfast_core::policy::{Earmark, Shelf};
+use holdfast_core::report::Plugin;
 use holdfast_sys::file::make_folder;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
@@ -144,6 +145,18 @@ impl Devices {
             Some((resource.clone(), all.map(|(id, it)| (id.clone(), it.numa_nodes.clone())).collect()))
         };
         state.resources.keys().filter_map(healthy).collect()
+    }
+
+    /// A row for each resource that a plugin has served.
+    pub fn survey(&self) -> Vec<Plugin> {
+        let state = self.ledger.state();
+        let row = |resource: &String| {
+            let devices =
+                state.inventory(resource).map(|all| all.iter().map(|(id, it)| (id.clone(), it.healthy)).collect());
+            let held = state.assignments.iter().filter(|it| it.resource == *resource).flat_map(|it| it.devices.keys());
+            Plugin::of_devices(resource, devices, held.collect::<BTreeSet<_>>().len())
+        };
+        state.resources.keys().map(row).collect()
     }
 
     /// The pods that hold devices.

@@ -82,7 +82,8 @@ pub fn total<'a>(parts: impl Iterator<Item = &'a Space>) -> (u64, u64) {
     })
 }
 
-fn statvfs(path: &Path) -> Option<Space> {
+/// Blocks.
+pub fn statvfs(path: &Path) -> Option<Space> {
     let it = nix::sys::statvfs::statvfs(path).ok()?;
     let count = |number: u128| u64::try_from(number).ok();
     let bytes = |blocks| count(u128::from(blocks) * u128::from(it.fragment_size()));

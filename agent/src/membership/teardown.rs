@@ -111,7 +111,7 @@ async fn release_volumes(
         holdfast_sys::mount::remove_tree(&layout.sub_paths(uid)).map_err(|error| error.to_string())?;
     }
     let devices = Devices::start(&layout.root).await.map_err(|error| error.to_string())?;
-    let (drivers, _) = crate::registry::start(&layout.root, devices);
+    let (drivers, ..) = crate::registry::start(&layout.root, devices);
     let (volumes, wake) =
         (Volumes::start(layout.clone(), node, settings.clone(), drivers, None).await?, Arc::default());
     let (began, mut active, mut most) = (Instant::now(), Instant::now(), usize::MAX);

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::built_in::{BuiltIn, News};
 use crate::agent::Agent;
-use crate::task::{Retry, blocking, publish};
+use crate::task::{Retry, blocking, lock, publish};
 use crate::watch::FolderWatch;
 
 /// An installer writes several files in a row.
@@ -44,6 +44,7 @@ pub async fn keep(
         };
         if news != told {
             tracing::info!("{news}");
+            lock(&agent.chain).clone_from(&news);
             told = news;
             retry.reset();
         }

@@ -20,7 +20,7 @@ use crate::task::blocking;
 /// How far the clean-up has come. Each part is safe to repeat, so a restart may forget this.
 #[derive(Default)]
 pub struct Progress {
-    is_released: bool,
+    pub is_released: bool,
     /// The goal under which its addresses were given up. Removing its sandboxes may leave more to free.
     pub addresses: Option<Goal>,
     is_erased: bool,

@@ -137,6 +137,9 @@ impl Prober {
             let outcome = Box::pin(target.probe(probe)).await;
             let succeeded = (!matches!(outcome, Outcome::Error(_))).then_some(matches!(outcome, Outcome::Success));
             counters::probe(&self.agent, (self.pod.uid(), &self.name), kind, succeeded, began.elapsed());
+            if let Outcome::Failure(why) | Outcome::Error(why) = &outcome {
+                self.agent.diaries.write(self.pod.uid(), &mut |it| it.hear(&self.id, Some(kind), why));
+            }
             early = early.filter(|_| !matches!(outcome, Outcome::Success)).map(|count: u32| count.saturating_add(1));
             due = began + early.map_or(period, |count| holdfast_core::doubled(FIRST_RETRY, count - 1, period));
             let quiet = std::mem::take(&mut forgiven) || (early.is_some() && due < began + period);

@@ -87,6 +87,12 @@ impl Pulls {
         self.0.retain(|(name, _), _| containers.contains(&name.as_str()));
     }
 
+    /// The container and the image of each pull that has begun and has not been seen to end.
+    pub fn under_way(&self) -> impl Iterator<Item = (&str, &str)> {
+        let begun = self.0.iter().filter(|(_, it)| matches!(it.stage, Stage::UnderWay(..)));
+        begun.map(|((name, _), it)| (name.as_str(), it.image.as_str()))
+    }
+
     /// A pull serves one start.
     pub fn used(&mut self, container: &str) {
         self.0.retain(|(name, _), _| name != container);

@@ -11,6 +11,7 @@ use holdfast_core::pod::plan::{Plan, Step};
 use holdfast_core::pod::probe::Failure;
 use holdfast_core::pod::roster::Order;
 use holdfast_core::pod::{env, needs};
+use holdfast_core::report::diary::Topic;
 use holdfast_proto::cri;
 use holdfast_sys::file::{At, make_folder, read_bounded};
 use tokio::time::Instant;
@@ -243,6 +244,7 @@ impl Worker {
 
         let Some(hook) = container.lifecycle.as_ref().and_then(|it| it.post_start.as_ref()) else { return Ok(()) };
         let target = Target { runtime: &agent.runtime, container, id: &id, pod_ip: place.pod_ips.first() };
+        self.note_busy(Topic::Hook, Some(&container.name));
         let mut orders = self.orders.clone();
         let ending =
             orders.wait_for(|it| !matches!(it, Order::Run { pod, .. } if pod.metadata.deletion_timestamp.is_none()));
@@ -263,6 +265,7 @@ impl Worker {
                 "FailedPostStartHook",
                 format!("PostStartHook failed: {why}"),
             );
+            agent.diaries.write(pod.uid(), &mut |it| it.hear(&id, None, &why));
             self.probes.condemn(id, Failure::PostStartHook);
         }
         Ok(())

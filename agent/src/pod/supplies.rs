@@ -8,6 +8,7 @@ use holdfast_core::pod::field::Place;
 use holdfast_core::pod::plan::{Plan, Step};
 use holdfast_core::pod::support;
 use holdfast_core::pod::users::Block;
+use holdfast_core::report::diary::Topic;
 use holdfast_core::volume::plan::Demand;
 use holdfast_core::volume::want::{self, At, Spots, Wishes};
 use tokio::time::Instant;
@@ -27,7 +28,7 @@ pub struct Supplies {
 }
 
 /// An event's reason, and the cause.
-type HoldUp = (&'static str, Lack);
+pub type HoldUp = (&'static str, Lack);
 
 impl Worker {
     /// Why this pod must not start here, if there is a reason.
@@ -54,7 +55,7 @@ impl Worker {
                     false => Err(self.told.clone()),
                 };
             }
-            Err(hold_up) => hold_up,
+            Err(hold_up) => self.lack.insert(hold_up).clone(),
         };
         match lack {
             Lack::Fault(why) => {
@@ -109,6 +110,7 @@ impl Worker {
         let claimed = match self.setback(&Job::Supplies).filter(|_| !self.is_due(&Job::Supplies)) {
             Some(why) => Err(why),
             None => {
+                self.note_busy(Topic::Allocation, None);
                 let outcome = self.claim_from_host(pod, &supplies.spots).await;
                 self.settle(Job::Supplies, outcome)
             }

@@ -69,6 +69,8 @@ pub struct Worker {
     pub(super) verdict: Option<Verdict>,
     /// What holds the whole pod up, as last told in an event.
     pub(super) told: Option<String>,
+    /// What this pass found missing of its supplies, until that is in the diary.
+    pub(super) lack: Option<super::supplies::HoldUp>,
     /// Paces the looks between an exit's event and the runtime showing it.
     catching_up: Retry,
     pub(super) complaint: Complaint,
@@ -113,6 +115,7 @@ impl Worker {
             seeded: false,
             verdict: None,
             told: None,
+            lack: None,
             catching_up: Retry::new(Duration::from_millis(2), Duration::from_secs(2)),
             complaint: Complaint::default(),
         })
@@ -125,11 +128,14 @@ impl Worker {
         let (mut registered, mut board) = (self.agent.registered.subscribe(), self.agent.board.changes.subscribe());
         let (mut shutting_down, mut dra_drivers) =
             (self.agent.shutting_down.subscribe(), self.agent.claims.drivers.clone());
+        self.agent.diaries.open(&self.uid);
         self.recall_sentence().await;
         loop {
             self.alarm = None;
             // Boxed, so that an idle worker does not hold the room that a pass needs.
-            match Box::pin(self.pass()).await {
+            let next = Box::pin(self.pass()).await;
+            self.note_calls();
+            match next {
                 Next::Again => continue,
                 Next::Finish => break,
                 Next::Wait => {}
@@ -154,6 +160,7 @@ impl Worker {
         self.drop_sentence();
         self.agent.volumes.forget(&self.uid);
         self.agent.board.remove(&self.uid);
+        self.agent.diaries.close(&self.uid);
     }
 
     async fn pass(&mut self) -> Next {
@@ -206,6 +213,7 @@ impl Worker {
         if let Some(pod) = &pod {
             let hold_up = supplies.as_ref().err().cloned().flatten();
             self.report(pod, target.as_deref(), &observed, &plan, &place, (goal, hold_up.as_deref()));
+            self.note_plan(pod, &observed, &plan, (goal, hold_up.as_deref()));
         }
         // The runtime may lose an exit in a power cut, and what has finished must not run again.
         if self.status.is_ahead_of(&before) {

@@ -24,18 +24,22 @@ use crate::watch::FolderWatch;
 
 const RESCAN_AFTER_FAILURE: Duration = Duration::from_secs(10);
 
+/// Why each socket that has been tried is not registered, by its path.
+pub type Unregistered = tokio::sync::watch::Receiver<BTreeMap<String, String>>;
+
 /// Where each kind of plugin goes once it is registered.
 #[derive(Clone)]
 struct Lists {
     csi: Drivers<CsiDriver>,
     dra: Drivers<DraDriver>,
     devices: Devices,
+    unregistered: Drivers<String>,
 }
 
 /// Registers the plugins under `root` from now on. Must be called inside the runtime.
-pub fn start(root: &Path, devices: Devices) -> (CsiDrivers, DraDrivers) {
-    let lists = Lists { csi: Drivers::default(), dra: Drivers::default(), devices };
-    let published = (lists.csi.subscribe(), lists.dra.subscribe());
+pub fn start(root: &Path, devices: Devices) -> (CsiDrivers, DraDrivers, Unregistered) {
+    let lists = Lists { csi: Drivers::default(), dra: Drivers::default(), devices, unregistered: Drivers::default() };
+    let published = (lists.csi.subscribe(), lists.dra.subscribe(), lists.unregistered.subscribe());
     tokio::spawn(run(root.join("plugins_registry"), lists));
     published
 }

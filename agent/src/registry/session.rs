@@ -30,10 +30,13 @@ pub async fn run(socket: Socket, lists: Lists) {
     let path = socket.path.display();
     let mut pause = FIRST_PAUSE;
     let mut reported = String::new();
+    let (mut fault, list_fault) = (None, |cause| lists.unregistered.list(&socket, &path.to_string(), cause));
     loop {
         let began = Instant::now();
         let mut client = RegistrationClient::new(grpc::channel(&socket.path));
-        let cause = match register(&mut client, &socket, &lists).await {
+        let outcome = register(&mut client, &socket, &lists).await;
+        drop(fault.take());
+        let cause = match outcome {
             Ok(registered) => {
                 let cause = tokio::select! {
                     cause = registered => cause,
@@ -46,8 +49,13 @@ pub async fn run(socket: Socket, lists: Lists) {
                 cause
             }
             Err(Failure::Passing(cause)) => cause,
-            Err(Failure::Refused(cause)) => return tracing::warn!("refused the plugin at {path}: {cause}"),
+            Err(Failure::Refused(cause)) => {
+                tracing::warn!("refused the plugin at {path}: {cause}");
+                let _fault = list_fault(format!("it was refused: {cause}"));
+                return std::future::pending().await;
+            }
         };
+        fault = Some(list_fault(cause.clone()));
         if cause != reported {
             tracing::warn!("the plugin at {path} is not registered, and will be tried again: {cause}");
             reported = cause;

@@ -14,7 +14,7 @@ use serde_json::Value;
 use super::takeover::Predecessors;
 use crate::store::Store;
 use crate::store::disk::Shelf;
-use crate::task::Complaint;
+use crate::task::{Complaint, lock};
 
 /// What a source found under one name.
 pub enum Reading {
@@ -186,6 +186,8 @@ impl Manifests {
             true => drop(self.clashes.clear()),
             false => self.clashes.raise(clashes.join("; ")),
         }
+        let complaints = self.files.values().map(|it| &it.complaint).chain([&self.clashes]);
+        lock(&self.store.faults).insert(self.origin, complaints.filter_map(Complaint::standing).collect());
         let mut files: Vec<&File> = self.files.values().collect();
         files.sort_by_key(|it| it.seniority);
         let declared: Vec<_> = files.into_iter().flat_map(|it| it.declared.clone()).collect();

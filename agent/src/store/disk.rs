@@ -69,29 +69,35 @@ struct Envelope<'a> {
     record: &'a RawValue,
 }
 
+impl Shelf {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Node => "node",
+            Self::Pods => "pods",
+            Self::Statuses => "statuses",
+            Self::Sentences => "sentences",
+            Self::Objects => "objects",
+            Self::Secrets => "secrets",
+            Self::Manifests => "manifests",
+            Self::Pulls => "pulls",
+            Self::Dns => "dns",
+            Self::Held => "held",
+            Self::LocalPods => "local-pods",
+            Self::LocalObjects => "local-objects",
+        }
+    }
+}
+
 impl Disk {
     pub fn open(own: &Path) -> Self {
         let (pending, rider, dirty, writing) = Default::default();
-        let disk = Self(Arc::new(Inner { folder: own.join("store").join(VERSION), pending, rider, dirty, writing }));
+        let disk = Self(Arc::new(Inner { folder: folder(own), pending, rider, dirty, writing }));
         tokio::spawn(disk.clone().write_behind());
         disk
     }
 
     fn shelf(&self, shelf: Shelf) -> PathBuf {
-        self.0.folder.join(match shelf {
-            Shelf::Node => "node",
-            Shelf::Pods => "pods",
-            Shelf::Statuses => "statuses",
-            Shelf::Sentences => "sentences",
-            Shelf::Objects => "objects",
-            Shelf::Secrets => "secrets",
-            Shelf::Manifests => "manifests",
-            Shelf::Pulls => "pulls",
-            Shelf::Dns => "dns",
-            Shelf::Held => "held",
-            Shelf::LocalPods => "local-pods",
-            Shelf::LocalObjects => "local-objects",
-        })
+        self.0.folder.join(shelf.name())
     }
 
     pub fn path(&self, shelf: Shelf, key: &str) -> PathBuf {
@@ -216,6 +222,25 @@ impl Inner {
         rider.inspect(|(path, record)| drop(apply(path, Some(record))));
         outcome
     }
+}
+
+fn folder(own: &Path) -> PathBuf {
+    own.join("store").join(VERSION)
+}
+
+/// A shelf's good records, for a reader that does not own the store and so sets nothing aside.
+pub fn peek(own: &Path, shelf: Shelf) -> Vec<serde_json::Value> {
+    let paths = children(&folder(own).join(shelf.name())).unwrap_or_default();
+    paths.iter().filter(|path| file_name(path).ends_with(".json")).filter_map(|path| peek_at(path)).collect()
+}
+
+/// The same for one of the records of which a node has one.
+pub fn peek_one(own: &Path, key: &str) -> Option<serde_json::Value> {
+    peek_at(&folder(own).join(Shelf::Node.name()).join(format!("{key}.json")))
+}
+
+fn peek_at(path: &Path) -> Option<serde_json::Value> {
+    serde_json::from_slice(&read(path).ok()??).ok()
 }
 
 fn read(path: &Path) -> io::Result<Option<Vec<u8>>> {

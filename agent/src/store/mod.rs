@@ -37,6 +37,8 @@ pub struct Store {
     /// What a standalone node's manifests declare beside pods, and the local objects.
     pub declared: watch::Sender<BTreeMap<Origin, Vec<Declaration>>>,
     pub history: Mutex<History>,
+    /// Why some of each source's manifests are not in force.
+    pub faults: Mutex<BTreeMap<Origin, Vec<String>>>,
     held: Mutex<Held>,
 }
 
@@ -88,6 +90,7 @@ impl Store {
             wanted: Default::default(),
             declared: Default::default(),
             history,
+            faults: Default::default(),
             held,
         };
         store.settle(&mut lock(&store.held));

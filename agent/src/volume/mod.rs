@@ -20,6 +20,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use holdfast_core::model::{Lack, PodUid};
+use holdfast_core::report::VolumeRow;
 use holdfast_core::settings::Settings;
 use holdfast_core::volume::id::VolumeId;
 use holdfast_core::volume::plan::{Aim, Demand, Lane, Mount, Progress, State, Step};
@@ -113,6 +114,12 @@ impl Volumes {
         placed.collect()
     }
 
+    /// Every volume that is wanted or is here, with its pod.
+    pub fn survey(&self) -> Vec<(Option<PodUid>, VolumeRow)> {
+        let books = lock(&self.books);
+        books.state.survey(&|step| self.hindrance(&books, step))
+    }
+
     /// Whether a pod has a volume that it must give up for a shutdown, and that can be given up.
     pub fn has_driven(&self, pod: &PodUid) -> bool {
         let state = &lock(&self.books).state;
@@ -154,8 +161,12 @@ impl Volumes {
     }
 
     fn standing(&self, books: &Books, pod: &PodUid) -> Result<(), Lack> {
-        let failure = |step: &Step| books.failures.get(&failure_key(step)).map(|it| it.why.clone());
-        books.state.standing(pod, |step| self.obstacle(&books.state, step).or_else(|| failure(step)).map(Lack::Fault))
+        books.state.standing(pod, |step| self.hindrance(books, step).map(Lack::Fault))
+    }
+
+    /// Why a step cannot be tried, or last failed.
+    fn hindrance(&self, books: &Books, step: &Step) -> Option<String> {
+        self.obstacle(&books.state, step).or_else(|| books.failures.get(&failure_key(step)).map(|it| it.why.clone()))
     }
 
     /// Why a step cannot even be tried.

@@ -1,5 +1,7 @@
 //! The steps that bring the node's volumes closer to what its pods want.
 
+mod survey;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;

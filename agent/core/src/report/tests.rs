@@ -1,0 +1,132 @@
+use std::collections::BTreeMap;
+
+use jiff::{SignedDuration, Timestamp};
+use serde_json::json;
+
+use super::diary::{Diary, Pass};
+use super::status::{Certificate, Health, Status};
+use super::why::{Case, Surroundings, Why, explain};
+use super::*;
+use crate::model::{Lack, Objects, Pod, PodStatus};
+use crate::pod::fixture::{exited, pod, run, sandbox};
+use crate::pod::observed::{Exit, Observed, Run, RunState};
+use crate::pod::plan::{Goal, plan};
+
+fn at(second: i64) -> Timestamp {
+    Timestamp::from_second(second).unwrap()
+}
+
+/// One pod, whose passes are planned by the real planner.
+struct Life(Pod, Diary);
+
+impl Life {
+    fn new() -> Self {
+        Self(pod(json!({})), Diary::open(at(0)))
+    }
+
+    fn run(&self, attempt: u32, started: i64, state: RunState) -> Run {
+        Run { started_at: Some(at(started)), streak: attempt, ..run(&self.0, "main", attempt, state) }
+    }
+
+    fn pass(&mut self, now: i64, lack: Option<&str>, runs: Option<Vec<Run>>) -> Why {
+        let (Self(pod, diary), status) = (self, &PodStatus::default());
+        let observed =
+            &Observed::new(runs.iter().map(|_| sandbox(0, true)).collect(), runs.unwrap_or_default(), status);
+        diary.follow(&Pass {
+            pod,
+            goal: Goal::Run,
+            admitted: true,
+            verdict: None,
+            hold_up: None,
+            lack: lack.map(|why| ("NetworkNotReady", Lack::Fault(why.into()))).as_ref(),
+            sandbox: None,
+            waits: &BTreeMap::new(),
+            plan: &plan(Some(pod), Goal::Run, observed, std::time::Duration::from_secs(300)),
+            observed,
+            status,
+            condemned: &|_| None,
+            now: at(now),
+            skew: SignedDuration::ZERO,
+        });
+        let (uplink, objects) = (&Uplink::default(), &Objects::default());
+        let around =
+            Surroundings { now: at(now), uplink, runtime: None, objects, plugins: &[], disks: &[], listening: &[] };
+        explain(&Case { pod, status, diary: Some(diary), volumes: &[] }, &around)
+    }
+}
+
+fn ended(code: i32, second: i64, message: &str) -> RunState {
+    let RunState::Exited(exit) = exited(code) else { unreachable!() };
+    RunState::Exited(Exit { finished_at: Some(at(second)), message: message.into(), ..exit })
+}
+
+#[test]
+fn a_wait_keeps_its_age_while_its_words_change_and_then_shows_in_the_timeline() {
+    let mut life = Life::new();
+    life.pass(1, Some("one"), None);
+    let finding = life.pass(50, Some("other"), None).findings.remove(0);
+    assert_eq!((finding.since, finding.because), (at(1), vec!["other".to_owned()]));
+    life.pass(61, None, None);
+    life.pass(61, None, Some(Vec::new()));
+    let why = life.pass(61, None, Some(vec![life.run(0, 61, RunState::Running)]));
+    let expected = [
+        "the node took the pod up",
+        "waited for the pod network: 1m0s",
+        "admitted, with volumes and devices in place",
+        "sandbox ready at 10.0.0.9",
+        "container \"main\" started",
+    ];
+    assert_eq!(Vec::from_iter(why.timeline.iter().map(|it| &it.what)), expected);
+    assert_eq!(why.findings, []);
+}
+
+#[test]
+fn a_crash_loop_dates_from_its_first_crash_and_a_pods_own_words_name_no_cause() {
+    let (mut life, mut last) = (Life::new(), Why::default());
+    let crash =
+        |life: &Life, n: u32| life.run(n, (n * 20).into(), ended(3, (n * 20 + 1).into(), "no space left on device"));
+    for n in 0..100_u32 {
+        let earlier = Vec::from_iter(n.checked_sub(1).map(|n| crash(&life, n)));
+        let with = |run| Some([vec![run], earlier.clone()].concat());
+        life.pass((n * 20).into(), None, with(life.run(n, (n * 20).into(), RunState::Running)));
+        last = life.pass((n * 20 + 1).into(), None, with(crash(&life, n)));
+    }
+    assert_eq!((last.findings[0].cause.as_str(), last.findings[0].since), ("Crashed", at(1)));
+    assert_eq!(last.last_restart.unwrap().at, at(98 * 20 + 1));
+    assert!(last.timeline.len() < 5, "{:?}", last.timeline);
+}
+
+#[test]
+fn an_outage_and_a_starting_pod_are_warnings_and_what_needs_a_person_fails() {
+    let disk = |available_bytes| vec![Disk { capacity_bytes: 1 << 30, available_bytes, ..Disk::default() }];
+    let well = || Status {
+        time: at(1_000_000),
+        uplink: Uplink { state: "Up".into(), ..Uplink::default() },
+        network: Some(Default::default()),
+        plugins: Some(Vec::new()),
+        disks: disk(1 << 29),
+        ..Status::default()
+    };
+    let until = |end| vec![Certificate { not_after: at(end), ..Certificate::default() }];
+    let pods = |wanted: &str, cause: &str| {
+        vec![PodRow { source: "api".into(), wanted: wanted.into(), cause: Some(cause.into()), ..PodRow::default() }]
+    };
+    let missing = plugins::beside(Vec::new(), [("csi", "disk".to_owned())].into_iter());
+    for (status, expected) in [
+        (well(), Health::Ok),
+        (Status { uplink: Uplink { state: "Down".into(), ..Uplink::default() }, ..well() }, Health::Warning),
+        (Status { disks: disk(1 << 25), ..well() }, Health::Warning),
+        (Status { disks: disk(0), ..well() }, Health::Failing),
+        (Status { pressure: vec!["MemoryPressure".into()], ..well() }, Health::Failing),
+        (Status { certificates: until(2_000_000), ..well() }, Health::Ok),
+        (Status { certificates: until(1_100_000), ..well() }, Health::Warning),
+        (Status { certificates: until(900_000), ..well() }, Health::Failing),
+        (Status { pods: pods("Running", "Pulling"), ..well() }, Health::Warning),
+        (Status { pods: pods("Ended", "Crashed"), ..well() }, Health::Warning),
+        (Status { pods: pods("Running", "Crashed"), ..well() }, Health::Failing),
+        (Status { plugins: Some(missing), ..well() }, Health::Failing),
+    ] {
+        let status = status.judged();
+        assert_eq!(status.health(), expected, "{:?}", status.checks);
+    }
+}

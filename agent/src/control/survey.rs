@@ -1,0 +1,177 @@
+//! Gathers what the agent's parts know, for the reports. It changes nothing, and asks nothing of the cluster.
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_core::model::{Pod, PodStatus, PodUid};
+use holdfast_core::pod::roster::Order;
+use holdfast_core::report::why::{self, Case, Surroundings, Why};
+use holdfast_core::report::{Disk, Plugin, Uplink, VolumeRow, plugins};
+use holdfast_core::{device, dra};
+use holdfast_proto::cri;
+use tokio::time::timeout;
+
+use crate::agent::Agent;
+use crate::figures::storage::{self, Space};
+use crate::grpc::ask;
+use crate::task::{blocking, lock};
+
+/// A report must come though the runtime hangs.
+pub const RUNTIME_PATIENCE: Duration = Duration::from_secs(3);
+
+pub struct Known {
+    pub pod: Arc<Pod>,
+    status: Arc<PodStatus>,
+    /// Whether a source still lists it.
+    pub is_listed: bool,
+    pub volumes: Vec<VolumeRow>,
+}
+
+pub struct Survey {
+    /// By name.
+    pub pods: Vec<Known>,
+    /// Volumes of no known pod.
+    pub strays: Vec<VolumeRow>,
+    pub plugins: Vec<Plugin>,
+    pub uplink: Uplink,
+    /// Why the runtime cannot be used.
+    pub runtime: Option<String>,
+    pub disks: Vec<Disk>,
+    listening: Vec<u16>,
+}
+
+impl Survey {
+    pub async fn take(agent: &Agent) -> Self {
+        let runtime = async {
+            let (health, mut client) = (agent.runtime.state.borrow().health.clone(), agent.runtime.client());
+            health?;
+            let answer = ask("Version", RUNTIME_PATIENCE, client.version(cri::VersionRequest::default())).await;
+            answer.map(drop).map_err(|why| format!("container runtime does not answer: {why}"))
+        };
+        let images = async {
+            let [(folder, _), _] = timeout(RUNTIME_PATIENCE, storage::runtime_folders(agent)).await.ok()??;
+            Some((storage::filesystem(agent, &folder).await, folder))
+        };
+        // Side by side, so that their time limits do not add up to the caller's.
+        let (runtime, root, images) = tokio::join!(runtime, storage::filesystem(agent, &agent.layout.root), images);
+        let spaces = [(root, agent.layout.root.clone())].into_iter().chain(images).collect();
+        let uplink = uplink(agent).await;
+        let on_host = agent.board.all().iter().any(|it| it.pod.spec.host_network && it.active);
+        let listening = blocking(move || Ok::<_, Infallible>(if on_host { listening() } else { Vec::new() })).await;
+        let (pods, strays) = pods(agent);
+        Self {
+            plugins: plugins(agent, &pods),
+            pods,
+            strays,
+            uplink,
+            runtime: runtime.err(),
+            disks: disks(spaces),
+            listening: listening.unwrap_or_default(),
+        }
+    }
+
+    pub fn explain(&self, agent: &Agent, it: &Known) -> Why {
+        let (diary, Self { uplink, plugins, disks, listening, .. }) = (agent.diaries.read(it.pod.uid()), self);
+        let case = Case { pod: &it.pod, status: &it.status, diary: diary.as_deref(), volumes: &it.volumes };
+        let (now, runtime) = (crate::clock::now(), self.runtime.as_deref());
+        agent.store.read(|objects| {
+            why::explain(&case, &Surroundings { now, uplink, runtime, objects, plugins, disks, listening })
+        })
+    }
+}
+
+/// One for each filesystem.
+pub fn disks(spaces: Vec<(Option<Space>, PathBuf)>) -> Vec<Disk> {
+    let mut spaces: Vec<_> = spaces.into_iter().filter_map(|(space, path)| Some((space?, path))).collect();
+    spaces.dedup_by(|one, other| one.0.is_on_one_filesystem_with(&other.0));
+    let disk = |(it, path): (Space, PathBuf)| Disk {
+        path: path.display().to_string(),
+        capacity_bytes: it.capacity.unwrap_or(0),
+        available_bytes: it.available.unwrap_or(0),
+        inodes: it.inodes.unwrap_or(0),
+        inodes_free: it.inodes_free.unwrap_or(0),
+    };
+    spaces.into_iter().map(disk).collect()
+}
+
+async fn uplink(agent: &Agent) -> Uplink {
+    let Some(api) = &agent.api else { return Uplink { state: "Standalone".into(), ..Uplink::default() } };
+    let (mut uplink, own) = (api.contact(), agent.layout.own());
+    if uplink.last_sync.is_none() {
+        uplink.last_sync = blocking(move || crate::clock::stored(&own).ok_or("none")).await.ok();
+        uplink.last_sync_is_stored = uplink.last_sync.is_some();
+    }
+    uplink
+}
+
+fn listening() -> Vec<u16> {
+    let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(|path| std::fs::read_to_string(path).unwrap_or_default());
+    let port = |line: &str| match line.split_whitespace().take(4).collect::<Vec<_>>()[..] {
+        [_, local, _, "0A"] => u16::from_str_radix(local.rsplit(':').next()?, 16).ok(),
+        _ => None,
+    };
+    tables.iter().flat_map(|it| it.lines()).filter_map(port).collect()
+}
+
+/// Those that workers have, and those that are listed and wait for a worker or for the runtime.
+fn pods(agent: &Agent) -> (Vec<Known>, Vec<VolumeRow>) {
+    let (mut orders, mut volumes) = (agent.store.roster.borrow().orders(), agent.volumes.survey());
+    let mut all = Vec::new();
+    for post in agent.board.all() {
+        let is_listed = orders.remove(post.pod.uid()).is_some();
+        all.push(Known { pod: post.pod, status: post.status, is_listed, volumes: Vec::new() });
+    }
+    for order in orders.into_values() {
+        let Order::Run { pod, .. } = order else { continue };
+        all.push(Known { status: Arc::new(pod.status.clone()), pod, is_listed: true, volumes: Vec::new() });
+    }
+    for Known { pod, status, volumes: own, .. } in &mut all {
+        own.extend(volumes.extract_if(.., |(uid, _)| uid.as_ref() == Some(pod.uid())).map(|(_, row)| row));
+        for volume in pod.spec.volumes.iter().filter(|it| pod.mounts(&it.name) && !status.phase.is_terminal()) {
+            let kind = volume.host_path.as_ref().map(|_| "hostPath").or(volume.image.as_ref().map(|_| "image"));
+            let Some(kind) = kind else { continue };
+            let (name, wanted, actual) = (volume.name.clone(), "Mounted".into(), "Direct".into());
+            own.push(VolumeRow { name, kind: kind.into(), wanted, actual, ..VolumeRow::default() });
+        }
+        own.iter_mut().for_each(|it| it.pod = pod.title());
+    }
+    all.sort_by_cached_key(|it| it.pod.title());
+    let stray =
+        |(uid, row): (Option<PodUid>, _)| VolumeRow { pod: uid.map(|it| it.to_string()).unwrap_or_default(), ..row };
+    (all, volumes.into_iter().map(stray).collect())
+}
+
+fn plugins(agent: &Agent, pods: &[Known]) -> Vec<Plugin> {
+    let (network, ready) = (agent.network_ready(), |kind, name: &str, detail| Plugin::new(kind, name, "Ready", detail));
+    let mut present = vec![match network {
+        Ok(()) => ready("cni", "network", lock(&agent.chain).clone()),
+        Err(why) => Plugin::new("cni", "network", "Failing", why),
+    }];
+    present.extend(
+        agent.volumes.drivers.borrow().values().map(|it| ready("csi", &it.name, format!("node id {}", it.node_id))),
+    );
+    present.extend(agent.claims.drivers.borrow().iter().map(|(name, it)| ready("dra", name, it.version.into())));
+    present.extend(
+        agent.unregistered.borrow().iter().map(|(path, why)| Plugin::new("socket", path, "Failing", why.clone())),
+    );
+    present.extend(agent.devices.survey());
+    let counted = agent.node();
+    // A resource that somebody has put on the Node needs no plugin.
+    let needs_plugin = |name: &String| {
+        agent.devices.knows(name) || counted.as_ref().is_none_or(|it| !it.status.capacity.contains_key(name))
+    };
+    let needs = |Known { pod, volumes, .. }: &Known| {
+        let mut all = BTreeSet::from_iter((!pod.spec.host_network).then(|| ("cni", "network".to_owned())));
+        all.extend(volumes.iter().filter(|it| it.kind == "csi").filter_map(|it| Some(("csi", it.driver.clone()?))));
+        all.extend(
+            device::requests(pod).into_iter().map(|it| it.resource).filter(needs_plugin).map(|it| ("device", it)),
+        );
+        let claims = agent.store.read(|objects| dra::needs(pod, objects)).unwrap_or_default();
+        all.extend(claims.into_iter().flat_map(|it| it.driver_state.into_keys()).map(|it| ("dra", it)));
+        all
+    };
+    plugins::beside(present, pods.iter().filter(|it| !it.status.phase.is_terminal()).flat_map(needs))
+}
