@@ -126,8 +126,8 @@ fn a_node_enrols_from_a_token_and_renews_both_certificates_with_no_restart(t: &S
     assert_eq!(node.logged("Starting holdfast").len(), 1);
 }
 
-fn a_node_whose_certificate_has_run_out_runs_its_pods_and_enrols_again(t: &Scope) {
-    let node = t.prepare(t.spec().flag(&format!("--bootstrap-kubeconfig={BOOTSTRAP}")));
+/// Gives the node a certificate that has just run out.
+pub fn let_run_out(node: &Node) {
     let name = &node.name;
     sh(&format!(
         "cd {}
@@ -136,6 +136,11 @@ fn a_node_whose_certificate_has_run_out_runs_its_pods_and_enrols_again(t: &Scope
          sleep 1",
         quote(world::folder())
     ));
+}
+
+fn a_node_whose_certificate_has_run_out_runs_its_pods_and_enrols_again(t: &Scope) {
+    let node = t.prepare(t.spec().flag(&format!("--bootstrap-kubeconfig={BOOTSTRAP}")));
+    let_run_out(&node);
     let resident = node.add_manifest(&idle_pod("resident"));
     node.start_agent();
     let container = node.await_running(&resident);

@@ -9,12 +9,13 @@ use holdfast_tests::shell::Output;
 use holdfast_tests::world::CLOUD_IP;
 use nix::sys::signal::Signal;
 
-use crate::csi_driver::rig::{POOL, Rig};
+use crate::csi_driver::rig::{POOL, Rig, program};
 
 suite!(; holdfast_only:
     a_join_that_cannot_succeed_names_the_cause_and_writes_nothing,
     a_node_joins_runs_a_pod_leaves_and_joins_again,
     a_reset_keeps_the_data_of_volumes_unless_told_otherwise,
+    a_driver_that_is_a_pod_outlives_the_volumes_that_it_must_release,
 );
 
 const DEFAULTS: &str = "/etc/default/holdfast";
@@ -145,8 +146,8 @@ fn a_node_joins_runs_a_pod_leaves_and_joins_again(t: &Scope) {
 
     node.sh(&format!("rm {DEFAULTS}; mkdir -p /run/systemd/system"));
     node.write("/opt/double/systemctl", SYSTEMCTL);
-    let program = quote(node.cli_program());
-    let managed = |arguments: &str| node.sh(&format!("PATH=/opt/double:$PATH AGENT={program} {program} {arguments}"));
+    let cli = quote(node.cli_program());
+    let managed = |arguments: &str| node.sh(&format!("PATH=/opt/double:$PATH AGENT={cli} {cli} {arguments}"));
     assert!(managed(&arguments).contains("has joined"));
     assert!(node.path(KUBECONFIG).exists() && !node.path(BOOTSTRAP).exists());
     node.await_running(&pod);
@@ -190,6 +191,7 @@ fn a_reset_keeps_the_data_of_volumes_unless_told_otherwise(t: &Scope) {
              mkdir 'kubernetes.io~empty-dir/scratch/a b'; mount --bind /var/shop 'kubernetes.io~empty-dir/scratch/a b'
              mkdir -p kubernetes.io~fc/disk; echo stray >kubernetes.io~fc/disk/entry");
     node.kill_agent();
+    assert_fails(&node.cli("reset --force -- --container-runtime-endpoint=unix:///run/other"), 1, "last ran with");
     let said = reset("").checked("reset");
     assert!(said.contains("Removed 1 pod.") && !said.contains("Warning"), "{said}");
     assert_eq!((node.mounts("/var/lib/kubelet/"), rig.devices()), (vec![], vec![]));
@@ -208,4 +210,29 @@ fn a_reset_keeps_the_data_of_volumes_unless_told_otherwise(t: &Scope) {
     assert!(reset("--delete-volumes").checked("reset").contains("Deleted 1 of"));
     assert_eq!(node.sh(&format!("find {POOL} /var/lib/kubelet -name image -o -name entry -o -name volumes.json")), "");
     assert_eq!(node.read("/var/shop/part/entry"), "kept\n");
+}
+
+fn a_driver_that_is_a_pod_outlives_the_volumes_that_it_must_release(t: &Scope) {
+    let node = t.standalone(t.spec());
+    let mut spec = t.cluster().objects_in(&checkout("deploy/csi/daemonset.yaml"))[0]["spec"]["template"]["spec"].take();
+    spec["containers"][0]["command"] = json!(["holdfast-csi", "driver", format!("--node={}", node.name)]);
+    let carried =
+        format!("carry /usr/sbin/mkfs.ext4 {0}; mv .{0} usr/sbin; strip usr/sbin/holdfast-csi", quote(program()));
+    let (name, settings) = (text(&spec["containers"][0]["image"]), json!({"Env": ["PATH=/usr/sbin:/bin"]}));
+    node.import(&Image::layered(name, settings, vec![holdfast_tests::image::layer(&carried)]).archive());
+    let driver = node.add_manifest(&pod("driver", "", json!({}), merge(spec, json!({"serviceAccountName": null}))));
+    node.write(&format!("{MANIFESTS}/class.yaml"), std::fs::read(checkout("deploy/csi/class.yaml")).unwrap());
+    let volume = json!({"name": "data", "csi": {"driver": "csi.holdfast.local", "volumeAttributes": {"size": "16Mi"}}});
+    let main = json!({"volumeMounts": [{"name": "data", "mountPath": "/data"}]});
+    let till = node.add_manifest(&pod("till", IDLE, main, json!({"volumes": [volume]})));
+    node.start_agent();
+    node.await_running(&till);
+    let images = || node.sh(&format!("find {POOL} -name image")).lines().count();
+    assert_eq!(images(), 1);
+
+    node.kill_agent();
+    let said = node.cli(&format!("reset --force -- --config {CONFIG_FILE}")).checked("reset");
+    assert!(said.contains("Removed 2 pods.") && !said.contains("Warning"), "{said}");
+    // Only the driver deletes an inline volume.
+    assert_eq!((images(), node.sandboxes(&driver).len(), node.mounts("/var/lib/kubelet/").len()), (0, 0, 0));
 }

@@ -23,6 +23,7 @@ mod csi_driver;
 mod damage;
 mod devices;
 mod dns;
+mod doctor;
 mod dra;
 mod eviction;
 mod faults;
@@ -35,6 +36,7 @@ mod joining;
 mod lifecycle;
 mod local_api;
 mod local_changes;
+mod logging;
 mod manual;
 mod network;
 mod node;
@@ -92,6 +94,7 @@ fn main() {
         damage::tests(),
         devices::tests(),
         dns::tests(),
+        doctor::tests(),
         eviction::tests(),
         faults::tests(),
         faults_runtime::tests(),
@@ -102,6 +105,7 @@ fn main() {
         joining::tests(),
         lifecycle::tests(),
         local_api::tests(),
+        logging::tests(),
         manual::tests(),
         local_changes::apply::tests(),
         local_changes::containers::tests(),

@@ -30,7 +30,8 @@ fn each_command_has_a_man_page(_: &Scope) {
     let commands =
         run(&format!("{} --help | sed -n '/^Commands/,/^$/s/^  \\([a-z-]*\\) .*/\\1/p' | grep -vx help", holdfast()));
     assert!(commands.lines().any(|it| it == "agent"), "{commands}");
-    let show = |page: &str| run(&format!("groff -man -ww -rLL=400n -Tascii -P-cbou man/man1/{page}.1 2>&1"));
+    let show =
+        |page: &str| run(&format!("groff -man -ww -rLL=400n -Tascii -P-cbou man/man1/{page}.1 2>&1 | tr -s ' '"));
     for command in commands.lines() {
         let page = show(&format!("holdfast-{command}"));
         assert!(page.contains(&format!("holdfast {command}")) && !page.contains("troff:"), "{page}");

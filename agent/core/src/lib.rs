@@ -20,6 +20,7 @@ pub mod pod;
 pub mod policy;
 pub mod quantity;
 pub mod renewal;
+pub mod repeats;
 pub mod report;
 pub mod server;
 pub mod settings;

@@ -2,7 +2,7 @@
 //! Nothing waits for them, so pods run meanwhile.
 
 mod client;
-mod kubeconfig;
+pub mod kubeconfig;
 pub mod pair;
 mod request;
 mod serving;

@@ -4,6 +4,7 @@ mod apply;
 mod check;
 mod client;
 mod delete;
+mod doctor;
 mod exec;
 mod exit;
 mod hold;
@@ -11,9 +12,10 @@ mod host;
 mod images;
 mod join;
 mod lists;
+mod log_level;
 mod logs;
 mod manual;
-mod output;
+pub(crate) mod output;
 mod reset;
 mod restart;
 mod status;
@@ -26,12 +28,9 @@ use std::time::Duration;
 
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use holdfast_core::pod::manifest::Host;
-use tracing::level_filters::LevelFilter;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
 use crate::node::machine::VERSION;
-use crate::{agent, settings};
+use crate::{agent, logging, settings};
 
 /// Each volume or plugin that hangs holds one thread. Idle ones end.
 const BLOCKING_THREADS: usize = 64;
@@ -61,6 +60,8 @@ const COMMANDS: &[Entry] = &[
     (images::command, images::run),
 
     // The host.
+    (doctor::command, doctor::run),
+    (log_level::command, log_level::run),
     (join::command, join::run),
     (reset::command, reset::run),
     (manual::completions_command, manual::completions),
@@ -123,7 +124,7 @@ fn run_agent(matches: ArgMatches) -> ExitCode {
     }
     let outcome = settings::load(&matches).map_err(|error| error.to_string()).and_then(|(settings, warnings)| {
         drop(matches);
-        start_logging(settings.verbosity);
+        logging::start(settings.verbosity);
         warnings.into_iter().for_each(|warning| tracing::warn!("{warning}"));
         holdfast_sys::memory::use_one_heap();
         let mut builder = tokio::runtime::Builder::new_current_thread();
@@ -131,24 +132,12 @@ fn run_agent(matches: ArgMatches) -> ExitCode {
         builder.thread_keep_alive(settings.node_status_update_frequency.saturating_add(Duration::from_secs(15)));
         let runtime =
             builder.enable_all().max_blocking_threads(BLOCKING_THREADS).build().map_err(|error| error.to_string())?;
+        runtime.spawn(logging::keep_count());
         let outcome = runtime.block_on(agent::run(settings));
         // A call stuck on a dead mount must not keep the process from ending.
         runtime.shutdown_timeout(Duration::from_secs(1));
         outcome
     });
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(why) => {
-            let _ = writeln!(std::io::stderr(), "holdfast: {why}");
-            ExitCode::FAILURE
-        }
-    }
-}
-
-/// Only our own lines are shown: libraries' lines can quote requests and bodies, and so secrets.
-fn start_logging(verbosity: u32) {
-    let level = if verbosity >= 4 { LevelFilter::DEBUG } else { LevelFilter::INFO };
-    let lines =
-        tracing_subscriber::fmt::layer().with_target(false).with_writer(std::io::stderr).log_internal_errors(false);
-    let _ = tracing_subscriber::registry().with(lines).with(Targets::new().with_target("holdfast", level)).try_init();
+    logging::finish(outcome.as_ref().err().map(String::as_str));
+    if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -31,7 +31,7 @@ pub fn run(matches: &ArgMatches) -> Outcome {
     })?;
     let doomed_pool = matches.get_one::<PathBuf>("pool").filter(|_| matches.get_flag("delete-volumes")).cloned();
     let order = Order { settings: settings.into(), doomed_pool };
-    block_on(async { Ok(reset::check().await?) })?;
+    block_on(async { Ok(reset::check(&order).await?) })?;
     if !matches.get_flag("force") {
         confirm(&order)?;
     }

@@ -6,6 +6,7 @@ pub mod apply;
 pub mod containers;
 pub mod hold;
 pub mod images;
+mod log_level;
 pub mod places;
 pub mod pods;
 mod reports;
@@ -57,6 +58,8 @@ async fn answer(agent: Arc<Agent>, request: Request<Incoming>) -> Result<Reply, 
         ("POST", "/v1/images/begin") => images::begin(&agent, request).await,
         ("POST", "/v1/images/finish") => images::finish(&agent, request).await,
         ("POST", "/v1/images/abandon") => images::abandon(&agent, request).await,
+        ("GET", "/v1/log-level") => log_level::get(),
+        ("PUT", "/v1/log-level") => log_level::set(&query),
         _ => Err(Refusal(
             StatusCode::NOT_IMPLEMENTED,
             format!(

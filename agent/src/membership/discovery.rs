@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use holdfast_core::document;
+use holdfast_core::host::findings::WRONG_CLOCK;
 use holdfast_core::host::token::{Token, pin_of};
 use http::{HeaderMap, StatusCode};
 use jiff::Timestamp;
@@ -23,8 +24,6 @@ use crate::net::fetch::{self, Peer};
 const CLUSTER_INFO: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
 const NEW_TOKEN: &str = "`kubeadm token create --print-join-command` on the control plane prints a new command";
 const ATTEMPT: Duration = Duration::from_secs(30);
-/// A host's clock that is further out than this is worth a word.
-const WRONG: Duration = Duration::from_secs(60);
 
 pub struct Invitation {
     /// A URL.
@@ -155,7 +154,7 @@ pub async fn discover(invitation: &Invitation, patience: Duration, say: Say<'_>)
     let proven = Cluster { server: endpoint.clone(), authorities: pinned(&cluster.authorities, &invitation.pins)? };
     let now = Timestamp::now();
     let wrong_clock = date
-        .filter(|date| now.duration_since(*date).unsigned_abs() > WRONG)
+        .filter(|date| now.duration_since(*date).unsigned_abs() > WRONG_CLOCK)
         .map(|date| format!("this host's clock says {now:.0}, and the API server's {date}"));
     let info = proven.session(None)?.api.get(CLUSTER_INFO).await.map_err(|error| match &wrong_clock {
         Some(clocks) if error.to_string().contains("expired") => {

@@ -11,6 +11,7 @@ use serde_json::json;
 
 use super::{Say, erase, refuse_control_plane, teardown};
 use crate::api::Api;
+use crate::control::places::Places;
 use crate::layout::Layout;
 use crate::service::{self, UNIT};
 
@@ -30,8 +31,13 @@ impl Order {
 }
 
 /// What must hold before anybody is asked to confirm.
-pub async fn check() -> Result<(), String> {
+pub async fn check(order: &Order) -> Result<(), String> {
     refuse_control_plane("use `kubeadm reset`")?;
+    // Another runtime would list no pods, and their volumes would be taken from under them.
+    if let Some(last) = Places::read(&order.layout().own()).filter(|it| it.runtime != order.settings.runtime_endpoint) {
+        let (used, named) = (last.runtime.display(), order.settings.runtime_endpoint.display());
+        return Err(format!("the agent last ran with {used}, not {named}; give its flags: holdfast reset -- FLAGS"));
+    }
     match service::is_active("kubelet.service").await {
         true => Err("kubelet.service would start the pods again; run `systemctl disable --now kubelet` first".into()),
         false => Ok(()),

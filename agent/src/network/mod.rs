@@ -72,7 +72,12 @@ pub async fn layout(cni: &Cni, runtime: &Runtime) -> holdfast_cni::Layout {
             Err(_) => sleep(Duration::from_secs(1)).await,
         }
     };
-    let used: Value = info.get("cniconfig").and_then(|it| serde_json::from_str(it).ok()).unwrap_or_default();
+    layout_from(cni, info.get("cniconfig"))
+}
+
+/// `used` is containerd's own account of its networks, if it gives one.
+pub fn layout_from(cni: &Cni, used: Option<&String>) -> holdfast_cni::Layout {
+    let used: Value = used.and_then(|it| serde_json::from_str(it).ok()).unwrap_or_default();
     let folder = |it: &Value| it.as_str().map(PathBuf::from).filter(|it| it.is_absolute());
     let bin_dirs: Vec<PathBuf> = used["PluginDirs"].as_array().into_iter().flatten().filter_map(folder).collect();
     let usual = Cni::default();

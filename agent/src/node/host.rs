@@ -34,20 +34,29 @@ pub fn name(settings: &Settings) -> Result<String, String> {
     }
 }
 
+/// What about the kernel keeps the agent from starting, each with its fix.
+pub fn objections(settings: &Settings) -> Vec<(String, String)> {
+    let (read, mut all) = (|path: &str| std::fs::read_to_string(path).unwrap_or_default(), Vec::new());
+    if settings.fail_swap_on && read("/proc/swaps").lines().count() > 1 {
+        all.push(("swap is on".into(), "turn it off, or set failSwapOn to false".into()));
+    }
+    for (name, expected) in KERNEL_DEFAULTS.into_iter().filter(|_| settings.protect_kernel_defaults) {
+        let found = read(&format!("/proc/sys/{name}"));
+        if found.trim() != expected {
+            let why = format!("protectKernelDefaults: sysctl {name} is {:?}, and must be {expected}", found.trim());
+            all.push((why, format!("run `sysctl {name}={expected}`, and put that under /etc/sysctl.d")));
+        }
+    }
+    all
+}
+
 /// Checks the host and makes the agent's folders. The lock that it returns keeps a second agent out.
 pub fn prepare(settings: &Settings, layout: &Layout) -> Result<Flock<File>, String> {
     if !nix::unistd::geteuid().is_root() {
         return Err("the agent must run as root".into());
     }
-    let read = |path: &str| std::fs::read_to_string(path).unwrap_or_default();
-    if settings.fail_swap_on && read("/proc/swaps").lines().count() > 1 {
-        return Err("swap is on: turn it off, or set failSwapOn to false".into());
-    }
-    for (name, expected) in KERNEL_DEFAULTS.into_iter().filter(|_| settings.protect_kernel_defaults) {
-        let found = read(&format!("/proc/sys/{name}"));
-        if found.trim() != expected {
-            return Err(format!("protectKernelDefaults: sysctl {name} is {:?}, and must be {expected}", found.trim()));
-        }
+    if let Some((why, fix)) = objections(settings).first() {
+        return Err(format!("{why}: {fix}"));
     }
     if let Err(error) = std::fs::write("/proc/self/oom_score_adj", settings.oom_score_adj.to_string()) {
         tracing::warn!("oomScoreAdj: cannot set it to {}: {error}", settings.oom_score_adj);

@@ -1,9 +1,11 @@
 //! The pods and objects that were applied on this node. The store is their only home, so a change is on the disk
 //! before anything acts on it.
 
+use std::path::Path;
+
 use holdfast_core::local::check::declarations;
 use holdfast_core::local::item::{Content, Id, Item, Kind};
-use holdfast_core::model::{Bytes, Entry, Origin, sha256_hex};
+use holdfast_core::model::{Bytes, Entry, Object, Origin, sha256_hex};
 use holdfast_core::pod::roster::Trust;
 use holdfast_core::volume::declared::Declaration;
 use serde::{Deserialize, Serialize};
@@ -12,7 +14,8 @@ use serde_json::value::RawValue;
 use tokio::sync::Mutex;
 
 use crate::store::Store;
-use crate::store::disk::Shelf;
+use crate::store::disk::{Shelf, peek};
+use crate::store::vault::Vault;
 
 /// The senior first. The lock is held from a change's check until it is published.
 pub struct Applied(pub Mutex<Vec<Item>>);
@@ -82,6 +85,21 @@ impl Applied {
         publish(store, &items, store.disk.has_damage(Shelf::LocalPods));
         Self(Mutex::new(items))
     }
+}
+
+/// The values of the local Secrets, for another process than the agent. `None` where they cannot be opened.
+pub fn secrets_in(own: &Path) -> Option<Vec<Bytes>> {
+    let (vault, mut all) = (Vault::peek(own), Vec::new());
+    for Record { id, manifest, .. } in peek(own, Shelf::LocalObjects).into_iter().flat_map(serde_json::from_value) {
+        let Manifest::Sealed(sealed) = manifest else { continue };
+        let manifest = vault.as_ref()?.unseal(&place(&id).1, &sealed.0).unwrap_or_default();
+        if let Ok(Content::Declared(Declaration::Object(_, Entry::Found(Object::Data(data))))) =
+            Content::read(&id, serde_json::from_slice(&manifest).unwrap_or_default(), "", "")
+        {
+            all.extend(data.values.into_values());
+        }
+    }
+    Some(all)
 }
 
 /// Whether this object's record was set aside. Applying or deleting the object settles that.

@@ -19,6 +19,7 @@ use serde_json::{Value, json};
 use tokio::sync::{Notify, watch};
 
 use self::disk::{Disk, Shelf};
+pub use self::objects::secrets_in;
 use self::vault::Vault;
 use crate::task::{lock, publish};
 

@@ -1,8 +1,10 @@
 //! The records of the objects that pods need. Those of Secrets and tokens are sealed.
 
+use std::path::Path;
+
 use holdfast_core::model::{Bytes, Entry, Key, Object, Objects};
 
-use super::disk::{Disk, Shelf};
+use super::disk::{Disk, Shelf, peek};
 use super::vault::Vault;
 
 fn place(key: &Key) -> (Shelf, String) {
@@ -32,6 +34,19 @@ pub fn load(disk: &Disk, vault: &Vault) -> Objects {
         (key, entry(object))
     });
     Objects(plain.chain(disk.load(Shelf::Secrets).filter_map(unseal)).collect())
+}
+
+/// The value of every stored Secret and token, for another process than the agent. `None` where they cannot be opened.
+pub fn secrets_in(own: &Path) -> Option<Vec<Bytes>> {
+    let (records, vault, mut all) = (peek(own, Shelf::Secrets), Vault::peek(own), Vec::new());
+    for (key, sealed) in records.into_iter().flat_map(serde_json::from_value::<(Key, Bytes)>) {
+        match serde_json::from_slice(&vault.as_ref()?.unseal(&place(&key).1, &sealed.0).unwrap_or_default()) {
+            Ok(Some(Object::Data(data))) => all.extend(data.values.into_values()),
+            Ok(Some(Object::Token(token))) => all.push(token),
+            _ => {}
+        }
+    }
+    Some(all)
 }
 
 pub fn keep(disk: &Disk, vault: &Vault, key: &Key, entry: &Entry) {

@@ -82,6 +82,14 @@ impl Vault {
         Ok(Self { cipher: Cipher::new(&key)?, is_locked: false })
     }
 
+    /// For another process than the agent. `None` where the key is missing, or is under a credential.
+    pub fn peek(own: &Path) -> Option<Self> {
+        let StoredKey::Bare(key) = serde_json::from_value(super::disk::peek_one(own, RECORD)?).ok()? else {
+            return None;
+        };
+        Some(Self { cipher: Cipher::new(&key.0).ok()?, is_locked: false })
+    }
+
     /// The same name and content give the same bytes, so a record that has not changed is not written again.
     pub fn seal(&self, name: &str, bytes: &[u8]) -> Vec<u8> {
         self.cipher.seal(name, bytes)

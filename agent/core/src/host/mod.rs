@@ -1,4 +1,6 @@
-//! What the commands that set a host up decide.
+//! What the commands that set a host up, or look it over, decide.
 
 pub mod defaults;
+pub mod findings;
+pub mod redact;
 pub mod token;
