@@ -8,9 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use holdfast_core::model::sha256_hex;
-use holdfast_sys::file::{
-    cause, children, if_present, make_folder_durably, read_bounded, remove_durably, write_durably,
-};
+use holdfast_sys::file::{Draft, cause, children, if_present, make_folder_durably, read_bounded, sync_parent};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -23,6 +21,8 @@ use crate::task::{Complaint, Retry, blocking, lock};
 const VERSION: &str = "v1";
 const DAMAGED: &str = "damaged";
 const MAX_RECORD: usize = 16 << 20;
+/// Records that are written together, each with a descriptor.
+const GROUP: usize = 32;
 /// A starting pod changes several times within this, and is then written once.
 const GATHER: Duration = Duration::from_millis(500);
 /// How long a disk that hangs may hold up whoever waits for a record.
@@ -205,21 +205,23 @@ impl Disk {
 
 impl Inner {
     fn write_all(&self) -> Result<(), String> {
-        let (mut outcome, mut has_written) = (Ok(()), false);
         let mut batch = Vec::from_iter(std::mem::take(&mut *lock(&self.pending)));
+        // A relist hands every record over again, and flash wears out.
+        batch.retain(|(path, record)| !stands(path, record.as_deref()));
+        let rider = lock(&self.rider).take_if(|_| batch.iter().any(|(_, record)| record.is_some()));
+        batch.extend(rider.clone().map(|(path, record)| (path, Some(record))));
         // Removals come first, as they make room on a full disk.
         batch.sort_by_key(|(_, record)| record.is_some());
-        for (path, record) in batch {
-            match apply(&path, record.as_deref()) {
-                Ok(written) => has_written |= written,
-                Err(error) => {
-                    lock(&self.pending).entry(path).or_insert(record);
-                    outcome = Err(cause(&error));
+        let (removals, writes) = batch.split_at(batch.partition_point(|(_, record)| record.is_none()));
+        let mut outcome = Ok(());
+        for group in removals.chunks(GROUP).chain(writes.chunks(GROUP)) {
+            for ((path, record), applied) in group.iter().zip(apply(group)) {
+                if let Some(why) = applied.err().filter(|_| rider.as_ref().is_none_or(|it| it.0 != *path)) {
+                    lock(&self.pending).entry(path.clone()).or_insert_with(|| record.clone());
+                    outcome = Err(why);
                 }
             }
         }
-        let rider = lock(&self.rider).take_if(|_| has_written);
-        rider.inspect(|(path, record)| drop(apply(path, Some(record))));
         outcome
     }
 }
@@ -267,20 +269,30 @@ fn set_aside(path: &Path, why: &impl Display) {
     let _ = std::fs::rename(path, path.with_extension(DAMAGED));
 }
 
-/// Returns whether it wrote the record.
-fn apply(path: &Path, record: Option<&[u8]>) -> io::Result<bool> {
-    match record {
-        // On a read-only disk, even removing what is not there fails.
-        None if !path.exists() => Ok(false),
-        None => remove_durably(path).map(|()| false),
-        // A relist hands every record over again, and flash wears out.
-        Some(record) if read(path).is_ok_and(|old| old.as_deref() == Some(record)) => Ok(false),
-        Some(record) => {
-            let head = format!(r#"{{"sha256":"{}","record":"#, sha256_hex(record));
-            make_folder_durably(path.parent().unwrap_or(path), 0o700)?;
-            write_durably(path, &[head.as_bytes(), record, b"}\n"].concat(), 0o600).map(|()| true)
-        }
-    }
+/// Whether the file is already as the record says. On a read-only disk, even removing what is not there fails.
+fn stands(path: &Path, record: Option<&[u8]>) -> bool {
+    record.map_or_else(|| !path.exists(), |record| read(path).is_ok_and(|old| old.as_deref() == Some(record)))
+}
+
+/// Takes the records through each step together, so that they share the disk's commits. Returns each one's outcome.
+fn apply(group: &[(PathBuf, Option<Vec<u8>>)]) -> Vec<Result<(), String>> {
+    let draft = |path: &Path, record: &[u8]| {
+        let head = format!(r#"{{"sha256":"{}","record":"#, sha256_hex(record));
+        make_folder_durably(path.parent().unwrap_or(path), 0o700)?;
+        Draft::write(path, &[head.as_bytes(), record, b"}\n"].concat(), 0o600)
+    };
+    let drafts = Vec::from_iter(group.iter().map(|(path, it)| it.as_ref().map(|it| draft(path, it))));
+    let synced = Vec::from_iter(drafts.into_iter().map(|it| it.map(|draft| draft?.synced())));
+    let placed = Vec::from_iter(group.iter().zip(synced).map(|((path, _), it)| match it {
+        Some(synced) => synced?.replace(),
+        None => if_present(std::fs::remove_file(path)).map(drop),
+    }));
+    let mut folders = BTreeMap::new();
+    let each = group.iter().zip(placed).map(|((path, _), placed)| {
+        placed.map_err(|error| cause(&error))?;
+        folders.entry(path.parent()).or_insert_with(|| sync_parent(path).map_err(|error| cause(&error))).clone()
+    });
+    each.collect()
 }
 
 #[cfg(test)]

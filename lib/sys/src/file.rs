@@ -1,9 +1,15 @@
 //! Files that a crash or a power cut leaves whole, and reads that cannot run away.
 
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+
+use nix::dir::Dir;
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
+use nix::libc::{EPERM, O_DIRECTORY, O_NOATIME};
 
 /// Names the path in an I/O error, which the standard library leaves out.
 pub trait At<T> {
@@ -35,22 +41,54 @@ pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 /// Replaces `path` with `bytes`. After a power cut it holds the old content or the new; once this
 /// returns, the new. Two writers of one path must exclude each other, as they share a hidden draft.
 pub fn write_durably(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
-    let mut name = std::ffi::OsString::from(".");
-    name.push(path.file_name().unwrap_or_default());
-    name.push(".draft");
-    let draft = path.with_file_name(name);
-    let written = (|| {
-        let mut file = OpenOptions::new().write(true).create(true).truncate(true).mode(mode).open(&draft)?;
-        file.set_permissions(Permissions::from_mode(mode))?;
-        file.write_all(bytes)?;
-        file.sync_all()?;
-        fs::rename(&draft, path)
-    })();
-    if written.is_err() {
-        let _ = fs::remove_file(&draft);
-    }
-    written.at(path)?;
+    Draft::write(path, bytes, mode)?.synced()?.replace()?;
     sync_parent(path)
+}
+
+/// A file's next content, under a hidden name. Drafts that are all written, then all synced, and then all put in place
+/// share the journal's commits.
+pub struct Draft {
+    file: File,
+    path: PathBuf,
+    /// `None` once it is in place.
+    hidden: Option<PathBuf>,
+}
+
+impl Draft {
+    pub fn write(path: &Path, bytes: &[u8], mode: u32) -> io::Result<Self> {
+        let mut name = OsString::from(".");
+        name.push(path.file_name().unwrap_or_default());
+        name.push(".draft");
+        let hidden = path.with_file_name(name);
+        let file = OpenOptions::new().write(true).create(true).truncate(true).mode(mode).open(&hidden).at(path)?;
+        let mut draft = Self { file, path: path.into(), hidden: Some(hidden) };
+        draft.file.set_permissions(Permissions::from_mode(mode)).and_then(|()| draft.file.write_all(bytes)).at(path)?;
+        // For dirty pages, this starts the write and does not wait for it.
+        let _ = posix_fadvise(&draft.file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
+        Ok(draft)
+    }
+
+    pub fn synced(self) -> io::Result<Synced> {
+        self.file.sync_all().at(&self.path)?;
+        Ok(Synced(self))
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        self.hidden.iter().for_each(|it| drop(fs::remove_file(it)));
+    }
+}
+
+pub struct Synced(Draft);
+
+impl Synced {
+    /// Puts it in place. That outlasts a power cut only after [`sync_parent`].
+    pub fn replace(mut self) -> io::Result<()> {
+        self.0.hidden.iter().try_for_each(|it| fs::rename(it, &self.0.path)).at(&self.0.path)?;
+        self.0.hidden = None;
+        Ok(())
+    }
 }
 
 /// Removes a file so that a power cut cannot bring it back. A missing file is no error.
@@ -73,10 +111,22 @@ pub fn make_folder_durably(path: &Path, mode: u32) -> io::Result<()> {
     missing.into_iter().try_for_each(sync_parent)
 }
 
+/// Opens for reading, and spares the disk the write of an access time where the kernel lets this user do so.
+fn open_unnoted(path: &Path, flags: i32) -> io::Result<File> {
+    let open = |flags| OpenOptions::new().read(true).custom_flags(flags).open(path);
+    open(flags | O_NOATIME).or_else(|error| if error.raw_os_error() == Some(EPERM) { open(flags) } else { Err(error) })
+}
+
 /// What a folder holds, sorted. A missing folder holds nothing.
 pub fn children(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    let entries = if_present(fs::read_dir(folder)).at(folder)?.into_iter().flatten();
-    let mut paths = entries.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>().at(folder)?;
+    let Some(opened) = if_present(open_unnoted(folder, O_DIRECTORY)).at(folder)? else { return Ok(Vec::new()) };
+    let mut paths = Vec::new();
+    for entry in Dir::from_fd(opened.into()).at(folder)? {
+        match entry.at(folder)?.file_name().to_bytes() {
+            b"." | b".." => {}
+            name => paths.push(folder.join(OsStr::from_bytes(name))),
+        }
+    }
     paths.sort();
     Ok(paths)
 }
@@ -84,7 +134,7 @@ pub fn children(folder: &Path) -> io::Result<Vec<PathBuf>> {
 /// Reads a file, refusing one of more than `limit` bytes without reading the rest.
 pub fn read_bounded(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    File::open(path).and_then(|file| file.take(limit as u64 + 1).read_to_end(&mut bytes)).at(path)?;
+    open_unnoted(path, 0).and_then(|file| file.take(limit as u64 + 1).read_to_end(&mut bytes)).at(path)?;
     if bytes.len() > limit {
         return Err(io::Error::new(ErrorKind::FileTooLarge, format!("larger than the limit of {limit} bytes")))
             .at(path);
@@ -111,6 +161,18 @@ mod tests {
         assert_eq!(fs::read(&path).unwrap(), b"two");
         assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
         assert_eq!(children(folder.path()).unwrap(), [path]);
+    }
+
+    #[test]
+    fn reading_leaves_access_times_alone() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, long_ago) = (folder.path().join("record"), std::time::UNIX_EPOCH);
+        fs::write(&path, "x").unwrap();
+        let both = [folder.path(), &path];
+        both.iter()
+            .for_each(|it| File::open(it).unwrap().set_times(fs::FileTimes::new().set_accessed(long_ago)).unwrap());
+        assert_eq!((children(folder.path()).unwrap().len(), read_bounded(&path, 1).unwrap()), (1, b"x".into()));
+        assert_eq!(both.map(|it| it.metadata().unwrap().accessed().unwrap()), [long_ago; 2]);
     }
 
     #[test]
