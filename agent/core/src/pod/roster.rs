@@ -30,7 +30,7 @@ pub struct Roster {
 }
 
 /// What one pod's worker is to do.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub enum Order {
     Run {
         pod: Arc<Pod>,
@@ -39,6 +39,20 @@ pub enum Order {
     },
     /// A complete list lacks it.
     Remove,
+}
+
+/// Each change of one pod has every order compared, and the others are shared with the roster.
+impl PartialEq for Order {
+    fn eq(&self, other: &Self) -> bool {
+        fn shared(order: &Order) -> [Option<&Arc<Pod>>; 2] {
+            match order {
+                Order::Run { pod, target } => [Some(pod), target.as_ref()],
+                Order::Remove => [None, None],
+            }
+        }
+        let mut pairs = shared(self).into_iter().zip(shared(other));
+        pairs.all(|(one, other)| one.map(Arc::as_ptr) == other.map(Arc::as_ptr) || one == other)
+    }
 }
 
 impl Roster {

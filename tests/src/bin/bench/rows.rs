@@ -17,7 +17,8 @@ use crate::{chart, floor};
 
 const TURNS: u32 = 15;
 const BURSTS: usize = 3;
-const IDLE_TIME: Duration = Duration::from_secs(120);
+/// Both agents have work that comes every five minutes.
+const IDLE_TIME: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Row {
