@@ -12,6 +12,7 @@ use tokio::time::Instant;
 
 use crate::api::Api;
 use crate::api::events::{Events, Subject};
+use crate::crowd::Crowd;
 use crate::device::Devices;
 use crate::dra::Claims;
 use crate::edge::api::LocalApi;
@@ -40,6 +41,7 @@ pub struct Agent {
     /// `None` when standalone.
     pub api: Option<Api>,
     pub events: Events,
+    pub crowd: Crowd,
     pub store: Arc<Store>,
     pub applied: source::local::Applied,
     pub hold: crate::hold::Hold,
@@ -110,7 +112,8 @@ pub async fn run(settings: Settings) -> Result<(), String> {
     }
 
     let api = settings.kubeconfig.clone().map(|file| Api::new(file, settings.node_lease_duration / 2));
-    let events = Events::start(api.clone(), &name);
+    let crowd = Crowd::default();
+    let events = Events::start(api.clone(), &name, crowd.clone());
     let credential = std::env::var_os("CREDENTIALS_DIRECTORY").map(|folder| vault::credential(folder.as_ref()));
     let store = Arc::new(Store::open(&layout.own(), api.is_some(), credential.transpose()?.flatten().as_deref())?);
     crate::clock::resume(&store.disk);
@@ -134,6 +137,7 @@ pub async fn run(settings: Settings) -> Result<(), String> {
         layout,
         api,
         events,
+        crowd,
         images: Images::open(&store.disk),
         store,
         runtime,

@@ -8,6 +8,7 @@ mod certificate;
 mod cgroup;
 mod clock;
 mod control;
+mod crowd;
 mod dbus;
 mod device;
 mod doctor;

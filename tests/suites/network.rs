@@ -19,6 +19,7 @@ suite!(
     ready_needs_every_plugin_to_exist_and_to_support_the_version,
     del_replays_the_chain_that_ran_add,
     a_plugin_that_hangs_or_prints_rubbish_is_named_with_its_stderr,
+    a_crowd_of_pods_whose_plugin_hangs_holds_up_no_other,
 );
 
 const RECORDS: &str = "/var/lib/cni/holdfast";
@@ -260,5 +261,19 @@ fn the_folders_that_the_runtime_uses_are_found(t: &Scope) {
         t.await_node(&node, "Ready", is_ready);
         let pod = t.start(&node, idle_pod(name));
         assert!(node.sh(&format!("find {RECORDS}")).contains(&node.sandboxes(&pod)[0].id));
+    }
+}
+
+fn a_crowd_of_pods_whose_plugin_hangs_holds_up_no_other(t: &Scope) {
+    let node = t.boot(t.spec());
+    let hang = "case $CNI_COMMAND,$CNI_ARGS in ADD,*=hung-*) echo >>/run/hung; sleep 1d;; esac";
+    let real = quote(Runtime::V2.prefix().join("lib/cni/portmap"));
+    node.write("/opt/cni/bin/portmap", format!("#!/bin/sh\n{hang}\nexec {real}"));
+    let crowd = std::thread::available_parallelism().unwrap().get() + 2;
+    let hung = Vec::from_iter((0..crowd).map(|n| t.assign(&node, idle_pod(&format!("hung-{n}")))));
+    until("every call", || node.read("/run/hung").lines().count() >= crowd);
+    t.await_event(&t.start(&node, idle_pod("till")), "Started");
+    for pod in &hung {
+        t.await_that(pod, "its status", |it| main_status(it)["state"]["waiting"]["reason"] == "ContainerCreating");
     }
 }

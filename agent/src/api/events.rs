@@ -14,6 +14,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::{Api, Error, core_path, if_found};
+use crate::crowd::{self, Crowd};
 use crate::task::{Complaint, Retry, lock};
 
 /// Different events that may wait for the uplink.
@@ -39,6 +40,8 @@ struct Waiting {
     first: Timestamp,
     last: Timestamp,
     count: i32,
+    /// Until when it may wait for a crowd of pods.
+    due: Instant,
 }
 
 impl Backlog {
@@ -50,7 +53,13 @@ impl Backlog {
         if self.0.len() >= BACKLOG {
             self.0.remove(self.0.iter().position(|it| !it.report.warning).unwrap_or(0));
         }
-        self.0.push_back(Waiting { report: Box::new(report), first: at, last: at, count: 1 });
+        let due = Instant::now() + crowd::PATIENCE;
+        self.0.push_back(Waiting { report: Box::new(report), first: at, last: at, count: 1, due });
+    }
+
+    /// Until when the oldest may wait. A warning does not, and takes those before it along.
+    fn slack(&self) -> Option<Instant> {
+        self.0.front().map(|it| it.due).filter(|_| self.0.iter().all(|it| !it.report.warning))
     }
 }
 
@@ -101,10 +110,10 @@ impl Subject {
 }
 
 impl Events {
-    pub fn start(api: Option<Api>, node: &str) -> Self {
+    pub fn start(api: Option<Api>, node: &str, crowd: Crowd) -> Self {
         let outbox = api.map(|api| {
             let shared = Arc::default();
-            tokio::spawn(send_all(api, node.to_owned(), Arc::clone(&shared)));
+            tokio::spawn(send_all(api, node.to_owned(), crowd, Arc::clone(&shared)));
             shared
         });
         Self { outbox, recent: Arc::default() }
@@ -170,12 +179,20 @@ impl Allowances {
     }
 }
 
-async fn send_all(api: Api, node: String, shared: Arc<(Mutex<Backlog>, Notify)>) {
+async fn send_all(api: Api, node: String, crowd: Crowd, shared: Arc<(Mutex<Backlog>, Notify)>) {
     let (mut recent, mut complaint) = (VecDeque::<Series>::new(), Complaint::default());
     let mut allowances = Allowances::default();
     loop {
+        let slack = lock(&shared.0).slack();
+        if let Some(due) = slack {
+            tokio::select! {
+                biased;
+                _ = tokio::time::timeout_at(due, crowd.dispersed()) => {}
+                () = shared.1.notified() => continue,
+            }
+        }
         let next = lock(&shared.0).0.pop_front();
-        let Some(Waiting { report, first, last: at, count }) = next else {
+        let Some(Waiting { report, first, last: at, count, .. }) = next else {
             shared.1.notified().await;
             continue;
         };

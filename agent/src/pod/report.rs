@@ -1,13 +1,21 @@
 //! Sends one pod's status to the API server. Only the newest is ever sent, and the worker never waits.
 
+use std::time::Duration;
+
+use futures_util::FutureExt;
 use holdfast_core::model::{Pod, PodStatus, PodUid};
 use holdfast_core::pod::status;
 use http::StatusCode;
 use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
 
 use crate::api::{Api, Error, core_path, if_found};
+use crate::crowd::{self, Crowd};
 use crate::store::disk::Disk;
 use crate::task::{Complaint, Retry, Task, changed, publish};
+
+/// A pod that starts within this has its status written once.
+const USUAL_START: Duration = Duration::from_secs(1);
 
 pub struct Reporter {
     letter: watch::Sender<Letter>,
@@ -24,13 +32,15 @@ struct Letter {
     status: Option<Box<PodStatus>>,
     /// Whether it tells of something that the node must never go back on, and so must be on the disk first.
     is_binding: bool,
+    /// Whether it only tells that the pod is being made, which a later one will outdate.
+    can_wait: bool,
     delete: bool,
 }
 
 impl Reporter {
-    pub fn new(api: Option<Api>, disk: Disk) -> Self {
+    pub fn new(api: Option<Api>, disk: Disk, crowd: Crowd) -> Self {
         let (letter, letters) = watch::channel(Letter::default());
-        Self { letter, _task: api.map(|api| Task::spawn(run(api, disk, letters))) }
+        Self { letter, _task: api.map(|api| Task::spawn(run(api, disk, crowd, letters))) }
     }
 
     pub fn offer(&self, target: &Pod, status: &PodStatus) {
@@ -41,6 +51,7 @@ impl Reporter {
             version: meta.resource_version.clone(),
             status: (!status::is_reported(status, &target.status)).then(|| Box::new(status.clone())),
             is_binding: status.is_ahead_of(&target.status),
+            can_wait: status::is_being_made(status) && status::is_being_made(&target.status),
             delete,
         };
         publish(&self.letter, letter);
@@ -52,10 +63,14 @@ impl Reporter {
     }
 }
 
-async fn run(api: Api, disk: Disk, mut letters: watch::Receiver<Letter>) {
+async fn run(api: Api, disk: Disk, crowd: Crowd, mut letters: watch::Receiver<Letter>) {
     let (mut retry, mut complaint) = (Retry::uplink(), Complaint::default());
     loop {
         changed(&mut letters).await;
+        tokio::select! {
+            _ = letters.wait_for(|it| !it.can_wait || it.delete) => {}
+            _ = timeout(crowd::PATIENCE, sleep(USUAL_START).then(|()| crowd.dispersed())) => {}
+        }
         loop {
             let letter = letters.borrow_and_update().clone();
             if letter.is_binding {

@@ -14,6 +14,7 @@ use holdfast_core::pod::{env, needs};
 use holdfast_core::report::diary::Topic;
 use holdfast_proto::cri;
 use holdfast_sys::file::{At, make_folder, read_bounded};
+use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::config::{self, Attempt, Context};
@@ -52,6 +53,12 @@ struct Turn<'a> {
     earlier: Option<&'a Run>,
 }
 
+/// Ends when the pod is deleted.
+async fn ending(mut orders: watch::Receiver<Order>) {
+    let _ =
+        orders.wait_for(|it| !matches!(it, Order::Run { pod, .. } if pod.metadata.deletion_timestamp.is_none())).await;
+}
+
 impl Worker {
     /// Carries out the plan's starts, in order. Returns whether the next pass has something new to see.
     pub(super) async fn start_all(
@@ -80,10 +87,12 @@ impl Worker {
             match step {
                 Step::RunSandbox { .. } if self.next_sandbox > Instant::now() => self.ring_at(self.next_sandbox),
                 Step::RunSandbox { attempt } => {
-                    let outcome = self
-                        .run_sandbox(&context, *attempt)
-                        .await
-                        .map_err(|why| format!("Failed to create pod sandbox: {why}"));
+                    let ending = ending(self.orders.clone());
+                    let run = Box::pin(self.run_sandbox(&context, *attempt));
+                    let outcome =
+                        if pod.is_critical() { Some(run.await) } else { agent.crowd.in_turn(ending, run).await };
+                    let Some(outcome) = outcome else { return true };
+                    let outcome = outcome.map_err(|why| format!("Failed to create pod sandbox: {why}"));
                     if outcome.is_ok() {
                         self.next_sandbox = Instant::now() + LEAST_SANDBOX_LIFE;
                     }
@@ -140,6 +149,7 @@ impl Worker {
         let (own, logs) = (self.agent.layout.pod(&self.uid), self.agent.layout.pod_logs(&context.pod.metadata));
         blocking(move || make_folder(&own, 0o750).and_then(|()| make_folder(&logs, 0o755))).await?;
         self.resizing.cgroup.make(&self.agent, context.pod).await?;
+        self.observer.expect_sandbox();
         self.agent.runtime.run_sandbox(config, context.handler.into()).await
     }
 
@@ -245,9 +255,7 @@ impl Worker {
         let Some(hook) = container.lifecycle.as_ref().and_then(|it| it.post_start.as_ref()) else { return Ok(()) };
         let target = Target { runtime: &agent.runtime, container, id: &id, pod_ip: place.pod_ips.first() };
         self.note_busy(Topic::Hook, Some(&container.name));
-        let mut orders = self.orders.clone();
-        let ending =
-            orders.wait_for(|it| !matches!(it, Order::Run { pod, .. } if pod.metadata.deletion_timestamp.is_none()));
+        let ending = ending(self.orders.clone());
         let overruled = async {
             while agent.board.eviction(pod.uid()).is_none() && !self.is_overdue(pod) {
                 tokio::time::sleep(HOOK_LOOK).await;
@@ -256,7 +264,7 @@ impl Worker {
         // The containers after this one wait for its hook, but the pod's end does not.
         let outcome = tokio::select! {
             outcome = target.hook(hook) => outcome,
-            _ = ending => Ok(()),
+            () = ending => Ok(()),
             () = overruled => Ok(()),
         };
         if let Err(why) = outcome {

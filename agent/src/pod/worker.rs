@@ -88,7 +88,7 @@ impl Worker {
             |status: &PodStatus| !matches!(&*orders.borrow(), Order::Run { pod, .. } if runs_again(pod, status));
         let status = agent.store.take_status(&uid).filter(is_current).unwrap_or_default();
         Box::new(Self {
-            reporter: Reporter::new(agent.api.clone(), agent.store.disk.clone()),
+            reporter: Reporter::new(agent.api.clone(), agent.store.disk.clone(), agent.crowd.clone()),
             agent,
             uid,
             orders,
@@ -238,6 +238,10 @@ impl Worker {
         if let Some(local) = &self.agent.local_api {
             let (seen, starts) = (pod.as_deref().map(|pod| (pod, &self.status)), supplies.is_ok().then_some(&plan));
             Box::pin(local.follow(&self.agent, &self.uid, seen, &observed, starts)).await;
+        }
+        // Its volumes go while the runtime removes what is left, as they would for a pod that has finished.
+        if goal == Goal::Remove && !plan.release && observed.is_still() {
+            self.clean_up(Goal::Stop).await;
         }
         if self.act(pod.as_ref(), &plan, &observed, &place, supplies.ok().as_ref()).await {
             return Next::Again;

@@ -19,6 +19,9 @@ const MAX_MESSAGE: u64 = 4096;
 const MAX_LOG_MESSAGE: usize = 2048;
 const MAX_LOG_LINES: usize = 80;
 
+/// A new pod's worker is woken by each object and volume that arrives, and only it makes the pod's sandbox.
+const VACANCY: Duration = Duration::from_secs(1);
+
 /// Each look lists afresh. Details are asked for only where a listed state is new, as they change with it.
 #[derive(Default)]
 pub struct Observer {
@@ -26,6 +29,8 @@ pub struct Observer {
     /// With the moment at which the details were read.
     runs: BTreeMap<String, (i32, Run, Instant)>,
     has_looked: bool,
+    /// When a list last found nothing of the pod, unless something may have been made since.
+    vacant_at: Option<Instant>,
 }
 
 impl Observer {
@@ -35,9 +40,13 @@ impl Observer {
         uid: &PodUid,
         host_network: bool,
     ) -> Result<(Vec<Sandbox>, Vec<Run>), String> {
+        if self.vacant_at.is_some_and(|at| at.elapsed() < VACANCY) {
+            return Ok(Default::default());
+        }
         let selector = BTreeMap::from([(label::POD_UID.to_owned(), uid.to_string())]);
         let (sandboxes, containers) =
             tokio::try_join!(runtime.sandboxes(selector.clone()), runtime.containers(selector))?;
+        self.vacant_at = (sandboxes.is_empty() && containers.is_empty()).then(Instant::now);
         self.sandboxes.retain(|id, (state, _)| sandboxes.iter().any(|it| it.id == *id && it.state == *state));
         self.runs.retain(|id, (state, ..)| containers.iter().any(|it| it.id == *id && it.state == *state));
         for listed in sandboxes {
@@ -71,13 +80,18 @@ impl Observer {
         }
     }
 
+    /// Comes before a sandbox is asked for.
+    pub fn expect_sandbox(&mut self) {
+        self.vacant_at = None;
+    }
+
     pub fn has_runs(&self) -> bool {
         !self.runs.is_empty()
     }
 
     /// The runtime was away, and the node may have been too.
     pub fn interrupt(&mut self) {
-        self.has_looked = false;
+        (self.has_looked, self.vacant_at) = (false, None);
     }
 }
 

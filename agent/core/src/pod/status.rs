@@ -16,6 +16,8 @@ use crate::model::{
 
 /// Our conditions that are there only while they hold.
 const PASSING: [&str; 2] = ["PodResizePending", "PodResizeInProgress"];
+const CREATING: &str = "ContainerCreating";
+const INITIALIZING: &str = "PodInitializing";
 
 /// The node's own decision about a pod, which becomes the status's reason and message.
 #[derive(Clone, Debug, PartialEq)]
@@ -144,7 +146,7 @@ fn container(facts: &Facts<'_>, it: &Container, is_init: bool, phase: Phase, ini
             format!("back-off {seconds}s restarting failed container={} pod={title}", it.name),
         )
     });
-    let creating = if initializing { "PodInitializing" } else { "ContainerCreating" };
+    let creating = if initializing { INITIALIZING } else { CREATING };
     let wait = back_off.or_else(|| facts.waits.get(&it.name).cloned()).filter(|_| !facts.ending);
     let held_up = Waiting::new(creating, facts.hold_up.unwrap_or_default());
     // An ended run that is due to restart shows what the restart waits for. It must also show as waiting
@@ -263,6 +265,14 @@ fn conditions(facts: &Facts<'_>, status: &PodStatus) -> Vec<Condition> {
         .chain(passing)
         .chain(disrupted.then(|| condition("DisruptionTarget", true, ("TerminationByKubelet", status.message.clone()))))
         .collect()
+}
+
+/// Whether no container has run yet, and nothing is said to be in the way.
+pub fn is_being_made(status: &PodStatus) -> bool {
+    let is_plain = |it: &Waiting| [CREATING, INITIALIZING].contains(&it.reason.as_str()) && it.message.is_empty();
+    let is_awaited =
+        |it: &ContainerStatus| it.container_id.is_empty() && it.state.waiting.as_ref().is_some_and(is_plain);
+    status.phase == Phase::Pending && status.reason.is_none() && status.all_containers().all(is_awaited)
 }
 
 /// Whether the API server's copy already says all that `status` does.

@@ -108,3 +108,20 @@ fn a_pod_that_failed_in_an_init_container_names_it_and_its_other_containers_go_o
         assert_eq!(status.container(name).unwrap().state.waiting.as_ref().unwrap().reason, "PodInitializing");
     }
 }
+
+#[test]
+fn a_pod_is_being_made_until_a_container_has_run_or_something_is_in_its_way() {
+    let pod = pod(json!({}));
+    let with = |runs| of(&pod, sandbox(0, true), runs, &PodStatus::default());
+    let waiting = |reason: &str, message: &str| {
+        let mut status = with(Vec::new());
+        status.container_statuses[0].state.waiting = Some(Waiting::new(reason, message));
+        status
+    };
+    assert!(is_being_made(&PodStatus::default()) && is_being_made(&with(Vec::new())));
+    let refused = PodStatus { reason: Some("Unsupported".into()), ..with(Vec::new()) };
+    let runs = with(vec![run(&pod, "main", 0, RunState::Running)]);
+    for status in [refused, runs, waiting("ErrImagePull", ""), waiting(CREATING, "no volume")] {
+        assert!(!is_being_made(&status), "{status:?}");
+    }
+}
