@@ -8,7 +8,6 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::dir::Dir;
-use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use nix::libc::{EPERM, O_DIRECTORY, O_NOATIME};
 
 /// Names the path in an I/O error, which the standard library leaves out.
@@ -45,8 +44,7 @@ pub fn write_durably(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
     sync_parent(path)
 }
 
-/// A file's next content, under a hidden name. Drafts that are all written, then all synced, and then all put in place
-/// share the journal's commits.
+/// A file's next content, under a hidden name. Drafts that are put in place together share one sync of their folder.
 pub struct Draft {
     file: File,
     path: PathBuf,
@@ -63,8 +61,6 @@ impl Draft {
         let file = OpenOptions::new().write(true).create(true).truncate(true).mode(mode).open(&hidden).at(path)?;
         let mut draft = Self { file, path: path.into(), hidden: Some(hidden) };
         draft.file.set_permissions(Permissions::from_mode(mode)).and_then(|()| draft.file.write_all(bytes)).at(path)?;
-        // For dirty pages, this starts the write and does not wait for it.
-        let _ = posix_fadvise(&draft.file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
         Ok(draft)
     }
 
