@@ -160,6 +160,8 @@ pub async fn run(settings: Settings) -> Result<(), String> {
         began,
     };
     let agent = Arc::new(agent);
+    // A command must never find a stored hold missing.
+    crate::hold::start(&agent);
     crate::control::start(&agent);
     keeper.start(&agent);
     certificate::start(&agent).await;
@@ -173,7 +175,6 @@ pub async fn run(settings: Settings) -> Result<(), String> {
     );
     crate::housekeeping::start(&agent, facts).await;
     source::start(&agent);
-    crate::hold::start(&agent);
     image::pull_ahead(&agent);
     match (&agent.api, agent.settings.pod_cidr.clone()) {
         (Some(api), _) => node::join(&agent, api, &drivers),
