@@ -5,11 +5,12 @@ mod inspect;
 mod machine;
 mod spec;
 
+use std::collections::VecDeque;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::{LazyLock, Mutex, MutexGuard};
 
 use serde_json::Value;
 
@@ -20,6 +21,9 @@ use crate::parts::{Agent, Runtime};
 use crate::shell::{Output, PATIENCE, quote, sh, until};
 use crate::world::{self, BRIDGE, CLOUD_IP};
 use crate::{cluster, image, lock};
+
+/// The numbers that give nodes their addresses. The one that has been free longest goes first.
+static FREE: LazyLock<Mutex<VecDeque<u8>>> = LazyLock::new(|| Mutex::new((1..=248).collect()));
 
 /// Tests may share one, so every method takes `&self`. Dropping it removes it whole.
 pub struct Node {
@@ -39,10 +43,9 @@ impl Node {
     /// Boots a machine with images and configuration in place, and the runtime up. The agent is not started.
     /// With a cluster it gets credentials; without, it is standalone.
     pub fn prepare(spec: NodeSpec, cluster: Option<&cluster::Cluster>) -> Self {
-        static COUNT: AtomicU8 = AtomicU8::new(0);
-        let number = COUNT.fetch_add(1, SeqCst) + 1;
-        assert!(number < 250, "the run is out of node addresses");
-        let name = format!("node-{number}");
+        static COUNT: AtomicUsize = AtomicUsize::new(0);
+        let name = format!("node-{}", COUNT.fetch_add(1, SeqCst) + 1);
+        let number = lock(&FREE).pop_front().unwrap_or_else(|| panic!("the run is out of node addresses"));
         let folder = world::folder().join(&name);
         fs::create_dir_all(folder.join("disk")).unwrap();
         sh(&format!("mkfs.ext4 -q -E lazy_itable_init=1,lazy_journal_init=1 {} 8G", quote(folder.join("disk.img"))));
@@ -340,5 +343,6 @@ impl Drop for Node {
     fn drop(&mut self) {
         self.power_off();
         let _ = fs::remove_file(self.folder.join("disk.img"));
+        lock(&FREE).push_back(self.number);
     }
 }
