@@ -274,7 +274,7 @@ fn stands(path: &Path, record: Option<&[u8]>) -> bool {
     record.map_or_else(|| !path.exists(), |record| read(path).is_ok_and(|old| old.as_deref() == Some(record)))
 }
 
-/// Takes the records through each step together, so that they share the disk's commits. Returns each one's outcome.
+/// Takes the records through each step together, so that each folder is synced once. Returns each one's outcome.
 fn apply(group: &[(PathBuf, Option<Vec<u8>>)]) -> Vec<Result<(), String>> {
     let draft = |path: &Path, record: &[u8]| {
         let head = format!(r#"{{"sha256":"{}","record":"#, sha256_hex(record));
