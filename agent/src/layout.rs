@@ -1,9 +1,11 @@
 //! Where things live on the node. Drivers, log shippers and the kubelet rely on most of these names.
 
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use holdfast_core::model::{ContainerId, Metadata, PodUid};
 use holdfast_core::volume::slot::{Kind, Slot};
+use holdfast_sys::file::{At, children, if_present};
 
 /// Holds a link to each container's log.
 pub const CONTAINER_LOGS: &str = "/var/log/containers";
@@ -67,6 +69,16 @@ impl Layout {
         let name: String = name.chars().take(MAX_FILE_NAME - ".log".len()).collect();
         Path::new(CONTAINER_LOGS).join(name + ".log")
     }
+}
+
+/// Removes each [`Layout::log_link`] that leads into a folder.
+pub fn unlink_logs(folder: &Path) -> io::Result<()> {
+    for link in children(Path::new(CONTAINER_LOGS))? {
+        if fs::read_link(&link).is_ok_and(|target| target.starts_with(folder)) {
+            if_present(fs::remove_file(&link)).at(&link)?;
+        }
+    }
+    Ok(())
 }
 
 /// [`Layout::own`], for a caller that knows only the root.

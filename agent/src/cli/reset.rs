@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
+use holdfast_core::volume::pool::USUAL_ROOT;
 
 use super::client::block_on;
 use super::exit::{Exit, Failure, Outcome};
@@ -18,7 +19,7 @@ pub fn command() -> Command {
         .about("Leave the cluster: remove every pod and the node's credentials, and keep volumes' data")
         .arg(switch("force", "Do not ask first").short('f'))
         .arg(switch("delete-volumes", "Also delete the bundled driver's volumes and snapshots"))
-        .arg(pool.default_value("/var/lib/holdfast-csi").help("The bundled driver's --pool"))
+        .arg(pool.default_value(USUAL_ROOT).requires("delete-volumes").help("The bundled driver's --pool"))
         .arg(flags_arg())
 }
 

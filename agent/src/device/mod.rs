@@ -12,7 +12,7 @@ mod socket;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -29,6 +29,16 @@ use crate::node::machine::boot_id;
 
 const USUAL_ROOT: &str = "/var/lib/kubelet";
 const FOLDER: &str = "device-plugins";
+
+/// Where any agent or kubelet listens for plugins, whatever its root folder.
+pub fn usual_socket() -> PathBuf {
+    Path::new(USUAL_ROOT).join(FOLDER).join(socket::NAME)
+}
+
+/// The record of which pod holds which device. It too is in the usual root folder, if that can be made.
+pub fn checkpoint_files(root: &Path) -> [PathBuf; 2] {
+    [Path::new(USUAL_ROOT), root].map(|it| it.join(FOLDER).join(ledger::FILE))
+}
 
 /// Through a link or a bind mount.
 fn is_same_folder(one: &Path, other: &Path) -> bool {

@@ -17,6 +17,8 @@ use tonic::{Request, Response, Status};
 use super::Devices;
 use crate::grpc;
 
+pub const NAME: &str = "kubelet.sock";
+
 /// Blocks. A plugin takes the loss of its socket as the sign to register again.
 pub fn clear(folder: &Path) -> io::Result<()> {
     for path in children(folder)? {
@@ -30,7 +32,7 @@ pub fn clear(folder: &Path) -> io::Result<()> {
 }
 
 pub fn serve(folder: PathBuf, devices: Devices) {
-    let incoming = grpc::listen(&folder.join("kubelet.sock"));
+    let incoming = grpc::listen(&folder.join(NAME));
     let service = RegistrationServer::new(Desk { folder, devices, followers: Mutex::default() });
     tokio::spawn(async move {
         if let Err(error) = Server::builder().serve_with_incoming(service, incoming).await {

@@ -34,7 +34,7 @@ pub fn content(file: &Path) -> Value {
 pub fn judge(settings: &Settings, sight: Option<&Sight>, status: Option<&Value>) -> Vec<Finding> {
     let (layout, cni) = (layout(settings, sight), &settings.own.cni);
     let mut own = files(&layout);
-    own.retain(|it| !matches!(file_name(it), "00-holdfast.conflist" | "!holdfast.conflist"));
+    own.retain(|it| !holdfast_cni::OWN_LISTS.contains(&file_name(it)));
     let chosen = own.iter().find(|it| layout.network.as_deref().is_none_or(|name| content(it)["name"] == name));
     let standing = Standing::of(cni.built_in, settings.kubeconfig.is_none()).filter(|_| cni.managed);
     let is_built_in = standing.is_some_and(|it| it == Standing::Always || (own.is_empty() && layout.network.is_none()));

@@ -41,13 +41,13 @@ pub struct Claims {
     began: Instant,
 }
 
-fn file(layout: &Layout) -> PathBuf {
+pub fn checkpoint_file(layout: &Layout) -> PathBuf {
     layout.root.join("dra_manager_state")
 }
 
 impl Claims {
     pub async fn start(layout: &Layout, node: &str, drivers: DraDrivers, api: Option<&Api>) -> Result<Self, String> {
-        let path = file(layout);
+        let path = checkpoint_file(layout);
         let all = Mutex::new(blocking(move || Ok::<_, String>(checkpoint::read(&path))).await?);
         if let Some(api) = api {
             tokio::spawn(slices::keep(api.clone(), node.into(), drivers.clone()));
@@ -74,7 +74,7 @@ impl Claims {
         edit(&mut new);
         if old.as_ref() != Some(&new) {
             all.extend((!new.pods.is_empty()).then(|| new.clone()));
-            let path = file(&self.layout);
+            let path = checkpoint_file(&self.layout);
             let all = blocking(move || checkpoint::write(&path, &all).map(|()| all)).await?;
             *lock(&self.all) = all;
         }
@@ -88,7 +88,7 @@ impl Claims {
 
     /// The name under which it is noted that a driver has done its part in this boot.
     fn mark(&self, claim: &Claim, driver: &str) -> PathBuf {
-        file(&self.layout).join(format!("{} {driver}", claim.uid))
+        checkpoint_file(&self.layout).join(format!("{} {driver}", claim.uid))
     }
 
     fn driver(&self, name: &str) -> Result<DraDriver, String> {

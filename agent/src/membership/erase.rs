@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 
 use holdfast_core::host::defaults;
 use holdfast_core::names::is_uid;
+use holdfast_core::policy::state;
+use holdfast_core::volume::pool::{DRAFTS, IMAGE, SHELVES};
 use holdfast_core::volume::slot::Kind;
 use holdfast_sys::block::Loop;
 use holdfast_sys::file::{At, children, if_present, make_folder_durably, remove_durably, write_durably};
@@ -14,15 +16,12 @@ use holdfast_sys::mount::{self, Table, remove_tree};
 
 use super::Say;
 use super::reset::Order;
-use crate::layout::{CONTAINER_LOGS, Layout, RUN, file_name};
+use crate::layout::{Layout, RUN, file_name, unlink_logs};
 use crate::service::{self, AUTHORITY, BOOTSTRAP, CONFIG, DEFAULTS, KUBEADM_FLAGS, KUBECONFIG};
+use crate::{device, dra, store};
 
 /// Under the root folder. It takes what a driver left in a pod's folder with nothing mounted over it.
 const KEPT: &str = "kept-volumes";
-/// In the agent's own folder. Without it, a standalone node's claims would not find their volumes again.
-const CLAIMS: &str = "store/v1/node/volumes.json";
-const CHECKPOINTS: [&str; 4] =
-    ["cpu_manager_state", "memory_manager_state", "dra_manager_state", "device-plugins/kubelet_internal_checkpoint"];
 
 pub fn node(order: &Order, say: Say<'_>) -> io::Result<()> {
     let layout = order.layout();
@@ -46,7 +45,9 @@ pub fn node(order: &Order, say: Say<'_>) -> io::Result<()> {
         let count = delete_pool(pool)?;
         say(&format!("Deleted {count} of the bundled driver's volumes and snapshots, in {}.", pool.display()));
     }
-    empty(&layout.own(), order.doomed_pool.is_none().then(|| layout.own().join(CLAIMS)).as_deref())?;
+    // Without it, a standalone node's claims would not find their volumes again.
+    let history = order.doomed_pool.is_none().then(|| store::history_file(&layout.own()));
+    empty(&layout.own(), history.as_deref())?;
     empty(Path::new(RUN), None)?;
     credentials(order, &layout)?;
     say("Deleted the node's credentials, its store, and its pods' folders and logs.");
@@ -89,11 +90,7 @@ fn empty(folder: &Path, spared: Option<&Path>) -> io::Result<()> {
 }
 
 fn logs(layout: &Layout) -> io::Result<()> {
-    for link in children(Path::new(CONTAINER_LOGS))? {
-        if fs::read_link(&link).is_ok_and(|target| target.starts_with(&layout.logs)) {
-            fs::remove_file(&link).at(&link)?;
-        }
-    }
+    unlink_logs(&layout.logs)?;
     // `podLogsDir` may name a folder that holds other things too.
     let is_pods = |it: &&PathBuf| matches!(file_name(it).split('_').collect::<Vec<_>>()[..], [_, _, uid] if uid.len() >= 32 && is_uid(uid));
     children(&layout.logs)?.iter().filter(is_pods).try_for_each(|it| remove_tree(it))
@@ -101,15 +98,15 @@ fn logs(layout: &Layout) -> io::Result<()> {
 
 /// Deletes only what has the shape of a volume, so a folder that is no pool loses nothing.
 fn delete_pool(pool: &Path) -> io::Result<usize> {
-    let Some(lock) = if_present(File::open(pool.join("drafts"))).at(pool)? else { return Ok(0) };
+    let Some(lock) = if_present(File::open(pool.join(DRAFTS))).at(pool)? else { return Ok(0) };
     lock.try_lock().map_err(|_| io::Error::other("holdfast-csi is running on this pool; stop it")).at(pool)?;
     let mut count = 0;
-    for shelf in ["volumes", "inline", "snapshots", "drafts"] {
-        for volume in children(&pool.join(shelf))?.iter().filter(|it| is_folder(it) && it.join("image").is_file()) {
+    for shelf in SHELVES {
+        for volume in children(&pool.join(shelf))?.iter().filter(|it| is_folder(it) && it.join(IMAGE).is_file()) {
             if !Table::read()?.under(volume).is_empty() {
                 return Err(io::Error::other("something is mounted there")).at(volume);
             }
-            Loop::all_of(&volume.join("image"))?.into_iter().try_for_each(Loop::detach)?;
+            Loop::all_of(&volume.join(IMAGE))?.into_iter().try_for_each(Loop::detach)?;
             remove_tree(volume)?;
             count += 1;
         }
@@ -127,7 +124,8 @@ fn credentials(order: &Order, layout: &Layout) -> io::Result<()> {
     };
     let mut files = children(&certificates.folder)?;
     files.retain(|it| is_ours(it) && !is_operators(it));
-    files.extend(CHECKPOINTS.iter().flat_map(|it| [layout.root.join(it), Path::new("/var/lib/kubelet").join(it)]));
+    files.extend(state::File::ALL.map(|it| layout.root.join(it.name())));
+    files.extend(device::checkpoint_files(&layout.root).into_iter().chain([dra::checkpoint_file(layout)]));
     files.extend(settings.kubeconfig.iter().chain(&certificates.bootstrap_kubeconfig).cloned());
     files.extend([KUBECONFIG, BOOTSTRAP, AUTHORITY, KUBEADM_FLAGS].map(PathBuf::from));
     files.iter().filter(|it| it.symlink_metadata().is_ok()).try_for_each(|it| remove_durably(it))?;

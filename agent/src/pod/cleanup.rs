@@ -1,7 +1,6 @@
 //! What follows a pod's containers: its volumes, devices, cgroup, folder and logs.
 
 use std::io;
-use std::path::Path;
 
 use holdfast_core::model::{ContainerId, Lack, PodUid};
 use holdfast_core::pod::observed::Observed;
@@ -14,7 +13,7 @@ use holdfast_sys::mount;
 use super::setbacks::Job;
 use super::worker::Worker;
 use super::{config, mounts};
-use crate::layout::{CONTAINER_LOGS, Layout, file_name};
+use crate::layout::{Layout, file_name, unlink_logs};
 use crate::task::blocking;
 
 /// How far the clean-up has come. Each part is safe to repeat, so a restart may forget this.
@@ -103,11 +102,7 @@ impl Worker {
 fn erase(layout: &Layout, uid: &PodUid) -> io::Result<()> {
     let suffix = format!("_{uid}");
     for logs in children(&layout.logs)?.into_iter().filter(|it| file_name(it).ends_with(&suffix)) {
-        for link in children(Path::new(CONTAINER_LOGS))? {
-            if std::fs::read_link(&link).is_ok_and(|target| target.starts_with(&logs)) {
-                if_present(std::fs::remove_file(&link)).at(&link)?;
-            }
-        }
+        unlink_logs(&logs)?;
         mount::remove_tree(&logs)?;
     }
     // The kubelet may have left a kind of volume that we do not serve. It is unmounted, and never emptied.

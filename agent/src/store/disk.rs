@@ -238,7 +238,11 @@ pub fn peek(own: &Path, shelf: Shelf) -> Vec<serde_json::Value> {
 
 /// The same for one of the records of which a node has one.
 pub fn peek_one(own: &Path, key: &str) -> Option<serde_json::Value> {
-    peek_at(&folder(own).join(Shelf::Node.name()).join(format!("{key}.json")))
+    peek_at(&file_of_one(own, key))
+}
+
+pub(super) fn file_of_one(own: &Path, key: &str) -> PathBuf {
+    folder(own).join(Shelf::Node.name()).join(format!("{key}.json"))
 }
 
 fn peek_at(path: &Path) -> Option<serde_json::Value> {

@@ -6,7 +6,7 @@ mod objects;
 pub mod vault;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use holdfast_core::model::{Entry, Key, Objects, Origin, Pod, PodStatus, PodUid};
@@ -25,6 +25,11 @@ use crate::task::{lock, publish};
 
 const NODE: &str = "node";
 const HISTORY: &str = "volumes";
+
+/// The file that says which volume each claim of a standalone node has.
+pub fn history_file(own: &Path) -> PathBuf {
+    disk::file_of_one(own, HISTORY)
+}
 
 pub struct Store {
     pub disk: Disk,

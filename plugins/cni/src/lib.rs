@@ -35,6 +35,7 @@ pub use cache::{RESULT_CACHE, drop_damaged_results};
 pub use collect::collect;
 pub use config::judge;
 pub use error::Error;
+pub use front::FILES as OWN_LISTS;
 pub use prepare::{Readiness, prepare, withdraw};
 pub use reservation::{Kept, keep, release, reserved_pods};
 pub use serve::serve;

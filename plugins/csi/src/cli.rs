@@ -33,7 +33,7 @@ fn driver_command() -> Command {
         flag("name", "The driver's name").default_value("csi.holdfast.local"),
         flag("endpoint", "The socket [default: /var/lib/kubelet/plugins/NAME/csi.sock]").value_parser(socket::path_of),
         flag("pool", "The folder of volumes")
-            .default_value("/var/lib/holdfast-csi")
+            .default_value(holdfast_core::volume::pool::USUAL_ROOT)
             .value_parser(value_parser!(PathBuf)),
         flag("capacity", "The most that the pool may hold, such as 50Gi").value_parser(size),
         flag("reserve", "The percentage of the disk to leave free")

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::SystemTime;
 
+use holdfast_core::volume::pool::{DRAFTS, IMAGE, INLINE, SHELVES, SNAPSHOTS, VOLUMES};
 use holdfast_sys::file::{At, children, if_present, make_folder_durably, read_bounded, sync_parent, write_durably};
 use holdfast_sys::mount::remove_tree;
 use nix::sys::statvfs::statvfs;
@@ -22,9 +23,7 @@ use crate::image::{self, Extent};
 use crate::terms::{BLOCK, Format};
 use crate::turns::{Turn, Turns};
 
-const IMAGE: &str = "image";
 const RECORD: &str = "record.json";
-const DRAFTS: &str = "drafts";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Shelf {
@@ -36,9 +35,9 @@ pub enum Shelf {
 impl Shelf {
     fn folder(self) -> &'static str {
         match self {
-            Self::Volumes => "volumes",
-            Self::Inline => "inline",
-            Self::Snapshots => "snapshots",
+            Self::Volumes => VOLUMES,
+            Self::Inline => INLINE,
+            Self::Snapshots => SNAPSHOTS,
         }
     }
 
@@ -138,7 +137,7 @@ pub struct Pool {
 impl Pool {
     /// Takes the pool for this process alone, and removes what an earlier one left unfinished.
     pub fn open(root: &Path, limits: Limits) -> io::Result<Self> {
-        for folder in [DRAFTS, Shelf::Volumes.folder(), Shelf::Inline.folder(), Shelf::Snapshots.folder()] {
+        for folder in SHELVES {
             make_folder_durably(&root.join(folder), 0o700)?;
         }
         let root = root.canonicalize().at(root)?;
@@ -188,9 +187,8 @@ impl Pool {
         let disk = statvfs(&self.root).at(&self.root)?;
         let bytes = |blocks| u64::saturating_mul(blocks as _, disk.fragment_size() as _);
         let mut usage = Usage { disk: bytes(disk.blocks()), free: bytes(disk.blocks_available()), ..Usage::default() };
-        let (volumes, inline, snapshots) = (Shelf::Volumes.folder(), Shelf::Inline.folder(), Shelf::Snapshots.folder());
         // A draft comes first: one that is renamed meanwhile is then counted twice, and never missed.
-        for (shelf, is_written_to) in [(DRAFTS, false), (volumes, true), (inline, true), (snapshots, false)] {
+        for (shelf, is_written_to) in [(DRAFTS, false), (VOLUMES, true), (INLINE, true), (SNAPSHOTS, false)] {
             for file in children(&self.root.join(shelf))?.iter().filter_map(|it| image_in(it).metadata().ok()) {
                 let taken = file.len().min(file.blocks() * 512);
                 let owed = if is_written_to { file.len() - taken } else { 0 };
