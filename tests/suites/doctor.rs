@@ -46,6 +46,12 @@ fn the_doctor_names_each_fault_of_a_host_whose_agent_is_down(t: &Scope) {
         ("mount -t tmpfs - /opt/cni/bin", "network", "warning", "needs the plugin host-local"),
         (&format!("echo [ >/run/bad; mount --bind /run/bad {NETWORK_FILE}"), "network", "failure", NETWORK_FILE),
         (&format!("mount --bind /dev/null {CONFIG_FILE}"), "settings", "failure", "is empty"),
+        (
+            "sed 's/^/export /' /etc/default/holdfast >/run/sh; mount --bind /run/sh /etc/default/holdfast",
+            "settings",
+            "failure",
+            "`export`",
+        ),
         ("mount -t tmpfs - /run/containerd", "runtime", "failure", "there is no /run/containerd/containerd.sock"),
     ];
     for (fault, area, verdict, words) in faults {
@@ -116,7 +122,7 @@ fn a_support_archive_holds_none_of_the_nodes_secrets(t: &Scope) {
     let login = json!({"auths": {"secret.test": {"username": "clerk", "password": "otter"}}});
     let kind = json!({"type": "kubernetes.io/dockerconfigjson"});
     t.create(merge(secret("pull", json!({".dockerconfigjson": login.to_string()})), kind));
-    t.create(secret("keys", json!({"file": "marten", "variable": "weasel"})));
+    t.create(secret("keys", json!({"file": "marten", "variable": "weasel", "short": "yak"})));
     node.write("/run/local.yaml", secret("own", json!({"key": "stoat"})).to_string());
     until("a local Secret", || node.cli("apply -f /run/local.yaml").code == Some(0));
     // The probe tells all that the pod knows, and one thing backwards.
@@ -136,15 +142,34 @@ fn a_support_archive_holds_none_of_the_nodes_secrets(t: &Scope) {
         own_key(&format!("{}/{}.key", world::folder().display(), node.name)),
     ];
     // The runtime's error quotes the command, as any plugin's may quote what it was given.
-    let command = format!("otter stoat marten weasel wolverine {} {} {token}", keys[0], keys[1]);
+    let command = format!("otter stoat marten weasel wolverine yak {} {} {token}", keys[0], keys[1]);
     t.await_complaint(
         &t.assign(&node, pod("leak", "", json!({"command": [command]}), json!({"restartPolicy": "Never"}))),
         &["otter"],
     );
-    node.write("/opt/double/journalctl", format!("#!/bin/sh\ntac {}\n", quote(node.log_path("agent"))));
+    // Nothing on the node knows this one's secret once it has gone.
+    let main = json!({"command": ["$(KEY)"], "env": [{"name": "KEY", "value": "mongoose"}]});
+    let gone = t.assign(&node, pod("gone", "", main, json!({"restartPolicy": "Never"})));
+    t.await_complaint(&gone, &["mongoose"]);
+    t.delete(&gone);
+    until("the pod to leave", || node.sandboxes(&gone).is_empty() && !node.cli("pods").stdout.contains("gone"));
+    let cut_short = "printf 'and so wolver'";
+    node.write("/opt/double/journalctl", format!("#!/bin/sh\ntac {}; {cut_short}\n", quote(node.log_path("agent"))));
 
-    let secrets =
-        ["badger", "ermine", "polecat", "ferret", "stoat", "otter", "marten", "weasel", "wolverine", "enirevlow"];
+    let secrets = [
+        "badger",
+        "ermine",
+        "polecat",
+        "ferret",
+        "stoat",
+        "otter",
+        "marten",
+        "weasel",
+        "wolver",
+        "enirevlow",
+        " yak ",
+        "mongoose",
+    ];
     let secrets = Vec::from_iter(secrets.into_iter().chain(keys.iter().map(String::as_str)).chain(token.split('.')));
     let archive = |name: &str, arguments: &str| {
         let done = node.run(&format!(
@@ -155,9 +180,13 @@ fn a_support_archive_holds_none_of_the_nodes_secrets(t: &Scope) {
         assert_eq!(node.sh(&format!("stat -c %a /run/{name}")), "600");
         let all = node.sh(&format!("tar -xOf /run/{name}"));
         secrets.iter().for_each(|it| assert_eq!(all.lines().find(|line| line.contains(it)), None));
-        for useful in
-            [&format!("pod {}/till: Unhealthy", t.namespace()), "\"bridge\": \"pods0\"", "containerd", "MemTotal"]
-        {
+        for useful in [
+            &format!("pod {}/till: Unhealthy: Readiness", t.namespace()),
+            "/gone: Failed: [redacted]",
+            "\"bridge\": \"pods0\"",
+            "containerd",
+            "MemTotal",
+        ] {
             assert!(all.contains(useful), "no {useful} in {all}");
         }
         node.sh(&format!("tar -tf /run/{name}"))

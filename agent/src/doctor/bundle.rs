@@ -42,11 +42,9 @@ pub async fn write(
     checks: &[Check],
     reports: Vec<(&str, Value)>,
 ) -> Result<Vec<String>, String> {
-    let (redactor, mut notes) = secrets::gather(patient).await;
-    let flags = defaults::without_flag(
-        &patient.flags.iter().map(|it| underscores_as_dashes(it)).collect::<Vec<_>>(),
-        "--manifest-url-header",
-    );
+    let pods = reports.iter().find(|it| it.0 == "pods").map(|it| &it.1);
+    let (redactor, mut notes) = secrets::gather(patient, pods).await;
+    let flags = defaults::without_flag(&patient.flags, "--manifest-url-header");
     let mut documents = vec![
         ("doctor.json".to_owned(), json!(checks)),
         (
@@ -73,7 +71,8 @@ pub async fn write(
     for (name, line) in PROGRAMS {
         let (program, arguments) = line.split_once(' ').unwrap_or_default();
         match program::check(Command::new(program).args(arguments.split(' ')), PATIENCE * 3, &[]).await {
-            Ok((_, text)) => texts.push((name, text)),
+            // A line that the bound has cut may end in the middle of a secret.
+            Ok((_, text)) => texts.push((name, text.trim_end_matches(|it| it != '\n').into())),
             Err(why) => notes.push(format!("There is no {name}: {}", redactor.text(&why))),
         }
     }
@@ -87,12 +86,6 @@ pub async fn write(
         texts.into_iter().map(|(name, text)| (name.into(), text.lines().map(|it| redactor.text(it) + "\n").collect()));
     pack(path, documents.chain(texts).collect()).map_err(|error| format!("cannot write the archive {error}"))?;
     Ok(notes)
-}
-
-/// The agent takes either in a flag's name.
-fn underscores_as_dashes(word: &str) -> String {
-    let (name, value) = word.split_at(word.find('=').unwrap_or(word.len()));
-    if name.starts_with("--") { name.replace('_', "-") + value } else { word.into() }
 }
 
 fn pack(path: &Path, files: Vec<(String, String)>) -> io::Result<()> {

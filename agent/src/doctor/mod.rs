@@ -10,6 +10,7 @@ mod secrets;
 use std::path::Path;
 use std::time::Duration;
 
+use holdfast_core::host::defaults;
 use holdfast_core::host::findings::{Finding, failure, ok, warning};
 use holdfast_core::settings::Settings;
 use serde::Serialize;
@@ -17,6 +18,7 @@ use serde_json::Value;
 
 use self::runtime::Sight;
 use crate::control::socket;
+use crate::service::DEFAULTS;
 use crate::task::blocking;
 use crate::{layout, service};
 
@@ -60,7 +62,7 @@ impl Patient {
         let loaded = flags.as_ref().map_err(String::clone).and_then(|(flags, source)| {
             Ok((service::settings(flags).map_err(|why| format!("with the flags from {source}: {why}"))?, source))
         });
-        let (settings, about_settings) = match loaded {
+        let (settings, mut about_settings): (_, Vec<_>) = match loaded {
             Ok(((settings, warnings), source)) => {
                 let mode = if settings.kubeconfig.is_some() { "a node of a cluster" } else { "a standalone node" };
                 let warnings = warnings.iter().map(|it| warning(it, "remove the setting, or do without its effect"));
@@ -71,6 +73,9 @@ impl Patient {
                 (Settings { root_dir: root.into(), ..Settings::default() }, vec![failure(&why, fix)])
             }
         };
+        about_settings.extend(defaults::misread(&service::read_variables(DEFAULTS).unwrap_or_default()).map(
+            |(why, fix)| failure(&format!("systemd would not give the agent the flags in {DEFAULTS}: {why}"), fix),
+        ));
         let sight = Sight::of(&settings).await;
         Self { flags: flags.map(|it| it.0).unwrap_or_default(), settings, about_settings, sight }
     }

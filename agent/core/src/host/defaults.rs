@@ -7,14 +7,32 @@ pub const VARIABLE: &str = "HOLDFAST_FLAGS";
 const BEGIN: &str = "# From here to the next mark is written by `holdfast join`, and removed by `holdfast reset`.";
 const END: &str = "# The end of what `holdfast join` wrote.";
 
-/// The words that `$NAME` stands for in `ExecStart`. The last assignment counts.
+/// The words that `$NAME` is meant to stand for in `ExecStart`. [`misread`] tells where systemd would differ.
 pub fn words(file: &str, name: &str) -> Option<Vec<String>> {
     let file = file.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    as_systemd(&file.replace(&format!("export {name}="), &format!("{name}=")), name)
+}
+
+/// Why systemd would give the agent other flags than the file seems to, and the remedy.
+pub fn misread(file: &str) -> Option<(&'static str, &'static str)> {
+    if as_systemd(file, VARIABLE) == words(file, VARIABLE) {
+        None
+    } else if file.starts_with('\u{feff}') {
+        Some(("it starts with a byte-order mark", "save it as UTF-8 without one"))
+    } else if file.contains("\\\r\n") {
+        Some(("a backslash does not continue a line that ends in CRLF", "save it with Unix line ends"))
+    } else {
+        Some(("it skips a line that starts with `export`", "remove that word"))
+    }
+}
+
+/// The last assignment counts.
+fn as_systemd(file: &str, name: &str) -> Option<Vec<String>> {
     let (mut rest, mut found) = (file.chars().peekable(), None);
     while rest.peek().is_some() {
-        let key: String = std::iter::from_fn(|| rest.next_if(|it| !matches!(it, '=' | '\n'))).collect();
+        let key: String = std::iter::from_fn(|| rest.next_if(|it| !matches!(it, '=' | '\n' | '\r'))).collect();
         if key.trim_start().starts_with(['#', ';']) {
-            rest.find(|it| *it == '\n');
+            rest.find(|it| matches!(it, '\n' | '\r'));
         } else if rest.next() == Some('=') {
             found = Some(value(&mut rest)).filter(|_| key.trim() == name).or(found);
         }
@@ -27,12 +45,12 @@ fn value(rest: &mut Peekable<Chars<'_>>) -> String {
     let (mut value, mut quote, mut is_bare) = (String::new(), None, false);
     while let Some(it) = rest.next() {
         match (quote, it) {
-            (None, '\n') => break,
+            (None, '\n' | '\r') => break,
             (None, ' ' | '\t') if !is_bare => {}
             (None, '"' | '\'') if !is_bare => quote = Some(it),
             (Some(open), _) if open == it => quote = None,
             (None, '\\') => {
-                value.extend(rest.next().filter(|it| *it != '\n'));
+                value.extend(rest.next().filter(|it| !matches!(it, '\n' | '\r')));
                 is_bare = true;
             }
             (Some('"'), '\\') => match rest.next_if(|it| "\"\\`$\n".contains(*it)) {
@@ -66,13 +84,21 @@ fn escaped(text: &str, special: &str) -> String {
     text.chars().flat_map(|it| special.contains(it).then_some('\\').into_iter().chain([it])).collect()
 }
 
-/// Leaves out each use of a flag that takes a value.
+/// The words as a line that a shell takes apart into the same.
+pub fn for_shell(words: &[String]) -> String {
+    let is_plain = |it: &str| !it.is_empty() && it.chars().all(|it| it.is_alphanumeric() || "-_=/.,:@+".contains(it));
+    let word = |it: &String| if is_plain(it) { it.clone() } else { format!("'{}'", it.replace('\'', r"'\''")) };
+    words.iter().map(word).collect::<Vec<_>>().join(" ")
+}
+
+/// Leaves out each use of a flag that takes a value. The agent takes an underscore in a name for a dash.
 pub fn without_flag(words: &[String], flag: &str) -> Vec<String> {
     let (mut kept, mut rest) = (Vec::new(), words.iter());
+    let is_it = |name: &str| name.replace('_', "-") == flag;
     while let Some(word) = rest.next() {
         match word.split_once('=') {
-            Some((name, _)) if name == flag => {}
-            None if word == flag => drop(rest.next()),
+            Some((name, _)) if is_it(name) => {}
+            None if is_it(word) => drop(rest.next()),
             _ => kept.push(word.clone()),
         }
     }
@@ -116,6 +142,28 @@ mod tests {
         for (file, expected) in cases {
             assert_eq!(words(file, "F"), expected.map(|all| all.iter().map(|it| it.to_string()).collect()), "{file:?}");
         }
+    }
+
+    #[test]
+    fn what_systemd_would_read_otherwise_is_named() {
+        for (file, cause) in [
+            ("\u{feff}F=a b\n", Some("byte-order mark")),
+            ("F=a \\\r\n b\r\n", Some("CRLF")),
+            ("export F='a b'\n", Some("export")),
+            ("\u{feff}# Ours.\r\nF=\"a b\"\r\n", None),
+            ("# export F=c\nF=a \\\n b", None),
+        ] {
+            let file = file.replace('F', VARIABLE);
+            assert_eq!(words(&file, VARIABLE).unwrap(), ["a", "b"], "{file:?}");
+            assert_eq!(misread(&file).map(|it| cause.is_some_and(|word| it.0.contains(word))), cause.map(|_| true));
+            assert_eq!(misread(&joined(&file, &["--c=d".into()])), None, "{file:?}");
+        }
+    }
+
+    #[test]
+    fn a_flag_goes_in_either_spelling() {
+        let words = ["--a_b", "1", "--a-b=2", "--c=--a_b"].map(String::from);
+        assert_eq!(without_flag(&words, "--a-b"), ["--c=--a_b"]);
     }
 
     #[test]

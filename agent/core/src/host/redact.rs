@@ -2,24 +2,34 @@
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
 
 use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, Engine};
 use serde_json::Value;
 
 use super::token::Token;
+use crate::names::{is_subdomain, is_uid};
 
 pub const MARK: &str = "[redacted]";
-/// Anything shorter is found all over an innocent text.
+/// Anything shorter is found all over an innocent text, and so counts only as a whole word.
 const SHORTEST: usize = 5;
+/// Taking out a word of fewer bytes would only tell what it was.
+const SHORTEST_WORD: usize = 3;
 const LONG: usize = 200;
 /// What follows one of these was written by a pod, which may have changed a secret past knowing.
 const QUOTES: [&str; 2] = ["command exited with ", "PRIVATE KEY-----"];
+/// As in a mount's options, or a connection string.
+const LABELS: [&str; 4] = ["password=", "passwd=", "secret=", "token="];
 /// The fields of a CNI configuration whose text is kept. Plugins keep tokens and passwords in others.
 const NETWORK_FIELDS: &str = "address bridge cniVersion cniVersions dataDir dst gateway gw ipMasqBackend backend master \
                               mode name rangeEnd rangeStart subnet type";
 
 #[derive(Default)]
-pub struct Redactor(BTreeSet<String>);
+pub struct Redactor {
+    secrets: BTreeSet<String>,
+    /// The pods whose secrets have been learned, each by `namespace/name` and by UID.
+    pods: BTreeSet<String>,
+}
 
 impl Redactor {
     /// Takes in a secret, with the parts and spellings of it that a message might quote.
@@ -45,6 +55,7 @@ impl Redactor {
     fn learn_leaves(&mut self, document: &Value) {
         match document {
             Value::String(text) => self.learn(text.as_bytes()),
+            Value::Number(number) => self.add(&number.to_string()),
             Value::Array(all) => all.iter().for_each(|it| self.learn_leaves(it)),
             Value::Object(all) => {
                 // A registry's login, as `NAME:PASSWORD`.
@@ -56,18 +67,57 @@ impl Redactor {
         }
     }
 
+    /// Nothing tells which variables are secret, so all are taken to be, but for those that every container is given.
+    pub fn learn_variable(&mut self, name: &str, value: &str) {
+        let is_port = name.contains("_PORT") && (value.parse::<u16>().is_ok() || matches!(value, "tcp" | "udp"));
+        if !is_port && !matches!(name, "PATH" | "HOME" | "HOSTNAME") {
+            self.learn(value.as_bytes());
+        }
+    }
+
+    /// Takes in the plain variables of each pod's spec that is somewhere in a document.
+    pub fn learn_specs(&mut self, document: &Value) {
+        for variable in document["env"].as_array().into_iter().flatten() {
+            let [name, value] = ["name", "value"].map(|it| variable[it].as_str().unwrap_or_default());
+            self.learn_variable(name, value);
+        }
+        match document {
+            Value::Array(all) => all.iter().for_each(|it| self.learn_specs(it)),
+            Value::Object(all) => all.values().for_each(|it| self.learn_specs(it)),
+            _ => {}
+        }
+    }
+
     fn add(&mut self, text: &str) {
         // Each container is given the addresses of Services, and a report without addresses is of little use.
         let place = text.split_once("://").map_or(text, |it| it.1);
         let text = text.trim();
-        if text.len() >= SHORTEST && place.parse::<IpAddr>().is_err() && place.parse::<SocketAddr>().is_err() {
-            self.0.extend([text.into(), text.escape_debug().to_string()]);
+        let counts = text.len() >= SHORTEST || (text.len() >= SHORTEST_WORD && text.contains(char::is_alphanumeric));
+        if counts && place.parse::<IpAddr>().is_err() && place.parse::<SocketAddr>().is_err() {
+            self.secrets.extend([text.into(), text.escape_debug().to_string()]);
         }
     }
 
     /// For a name that a variable may hold, and that is no secret: a pod's own, say.
     pub fn spare(&mut self, name: &str) {
-        self.0.remove(name);
+        self.secrets.remove(name);
+    }
+
+    /// For a pod that is on the node, once all secrets are learned. Of any other, no message's text is kept.
+    pub fn vouch_for(&mut self, namespace: &str, name: &str, uid: &str) {
+        [namespace, name, uid].into_iter().for_each(|it| self.spare(it));
+        self.pods.extend([format!("{namespace}/{name}"), uid.into()]);
+    }
+
+    /// Where the message starts in `pod NAME: Reason: message`, if that pod has left with its secrets.
+    fn about_stranger(&self, text: &str) -> Option<usize> {
+        text.match_indices("pod ").find_map(|(at, word)| {
+            let (pod, rest) = text[at + word.len()..].split_once(": ")?;
+            let is_pod = pod.split_once('/').map_or(pod.len() >= 32 && is_uid(pod), |it| is_subdomain(it.1));
+            let is_reason = |it: &str| it.starts_with(char::is_uppercase) && it.chars().all(char::is_alphabetic);
+            let message = rest.split_once(": ").filter(|it| is_reason(it.0)).map_or(rest, |it| it.1);
+            (is_pod && !self.pods.contains(pod)).then_some(text.len() - message.len())
+        })
     }
 
     /// One message, or one line of a log.
@@ -75,12 +125,17 @@ impl Redactor {
         let quoted = QUOTES.iter().filter_map(|it| Some(text.find(it)? + it.len())).min();
         let code = |at: usize| at + text[at..].find(": ").filter(|length| *length <= 3).map_or(0, |it| it + 2);
         let mut spans: Vec<_> = quoted.map(|at| code(at)..text.len()).into_iter().collect();
-        for secret in self.0.iter().filter(|it| it.len() <= text.len()) {
-            spans.extend(text.match_indices(secret.as_str()).map(|(at, it)| at..at + it.len()));
+        spans.extend(self.about_stranger(text).map(|at| at..text.len()));
+        let is_word = |it: &Range<usize>| {
+            !text[..it.start].ends_with(char::is_alphanumeric) && !text[it.end..].starts_with(char::is_alphanumeric)
+        };
+        for secret in self.secrets.iter().filter(|it| it.len() <= text.len()) {
+            let found = text.match_indices(secret.as_str()).map(|(at, it)| at..at + it.len());
+            spans.extend(found.filter(|it| it.len() >= SHORTEST || is_word(it)));
         }
         // Long messages are cut short, perhaps in the middle of a secret.
         let cut = text.trim_end_matches('…');
-        for secret in self.0.iter().filter(|_| text.len() >= LONG) {
+        for secret in self.secrets.iter().filter(|it| text.len() >= LONG && it.len() >= SHORTEST) {
             let mut starts = cut.match_indices(&secret[..secret.ceil_char_boundary(SHORTEST)]).map(|it| it.0);
             spans.extend(starts.find(|at| secret.starts_with(&cut[*at..])).map(|at| at..text.len()));
         }
@@ -100,7 +155,14 @@ impl Redactor {
         clean + &text[done.unwrap_or(0)..]
     }
 
+    /// One of the agent's reports, or any other JSON.
     pub fn document(&self, document: &mut Value) {
+        for item in document.get_mut("items").and_then(Value::as_array_mut).into_iter().flatten() {
+            let is_strangers = item["pod"].as_str().is_some_and(|it| !self.pods.contains(it));
+            if let Some(message) = item.get_mut("message").filter(|_| is_strangers) {
+                *message = MARK.into();
+            }
+        }
         each_text(document, "", &|_, text| *text = self.text(text));
     }
 }
@@ -124,19 +186,21 @@ pub fn network(configuration: &mut Value) {
 }
 
 /// Where a URL has `NAME:PASSWORD`.
-fn login_in(word: &str) -> Option<std::ops::Range<usize>> {
+fn login_in(word: &str) -> Option<Range<usize>> {
     let start = word.find("://")? + 3;
     Some(start..start + word[start..].split('/').next()?.rfind('@')?)
 }
 
-/// The parts of a word that look like a URL's login or query, a JSON web token or a bootstrap token.
-fn shapes(word: &str) -> impl Iterator<Item = std::ops::Range<usize>> {
+/// The parts of a word that look like a URL's login or query, a JSON web token, a bootstrap token, or are labelled so.
+fn shapes(word: &str) -> impl Iterator<Item = Range<usize>> {
     let query = word.find("://").and(word.find('?')).map(|at| at + 1..word.len());
     let web_token = word.find("eyJ").filter(|at| word[*at..].contains('.')).map(|at| at..word.len());
     let around = |(dot, _)| Some(usize::checked_sub(dot, 6)?..dot + 17);
     let tokens = word.match_indices('.').filter_map(around);
     let tokens = tokens.filter(|it| word.get(it.clone()).is_some_and(|it| Token::parse(it).is_ok()));
-    [login_in(word), query, web_token].into_iter().flatten().chain(tokens)
+    let small = word.to_ascii_lowercase();
+    let labelled = LABELS.iter().filter_map(|it| Some(small.find(it)? + it.len())).min().map(|at| at..word.len());
+    [login_in(word), query, web_token, labelled].into_iter().flatten().chain(tokens)
 }
 
 #[cfg(test)]
@@ -160,12 +224,50 @@ mod tests {
             ("probe failed: command exited with 1: retto\nmore", "probe failed: command exited with 1: #"),
             ("-----BEGIN EC PRIVATE KEY-----\\nMHcC", "-----BEGIN EC PRIVATE KEY-----#"),
             ("GET \"https://me:p@ss@shop.test/a?sig=1\": 403", "GET \"https://#@shop.test/a?#\": 403"),
-            ("Bearer eyJhbGc.eyJzdWI.c2ln, token=abcdef.0123456789abcdef!", "Bearer # token=#!"),
+            ("Bearer eyJhbGc.eyJzdWI.c2ln, (abcdef.0123456789abcdef)", "Bearer # (#)"),
+            ("mount -o user=me,Password=lynx,ro failed", "mount -o user=me,Password=# failed"),
         ];
         for (text, expected) in cases {
             assert_eq!(redactor.text(text), expected.replace('#', MARK));
         }
         assert_eq!(redactor.text(&format!("{:>LONG$}", "terrie…")).trim(), MARK);
+    }
+
+    #[test]
+    fn a_short_secret_goes_where_it_is_a_whole_word() {
+        let mut redactor = Redactor::default();
+        ["elk", r#"{"pin": 4711}"#, "---"].iter().for_each(|it| redactor.learn(it.as_bytes()));
+        let variables = json!([{"name": "CODE", "value": "0815"}, {"name": "KUBERNETES_SERVICE_PORT", "value": "443"}]);
+        redactor.learn_specs(&json!({"documents": [{"spec": {"initContainers": [{"env": variables}]}}]}));
+        let clean = redactor.text("elk: whelks, pin=4711 \"0815\" 47110 --- :443");
+        assert_eq!(clean, "#: whelks, pin=# \"#\" 47110 --- :443".replace('#', MARK));
+    }
+
+    #[test]
+    fn of_a_pod_that_has_left_only_the_reasons_stay() {
+        let (mut redactor, here, gone) = (Redactor::default(), "1".repeat(32), "2".repeat(32));
+        redactor.vouch_for("shop", "till", &here);
+        for (start, is_kept) in [
+            ("WARN pod shop/till: Failed: ", true),
+            ("WARN pod shop/old: Failed: ", false),
+            ("repeated 2 times in 30 s: pod shop/old: ", false),
+            (&format!("volume \"v\" of pod {here}: "), true),
+            (&format!("volume \"v\" of pod {gone}: "), false),
+            ("cannot give the runtime the pod range: ", true),
+        ] {
+            let message = "no lynx: here";
+            assert_eq!(
+                redactor.text(&format!("{start}{message}")),
+                start.to_owned() + if is_kept { message } else { MARK }
+            );
+        }
+        let events = |old| {
+            let pods = [(json!("shop/till"), "lynx"), (Value::Null, "lynx"), (json!("shop/old"), old)];
+            json!({"items": pods.map(|(pod, message)| json!({"pod": pod, "reason": "Failed", "message": message}))})
+        };
+        let mut report = events("lynx");
+        redactor.document(&mut report);
+        assert_eq!(report, events(MARK));
     }
 
     #[test]
@@ -178,7 +280,7 @@ mod tests {
 
     proptest::proptest! {
         #[test]
-        fn no_text_is_a_panic(text in "(://|[@?.é\" :]|eyJ|abcdef|command exited with ){0,24}") {
+        fn no_text_is_a_panic(text in "(://|[@?.é\" :]|eyJ|abcdef|pod a/b|token=|command exited with ){0,24}") {
             let mut redactor = Redactor::default();
             redactor.learn(text.as_bytes());
             redactor.text(&text);
