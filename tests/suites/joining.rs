@@ -15,11 +15,14 @@ suite!(; holdfast_only:
     a_join_that_cannot_succeed_names_the_cause_and_writes_nothing,
     a_node_joins_runs_a_pod_leaves_and_joins_again,
     a_reset_keeps_the_data_of_volumes_unless_told_otherwise,
+    a_reset_leaves_alone_what_another_agent_runs_and_what_the_operator_wrote,
     a_driver_that_is_a_pod_outlives_the_volumes_that_it_must_release,
 );
 
 const DEFAULTS: &str = "/etc/default/holdfast";
 const BOOTSTRAP: &str = "/etc/kubernetes/bootstrap-kubelet.conf";
+const CONFIG: &str = "/var/lib/kubelet/config.yaml";
+const AUTHORITY: &str = "/etc/kubernetes/pki/ca.crt";
 
 /// Stands in for systemd, which `hack/vm-test` has.
 const SYSTEMCTL: &str = r#"#!/bin/sh
@@ -105,15 +108,25 @@ fn a_join_that_cannot_succeed_names_the_cause_and_writes_nothing(t: &Scope) {
         assert!(!format!("{done:?}").contains(&token[7..22]), "{done:?}");
     }
     assert_fails(&shifted(&node, "+20y", &good), 1, "the clock is wrong");
+    node.write(DEFAULTS, format!("HOLDFAST_FLAGS=--kubeconfig={CONFIG_FILE}"));
+    assert_fails(&node.cli(&good), 1, &format!("has joined a cluster already, as it has {CONFIG_FILE}"));
+    node.sh(&format!("rm {DEFAULTS}"));
     assert_eq!(files(), before);
 
+    // The operator's own files outlast a join that is made twice, and a reset.
+    [CONFIG, AUTHORITY].into_iter().for_each(|it| node.write(it, "own"));
     let done = shifted(&node, "-20y", &good);
     assert!(done.code == Some(0) && done.stdout.contains("Warning: this host's clock says"), "{done:?}");
+    node.sh(&format!("echo '# edited' >>{CONFIG}"));
+    node.cli(&good).checked("join");
+    node.cli("reset --force").checked("reset");
+    assert_eq!(node.sh(&format!("cat {CONFIG} {AUTHORITY}; tail -n 1 {CONFIG}.old.1")), "ownown# edited");
 }
 
 fn a_node_joins_runs_a_pod_leaves_and_joins_again(t: &Scope) {
     let (node, arguments) = newcomer(t);
-    let own = "# The shop's own.\nHOLDFAST_FLAGS=--node-labels=shop=17 --config /etc/absent.yaml\n";
+    let own =
+        "# The shop's own.\nHOLDFAST_FLAGS=--node-labels=shop=17 --config /etc/absent.yaml --provider-id=\"it's $0\"\n";
     node.write(DEFAULTS, own);
     let said = node.cli(&arguments).checked("join");
     assert_eq!(node.sh(&format!("stat -c %a {BOOTSTRAP}")), "600");
@@ -121,6 +134,7 @@ fn a_node_joins_runs_a_pod_leaves_and_joins_again(t: &Scope) {
     let mut agent = node.spawn("agent", &["sh", "-c", &format!("exec {} {flags}", quote(node.cli_program()))]);
     let object = t.await_node(&node, "Ready", is_ready);
     assert_eq!([&object["metadata"]["labels"]["shop"], &object["status"]["capacity"]["pods"]], ["17", "42"]);
+    assert_eq!(object["spec"]["providerID"], "it's $0");
     t.create(secret("key", json!({"key": "open"})));
     let main = json!({"volumeMounts": [{"name": "key", "mountPath": "/key"}], "ports": [{"containerPort": 80, "hostPort": 80}]});
     let pod =
@@ -210,6 +224,28 @@ fn a_reset_keeps_the_data_of_volumes_unless_told_otherwise(t: &Scope) {
     assert!(reset("--delete-volumes").checked("reset").contains("Deleted 1 of"));
     assert_eq!(node.sh(&format!("find {POOL} /var/lib/kubelet -name image -o -name entry -o -name volumes.json")), "");
     assert_eq!(node.read("/var/shop/part/entry"), "kept\n");
+}
+
+fn a_reset_leaves_alone_what_another_agent_runs_and_what_the_operator_wrote(t: &Scope) {
+    let node = t.standalone(NodeSpec { agent: Agent::Kubelet, ..t.spec() });
+    let pod = node.add_manifest(&idle_pod("till"));
+    let holdfast = quote(Agent::chosen().program());
+    let reset = |options: &str| node.run(&format!("{holdfast} reset --force {options} -- --config {CONFIG_FILE}"));
+    node.start_agent();
+    let container = node.await_running(&pod);
+    assert_fails(&reset(""), 1, "a kubelet is running");
+    node.kill_agent();
+    assert_fails(&reset("--delete-volumes --pool /var/lib/typo"), 1, "/var/lib/typo is not a pool");
+    assert_fails(&reset("--pool /var/lib/typo"), 2, "--delete-volumes");
+    assert_eq!(node.running(&pod), Some(container));
+
+    node.write(AUTHORITY, "for callers");
+    for entry in ["first", "second"] {
+        node.write("/var/lib/kubelet/pods/1/volumes/kubernetes.io~fc/disk/entry", entry);
+        reset("").checked("reset");
+    }
+    assert_eq!(node.sh("cd /var/lib/kubelet/kept-volumes/1/volumes/*; cat disk/entry disk.1/entry"), "firstsecond");
+    assert_eq!(node.read(AUTHORITY), "for callers");
 }
 
 fn a_driver_that_is_a_pod_outlives_the_volumes_that_it_must_release(t: &Scope) {

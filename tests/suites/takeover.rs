@@ -1,12 +1,15 @@
 //! Either agent takes a running node over from the other.
 
 use holdfast_tests::doubles::{CsiDriver, Staging};
-use holdfast_tests::parts::tool;
+use holdfast_tests::node::{CONFIG_FILE, NETWORK_FILE};
+use holdfast_tests::parts::{checkout, tool};
 use holdfast_tests::prelude::*;
+use nix::sys::signal::Signal;
 
 suite!(; holdfast_only:
     pods_with_a_claim_and_a_device_run_on_from_the_kubelet_to_holdfast_and_back,
     a_static_pod_whose_manifest_changed_between_the_agents_is_replaced,
+    the_manuals_commands_move_a_node_to_holdfast_and_back,
 );
 
 const SENSOR: &str = "devices.example/sensor";
@@ -86,4 +89,36 @@ fn a_static_pod_whose_manifest_changed_between_the_agents_is_replaced(t: &Scope)
         node.sandboxes(&pod).len() == 1 && node.running(&pod).is_some_and(|id| id != old)
     });
     assert_eq!(node.exec(&pod, "echo $EDITION"), "2");
+}
+
+/// The harness starts and stops the agents in systemd's place.
+fn the_manuals_commands_move_a_node_to_holdfast_and_back(t: &Scope) {
+    let node = t.boot(NodeSpec { agent: Agent::Kubelet, ..t.spec() });
+    let pod = t.start(&node, idle_pod("till"));
+    let (container, program) = (node.await_running(&pod), Agent::chosen().program());
+    let manual = std::fs::read_to_string(checkout("docs/moving.md")).unwrap().replace("sudo ", "");
+    let follow = |words: &str| {
+        let block = manual.split("```sh").skip(1).flat_map(|it| it.split("```").next()).find(|it| it.contains(words));
+        let folders = format!("{}:{}", quote(program.parent().unwrap()), quote(tool("k8s/bin")));
+        let script = block.unwrap().replace("till-7", &node.name).replace("/var/lib/kubelet/config.yaml", CONFIG_FILE);
+        node.sh(&format!(
+            "cd /run; export HOME=/run PATH={folders}:$PATH KUBECONFIG={}; {script}",
+            quote(&t.cluster().admin)
+        ))
+    };
+    follow("holdfast check");
+    assert!(node.read("/run/pods.yaml").contains("name: till"));
+    assert!(follow("HOLDFAST_FLAGS=").contains("a node of a cluster, by the flags from /etc/default/holdfast"));
+
+    node.kill_agent();
+    let line = format!("exec {} agent $(sed s/^HOLDFAST_FLAGS=// /etc/default/holdfast)", quote(&program));
+    let mut agent = node.spawn("agent", &["sh", "-c", &line]);
+    let second = t.start(&node, idle_pod("second"));
+    assert_eq!(agent.stop(Signal::SIGTERM), Some(0));
+    follow("00-holdfast.conflist");
+    assert_eq!(node.sh("ls /etc/cni/net.d/*"), NETWORK_FILE);
+    node.start_agent();
+    t.start(&node, idle_pod("third"));
+    t.delete(&second);
+    assert_eq!(node.running(&pod), Some(container));
 }

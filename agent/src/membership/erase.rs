@@ -11,11 +11,11 @@ use holdfast_core::policy::state;
 use holdfast_core::volume::pool::{DRAFTS, IMAGE, SHELVES};
 use holdfast_core::volume::slot::Kind;
 use holdfast_sys::block::Loop;
-use holdfast_sys::file::{At, children, if_present, make_folder_durably, remove_durably, write_durably};
+use holdfast_sys::file::{At, children, if_present, make_folder_durably, remove_durably, sync_parent, write_durably};
 use holdfast_sys::mount::{self, Table, remove_tree};
 
-use super::Say;
 use super::reset::Order;
+use super::{EARLIER, Say, vacant};
 use crate::layout::{Layout, RUN, file_name, unlink_logs};
 use crate::service::{self, AUTHORITY, BOOTSTRAP, CONFIG, DEFAULTS, KUBEADM_FLAGS, KUBECONFIG};
 use crate::{device, dra, store};
@@ -28,9 +28,11 @@ pub fn node(order: &Order, say: Say<'_>) -> io::Result<()> {
     for pod in children(&layout.pods())?.iter().filter(|it| is_uid(file_name(it))) {
         mount::clear(pod)?;
         for content in left_behind(pod)? {
-            let kept = layout.root.join(KEPT).join(content.strip_prefix(layout.pods()).unwrap_or(&content));
+            // A static pod has the same folder after each reset.
+            let kept = vacant(&layout.root.join(KEPT).join(content.strip_prefix(layout.pods()).unwrap_or(&content)));
             make_folder_durably(kept.parent().unwrap_or(&kept), 0o700)?;
             fs::rename(&content, &kept).at(&content)?;
+            sync_parent(&kept)?;
             if order.doomed_pool.is_none() {
                 say(&format!("Kept what a driver left in a pod's folder, as {}.", kept.display()));
             }
@@ -50,6 +52,7 @@ pub fn node(order: &Order, say: Say<'_>) -> io::Result<()> {
     empty(&layout.own(), history.as_deref())?;
     empty(Path::new(RUN), None)?;
     credentials(order, &layout)?;
+    unjoin(say)?;
     say("Deleted the node's credentials, its store, and its pods' folders and logs.");
     Ok(())
 }
@@ -126,16 +129,31 @@ fn credentials(order: &Order, layout: &Layout) -> io::Result<()> {
     files.retain(|it| is_ours(it) && !is_operators(it));
     files.extend(state::File::ALL.map(|it| layout.root.join(it.name())));
     files.extend(device::checkpoint_files(&layout.root).into_iter().chain([dra::checkpoint_file(layout)]));
+    // On a standalone node this can only be the operator's authority for callers.
+    if settings.kubeconfig.is_some() || Path::new(KUBECONFIG).exists() {
+        files.push(AUTHORITY.into());
+    }
     files.extend(settings.kubeconfig.iter().chain(&certificates.bootstrap_kubeconfig).cloned());
-    files.extend([KUBECONFIG, BOOTSTRAP, AUTHORITY, KUBEADM_FLAGS].map(PathBuf::from));
-    files.iter().filter(|it| it.symlink_metadata().is_ok()).try_for_each(|it| remove_durably(it))?;
+    files.extend([KUBECONFIG, BOOTSTRAP, KUBEADM_FLAGS].map(PathBuf::from));
+    files.iter().filter(|it| it.symlink_metadata().is_ok()).try_for_each(|it| remove_durably(it))
+}
 
+/// Takes back what join wrote, and puts back what it replaced. Where no join ran, these files are the operator's.
+fn unjoin(say: Say<'_>) -> io::Result<()> {
     let (file, before) = (Path::new(DEFAULTS), service::read_variables(DEFAULTS).map_err(io::Error::other)?);
     let after = defaults::unjoined(&before);
-    if after != before {
-        write_durably(file, after.as_bytes(), file.metadata().at(file)?.permissions().mode() & 0o777)?;
-        // Where join did not write it, it may be the operator's own work.
-        remove_durably(Path::new(CONFIG))?;
+    if after == before {
+        return Ok(());
+    }
+    write_durably(file, after.as_bytes(), file.metadata().at(file)?.permissions().mode() & 0o777)?;
+    for path in [CONFIG, AUTHORITY].map(Path::new) {
+        match if_present(fs::rename(path.with_added_extension(EARLIER), path)).at(path)? {
+            Some(()) => {
+                sync_parent(path)?;
+                say(&format!("Put back the {} that was there before the join.", path.display()));
+            }
+            None => remove_durably(path)?,
+        }
     }
     Ok(())
 }

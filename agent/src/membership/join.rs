@@ -1,20 +1,21 @@
 //! Makes a host a node of a kubeadm cluster. Nothing is written until the cluster has proved itself and taken the token.
 
 use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
 
 use holdfast_core::host::defaults;
 use holdfast_core::settings::Settings;
 use holdfast_core::{document, settings};
-use holdfast_sys::file::{if_present, make_folder_durably, remove_durably, write_durably};
+use holdfast_sys::file::{At, if_present, make_folder_durably, remove_durably, write_durably};
 use http::StatusCode;
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 pub use super::discovery::Invitation;
 use super::discovery::discover;
-use super::{Say, refuse_control_plane};
+use super::{EARLIER, Say, refuse_control_plane, vacant};
 use crate::api::{self, Api, core_path, if_found};
 use crate::service::{self, AUTHORITY, BOOTSTRAP, CONFIG, DEFAULTS, KUBECONFIG, UNIT};
 
@@ -31,12 +32,12 @@ pub struct Order {
 
 pub async fn join(order: &Order, say: Say<'_>) -> Result<(), String> {
     refuse_control_plane("it is a node already")?;
-    if Path::new(KUBECONFIG).exists() {
-        return Err(format!(
-            "this host has joined a cluster already, as it has {KUBECONFIG}; run `holdfast reset` first"
-        ));
-    }
     let before = service::read_variables(DEFAULTS)?;
+    let named = without_config(&before).ok().and_then(|it| it.kubeconfig);
+    if let Some(file) = named.into_iter().chain([KUBECONFIG.into()]).find(|it| it.exists()) {
+        let file = file.display();
+        return Err(format!("this host has joined a cluster already, as it has {file}; run `holdfast reset` first"));
+    }
     let mut flags = service::cluster_flags();
     flags.extend(order.name.iter().map(|name| format!("--hostname-override={name}")));
     let name = crate::node::host::name(&without_config(&defaults::joined(&before, &flags))?)
@@ -52,11 +53,17 @@ pub async fn join(order: &Order, say: Say<'_>) -> Result<(), String> {
     flags.extend(host_flags(order, &config, &own).await);
 
     let (after, bootstrap) = (defaults::joined(&before, &flags), cluster.kubeconfig(token));
+    let is_again = defaults::unjoined(&before) != before;
     (|| {
-        put(AUTHORITY, &cluster.authorities, 0o644, Some(say))?;
-        put(CONFIG, text.as_bytes(), 0o644, Some(say))?;
-        put(BOOTSTRAP, bootstrap.as_bytes(), 0o600, None)?;
-        put(DEFAULTS, after.as_bytes(), 0o644, None)
+        for (path, bytes) in [(AUTHORITY, &*cluster.authorities), (CONFIG, text.as_bytes())] {
+            // Before a first join even the same text is the operator's own, which a reset must give back.
+            if if_present(std::fs::read(path)).at(path.as_ref())?.is_some_and(|old| !is_again || old != bytes) {
+                keep(path.as_ref(), say)?;
+            }
+            put(path, bytes, 0o644)?;
+        }
+        put(BOOTSTRAP, bootstrap.as_bytes(), 0o600)?;
+        put(DEFAULTS, after.as_bytes(), 0o644)
     })()
     .map_err(|error| error.to_string())?;
     say(&format!("Wrote {AUTHORITY}, {CONFIG}, {BOOTSTRAP} and {DEFAULTS}."));
@@ -65,7 +72,7 @@ pub async fn join(order: &Order, say: Say<'_>) -> Result<(), String> {
 
     if !service::is_installed().await {
         say(&format!("There is no {UNIT} to start here. Node {name} joins when you run:"));
-        say(&format!("  holdfast agent {}", all.join(" ")));
+        say(&format!("  holdfast agent {}", defaults::for_shell(&all)));
         say(&format!("Once {KUBECONFIG} is there, remove {BOOTSTRAP}, which holds the token."));
         return Ok(());
     }
@@ -137,21 +144,19 @@ async fn host_flags(order: &Order, config: &Value, own: &[String]) -> Vec<String
         .collect()
 }
 
-/// With `keep`, a different file that is there is kept beside it.
-fn put(path: &str, bytes: &[u8], mode: u32, keep: Option<Say<'_>>) -> io::Result<()> {
-    use std::os::unix::fs::PermissionsExt;
+/// Copies a file to a name beside it. The first copy has the name that a reset looks for.
+fn keep(path: &Path, say: Say<'_>) -> io::Result<()> {
+    let (aside, mode) = (vacant(&path.with_added_extension(EARLIER)), path.metadata().at(path)?.permissions().mode());
+    write_durably(&aside, &std::fs::read(path).at(path)?, mode & 0o777)?;
+    say(&format!("Kept the earlier {} as {}.", path.display(), aside.display()));
+    Ok(())
+}
+
+fn put(path: &str, bytes: &[u8], mode: u32) -> io::Result<()> {
     let path = Path::new(path);
     make_folder_durably(path.parent().unwrap_or(path), 0o755)?;
     // The operator may have closed a file to others, for a password in it.
-    let mode = path.metadata().map_or(mode, |it| it.permissions().mode() & mode);
-    if let Some(say) = keep
-        && let Some(old) = if_present(std::fs::read(path))?.filter(|old| old != bytes)
-    {
-        let aside = path.with_added_extension("old");
-        write_durably(&aside, &old, mode)?;
-        say(&format!("Kept the earlier {} as {}.", path.display(), aside.display()));
-    }
-    write_durably(path, bytes, mode)
+    write_durably(path, bytes, path.metadata().map_or(mode, |it| it.permissions().mode() & mode))
 }
 
 async fn await_certificate(patience: Duration) -> Result<(), String> {

@@ -6,10 +6,19 @@ pub mod join;
 pub mod reset;
 mod teardown;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// Tells the person who waits how it goes.
 pub type Say<'a> = &'a dyn Fn(&str);
+
+/// What join adds to the name of a file that it replaces, and that reset puts back.
+const EARLIER: &str = "old";
+
+/// This path if nothing is there, or else the first of `PATH.1`, `PATH.2` and so on that is free.
+fn vacant(path: &Path) -> PathBuf {
+    let others = (1_u32..).map(|number| path.with_added_extension(number.to_string()));
+    std::iter::once(path.to_owned()).chain(others).find(|it| it.symlink_metadata().is_err()).unwrap_or_default()
+}
 
 /// A control plane's keys and etcd membership are kubeadm's to make and to remove.
 fn refuse_control_plane(instead: &str) -> Result<(), String> {

@@ -6,8 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_core::settings::Settings;
+use holdfast_core::volume::pool::{DRAFTS, USUAL_ROOT};
 use holdfast_sys::file::{At, if_present};
 use serde_json::json;
+use tokio::net::UnixStream;
 
 use super::{Say, erase, refuse_control_plane, teardown};
 use crate::api::Api;
@@ -38,9 +40,22 @@ pub async fn check(order: &Order) -> Result<(), String> {
         let (used, named) = (last.runtime.display(), order.settings.runtime_endpoint.display());
         return Err(format!("the agent last ran with {used}, not {named}; give its flags: holdfast reset -- FLAGS"));
     }
-    match service::is_active("kubelet.service").await {
-        true => Err("kubelet.service would start the pods again; run `systemctl disable --now kubelet` first".into()),
-        false => Ok(()),
+    if service::is_active("kubelet.service").await {
+        return Err("kubelet.service would start the pods again; run `systemctl disable --now kubelet` first".into());
+    }
+    // It would go on mounting volumes in the folders that are being deleted. Our own agent holds the root's lock.
+    let root = &order.settings.root_dir;
+    let is_ours = || File::open(root).is_ok_and(|it| it.try_lock().is_err());
+    if UnixStream::connect(crate::device::usual_socket()).await.is_ok() && !is_ours() {
+        return Err(format!(
+            "a kubelet is running, or an agent with another root folder than {}\n\
+             stop it, and give its flags: holdfast reset -- FLAGS",
+            root.display()
+        ));
+    }
+    match order.doomed_pool.as_ref().filter(|it| *it != Path::new(USUAL_ROOT) && !it.join(DRAFTS).is_dir()) {
+        Some(pool) => Err(format!("--pool: {} is not a pool of the bundled driver", pool.display())),
+        None => Ok(()),
     }
 }
 
