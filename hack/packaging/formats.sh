@@ -31,17 +31,30 @@ make_tar() {
     archive "$work" "$name" | xz "-$level" >"$work/out/$name.tar.xz"
 }
 
+# filled NAME prints a file of debian/, with the values of make_deb in it.
+filled() {
+    local text field
+    text=$(<"hack/packaging/debian/$1")
+    for field in "VERSION=$(package_version)" "ARCH=$arch" "GLIBC=$glibc" "SIZE=$size" \
+        "DATE=$(date --utc --rfc-email --date "@$SOURCE_DATE_EPOCH")" "MAINTAINER=$maintainer"; do
+        text=${text//"@${field%%=*}@"/"${field#*=}"}
+    done
+    echo "$text"
+}
+
 make_deb() {
-    local root=$work/deb size
+    local root=$work/deb doc=$work/deb/usr/share/doc/holdfast size=""
     lay_out "$root/usr" /usr
     mkdir -p "$root/etc/kubernetes/manifests"
     # Where Debian looks for these.
     mv "$root"/usr/share/zsh/{site-functions,vendor-completions}
-    mv "$root"/usr/share/doc/holdfast/{LICENSE,copyright}
+    rm "$doc/LICENSE"
+    install -m 644 hack/packaging/debian/copyright "$doc"
+    filled changelog | gzip -9n >"$doc/changelog.gz"
+    install -D -m 644 hack/packaging/debian/lintian-overrides "$root/usr/share/lintian/overrides/holdfast"
     size=$(du --summarize --apparent-size --block-size=1K "$root" | cut -f1)
     install -D -t "$root/DEBIAN" hack/packaging/debian/{postinst,prerm,postrm}
-    sed -e "s/@VERSION@/$(package_version)/; s/@ARCH@/$arch/; s/@GLIBC@/$glibc/; s/@SIZE@/$size/" \
-        hack/packaging/debian/control >"$root/DEBIAN/control"
+    filled control >"$root/DEBIAN/control"
     (cd "$root" && find usr -type f -print0 | LC_ALL=C sort -z | xargs -0 md5sum) >"$root/DEBIAN/md5sums"
     dpkg-deb --root-owner-group -Zxz "-z$level" --build "$root" "$work/out" >/dev/null
 }

@@ -86,6 +86,33 @@ stop_and_freeze() {
     passed "the watchdog spares a sound agent and restarts a frozen one, and the pod does not restart"
 }
 
+# The agent's lines of this boot, each after its priority.
+logged() {
+    journalctl --boot --all --output json SYSLOG_IDENTIFIER=holdfast _TRANSPORT=stdout | jq -r '"\(.PRIORITY) \(.MESSAGE)"'
+}
+
+priorities_of() { logged | grep -F -- "$1" | cut -c 1 | sort -u; }
+
+# has_priority NUMBER WORDS
+has_priority() { same "the priority of '$2'" "$(answer priorities_of "$2")" "$1"; }
+
+# For an agent that has been stopped once in this boot.
+journal() {
+    ! systemd-run --quiet --wait --collect /usr/bin/holdfast agent --max-pods=many || fail "a bad flag was taken"
+    has_priority 3 --max-pods
+    echo '{' >"$manifests/broken.yaml"
+    has_priority 4 broken.yaml
+    rm "$manifests/broken.yaml"
+    has_priority 6 "stopping; pods keep running"
+    holdfast log-level debug >/dev/null
+    await curl -sk https://127.0.0.1:10250/pods
+    has_priority 7 "refused a caller"
+    holdfast log-level info >/dev/null
+    same "the lines that start with a time, a level or a priority of their own" \
+        "$(logged | grep -E '^. +([0-9]{4}-[0-9]{2}-|(ERROR|WARN|INFO|DEBUG) |<[0-9]>)' || true)" ""
+    passed "the journal has each of the agent's levels as a priority, and no second time"
+}
+
 has_started_twice() { [ "$(starts | sed 1d)" = "$(cat "$boot_id")" ]; }
 
 runs_after_boot() {
@@ -122,4 +149,26 @@ from_rpm() {
     has_adopted "under the RPM"
     change_versions rpm
     remove_package rpm
+}
+
+from_tarball() {
+    tar -C /usr/local --strip-components=1 --no-overwrite-dir -xf /opt/packages/holdfast-1.0.0-linux-amd64.tar
+    systemctl daemon-reload
+    systemctl --quiet enable --now holdfast
+    same "the agent's program" "$(readlink "/proc/$(property MainPID)/exe")" /usr/local/bin/holdfast
+    has_adopted "under the tarball"
+    passed "the tarball's unit starts its agent, which adopts the pod"
+}
+
+leave() {
+    local said
+    said=$(holdfast reset --force)
+    [[ $said == *"Removed 1 pod."* && $said != *Warning* ]] || fail "the reset said: $said"
+    same "the agent" "$(property ActiveState) $(property UnitFileState)" "inactive disabled"
+    await is_clean
+    same "the pods' cgroup" "$(find /sys/fs/cgroup -maxdepth 1 -name 'kubepods*')" ""
+    same "what is left of the node's files" "$(find /etc/kubernetes /var/lib/kubelet -type f -o -type l)" "$manifests/.draft"
+    same "the flags" "$(cat /etc/default/holdfast)" ""
+    same "the users' data" "$(cat /var/out/ledger /etc/holdfast/holdfast.yaml)" $'sold\ncni: {builtIn: true}'
+    passed "a reset disables the agent, removes the pod and the credentials, and keeps the users' data"
 }

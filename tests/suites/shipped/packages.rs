@@ -13,6 +13,9 @@ suite!(; holdfast_only:
     an_agent_with_no_plugin_beside_it_gives_pods_a_network,
 );
 
+/// For `find`, to leave out the two files that only a .deb has.
+const DEBIANS: &str = "! -name changelog.gz ! -path '*/lintian/*'";
+
 /// On a host that has only a runtime.
 fn runs_a_pod(t: &Scope, agent: std::path::PathBuf) {
     let node = t.standalone(NodeSpec { agent: Agent::Holdfast(agent), subcommand: true, ..t.spec() });
@@ -30,6 +33,10 @@ fn the_three_formats_hold_the_same_and_the_tarballs_agent_runs_a_pod(t: &Scope) 
     assert_eq!(checked.lines().count(), 3);
     let fields = sh(&format!("dpkg-deb --show --showformat '${{Version}} ${{Architecture}} ${{Depends}}' {deb}"));
     assert!(fields.starts_with(&format!("1.2.3~rc.1 {} libc6 (>= 2.3", architecture())), "{fields}");
+    let changes =
+        sh(&format!("dpkg-deb --fsys-tarfile {deb} | tar -xO ./usr/share/doc/holdfast/changelog.gz | gunzip"));
+    let signature = format!("\n -- {}  ", sh(&format!("dpkg-deb --field {deb} Maintainer")));
+    assert!(changes.starts_with("holdfast (1.2.3~rc.1) ") && changes.contains(&signature), "{changes}");
 
     let folder = new_folder();
     let in_folder = |script: &str| sh(&format!("cd {}; {script}", quote(&folder)));
@@ -40,7 +47,7 @@ fn the_three_formats_hold_the_same_and_the_tarballs_agent_runs_a_pod(t: &Scope) 
          {rpm_in} --install --nodeps --noscripts --includedocs {rpm}; tar -C tar/usr --strip-components=1 -xf {tar}"
     ));
     let files = |format: &str| -> BTreeSet<String> {
-        let all = in_folder(&format!("cd {format}/usr; find . -type f -printf '%P %m %u\\n'"));
+        let all = in_folder(&format!("cd {format}/usr; find . -type f {DEBIANS} -printf '%P %m %u\\n'"));
         all.replace("vendor-completions", "site-functions")
             .replace("copyright", "LICENSE")
             .lines()
@@ -51,7 +58,7 @@ fn the_three_formats_hold_the_same_and_the_tarballs_agent_runs_a_pod(t: &Scope) 
     let packaged = files("tar");
     // A machine's dpkg may be set to leave out manuals.
     let listed = sh(&format!("dpkg-deb --contents {deb} | grep -c '^-.* root/root '"));
-    assert!(files("deb").is_subset(&packaged) && listed == packaged.len().to_string(), "{:?}", files("deb"));
+    assert!(files("deb").is_subset(&packaged) && listed == (packaged.len() + 2).to_string(), "{:?}", files("deb"));
     for file in ["bin/holdfast-csi 755", "share/man/man1/holdfast.1.gz 644", "share/zsh/site-functions/_holdfast 644"] {
         assert!(packaged.contains(&format!("{file} root")), "{file}: {packaged:?}");
     }
@@ -75,6 +82,7 @@ fn what_cannot_be_packaged_is_named_and_nothing_is_made(_: &Scope) {
         (built(), "snap", "no format 'snap'"),
         (built(), "--arch riscv64", "no architecture 'riscv64'"),
         (built(), "--version 1.2/3", "'1.2/3' is not like 1.2.3"),
+        (built(), "--maintainer nobody", "'nobody' is not like 'NAME <ADDRESS>'"),
         (new_folder(), "deb", "holdfast is missing"),
         (scripts, "deb", "is not a program for amd64 or arm64"),
     ] {
