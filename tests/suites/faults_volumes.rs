@@ -7,6 +7,7 @@ use holdfast_tests::image::sha256;
 use holdfast_tests::prelude::*;
 
 suite!(; holdfast_only:
+    a_deleted_pod_keeps_its_object_and_its_log_until_its_volume_is_unpublished,
     a_volume_is_in_use_until_unstaged_though_the_agent_restarts_after_unpublish,
     the_volume_of_a_pod_deleted_during_a_power_cut_is_torn_down_once,
     a_claim_that_passes_to_a_new_pod_during_a_power_cut_is_staged_again_first,
@@ -34,6 +35,29 @@ fn delete_in_the_dark(t: &Scope, node: &Node, pod: &Value) {
     node.cut_power();
     t.api().delete(&format!("{}?gracePeriodSeconds=0", path_of(pod)));
     node.power_on();
+}
+
+fn a_deleted_pod_keeps_its_object_and_its_log_until_its_volume_is_unpublished(t: &Scope) {
+    let node = t.boot(t.spec());
+    let driver = start_driver(t, &node);
+    driver.declare(t, json!({}));
+    let _registrar = driver.register();
+    let kept = json!({"metadata": {"finalizers": ["example.com/audit"]}});
+    let pod = t.start(&node, merge(using("user", &driver.claim(t, "disk", json!({}))), kept));
+    driver.script.inject(UNPUBLISH, Fault::Fail);
+    t.api().delete(&path_of(&pod));
+    driver.script.await_call(UNPUBLISH, 2);
+    let is_let_go = |pod: &Value| pod["metadata"]["deletionGracePeriodSeconds"] == 0;
+    throughout(2, "the pod and its container stay", || {
+        !is_let_go(&t.current(&pod)) && node.containers(&pod).len() == 1
+    });
+
+    driver.script.heal(UNPUBLISH);
+    let last = t.await_that(&pod, "let go by its node", is_let_go);
+    assert!(main_status(&last)["state"]["terminated"].is_object() && last["status"]["phase"] != "Running", "{last:#}");
+    node.await_no_remains(&pod);
+    throughout(2, "its last status stands", || t.current(&pod)["status"] == last["status"]);
+    t.patch(&pod, json!({"metadata": {"finalizers": null}}));
 }
 
 fn a_volume_is_in_use_until_unstaged_though_the_agent_restarts_after_unpublish(t: &Scope) {

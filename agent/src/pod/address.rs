@@ -32,11 +32,10 @@ impl Worker {
     /// Jobs must not use the range up. Returns whether all that is due is done.
     pub(super) async fn release_addresses(&mut self, goal: Goal) -> bool {
         let has_ended = goal == Goal::Remove || self.pod.as_ref().is_some_and(|pod| pod.status.phase.is_terminal());
-        if !has_ended || self.cleaned.addresses == Some(goal) {
-            return true;
+        if has_ended && !self.cleaned.has_no_addresses {
+            let outcome = self.agent.addresses.release(&self.uid).await;
+            self.cleaned.has_no_addresses = self.settle(Job::Cleanup, outcome).is_ok();
         }
-        let outcome = self.agent.addresses.release(&self.uid).await;
-        self.cleaned.addresses = self.settle(Job::Cleanup, outcome).ok().map(|()| goal);
-        self.cleaned.addresses.is_some()
+        !has_ended || self.cleaned.has_no_addresses
     }
 }

@@ -20,14 +20,13 @@ use crate::task::blocking;
 #[derive(Default)]
 pub struct Progress {
     pub is_released: bool,
-    /// The goal under which its addresses were given up. Removing its sandboxes may leave more to free.
-    pub addresses: Option<Goal>,
+    pub has_no_addresses: bool,
     is_erased: bool,
 }
 
 impl Worker {
-    /// For a pod of which nothing runs. Returns whether all that the goal asks for is done.
-    pub(super) async fn clean_up(&mut self, goal: Goal) -> bool {
+    /// For a pod of which nothing runs. Returns whether it holds nothing that another pod could want.
+    pub(super) async fn release(&mut self, goal: Goal) -> bool {
         let (agent, uid) = (self.agent.clone(), self.uid.clone());
         if !self.is_due(&Job::Cleanup) {
             return false;
@@ -55,14 +54,21 @@ impl Worker {
             }
             return false;
         }
-        if goal == Goal::Remove && !self.cleaned.is_erased {
-            let outcome = blocking(move || erase(&agent.layout, &uid)).await;
-            if self.settle(Job::Cleanup, outcome).is_err() {
-                return false;
-            }
-            self.cleaned.is_erased = true;
-        }
         true
+    }
+
+    /// For a released pod of which the runtime has no trace. Returns whether the disk has none either.
+    pub(super) async fn erase(&mut self) -> bool {
+        if !self.cleaned.is_erased && self.is_due(&Job::Cleanup) {
+            let (agent, uid) = (self.agent.clone(), self.uid.clone());
+            // Removing its sandboxes may have left more to free.
+            let outcome = match agent.addresses.release(&uid).await {
+                Ok(()) => blocking(move || erase(&agent.layout, &uid)).await,
+                failed => failed,
+            };
+            self.cleaned.is_erased = self.settle(Job::Cleanup, outcome).is_ok();
+        }
+        self.cleaned.is_erased
     }
 
     /// They hold on to the volumes that they are parts of.

@@ -57,14 +57,17 @@ impl Reporter {
         publish(&self.letter, letter);
     }
 
-    /// Completes the pod's deletion, once its last status has been sent.
-    pub fn delete(&self) {
+    /// Completes the pod's deletion, once this last status has been sent.
+    pub fn delete(&self, target: &Pod, status: &PodStatus) {
+        self.offer(target, status);
         self.letter.send_if_modified(|letter| !std::mem::replace(&mut letter.delete, true));
     }
 }
 
 async fn run(api: Api, disk: Disk, crowd: Crowd, mut letters: watch::Receiver<Letter>) {
     let (mut retry, mut complaint) = (Retry::uplink(), Complaint::default());
+    // A pod with finalizers outlives its deletion, and may still have news.
+    let mut deleted = None;
     loop {
         changed(&mut letters).await;
         tokio::select! {
@@ -72,11 +75,15 @@ async fn run(api: Api, disk: Disk, crowd: Crowd, mut letters: watch::Receiver<Le
             _ = timeout(crowd::PATIENCE, sleep(USUAL_START).then(|()| crowd.dispersed())) => {}
         }
         loop {
-            let letter = letters.borrow_and_update().clone();
+            let mut letter = letters.borrow_and_update().clone();
+            letter.delete &= deleted.as_ref() != Some(&letter.uid);
             if letter.is_binding {
                 let _ = disk.flush().await;
             }
-            let Err(error) = Box::pin(send(&api, &letter)).await else { break };
+            let Err(error) = Box::pin(send(&api, &letter)).await else {
+                deleted = letter.delete.then_some(letter.uid).or(deleted);
+                break;
+            };
             // These also come when the name has passed to a new pod, and then this worker ends soon.
             let (pause, may_pass) =
                 (retry.next(), error.is(StatusCode::CONFLICT) || error.is(StatusCode::UNPROCESSABLE_ENTITY));

@@ -199,7 +199,7 @@ impl Worker {
         let (place, most) = (self.place(&observed), self.agent.settings.max_container_restart_period);
         // A refused pod that already runs, as under the kubelet, keeps its containers and has its volumes kept fresh.
         let is_held = goal == Goal::Run && hold_up.is_some();
-        let plan = if is_held { Plan::default() } else { plan::plan(pod.as_deref(), goal, &observed, most) };
+        let mut plan = if is_held { Plan::default() } else { plan::plan(pod.as_deref(), goal, &observed, most) };
         let supplies = match pod.as_ref().filter(|_| goal == Goal::Run && self.admitted) {
             Some(pod) => {
                 self.post(pod, goal);
@@ -220,7 +220,39 @@ impl Worker {
             let disk = self.agent.store.disk.clone();
             tokio::spawn(async move { disk.flush().await });
         }
-        self.probes.follow(&self.agent, pod.as_ref(), &observed, &place, goal != Goal::Run, &self.wake);
+        self.follow(pod.as_ref(), (goal, wanted), &plan, &observed, &place).await;
+        if let Some(local) = &self.agent.local_api {
+            let (seen, starts) = (pod.as_deref().map(|pod| (pod, &self.status)), supplies.is_ok().then_some(&plan));
+            Box::pin(local.follow(&self.agent, &self.uid, seen, &observed, starts)).await;
+        }
+        let is_released = plan.release && goal != Goal::Pause && self.release(goal).await;
+        // As under the kubelet, the cluster does not wait for ended containers to be removed, and has their logs till then.
+        if let Some(target) = target.as_deref().filter(|_| goal == Goal::Remove && plan.release) {
+            match is_released {
+                true => self.reporter.delete(target, &self.status),
+                false => plan.steps.clear(),
+            }
+        }
+        if self.act(pod.as_ref(), &plan, &observed, &place, supplies.ok().as_ref()).await {
+            return Next::Again;
+        }
+        if goal == Goal::Pause {
+            self.set_down().await;
+        }
+        let is_gone = goal == Goal::Remove && is_released && plan.steps.is_empty() && self.erase().await;
+        if is_gone && !wanted { Next::Finish } else { Next::Wait }
+    }
+
+    /// Brings what goes on beside the worker into line with the plan: probes, back-offs and stops.
+    async fn follow(
+        &mut self,
+        pod: Option<&Arc<Pod>>,
+        (goal, wanted): (Goal, bool),
+        plan: &Plan,
+        observed: &Observed,
+        place: &Place,
+    ) {
+        self.probes.follow(&self.agent, pod, observed, place, goal != Goal::Run, &self.wake);
         plan.back_offs.values().for_each(|it| self.ring_at(Instant::now() + it.left));
         // Whatever its exit code, a run that is stopped for a new image or for a pause has a successor.
         for step in &plan.steps {
@@ -231,32 +263,10 @@ impl Worker {
                 _ => {}
             }
         }
-        self.record_sentence(&observed).await;
+        self.record_sentence(observed).await;
         // An eviction also hurries a pod that is being deleted.
         self.stops.hurry(self.agent.board.eviction(&self.uid).and_then(|it| it.grace_seconds));
-        self.stops.follow(&self.agent, pod.as_ref(), wanted, &plan, &observed, &place, &self.wake);
-        if let Some(local) = &self.agent.local_api {
-            let (seen, starts) = (pod.as_deref().map(|pod| (pod, &self.status)), supplies.is_ok().then_some(&plan));
-            Box::pin(local.follow(&self.agent, &self.uid, seen, &observed, starts)).await;
-        }
-        // Its volumes go while the runtime removes what is left, as they would for a pod that has finished.
-        if goal == Goal::Remove && !plan.release && observed.is_still() {
-            self.clean_up(Goal::Stop).await;
-        }
-        if self.act(pod.as_ref(), &plan, &observed, &place, supplies.ok().as_ref()).await {
-            return Next::Again;
-        }
-        if goal == Goal::Pause {
-            self.set_down().await;
-            return Next::Wait;
-        }
-        if !plan.release || !self.clean_up(goal).await || goal == Goal::Stop {
-            return Next::Wait;
-        }
-        if target.is_some() {
-            self.reporter.delete();
-        }
-        if wanted { Next::Wait } else { Next::Finish }
+        self.stops.follow(&self.agent, pod, wanted, plan, observed, place, &self.wake);
     }
 
     /// With `Goal::Run` may come the reason why nothing at all is to be done for the pod yet, and with a pause, its cause.

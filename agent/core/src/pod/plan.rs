@@ -83,10 +83,7 @@ impl Role {
 pub fn plan(pod: Option<&Pod>, goal: Goal, observed: &Observed, max_back_off: Duration) -> Plan {
     match pod {
         Some(pod) if goal == Goal::Run && outcome(pod, observed).is_none() => run(pod, observed, max_back_off),
-        _ => {
-            let steps = end(pod, goal, observed);
-            Plan { release: steps.is_empty(), steps, ..Plan::default() }
-        }
+        _ => Plan { steps: end(pod, goal, observed), release: observed.is_still(), ..Plan::default() },
     }
 }
 
