@@ -15,7 +15,8 @@ suite!(
     ready_follows_the_runtime,
     the_uplink_goes_through_https_proxy,
     the_uplink_goes_through_the_kubeconfigs_proxy_url,
-    no_proxy_exempts_the_api_server,
+    no_proxy_exempts_the_api_server;
+    holdfast_only: the_agent_sets_its_allocator_and_keeps_its_name_and_the_users_tunables,
 );
 
 fn the_node_reports_its_capacity_addresses_and_conditions(t: &Scope) {
@@ -128,4 +129,13 @@ fn no_proxy_exempts_the_api_server(t: &Scope) {
     let proxy = Proxy::start();
     t.boot(t.spec().env("HTTPS_PROXY", &proxy.url()).env("NO_PROXY", "elsewhere.test,10.201.0.0/24"));
     assert_eq!(proxy.targets(), [""; 0]);
+}
+
+fn the_agent_sets_its_allocator_and_keeps_its_name_and_the_users_tunables(t: &Scope) {
+    let node = t.boot(NodeSpec { subcommand: false, ..t.spec().env("GLIBC_TUNABLES", "glibc.malloc.perturb=0") });
+    let read = |file| std::fs::read_to_string(format!("/proc/{}/{file}", node.with_agent(|it| it.pid()))).unwrap();
+    assert_eq!(read("comm"), "kubelet\n");
+    // The loader may end each setting in place with a null.
+    let variables = read("environ").replace('\0', ":");
+    assert!(variables.contains("GLIBC_TUNABLES=glibc.malloc.perturb=0:glibc.malloc.tcache_count=0"), "{variables}");
 }

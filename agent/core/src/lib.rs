@@ -28,6 +28,7 @@ pub mod shutdown;
 mod spew;
 pub mod volume;
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
 /// A wait that starts at `first` and has doubled `times` times, up to `most`.
@@ -36,3 +37,11 @@ pub fn doubled(first: Duration, times: u32, most: Duration) -> Duration {
 }
 pub mod device;
 pub mod plugin;
+
+/// Stands for a value within this process, and takes none of the heap. What outlives a burst is remembered so, since each
+/// small block would keep a page that the burst needed.
+pub fn digest(of: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    of.hash(&mut hasher);
+    hasher.finish()
+}

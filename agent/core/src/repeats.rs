@@ -1,6 +1,5 @@
 //! Turns a line of the log that comes again and again into one line, and then counts at growing intervals.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
 const MOST_LINES: usize = 128;
@@ -51,9 +50,7 @@ impl<T: Copy> Repeats<T> {
 
     /// Whether the line is news. One that is may push another out, whose count is then due.
     pub fn note(&mut self, tag: T, text: &str, now: Duration) -> (bool, Option<(T, String)>) {
-        let mut hasher = DefaultHasher::new();
-        text.hash(&mut hasher);
-        let hash = hasher.finish();
+        let hash = crate::digest(text);
         self.0.retain(|it| it.count > 0 || now.saturating_sub(it.seen) < MEMORY);
         if let Some(line) = self.0.iter_mut().find(|it| it.hash == hash) {
             if line.start.is_empty() {

@@ -1,9 +1,10 @@
 //! Events: logged and kept at once, and sent to the API server when it can be reached.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use holdfast_core::digest;
 use holdfast_core::model::Pod;
 use holdfast_core::report::events::{self as kept, Ring};
 use jiff::Timestamp;
@@ -76,12 +77,21 @@ struct Report {
 }
 
 struct Series {
-    report: Box<Report>,
-    name: String,
+    /// Of its report.
+    digest: u64,
+    /// Ends the event's name.
+    stamp: Timestamp,
     first: Timestamp,
     count: i32,
     quiet_until: Instant,
     quiet: Retry,
+}
+
+impl Report {
+    fn digest(&self) -> u64 {
+        let ObjectReference { uid, field_path, .. } = &self.subject.0;
+        digest((uid, field_path, self.warning, &self.reason, &self.message))
+    }
 }
 
 impl Subject {
@@ -164,17 +174,17 @@ impl Events {
 }
 
 /// Each object may have a burst of events sent, and then one for each period, whatever they say.
-/// This holds the moment at which its burst is whole again.
+/// This holds a digest of its UID, and the moment at which its burst is whole again.
 #[derive(Default)]
-struct Allowances(BTreeMap<Option<String>, Instant>);
+struct Allowances(Vec<(u64, Instant)>);
 
 impl Allowances {
     fn take(&mut self, subject: &Subject) -> bool {
-        let now = Instant::now();
-        self.0.retain(|_, whole| *whole > now);
-        let whole = self.0.entry(subject.0.uid.clone()).or_insert(now);
-        let allowed = *whole - now <= SLOWEST_REPEAT * (BURST - 1);
-        *whole += if allowed { SLOWEST_REPEAT } else { Duration::ZERO };
+        let (now, object) = (Instant::now(), digest(&subject.0.uid));
+        let whole = self.0.iter().find(|it| it.0 == object).map_or(now, |it| it.1.max(now));
+        let allowed = whole - now <= SLOWEST_REPEAT * (BURST - 1);
+        self.0.retain(|it| it.0 != object && it.1 > now);
+        self.0.push((object, whole + if allowed { SLOWEST_REPEAT } else { Duration::ZERO }));
         allowed
     }
 }
@@ -196,18 +206,17 @@ async fn send_all(api: Api, node: String, crowd: Crowd, shared: Arc<(Mutex<Backl
             shared.1.notified().await;
             continue;
         };
-        let known = recent.iter().position(|it| it.report == report).and_then(|index| recent.remove(index));
+        let digest = report.digest();
+        let known = recent.iter().position(|it| it.digest == digest).and_then(|index| recent.remove(index));
         let mut series = known.unwrap_or_else(|| {
-            let name: String = report.subject.0.name.iter().flat_map(|name| name.chars()).take(230).collect();
-            let name = format!("{}.{:x}", name.trim_end_matches(['-', '.']), at.as_nanosecond());
             let quiet = Retry::new(Duration::from_millis(1), SLOWEST_REPEAT);
-            Series { report, name, first, count: 0, quiet_until: Instant::now(), quiet }
+            Series { digest, stamp: at, first, count: 0, quiet_until: Instant::now(), quiet }
         });
         let is_new = series.count == 0;
         series.count = series.count.saturating_add(count);
-        if series.quiet_until <= Instant::now() && allowances.take(&series.report.subject) {
+        if series.quiet_until <= Instant::now() && allowances.take(&report.subject) {
             let mut retry = Retry::uplink();
-            while let Err(error) = send(&api, &node, &series, is_new, at).await {
+            while let Err(error) = send(&api, &node, (&report, &series), is_new, at).await {
                 error.complain(&mut complaint, "record an event");
                 if matches!(error, Error::Refused(..)) && !api.is_down() {
                     break;
@@ -221,18 +230,26 @@ async fn send_all(api: Api, node: String, crowd: Crowd, shared: Arc<(Mutex<Backl
     }
 }
 
-async fn send(api: &Api, node: &str, series: &Series, is_new: bool, at: Timestamp) -> Result<(), Error> {
-    let Report { subject, warning, reason, message } = &*series.report;
+async fn send(
+    api: &Api,
+    node: &str,
+    (report, series): (&Report, &Series),
+    is_new: bool,
+    at: Timestamp,
+) -> Result<(), Error> {
+    let Report { subject, warning, reason, message } = report;
+    let name: String = subject.0.name.iter().flat_map(|name| name.chars()).take(230).collect();
+    let name = format!("{}.{:x}", name.trim_end_matches(['-', '.']), series.stamp.as_nanosecond());
     let namespace = subject.0.namespace.as_deref().unwrap_or("default");
     if !is_new {
         let patch = json!({"count": series.count, "lastTimestamp": Time(at)});
-        if if_found(api.patch(&core_path(namespace, "events", Some(&series.name)), &patch).await)?.is_some() {
+        if if_found(api.patch(&core_path(namespace, "events", Some(&name)), &patch).await)?.is_some() {
             return Ok(());
         }
     }
     // Dashboards and alerts select a node's events by the component "kubelet".
     let event = Event {
-        metadata: ObjectMeta { name: Some(series.name.clone()), ..Default::default() },
+        metadata: ObjectMeta { name: Some(name), ..Default::default() },
         involved_object: subject.0.clone(),
         type_: Some(if *warning { "Warning" } else { "Normal" }.into()),
         reason: Some(reason.clone()),

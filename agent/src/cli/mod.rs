@@ -122,6 +122,7 @@ fn run_agent(matches: ArgMatches) -> ExitCode {
         let _ = writeln!(std::io::stdout(), "Kubernetes {VERSION}");
         return ExitCode::SUCCESS;
     }
+    holdfast_sys::memory::restart_without_thread_caches();
     let outcome = settings::load(&matches).map_err(|error| error.to_string()).and_then(|(settings, warnings)| {
         drop(matches);
         logging::start(settings.verbosity);

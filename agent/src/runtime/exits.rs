@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
 
+use holdfast_core::digest;
 use holdfast_core::model::PodUid;
 use tokio::sync::Notify;
 
@@ -17,7 +18,7 @@ pub struct Exits(Mutex<Inner>);
 struct Inner {
     owners: BTreeMap<PodUid, (Vec<String>, Arc<Notify>)>,
     /// An exit can come before its owner has seen the id, and always comes before CRI shows it.
-    recent: VecDeque<String>,
+    recent: VecDeque<u64>,
 }
 
 impl Exits {
@@ -25,7 +26,7 @@ impl Exits {
     /// is known to have ended, in which case the caller must look again.
     pub fn follow(&self, pod: &PodUid, ids: Vec<String>, wake: &Arc<Notify>) -> bool {
         let mut inner = lock(&self.0);
-        let stale = ids.iter().any(|id| inner.recent.contains(id));
+        let stale = ids.iter().any(|id| inner.recent.contains(&digest(id)));
         match ids.is_empty() {
             true => inner.owners.remove(pod),
             false => inner.owners.insert(pod.clone(), (ids, wake.clone())),
@@ -36,7 +37,7 @@ impl Exits {
     pub(super) fn ended(&self, id: String) {
         let mut inner = lock(&self.0);
         inner.owners.values().filter(|(ids, _)| ids.contains(&id)).for_each(|(_, wake)| wake.notify_one());
-        inner.recent.push_front(id);
+        inner.recent.push_front(digest(&id));
         inner.recent.truncate(REMEMBERED);
     }
 

@@ -1,9 +1,50 @@
 //! Giving memory back to the kernel.
 #![allow(unsafe_code)]
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, CString, OsString, c_int, c_void};
+use std::os::unix::ffi::OsStringExt;
 
 use nix::libc;
+use nix::sys::stat::stat;
+
+const TUNABLES: &str = "GLIBC_TUNABLES";
+const THREAD_CACHE: &str = "glibc.malloc.tcache_count=";
+
+/// Starts this program anew in the same process, with no cache of freed blocks in each thread. To the heap such blocks are
+/// in use, so after a burst they keep pages all over it, and glibc takes this setting only at a program's start.
+/// Returns where the setting is made already, or cannot be made.
+pub fn restart_without_thread_caches() {
+    let Some(tunables) = without_thread_caches(std::env::var_os(TUNABLES)) else { return };
+    // SAFETY: it takes a number, and gives zero for one that it does not know.
+    let (is_secure, path) = unsafe { (libc::getauxval(libc::AT_SECURE) != 0, libc::getauxval(libc::AT_EXECFN)) };
+    // The loader hides the setting from a program that has gained rights, which would then start anew for ever.
+    if is_secure || path == 0 || cfg!(not(target_env = "gnu")) {
+        return;
+    }
+    // SAFETY: the kernel put this string above the stack, where it stays.
+    // The process is named after the path, so /proc/self/exe would not do.
+    let path = unsafe { CStr::from_ptr(path as *const _) };
+    let [named, running] = [path, c"/proc/self/exe"].map(|it| stat(it).ok().map(|it| (it.st_dev, it.st_ino)));
+    if named.is_none() || named != running {
+        return;
+    }
+    let in_c = |text: OsString| CString::new(text.into_vec()).ok();
+    let others = std::env::vars_os().filter(|(name, _)| name != TUNABLES);
+    let variables = others.chain([(TUNABLES.into(), tunables)]).map(|(name, value)| [name, value].join("=".as_ref()));
+    let (arguments, variables): (Vec<_>, Vec<_>) =
+        (std::env::args_os().filter_map(in_c).collect(), variables.filter_map(in_c).collect());
+    let _ = nix::unistd::execve(path, &arguments, &variables);
+}
+
+/// `None` where the cache's size has been chosen.
+fn without_thread_caches(tunables: Option<OsString>) -> Option<OsString> {
+    let ours = OsString::from(format!("{THREAD_CACHE}0"));
+    match tunables.filter(|it| !it.is_empty()) {
+        Some(given) if given.to_string_lossy().contains(THREAD_CACHE) => None,
+        Some(given) => Some([given, ours].join(":".as_ref())),
+        None => Some(ours),
+    }
+}
 
 /// Has all threads share one heap. By default each takes its own, and keeps the pages that it once used.
 pub fn use_one_heap() {
@@ -51,6 +92,16 @@ pub fn release_code() {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn the_users_tunables_are_kept_and_a_restart_is_never_followed_by_another() {
+        let after = |given: Option<&str>| super::without_thread_caches(given.map(Into::into));
+        assert_eq!(after(Some("glibc.malloc.check=3")).unwrap(), "glibc.malloc.check=3:glibc.malloc.tcache_count=0");
+        assert_eq!(after(Some("glibc.malloc.tcache_count=9")), None);
+        for given in [None, Some(""), Some("a=b")] {
+            assert_eq!(super::without_thread_caches(Some(after(given).unwrap())), None);
+        }
+    }
+
     #[test]
     fn released_constants_leave_the_resident_set_and_read_the_same() {
         static TABLE: [u8; 16 << 20] = [7; 16 << 20];

@@ -1,7 +1,5 @@
 //! The node's recent events, kept in memory whether or not a cluster hears of them.
 
-use std::collections::VecDeque;
-
 use jiff::Timestamp;
 
 const KEPT: usize = 256;
@@ -22,28 +20,66 @@ super::report! {
     }
 }
 
-/// The one that happened last comes last.
+/// The one that happened last comes last. All texts share one block of memory: each in its own, the events of a burst would
+/// keep pages all over the heap that the burst needed.
 #[derive(Default)]
-pub struct Ring(VecDeque<Event>);
+pub struct Ring {
+    entries: Vec<Entry>,
+    texts: String,
+}
+
+struct Entry {
+    /// Of its pod, container, reason and message, which follow the entry before it in `texts`.
+    lengths: [usize; 4],
+    warning: bool,
+    count: u32,
+    first: Timestamp,
+    last: Timestamp,
+}
 
 impl Ring {
     /// A repeat is only counted.
-    pub fn add(&mut self, mut event: Event) {
-        let is_same = |it: &Event| {
-            (&it.pod, &it.container, &it.reason, &it.message)
-                == (&event.pod, &event.container, &event.reason, &event.message)
-        };
-        if let Some(earlier) = self.0.iter().position(is_same).and_then(|index| self.0.remove(index)) {
-            (event.first, event.count) = (earlier.first, earlier.count.saturating_add(event.count));
+    pub fn add(&mut self, event: Event) {
+        let Event { ref pod, ref container, warning, ref reason, ref message, mut count, mut first, last } = event;
+        let texts = [pod.as_deref().unwrap_or_default(), container.as_deref().unwrap_or_default(), reason, message];
+        let same = self.texts().position(|it| it == texts);
+        if let Some(earlier) = same.map(|index| self.remove(index)) {
+            (first, count) = (earlier.first, earlier.count.saturating_add(count));
         }
-        let own = || self.0.iter().enumerate().filter(|(_, it)| it.pod == event.pod).map(|(index, _)| index);
-        let oldest = if own().count() >= KEPT_OF_ONE { own().next() } else { (self.0.len() >= KEPT).then_some(0) };
-        oldest.and_then(|index| self.0.remove(index));
-        self.0.push_back(event);
+        let own = || self.texts().enumerate().filter(|(_, it)| it[0] == texts[0]).map(|(index, _)| index);
+        let is_full = self.entries.len() >= KEPT;
+        if let Some(oldest) = if own().count() >= KEPT_OF_ONE { own().next() } else { is_full.then_some(0) } {
+            self.remove(oldest);
+        }
+        self.texts.extend(texts);
+        self.entries.push(Entry { lengths: texts.map(str::len), warning, count, first, last });
     }
 
     pub fn all(&self) -> Vec<Event> {
-        self.0.iter().cloned().collect()
+        let named = |text: &str| (!text.is_empty()).then(|| text.to_owned());
+        let event =
+            |(&Entry { warning, count, first, last, .. }, [pod, container, reason, message]): (_, [&str; 4])| {
+                let (pod, container) = (named(pod), named(container));
+                Event { pod, container, warning, reason: reason.into(), message: message.into(), count, first, last }
+            };
+        self.entries.iter().zip(self.texts()).map(event).collect()
+    }
+
+    fn texts(&self) -> impl Iterator<Item = [&str; 4]> {
+        let mut end = 0;
+        self.entries.iter().map(move |entry| {
+            entry.lengths.map(|length| {
+                end += length;
+                &self.texts[end - length..end]
+            })
+        })
+    }
+
+    fn remove(&mut self, index: usize) -> Entry {
+        let start: usize = self.entries[..index].iter().flat_map(|it| it.lengths).sum();
+        let entry = self.entries.remove(index);
+        self.texts.drain(start..start + entry.lengths.iter().sum::<usize>());
+        entry
     }
 }
 
@@ -58,14 +94,22 @@ mod tests {
     }
 
     #[test]
+    fn every_field_reads_back_after_an_event_before_it_has_gone() {
+        let full = Event { container: Some("ü".into()), warning: true, reason: "Größe".into(), ..event(1, 7) };
+        let (of_node, mut ring) = (Event { pod: None, message: "é\0\n".into(), ..event(0, 0) }, Ring::default());
+        [&of_node, &full, &of_node].into_iter().for_each(|it| ring.add(it.clone()));
+        assert_eq!(ring.all(), [full, Event { count: 2, ..of_node }]);
+    }
+
+    #[test]
     fn a_repeat_is_counted_and_a_flood_costs_only_its_own_pod() {
         let mut ring = Ring::default();
         ring.add(event(0, 0));
         (0..1000).for_each(|it| ring.add(event(1, it)));
-        assert_eq!((ring.0.len(), &ring.0[0]), (1 + KEPT_OF_ONE, &event(0, 0)));
+        assert_eq!((ring.all().len(), &ring.all()[0]), (1 + KEPT_OF_ONE, &event(0, 0)));
         ring.add(Event { first: Timestamp::MAX, last: Timestamp::MAX, ..event(0, 0) });
-        assert_eq!(ring.0.back(), Some(&Event { count: 2, last: Timestamp::MAX, ..event(0, 0) }));
+        assert_eq!(ring.all().last(), Some(&Event { count: 2, last: Timestamp::MAX, ..event(0, 0) }));
         (2..1000).for_each(|it| ring.add(event(it, 0)));
-        assert_eq!((ring.0.len(), &ring.0[0]), (KEPT, &event(1000 - KEPT, 0)));
+        assert_eq!((ring.all().len(), &ring.all()[0]), (KEPT, &event(1000 - KEPT, 0)));
     }
 }

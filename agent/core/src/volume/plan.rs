@@ -3,7 +3,7 @@
 mod survey;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::Hash;
 use std::sync::Arc;
 
 use super::driven::{Attach, Driven};
@@ -135,9 +135,7 @@ impl Step {
 }
 
 fn hash(it: impl Hash) -> Option<u64> {
-    let mut hasher = DefaultHasher::new();
-    it.hash(&mut hasher);
-    Some(hasher.finish())
+    Some(crate::digest(it))
 }
 
 /// What must reach a driver again when it changes. `None` for one that wants no republishing.
