@@ -35,7 +35,8 @@ impl Drop for Counted<'_> {
 
 impl Default for Crowd {
     fn default() -> Self {
-        Self::with_places(std::thread::available_parallelism().map_or(1, usize::from).max(2))
+        // A start also waits for the disk, and then another can use its core.
+        Self::with_places(2 * std::thread::available_parallelism().map_or(1, usize::from))
     }
 }
 

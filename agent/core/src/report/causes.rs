@@ -62,7 +62,9 @@ fn of_call(pod: &Pod, it: &Obstacle, around: &Surroundings) -> Reading {
         Topic::Network => {
             said("NetworkNotReady", "Install or mend the CNI plugin. `holdfast doctor` checks its files.")
         }
-        Topic::Sandbox if message.is_empty() => under_way("the runtime and the CNI plugins have not answered yet"),
+        Topic::Sandbox if message.is_empty() => {
+            under_way("other new pods are ahead of it, or the runtime and the CNI plugins have not answered yet")
+        }
         Topic::Sandbox if message.contains("no IP addresses available") => {
             said("AddressesExhausted", "Remove a pod that is not needed, or give the node a larger pod range.")
         }
