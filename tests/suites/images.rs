@@ -147,7 +147,9 @@ fn a_slow_pull_outlasts_the_request_timeout(t: &Scope) {
     let pod = pulling(t, &node, "sluggish");
     until("the layer to be asked for", || registry.asked_for(&bulk) > 0);
     t.start(&node, idle_pod("bystander"));
-    throughout(25, "the pod waits for its pull", || waiting(&t.current(&pod), "reason") == "ContainerCreating");
+    let is_being_made = |pod: &Value| waiting(pod, "reason") == "ContainerCreating";
+    t.await_that(&pod, "reported", is_being_made);
+    throughout(25, "the pod waits for its pull", || is_being_made(&t.current(&pod)));
     registry.hurry();
     assert_eq!(node.exec(&t.await_ready(&pod), "stat -c %s /bulk"), (4 << 20).to_string());
     assert_eq!(registry.asked_for(&bulk), 1);

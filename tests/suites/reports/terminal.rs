@@ -5,7 +5,10 @@ use holdfast_tests::prelude::*;
 
 use super::{await_report, mounting, probe, with, wrap_plugin};
 
-suite!(; holdfast_only: text_from_pods_and_plugins_puts_no_escape_sequence_on_the_terminal);
+suite!(; holdfast_only:
+    text_from_pods_and_plugins_puts_no_escape_sequence_on_the_terminal,
+    a_watch_redraws_a_screen_and_writes_plain_pages_to_a_dumb_terminal,
+);
 
 /// A title, a cleared screen by its C1 control, a return, DEL, and an override and an isolate of direction.
 const HOSTILE: &str = "MARK\x1b]0;owned\x07\u{9b}2J\r\x7f\u{202e}\u{2066}END";
@@ -65,4 +68,18 @@ fn text_from_pods_and_plugins_puts_no_escape_sequence_on_the_terminal(t: &Scope)
     }
     let missed = node.cli("why printer").stderr;
     assert!(missed.contains("MARK") && !missed.contains(is_active), "{missed:?}");
+}
+
+fn a_watch_redraws_a_screen_and_writes_plain_pages_to_a_dumb_terminal(t: &Scope) {
+    const CLEAR: &str = "\x1b[H\x1b[2J";
+    let node = t.standalone(NodeSpec::default());
+    let watch = |kind: &str| {
+        let command = format!("TERM={kind} exec {} status --watch", quote(node.cli_program()));
+        node.spawn(kind, &["script", "--quiet", "--flush", "--command", &command, "/dev/null"])
+    };
+    let (_watches, shown) =
+        (["xterm", "dumb"].map(watch), |kind| std::fs::read_to_string(node.log_path(kind)).unwrap());
+    until("three pages", || shown("xterm").split(CLEAR).filter(|page| page.contains("runtime")).count() >= 3);
+    until("a plain page", || shown("dumb").contains("runtime"));
+    assert!(!shown("dumb").contains('\x1b'), "{:?}", shown("dumb"));
 }
