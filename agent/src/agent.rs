@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use holdfast_core::model::Strings;
 use holdfast_core::node::{Node, first_labels};
+use holdfast_core::report::status::Part;
 use holdfast_core::settings::Settings;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
@@ -60,6 +61,11 @@ pub struct Agent {
     pub claims: Claims,
     pub policies: Policies,
     pub local_api: Option<Arc<LocalApi>>,
+    /// How each of these stands, where it is on.
+    pub tunnel: std::sync::Mutex<Option<Part>>,
+    pub peer_health: std::sync::Mutex<Option<Part>>,
+    /// What the node's Lease is to carry.
+    pub votes: watch::Sender<Option<String>>,
     pub board: Board,
     pub diaries: pod::diaries::Diaries,
     pub unregistered: registry::Unregistered,
@@ -150,6 +156,9 @@ pub async fn run(settings: Settings) -> Result<(), String> {
         claims,
         policies,
         local_api,
+        tunnel: Default::default(),
+        peer_health: Default::default(),
+        votes: Default::default(),
         board: Board::default(),
         diaries: Default::default(),
         unregistered,
@@ -166,6 +175,8 @@ pub async fn run(settings: Settings) -> Result<(), String> {
     keeper.start(&agent);
     certificate::start(&agent).await;
     server::start(&agent).await?;
+    crate::edge::tunnel::start(&agent);
+    crate::peers::start(&agent).await?;
 
     let mode = if agent.api.is_some() { "" } else { ", standalone" };
     agent.events.normal(
@@ -184,7 +195,7 @@ pub async fn run(settings: Settings) -> Result<(), String> {
     tokio::spawn(crate::cgroup::keep(agent.clone()));
     tokio::spawn(crate::policy::keep(agent.clone()));
     crate::shutdown::start(&agent);
-    crate::edge::dns::start(&agent);
+    crate::edge::dns::start(&agent, crate::edge::feed::start(&agent));
     agent.local_api.iter().for_each(|it| it.start(&agent));
     tokio::spawn(pod::supervise(agent.clone()));
     figures::pod_resources::serve(&agent);

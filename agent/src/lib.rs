@@ -26,6 +26,7 @@ mod net;
 mod network;
 mod node;
 mod notify;
+mod peers;
 mod pod;
 mod policy;
 mod program;

@@ -5,7 +5,7 @@
 # lay_out FOLDER PREFIX fills the folder with what is to be installed under the prefix.
 lay_out() {
     local share=$1/share agent=$work/bin/holdfast
-    install -D -t "$1/bin" "$work"/bin/*
+    install -D -t "$1/bin" "$work"/bin/holdfast{,-cni,-csi}
     mkdir -p "$1/lib/systemd/system" "$share"/{man/man1,doc/holdfast,holdfast} \
         "$share"/{bash-completion/completions,zsh/site-functions,fish/vendor_completions.d}
     sed -e '1,/^$/d' -e "s|/usr/local/bin/|$2/bin/|" deploy/holdfast.service >"$1/lib/systemd/system/holdfast.service"
@@ -16,7 +16,7 @@ lay_out() {
     run "$agent" completions fish >"$share/fish/vendor_completions.d/holdfast.fish"
     cp -r --no-preserve=mode README.md LICENSE docs "$share/doc/holdfast"
     cp -r --no-preserve=mode deploy "$share/holdfast"
-    sed -i "s|\(image: localhost/holdfast-csi\):.*|\1:$release|" "$share/holdfast/deploy/csi/daemonset.yaml"
+    sed -i "s|\(image: localhost/holdfast-[a-z]*\):.*|\1:$release|" "$share"/holdfast/deploy/*/*.yaml
 }
 
 # archive FOLDER NAME... prints a tar archive that depends only on the files' names, modes and content.

@@ -1,23 +1,23 @@
 # shellcheck shell=bash
-# The OCI archive of holdfast-csi, which is both the driver and the registrar. Part of hack/package.
+# The OCI archives of holdfast-csi, which is both the driver and the registrar, and of holdfast-cloud. Part of hack/package.
 # shellcheck disable=SC2154 # hack/package sets the options and folders
 
-# image_tree FOLDER: the driver, the tools that it runs, their libraries, and their licences. There is no shell.
+# image_tree FOLDER PROGRAM TOOL...: those, their libraries, and their licences. There is no shell.
 image_tree() {
     local tool emulator=(chroot "$1") inside=""
     image_parts "$arch"
-    install -D -t "$1/usr/bin" "$work/bin/holdfast-csi"
+    install -D -t "$1/usr/bin" "$work/bin/$2"
     install -D -m 644 -t "$1/usr/share/doc/holdfast" LICENSE
     (
         cd "$HOLDFAST_TOOLS/image-$arch" || exit
         shopt -s nullglob
-        cp --archive --parents sbin/{mke2fs,mkfs.ext4,e2fsck,resize2fs,mkfs.xfs} usr/sbin/xfs_growfs etc/mke2fs.conf \
-            lib*/ld-* {,usr/}lib/*-linux-gnu/*.so* usr/share/doc/*/copyright usr/share/common-licenses \
-            {etc,usr/lib}/os-release var/lib/dpkg/status.d "$1"
+        cp --archive --parents "${@:3}" lib*/ld-* {,usr/}lib/*-linux-gnu/*.so* usr/share/doc/*/copyright \
+            usr/share/common-licenses {etc,usr/lib}/os-release var/lib/dpkg/status.d "$1"
     )
     is_native || emulator=("qemu-${cpu[$arch]}" -L "$1") inside=$1
-    for tool in sbin/{mkfs.ext4,e2fsck,mkfs.xfs} usr/sbin/xfs_growfs usr/bin/holdfast-csi; do
-        "${emulator[@]}" "$inside/$tool" -V &>"$work/tried" || die "/$tool does not run in the image: $(cat "$work/tried")"
+    for tool in "usr/bin/$2" "${@:3}"; do
+        [[ $tool =~ (\.conf|resize2fs)$ ]] || "${emulator[@]}" "$inside/$tool" -V &>"$work/tried" ||
+            die "/$tool does not run in the image: $(cat "$work/tried")"
     done
 }
 
@@ -30,26 +30,40 @@ blob() {
     mv "$work/blob" "$work/layout/blobs/sha256/$digest"
 }
 
-make_oci() {
+# make_image PROGRAM USER TOOL...
+make_image() {
     local layer config manifest content
     need jq:jq
-    image_tree "$work/image"
+    rm -rf "$work/image" "$work/layout"
+    image_tree "$work/image" "$1" "${@:3}"
     mkdir -p "$work/layout/blobs/sha256"
     archive "$work/image" . >"$work/layer.tar"
     content=$(sha256sum <"$work/layer.tar" | cut -d' ' -f1)
     layer=$(gzip -n "-$((level + 1))" <"$work/layer.tar" | blob layer.v1.tar+gzip)
-    config=$(jq -nc --arg architecture "$arch" --arg content "sha256:$content" --arg release "$release" '{
+    config=$(jq -nc --arg architecture "$arch" --arg content "sha256:$content" --arg release "$release" --arg program "$1" --arg user "$2" '{
         os: "linux", $architecture, created: (env.SOURCE_DATE_EPOCH | tonumber | todate),
-        config: {Entrypoint: ["holdfast-csi"], Env: ["PATH=/usr/sbin:/usr/bin:/sbin"],
+        config: {Entrypoint: [$program], User: $user, Env: ["PATH=/usr/sbin:/usr/bin:/sbin"],
                  Labels: {"org.opencontainers.image.version": $release}},
         rootfs: {type: "layers", diff_ids: [$content]}}' | blob config.v1+json)
     manifest=$(jq -nc --argjson config "$config" --argjson layer "$layer" '{
         schemaVersion: 2, mediaType: "application/vnd.oci.image.manifest.v1+json", $config, layers: [$layer]}' |
         blob manifest.v1+json)
-    jq -c --arg architecture "$arch" --arg tag "$release" '{schemaVersion: 2, manifests: [. + {
+    jq -c --arg architecture "$arch" --arg tag "$release" --arg program "$1" '{schemaVersion: 2, manifests: [. + {
         platform: {os: "linux", $architecture},
-        annotations: {"io.containerd.image.name": "localhost/holdfast-csi:\($tag)", "org.opencontainers.image.ref.name": $tag}
+        annotations: {"io.containerd.image.name": "localhost/\($program):\($tag)", "org.opencontainers.image.ref.name": $tag}
     }]}' <<<"$manifest" >"$work/layout/index.json"
     echo '{"imageLayoutVersion": "1.0.0"}' >"$work/layout/oci-layout"
-    archive "$work/layout" oci-layout index.json blobs >"$work/out/holdfast-csi-$release-linux-$arch.oci.tar"
+    archive "$work/layout" oci-layout index.json blobs >"$work/out/$1-$release-linux-$arch.oci.tar"
+}
+
+make_oci() {
+    make_image holdfast-csi 0 sbin/{mke2fs,mkfs.ext4,e2fsck,resize2fs,mkfs.xfs} usr/sbin/xfs_growfs etc/mke2fs.conf
+}
+
+# The program is also wanted alone, for its commands crds and connect.
+make_cloud() {
+    make_image holdfast-cloud 65532:65532
+    install -D -t "$work/cloud" "$work/bin/holdfast-cloud"
+    install -m 644 -t "$work/cloud" LICENSE
+    archive "$work/cloud" holdfast-cloud LICENSE | xz "-$level" >"$work/out/holdfast-cloud-$release-linux-$arch.tar.xz"
 }

@@ -25,10 +25,13 @@ run() {
 # Leaves their folder in $built.
 build_programs() {
     note "building for $arch"
+    # holdfast-cloud is built apart, or the agent would gain the features that it asks of shared crates.
+    local build=(cargo build --locked --release) apart=${programs[3]:-}
     if is_native; then
         need_rust
         need gcc:cc libc6-dev:/usr/include/stdio.h
-        as_caller cargo build --locked --release --target-dir "$target"
+        as_caller "${build[@]}" --target-dir "$target"
+        [ -z "$apart" ] || as_caller "${build[@]}" --target-dir "$target" --package "$apart"
         built=$target/release
         return
     fi
@@ -40,9 +43,10 @@ build_programs() {
     (
         borrow_cargo
         triple_name=${triple//-/_}
-        env PATH="$HOLDFAST_TOOLS/rust-$rust-$arch/bin:$PATH" "CC_$triple_name=$compiler" \
-            "CARGO_TARGET_${triple_name^^}_LINKER=$compiler" \
-            cargo build --locked --release --target "$triple" --target-dir "$folder/cross"
+        build=(env PATH="$HOLDFAST_TOOLS/rust-$rust-$arch/bin:$PATH" "CC_$triple_name=$compiler"
+            "CARGO_TARGET_${triple_name^^}_LINKER=$compiler" "${build[@]}" --target "$triple" --target-dir "$folder/cross")
+        "${build[@]}"
+        [ -z "$apart" ] || "${build[@]}" --package "$apart"
     )
     built=$folder/cross/$triple/release
 }

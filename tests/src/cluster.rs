@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
@@ -20,6 +21,19 @@ static SILENCE: AtomicU64 = AtomicU64::new(50);
 /// Sets how long a node may be silent. It comes before the cluster's start.
 pub fn allow_silence(time: Duration) {
     SILENCE.store(time.as_secs(), SeqCst);
+}
+
+static SERVER_FLAGS: OnceLock<Vec<String>> = OnceLock::new();
+
+/// Gives the API server more flags, or other values. It comes before the cluster's start.
+pub fn set_server_flags(flags: Vec<String>) {
+    SERVER_FLAGS.set(flags).unwrap();
+}
+
+fn with_server_flags<'a>(usual: &[&'a str]) -> Vec<&'a str> {
+    let own = SERVER_FLAGS.get_or_init(Vec::new).iter().map(String::as_str);
+    let is_kept = |flag: &&str| own.clone().all(|it| it.split('=').next() != flag.split('=').next());
+    usual.iter().copied().filter(is_kept).chain(own.clone()).collect()
 }
 
 /// It lasts as long as the run, which can have only one.
@@ -51,7 +65,7 @@ impl Cluster {
         daemon(&tool("etcd/usr/bin/etcd"), &["--data-dir=etcd-data", "--unsafe-no-fsync", "--log-level=warn"]);
         daemon(
             &tool("k8s/bin/kube-apiserver"),
-            &[
+            &with_server_flags(&[
                 &format!("--advertise-address={CLOUD_IP}"),
                 "--allow-privileged",
                 "--authorization-mode=Node,RBAC",
@@ -72,7 +86,7 @@ impl Cluster {
                 "--tls-cert-file=server.crt",
                 "--tls-private-key-file=server.key",
                 "--token-auth-file=tokens.csv",
-            ],
+            ]),
         );
         let api = Api::new(&authority(), &token);
         until("the API server", || matches!(api.request("GET", "/readyz", &Value::Null), Ok((200, _))));
@@ -137,7 +151,8 @@ pub fn flex_folder() -> PathBuf {
     world::folder().join("flex")
 }
 
-fn certify(name: &str, subject: &str, names: &str) {
+/// Issues `NAME.crt` and `NAME.key` in the run's folder.
+pub fn certify(name: &str, subject: &str, names: &str) {
     sh(&format!(
         "cd {}; {NEW_CERTIFICATE} -CA ca.crt -CAkey ca.key -subj {} -keyout {name}.key -out {name}.crt \
          -addext basicConstraints=critical,CA:FALSE -addext subjectAltName={names}",

@@ -9,6 +9,7 @@ pub mod cgroup;
 pub mod chaos;
 pub mod cluster;
 pub mod doubles;
+pub mod fleet;
 pub mod image;
 pub mod node;
 pub mod objects;

@@ -16,6 +16,7 @@ pub mod local;
 pub mod model;
 pub mod names;
 pub mod node;
+pub mod peers;
 pub mod pod;
 pub mod policy;
 pub mod quantity;
@@ -27,6 +28,7 @@ pub mod settings;
 pub mod shutdown;
 mod spew;
 pub mod volume;
+pub mod x509;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;

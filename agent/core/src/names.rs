@@ -15,6 +15,20 @@ pub fn is_subdomain(text: &str) -> bool {
     text.len() <= 253 && text.split('.').all(is_part)
 }
 
+/// The value of a label or a taint, which may be empty.
+pub fn is_label_value(text: &str) -> bool {
+    let is_plain = |it: char| it.is_ascii_alphanumeric();
+    text.len() <= 63
+        && text.chars().all(|it| is_plain(it) || "-_.".contains(it))
+        && (text.is_empty() || text.starts_with(is_plain) && text.ends_with(is_plain))
+}
+
+/// The key of a label, an annotation or a taint.
+pub fn is_label_key(text: &str) -> bool {
+    let (has_good_prefix, name) = text.split_once('/').map_or((true, text), |(it, name)| (is_subdomain(it), name));
+    has_good_prefix && !name.is_empty() && is_label_value(name)
+}
+
 /// A pod's UID, which names its folder.
 pub fn is_uid(text: &str) -> bool {
     (1..=128).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')

@@ -16,6 +16,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use kube::client::ConfigExt;
 use kube::client::middleware::AuthLayer;
 use kube::config::{KubeConfigOptions, Kubeconfig};
+use rustls::ClientConfig;
 use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, timeout};
 use tower::{BoxError, Layer, ServiceExt};
@@ -96,6 +97,13 @@ impl Link {
     pub async fn identify(&self, pem: Option<PathBuf>) {
         *lock(&self.identity) = pem;
         self.shared.lock().await.clear();
+    }
+
+    pub async fn own_tls(&self, authorities: Option<Vec<Vec<u8>>>) -> Result<(ClientConfig, Option<String>), String> {
+        let identity = lock(&self.identity).clone();
+        let (mut config, proxy) = read_config_as(&self.kubeconfig, identity).await?;
+        (config.root_cert, config.accept_invalid_certs) = (authorities.or(config.root_cert), false);
+        Ok((credentials(&self.kubeconfig, config).await?.0, proxy))
     }
 
     /// Waits until the link is up. One of those who wait tries for all, so an outage costs one attempt in each pause,
@@ -183,6 +191,28 @@ pub(super) async fn read_config(path: &Path) -> Result<(kube::Config, Option<Str
     Ok((config.map_err(|error| in_file(explain(&error)))?, named_proxy))
 }
 
+/// The same, with the certificate and key in the file `identity` in place of the kubeconfig's.
+async fn read_config_as(path: &Path, identity: Option<PathBuf>) -> Result<(kube::Config, Option<String>), String> {
+    let (mut config, proxy) = read_config(path).await?;
+    if let Some(pem) = identity.map(|path| path.to_string_lossy().into_owned()) {
+        let user = &mut config.auth_info;
+        (user.client_certificate_data, user.client_key_data) = (None, None);
+        (user.client_certificate, user.client_key) = (Some(pem.clone()), Some(pem));
+    }
+    Ok((config, proxy))
+}
+
+async fn credentials(path: &Path, config: kube::Config) -> Result<(ClientConfig, Option<AuthLayer>), String> {
+    let in_file = |why: String| format!("{}: {why}", path.display());
+    let roots = config.root_cert.clone().filter(|_| !config.accept_invalid_certs);
+    // Either may read files, or run a credential program.
+    let credentials = move || Ok((config.rustls_client_config()?, config.auth_layer()?));
+    let (mut tls, auth) =
+        blocking(move || credentials().map_err(|error: kube::Error| explain(&error))).await.map_err(in_file)?;
+    trust::keep_time(&mut tls, roots.as_deref()).map_err(in_file)?;
+    Ok((tls, auth))
+}
+
 /// A stream to the server. The flag says whether it speaks HTTP/2, which is offered only with `multiplex`.
 pub(super) async fn reach(
     path: &Path,
@@ -190,14 +220,8 @@ pub(super) async fn reach(
     named_proxy: Option<String>,
     multiplex: bool,
 ) -> Result<(dial::Io, bool, Uri, Option<AuthLayer>), String> {
-    let in_file = |why: String| format!("{}: {why}", path.display());
     let (server, name) = (config.cluster_url.clone(), config.tls_server_name.clone());
-    let roots = config.root_cert.clone().filter(|_| !config.accept_invalid_certs);
-    // Either may read files, or run a credential program.
-    let credentials = move || Ok((config.rustls_client_config()?, config.auth_layer()?));
-    let (mut tls, auth) =
-        blocking(move || credentials().map_err(|error: kube::Error| explain(&error))).await.map_err(in_file)?;
-    trust::keep_time(&mut tls, roots.as_deref()).map_err(in_file)?;
+    let (mut tls, auth) = credentials(path, config).await?;
     tls.alpn_protocols = [b"h2".to_vec(), b"http/1.1".to_vec()].into_iter().skip(usize::from(!multiplex)).collect();
 
     let proxy = dial::proxy_for(&server, named_proxy.as_deref(), dial::environment)?;
@@ -211,12 +235,7 @@ pub(super) async fn reach(
 
 impl Connection {
     async fn open(path: &Path, identity: Option<PathBuf>, quiet: Duration) -> Result<Self, String> {
-        let (mut config, proxy) = read_config(path).await?;
-        if let Some(pem) = identity.map(|path| path.to_string_lossy().into_owned()) {
-            let user = &mut config.auth_info;
-            (user.client_certificate_data, user.client_key_data) = (None, None);
-            (user.client_certificate, user.client_key) = (Some(pem.clone()), Some(pem));
-        }
+        let (config, proxy) = read_config_as(path, identity).await?;
         let (io, multiplexed, server, auth) = reach(path, config, proxy, true).await?;
         let (sender, _driver) = if multiplexed {
             let mut builder = http2::Builder::new(TokioExecutor::new());

@@ -127,6 +127,15 @@ impl Api {
         Ok((io, multiplexed, server))
     }
 
+    /// TLS with the node's present certificate, for another server of the cluster's, and the kubeconfig's proxy.
+    /// It trusts these authorities, or else the kubeconfig's.
+    pub async fn own_tls(
+        &self,
+        authorities: Option<Vec<Vec<u8>>>,
+    ) -> Result<(rustls::ClientConfig, Option<String>), String> {
+        self.0.own_tls(authorities).await
+    }
+
     pub async fn get(&self, path: &str) -> Result<Value, Error> {
         self.call(Method::GET, path, JSON, Vec::new()).await
     }

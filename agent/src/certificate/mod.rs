@@ -7,10 +7,11 @@ pub mod pair;
 mod request;
 mod serving;
 mod survey;
-pub mod x509;
 
 use std::sync::Arc;
 use std::time::Duration;
+
+pub use holdfast_core::x509;
 
 pub use self::survey::survey;
 use crate::agent::Agent;

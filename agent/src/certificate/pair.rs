@@ -5,16 +5,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_sys::file::{make_folder, read_bounded, write_durably};
+pub use holdfast_http::pem::{certificates, read_pem};
+use holdfast_sys::file::{make_folder, write_durably};
 use jiff::Timestamp;
 use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose, Issuer, KeyPair, KeyUsagePurpose};
+use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
 
 use super::x509::Certificate;
 
-const MAX_FILE: usize = 1 << 20;
 const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// A chain, and the key that its first certificate is for.
@@ -22,20 +22,6 @@ const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 pub struct Pair {
     pub leaf: Certificate,
     pub signer: Arc<CertifiedKey>,
-}
-
-/// A PEM file, without the byte-order mark and indents that an editor may have added.
-pub fn read_pem(path: &Path) -> Result<Vec<u8>, String> {
-    let bytes = read_bounded(path, MAX_FILE).map_err(|error| error.to_string())?;
-    let text = String::from_utf8_lossy(&bytes);
-    let lines = text.lines().map(|line| line.trim_start_matches('\u{feff}').trim());
-    Ok(lines.flat_map(|line| line.bytes().chain(*b"\n")).collect())
-}
-
-/// At least one certificate.
-pub fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
-    let all = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>();
-    all.ok().filter(|all| !all.is_empty()).ok_or_else(|| "expected certificates in PEM".into())
 }
 
 impl Pair {

@@ -71,6 +71,8 @@ pub async fn status(agent: &Agent) -> Answer {
         pressure: pressure.into_iter().filter(|(_, holds)| *holds).map(|(name, _)| name.into()).collect(),
         manifests: manifests(agent),
         hold: hold(agent, time),
+        tunnel: lock(&agent.tunnel).clone(),
+        peer_health: lock(&agent.peer_health).clone(),
     };
     json(&status.judged())
 }

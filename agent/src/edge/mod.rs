@@ -2,3 +2,5 @@
 
 pub mod api;
 pub mod dns;
+pub mod feed;
+pub mod tunnel;

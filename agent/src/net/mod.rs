@@ -3,15 +3,7 @@
 pub mod dial;
 pub mod fetch;
 
-use std::error::Error;
-
-/// An error with its causes, which the HTTP crates leave out of their messages.
-pub fn explain(error: &(dyn Error + 'static)) -> String {
-    let mut parts: Vec<String> =
-        std::iter::successors(Some(error), |&it| it.source()).map(|it| it.to_string()).collect();
-    parts.dedup_by(|later, earlier| earlier.contains(later.as_str()));
-    parts.join(": ")
-}
+pub use holdfast_http::explain;
 
 /// A host as a URL has it, with brackets round an IPv6 address.
 pub fn url_host(host: &str) -> String {

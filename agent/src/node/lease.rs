@@ -1,8 +1,9 @@
-//! The node's heartbeat.
+//! The node's heartbeat, which also carries its votes on its peers.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use holdfast_core::peers::VOTES_ANNOTATION;
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::LeaseSpec;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
@@ -10,7 +11,7 @@ use serde_json::json;
 
 use crate::agent::Agent;
 use crate::api::{Api, Error, if_found};
-use crate::task::{Complaint, Retry};
+use crate::task::{Complaint, Retry, changed};
 
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 
@@ -19,6 +20,7 @@ pub async fn run(agent: Arc<Agent>, api: Api) {
     let (mut registered, mut complaint, mut retry) =
         (agent.registered.subscribe(), Complaint::default(), Retry::uplink());
     let (mut settled_for, mut renewed) = (None, Timestamp::MIN);
+    let (mut votes, mut sent) = (agent.votes.subscribe(), None);
     loop {
         let Some(node) = registered.wait_for(Option::is_some).await.ok().and_then(|it| it.clone()) else { return };
         let owner = node.owner_reference(name);
@@ -33,7 +35,7 @@ pub async fn run(agent: Arc<Agent>, api: Api) {
                 ..renewal.clone()
             },
         });
-        let patch = if settled_for.as_ref() == Some(&owner) {
+        let mut patch = if settled_for.as_ref() == Some(&owner) {
             json!({"spec": renewal})
         } else {
             let mut first = whole.clone();
@@ -41,6 +43,10 @@ pub async fn run(agent: Arc<Agent>, api: Api) {
             first["metadata"]["managedFields"] = json!([{}]);
             first
         };
+        let carried = votes.borrow_and_update().clone();
+        if agent.settings.own.peer_health.enabled && sent.as_ref() != Some(&carried) {
+            patch["metadata"]["annotations"] = json!({VOTES_ANNOTATION: carried});
+        }
         let renew = async {
             match if_found(api.patch(&format!("{LEASES}/{name}"), &patch).await)? {
                 Some(_) => Ok::<_, Error>(true),
@@ -49,7 +55,7 @@ pub async fn run(agent: Arc<Agent>, api: Api) {
         };
         let pause = match renew.await {
             Ok(is_settled) => {
-                settled_for = is_settled.then_some(owner);
+                (settled_for, sent) = (is_settled.then_some(owner), is_settled.then_some(carried));
                 complaint.clear();
                 retry.reset();
                 // One renewal may be lost and another late, and the node is still heard within the lease's time.
@@ -60,6 +66,9 @@ pub async fn run(agent: Arc<Agent>, api: Api) {
                 retry.next().min(duration / 4)
             }
         };
-        api.pause_for(pause).await;
+        tokio::select! {
+            () = api.pause_for(pause) => {}
+            () = changed(&mut votes) => {}
+        }
     }
 }

@@ -3,7 +3,7 @@
 //! All run on the agent's one event loop, so an answer about health shows that loop to be turning.
 
 mod guard;
-mod listen;
+pub mod listen;
 pub mod logs;
 pub mod pods;
 pub mod reply;

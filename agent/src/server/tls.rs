@@ -14,7 +14,7 @@ use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::sign::SingleCertAndKey;
-use rustls::{DigitallySignedStruct, DistinguishedName, Error, RootCertStore, ServerConfig, SignatureScheme};
+use rustls::{DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme};
 use tokio::time::{Instant, timeout};
 use tokio_rustls::TlsAcceptor;
 
@@ -140,13 +140,9 @@ impl Tls {
 }
 
 fn authority(path: &Path, provider: &Arc<CryptoProvider>) -> Result<Authority, String> {
-    let in_file = |why: String| format!("{}: {why}", path.display());
-    let mut roots = RootCertStore::empty();
-    for certificate in pair::certificates(&pair::read_pem(path)?).map_err(in_file)? {
-        roots.add(certificate).map_err(|error| in_file(error.to_string()))?;
-    }
-    let builder = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
-    builder.build().map_err(|error| in_file(error.to_string()))
+    let builder =
+        WebPkiClientVerifier::builder_with_provider(holdfast_http::pem::roots(path)?.into(), provider.clone());
+    builder.build().map_err(|error| format!("{}: {error}", path.display()))
 }
 
 /// Has a caller prove that it holds its certificate's key, and leaves the chain to [`Tls::holder`]: one from

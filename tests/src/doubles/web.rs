@@ -94,17 +94,22 @@ impl WebServer {
     }
 }
 
-/// Tunnels to the API server, whatever the host that a client names.
+/// Tunnels to the cloud's side, whatever the host that a client names.
 pub struct Proxy(Listener);
 
 impl Proxy {
-    /// Starts it on a free port.
+    /// Starts it on a free port. All that it tunnels goes to the API server.
     pub fn start() -> Self {
-        Self(Listener::start(|head, mut client| {
+        Self::leading_to(|_| 6443)
+    }
+
+    /// The same, with a choice of port for each request's head.
+    pub fn leading_to(port: impl Fn(&str) -> u16 + Clone + Send + 'static) -> Self {
+        Self(Listener::start(move |head, mut client| {
             if !head.starts_with("CONNECT ") {
                 return client.write_all(b"HTTP/1.1 405 Method Not Allowed\r\nContent-Length: 0\r\n\r\n");
             }
-            let server = TcpStream::connect((CLOUD_IP, 6443))?;
+            let server = TcpStream::connect((CLOUD_IP, port(head)))?;
             client.write_all(b"HTTP/1.1 200 OK\r\n\r\n")?;
             let relay = |mut from: &TcpStream, mut to: &TcpStream| {
                 let _ = io::copy(&mut from, &mut to);

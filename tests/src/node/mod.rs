@@ -189,6 +189,17 @@ impl Node {
         sh(&format!("ip link set {} {}", self.name, if online { "up" } else { "down" }));
     }
 
+    /// Gives this boot a second link, `lan`, with an address on a bridge that the cloud has no address on.
+    pub fn plug(&self, bridge: &str, address: &str) {
+        let (link, pid) =
+            (format!("{}-lan", self.name), self.machine().as_ref().expect("a node with power").init.pid());
+        sh(&format!(
+            "ip link show {bridge} || ip link add {bridge} up type bridge; ip link delete {link} || :
+             ip link add {link} up master {bridge} type veth peer name lan netns {pid}"
+        ));
+        self.sh(&format!("ip address add {address}/24 dev lan; ip link set lan up"));
+    }
+
     /// Starts the runtime and waits until it serves CRI.
     pub fn start_runtime(&self) {
         let kind = self.runtime_kind();

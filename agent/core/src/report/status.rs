@@ -35,6 +35,9 @@ super::report! {
         pub manifests: Vec<String>,
         /// The hold on changes from the cluster, in words, while there is one.
         pub hold: Option<String>,
+        /// Each is `None` where it is off.
+        pub tunnel: Option<Part>,
+        pub peer_health: Option<Part>,
         pub pods: Vec<PodRow>,
     }
 
@@ -81,6 +84,12 @@ impl Status {
         all.extend((!others.is_empty()).then(|| ("pressure", (Health::Failing, others.join(", ")))));
         all.extend(self.manifests.iter().map(|why| ("manifests", (Health::Failing, why.clone()))));
         all.extend(self.hold.iter().map(|it| ("hold", (Health::Warning, it.clone()))));
+        // Like the uplink, these are not needed for pods to run.
+        for (name, part) in [("tunnel", &self.tunnel), ("peer health", &self.peer_health)] {
+            all.extend(
+                part.iter().map(Part::verdict).map(|(health, text)| (name, (health.min(Health::Warning), text))),
+            );
+        }
         all.push(("pods", self.of_pods()));
         self.checks =
             all.into_iter().map(|(name, (health, summary))| Check { name: name.into(), health, summary }).collect();

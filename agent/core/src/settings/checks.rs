@@ -11,6 +11,7 @@ use super::layers::Values;
 use super::table::FIELDS;
 use super::{Error, Taint, duration};
 use crate::names::is_subdomain;
+use crate::names::{is_label_key, is_label_value};
 use crate::quantity::Quantity;
 
 type Verdict = Result<(), String>;
@@ -161,11 +162,9 @@ fn is_word(text: &str, inner: &str) -> bool {
 }
 
 fn label(key: &str, value: &str) -> Verdict {
-    let is_name = |name: &str| name.len() <= 63 && is_word(name, "-_.");
     let rule = "up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end";
-    let fits = key.split_once('/').map_or(is_name(key), |(prefix, name)| is_subdomain(prefix) && is_name(name));
-    require(fits, format!("the key must be {rule}, after an optional DNS name and '/'"))?;
-    require(value.is_empty() || is_name(value), format!("the value must be {rule}"))
+    require(is_label_key(key), format!("the key must be {rule}, after an optional DNS name and '/'"))?;
+    require(is_label_value(value), format!("the value must be {rule}"))
 }
 
 fn node_label(key: &str, value: &Value) -> Verdict {

@@ -34,7 +34,7 @@ fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<usize, D::Error> {
     bytes.filter(|it| (64 << 10..=1 << 30).contains(it)).ok_or_else(|| de::Error::custom("must be from 64Ki to 1Gi"))
 }
 
-fn addresses<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<(String, u16)>, D::Error> {
+pub(super) fn addresses<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<(String, u16)>, D::Error> {
     let parse = |text: &str| {
         let (host, port) = text.rsplit_once(':')?;
         let host = match host.strip_prefix('[') {

@@ -18,6 +18,7 @@ mod server;
 mod table;
 #[cfg(test)]
 mod tests;
+mod tunnel;
 mod typed;
 
 use std::collections::BTreeMap;
@@ -34,6 +35,7 @@ pub use self::own::{Cni, Own};
 pub use self::policies::{Alignment, CpuOptions, Policies, Topology};
 pub use self::resources::{Cgroups, Enforce};
 pub use self::server::{Authorization, Certificates, Server};
+pub use self::tunnel::Tunnel;
 pub use self::typed::{CgroupDriver, Settings, Taint};
 use crate::document;
 

@@ -62,6 +62,19 @@ pub struct Own {
     pub local_api: super::LocalApi,
     #[serde(deserialize_with = "section")]
     pub dns: crate::edge::dns::Dns,
+    #[serde(deserialize_with = "section")]
+    pub tunnel: super::Tunnel,
+    #[serde(deserialize_with = "section")]
+    pub peer_health: crate::peers::Settings,
+    #[serde(deserialize_with = "section")]
+    pub sites: Sites,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a map")]
+pub struct Sites {
+    /// Whether the local API and DNS confine Services by their `topologyKeys`.
+    pub enabled: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -78,7 +91,9 @@ fn image_names<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>
 }
 
 /// A heading with nothing under it is as good as none.
-fn section<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(deserializer: D) -> Result<T, D::Error> {
+pub(super) fn section<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    deserializer: D,
+) -> Result<T, D::Error> {
     Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
@@ -105,6 +120,14 @@ pub(super) fn read(file: &File) -> Result<Own, Error> {
     let folders: Vec<_> = single.into_iter().chain(cni.bin_dirs.iter().map(|folder| ("cni.binDirs", folder))).collect();
     if let Some((key, folder)) = folders.iter().find(|(_, folder)| !folder.is_absolute()) {
         return Err(at(key, &format!("{folder:?} is not an absolute path")));
+    }
+    if own.sites.enabled && !own.local_api.enabled && !own.dns.enabled {
+        return Err(at("sites.enabled", "has no effect unless localApi.enabled or dns.enabled is true"));
+    }
+    own.tunnel.server_name.take_if(|name| name.is_empty());
+    own.tunnel.ca_file.take_if(|path| path.as_os_str().is_empty());
+    if let Some(file) = own.tunnel.ca_file.as_ref().filter(|it| !it.is_absolute()) {
+        return Err(at("tunnel.caFile", &format!("{file:?} is not an absolute path")));
     }
     Ok(own)
 }

@@ -22,7 +22,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use super::{LocalApi, offline, online, uplink};
+use super::{LocalApi, confine, offline, online};
+use crate::net::dial::Io;
 use crate::server::reply::Reply;
 
 /// Both limits are for each calling address, so that no pod can lock another out.
@@ -76,7 +77,8 @@ async fn talk(local: Arc<LocalApi>, stream: TcpStream, tls: Arc<ServerConfig>, p
     if stream.get_ref().1.alpn_protocol() == Some(b"h2") {
         let mut http = http2::Builder::new(TokioExecutor::new());
         http.max_header_list_size(MAX_HEAD as u32).max_send_buf_size(64 << 10);
-        return http.serve_connection(TokioIo::new(stream), service).await.ok();
+        // As `Io`, it shares one copy of the HTTP/2 server with the tunnel.
+        return http.serve_connection(TokioIo::new(Box::new(stream) as Io), service).await.ok();
     }
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(MAX_HEAD);
@@ -90,17 +92,19 @@ async fn answer(local: Arc<LocalApi>, peer: Peer, mut http: Request<Incoming>) -
     }
     let upgrade = http.headers().get(UPGRADE).cloned();
     // The caller is who the API server will take it for, so this comes first.
-    uplink::drop_hop_headers(http.headers_mut());
-    let (headers, uri) = (http.headers(), http.uri());
+    holdfast_http::drop_hop_headers(http.headers_mut());
+    let headers = http.headers();
     let credential =
         Credential::of_headers(&Vec::from_iter(headers.get_all(AUTHORIZATION).iter().map(|it| it.as_bytes())));
     let account = local.tenants.account(&credential);
     let acting = headers.iter().map(|(name, value)| (name.as_str(), value.as_bytes()));
     let caller =
         Identity::new(credential, account, acting.filter(|(name, _)| name.starts_with("impersonate-")).collect());
-    let accept = String::from_utf8_lossy(headers.get(ACCEPT).map_or(&[], HeaderValue::as_bytes));
-    let mut request =
-        request::Request::parse(http.method().as_str(), uri.path(), uri.query().unwrap_or_default(), &accept);
+    let (mut request, mut view) = (read(&http), None);
+    if local.has_sites && request.is_for_endpoints() {
+        view = Some(confine::prepare(&local, &request, &mut http)?);
+        request = read(&http);
+    }
     if let Some(protocol) = upgrade {
         request.verb = Verb::Passing;
         http.headers_mut().extend([(CONNECTION, HeaderValue::from_static("Upgrade")), (UPGRADE, protocol)]);
@@ -113,8 +117,22 @@ async fn answer(local: Arc<LocalApi>, peer: Peer, mut http: Request<Incoming>) -
     // A write that was on its way when the link failed may have been made.
     let may_fall_back = request.verb != Verb::Write;
     let call = Arc::new(Call { local, caller, request, _place: (place, peer) });
-    match online::answer(&call, http).await {
-        Err(Failure::Broken(_)) if may_fall_back && call.local.uplink.is_down() => offline::answer(call).await,
+    let reply = match online::answer(&call, http).await {
+        Err(Failure::Broken(_)) if may_fall_back && call.local.uplink.is_down() => offline::answer(call.clone()).await,
         outcome => outcome,
+    };
+    match view {
+        Some(view) => Box::pin(confine::apply(call, view, reply?)).await,
+        None => reply,
     }
+}
+
+fn read(http: &Request<Incoming>) -> request::Request {
+    let (accept, uri) = (http.headers().get(ACCEPT).map_or(&[][..], HeaderValue::as_bytes), http.uri());
+    request::Request::parse(
+        http.method().as_str(),
+        uri.path(),
+        uri.query().unwrap_or_default(),
+        &String::from_utf8_lossy(accept),
+    )
 }

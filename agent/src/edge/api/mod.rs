@@ -3,6 +3,7 @@
 
 mod authority;
 mod cache;
+mod confine;
 mod host;
 mod listen;
 mod offline;
@@ -15,11 +16,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use holdfast_core::edge::api::confine::View;
 use holdfast_core::edge::api::identity::owner;
 use holdfast_core::model::{Origin, Pod};
 use holdfast_core::pod::roster::Trust;
 use holdfast_core::settings::Settings;
 use holdfast_core::volume::want::Want;
+use tokio::sync::watch;
 
 use self::authority::Authority;
 use self::cache::Cache;
@@ -40,6 +43,9 @@ pub struct LocalApi {
     cache: Cache,
     uplink: Uplink,
     steering: steer::Orders,
+    has_sites: bool,
+    /// Which endpoints pods may see, where sites are on.
+    pub view: watch::Sender<Option<Arc<View>>>,
 }
 
 /// The authority and the pods that trust it last as long as containers do: for one boot.
@@ -66,6 +72,8 @@ impl LocalApi {
                     cache: Cache::open(folder.join("v1"), own, store.clone()),
                     uplink: Uplink::new(api.clone()),
                     steering: steer::Orders::default(),
+                    has_sites: settings.own.sites.enabled,
+                    view: Default::default(),
                 }));
             }
             Some((_, Err(why))) => Some(why),

@@ -12,6 +12,7 @@ use holdfast_core::edge::api::identity::Key;
 use holdfast_core::edge::api::list::{Applied, List};
 use holdfast_core::edge::api::offline::Failure;
 use holdfast_core::edge::api::request::{Form, Since, Verb};
+use holdfast_http::drop_hop_headers;
 use http::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode};
@@ -21,13 +22,13 @@ use hyper::body::Incoming;
 use super::cache::Room;
 use super::listen::Call;
 use super::offline::body;
-use super::uplink::{Download, drop_hop_headers};
+use super::uplink::Download;
 use crate::net::explain;
 use crate::server::reply::{Body, Reply};
 use crate::server::streams::splice;
 
 /// Above the largest object that the API server stores.
-const MAX_EVENT: usize = 4 << 20;
+pub const MAX_EVENT: usize = 4 << 20;
 const UPGRADED_IDLE: Duration = Duration::from_secs(4 * 3600);
 
 pub async fn answer(call: &Arc<Call>, mut http: Request<Incoming>) -> Result<Reply, Failure> {
@@ -84,7 +85,7 @@ pub async fn answer(call: &Arc<Call>, mut http: Request<Incoming>) -> Result<Rep
     Ok(response.map(|download| body(stream::try_unfold((call.clone(), download, copy), next))))
 }
 
-fn media(headers: &HeaderMap) -> String {
+pub fn media(headers: &HeaderMap) -> String {
     headers.get(CONTENT_TYPE).and_then(|it| it.to_str().ok()).unwrap_or_default().into()
 }
 

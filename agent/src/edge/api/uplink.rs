@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{AUTHORIZATION, CONNECTION, EXPECT, HOST, PROXY_AUTHORIZATION, TE, TRANSFER_ENCODING, UPGRADE};
+use http::header::{AUTHORIZATION, HOST, UPGRADE};
 use http::request::Parts;
-use http::{HeaderMap, HeaderValue, Method, Request, Response, Uri};
+use http::{HeaderValue, Method, Request, Response, Uri};
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
 use hyper::client::conn::{http1, http2};
@@ -69,16 +69,6 @@ impl Download {
             }
             _ = self.down.wait_for(|down| *down) => Err("the link is down".into()),
         }
-    }
-}
-
-/// Removes the headers that are about one connection.
-pub fn drop_hop_headers(headers: &mut HeaderMap) {
-    let lists = headers.get_all(CONNECTION).iter().filter_map(|it| it.to_str().ok());
-    let named: Vec<String> = lists.flat_map(|it| it.split(',')).map(|it| it.trim().into()).collect();
-    let fixed = [CONNECTION, EXPECT, HOST, PROXY_AUTHORIZATION, TE, TRANSFER_ENCODING, UPGRADE];
-    for name in named.iter().map(String::as_str).chain(fixed.iter().map(|it| it.as_str())).chain(["keep-alive"]) {
-        headers.remove(name);
     }
 }
 

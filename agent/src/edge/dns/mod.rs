@@ -1,6 +1,5 @@
 //! The node-local DNS server: the cluster's names from disk, and the rest from the node's resolvers.
 
-mod feed;
 mod forward;
 mod listen;
 mod quota;
@@ -13,9 +12,9 @@ use holdfast_core::edge::dns::lookup::{Answer, Outcome, Rcode, lookup};
 use holdfast_core::edge::dns::message::{self, Query};
 use holdfast_core::model::PodStatus;
 
-use self::feed::Feed;
 use self::forward::Resolvers;
 use self::quota::Quota;
+use super::feed::Feed;
 use crate::agent::Agent;
 use crate::task::{Complaint, Retry, lock};
 
@@ -35,18 +34,16 @@ struct Server {
 }
 
 /// Comes before any pod starts. Until the server listens, new pods get the cluster's DNS.
-pub fn start(agent: &Arc<Agent>) {
+pub fn start(agent: &Arc<Agent>, feed: Option<Arc<Mutex<Feed>>>) {
     let settings = &agent.settings;
-    if !settings.own.dns.enabled {
-        return;
-    }
+    let Some(feed) = feed.filter(|_| settings.own.dns.enabled) else { return };
     let address = settings.own.dns.address;
     let domain = Some(settings.cluster_domain.trim_matches('.')).filter(|it| !it.is_empty()).unwrap_or(USUAL_DOMAIN);
     let server = Arc::new(Server {
         agent: agent.clone(),
         address,
         domain: domain.to_ascii_lowercase(),
-        feed: feed::start(agent),
+        feed,
         node: Resolvers::in_file(settings.resolv_conf.clone().unwrap_or("/etc/resolv.conf".into()), address),
         cluster: Resolvers::fixed(&settings.cluster_dns, address),
         forwarded: Quota::new("forwarded queries", MAX_FORWARDED),

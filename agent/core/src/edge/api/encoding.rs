@@ -143,8 +143,8 @@ impl Encoding {
         }
     }
 
-    /// `None` for an error, which is the last that a watch says, and for what cannot be read.
-    pub fn event(self, frame: &[u8]) -> Option<Event> {
+    /// An event's word, such as `ADDED`, and its object's type and content.
+    pub(super) fn parts(self, frame: &[u8]) -> Option<(String, Type, &[u8])> {
         let (word, object) = match self {
             Self::Json => {
                 let parts: BTreeMap<&str, &RawValue> = serde_json::from_slice(frame).ok()?;
@@ -152,7 +152,12 @@ impl Encoding {
             }
             Self::Protobuf => (proto::text(frame.get(4..)?, 1)?, proto::bytes(proto::bytes(frame.get(4..)?, 2)?, 1)?),
         };
-        let (of, content) = self.open(object)?;
+        self.open(object).map(|(of, content)| (word, of, content))
+    }
+
+    /// `None` for an error, which is the last that a watch says, and for what cannot be read.
+    pub fn event(self, frame: &[u8]) -> Option<Event> {
+        let (word, of, content) = self.parts(frame)?;
         let change = match word.as_str() {
             "ADDED" | "MODIFIED" => Change::Put,
             "DELETED" => Change::Deleted,

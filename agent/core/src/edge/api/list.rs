@@ -128,15 +128,24 @@ impl List {
 
     /// The answer to a list request, in one page that shares its items with this list.
     pub fn render(&self, version: &str) -> Vec<Piece> {
+        self.render_page(version, "")
+    }
+
+    /// `next` is the token of the page that follows, if one does.
+    pub(super) fn render_page(&self, version: &str, next: &str) -> Vec<Piece> {
         let (mut pieces, items) = (Vec::<Piece>::new(), self.items.values().map(|(_, bytes)| bytes.clone()));
         if self.encoding == Encoding::Protobuf {
-            pieces.push(proto::nested(1, proto::nested(2, version)).into());
+            let next = if next.is_empty() { Vec::new() } else { proto::nested(3, next) };
+            pieces.push(proto::nested(1, [proto::nested(2, version), next].concat()).into());
             pieces.extend(items.flat_map(|item| [proto::head(2, item.len()).into(), item]));
             pieces.insert(0, Encoding::envelope(&self.of, pieces.iter().map(|it| it.len()).sum()).into());
             return pieces;
         }
-        let (kind, api, metadata) =
+        let (kind, api, mut metadata) =
             (json!(self.of.kind), json!(self.of.api_version), json!({"resourceVersion": version}));
+        if !next.is_empty() {
+            metadata["continue"] = next.into();
+        }
         pieces.push(format!(r#"{{"kind":{kind},"apiVersion":{api},"metadata":{metadata},"items":["#).as_bytes().into());
         let comma = Piece::from(*b",");
         pieces.extend(items.flat_map(|item| [comma.clone(), item]).skip(1));

@@ -30,6 +30,8 @@ pub enum Failure {
     /// The request may or may not have reached the API server.
     Broken(String),
     Bad(&'static str),
+    /// The node cannot tell yet which endpoints are of its site.
+    Unsited,
 }
 
 impl Failure {
@@ -45,6 +47,9 @@ impl Failure {
             Self::TooNew => (504, "Timeout", format!("{offline}, and this version is later than the one at hand")),
             Self::Busy(limit) => (429, "TooManyRequests", format!("this address has {limit} requests under way")),
             Self::Broken(why) => (503, "ServiceUnavailable", format!("the API server did not answer: {why}")),
+            Self::Unsited => {
+                (503, "ServiceUnavailable", "sites are on, and the node has not read the cluster's Services yet".into())
+            }
             Self::Bad(why) => (400, "BadRequest", (*why).into()),
         };
         let message = format!("holdfast's node-local API: {message}");

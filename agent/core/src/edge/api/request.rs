@@ -222,6 +222,15 @@ impl Request {
         self.root == "/api/v1" && self.resource == "pods"
     }
 
+    /// Whether it lists or watches Endpoints or EndpointSlices as whole objects.
+    pub fn is_for_endpoints(&self) -> bool {
+        matches!(
+            (&*self.root, &*self.resource),
+            ("/api/v1", "endpoints") | ("/apis/discovery.k8s.io/v1", "endpointslices")
+        ) && matches!(self.verb, Verb::List | Verb::Watch)
+            && self.forms.first().is_some_and(Form::is_plain)
+    }
+
     pub(super) fn field_terms(&self) -> impl Iterator<Item = &str> {
         self.options.iter().filter(|(key, _)| key == "fieldSelector").flat_map(|(_, value)| terms(value))
     }

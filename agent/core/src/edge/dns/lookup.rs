@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 pub use domain::base::iana::{Rcode, Rtype};
 
-use super::zone::{Port, Service, ServiceName, Zone};
+use super::zone::{Port, Service, ServiceName, Shape, Zone};
 
 const SPECIFICATION: &str = "1.1.0";
 /// ExternalName Services can name each other in a ring.
@@ -138,10 +138,11 @@ fn held(zone: &Zone, domain: &str, labels: &[&str]) -> Option<BTreeSet<Data>> {
         }
         [below @ .., service, namespace, "svc"] => {
             let name = (namespace.to_string(), service.to_string());
-            if let (Service::Alias(target), []) = (zone.services().get(&name)?, below) {
+            if let (Shape::Alias(target), []) = (&zone.services().get(&name)?.shape, below) {
                 return Some([Data::Alias(target.clone())].into());
             }
             held_by_service(&members(zone, domain, &name), &full_name(&name, domain), below)
+                .or_else(|| held_by_unit(zone, &name, below))
         }
         _ => None,
     }
@@ -171,6 +172,16 @@ fn held_by_service(members: &[Member], service: &str, below: &[&str]) -> Option<
     (!found.is_empty()).then_some(found)
 }
 
+/// `GRID-N` under a grid's Service stands for the pod `GRID-UNIT-N` of this node's own unit.
+fn held_by_unit(zone: &Zone, name: &ServiceName, below: &[&str]) -> Option<BTreeSet<Data>> {
+    let ([host], siting) = (below, zone.services().get(name)?.siting.as_ref()?) else { return None };
+    let ((grid, ordinal), unit) = (host.rsplit_once('-')?, zone.mates.unit(siting.grid_key.as_ref()?)?);
+    let pod = format!("{grid}-{unit}-{ordinal}");
+    let all = zone.slices(name).flat_map(|it| it.endpoints.iter().chain(&it.unready));
+    let found = all.filter(|it| it.hostname.as_deref() == Some(&pod)).map(|it| Data::Address(it.address));
+    Some(BTreeSet::from_iter(found)).filter(|it| !it.is_empty())
+}
+
 /// One address of a Service, with the name that it goes by.
 struct Member<'a> {
     name: String,
@@ -180,14 +191,17 @@ struct Member<'a> {
 
 fn members<'a>(zone: &'a Zone, domain: &str, name: &ServiceName) -> Vec<Member<'a>> {
     let full = full_name(name, domain);
-    match zone.services().get(name) {
-        Some(Service::Addressed { addresses, ports }) => {
+    match zone.services().get(name).map(|it| &it.shape) {
+        Some(Shape::Addressed { addresses, ports }) => {
             addresses.iter().map(|&address| Member { name: full.clone(), address, ports }).collect()
         }
-        Some(Service::Headless) => (zone.slices(name))
-            .flat_map(|slice| slice.endpoints.iter().map(|it| (it, &slice.ports)))
-            .map(|(it, ports)| Member { name: format!("{}.{full}", it.label()), address: it.address, ports })
-            .collect(),
+        Some(Shape::Headless) => {
+            let scope = zone.scope(name);
+            (zone.slices(name).flat_map(|slice| slice.endpoints.iter().map(|it| (it, &slice.ports))))
+                .filter(|(it, _)| scope.has(it.node.as_deref().unwrap_or_default()))
+                .map(|(it, ports)| Member { name: format!("{}.{full}", it.label()), address: it.address, ports })
+                .collect()
+        }
         _ => Vec::new(),
     }
 }
@@ -207,8 +221,8 @@ fn full_name((namespace, name): &ServiceName, domain: &str) -> String {
 }
 
 fn names_of(zone: &Zone, domain: &str, address: IpAddr) -> BTreeSet<String> {
-    let has_it = |(name, service): &(&ServiceName, &Service)| match service {
-        Service::Addressed { addresses, .. } => addresses.contains(&address),
+    let has_it = |(name, service): &(&ServiceName, &Service)| match &service.shape {
+        Shape::Addressed { addresses, .. } => addresses.contains(&address),
         _ => zone.slices(name).flat_map(|it| &it.endpoints).any(|it| it.address == address),
     };
     let all = zone.services().iter().filter(has_it).flat_map(|(name, _)| members(zone, domain, name));

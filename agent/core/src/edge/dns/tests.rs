@@ -227,3 +227,39 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_confined_service_names_its_sites_pods_and_a_grids_pods_go_without_their_unit() {
+    let (key, mut live) = ("shop.test/unit", Zone::default());
+    let metadata = |name| {
+        let (keys, labels) = (json!([key]).to_string(), json!({"superedge.io/grid-uniq-key": key}));
+        json!({"namespace": "shop", "name": name, "annotations": {"topologyKeys": keys}, "labels": labels})
+    };
+    let service = |(name, spec)| read_service(json!({"metadata": metadata(name), "spec": spec}));
+    live.list_services(
+        [("db", json!({"clusterIP": "None"})), ("web", json!({"clusterIPs": ["10.0.0.1"]}))].map(service).into(),
+    );
+    let endpoints = json!([
+        {"addresses": ["10.1.0.1"], "hostname": "db-east-0", "nodeName": "here"},
+        {"addresses": ["10.1.0.2"], "hostname": "db-east-1", "nodeName": "here", "conditions": {"ready": false}},
+        {"addresses": ["10.2.0.1"], "hostname": "db-west-0", "nodeName": "there"},
+    ]);
+    live.list_slices(vec![slice("a", "db", endpoints.clone()), slice("b", "web", endpoints)]);
+    let stored = live.services().keys().map(|name| serde_json::to_string(&live.stored(name)).unwrap());
+    let restored = Zone::restore(stored.map(|text| serde_json::from_str(&text).unwrap()));
+    for mut zone in [restored, live] {
+        zone.mates.want("here", &[(key.into(), "east".into())].into());
+        for (name, expected) in [
+            ("db", "10.1.0.1"),
+            ("db-east-0.db", "10.1.0.1"),
+            ("db-west-0.db", "NXDOMAIN"),
+            ("db-0.db", "10.1.0.1"),
+            ("db-1.db", "10.1.0.2"),
+            ("db-2.db", "NXDOMAIN"),
+            ("db-0.web", "10.1.0.1"),
+            ("web", "10.0.0.1"),
+        ] {
+            assert_eq!(told(lookup(Some(&zone), "c", &format!("{name}.shop.svc.c"), Rtype::A)), expected, "{name}");
+        }
+    }
+}

@@ -1,4 +1,4 @@
-//! The cluster's Services and their endpoints, cut down to what DNS needs.
+//! The cluster's Services and their endpoints, cut down to what DNS and the confinement to a site need.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -6,12 +6,20 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::edge::site::{Mates, Scope, Siting};
+
 /// A Service's namespace and name.
 pub type ServiceName = (String, String);
 
+#[derive(Clone, Debug, PartialEq)]
+pub struct Service {
+    pub shape: Shape,
+    pub siting: Option<Box<Siting>>,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Service {
+pub enum Shape {
     Addressed { addresses: Vec<IpAddr>, ports: Vec<Port> },
     Headless,
     Alias(String),
@@ -25,17 +33,31 @@ pub struct Port {
     pub number: u16,
 }
 
-/// The ready endpoints of one EndpointSlice.
+/// One EndpointSlice.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Slice {
     pub ports: Vec<Port>,
+    /// Those that are ready.
     pub endpoints: Vec<Endpoint>,
+    /// The others that have a hostname. A StatefulSetGrid's names do not wait for readiness.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unready: Vec<Endpoint>,
+}
+
+impl Slice {
+    /// Drops what only a node with sites on has a use for.
+    pub fn forget_sites(&mut self) {
+        self.unready = Vec::new();
+        self.endpoints.iter_mut().for_each(|it| it.node = None);
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Endpoint {
     pub address: IpAddr,
     pub hostname: Option<Box<str>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node: Option<Box<str>>,
 }
 
 impl Endpoint {
@@ -45,11 +67,14 @@ impl Endpoint {
     }
 }
 
-/// What is stored for one Service. Only a headless one has slices here, so other pods come and go with no write.
+/// What is stored for one Service. Only one that is headless or confined has slices here, so other pods come and go
+/// with no write.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Stored {
     name: ServiceName,
-    service: Service,
+    service: Shape,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    siting: Option<Box<Siting>>,
     slices: BTreeMap<String, Slice>,
 }
 
@@ -59,6 +84,7 @@ pub struct Stored {
 pub struct Zone {
     services: BTreeMap<ServiceName, Service>,
     slices: BTreeMap<ServiceName, BTreeMap<String, Slice>>,
+    pub mates: Mates,
 }
 
 /// A slice's Service, its own name, and its content.
@@ -67,16 +93,17 @@ pub type NamedSlice = (ServiceName, String, Slice);
 impl Zone {
     pub fn restore(records: impl IntoIterator<Item = Stored>) -> Self {
         let mut zone = Self::default();
-        for Stored { name, service, slices } in records {
+        for Stored { name, service, siting, slices } in records {
             zone.slices.extend((!slices.is_empty()).then(|| (name.clone(), slices)));
-            zone.services.insert(name, service);
+            zone.services.insert(name, Service { shape: service, siting });
         }
         zone
     }
 
     pub fn stored(&self, name: &ServiceName) -> Option<Stored> {
-        let slices = self.slices.get(name).filter(|_| self.is_headless(name)).cloned().unwrap_or_default();
-        Some(Stored { name: name.clone(), service: self.services.get(name)?.clone(), slices })
+        let slices = self.slices.get(name).filter(|_| self.needs_slices(name)).cloned().unwrap_or_default();
+        let Service { shape, siting } = self.services.get(name)?.clone();
+        Some(Stored { name: name.clone(), service: shape, siting, slices })
     }
 
     pub fn services(&self) -> &BTreeMap<ServiceName, Service> {
@@ -104,7 +131,7 @@ impl Zone {
         for (service, name, slice) in all {
             self.slices.entry(service).or_default().insert(name, slice);
         }
-        differing(&old, &self.slices).into_iter().filter(|it| self.is_headless(it)).collect()
+        differing(&old, &self.slices).into_iter().filter(|it| self.needs_slices(it)).collect()
     }
 
     pub fn put_slice(&mut self, service: ServiceName, name: String, slice: Option<Slice>) -> BTreeSet<ServiceName> {
@@ -121,12 +148,19 @@ impl Zone {
             self.slices.entry(service.clone()).or_default().insert(name, slice);
             changed.insert(service);
         }
-        changed.retain(|it| self.is_headless(it));
+        changed.retain(|it| self.needs_slices(it));
         changed
     }
 
-    fn is_headless(&self, name: &ServiceName) -> bool {
-        self.services.get(name) == Some(&Service::Headless)
+    /// Whose endpoints of a Service this node is to use.
+    pub fn scope(&self, name: &ServiceName) -> Scope {
+        let Some(siting) = self.services.get(name).and_then(|it| it.siting.as_ref()) else { return Scope::All };
+        let serving = self.slices(name).flat_map(|it| &it.endpoints).filter_map(|it| it.node.as_deref());
+        self.mates.scope(&siting.topology_keys, &serving.collect())
+    }
+
+    fn needs_slices(&self, name: &ServiceName) -> bool {
+        self.services.get(name).is_some_and(|it| it.shape == Shape::Headless || it.siting.is_some())
     }
 }
 
@@ -136,29 +170,34 @@ fn differing<T: PartialEq>(old: &BTreeMap<ServiceName, T>, new: &BTreeMap<Servic
 
 pub fn read_service(object: Value) -> (ServiceName, Service) {
     let (meta, spec) = (&object["metadata"], &object["spec"]);
-    let service = if spec["type"] == "ExternalName" {
-        Service::Alias(text(&spec["externalName"]).trim_end_matches('.').to_lowercase())
+    let shape = if spec["type"] == "ExternalName" {
+        Shape::Alias(text(&spec["externalName"]).trim_end_matches('.').to_lowercase())
     } else if spec["clusterIP"] == "None" {
-        Service::Headless
+        Shape::Headless
     } else {
-        Service::Addressed { addresses: addresses(&spec["clusterIPs"]).collect(), ports: ports(&spec["ports"]) }
+        Shape::Addressed { addresses: addresses(&spec["clusterIPs"]).collect(), ports: ports(&spec["ports"]) }
     };
-    ((text(&meta["namespace"]).into(), text(&meta["name"]).into()), service)
+    ((text(&meta["namespace"]).into(), text(&meta["name"]).into()), Service { shape, siting: Siting::of(meta) })
 }
 
 pub fn read_slice(object: Value) -> NamedSlice {
     let meta = &object["metadata"];
     // An unknown readiness counts as ready. The controller applies `publishNotReadyAddresses` to this condition.
-    let ready = items(&object["endpoints"]).filter(|it| it["conditions"]["ready"] != false);
-    let endpoints = ready.flat_map(|it| {
-        let hostname = it["hostname"].as_str().filter(|name| !name.is_empty());
-        addresses(&it["addresses"]).map(move |address| Endpoint { address, hostname: hostname.map(Into::into) })
-    });
-    let mut endpoints: Vec<_> = endpoints.collect();
-    // The controller shuffles them, which is no change.
-    endpoints.sort();
+    let of_readiness = |is_ready: bool| {
+        let all = items(&object["endpoints"]).filter(|it| (it["conditions"]["ready"] != false) == is_ready);
+        let mut all = Vec::from_iter(all.flat_map(|it| {
+            let [hostname, node] = ["hostname", "nodeName"].map(|key| it[key].as_str().filter(|it| !it.is_empty()));
+            let at =
+                move |address| Endpoint { address, hostname: hostname.map(Into::into), node: node.map(Into::into) };
+            addresses(&it["addresses"]).map(at).filter(|it| is_ready || it.hostname.is_some())
+        }));
+        // The controller shuffles them, which is no change.
+        all.sort();
+        all
+    };
+    let (endpoints, unready) = (of_readiness(true), of_readiness(false));
     let service = (text(&meta["namespace"]).into(), text(&meta["labels"]["kubernetes.io/service-name"]).into());
-    (service, text(&meta["name"]).into(), Slice { ports: ports(&object["ports"]), endpoints })
+    (service, text(&meta["name"]).into(), Slice { ports: ports(&object["ports"]), endpoints, unready })
 }
 
 fn ports(list: &Value) -> Vec<Port> {

@@ -1,12 +1,13 @@
-//! Reads the few fields of a certificate that the agent acts on. Checking signatures is rustls's work.
+//! Reads the few fields of a certificate that holdfast acts on. Checking signatures is rustls's work.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use holdfast_core::renewal::Life;
 use jiff::Timestamp;
 use yasna::tags::{TAG_BMPSTRING, TAG_UTCTIME};
 use yasna::{ASN1Error, ASN1ErrorKind, ASN1Result, BERReader, Tag};
+
+use crate::renewal::Life;
 
 pub const COMMON_NAME: &[u64] = &[2, 5, 4, 3];
 pub const ORGANIZATION: &[u64] = &[2, 5, 4, 10];

@@ -1,16 +1,22 @@
-//! Keeps the zone fresh from the API server, and on disk.
+//! Keeps the cluster's Services fresh from the API server, and on disk, for DNS and for sites.
+
+mod mates;
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
+use holdfast_core::edge::api::confine::{self, View};
 use holdfast_core::edge::dns::zone::{ServiceName, Zone, read_service, read_slice};
 use http::StatusCode;
+use tokio::sync::{Notify, watch};
 
 use crate::agent::Agent;
 use crate::api::Error;
 use crate::api::watch::{Change, follow};
 use crate::store::disk::{Disk, Shelf};
 use crate::task::{Complaint, lock};
+
+const GENERATION: &str = "site-generation";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Source {
@@ -31,18 +37,49 @@ pub struct Feed {
     /// Half a zone on disk would be taken for a whole one at the next start.
     unwritten: BTreeSet<ServiceName>,
     complaint: Complaint,
+    /// `None` where sites are off.
+    sites: Option<Sites>,
 }
 
-pub fn start(agent: &Agent) -> Arc<Mutex<Feed>> {
-    let disk = agent.store.disk.clone();
-    let zone = agent.api.as_ref().map(|_| Zone::restore(disk.load(Shelf::Dns))).unwrap_or_default();
+struct Sites {
+    /// What the local API shows. It has none until the Services are known.
+    view: watch::Sender<Option<Arc<View>>>,
+    /// It goes on from that of the last start, since callers outlive the agent.
+    generation: u64,
+    /// Other keys may be in use.
+    news: Arc<Notify>,
+}
+
+/// `None` where nothing that is on needs it.
+pub fn start(agent: &Arc<Agent>) -> Option<Arc<Mutex<Feed>>> {
+    let (disk, is_sited) = (agent.store.disk.clone(), agent.settings.own.sites.enabled && agent.api.is_some());
+    (is_sited || agent.settings.own.dns.enabled).then_some(())?;
+    let mut zone = agent.api.as_ref().map(|_| Zone::restore(disk.load(Shelf::Dns))).unwrap_or_default();
+    let sites = is_sited.then(|| {
+        zone.mates = mates::stored(&disk);
+        let view = agent.local_api.as_ref().map(|it| it.view.clone()).unwrap_or_default();
+        Sites { view, generation: disk.load_one(Shelf::Node, GENERATION).unwrap_or_default(), news: Arc::default() }
+    });
     // Every cluster has a Service, and a node with no cluster and nobody to ask has none.
     let is_held = !zone.services().is_empty() || (agent.api.is_none() && agent.settings.cluster_dns.is_empty());
     let sources = [if is_held { Source::Held } else { Source::Unheard }; 2];
     let (unwritten, complaint) = Default::default();
-    let feed = Arc::new(Mutex::new(Feed { zone, disk, sources, unwritten, complaint }));
+    let news = sites.as_ref().map(|it| it.news.clone());
+    let feed = Arc::new(Mutex::new(Feed { zone, disk, sources, unwritten, complaint, sites }));
+    lock(&feed).show();
     if let Some(api) = agent.api.clone() {
+        news.map(|news| tokio::spawn(mates::keep(agent.clone(), api.clone(), feed.clone(), news)));
         let feed = feed.clone();
+        let read_service = move |object| {
+            let (name, mut service) = read_service(object);
+            service.siting.take_if(|_| !is_sited);
+            (name, service)
+        };
+        let read_slice = move |object| {
+            let mut named = read_slice(object);
+            (!is_sited).then(|| named.2.forget_sites());
+            named
+        };
         tokio::spawn(async move {
             let services = follow(&api, "/api/v1/services", "", read_service, |change| {
                 lock(&feed).take(0, change, Zone::list_services, |zone, (name, service), exists| {
@@ -57,13 +94,26 @@ pub fn start(agent: &Agent) -> Arc<Mutex<Feed>> {
             tokio::join!(services, slices)
         });
     }
-    feed
+    Some(feed)
 }
 
 impl Feed {
     /// `None` where the node cannot answer for the cluster.
     pub fn zone(&self) -> Option<&Zone> {
         (self.sources == [Source::Held; 2]).then_some(&self.zone)
+    }
+
+    /// Gives the local API a new view, if what is confined has changed.
+    fn show(&mut self) {
+        let is_known = self.zone().is_some();
+        let Some(sites) = self.sites.as_mut() else { return };
+        sites.news.notify_one();
+        let scopes = confine::scopes(&self.zone);
+        if sites.view.borrow().as_ref().map_or(is_known, |it| it.scopes != scopes) {
+            sites.generation = sites.generation.wrapping_add(1);
+            self.disk.set(Shelf::Node, GENERATION, Some(&sites.generation));
+            sites.view.send_replace(Some(Arc::new(View { generation: sites.generation, scopes })));
+        }
     }
 
     fn take<T>(
@@ -85,6 +135,9 @@ impl Feed {
         self.unwritten.extend(changed);
         if self.zone().is_some() {
             self.complaint.clear();
+            if self.sites.as_ref().is_some_and(|it| !self.unwritten.is_empty() || it.view.borrow().is_none()) {
+                self.show();
+            }
             for name in std::mem::take(&mut self.unwritten) {
                 self.disk.set(Shelf::Dns, &format!("{}/{}", name.0, name.1), self.zone.stored(&name).as_ref());
             }
@@ -94,11 +147,14 @@ impl Feed {
     fn failed(&mut self, source: usize, error: &Error) {
         let held = matches!(self.sources[source], Source::Held | Source::Forbidden { held: true });
         self.sources[source] = if error.is(StatusCode::FORBIDDEN) {
-            self.complaint.raise(
-                "dns: this node may not read Services and EndpointSlices, so cluster names go to the cluster's DNS \
-                 and fail offline. Run: kubectl apply -f deploy/dns-role.yaml"
+            self.complaint.raise(match self.sites {
+                Some(_) => "sites: this node may not read Services and EndpointSlices, so it cannot tell which \
+                            endpoints are its site's. Run: kubectl apply -f deploy/dns-role.yaml"
                     .into(),
-            );
+                None => "dns: this node may not read Services and EndpointSlices, so cluster names go to the \
+                         cluster's DNS and fail offline. Run: kubectl apply -f deploy/dns-role.yaml"
+                    .into(),
+            });
             Source::Forbidden { held }
         } else {
             error.complain(&mut self.complaint, "read the records for DNS");

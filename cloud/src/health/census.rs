@@ -1,0 +1,54 @@
+//! Which nodes make each site, and which of them the cloud misses.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use holdfast_core::peers::{self, KEY_ANNOTATION, MAX_MEMBERS, Member, Roster};
+use serde_json::Value;
+
+use crate::api::{condition, name, of_type, text};
+use crate::mirror::{Objects, values};
+
+/// By their ids.
+pub type Sites = BTreeMap<String, Site>;
+
+#[derive(Default)]
+pub struct Site {
+    pub name: String,
+    /// With the members that take no part.
+    pub size: usize,
+    pub roster: Roster,
+    /// In the order of their names.
+    pub missed: Vec<String>,
+}
+
+fn member(node: &Value) -> Option<Member> {
+    let (port, key) = text(&node["metadata"]["annotations"][KEY_ANNOTATION]).split_once(' ')?;
+    let ip = text(&of_type(&node["status"]["addresses"], "InternalIP")["address"]).parse().ok()?;
+    // One node must not be able to swell the roster that all of its site read.
+    (key.len() == 44).then_some(Member { address: SocketAddr::new(ip, port.parse().ok()?), key: key.into() })
+}
+
+/// A node is missed at half of its Lease's time, so that there is a verdict before the control plane gives it up.
+pub fn take(label: &str, nodes: &Objects, leases: &Objects, now: Instant) -> Sites {
+    let mut by_name = BTreeMap::<&str, Site>::new();
+    for node in values(nodes) {
+        let Some(own) = node["metadata"]["labels"][label].as_str().filter(|it| !it.is_empty()) else { continue };
+        let site = by_name.entry(own).or_insert_with(|| Site { name: own.into(), ..Site::default() });
+        site.size += 1;
+        site.roster.extend(member(node).map(|it| (name(node).into(), it)));
+        let is_late = leases.get(name(node)).is_some_and(|lease| {
+            let time = Duration::from_secs(lease.object["spec"]["leaseDurationSeconds"].as_u64().unwrap_or(40));
+            now.saturating_duration_since(lease.since) > time / 2
+        });
+        if site.roster.contains_key(name(node)) && (is_late || condition(node, "Ready") == "Unknown") {
+            site.missed.push(name(node).into());
+        }
+    }
+    let sites = by_name.into_values().map(|it| match it.size > MAX_MEMBERS {
+        true => Site { name: it.name, size: it.size, ..Site::default() },
+        false => it,
+    });
+    sites.map(|it| (peers::id(&it.name), it)).collect()
+}

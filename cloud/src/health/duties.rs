@@ -1,0 +1,155 @@
+//! What the leader writes: rosters and questions, and what the webhooks could not do as it passed.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::time::{Duration, Instant};
+
+use futures_util::{StreamExt, stream};
+use holdfast_core::peers::vote::Question;
+use holdfast_core::peers::{MAX_MEMBERS, NAMESPACE, QUESTION, ROSTER, ROUND, SITE_ID};
+use serde_json::{Value, json};
+
+use super::shield::{self, VERDICT_ANNOTATION};
+use super::tally::{Standing, Verdict};
+use super::{Health, TICK};
+use crate::api::{Api, CONFIG_MAP, Error, NODE, POD, condition, items, name, text};
+use crate::mirror::values;
+use crate::part::{Complaints, random_name};
+
+const AT_ONCE: usize = 16;
+/// The least time between two questions, however fast nodes go missing.
+const HASTE: Duration = Duration::from_secs(3);
+/// A shielded node's pods are read again after this long.
+const RESYNC: Duration = Duration::from_secs(30);
+
+/// The two run apart, so that a backlog of pods cannot make the votes run out.
+pub async fn perform(health: &Health, api: &Api) -> Infallible {
+    let mut settled = BTreeMap::new();
+    tokio::select! {
+        never = repeat(async || post_notices(health, api).await) => never,
+        never = repeat(async || settle_nodes(health, api, &mut settled).await) => never,
+    }
+}
+
+async fn repeat(mut pass: impl AsyncFnMut() -> Result<Vec<String>, String>) -> Infallible {
+    let mut complaints = Complaints::default();
+    loop {
+        // What keeps a pass from starting has been logged where it arose.
+        complaints.set(pass().await.unwrap_or_default());
+        tokio::time::sleep(TICK).await;
+    }
+}
+
+fn trouble<T>(doing: &str, outcome: Result<T, Error>) -> Option<String> {
+    outcome.err().filter(|it| it.code != 409).map(|error| format!("cannot {doing}: {error}"))
+}
+
+async fn post_notices(health: &Health, api: &Api) -> Result<Vec<String>, String> {
+    let (count, mut left) = (health.count()?, BTreeMap::clone(&*health.notices.objects()?));
+    let (mut writes, mut problems) = (Vec::new(), Vec::new());
+    for (id, site) in &count.sites {
+        problems.extend((site.size > MAX_MEMBERS).then(|| {
+            format!("site {} has more than the limit of {MAX_MEMBERS} nodes, so it gets no verdicts", site.name)
+        }));
+        for key in [(!site.roster.is_empty()).then_some(ROSTER), (!site.missed.is_empty()).then_some(QUESTION)]
+            .into_iter()
+            .flatten()
+        {
+            let seen = left.remove(&format!("{NAMESPACE}/{key}-{id}"));
+            let (old, age) =
+                seen.as_ref().map_or(("", Duration::MAX), |it| (text(&it.object["data"][key]), it.since.elapsed()));
+            let is_same = || serde_json::from_str::<Question>(old).is_ok_and(|it| it.subjects == site.missed);
+            let new = match key {
+                ROSTER => json!(site.roster).to_string(),
+                _ if age < HASTE || age < ROUND && is_same() => continue,
+                _ => json!(Question { round: random_name()?, subjects: site.missed.clone() }).to_string(),
+            };
+            if new != old {
+                let metadata = json!({"name": format!("{key}-{id}"), "namespace": NAMESPACE, "labels": {SITE_ID: id}});
+                writes.push((
+                    seen.map(|it| it.object),
+                    Some(json!({"metadata": metadata, "data": {"site": site.name, key: new}})),
+                ));
+            }
+        }
+    }
+    writes.extend(left.into_values().map(|it| (Some(it.object), None)));
+    let outcomes = stream::iter(writes).map(async |(seen, wanted)| match (seen, wanted) {
+        (Some(seen), Some(wanted)) => api.patch(CONFIG_MAP, &seen, "", wanted).await.map(drop),
+        (None, Some(wanted)) => api.create(CONFIG_MAP, wanted).await.map(drop),
+        (Some(seen), None) => api.delete(CONFIG_MAP, &seen).await,
+        (None, None) => Ok(()),
+    });
+    let outcomes: Vec<_> = outcomes.buffer_unordered(AT_ONCE).collect().await;
+    problems.extend(outcomes.into_iter().filter_map(|it| trouble("write a site's ConfigMap", it)));
+    Ok(problems)
+}
+
+/// `settled` has the standing that each lost node's pods were last brought in line with, and when.
+async fn settle_nodes(
+    health: &Health,
+    api: &Api,
+    settled: &mut BTreeMap<String, (Standing, Instant)>,
+) -> Result<Vec<String>, String> {
+    let (nodes, mut problems) = (health.nodes.objects()?, Vec::new());
+    settled.retain(|node, _| nodes.get(node).is_some_and(|it| condition(&it.object, "Ready") == "Unknown"));
+    for node in values(&nodes) {
+        let count = health.count()?;
+        let standing = count.standings.get(name(node));
+        problems.extend(trouble("write a Node", mark(health, api, node, standing).await));
+        // A node that has left its site, and is still lost, is like any other.
+        let abandoned = settled.get(name(node)).map(|it| Standing { verdict: Verdict::Undecided, ..it.0.clone() });
+        let Some(standing) = standing.cloned().or(abandoned).filter(|_| condition(node, "Ready") == "Unknown") else {
+            continue;
+        };
+        let is_settled = settled.get(name(node)).is_some_and(|(last, at)| {
+            (last.verdict, &last.unready) == (standing.verdict, &standing.unready)
+                && (last.verdict != Verdict::Alive || at.elapsed() < RESYNC)
+        });
+        if !is_settled {
+            match settle_pods(api, name(node), &standing).await {
+                Ok(true) => drop(settled.insert(name(node).into(), (standing, Instant::now()))),
+                outcome => problems.extend(trouble("write a lost node's pods", outcome)),
+            }
+        }
+    }
+    Ok(problems)
+}
+
+/// Shows the verdict on the Node, and takes off a taint that came while no webhook could answer.
+async fn mark(health: &Health, api: &Api, node: &Value, standing: Option<&Standing>) -> Result<(), Error> {
+    if standing.is_some_and(|it| it.verdict == Verdict::Pending) {
+        return Ok(());
+    }
+    let (word, taints) = (json!(standing.map(|it| it.verdict.word())), shield::taints(node, standing));
+    let is_news = node["metadata"]["annotations"][VERDICT_ANNOTATION] != word;
+    if is_news || taints.is_some() {
+        let mut patch = json!({"metadata": {"annotations": {VERDICT_ANNOTATION: word}}});
+        if let Some(taints) = taints {
+            patch["spec"] = json!({"taints": taints});
+        }
+        health.nodes.note(api.patch(NODE, node, "", patch).await?);
+    }
+    if let Some(Standing { verdict, summary, .. }) = standing.filter(|_| is_news) {
+        api.tell(NODE, node, *verdict != Verdict::Alive, "PeerVerdict", &format!("{}: {summary}", verdict.word()))
+            .await;
+    }
+    Ok(())
+}
+
+/// Returns whether each pod is now as it should be. A replica whose count lags may have undone a write.
+async fn settle_pods(api: &Api, node: &str, standing: &Standing) -> Result<bool, Error> {
+    let pods =
+        api.get(&format!("{}?fieldSelector=spec.nodeName%3D{node}", POD.path("", ""))).await?.unwrap_or_default();
+    let mut is_settled = true;
+    for pod in items(&pods["items"]) {
+        let status = shield::is_ready(pod, standing).map(|it| if it { "True" } else { "False" });
+        let Some(status) = status.filter(|it| ![*it, ""].contains(&condition(pod, "Ready"))) else { continue };
+        let now = format!("{:.0}", jiff::Timestamp::now());
+        let conditions =
+            shield::with_ready(pod, &json!({"type": "Ready", "status": status, "lastTransitionTime": now}));
+        let written = api.patch(POD, pod, "/status", json!({"status": {"conditions": conditions}})).await?;
+        is_settled &= condition(&written, "Ready") == status;
+    }
+    Ok(is_settled)
+}

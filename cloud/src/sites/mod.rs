@@ -1,0 +1,96 @@
+//! `holdfast-cloud sites`: SuperEdge's grids, units and groups. See `docs/sites.md`.
+//!
+//! Each pass works from the whole state, so nothing depends on having seen an event.
+
+mod children;
+pub mod crds;
+mod grid;
+mod group;
+mod marks;
+mod members;
+mod status;
+mod unit;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use clap::{ArgMatches, Command};
+use holdfast_core::figures::exposition::Page;
+use tokio::sync::Notify;
+
+use self::children::Grids;
+use self::members::Members;
+use crate::leader::Office;
+use crate::mirror::{Mirror, values};
+use crate::monitor::Subject;
+use crate::part::{Complaints, Part};
+
+const NAME: &str = "holdfast-sites";
+/// Changes that come together are dealt with together.
+const GATHER: Duration = Duration::from_millis(100);
+/// A write that failed is tried again after this long, though nothing has changed.
+const RETRY: Duration = Duration::from_secs(5);
+
+struct Sites {
+    grids: Grids,
+    members: Members,
+    office: Office,
+}
+
+pub fn command() -> Command {
+    Command::new("sites")
+        .about("Run grids' workloads in each site, and keep NodeUnits and NodeGroups")
+        .args(Part::flags(":8142"))
+}
+
+pub async fn run(matches: &ArgMatches) -> Result<(), String> {
+    let part = Part::start(matches).await?;
+    let sites =
+        Arc::new(Sites { grids: Grids::follow(&part), members: Members::follow(&part), office: Office::default() });
+    part.monitor.show(sites.clone());
+    let work = async || {
+        let mut written = children::Written::default();
+        tokio::select! {
+            never = repeat(&sites.grids.wake, async || sites.grids.pass(&part.api, &mut written).await) => never,
+            never = repeat(&sites.members.wake, async || sites.members.pass(&part).await) => never,
+        }
+    };
+    sites.office.hold(&part, NAME, work).await
+}
+
+async fn repeat(wake: &Notify, mut pass: impl AsyncFnMut() -> Result<Vec<String>, String>) -> Infallible {
+    let mut complaints = Complaints::default();
+    loop {
+        // What keeps a pass from starting has been logged where it arose.
+        complaints.set(pass().await.unwrap_or_default());
+        let _ = tokio::time::timeout(RETRY, wake.notified()).await;
+        tokio::time::sleep(GATHER).await;
+    }
+}
+
+impl Sites {
+    fn served(&self) -> impl Iterator<Item = (&'static str, &Mirror)> {
+        let members = [(crds::UNIT.name, &self.members.units), (crds::GROUP.name, &self.members.groups)];
+        self.grids.families.iter().map(|it| (it.kind.grid.name, &it.grids)).chain(members)
+    }
+}
+
+impl Subject for Sites {
+    fn ready(&self) -> Result<(), String> {
+        let children = self.grids.families.iter().map(|it| &it.children);
+        let others = [&self.grids.nodes, &self.members.nodes, &self.members.records];
+        self.served().map(|it| it.1).chain(children).chain(others).try_for_each(|it| it.objects().map(drop))
+    }
+
+    fn metrics(&self, page: &mut Page) {
+        self.office.metrics(page);
+        page.family("holdfast_sites_objects", "gauge", "Grids, units and groups, by whether they are accepted.");
+        for (kind, mirror) in self.served() {
+            for (word, is_refused) in [("true", false), ("false", true)] {
+                let count = |all| values(&all).filter(|it| status::is_refused(it) == is_refused).count();
+                page.sample(&[("kind", kind), ("accepted", word)], mirror.objects().ok().map(count));
+            }
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! `holdfast-cloud connect`: joins standard input and output to a stream through the tunnel, as SSH's ProxyCommand.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use clap::{Arg, ArgMatches, Command, value_parser};
+use holdfast_http::pem::{certificates, read_pem};
+use holdfast_http::tunnel::Refusal;
+use holdfast_http::{Io, explain};
+use http::Request;
+use http::request::Builder;
+use hyper_util::rt::TokioIo;
+use kube::client::ConfigExt;
+use rustls::pki_types::ServerName;
+use tokio::io::{AsyncWriteExt, copy, split, stdin, stdout};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+
+use super::GREETING;
+use super::route::OPENING;
+use crate::flags::{flag, value};
+use crate::listen::{self, within};
+
+pub fn command() -> Command {
+    let file = |name, help| flag(name, help).value_name("FILE").value_parser(value_parser!(PathBuf));
+    Command::new("connect").about("Join standard input and output to a port of a node or a pod").args([
+        file("kubeconfig", "It must hold a client certificate").required(true),
+        flag("server", "The tunnel's --proxy-address").value_name("HOST:PORT").required(true),
+        file("ca-file", "The tunnel's authority [default: the kubeconfig's]"),
+        Arg::new("target").help("NODE:PORT or POD.NAMESPACE.pod:PORT").required(true),
+    ])
+}
+
+/// The outer error says that no answer came.
+pub async fn connect(io: Io, request: Builder) -> Result<Result<Io, Refusal>, String> {
+    let request = request.body(String::new()).map_err(|error| explain(&error))?;
+    let exchange = async {
+        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(io)).await?;
+        tokio::spawn(connection.with_upgrades());
+        let response = sender.send_request(request).await?;
+        if !response.status().is_success() {
+            return Ok(Err(Refusal::of_response(&response)));
+        }
+        Ok(Ok(Box::new(TokioIo::new(hyper::upgrade::on(response).await?)) as Io))
+    };
+    exchange.await.map_err(|error: hyper::Error| explain(&error))
+}
+
+pub async fn run(matches: &ArgMatches) -> Result<(), String> {
+    let (server, target) = (value::<String>(matches, "server")?, value::<String>(matches, "target")?);
+    let mut config = crate::part::config(Some(&value::<PathBuf>(matches, "kubeconfig")?)).await?;
+    if let Some(path) = matches.get_one::<PathBuf>("ca-file") {
+        let all = certificates(&read_pem(path)?).map_err(|why| format!("{}: {why}", path.display()))?;
+        (config.root_cert, config.accept_invalid_certs) = (Some(all.iter().map(|it| it.to_vec()).collect()), false);
+    }
+    let tls = config.rustls_client_config().map_err(|error| explain(&error))?;
+    tls.client_auth_cert_resolver.has_certs().then_some(()).ok_or("the kubeconfig holds no client certificate")?;
+    let open = async {
+        let host = server.rsplit_once(':').ok_or("expected HOST:PORT")?.0.trim_matches(['[', ']']);
+        let name = ServerName::try_from(host.to_owned()).map_err(|error| error.to_string())?;
+        let stream = TcpStream::connect(&server).await.inspect(listen::tune).map_err(|error| error.to_string())?;
+        let stream =
+            TlsConnector::from(Arc::new(tls)).connect(name, stream).await.map_err(|error| error.to_string())?;
+        connect(Box::new(stream), Request::connect(&target)).await
+    };
+    let io = within(GREETING + OPENING, open).await.map_err(|why| format!("{server}: {why}"))?;
+    let (mut from, mut to) = split(io.map_err(|refusal| refusal.why)?);
+    tokio::spawn(async move { copy(&mut stdin(), &mut to).await.and(to.shutdown().await) });
+    copy(&mut from, &mut stdout()).await.map(drop).map_err(|error| format!("{target}: {error}"))
+}

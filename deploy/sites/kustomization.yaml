@@ -1,0 +1,6 @@
+# Grids, NodeUnits and NodeGroups. `holdfast-cloud crds` prints their definitions. See docs/sites.md.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - role.yaml
+  - deployment.yaml

@@ -1,0 +1,90 @@
+//! Mutual TLS 1.3 for servers, and the name that a client asks for.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::{Acceptor, NoServerSessionStorage, WebPkiClientVerifier};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::version::TLS13;
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+use crate::pem::{certificates, read_pem, roots};
+
+const MAX_HELLO: usize = 32 << 10;
+
+/// A chain with its key, for either role.
+#[derive(Clone)]
+pub struct Identity(Arc<SingleCertAndKey>);
+
+#[derive(Clone)]
+pub struct Files {
+    pub chain: PathBuf,
+    pub key: PathBuf,
+    /// Whose certificates a client may show.
+    pub authorities: PathBuf,
+}
+
+fn provider() -> Arc<CryptoProvider> {
+    #[expect(deprecated, reason = "it is the agent's provider, and a second one would be built into both")]
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+impl Identity {
+    pub fn new(chain: Vec<CertificateDer<'static>>, key: PrivateKeyDer<'static>) -> Result<Self, String> {
+        let pair = CertifiedKey::from_der(chain, key, &provider()).map_err(|error| error.to_string())?;
+        Ok(Self(Arc::new(pair.into())))
+    }
+
+    /// With authorities, each client must show a certificate from one of them.
+    pub fn server(&self, authorities: Option<RootCertStore>) -> Result<ServerConfig, String> {
+        let builder = ServerConfig::builder_with_provider(provider()).with_protocol_versions(&[&TLS13]);
+        let verifier = match authorities {
+            Some(all) => WebPkiClientVerifier::builder_with_provider(all.into(), provider()).build(),
+            None => Ok(WebPkiClientVerifier::no_client_auth()),
+        };
+        let mut config = (builder.map_err(|error| error.to_string())?)
+            .with_client_cert_verifier(verifier.map_err(|error| error.to_string())?)
+            .with_cert_resolver(self.0.clone());
+        // A resumed session would not have its certificate judged again.
+        (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
+        Ok(config)
+    }
+
+    pub fn client(&self, authorities: RootCertStore) -> Result<ClientConfig, String> {
+        let builder = ClientConfig::builder_with_provider(provider()).with_protocol_versions(&[&TLS13]);
+        let builder = builder.map_err(|error| error.to_string())?.with_root_certificates(authorities);
+        Ok(builder.with_client_cert_resolver(self.0.clone()))
+    }
+}
+
+impl Files {
+    /// Blocks.
+    pub fn read(&self) -> Result<ServerConfig, String> {
+        let (chain_file, key_file) = (self.chain.display(), self.key.display());
+        let chain = certificates(&read_pem(&self.chain)?).map_err(|why| format!("{chain_file}: {why}"))?;
+        let key = PrivateKeyDer::from_pem_slice(&read_pem(&self.key)?)
+            .map_err(|_| format!("{key_file}: expected an unencrypted private key in PEM"))?;
+        let identity = Identity::new(chain, key).map_err(|why| format!("{chain_file} and {key_file}: {why}"))?;
+        identity.server(Some(roots(&self.authorities)?))
+    }
+}
+
+/// The name in a client's first message, and the bytes that were read to find it.
+pub async fn server_name(client: &mut (impl AsyncRead + Unpin)) -> Result<(String, Vec<u8>), String> {
+    let (mut acceptor, mut seen, mut fed) = (Acceptor::default(), Vec::with_capacity(2048), 0);
+    while seen.len() < MAX_HELLO {
+        if fed == seen.len() && client.read_buf(&mut seen).await.map_err(|error| error.to_string())? == 0 {
+            return Err("it closed before it had named a server".into());
+        }
+        fed += acceptor.read_tls(&mut &seen[fed..]).map_err(|error| error.to_string())?;
+        if let Some(accepted) = acceptor.accept().map_err(|(error, _)| format!("not TLS: {error}"))? {
+            let name = accepted.client_hello().server_name().ok_or("it named no server")?.to_owned();
+            return Ok((name, seen));
+        }
+    }
+    Err(format!("its first message is longer than the limit of {MAX_HELLO} bytes"))
+}

@@ -1,0 +1,16 @@
+//! The tunnel, peer health and sites. They need an API server with other flags, so they are a program of their own.
+
+// A panic is how a test fails.
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod grids;
+mod peers;
+mod rig;
+mod sites;
+mod tunnel;
+mod units;
+
+fn main() {
+    let suites = [peers::tests(), sites::tests(), tunnel::tests(), grids::tests(), units::tests()];
+    holdfast_tests::runner::main(suites.into_iter().flatten())
+}

@@ -1,0 +1,178 @@
+//! The cloud's half as it is shipped: the packaged image and the manifests, on a node with kube-proxy. Every test
+//! starts by asking for it.
+
+use std::fs;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use holdfast_tests::addons::{self, Addon};
+use holdfast_tests::parts::checkout;
+use holdfast_tests::prelude::*;
+use holdfast_tests::world::{self, CLOUD_IP};
+use holdfast_tests::{cluster, fleet};
+
+/// The seconds for which a pod with the default toleration stays on a lost node.
+pub const TOLERATION: u64 = 15;
+pub const SITE: &str = "holdfast.local/site";
+const SOCKET: &str = "/run/holdfast-tunnel/tunnel.sock";
+
+pub struct Cloud {
+    pub node: Node,
+    /// With the shipped tunnel's service account.
+    pub tunnel_kubeconfig: PathBuf,
+}
+
+pub fn cloud(t: &Scope) -> &'static Cloud {
+    static CLOUD: OnceLock<Option<Cloud>> = OnceLock::new();
+    CLOUD
+        .get_or_init(|| catch_unwind(AssertUnwindSafe(|| Cloud::start(t))).ok())
+        .as_ref()
+        .expect("the cloud did not start")
+}
+
+impl Cloud {
+    fn start(t: &Scope) -> Self {
+        let (folder, deploy, program) = (world::folder(), checkout("deploy"), fleet::program());
+        let egress = fs::read_to_string(deploy.join("tunnel/egress-selector.yaml")).unwrap();
+        fs::write(folder.join("egress.yaml"), egress.replace(SOCKET, "tunnel.sock")).unwrap();
+        cluster::set_server_flags(vec![
+            "--egress-selector-config-file=egress.yaml".into(),
+            "--kubelet-preferred-address-types=Hostname".into(),
+            format!("--default-unreachable-toleration-seconds={TOLERATION}"),
+        ]);
+        let (node, kubectl) = (Node::prepare(t.spec(), Some(t.cluster())), t.cluster().kubectl());
+        node.start_agent();
+        t.await_node(&node, "Ready", is_ready);
+        Addon::KubeProxy.assign(t, &node);
+        let (package, built) = (quote(checkout("hack/package")), quote(program.parent().unwrap()));
+        let made =
+            sh(&format!("env -u SUDO_USER {package} --quick --programs {built} --output {} cloud", quote(&folder)));
+        node.import(made.lines().find(|it| it.ends_with(".oci.tar")).unwrap().as_ref());
+        std::os::unix::fs::symlink(node.path(SOCKET), folder.join("tunnel.sock")).unwrap();
+        cluster::certify("tunnel", "/CN=tunnel", &format!("IP:{CLOUD_IP},IP:{},DNS:tunnel.example", node.ip));
+        let token = sh(&format!(
+            "cd {0}; cp -r {1} deploy; tar -xf holdfast-cloud-*.tar.xz
+             sed -i 's|=10.96.0.0/12|=10.203.0.0/16,{2}/32|' deploy/tunnel/daemonset.yaml
+             {{
+                 {kubectl} label node {3} node-role.kubernetes.io/control-plane=
+                 ./holdfast-cloud crds | {kubectl} apply -f -
+                 {kubectl} apply -f deploy/dns-role.yaml -f deploy/network-role.yaml
+                 for part in tunnel peer-health sites; do {kubectl} apply -k deploy/$part; done
+                 {kubectl} -n holdfast-tunnel create secret tls holdfast-tunnel --cert tunnel.crt --key tunnel.key
+             }} >&2
+             {kubectl} -n holdfast-tunnel create token holdfast-tunnel",
+            quote(&folder),
+            quote(deploy),
+            node.ip,
+            node.name,
+        ));
+        let mut config: Value = serde_json::from_slice(&fs::read(&t.cluster().admin).unwrap()).unwrap();
+        config["users"][0]["user"] = json!({"token": token});
+        config["contexts"][0]["context"]["namespace"] = "holdfast-tunnel".into();
+        let tunnel_kubeconfig = folder.join("replica.kubeconfig");
+        fs::write(&tunnel_kubeconfig, config.to_string()).unwrap();
+        for (part, count) in [("tunnel", 1), ("peer-health", 2), ("sites", 2)] {
+            find_within(addons::PATIENCE, part, || {
+                (pods(t, part).iter().filter(|it| is_ready(it)).count() == count).then_some(())
+            });
+        }
+        Self { node, tunnel_kubeconfig }
+    }
+
+    /// Where nodes dial the shipped tunnel server.
+    pub fn tunnel(&self) -> String {
+        format!("{}:8132", self.node.ip)
+    }
+}
+
+/// Those of one of the cloud's parts.
+pub fn pods(t: &Scope, part: &str) -> Vec<Value> {
+    pods_at(t, &format!("/api/v1/namespaces/holdfast-{part}/pods"))
+}
+
+pub fn pods_at(t: &Scope, path: &str) -> Vec<Value> {
+    let typed = |pod: &Value| merge(pod.clone(), json!({"apiVersion": "v1", "kind": "Pod"}));
+    items(&t.api().get(path)["items"]).iter().map(typed).collect()
+}
+
+pub fn pods_of(t: &Scope, app: &str) -> Vec<Value> {
+    pods_at(t, &format!("/api/v1/namespaces/{}/pods?labelSelector=app%3D{app}", t.namespace()))
+}
+
+/// The start of a command, in the test's namespace.
+pub fn kubectl(t: &Scope) -> String {
+    format!("{} -n {}", t.cluster().kubectl(), t.namespace())
+}
+
+/// A node with these of holdfast's own settings, whose agent is not started.
+pub fn prepare(t: &Scope, spec: NodeSpec, settings: &Value) -> Arc<Node> {
+    let node = t.prepare(spec);
+    node.write("/etc/holdfast/holdfast.yaml", settings.to_string());
+    node.sh("sync -f /var");
+    node
+}
+
+pub fn start(t: &Scope, node: &Node) {
+    node.start_agent();
+    t.await_node(node, "Ready", is_ready);
+}
+
+/// Nodes with a link of their own. Every site has the same addresses on it.
+pub struct Site {
+    pub name: String,
+    pub nodes: Vec<Arc<Node>>,
+}
+
+pub fn site_address(place: usize) -> String {
+    format!("192.168.77.{}", place + 1)
+}
+
+impl Site {
+    /// The site's name is the value of `key`. It is a zone too, or one test's lost nodes would slow another's evictions.
+    pub fn boot(t: &Scope, (key, letter): (&str, &str), size: usize, settings: Value) -> Self {
+        let name = format!("{}{letter}", t.namespace());
+        let spec = t.spec().config(json!({"clusterDomain": "cluster.local"}));
+        let spec = spec.flag(&format!("--node-labels={key}={name},topology.kubernetes.io/zone={name}"));
+        let node = |place| prepare(t, spec.clone().flag(&format!("--node-ip={}", site_address(place))), &settings);
+        let site = Self { nodes: (0..size).map(node).collect(), name };
+        for place in 0..size {
+            site.plug(place);
+            start(t, &site.nodes[place]);
+        }
+        site
+    }
+
+    pub fn plug(&self, place: usize) {
+        self.nodes[place].plug(&self.name, &site_address(place));
+        for (other, mate) in self.nodes.iter().enumerate().filter(|it| it.0 != place) {
+            self.nodes[place].sh(&format!("ip route add {} via {}", mate.pod_subnet(), site_address(other)));
+        }
+    }
+}
+
+/// The spec of a Deployment or a StatefulSet of one pod, labelled `app`.
+pub fn workload(app: &str, script: &str, main: Value, spec: Value) -> Value {
+    let labels = json!({"app": app});
+    let template = json!({"metadata": {"labels": labels}, "spec": pod(app, script, main, spec)["spec"]});
+    json!({"replicas": 1, "selector": {"matchLabels": labels}, "template": template})
+}
+
+pub fn grid(kind: &str, name: &str, key: &str, template: Value) -> Value {
+    let spec = json!({"gridUniqKey": key, "template": template});
+    json!({"apiVersion": "superedge.io/v1", "kind": kind, "metadata": {"name": name}, "spec": spec})
+}
+
+/// A Node with no machine.
+pub fn imagined(t: &Scope, suffix: &str, labels: Value) -> Value {
+    let metadata = json!({"name": format!("{}-{suffix}", t.namespace()), "labels": labels});
+    t.api().create(&json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata}))
+}
+
+/// Waits until the object's status and an event about it both give this reason and these words.
+#[track_caller]
+pub fn await_refusal(t: &Scope, object: &Value, reason: &str, words: &str) {
+    let fits = |it: &Value| it["reason"] == reason && text(&it["message"]).contains(words);
+    t.await_that(object, words, |it| condition(it, "Accepted")["status"] == "False" && fits(condition(it, "Accepted")));
+    until("the event", || t.events(object).iter().any(|it| it["type"] == "Warning" && fits(it)));
+}

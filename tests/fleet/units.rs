@@ -1,0 +1,100 @@
+//! NodeUnits and NodeGroups.
+
+use holdfast_tests::prelude::*;
+
+use crate::rig::{await_refusal, cloud, imagined};
+
+suite!(; holdfast_only:
+    a_member_bears_its_units_marks_and_gets_its_own_back,
+    a_group_finds_units_and_labels_their_nodes,
+    what_is_not_supported_is_refused_by_name,
+);
+
+fn object(kind: &str, name: &str, spec: Value) -> Value {
+    json!({"apiVersion": "site.superedge.io/v1alpha2", "kind": kind, "metadata": {"name": name}, "spec": spec})
+}
+
+/// All that a unit can set. The control plane's own taints are left out.
+fn marks(node: &Value) -> Value {
+    let taint = item(&node["spec"]["taints"], "key", "dedicated");
+    json!([node["metadata"]["labels"], node["metadata"]["annotations"]["owner"], taint, node["spec"]["unschedulable"]])
+}
+
+fn a_member_bears_its_units_marks_and_gets_its_own_back(t: &Scope) {
+    cloud(t);
+    let (own, ready) = (t.namespace(), t.boot(t.spec()));
+    let (key, name) = (format!("{own}.example/shop"), format!("{own}-shop"));
+    let (listed, selected) = (t.node_object(&ready), imagined(t, "1", json!({&key: "1", "tier": "own"})));
+    let taint = json!({"key": "dedicated", "value": "shop", "effect": "NoSchedule"});
+    let set = json!({"labels": {"tier": "edge", &key: "1"}, "annotations": {"owner": "sales"}, "taints": [taint]});
+    let spec =
+        json!({"nodes": [ready.name], "selector": {"matchLabels": {&key: "1"}}, "setNode": set, "unschedulable": true});
+    let unit = t.api().create(&object("NodeUnit", &name, spec));
+    let marked = json!([{&key: "1", "tier": "edge", &name: "nodeunits.superedge.io"}, "sales", taint, true]);
+    t.await_that(&selected, "marked", |it| marks(it) == marked);
+    let status = t.await_that(&unit, "counted", |it| it["status"]["readyRate"] == "1/2")["status"].take();
+    assert_eq!(
+        (&status["readyNodes"], &status["notReadyNodes"]),
+        (&json!([ready.name]), &json!([selected["metadata"]["name"]]))
+    );
+
+    let rival = json!({"nodes": [ready.name], "setNode": {"labels": {"tier": "other"}}});
+    let rival = t.api().create(&object("NodeUnit", &format!("{name}-2"), rival));
+    await_refusal(t, &rival, "Conflict", &format!("NodeUnit {name} sets it to \"edge\""));
+    t.delete(&rival);
+    t.patch(&unit, json!({"spec": {"setNode": {"labels": {"tier": "not a value"}}}}));
+    await_refusal(t, &unit, "Invalid", "spec.setNode.labels");
+    t.patch(&selected, json!({"metadata": {"annotations": {"owner": null}}}));
+    t.await_that(&selected, "as the last valid unit had it", |it| marks(it) == marked);
+
+    // The label that the unit gave it does not keep a node in.
+    t.patch(&unit, json!({"spec": {"nodes": null, "setNode": set}}));
+    t.await_that(&listed, "as it was", |it| marks(it) == marks(&listed));
+    t.delete(&unit);
+    t.await_that(&selected, "as it was", |it| marks(it) == marks(&selected));
+}
+
+fn a_group_finds_units_and_labels_their_nodes(t: &Scope) {
+    cloud(t);
+    let own = t.namespace();
+    let [key, north, south, named] = ["town", "north", "south", "named"].map(|it| format!("{own}-{it}"));
+    let nodes =
+        [("1", json!({&key: north})), ("2", json!({&key: south})), ("3", json!({}))].map(|it| imagined(t, it.0, it.1));
+    t.api().create(&object("NodeUnit", &named, json!({"nodes": [nodes[2]["metadata"]["name"]]})));
+    let group = t.api().create(&object("NodeGroup", own, json!({"nodeUnits": [named], "autoFindNodeKeys": [key]})));
+    for (node, unit) in nodes.iter().zip([&north, &south, &named]) {
+        t.await_that(node, "labelled", |it| it["metadata"]["labels"][own] == **unit);
+    }
+    t.await_that(&group, "counted", |it| {
+        it["status"]["unitNumber"] == 3 && it["status"]["nodeUnits"] == json!([named, north, south])
+    });
+    let found = |name| t.current(&object("NodeUnit", name, json!({})));
+    assert_eq!(found(&south)["metadata"]["labels"][own], "nodegroups.superedge.io");
+
+    t.patch(&nodes[1], json!({"metadata": {"labels": {&key: north}}}));
+    let moved = json!({&key: north, &north: "nodeunits.superedge.io", own: north});
+    t.await_that(&nodes[1], "moved", |it| it["metadata"]["labels"] == moved);
+    until("the empty unit to go", || found(&south).is_null());
+    t.delete(&group);
+    t.await_that(&nodes[0], "as it was", |it| marks(it) == marks(&nodes[0]));
+    assert!(found(&north).is_null() && !found(&named).is_null());
+}
+
+fn what_is_not_supported_is_refused_by_name(t: &Scope) {
+    cloud(t);
+    for (kind, field, value) in [
+        ("NodeUnit", "autonomyLevel", json!("L4")),
+        ("NodeUnit", "unitClusterInfo", json!({"storageType": "etcd"})),
+        ("NodeUnit", "unitCredentialConfigMapRef", json!({"name": "x"})),
+        ("NodeGroup", "workload", json!([{"name": "x"}])),
+    ] {
+        let path = format!("/apis/site.superedge.io/v1alpha2/{}s", kind.to_lowercase());
+        let (status, answer) =
+            t.api().request("POST", &path, &object(kind, t.namespace(), json!({field: value}))).unwrap();
+        let message = text(&answer["message"]);
+        assert!(
+            status == 422 && message.contains(&format!("spec.{field}")) && message.contains("not supported"),
+            "{answer}"
+        );
+    }
+}
