@@ -5,11 +5,13 @@ use std::time::{Duration, Instant};
 
 use holdfast_tests::parts::checkout;
 use holdfast_tests::prelude::*;
+use holdfast_tests::{fleet, world};
 
 use crate::gauge::{self, Reading};
 use crate::pods::{PODS, Pods, SETTLING, server};
 use crate::samples::{head, short};
 
+const SITE: &str = "holdfast.local/site";
 const SCRAPE_PERIOD: Duration = Duration::from_secs(15);
 const SCRAPED: [&str; 4] = ["metrics", "metrics/cadvisor", "metrics/resource", "stats/summary"];
 /// The shortest life that a token may have, and the time after which each has been renewed once.
@@ -26,7 +28,9 @@ struct Case {
     own: Option<Value>,
 }
 
-fn cases() -> Vec<Case> {
+fn cases(tunnel: &str) -> Vec<Case> {
+    let (on, tunnel) = (json!({"enabled": true}), json!({"servers": [tunnel]}));
+    let fleet = json!({"tunnel": tunnel, "peerHealth": on, "sites": on, "localApi": on, "dns": on});
     let case = |title| Case { title, ..Case::default() };
     let metered = json!({"nodeLeaseDurationSeconds": 900, "nodeStatusReportFrequency": "6h", "syncFrequency": "1h"});
     vec![
@@ -37,6 +41,8 @@ fn cases() -> Vec<Case> {
         Case { own: Some(json!({"localApi": {"enabled": true}})), ..case("The local API") },
         Case { own: Some(json!({"dns": {"enabled": true}})), ..case("Local DNS") },
         Case { own: Some(json!({"cni": {"builtIn": true}})), ..case("The built-in network") },
+        Case { own: Some(json!({"tunnel": tunnel})), ..case("The tunnel") },
+        Case { own: Some(fleet), ..case("The tunnel, peer health and sites, with the local API and DNS") },
         Case { config: Some(metered), ..case("A metered link") },
     ]
 }
@@ -46,9 +52,8 @@ fn open(t: &Scope, pods: &Pods<'_>, case: &Case) -> std::sync::Arc<Node> {
     let node = t.prepare(NodeSpec { agent, ..NodeSpec::default() }.config(case.config.clone().unwrap_or(json!({}))));
     case.own.iter().for_each(|it| node.write("/etc/holdfast/holdfast.yaml", it.to_string()));
     let range = &node.network()["plugins"][0]["ipam"]["ranges"][0][0]["subnet"];
-    t.api().create(
-        &json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": node.name}, "spec": {"podCIDRs": [range]}}),
-    );
+    let metadata = json!({"name": node.name, "labels": {SITE: "shop"}});
+    t.api().create(&json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": {"podCIDRs": [range]}}));
     node.start_agent();
     t.await_node(&node, "Ready", is_ready);
     let token = json!({"projected": {"sources": [{"serviceAccountToken": {"path": "token", "expirationSeconds": TOKEN_SECONDS}}]}});
@@ -59,12 +64,17 @@ fn open(t: &Scope, pods: &Pods<'_>, case: &Case) -> std::sync::Arc<Node> {
 }
 
 pub fn run(t: &Scope) -> bool {
-    for role in ["dns-role.yaml", "network-role.yaml"] {
+    for role in ["dns-role.yaml", "network-role.yaml", "peer-health/node-role.yaml"] {
         sh(&format!("{} apply -f {}", t.cluster().kubectl(), quote(checkout("deploy").join(role))));
     }
-    let (pods, cases) = (Pods::follow(t), cases());
+    let (tunnel, admin) = (crate::tunnel::server(t, "ca.crt"), t.cluster().admin.to_str().unwrap());
+    world::daemon(&fleet::program(), &["peer-health", "--kubeconfig", admin]);
+    let metadata = json!({"name": "confined", "annotations": {"topologyKeys": json!([SITE]).to_string()}});
+    t.create(json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": {"ports": [{"port": 80}]}}));
+    let (pods, cases) = (Pods::follow(t), cases(&tunnel.address));
     let nodes = Vec::from_iter(cases.iter().map(|case| open(t, &pods, case)));
     sleep(SETTLING);
+    assert_eq!(tunnel.metric("holdfast_tunnel_nodes"), 2.0);
     let (before, began) = (Vec::from_iter(nodes.iter().map(|node| Reading::of(node))), Instant::now());
     for round in 1..=CYCLE.div_duration_f32(SCRAPE_PERIOD) as u32 {
         for (_, node) in cases.iter().zip(&nodes).filter(|(case, _)| case.is_scraped) {

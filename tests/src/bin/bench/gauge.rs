@@ -26,7 +26,7 @@ pub struct Rates {
 }
 
 /// The seconds of a process, and of the children that it has waited for.
-fn cpu(pid: Pid) -> f64 {
+pub fn cpu(pid: Pid) -> f64 {
     let own = std::time::Duration::from(nix::time::clock_getcpuclockid(pid).unwrap().now().unwrap());
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
     let ticks: f64 =
@@ -76,8 +76,13 @@ pub fn memory(node: &Node) -> f64 {
 
 /// The resident MiB that are not pages of files, which the kernel cannot take back.
 pub fn anonymous(node: &Node) -> f64 {
-    let status = fs::read_to_string(format!("/proc/{}/status", agent(node))).unwrap();
-    let field = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+    field(agent(node), "RssAnon")
+}
+
+/// One of the sizes in a process's status, in MiB.
+pub fn field(pid: Pid, name: &str) -> f64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let field = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).unwrap();
     field.trim_end_matches("kB").trim().parse::<f64>().unwrap() / 1024.0
 }
 

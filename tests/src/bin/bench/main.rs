@@ -14,6 +14,7 @@ mod plugins;
 mod pods;
 mod rows;
 mod samples;
+mod tunnel;
 
 use std::process::ExitCode;
 
@@ -23,13 +24,14 @@ use holdfast_tests::world;
 /// Each prints its tables, and returns whether its figures are within their bounds.
 type Part = (&'static str, fn(&Scope) -> bool);
 
-const PARTS: [Part; 7] = [
+const PARTS: [Part; 8] = [
     ("rows", rows::beside_kubelet),
     ("noise", rows::kubelet_twice),
     ("churn", churn::run),
     ("costs", costs::run),
     ("boot", boot::run),
     ("cni", plugins::run),
+    ("tunnel", tunnel::run),
     // It leaves the cluster full, so it comes last.
     ("growth", growth::run),
 ];
