@@ -150,6 +150,21 @@ need_node_parts() {
     fi
 }
 
+proxy_options=(--profile proxy --package holdfast-cloud --package holdfast-ingress)
+
+# Puts those two beside the release agent.
+build_proxies() {
+    as_caller cargo build --locked "${proxy_options[@]}" --target-dir "$target"
+    as_caller ln -f "$target"/proxy/holdfast-{cloud,ingress} "$target/release"
+}
+
+# nginx is only unpacked, as its package would start it. So its libraries must come from the machine.
+need_nginx() {
+    [ ! -d "$HOLDFAST_TOOLS/nginx" ] || return 0
+    apt_install libcrypt1 libpcre2-8-0 libssl3 zlib1g
+    unpack nginx nginx
+}
+
 # hack/install puts a Go here only where the machine's own will not do.
 use_installed_go() {
     [ ! -x "$HOLDFAST_TOOLS/go/bin/go" ] || PATH=$HOLDFAST_TOOLS/go/bin:$PATH

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# The OCI archives of holdfast-csi, which is both the driver and the registrar, and of holdfast-cloud. Part of hack/package.
+# The OCI archives of holdfast-csi, which is both the driver and the registrar, and of the proxies. Part of hack/package.
 # shellcheck disable=SC2154 # hack/package sets the options and folders
 
 # image_tree FOLDER PROGRAM TOOL...: those, their libraries, and their licences. There is no shell.
@@ -60,10 +60,13 @@ make_oci() {
     make_image holdfast-csi 0 sbin/{mke2fs,mkfs.ext4,e2fsck,resize2fs,mkfs.xfs} usr/sbin/xfs_growfs etc/mke2fs.conf
 }
 
-# The program is also wanted alone, for its commands crds and connect.
-make_cloud() {
-    make_image holdfast-cloud 65532:65532
-    install -D -t "$work/cloud" "$work/bin/holdfast-cloud"
-    install -m 644 -t "$work/cloud" LICENSE
-    archive "$work/cloud" holdfast-cloud LICENSE | xz "-$level" >"$work/out/holdfast-cloud-$release-linux-$arch.tar.xz"
+# The program is also wanted alone, for commands such as crds.
+make_proxy() {
+    make_image "$1" 65532:65532
+    install -D -t "$work/$1" "$work/bin/$1"
+    install -m 644 -t "$work/$1" LICENSE
+    archive "$work/$1" "$1" LICENSE | xz "-$level" >"$work/out/$1-$release-linux-$arch.tar.xz"
 }
+
+make_cloud() { make_proxy holdfast-cloud; }
+make_ingress() { make_proxy holdfast-ingress; }

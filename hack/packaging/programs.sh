@@ -2,7 +2,7 @@
 # Builds the programs for $arch, and sees that they run on Debian 12. Part of hack/package.
 # shellcheck disable=SC2154 # hack/package sets the options and folders
 
-programs=(holdfast holdfast-cni holdfast-csi)
+programs=(holdfast holdfast-cni holdfast-csi) proxies=()
 declare -A cpu=([amd64]=x86_64 [arm64]=aarch64)
 debian_12_glibc=2.36
 
@@ -25,13 +25,11 @@ run() {
 # Leaves their folder in $built.
 build_programs() {
     note "building for $arch"
-    # holdfast-cloud is built apart, or the agent would gain the features that it asks of shared crates.
-    local build=(cargo build --locked --release) apart=${programs[3]:-}
     if is_native; then
         need_rust
         need gcc:cc libc6-dev:/usr/include/stdio.h
-        as_caller "${build[@]}" --target-dir "$target"
-        [ -z "$apart" ] || as_caller "${build[@]}" --target-dir "$target" --package "$apart"
+        as_caller cargo build --locked --release --target-dir "$target"
+        [ ${#proxies[@]} = 0 ] || build_proxies
         built=$target/release
         return
     fi
@@ -44,9 +42,12 @@ build_programs() {
         borrow_cargo
         triple_name=${triple//-/_}
         build=(env PATH="$HOLDFAST_TOOLS/rust-$rust-$arch/bin:$PATH" "CC_$triple_name=$compiler"
-            "CARGO_TARGET_${triple_name^^}_LINKER=$compiler" "${build[@]}" --target "$triple" --target-dir "$folder/cross")
-        "${build[@]}"
-        [ -z "$apart" ] || "${build[@]}" --package "$apart"
+            "CARGO_TARGET_${triple_name^^}_LINKER=$compiler" cargo build --locked --target "$triple" --target-dir "$folder/cross")
+        "${build[@]}" --release
+        if [ ${#proxies[@]} != 0 ]; then
+            "${build[@]}" "${proxy_options[@]}"
+            ln -f "$folder/cross/$triple"/proxy/holdfast-{cloud,ingress} "$folder/cross/$triple/release"
+        fi
     )
     built=$folder/cross/$triple/release
 }
@@ -57,7 +58,7 @@ gather_programs() {
     is_native || need "gcc-${gnu/_/-}:$gnu-gcc" "libc6-dev-$arch-cross:/usr/$gnu/include/stdio.h" "qemu-user:qemu-${cpu[$arch]}"
     [ -n "$given" ] || build_programs
     mkdir "$work/bin"
-    for name in "${programs[@]}"; do
+    for name in "${programs[@]}" "${proxies[@]}"; do
         found=$(architecture_of "$built/$name")
         [ "$found" = "$arch" ] || die "$built/$name is for $found, not $arch"
         install --strip --strip-program "$gnu-strip" "$built/$name" "$work/bin"

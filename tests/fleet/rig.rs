@@ -4,11 +4,14 @@
 use std::fs;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
 use holdfast_tests::addons::{self, Addon};
 use holdfast_tests::parts::checkout;
 use holdfast_tests::prelude::*;
+use holdfast_tests::shell::Output;
 use holdfast_tests::world::{self, CLOUD_IP};
 use holdfast_tests::{cluster, fleet};
 
@@ -19,8 +22,7 @@ const SOCKET: &str = "/run/holdfast-tunnel/tunnel.sock";
 
 pub struct Cloud {
     pub node: Node,
-    /// With the shipped tunnel's service account.
-    pub tunnel_kubeconfig: PathBuf,
+    pub ingress_image: PathBuf,
 }
 
 pub fn cloud(t: &Scope) -> &'static Cloud {
@@ -33,57 +35,108 @@ pub fn cloud(t: &Scope) -> &'static Cloud {
 
 impl Cloud {
     fn start(t: &Scope) -> Self {
-        let (folder, deploy, program) = (world::folder(), checkout("deploy"), fleet::program());
+        let (folder, deploy, program) = (world::folder(), checkout("deploy"), fleet::program("cloud"));
         let egress = fs::read_to_string(deploy.join("tunnel/egress-selector.yaml")).unwrap();
         fs::write(folder.join("egress.yaml"), egress.replace(SOCKET, "tunnel.sock")).unwrap();
-        cluster::set_server_flags(vec![
+        let server_flags = vec![
             "--egress-selector-config-file=egress.yaml".into(),
             "--kubelet-preferred-address-types=Hostname".into(),
             format!("--default-unreachable-toleration-seconds={TOLERATION}"),
-        ]);
+        ];
+        // A controller manager behind the gateway runs that one.
+        cluster::set_flags(server_flags, vec!["--controllers=*,-job-controller".into()]);
         let (node, kubectl) = (Node::prepare(t.spec(), Some(t.cluster())), t.cluster().kubectl());
         node.start_agent();
         t.await_node(&node, "Ready", is_ready);
         Addon::KubeProxy.assign(t, &node);
         let (package, built) = (quote(checkout("hack/package")), quote(program.parent().unwrap()));
-        let made =
-            sh(&format!("env -u SUDO_USER {package} --quick --programs {built} --output {} cloud", quote(&folder)));
-        node.import(made.lines().find(|it| it.ends_with(".oci.tar")).unwrap().as_ref());
+        let made = sh(&format!(
+            "env -u SUDO_USER {package} --quick --programs {built} --output {} cloud ingress",
+            quote(&folder)
+        ));
+        let images = Vec::from_iter(made.lines().filter(|it| it.ends_with(".oci.tar")).map(PathBuf::from));
+        node.import(&images[0]);
         std::os::unix::fs::symlink(node.path(SOCKET), folder.join("tunnel.sock")).unwrap();
         cluster::certify("tunnel", "/CN=tunnel", &format!("IP:{CLOUD_IP},IP:{},DNS:tunnel.example", node.ip));
-        let token = sh(&format!(
-            "cd {0}; cp -r {1} deploy; tar -xf holdfast-cloud-*.tar.xz
+        sh(&format!(
+            "cd {0}; cp -r {1} deploy; for file in *.tar.xz; do tar -xf $file; done
              sed -i 's|=10.96.0.0/12|=10.203.0.0/16,{2}/32|' deploy/tunnel/daemonset.yaml
              {{
                  {kubectl} label node {3} node-role.kubernetes.io/control-plane=
-                 ./holdfast-cloud crds | {kubectl} apply -f -
+                 for part in cloud ingress; do ./holdfast-$part crds | {kubectl} apply -f -; done
+                 {kubectl} wait --for condition=Established crd --all
                  {kubectl} apply -f deploy/dns-role.yaml -f deploy/network-role.yaml
-                 for part in tunnel peer-health sites; do {kubectl} apply -k deploy/$part; done
+                 for part in tunnel peer-health sites gateway ingress; do {kubectl} apply -k deploy/$part; done
                  {kubectl} -n holdfast-tunnel create secret tls holdfast-tunnel --cert tunnel.crt --key tunnel.key
-             }} >&2
-             {kubectl} -n holdfast-tunnel create token holdfast-tunnel",
+             }}",
             quote(&folder),
             quote(deploy),
             node.ip,
             node.name,
         ));
-        let mut config: Value = serde_json::from_slice(&fs::read(&t.cluster().admin).unwrap()).unwrap();
-        config["users"][0]["user"] = json!({"token": token});
-        config["contexts"][0]["context"]["namespace"] = "holdfast-tunnel".into();
-        let tunnel_kubeconfig = folder.join("replica.kubeconfig");
-        fs::write(&tunnel_kubeconfig, config.to_string()).unwrap();
-        for (part, count) in [("tunnel", 1), ("peer-health", 2), ("sites", 2)] {
+        for (part, count) in [("tunnel", 1), ("peer-health", 2), ("sites", 2), ("gateway", 2)] {
             find_within(addons::PATIENCE, part, || {
                 (pods(t, part).iter().filter(|it| is_ready(it)).count() == count).then_some(())
             });
         }
-        Self { node, tunnel_kubeconfig }
+        Self { node, ingress_image: images[1].clone() }
     }
 
     /// Where nodes dial the shipped tunnel server.
     pub fn tunnel(&self) -> String {
         format!("{}:8132", self.node.ip)
     }
+}
+
+/// A kubeconfig of the test's own, with this merge patch for its cluster and this user.
+pub fn kubeconfig(t: &Scope, cluster: Value, user: Value, namespace: &str) -> PathBuf {
+    let mut config: Value = serde_json::from_slice(&fs::read(&t.cluster().admin).unwrap()).unwrap();
+    config["clusters"][0]["cluster"] = merge(config["clusters"][0]["cluster"].take(), cluster);
+    (config["users"][0]["user"], config["contexts"][0]["context"]["namespace"]) = (user, namespace.into());
+    let path = world::folder().join(format!("{}.kubeconfig", fleet::port()));
+    fs::write(&path, config.to_string()).unwrap();
+    path
+}
+
+/// With the shipped service account of a part.
+pub fn account_of(t: &Scope, part: &str) -> PathBuf {
+    cloud(t);
+    let token = sh(&format!("{} -n holdfast-{part} create token holdfast-{part}", t.cluster().kubectl()));
+    kubeconfig(t, json!({}), json!({"token": token}), &format!("holdfast-{part}"))
+}
+
+/// Runs a script in the run's folder, whatever comes of it.
+pub fn run(script: &str) -> Output {
+    Output::of(Command::new("timeout").args(["120", "sh", "-ec", script]).current_dir(world::folder()))
+}
+
+#[track_caller]
+pub fn await_output(script: &str, expected: &str) {
+    until(&format!("{expected:?} from {script}"), || run(script).stdout.trim() == expected);
+}
+
+/// Sends requests with these arguments of curl, and a URL that takes a query, for as long as `work` takes. Each must
+/// get a 200.
+#[track_caller]
+pub fn under_load(arguments: &str, work: impl FnOnce()) {
+    let (is_over, rounds) = (AtomicBool::new(false), AtomicUsize::new(0));
+    let script = format!("curl -sS -o /dev/null -w '%{{http_code}}\\n' {arguments}'?n=[1-50]' 2>&1 | sort | uniq -c");
+    let load = || {
+        let going_on = std::iter::repeat_with(|| run(&script).stdout).take_while(|_| !is_over.load(SeqCst));
+        Vec::from_iter(going_on.inspect(|_| _ = rounds.fetch_add(1, SeqCst)).filter(|it| it.trim() != "50 200"))
+    };
+    let await_rounds = || {
+        let before = rounds.load(SeqCst);
+        until("more requests", || rounds.load(SeqCst) >= before + 4);
+    };
+    std::thread::scope(|threads| {
+        let loads = [(); 2].map(|()| threads.spawn(load));
+        let outcome = catch_unwind(AssertUnwindSafe(|| (await_rounds(), work(), await_rounds())));
+        is_over.store(true, SeqCst);
+        let lost = loads.map(|it| it.join().unwrap()).concat();
+        outcome.unwrap_or_else(|it| std::panic::resume_unwind(it));
+        assert!(lost.is_empty(), "requests were lost: {lost:?}");
+    });
 }
 
 /// Those of one of the cloud's parts.

@@ -1,17 +1,16 @@
 //! Reaching nodes through their tunnels.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
-use std::process::{Child, Command, Stdio};
 
 use holdfast_tests::doubles::Proxy;
 use holdfast_tests::fleet::{self, Replica};
 use holdfast_tests::prelude::*;
-use holdfast_tests::shell::Output;
 use holdfast_tests::world::CLOUD_IP;
 use holdfast_tests::{cluster, world};
 
-use crate::rig::{self, cloud, kubectl};
+use crate::rig::{self, await_output, cloud, kubectl, run};
+use crate::stream::Stream;
 
 suite!(; holdfast_only:
     kubectl_reaches_a_node_behind_nat_also_after_a_replica_is_killed,
@@ -24,38 +23,7 @@ const COUNTING: &str = "httpd -h /etc; while :; do echo tick; sleep 0.2; done";
 
 fn replica(t: &Scope, flags: &[String]) -> Replica {
     let usual = ["--client-ca-file=ca.crt".into(), format!("--replica-address={CLOUD_IP}:{}", fleet::port())];
-    Replica::start(&cloud(t).tunnel_kubeconfig, &[&usual, flags].concat())
-}
-
-fn run(script: &str) -> Output {
-    Output::of(Command::new("timeout").args(["60", "sh", "-ec", script]).current_dir(world::folder()))
-}
-
-#[track_caller]
-fn await_output(script: &str, expected: &str) {
-    until(&format!("{expected:?} from {script}"), || run(script).stdout.trim() == expected);
-}
-
-/// A command that goes on printing.
-struct Stream(Child);
-
-impl Stream {
-    /// Returns once it has printed a line that starts so.
-    #[track_caller]
-    fn start(command: &str, line: &str) -> Self {
-        let mut shell = Command::new("sh");
-        shell.args(["-c", &format!("exec {command}")]).stdout(Stdio::piped()).stderr(Stdio::null());
-        let mut stream = Self(shell.spawn().unwrap());
-        let mut lines = BufReader::new(stream.0.stdout.as_mut().unwrap()).lines();
-        assert!(lines.any(|it| it.unwrap().starts_with(line)), "{command} has ended");
-        stream
-    }
-}
-
-impl Drop for Stream {
-    fn drop(&mut self) {
-        let _ = self.0.kill().and_then(|()| self.0.wait());
-    }
+    Replica::tunnel(&rig::account_of(t, "tunnel"), &[&usual, flags].concat())
 }
 
 fn kubectl_reaches_a_node_behind_nat_also_after_a_replica_is_killed(t: &Scope) {
@@ -131,8 +99,10 @@ fn a_caller_reaches_only_what_both_its_rights_and_the_node_allow(t: &Scope) {
     let till = t.start(&node, pod("till", &script, json!({}), json!({})));
 
     let user = quote(cluster::kubeconfig(own, &format!("/CN={own}")));
-    let connect =
-        format!("echo echo | {} connect --kubeconfig {user} --server {CLOUD_IP}:{proxy}", quote(fleet::program()));
+    let connect = format!(
+        "echo echo | {} connect --kubeconfig {user} --server {CLOUD_IP}:{proxy}",
+        quote(fleet::program("cloud"))
+    );
     let assert_refused = |target: &str, cause: &str| {
         let done = run(&format!("{connect} {target}"));
         assert!(done.code == Some(1) && done.stderr.contains(cause), "{target}: {done:?}");

@@ -23,17 +23,16 @@ pub fn allow_silence(time: Duration) {
     SILENCE.store(time.as_secs(), SeqCst);
 }
 
-static SERVER_FLAGS: OnceLock<Vec<String>> = OnceLock::new();
+static FLAGS: OnceLock<[Vec<String>; 2]> = OnceLock::new();
 
-/// Gives the API server more flags, or other values. It comes before the cluster's start.
-pub fn set_server_flags(flags: Vec<String>) {
-    SERVER_FLAGS.set(flags).unwrap();
+/// Gives the API server and the controller manager more flags, or other values. It comes before the cluster's start.
+pub fn set_flags(server: Vec<String>, manager: Vec<String>) {
+    FLAGS.set([server, manager]).unwrap();
 }
 
-fn with_server_flags<'a>(usual: &[&'a str]) -> Vec<&'a str> {
-    let own = SERVER_FLAGS.get_or_init(Vec::new).iter().map(String::as_str);
-    let is_kept = |flag: &&str| own.clone().all(|it| it.split('=').next() != flag.split('=').next());
-    usual.iter().copied().filter(is_kept).chain(own.clone()).collect()
+fn with_own(usual: &[&str], own: &[String]) -> Vec<String> {
+    let is_kept = |flag: &&&str| own.iter().all(|it| it.split('=').next() != flag.split('=').next());
+    usual.iter().filter(is_kept).map(|it| it.to_string()).chain(own.iter().cloned()).collect()
 }
 
 /// It lasts as long as the run, which can have only one.
@@ -41,6 +40,8 @@ pub struct Cluster {
     pub api: Api,
     /// A kubeconfig with every right, for kubectl.
     pub admin: PathBuf,
+    /// For starting another API server on the same etcd, in the run's folder.
+    pub server_flags: Vec<String>,
 }
 
 impl Cluster {
@@ -63,9 +64,9 @@ impl Cluster {
         let admin = kubeconfig("admin", "/O=system:masters/CN=admin");
 
         daemon(&tool("etcd/usr/bin/etcd"), &["--data-dir=etcd-data", "--unsafe-no-fsync", "--log-level=warn"]);
-        daemon(
-            &tool("k8s/bin/kube-apiserver"),
-            &with_server_flags(&[
+        let [own_of_server, own_of_manager] = FLAGS.get_or_init(Default::default);
+        let server_flags = with_own(
+            &[
                 &format!("--advertise-address={CLOUD_IP}"),
                 "--allow-privileged",
                 "--authorization-mode=Node,RBAC",
@@ -86,8 +87,10 @@ impl Cluster {
                 "--tls-cert-file=server.crt",
                 "--tls-private-key-file=server.key",
                 "--token-auth-file=tokens.csv",
-            ]),
+            ],
+            own_of_server,
         );
+        daemon(&tool("k8s/bin/kube-apiserver"), &server_flags);
         let api = Api::new(&authority(), &token);
         until("the API server", || matches!(api.request("GET", "/readyz", &Value::Null), Ok((200, _))));
 
@@ -104,9 +107,9 @@ impl Cluster {
             "--root-ca-file=ca.crt",
             "--service-account-private-key-file=tokens.key",
         ];
-        daemon(&tool("k8s/bin/kube-controller-manager"), &[&client[..], &keys].concat());
+        daemon(&tool("k8s/bin/kube-controller-manager"), &with_own(&[&client[..], &keys].concat(), own_of_manager));
         daemon(&tool("k8s/bin/kube-scheduler"), &client);
-        let cluster = Self { api, admin };
+        let cluster = Self { api, admin, server_flags };
         cluster.await_namespace("default");
         cluster
     }

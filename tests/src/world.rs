@@ -125,7 +125,7 @@ pub(crate) fn log_to<'a>(command: &'a mut Command, log: &Path) -> &'a mut Comman
 
 /// Starts a program on the cloud's side that lasts as long as the run, with a log of its name.
 #[expect(clippy::zombie_processes, reason = "the end of the namespace reaps it")]
-pub fn daemon(program: &Path, arguments: &[&str]) {
+pub fn daemon(program: &Path, arguments: &[impl AsRef<std::ffi::OsStr>]) {
     let log = folder().join(program.file_name().unwrap()).with_extension("log");
     log_to(Command::new(program).args(arguments).current_dir(folder()), &log).spawn().unwrap();
 }

@@ -7,6 +7,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use holdfast_controller::api::{Kind, items, text};
+use holdfast_controller::part::{Complaints, Part, lock};
 use holdfast_core::x509::Certificate;
 use holdfast_http::pem::certificates;
 use holdfast_http::tls::Identity;
@@ -17,8 +19,6 @@ use serde_json::{Value, json};
 use tokio_rustls::TlsAcceptor;
 
 use super::NAME;
-use crate::api::{Kind, items, text};
-use crate::part::{Complaints, Part, lock};
 
 const SECRET: Kind = Kind::new("v1", "Secret", "secrets");
 const WEBHOOKS: Kind =
@@ -73,7 +73,7 @@ fn names(webhooks: &Value) -> Vec<String> {
 
 /// Mends the Secret and the configuration, and signs a certificate. One that lasts a month rides out any outage.
 async fn renew(part: &Part) -> Result<TlsAcceptor, String> {
-    let (api, said) = (&part.api, |error: crate::api::Error| error.why);
+    let (api, said) = (&part.api, |error: holdfast_controller::api::Error| error.why);
     let mut secret = api.get(&SECRET.path(&part.namespace, NAME)).await.map_err(said)?.unwrap_or_default();
     if key_in(&secret).is_none() {
         let make = || {

@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use holdfast_controller::api::{condition, name, of_type, text};
+use holdfast_controller::mirror::{Objects, values};
 use holdfast_core::peers::{self, KEY_ANNOTATION, MAX_MEMBERS, Member, Roster};
 use serde_json::Value;
-
-use crate::api::{condition, name, of_type, text};
-use crate::mirror::{Objects, values};
 
 /// By their ids.
 pub type Sites = BTreeMap<String, Site>;

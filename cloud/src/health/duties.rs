@@ -5,6 +5,9 @@ use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
+use holdfast_controller::api::{Api, CONFIG_MAP, Error, NODE, POD, condition, items, name, text};
+use holdfast_controller::mirror::values;
+use holdfast_controller::part::{Complaints, random_name};
 use holdfast_core::peers::vote::Question;
 use holdfast_core::peers::{MAX_MEMBERS, NAMESPACE, QUESTION, ROSTER, ROUND, SITE_ID};
 use serde_json::{Value, json};
@@ -12,9 +15,6 @@ use serde_json::{Value, json};
 use super::shield::{self, VERDICT_ANNOTATION};
 use super::tally::{Standing, Verdict};
 use super::{Health, TICK};
-use crate::api::{Api, CONFIG_MAP, Error, NODE, POD, condition, items, name, text};
-use crate::mirror::values;
-use crate::part::{Complaints, random_name};
 
 const AT_ONCE: usize = 16;
 /// The least time between two questions, however fast nodes go missing.

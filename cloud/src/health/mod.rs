@@ -15,6 +15,13 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use clap::{ArgMatches, Command};
+use holdfast_controller::api::{CONFIG_MAP, LEASE, NODE, name, text};
+use holdfast_controller::flags::{flag, value};
+use holdfast_controller::leader::Office;
+use holdfast_controller::listen;
+use holdfast_controller::mirror::{EVERYTHING, Mirror, Scope, slim_node};
+use holdfast_controller::monitor::Subject;
+use holdfast_controller::part::{Part, lock};
 use holdfast_core::figures::exposition::Page;
 use holdfast_core::names::is_label_key;
 use holdfast_core::peers::{NAMESPACE, QUESTION, SITE_ID, SITE_LABEL, VOTES_ANNOTATION};
@@ -23,13 +30,6 @@ use tokio_rustls::TlsAcceptor;
 
 use self::census::Sites;
 use self::tally::{Standing, Tally};
-use crate::api::{CONFIG_MAP, LEASE, NODE, name, text};
-use crate::flags::{flag, value};
-use crate::leader::Office;
-use crate::listen;
-use crate::mirror::{EVERYTHING, Mirror, Scope, slim_node};
-use crate::monitor::Subject;
-use crate::part::{Part, lock};
 
 const NAME: &str = "holdfast-peer-health";
 const TICK: Duration = Duration::from_secs(1);

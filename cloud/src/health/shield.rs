@@ -1,10 +1,10 @@
 //! What a verdict means for a lost Node and its pods.
 
+use holdfast_controller::api::{condition, is_leaving, items, of_type, text};
 use holdfast_core::peers::vote::short;
 use serde_json::{Value, json};
 
 use super::tally::{Standing, Verdict};
-use crate::api::{condition, is_leaving, items, of_type, text};
 
 pub const VERDICT_ANNOTATION: &str = "holdfast/peer-verdict";
 

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use holdfast_controller::listen;
+use holdfast_controller::part::lock;
 use http::header::CONTENT_TYPE;
 use http::{HeaderValue, Request, Response, StatusCode};
 use hyper::body::{Body, Incoming};
@@ -16,8 +18,6 @@ use tokio::net::TcpListener;
 use tokio::time::timeout;
 
 use super::{Health, shield};
-use crate::listen;
-use crate::part::lock;
 
 /// Two of the largest objects that the API server takes.
 const MAX_BODY: usize = 7 << 20;

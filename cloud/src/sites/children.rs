@@ -5,15 +5,15 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use holdfast_controller::api::{Api, Error, NODE, is_leaving, name, namespace, text, title};
+use holdfast_controller::mirror::{EVERYTHING, Mirror, Objects, Scope, values};
+use holdfast_controller::part::Part;
+use holdfast_controller::status::{self, Fault};
 use serde_json::{Map, Value, json};
 use tokio::sync::Notify;
 
 use super::crds::SERVICE_GRID;
 use super::grid::{self, GRID_NAME, GridKind, KINDS, controller};
-use super::status::{self, Fault};
-use crate::api::{Api, Error, NODE, is_leaving, name, namespace, text, title};
-use crate::mirror::{EVERYTHING, Mirror, Objects, Scope, values};
-use crate::part::Part;
 
 /// A child that was refused is offered again after this long, as the cause may lie elsewhere.
 const RECONSIDER: Duration = Duration::from_secs(15);

@@ -1,8 +1,8 @@
 //! SuperEdge's resources, under their own names.
 
+use holdfast_controller::api::Kind;
+use holdfast_controller::schema::{ACCEPTED, about, anything, definition, list, map, object, string, unless};
 use serde_json::{Value, json};
-
-use crate::api::Kind;
 
 pub const DEPLOYMENT_GRID: Kind = Kind::new("superedge.io/v1", "DeploymentGrid", "deploymentgrids");
 pub const STATEFUL_SET_GRID: Kind = Kind::new("superedge.io/v1", "StatefulSetGrid", "statefulsetgrids");
@@ -12,36 +12,6 @@ pub const GROUP: Kind = Kind::new("site.superedge.io/v1alpha2", "NodeGroup", "no
 
 pub const NO_CLUSTER: &str = "a unit cannot have a control plane of its own";
 pub const NO_WORKLOAD: &str = "workload is not supported: give a grid the group's name as its gridUniqKey";
-
-fn string() -> Value {
-    json!({"type": "string"})
-}
-
-fn object(properties: Value) -> Value {
-    json!({"type": "object", "properties": properties})
-}
-
-fn list(items: Value) -> Value {
-    json!({"type": "array", "items": items})
-}
-
-fn map(values: Value) -> Value {
-    json!({"type": "object", "additionalProperties": values})
-}
-
-fn anything() -> Value {
-    json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
-}
-
-fn about(description: &str, mut schema: Value) -> Value {
-    schema["description"] = description.into();
-    schema
-}
-
-fn unless(rule: &str, message: &str, mut schema: Value) -> Value {
-    schema["x-kubernetes-validations"] = json!([{"rule": rule, "message": message}]);
-    schema
-}
 
 fn selector(of: &str) -> Value {
     let expression = object(json!({"key": string(), "operator": string(), "values": list(string())}));
@@ -91,37 +61,15 @@ fn group() -> Value {
     }))
 }
 
-fn definition(kind: Kind, short: &str, spec: Value, [heading, path]: [&str; 2]) -> Value {
-    let (group, version) = kind.api_version.split_once('/').unwrap_or_default();
-    let columns = [
-        (heading, if kind == GROUP { "integer" } else { "string" }, path),
-        ("Accepted", "string", ".status.conditions[?(@.type==\"Accepted\")].status"),
-        ("Age", "date", ".metadata.creationTimestamp"),
-    ];
-    json!({
-        "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
-        "metadata": {"name": format!("{}.{group}", kind.plural)},
-        "spec": {
-            "group": group,
-            "scope": if [UNIT, GROUP].contains(&kind) { "Cluster" } else { "Namespaced" },
-            "names": {"kind": kind.name, "plural": kind.plural, "shortNames": [short]},
-            "versions": [{
-                "name": version, "served": true, "storage": true, "subresources": {"status": {}},
-                "schema": {"openAPIV3Schema": object(json!({"spec": spec, "status": anything()}))},
-                "additionalPrinterColumns": columns.map(|(name, kind, path)| json!({"name": name, "type": kind, "jsonPath": path})),
-            }],
-        },
-    })
-}
-
-pub fn all() -> Value {
-    let key = ["Key", ".spec.gridUniqKey"];
-    let items = [
-        definition(DEPLOYMENT_GRID, "dg", grid("Deployment"), key),
-        definition(STATEFUL_SET_GRID, "ssg", grid("StatefulSet"), key),
-        definition(SERVICE_GRID, "sg", grid("Service"), key),
-        definition(UNIT, "nu", unit(), ["Ready", ".status.readyRate"]),
-        definition(GROUP, "ng", group(), ["Units", ".status.unitNumber"]),
-    ];
-    json!({"apiVersion": "v1", "kind": "List", "items": items})
+pub fn all() -> [Value; 5] {
+    let of_grid = |kind, short, child| {
+        definition(kind, "Namespaced", &[short], grid(child), &[["Key", "string", ".spec.gridUniqKey"], ACCEPTED])
+    };
+    [
+        of_grid(DEPLOYMENT_GRID, "dg", "Deployment"),
+        of_grid(STATEFUL_SET_GRID, "ssg", "StatefulSet"),
+        of_grid(SERVICE_GRID, "sg", "Service"),
+        definition(UNIT, "Cluster", &["nu"], unit(), &[["Ready", "string", ".status.readyRate"], ACCEPTED]),
+        definition(GROUP, "Cluster", &["ng"], group(), &[["Units", "integer", ".status.unitNumber"], ACCEPTED]),
+    ]
 }

@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use holdfast_controller::api::{Kind, items, name, namespace, text};
+use holdfast_controller::status::Fault;
 use holdfast_core::edge::site::{GRID_KEY, TOPOLOGY_KEYS};
 use holdfast_core::names::is_label_key;
 use serde_json::{Map, Value, json};
 
 use super::crds::{DEPLOYMENT_GRID, SERVICE_GRID, STATEFUL_SET_GRID};
-use super::status::Fault;
-use crate::api::{Kind, items, name, namespace, text};
 
 /// On a child: its grid's name.
 pub const GRID_NAME: &str = "superedge.io/grid-selector";

@@ -2,15 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use holdfast_controller::api::{items, name, text};
+use holdfast_controller::status::Fault;
 use holdfast_core::names::is_label_key;
 use holdfast_core::peers;
 use serde_json::{Value, json};
 
 use super::crds::{GROUP, NO_WORKLOAD};
 use super::grid::controller;
-use super::status::Fault;
 use super::unit::{Choice, Face, Strings, check};
-use crate::api::{items, name, text};
 
 const FOUND: &str = "nodegroups.superedge.io";
 

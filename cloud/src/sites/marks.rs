@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use holdfast_controller::api::{items, text};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-
-use crate::api::{items, text};
 
 pub const CORDON: &str = "field unschedulable";
 

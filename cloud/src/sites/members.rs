@@ -3,6 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use holdfast_controller::api::{CONFIG_MAP, Error, Kind, NODE, is_leaving, name, text};
+use holdfast_controller::mirror::{EVERYTHING, Mirror, Objects, Scope, slim_node, values};
+use holdfast_controller::part::Part;
+use holdfast_controller::status::{self, Fault};
 use holdfast_core::peers;
 use serde_json::{Value, json};
 use tokio::sync::Notify;
@@ -10,11 +14,7 @@ use tokio::sync::Notify;
 use super::crds::{GROUP, UNIT};
 use super::group::Group;
 use super::marks::{Mark, Marks, Record};
-use super::status::{self, Fault};
 use super::unit::{self, Face, Unit};
-use crate::api::{CONFIG_MAP, Error, Kind, NODE, is_leaving, name, text};
-use crate::mirror::{EVERYTHING, Mirror, Objects, Scope, slim_node, values};
-use crate::part::Part;
 
 /// The label of the ConfigMaps that hold records, and their key.
 const RECORD: &str = "holdfast-marks";

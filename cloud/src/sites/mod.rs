@@ -8,7 +8,6 @@ mod grid;
 mod group;
 mod marks;
 mod members;
-mod status;
 mod unit;
 
 use std::convert::Infallible;
@@ -16,15 +15,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clap::{ArgMatches, Command};
+use holdfast_controller::leader::Office;
+use holdfast_controller::mirror::{Mirror, values};
+use holdfast_controller::monitor::Subject;
+use holdfast_controller::part::{Complaints, Part};
+use holdfast_controller::status;
 use holdfast_core::figures::exposition::Page;
 use tokio::sync::Notify;
 
 use self::children::Grids;
 use self::members::Members;
-use crate::leader::Office;
-use crate::mirror::{Mirror, values};
-use crate::monitor::Subject;
-use crate::part::{Complaints, Part};
 
 const NAME: &str = "holdfast-sites";
 /// Changes that come together are dealt with together.

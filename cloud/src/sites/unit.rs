@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use holdfast_controller::api::{condition, items, name, text};
+use holdfast_controller::status::Fault;
 use holdfast_core::names::{is_label_key, is_label_value};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::SelectorExt;
@@ -10,8 +12,6 @@ use serde_json::{Value, json};
 
 use super::crds::NO_CLUSTER;
 use super::marks::CORDON;
-use super::status::Fault;
-use crate::api::{condition, items, name, text};
 
 const MEMBER: &str = "nodeunits.superedge.io";
 const EFFECTS: [&str; 3] = ["NoSchedule", "PreferNoSchedule", "NoExecute"];

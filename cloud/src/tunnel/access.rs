@@ -1,13 +1,12 @@
 //! Who a certificate's holder is, and what the cluster lets a caller reach.
 
+use holdfast_controller::api::{Api, Kind};
 use holdfast_core::x509::{COMMON_NAME, Certificate, ORGANIZATION};
 use holdfast_http::tunnel::Refusal;
 use http::StatusCode;
 use jiff::Timestamp;
 use rustls::ServerConnection;
 use serde_json::{Value, json};
-
-use crate::api::{Api, Kind};
 
 const REVIEW: Kind = Kind::new("authorization.k8s.io/v1", "SubjectAccessReview", "subjectaccessreviews");
 const DIRECT: &str = "/tunnel/direct";

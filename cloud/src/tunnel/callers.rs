@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use holdfast_controller::listen;
 use holdfast_core::edge::tunnel::Target;
 use holdfast_http::tunnel::Refusal;
 use holdfast_http::{Io, splice};
@@ -21,7 +22,6 @@ use tokio::time::timeout;
 use super::access::{Caller, User};
 use super::replicas::{ELSEWHERE, NODE_HEADER};
 use super::{GREETING, Tunnel};
-use crate::listen;
 
 const MAX_HEAD: usize = 16 << 10;
 

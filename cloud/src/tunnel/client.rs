@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use clap::{Arg, ArgMatches, Command, value_parser};
+use clap::{Arg, ArgMatches, Command};
+use holdfast_controller::flags::{file, flag, value};
+use holdfast_controller::listen::{self, within};
 use holdfast_http::pem::{certificates, read_pem};
 use holdfast_http::tunnel::Refusal;
 use holdfast_http::{Io, explain};
@@ -18,11 +20,8 @@ use tokio_rustls::TlsConnector;
 
 use super::GREETING;
 use super::route::OPENING;
-use crate::flags::{flag, value};
-use crate::listen::{self, within};
 
 pub fn command() -> Command {
-    let file = |name, help| flag(name, help).value_name("FILE").value_parser(value_parser!(PathBuf));
     Command::new("connect").about("Join standard input and output to a port of a node or a pod").args([
         file("kubeconfig", "It must hold a client certificate").required(true),
         flag("server", "The tunnel's --proxy-address").value_name("HOST:PORT").required(true),
@@ -48,7 +47,7 @@ pub async fn connect(io: Io, request: Builder) -> Result<Result<Io, Refusal>, St
 
 pub async fn run(matches: &ArgMatches) -> Result<(), String> {
     let (server, target) = (value::<String>(matches, "server")?, value::<String>(matches, "target")?);
-    let mut config = crate::part::config(Some(&value::<PathBuf>(matches, "kubeconfig")?)).await?;
+    let mut config = holdfast_controller::part::config(Some(&value::<PathBuf>(matches, "kubeconfig")?)).await?;
     if let Some(path) = matches.get_one::<PathBuf>("ca-file") {
         let all = certificates(&read_pem(path)?).map_err(|why| format!("{}: {why}", path.display()))?;
         (config.root_cert, config.accept_invalid_certs) = (Some(all.iter().map(|it| it.to_vec()).collect()), false);

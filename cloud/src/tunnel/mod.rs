@@ -15,23 +15,22 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use clap::{ArgAction, ArgMatches, Command, value_parser};
+use clap::{ArgAction, ArgMatches, Command};
+use holdfast_controller::api::Api;
+use holdfast_controller::flags::{address, file, flag, value};
+use holdfast_controller::listen;
+use holdfast_controller::monitor::Subject;
+use holdfast_controller::part::{Complaints, Part, lock};
 use holdfast_core::figures::exposition::Page;
 use holdfast_http::Traffic;
 use holdfast_http::tls::Files;
 use holdfast_http::tunnel::PROTOCOL;
 use ipnet::IpNet;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio_rustls::TlsAcceptor;
 
 use self::nodes::Nodes;
 use self::passthrough::Mapping;
 use self::replicas::Replicas;
-use crate::api::Api;
-use crate::flags::{flag, value};
-use crate::listen;
-use crate::monitor::Subject;
-use crate::part::{Complaints, Part, lock};
 
 /// From a connection to the end of what it says first.
 const GREETING: Duration = Duration::from_secs(15);
@@ -55,8 +54,6 @@ struct Acceptors {
 }
 
 pub fn command() -> Command {
-    let file = |name, help| flag(name, help).value_name("FILE").value_parser(value_parser!(PathBuf));
-    let address = |name, help| flag(name, help).value_name("ADDRESS").value_parser(listen::address);
     Command::new("tunnel")
         .about("Take the nodes' tunnels, and let the cloud reach nodes through them")
         .args([
@@ -93,8 +90,6 @@ pub async fn run(matches: &ArgMatches) -> Result<(), String> {
     if address("replica-address").is_some_and(|it| it.ip().is_unspecified()) {
         return Err("--replica-address must name an IP address that the other replicas can reach".into());
     }
-    // Each node takes a descriptor.
-    let _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
     let part = Part::start(matches).await?;
     let open = |name, purpose| address(name).map(|it| listen::bind(it, purpose)).transpose();
     let (of_replicas, of_nodes) = (open("replica-address", "replicas")?, open("node-address", "nodes")?);
@@ -121,7 +116,7 @@ pub async fn run(matches: &ArgMatches) -> Result<(), String> {
     tracing::info!("taking tunnels");
     tokio::join!(tunnel.reread(files, &part), async {
         if let Some(replicas) = &tunnel.replicas {
-            replicas.keep(&part).await;
+            replicas.presence.keep(&part).await;
         }
     });
     Ok(())
@@ -154,7 +149,7 @@ impl Tunnel {
 
 impl Subject for Tunnel {
     fn ready(&self) -> Result<(), String> {
-        self.replicas.as_ref().map_or(Ok(()), Replicas::ready)
+        self.replicas.as_ref().map_or(Ok(()), |it| it.presence.check())
     }
 
     fn metrics(&self, page: &mut Page) {

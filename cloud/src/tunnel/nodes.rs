@@ -6,6 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use holdfast_controller::listen::{self, within};
+use holdfast_controller::part::lock;
 use holdfast_core::figures::exposition::Page;
 use holdfast_http::tunnel::PROTOCOL;
 use holdfast_http::tunnel::cloud::{Opener, admit};
@@ -14,8 +16,6 @@ use tokio::sync::Notify;
 
 use super::access::User;
 use super::{GREETING, Tunnel};
-use crate::listen::{self, within};
-use crate::part::lock;
 
 #[derive(Default)]
 pub struct Nodes {

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::num::NonZeroU16;
 use std::sync::Arc;
 
+use holdfast_controller::listen::{self, within};
 use holdfast_core::edge::tunnel::Target;
 use holdfast_core::names::is_subdomain;
 use holdfast_http::splice;
@@ -13,7 +14,6 @@ use tokio::net::{TcpListener, TcpStream};
 
 use super::route::no_tunnel;
 use super::{GREETING, Tunnel};
-use crate::listen::{self, within};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mapping {

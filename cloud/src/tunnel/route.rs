@@ -7,6 +7,9 @@ use std::time::Duration;
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
+use holdfast_controller::api::{NODE, POD, items, name, namespace, of_type, text};
+use holdfast_controller::listen::{self, within};
+use holdfast_controller::part::lock;
 use holdfast_core::edge::tunnel::Target;
 use holdfast_core::names::is_subdomain;
 use holdfast_http::Io;
@@ -17,9 +20,6 @@ use tokio::net::{TcpStream, lookup_host};
 
 use super::Tunnel;
 use super::access::{Caller, Right};
-use crate::api::{NODE, POD, items, name, namespace, of_type, text};
-use crate::listen::{self, within};
-use crate::part::lock;
 
 /// For a node's answer, which may queue behind other streams on a slow link.
 pub const OPENING: Duration = Duration::from_secs(20);

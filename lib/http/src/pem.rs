@@ -9,12 +9,16 @@ use rustls::pki_types::pem::PemObject;
 
 const MAX_FILE: usize = 1 << 20;
 
-/// A PEM file, without the byte-order mark and indents that an editor may have added.
+/// A PEM file, made [`tidy`].
 pub fn read_pem(path: &Path) -> Result<Vec<u8>, String> {
-    let bytes = read_bounded(path, MAX_FILE).map_err(|error| error.to_string())?;
-    let text = String::from_utf8_lossy(&bytes);
+    read_bounded(path, MAX_FILE).map(|it| tidy(&it)).map_err(|error| error.to_string())
+}
+
+/// PEM without the byte-order mark and indents that an editor may have added.
+pub fn tidy(bytes: &[u8]) -> Vec<u8> {
+    let text = String::from_utf8_lossy(bytes);
     let lines = text.lines().map(|line| line.trim_start_matches('\u{feff}').trim());
-    Ok(lines.flat_map(|line| line.bytes().chain(*b"\n")).collect())
+    lines.flat_map(|line| line.bytes().chain(*b"\n")).collect()
 }
 
 /// At least one certificate.
@@ -25,10 +29,11 @@ pub fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> 
 
 /// The authorities in a file.
 pub fn roots(path: &Path) -> Result<RootCertStore, String> {
-    let in_file = |why: String| format!("{}: {why}", path.display());
+    authorities(&read_pem(path)?).map_err(|why| format!("{}: {why}", path.display()))
+}
+
+pub fn authorities(pem: &[u8]) -> Result<RootCertStore, String> {
     let mut roots = RootCertStore::empty();
-    for certificate in certificates(&read_pem(path)?).map_err(in_file)? {
-        roots.add(certificate).map_err(|error| in_file(error.to_string()))?;
-    }
+    certificates(&tidy(pem))?.into_iter().try_for_each(|it| roots.add(it)).map_err(|error| error.to_string())?;
     Ok(roots)
 }

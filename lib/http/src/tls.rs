@@ -12,13 +12,13 @@ use rustls::version::TLS13;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::pem::{certificates, read_pem, roots};
+use crate::pem::{certificates, read_pem, roots, tidy};
 
 const MAX_HELLO: usize = 32 << 10;
 
 /// A chain with its key, for either role.
 #[derive(Clone)]
-pub struct Identity(Arc<SingleCertAndKey>);
+pub struct Identity(pub Arc<SingleCertAndKey>);
 
 #[derive(Clone)]
 pub struct Files {
@@ -28,7 +28,7 @@ pub struct Files {
     pub authorities: PathBuf,
 }
 
-fn provider() -> Arc<CryptoProvider> {
+pub fn provider() -> Arc<CryptoProvider> {
     #[expect(deprecated, reason = "it is the agent's provider, and a second one would be built into both")]
     Arc::new(rustls::crypto::ring::default_provider())
 }
@@ -37,6 +37,12 @@ impl Identity {
     pub fn new(chain: Vec<CertificateDer<'static>>, key: PrivateKeyDer<'static>) -> Result<Self, String> {
         let pair = CertifiedKey::from_der(chain, key, &provider()).map_err(|error| error.to_string())?;
         Ok(Self(Arc::new(pair.into())))
+    }
+
+    /// The error quotes neither.
+    pub fn from_pem(chain: &[u8], key: &[u8]) -> Result<Self, String> {
+        let key = PrivateKeyDer::from_pem_slice(&tidy(key)).map_err(|_| "expected an unencrypted private key in PEM");
+        Self::new(certificates(&tidy(chain))?, key?)
     }
 
     /// With authorities, each client must show a certificate from one of them.

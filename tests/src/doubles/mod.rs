@@ -5,6 +5,7 @@ mod authority;
 mod csi;
 mod csi_controller;
 mod device;
+pub mod echo;
 mod health;
 mod registration;
 mod script;

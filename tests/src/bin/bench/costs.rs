@@ -68,7 +68,7 @@ pub fn run(t: &Scope) -> bool {
         sh(&format!("{} apply -f {}", t.cluster().kubectl(), quote(checkout("deploy").join(role))));
     }
     let (tunnel, admin) = (crate::tunnel::server(t, "ca.crt"), t.cluster().admin.to_str().unwrap());
-    world::daemon(&fleet::program(), &["peer-health", "--kubeconfig", admin]);
+    world::daemon(&fleet::program("cloud"), &["peer-health", "--kubeconfig", admin]);
     let metadata = json!({"name": "confined", "annotations": {"topologyKeys": json!([SITE]).to_string()}});
     t.create(json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": {"ports": [{"port": 80}]}}));
     let (pods, cases) = (Pods::follow(t), cases(&tunnel.address));

@@ -8,8 +8,11 @@ mod chart;
 mod churn;
 mod costs;
 mod floor;
+mod gateway;
 mod gauge;
 mod growth;
+mod ingress;
+mod nginx;
 mod plugins;
 mod pods;
 mod rows;
@@ -24,7 +27,7 @@ use holdfast_tests::world;
 /// Each prints its tables, and returns whether its figures are within their bounds.
 type Part = (&'static str, fn(&Scope) -> bool);
 
-const PARTS: [Part; 8] = [
+const PARTS: [Part; 10] = [
     ("rows", rows::beside_kubelet),
     ("noise", rows::kubelet_twice),
     ("churn", churn::run),
@@ -32,7 +35,9 @@ const PARTS: [Part; 8] = [
     ("boot", boot::run),
     ("cni", plugins::run),
     ("tunnel", tunnel::run),
-    // It leaves the cluster full, so it comes last.
+    ("gateway", gateway::run),
+    // These leave the cluster full, so they come last.
+    ("ingress", ingress::run),
     ("growth", growth::run),
 ];
 

@@ -7,8 +7,7 @@ pub struct Samples(Vec<f64>);
 
 impl Samples {
     pub fn add(&mut self, value: f64) {
-        self.0.push(value);
-        self.0.sort_by(f64::total_cmp);
+        self.0.insert(self.0.partition_point(|it| *it < value), value);
     }
 
     /// In milliseconds.

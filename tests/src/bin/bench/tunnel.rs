@@ -37,7 +37,7 @@ const PAGE: usize = 32 << 10;
 pub fn server(t: &Scope, authorities: &str) -> Replica {
     let admin = &t.cluster().admin;
     cluster::certify("tunnel", "/CN=tunnel", &format!("IP:{CLOUD_IP}"));
-    Replica::start(admin, &[format!("--client-ca-file={authorities}"), "--socket=bench.sock".into()])
+    Replica::tunnel(admin, &[format!("--client-ca-file={authorities}"), "--socket=bench.sock".into()])
 }
 
 fn open(target: &str) -> UnixStream {
@@ -97,8 +97,12 @@ async fn simulate((name, tls): (String, TlsConnector), address: String, mut sign
     }
 }
 
-fn crowd(t: &Scope) -> bool {
+pub fn allow_many_files() {
     getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most)).unwrap();
+}
+
+fn crowd(t: &Scope) -> bool {
+    allow_many_files();
     t.cluster();
     let (all, runtime, signal) = (credentials(), tokio::runtime::Runtime::new().unwrap(), watch::Sender::new(()));
     let mut server = server(t, "simulated.crt");

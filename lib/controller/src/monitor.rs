@@ -42,8 +42,8 @@ impl Monitor {
             },
             "/metrics" => {
                 let mut page = Page::default();
-                page.family("holdfast_cloud_build_info", "gauge", "The program's version.")
-                    .sample(&[("version", env!("CARGO_PKG_VERSION"))], Some(1));
+                page.family("holdfast_program_info", "gauge", "The program and its version.")
+                    .sample(&[("program", crate::program::name()), ("version", env!("CARGO_PKG_VERSION"))], Some(1));
                 self.0.get().inspect(|it| it.metrics(&mut page));
                 (StatusCode::OK, String::from_utf8(page.into_bytes()).unwrap_or_default())
             }

@@ -86,6 +86,10 @@ impl fmt::Display for Error {
 }
 
 impl Api {
+    pub fn new(config: kube::Config) -> Result<Self, String> {
+        kube::Client::try_from(config).map(Self).map_err(|error| explain(&error))
+    }
+
     async fn call(&self, method: Method, path: &str, media: &str, body: &Value) -> Result<Value, Error> {
         let body = if body.is_null() { Vec::new() } else { body.to_string().into_bytes() };
         let unanswered = |why| Error { code: 0, why };
@@ -152,7 +156,7 @@ impl Api {
             "metadata": {"generateName": format!("{}-", name(about)), "namespace": place.unwrap_or("default")},
             "involvedObject": kind.object(json!({"name": name(about), "namespace": place, "uid": about["metadata"]["uid"]})),
             "type": if is_warning { "Warning" } else { "Normal" }, "reason": reason, "message": message,
-            "source": {"component": "holdfast-cloud"}, "count": 1, "firstTimestamp": now, "lastTimestamp": now,
+            "source": {"component": crate::program::name()}, "count": 1, "firstTimestamp": now, "lastTimestamp": now,
         });
         if let Err(error) = self.create(Kind::new("v1", "Event", "events"), event).await {
             tracing::warn!("cannot record an event: {error}");

@@ -22,8 +22,14 @@ pub fn address(text: &str) -> Result<SocketAddr, String> {
 }
 
 pub fn bind(address: SocketAddr, purpose: &str) -> Result<TcpListener, String> {
+    bind_shared(address, purpose, false)
+}
+
+/// A port that is shared can be opened by the process that is to take this one's place.
+pub fn bind_shared(address: SocketAddr, purpose: &str, is_shared: bool) -> Result<TcpListener, String> {
     let open = |socket: TcpSocket, address| -> io::Result<TcpListener> {
         socket.set_reuseaddr(true)?;
+        socket.set_reuseport(is_shared)?;
         socket.bind(address)?;
         socket.listen(BACKLOG)
     };

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, value_parser};
 use holdfast_http::explain;
 use kube::config::{KubeConfigOptions, Kubeconfig};
@@ -43,6 +44,10 @@ impl Stop {
         Ok(Self(receiver))
     }
 
+    pub fn is_asked(&self) -> bool {
+        *self.0.borrow()
+    }
+
     pub async fn asked(&self) {
         let _ = self.0.clone().wait_for(|it| *it).await;
     }
@@ -61,13 +66,25 @@ impl Part {
     }
 
     pub async fn start(matches: &ArgMatches) -> Result<Self, String> {
-        let stop = Stop::on_signals().map_err(|error| error.to_string())?;
         let config = config(matches.get_one::<PathBuf>("kubeconfig").map(PathBuf::as_path)).await?;
         let namespace = config.default_namespace.clone();
-        let api = Api(kube::Client::try_from(config).map_err(|error| explain(&error))?);
-        let monitor = Monitor::default();
-        tokio::spawn(monitor.clone().serve(listen::bind(value(matches, "monitor-address")?, "health and metrics")?));
+        let api = Api::new(config)?;
+        let (monitor, stop) = Self::start_alone(matches)?;
         Ok(Self { api, namespace, monitor, stop })
+    }
+
+    /// For a part that has no cluster. Only a port that was asked for must be free.
+    pub fn start_alone(matches: &ArgMatches) -> Result<(Monitor, Stop), String> {
+        let (monitor, stop) = (Monitor::default(), Stop::on_signals().map_err(|error| error.to_string())?);
+        let is_shared = matches!(matches.try_get_one("reuse-port"), Ok(Some(true)));
+        match listen::bind_shared(value(matches, "monitor-address")?, "health and metrics", is_shared) {
+            Ok(listener) => drop(tokio::spawn(monitor.clone().serve(listener))),
+            Err(why) if matches.value_source("monitor-address") == Some(ValueSource::DefaultValue) => {
+                tracing::warn!("{why}")
+            }
+            Err(why) => return Err(why),
+        }
+        Ok((monitor, stop))
     }
 }
 

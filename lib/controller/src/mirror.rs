@@ -4,16 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use futures_util::StreamExt;
-use holdfast_http::explain;
-use kube::api::{ApiResource, DynamicObject};
-use kube_runtime::WatchStreamExt;
-use kube_runtime::watcher::{Config, Event, watcher};
 use serde_json::{Value, json};
 use tokio::sync::Notify;
 
 use crate::api::{Api, Kind, of_type, text, title};
 use crate::part::{Complaints, lock};
+use crate::watch::{self, Change, Selection};
 
 /// By [`title`].
 pub type Objects = Arc<BTreeMap<String, Entry>>;
@@ -52,39 +48,24 @@ impl Mirror {
     pub fn follow(api: &Api, kind: Kind, scope: &Scope, wake: &Arc<Notify>) -> Self {
         let objects = Mutex::new(Err(format!("waiting for the {}", kind.plural)));
         let mirror = Self(Arc::new(Inner { objects, trim: scope.trim, wake: wake.clone() }));
-        let (group, version) = kind.api_version.split_once('/').unwrap_or(("", kind.api_version));
-        let [group, version, api_version, name, plural] =
-            [group, version, kind.api_version, kind.name, kind.plural].map(String::from);
-        let resource = ApiResource { group, version, api_version, kind: name, plural };
-        let collection = match scope.namespace {
-            "" => kube::Api::<DynamicObject>::all_with(api.0.clone(), &resource),
-            namespace => kube::Api::namespaced_with(api.0.clone(), namespace, &resource),
-        };
-        let mut events = watcher(collection, Config::default().labels(scope.labels)).default_backoff().boxed();
-        let own = mirror.clone();
-        tokio::spawn(async move {
-            let (mut listed, mut complaints) = (Vec::new(), Complaints::default());
-            while let Some(event) = events.next().await {
-                let read = |object: DynamicObject| own.trimmed(json!(object));
-                match event {
-                    Ok(Event::Init) => listed.clear(),
-                    Ok(Event::InitApply(one)) => listed.push(read(one)),
-                    Ok(Event::InitDone) => {
-                        own.relist(std::mem::take(&mut listed));
-                        complaints.set([]);
-                    }
-                    Ok(Event::Apply(one)) => own.put(read(one), true),
-                    Ok(Event::Delete(one)) => own.change(|all| all.remove(&title(&read(one))).is_some()),
-                    Err(error) => {
-                        let why = format!("cannot follow the {}: {}", kind.plural, explain(&error));
-                        if let Err(cause) = &mut *lock(&own.0.objects) {
-                            cause.clone_from(&why);
-                        }
-                        complaints.set([why]);
+        let selection =
+            Selection { namespace: scope.namespace.into(), labels: scope.labels.into(), fields: String::new() };
+        let (reader, own, mut complaints) = (mirror.clone(), mirror.clone(), Complaints::default());
+        let on =
+            move |change| match change {
+                Change::Listed(all) => own.relist(all),
+                Change::Put(_, one) => own.put(one, true),
+                Change::Deleted(title) => own.change(|all| all.remove(&title).is_some()),
+                Change::Failed { why, is_absent } => {
+                    complaints.set(is_absent.then(|| {
+                        format!("the cluster lacks the definition of {}; the command crds prints it", kind.name)
+                    }));
+                    if let Err(cause) = &mut *lock(&own.0.objects) {
+                        *cause = why;
                     }
                 }
-            }
-        });
+            };
+        tokio::spawn(watch::follow(api.clone(), kind, selection, move |it| reader.trimmed(it), on));
         mirror
     }
 
@@ -124,10 +105,10 @@ impl Mirror {
         });
     }
 
-    fn relist(&self, listed: Vec<Value>) {
+    fn relist(&self, listed: Vec<(String, Value)>) {
         let mut objects = lock(&self.0.objects);
         let old = objects.clone().unwrap_or_default();
-        let entry = |object| (title(&object), Entry::after(old.get(&title(&object)), object, false).0);
+        let entry = |(title, object): (String, _)| (title.clone(), Entry::after(old.get(&title), object, false).0);
         *objects = Ok(Arc::new(listed.into_iter().map(entry).collect()));
         self.0.wake.notify_one();
     }

@@ -1,0 +1,134 @@
+//! Who is calling: by certificate, by token, or nobody, and then whom they impersonate.
+
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use holdfast_controller::part::lock;
+use holdfast_core::x509::{COMMON_NAME, Certificate, ORGANIZATION, USER_UID};
+use holdfast_proxy::front::Seat;
+use http::header::{AUTHORIZATION, SEC_WEBSOCKET_PROTOCOL};
+use http::{HeaderMap, StatusCode};
+use ring::digest::{SHA256, digest};
+use rustls::pki_types::{CertificateDer, UnixTime};
+
+use super::Gateway;
+use super::cluster::Cluster;
+use super::config::Config;
+use super::refusal::Refusal;
+use super::user::{Known, User, is_credential};
+
+/// A browser can send a token only as a WebSocket's protocol.
+const TOKEN_PROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
+/// A connection's certificate is judged again after this long, or when its cluster changes.
+const TRUST: Duration = Duration::from_secs(60);
+
+/// One connection.
+pub struct Caller {
+    pub address: IpAddr,
+    pub server_name: Option<String>,
+    pub chain: Vec<CertificateDer<'static>>,
+    pub seat: Seat,
+    pub judged: Mutex<Option<Judged>>,
+}
+
+pub struct Judged {
+    by: Weak<Config>,
+    until: Instant,
+    holder: Result<Arc<Known>, String>,
+}
+
+fn holder(chain: &[CertificateDer<'_>], config: &Config) -> Result<(Known, Duration), String> {
+    let (verifier, (leaf, rest)) =
+        config.verifier.as_ref().zip(chain.split_first()).ok_or("this cluster has no clientCAData")?;
+    verifier.verify_client_cert(leaf, rest, UnixTime::now()).map_err(|error| error.to_string())?;
+    let read = Certificate::parse(leaf)?;
+    let mut uids = read.subject(USER_UID);
+    (uids.len() < 2).then_some(()).ok_or("the certificate has several UIDs")?;
+    let id: String = digest(&SHA256, leaf).as_ref().iter().map(|it| format!("{it:02x}")).collect();
+    let user = User {
+        name: read.subject(COMMON_NAME).pop().unwrap_or_default(),
+        uid: uids.pop().unwrap_or_default(),
+        groups: read.subject(ORGANIZATION),
+        extra: [("authentication.kubernetes.io/credential-id".into(), vec![format!("X509SHA256={id}")])].into(),
+    };
+    Ok((user.known()?, read.life().left(jiff::Timestamp::now())))
+}
+
+/// Takes any token out of the WebSocket's protocols.
+fn take_token(headers: &mut HeaderMap) -> Option<String> {
+    let mut words = headers.get(AUTHORIZATION).and_then(|it| it.to_str().ok()).unwrap_or_default().trim().split(' ');
+    let bearer = words.next().filter(|it| it.eq_ignore_ascii_case("bearer")).and(words.next());
+    let bearer = bearer.filter(|it| !it.is_empty()).map(String::from);
+    let lists = Vec::from_iter(
+        headers.get_all(SEC_WEBSOCKET_PROTOCOL).iter().map(|it| String::from_utf8_lossy(it.as_bytes()).into_owned()),
+    );
+    let (tokens, others): (Vec<_>, Vec<_>) =
+        lists.iter().flat_map(|it| it.split(',')).map(str::trim).partition(|it| it.starts_with(TOKEN_PROTOCOL));
+    let Some(token) = tokens.first() else { return bearer };
+    headers.remove(SEC_WEBSOCKET_PROTOCOL);
+    headers.extend(others.join(",").parse().map(|it| (SEC_WEBSOCKET_PROTOCOL, it)));
+    let decoded = BASE64_URL_SAFE_NO_PAD.decode(&token[TOKEN_PROTOCOL.len()..]).unwrap_or_default();
+    bearer.or(Some(String::from_utf8_lossy(&decoded).into()))
+}
+
+impl Caller {
+    /// The handshake has only seen that the caller holds the key. Each cluster judges the certificate for itself.
+    fn certified(&self, config: &Arc<Config>) -> Result<Arc<Known>, String> {
+        let mut judged = lock(&self.judged);
+        judged.take_if(|it| it.by.as_ptr() != Arc::as_ptr(config) || it.until <= Instant::now());
+        let judge = || {
+            let outcome = holder(&self.chain, config);
+            let until = Instant::now() + outcome.as_ref().map_or(Duration::from_secs(1), |it| it.1.min(TRUST));
+            Judged { by: Arc::downgrade(config), until, holder: outcome.map(|it| Arc::new(it.0)) }
+        };
+        judged.get_or_insert_with(judge).holder.clone()
+    }
+
+    async fn authenticate(
+        &self,
+        gateway: &Gateway,
+        cluster: &Cluster,
+        token: Option<String>,
+    ) -> Result<Arc<Known>, Refusal> {
+        let outcome = match ((!self.chain.is_empty()).then(|| self.certified(&cluster.config)), token) {
+            (Some(Ok(known)), _) => Ok(known),
+            (_, Some(token)) => {
+                cluster.holder_of(&token, gateway.token_life).await?.ok_or_else(|| "the token is not accepted".into())
+            }
+            (Some(Err(why)), None) => Err(format!("the certificate is not accepted: {why}")),
+            (None, None) if gateway.takes_anonymous => User::anonymous().known().map(Arc::new),
+            (None, None) => Err("the request has no credentials".into()),
+        };
+        outcome.map_err(|why| Refusal::new(StatusCode::UNAUTHORIZED, format!("Unauthorized: {why}")))
+    }
+
+    /// Returns whom the request runs as, and their impersonator if any. The headers are left naming only the first.
+    pub async fn identify(
+        &self,
+        gateway: &Gateway,
+        cluster: &Cluster,
+        headers: &mut HeaderMap,
+    ) -> Result<(Arc<Known>, Option<Arc<Known>>), Refusal> {
+        let (own, bad) = (self.authenticate(gateway, cluster, take_token(headers)).await?, |why| {
+            Refusal::new(StatusCode::BAD_REQUEST, why)
+        });
+        let (known, by) = match User::asked_in(headers).map_err(|why| bad(why.to_owned()))? {
+            Some(other) => {
+                for right in other.rights() {
+                    Box::pin(cluster.authorize(&own.user, right)).await?;
+                }
+                (Arc::new(other.with_account_groups().known().map_err(bad)?), Some(own))
+            }
+            None => (own, None),
+        };
+        for name in Vec::from_iter(headers.keys().filter(|it| is_credential(it)).cloned()) {
+            headers.remove(name);
+        }
+        for (name, value) in &known.headers {
+            headers.try_append(name, value.clone()).map_err(|error| bad(error.to_string()))?;
+        }
+        Ok((known, by))
+    }
+}

@@ -1,0 +1,96 @@
+//! Asks a cluster who holds a token, and whether a user has a right.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use holdfast_controller::api::text;
+use holdfast_controller::listen::within;
+use http::header::CONTENT_TYPE;
+use http::{Request, StatusCode};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::cache::Cache;
+use super::cluster::Cluster;
+use super::limit::{Bucket, Limit, Meter};
+use super::refusal::Refusal;
+use super::user::{Known, User};
+
+const BAD_TOKEN: Duration = Duration::from_secs(10);
+const ALLOWED: Duration = Duration::from_secs(300);
+const DENIED: Duration = Duration::from_secs(30);
+const PATIENCE: Duration = Duration::from_secs(20);
+
+#[derive(Default)]
+pub struct Reviews {
+    tokens: Cache<Option<Arc<Known>>>,
+    rights: Cache<bool>,
+    meter: Arc<Meter>,
+}
+
+/// The time left to a JWT. Only the review judges the token; this can but shorten the trust in that.
+fn time_left(token: &str) -> Option<Duration> {
+    let claims: Value = serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok()?).ok()?;
+    let left = (claims["exp"].as_f64()? as i64).saturating_sub(jiff::Timestamp::now().as_second());
+    Some(Duration::from_secs(left.max(0).unsigned_abs()))
+}
+
+impl Cluster {
+    /// Returns its status.
+    async fn review(&self, group: &str, kind: &str, spec: Value) -> Result<Value, Refusal> {
+        let client = &self.config.spec.client_config;
+        let bucket =
+            Bucket { qps: f64::from(client.qps) / f64::from(client.qps_divisor.max(1)), burst: client.burst.into() };
+        let limit = if client.qps == 0 { Limit::None } else { Limit::Rate(bucket) };
+        self.reviews
+            .meter
+            .admit(&limit, Instant::now())
+            .ok_or_else(|| Refusal::new(StatusCode::TOO_MANY_REQUESTS, "too many reviews"))?;
+        let body = json!({"apiVersion": format!("{group}/v1"), "kind": kind, "spec": spec}).to_string();
+        let request = Request::post(format!("/apis/{group}/v1/{}s", kind.to_lowercase()))
+            .header(CONTENT_TYPE, "application/json");
+        let exchange = async {
+            let head = request.body(()).map_err(|error| error.to_string())?.into_parts().0;
+            let (mut response, _) = self.everyone.send_safe(head, &body, false).await.map_err(|it| it.why)?;
+            let answer = response.body_mut().whole(1 << 20).await.map_err(|error| error.to_string())?;
+            let answer = serde_json::from_slice::<Value>(&answer).ok().filter(|_| response.status().is_success());
+            answer.map(|it| it["status"].clone()).ok_or_else(|| format!("the API server answers {}", response.status()))
+        };
+        let failed = |why| Refusal {
+            wait: Some(1),
+            ..Refusal::new(StatusCode::SERVICE_UNAVAILABLE, format!("the gateway's {kind} has failed: {why}"))
+        };
+        within(PATIENCE, exchange).await.map_err(failed)
+    }
+
+    pub async fn holder_of(&self, token: &str, life: Duration) -> Result<Option<Arc<Known>>, Refusal> {
+        let ask = || async {
+            let status = self.review("authentication.k8s.io", "TokenReview", json!({"token": token})).await?;
+            let user = User::deserialize(&status["user"]).ok().filter(|_| status["authenticated"] == true);
+            Ok(match user.and_then(|it| it.known().ok()) {
+                Some(known) => (Some(Arc::new(known)), time_left(token).unwrap_or(life).min(life)),
+                None => (None, BAD_TOKEN),
+            })
+        };
+        self.reviews.tokens.get(token.as_bytes(), ask).await
+    }
+
+    pub async fn authorize(&self, user: &User, right: Value) -> Result<(), Refusal> {
+        let spec = json!({"user": user.name, "uid": user.uid, "groups": user.groups, "extra": user.extra, "resourceAttributes": right});
+        let ask = || async {
+            let is_allowed =
+                self.review("authorization.k8s.io", "SubjectAccessReview", spec.clone()).await?["allowed"] == true;
+            Ok((is_allowed, if is_allowed { ALLOWED } else { DENIED }))
+        };
+        if self.reviews.rights.get(spec.to_string().as_bytes(), ask).await? {
+            return Ok(());
+        }
+        let [resource, name, group] = ["resource", "name", "group"].map(|it| text(&right[it]));
+        let why = format!(
+            "{resource} {name:?} is forbidden: User {:?} cannot impersonate resource {resource:?} in API group {group:?}",
+            user.name
+        );
+        Err(Refusal::new(StatusCode::FORBIDDEN, why))
+    }
+}

@@ -1,0 +1,147 @@
+//! Where UpstreamClusters come from: a file, or a cluster. A change that is refused leaves the last good one in force.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use holdfast_controller::api::{Api, Kind, name, text};
+use holdfast_controller::mirror::{EVERYTHING, Mirror, values};
+use holdfast_controller::part::{Complaints, lock};
+use holdfast_controller::schema;
+use holdfast_controller::status::{self, Fault};
+use holdfast_core::document;
+use holdfast_sys::file::read_bounded;
+use serde_json::{Value, json};
+use tokio::sync::{Notify, oneshot};
+
+use super::Gateway;
+use super::config::{Config, GATES};
+
+const KIND: Kind = Kind::new("proxy.kubegateway.io/v1alpha1", "UpstreamCluster", "upstreamclusters");
+const REREAD: Duration = Duration::from_millis(500);
+const RETRY: Duration = Duration::from_secs(5);
+
+/// By name, each with the [`essence`] that it was read from.
+#[derive(Default)]
+struct Accepted(BTreeMap<String, (Value, Arc<Config>)>);
+
+pub fn crd() -> Value {
+    let spec =
+        schema::about("The gateway checks it, and names what is wrong in the condition Accepted.", schema::anything());
+    schema::definition(KIND, "Cluster", &[], spec, &[schema::ACCEPTED])
+}
+
+fn essence(object: &Value) -> Value {
+    let annotations = json!({GATES: text(&object["metadata"]["annotations"][GATES])});
+    json!({"metadata": {"name": name(object), "annotations": annotations}, "spec": object["spec"]})
+}
+
+impl Accepted {
+    fn offer(&mut self, object: &Value) -> Result<(), String> {
+        let (own, essence) = (name(object), essence(object));
+        if self.0.get(own).is_some_and(|it| it.0 == essence) {
+            return Ok(());
+        }
+        let config = Config::read(object)?;
+        for (other, (_, theirs)) in self.0.iter().filter(|it| it.0 != own) {
+            if let Some(at) = config.names.iter().position(|it| theirs.names.contains(it)) {
+                let field = if at == 0 { "metadata.name" } else { "spec.secureServing.serverNames" };
+                return Err(format!("{field}: {:?} is a name of UpstreamCluster {other}", config.names[at]));
+            }
+        }
+        self.0.insert(own.into(), (essence, Arc::new(config)));
+        Ok(())
+    }
+
+    fn apply(&self, gateway: &Gateway) {
+        *lock(&gateway.clusters) = Ok(Arc::new(gateway.clusters().after(self.0.values().map(|it| &it.1))));
+    }
+
+    /// All of a file, or none of it.
+    fn of_file(bytes: &[u8]) -> Result<Self, String> {
+        let (objects, mut new) = (document::read(bytes).map_err(|error| error.to_string())?, Self::default());
+        for object in &objects {
+            let own = name(object);
+            if object["apiVersion"] != KIND.api_version || object["kind"] != KIND.name {
+                return Err(format!("{own:?}: expected apiVersion {} and kind {}", KIND.api_version, KIND.name));
+            }
+            let outcome = if new.0.contains_key(own) {
+                Err("metadata.name: it is there twice".into())
+            } else {
+                new.offer(object)
+            };
+            outcome.map_err(|why| format!("UpstreamCluster {own:?}: {why}"))?;
+        }
+        // An editor may empty a file before it writes it.
+        if objects.is_empty() { Err("it holds no UpstreamCluster".into()) } else { Ok(new) }
+    }
+}
+
+/// Fails unless the file is good now.
+pub fn follow_file(gateway: &Arc<Gateway>, path: &Path) -> Result<(), String> {
+    let (gateway, path, mut last) = (gateway.clone(), path.to_owned(), None);
+    let own = gateway.clone();
+    let mut load = move || {
+        let bytes = read_bounded(&path, document::MAX_BYTES).map_err(|error| error.to_string())?;
+        if last.as_ref() != Some(&bytes) {
+            Accepted::of_file(&bytes).map_err(|why| format!("{}: {why}", path.display()))?.apply(&own);
+            tracing::info!("{} is in force", path.display());
+            last = Some(bytes);
+        }
+        Ok::<_, String>(())
+    };
+    load()?;
+    tokio::task::spawn_blocking(move || {
+        let mut complaints = Complaints::default();
+        loop {
+            std::thread::sleep(REREAD);
+            let refusal = load().err();
+            gateway.refused.store(refusal.is_some().into(), Relaxed);
+            complaints.set(refusal.map(|why| format!("the last good configuration stays: {why}")));
+        }
+    });
+    Ok(())
+}
+
+/// Returns once the first list is in force. Each status holds the last good version, for a replica that starts later.
+pub async fn follow_objects(gateway: &Arc<Gateway>, api: &Api) {
+    let (gateway, api, wake, (began, has_begun)) =
+        (gateway.clone(), api.clone(), Arc::<Notify>::default(), oneshot::channel());
+    let mirror = Mirror::follow(&api, KIND, &EVERYTHING, &wake);
+    tokio::spawn(async move {
+        let (mut accepted, mut complaints, mut began) = (Accepted::default(), Complaints::default(), Some(began));
+        loop {
+            let _ = tokio::time::timeout(RETRY, wake.notified()).await;
+            let Ok(objects) = mirror.objects() else { continue };
+            let mut all = Vec::from_iter(values(&objects));
+            all.sort_by_key(|it| text(&it["metadata"]["creationTimestamp"]));
+            accepted.0.retain(|name, _| objects.contains_key(name));
+            for object in all.iter().filter(|it| name(&it["status"]["lastAccepted"]) == name(it)) {
+                (!accepted.0.contains_key(name(object))).then(|| accepted.offer(&object["status"]["lastAccepted"]));
+            }
+            // A name may pass from a later cluster to an earlier one.
+            all.iter().for_each(|it| _ = accepted.offer(it));
+            let faults = Vec::from_iter(all.iter().map(|it| accepted.offer(it).err().map(Fault::invalid)));
+            accepted.apply(&gateway);
+            gateway.refused.store(faults.iter().flatten().count() as u32, Relaxed);
+            began.take().map(|it| it.send(()));
+            let mut problems = Vec::new();
+            for (object, fault) in all.into_iter().zip(faults) {
+                let shown = accepted.0.get(name(object)).map_or(json!({}), |it| json!({"lastAccepted": it.0}));
+                let error = status::show(&api, (KIND, &mirror), object, shown, fault.as_ref())
+                    .await
+                    .err()
+                    .filter(|it| !it.is_race());
+                let said = fault
+                    .map(|it| it.message)
+                    .into_iter()
+                    .chain(error.map(|it| format!("cannot write its status: {it}")));
+                problems.extend(said.map(|why| format!("UpstreamCluster {}: {why}", name(object))));
+            }
+            complaints.set(problems);
+        }
+    });
+    let _ = has_begun.await;
+}

@@ -1,0 +1,7 @@
+# The gateway. upstream-cluster.yaml is a configuration to fill in. See docs/gateway.md.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - role.yaml
+  - upstream-role.yaml
+  - deployment.yaml

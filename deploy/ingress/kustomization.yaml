@@ -1,0 +1,6 @@
+# The ingress, on each node with the label holdfast.local/ingress=true. See docs/ingress.md.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - role.yaml
+  - daemonset.yaml

@@ -1,0 +1,90 @@
+//! The certificates in Secrets.
+
+pub mod checksum;
+pub mod publish;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use holdfast_controller::api::text;
+use holdfast_core::x509::Certificate;
+use holdfast_http::pem::{certificates, tidy};
+use holdfast_http::tls::Identity;
+use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// Those that may be served, by their Secret's `NAMESPACE/NAME`.
+pub type Certificates = BTreeMap<String, Arc<Pair>>;
+
+#[derive(PartialEq)]
+pub struct Secret {
+    pub pair: Result<Arc<Pair>, String>,
+    /// `ca.crt`, or nothing.
+    pub authorities: Arc<str>,
+    /// The start of its ID, or why the checksum skips it.
+    pub stem: Result<String, &'static str>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(try_from = "Pem", into = "Pem")]
+pub struct Pair {
+    pem: Pem,
+    pub identity: Identity,
+    names: BTreeSet<String>,
+    pub sha: String,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Pem {
+    chain: String,
+    key: String,
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|it| format!("{it:02x}")).collect()
+}
+
+impl TryFrom<Pem> for Pair {
+    type Error = String;
+
+    fn try_from(pem: Pem) -> Result<Self, String> {
+        let identity = Identity::from_pem(pem.chain.as_bytes(), pem.key.as_bytes())?;
+        let leaf = certificates(&tidy(pem.chain.as_bytes()))?.swap_remove(0);
+        let names = Certificate::parse(&leaf)?.names.iter().map(|it| it.to_ascii_lowercase()).collect();
+        Ok(Self { pem, identity, names, sha: hex(digest(&SHA1_FOR_LEGACY_USE_ONLY, &leaf).as_ref()) })
+    }
+}
+
+impl From<Pair> for Pem {
+    fn from(pair: Pair) -> Self {
+        pair.pem
+    }
+}
+
+impl PartialEq for Pair {
+    fn eq(&self, other: &Self) -> bool {
+        self.pem == other.pem
+    }
+}
+
+impl Pair {
+    pub fn covers(&self, host: &str) -> bool {
+        self.names.contains(host)
+            || host.split_once('.').is_some_and(|(_, rest)| self.names.contains(&format!("*.{rest}")))
+    }
+}
+
+impl Secret {
+    pub fn read(object: Value) -> Self {
+        let file = |name: &str| {
+            let decoded = BASE64_STANDARD
+                .decode(text(&object["data"][name]).split_whitespace().collect::<String>())
+                .unwrap_or_default();
+            object["stringData"][name].as_str().map_or_else(|| String::from_utf8_lossy(&decoded).into(), String::from)
+        };
+        let pair = Pair::try_from(Pem { chain: file("tls.crt"), key: file("tls.key") });
+        Self { pair: pair.map(Arc::new), authorities: file("ca.crt").into(), stem: checksum::stem(&object) }
+    }
+}

@@ -1,0 +1,44 @@
+//! The nodes of this one's site. Only those are watched, and only while a Service asks to be confined.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use holdfast_controller::api::NODE;
+use holdfast_controller::watch::Selection;
+use holdfast_core::edge::site::{Mates, Unit};
+
+use super::collection::{Collection, Watcher};
+use crate::objects::{All, Service};
+
+#[derive(Default)]
+pub struct Site {
+    own: Option<Collection<BTreeMap<String, String>>>,
+    /// By a label's key and value.
+    units: BTreeMap<(String, String), Collection<()>>,
+}
+
+impl Site {
+    pub fn mates(&mut self, watcher: &Watcher, node: &str, services: &All<Service>) -> Result<Mates, String> {
+        let keys = BTreeSet::from_iter(services.values().flat_map(|it| &it.topology_keys));
+        if keys.is_empty() {
+            *self = Self::default();
+            return Ok(Mates::default());
+        }
+        let selection = Selection { fields: format!("metadata.name={node}"), ..Selection::default() };
+        let labels =
+            |mut it: serde_json::Value| serde_json::from_value(it["metadata"]["labels"].take()).unwrap_or_default();
+        let own = self.own.get_or_insert_with(|| watcher.follow(NODE, selection, labels)).all()?;
+        let labels =
+            own.values().flat_map(|it| it.iter()).filter(|(key, value)| keys.contains(key) && !value.is_empty());
+        let mut old = std::mem::take(&mut self.units);
+        for label in labels.map(|(key, value)| (key.clone(), value.clone())) {
+            let selection = Selection { labels: format!("{}={}", label.0, label.1), ..Selection::default() };
+            let unit = old.remove(&label).unwrap_or_else(|| watcher.follow(NODE, selection, drop));
+            self.units.insert(label, unit);
+        }
+        let unit = |((key, value), nodes): (&(String, String), &Collection<()>)| {
+            Ok((key.clone(), Unit { value: value.clone(), nodes: Arc::new(nodes.all()?.keys().cloned().collect()) }))
+        };
+        self.units.iter().map(unit).collect::<Result<_, _>>().map(Mates)
+    }
+}

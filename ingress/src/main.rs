@@ -1,0 +1,27 @@
+//! `holdfast-ingress`: a controller and a proxy in one process. See `docs/ingress.md`.
+
+mod certificates;
+mod control;
+mod objects;
+mod path;
+mod serve;
+mod table;
+
+use clap::Command;
+use holdfast_controller::program;
+
+fn main() -> std::process::ExitCode {
+    holdfast_sys::memory::use_one_heap();
+    let crds = Command::new("crds").about("Print the CustomResourceDefinitions");
+    let commands = [control::command(), certificates::publish::command(), crds];
+    let command = Command::new("holdfast-ingress").about(env!("CARGO_PKG_DESCRIPTION")).subcommands(commands);
+    program::main(
+        command,
+        |_, cores| cores,
+        async |matches| match matches.subcommand() {
+            Some(("run", matches)) => control::run(matches).await,
+            Some(("checksum", matches)) => certificates::publish::run(matches).await,
+            _ => program::print(objects::crds::all()),
+        },
+    )
+}

@@ -1,0 +1,87 @@
+//! Paths in the one form that is matched and passed on.
+
+use std::borrow::Cow;
+
+/// Escapes of plain characters are undone, slashes are merged, and dot segments are resolved. `None` for a path that
+/// is not absolute, has a bad escape, or hides a dot segment that some servers would find.
+pub fn normal(path: &str) -> Option<Cow<'_, str>> {
+    let rest = path.strip_prefix('/')?;
+    let is_plain = |it: u8| it.is_ascii_graphic() && !matches!(it, b'%' | b'\\' | b'?' | b'#');
+    if path.bytes().all(is_plain) && !path.contains("//") && !path.contains("/.") {
+        return Some(path.into());
+    }
+    let (mut text, mut bytes) = (String::new(), rest.bytes());
+    while let Some(byte) = bytes.next() {
+        let mut digit = || char::from(bytes.next()?).to_digit(16);
+        match if byte == b'%' { (digit()? * 16 + digit()?) as u8 } else { byte } {
+            0 => return None,
+            it if it.is_ascii_alphanumeric() || b"-._~".contains(&it) || is_plain(byte) => text.push(it.into()),
+            it => text += &format!("%{it:02X}"),
+        }
+    }
+    let mut kept = Vec::new();
+    for segment in text.split('/') {
+        let mut pieces = segment.split("%2F").flat_map(|it| it.split("%5C")).filter_map(|it| it.split(';').next());
+        match segment {
+            "" | "." => {}
+            ".." => _ = kept.pop(),
+            _ if pieces.any(|it| it == "..") => return None,
+            _ => kept.push(segment),
+        }
+    }
+    kept.extend(text.rsplit('/').next().filter(|it| matches!(*it, "" | "." | "..")).map(|_| ""));
+    Some(format!("/{}", kept.join("/")).into())
+}
+
+/// By whole segments.
+pub fn is_under(path: &str, prefix: &str) -> bool {
+    path.strip_prefix(prefix).is_some_and(|rest| prefix.ends_with('/') || rest.is_empty() || rest.starts_with('/'))
+}
+
+/// `None` where the joint would make a dot segment.
+pub fn rewritten(path: &str, prefix: &str, replacement: &str) -> Option<String> {
+    let rest = path.strip_prefix(prefix)?;
+    let whole = match replacement.ends_with('/') {
+        true => format!("{replacement}{}", rest.trim_start_matches('/')),
+        false if prefix.ends_with('/') && !rest.is_empty() => format!("{replacement}/{rest}"),
+        false => format!("{replacement}{rest}"),
+    };
+    (normal(&whole)? == whole).then_some(whole)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_has_one_form() {
+        for (path, expected) in [
+            ("/shop/cart", "/shop/cart"),
+            ("//shop///cart/", "/shop/cart/"),
+            ("/shop/../admin", "/admin"),
+            ("/shop/%2e%2E/admin/.", "/admin/"),
+            ("/../..", "/"),
+            ("/%73hop/a%2fb%20c", "/shop/a%2Fb%20c"),
+            ("/.well-known/a..b", "/.well-known/a..b"),
+            ("/café\\%252e", "/caf%C3%A9%5C%252e"),
+        ] {
+            assert_eq!((normal(path).unwrap(), normal(expected).unwrap()), (expected.into(), expected.into()));
+        }
+        for bad in ["", "*", "shop", "/%", "/%zz", "/a%00", "/shop/..%2fadmin", "/shop/..\\admin", "/shop/..;/admin"] {
+            assert_eq!(normal(bad), None, "{bad}");
+        }
+    }
+
+    #[test]
+    fn a_rewrite_keeps_one_slash_and_cannot_climb() {
+        for (path, prefix, replacement, expected) in [
+            ("/shop/cart", "/shop", "/", Some("/cart")),
+            ("/shop", "/shop", "/", Some("/")),
+            ("/shop/cart", "/shop", "/v2", Some("/v2/cart")),
+            ("/cart", "/", "/v2", Some("/v2/cart")),
+            ("/shop../secret", "/shop", "/public/", None),
+        ] {
+            assert_eq!(rewritten(path, prefix, replacement).as_deref(), expected);
+        }
+    }
+}

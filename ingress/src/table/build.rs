@@ -1,0 +1,293 @@
+//! From all the objects to the table, and to each IngressRoute's status.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use holdfast_core::edge::site::Mates;
+use holdfast_core::names::is_subdomain;
+
+use super::backends::Backends;
+use super::check::{Checked, Checker, Step};
+use super::{Fit, Host, Link, Route, Table, Target, Tls};
+use crate::certificates::{Certificates, Secret};
+use crate::objects::ingress::Ingress;
+use crate::objects::route::IngressRoute;
+use crate::objects::{All, Delegation, Service, Slice};
+use crate::path;
+
+const MAX_DEPTH: usize = 32;
+
+#[derive(Default)]
+pub struct Objects {
+    pub routes: All<IngressRoute>,
+    pub ingresses: All<Ingress>,
+    pub services: All<Service>,
+    pub slices: All<Slice>,
+    pub secrets: All<Secret>,
+    pub delegations: All<Delegation>,
+    pub certificates: Certificates,
+    pub mates: Mates,
+    pub class: String,
+    pub is_default_class: bool,
+    /// Empty for all.
+    pub root_namespaces: Vec<String>,
+}
+
+#[derive(Default)]
+pub struct Built {
+    pub table: Table,
+    pub verdicts: BTreeMap<String, Verdict>,
+    /// What is amiss with Ingresses, which have no status for it, and certificates that do not cover their hosts.
+    pub notes: Vec<(String, String)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Hash)]
+pub struct Verdict {
+    pub status: &'static str,
+    pub description: String,
+    pub is_root: bool,
+    pub vhost: String,
+}
+
+/// The way down from one root.
+struct Walk<'a> {
+    checked: &'a BTreeMap<&'a str, Result<Checked, String>>,
+    stack: Vec<&'a str>,
+    /// Each object under each prefix, or for TCP under none, with why it serves nothing there.
+    visits: BTreeMap<(&'a str, Option<&'a str>), Option<String>>,
+    /// Each with its depth.
+    routes: Vec<(usize, Route)>,
+    tcp: Box<[Target]>,
+}
+
+impl<'a> Walk<'a> {
+    /// An object is judged for each delegation by itself, so nobody can spoil it by delegating to it.
+    fn admit(&self, title: &str, within: Option<&str>) -> Result<&'a Checked, String> {
+        let checked = self.checked[title].as_ref().map_err(String::clone)?;
+        if let Some(again) = checked.delegates().find(|it| *it == title || self.stack.contains(&it.as_str())) {
+            return Err(format!("it closes a cycle: {} -> {title} -> {again}", self.stack.join(" -> ")));
+        }
+        match within.and_then(|within| Some((within, checked.routes.iter().find(|it| !path::is_under(&it.0, within))?)))
+        {
+            Some((within, (prefix, _))) => {
+                Err(format!("route {prefix:?} is outside the prefix {within:?} that is delegated to it"))
+            }
+            None if self.stack.len() > MAX_DEPTH => Err(format!("it is past the limit of {MAX_DEPTH} delegations")),
+            None => Ok(checked),
+        }
+    }
+
+    fn visit(&mut self, title: &'a str, within: Option<&'a str>) {
+        if !self.checked.contains_key(title) || self.visits.contains_key(&(title, within)) {
+            return;
+        }
+        let admitted = self.admit(title, within);
+        self.visits.insert((title, within), admitted.as_ref().err().cloned());
+        let Ok(checked) = admitted else { return };
+        self.stack.push(title);
+        for (prefix, step) in checked.routes.iter().filter(|_| within.is_some()) {
+            match step {
+                // As mere text, `/shop` would also take `/shopping`.
+                Step::Serve(route) => {
+                    let fit = if Some(prefix.as_str()) == within { Fit::Segments } else { Fit::Text };
+                    self.routes.push((self.stack.len(), Route { prefix: prefix.clone(), fit, ..route.clone() }));
+                }
+                Step::Delegate(child) => self.visit(child, Some(prefix)),
+            }
+        }
+        match checked.tcp.as_ref().filter(|_| within.is_none()) {
+            Some(Step::Serve(targets)) => self.tcp = targets.clone(),
+            Some(Step::Delegate(child)) => self.visit(child, None),
+            None => {}
+        }
+        self.stack.pop();
+    }
+}
+
+/// Of routes with one prefix, an exact one goes first, and then the one that came first.
+fn arrange(routes: &mut Vec<Route>) {
+    routes.reverse();
+    routes.sort_by(|a, b| (&a.prefix, a.fit == Fit::Exact).cmp(&(&b.prefix, b.fit == Fit::Exact)));
+    routes.shrink_to_fit();
+}
+
+fn some_of<'a>(all: impl IntoIterator<Item = &'a str>) -> String {
+    let all = Vec::from_iter(all);
+    all[..all.len().min(8)].join(", ") + if all.len() > 8 { " and more" } else { "" }
+}
+
+impl Objects {
+    fn may_be_root(&self, route: &IngressRoute) -> bool {
+        route.fqdn.is_some()
+            && (self.root_namespaces.is_empty() || self.root_namespaces.contains(&route.meta.namespace))
+    }
+
+    fn uncovered(&self, tls: Option<&Tls>, host: &str) -> Option<String> {
+        let Some(Tls::Terminated { secret, .. }) = tls else { return None };
+        (!self.certificates.get(secret)?.covers(host))
+            .then(|| format!("the certificate in Secret {secret} does not cover {host}"))
+    }
+
+    fn root(&self, title: &str, root: &IngressRoute, fqdn: &str, rivals: &[&str]) -> Result<Option<Tls>, String> {
+        let namespace = &root.meta.namespace;
+        let fault = match () {
+            () if !self.may_be_root(root) => format!("namespace {namespace} is not permitted to have roots"),
+            () if fqdn.is_empty() => "virtualhost.fqdn is blank".into(),
+            () if fqdn.contains('*') => format!("virtualhost.fqdn {fqdn:?} cannot have a wildcard"),
+            () if !is_subdomain(fqdn) => format!("virtualhost.fqdn {fqdn:?} is not a host's name"),
+            () if rivals.len() > 1 => {
+                format!("fqdn {fqdn} is also that of {}", some_of(rivals.iter().copied().filter(|it| *it != title)))
+            }
+            () => {
+                let spec = root.spec.as_ref().map_err(String::clone)?;
+                let tls = spec.virtualhost.tls.as_ref().map(|it| self.tls(namespace, it)).transpose()?;
+                return if spec.tcpproxy.is_some() && tls.is_none() {
+                    Err("tcpproxy needs TLS or passthrough".into())
+                } else {
+                    Ok(tls)
+                };
+            }
+        };
+        Err(fault)
+    }
+
+    fn add_routes<'a>(&'a self, backends: &mut Backends<'a>, built: &mut Built) {
+        let is_ours = |it: &IngressRoute| ["", "contour", &self.class].contains(&it.class.as_str());
+        let all = BTreeMap::from_iter(
+            self.routes.iter().filter(|it| is_ours(it.1)).map(|(title, it)| (title.as_str(), &**it)),
+        );
+        let mut check = |title: &str, route: &'a IngressRoute| {
+            let (spec, namespace) = (route.spec.as_ref().map_err(String::clone)?, &route.meta.namespace);
+            let checked = Checker { objects: self, backends, namespace, spec, strategies: BTreeMap::new() }.check()?;
+            let root = checked
+                .delegates()
+                .find(|it| *it != title && all.get(it.as_str()).is_some_and(|it| self.may_be_root(it)));
+            root.map_or(Ok(()), |it| Err(format!("it delegates to the root {it}")))?;
+            // A root that may not be one serves nothing as a delegate either.
+            if route.fqdn.is_some() && !self.may_be_root(route) { Err(String::new()) } else { Ok(checked) }
+        };
+        let checked = BTreeMap::from_iter(all.iter().map(|(title, it)| (*title, check(title, it))));
+        let mut claims = BTreeMap::<&str, Vec<&str>>::new();
+        for (title, root) in all.iter().filter(|it| self.may_be_root(it.1)) {
+            claims.entry(root.fqdn.as_deref().unwrap_or_default()).or_default().push(title);
+        }
+        // An invalid root still holds its name against an Ingress.
+        built
+            .table
+            .hosts
+            .extend(claims.keys().filter(|it| is_subdomain(it)).map(|it| (it.to_string(), Host::default())));
+
+        let mut reached = BTreeMap::<&str, Vec<(&str, &str, Option<String>)>>::new();
+        for (title, root, fqdn) in all.iter().filter_map(|(title, it)| Some((*title, it, it.fqdn.as_deref()?))) {
+            let mut walk = Walk {
+                checked: &checked,
+                stack: Vec::new(),
+                visits: BTreeMap::new(),
+                routes: Vec::new(),
+                tcp: Box::default(),
+            };
+            let rivals = claims.get(fqdn).map_or(&[][..], Vec::as_slice);
+            let (status, description) = match self
+                .root(title, root, fqdn, rivals)
+                .and_then(|tls| walk.admit(title, None).map(|_| tls))
+            {
+                Err(why) => ("invalid", why),
+                Ok(tls) => {
+                    [Some("/"), None].into_iter().for_each(|it| walk.visit(title, it));
+                    for ((child, _), fault) in walk.visits {
+                        reached.entry(child).or_default().push((title, fqdn, fault));
+                    }
+                    walk.routes.sort_by_key(|it| it.0);
+                    let mut routes = walk.routes.into_iter().map(|it| it.1).collect();
+                    arrange(&mut routes);
+                    let note = self.uncovered(tls.as_ref(), fqdn);
+                    built.notes.extend(note.clone().map(|it| (format!("IngressRoute {title}"), it)));
+                    built.table.hosts.insert(fqdn.into(), Host { routes, tls, tcp: walk.tcp });
+                    ("valid", note.map_or("valid IngressRoute".into(), |it| format!("valid IngressRoute, but {it}")))
+                }
+            };
+            built.verdicts.insert(title.into(), Verdict { status, description, is_root: true, vhost: fqdn.into() });
+        }
+        for title in all.iter().filter(|it| it.1.fqdn.is_none()).map(|it| *it.0) {
+            let visits = reached.remove(title).unwrap_or_default();
+            let roots = BTreeSet::from_iter(visits.iter().filter(|it| it.2.is_none()).map(|it| it.0));
+            let fault = visits.iter().find_map(|(root, _, why)| Some(format!("{} (from root {root})", why.as_ref()?)));
+            let (status, description) = match (roots.is_empty(), fault) {
+                (true, None) => ("orphaned", "no valid root delegates to it".into()),
+                (true, Some(why)) => ("invalid", why),
+                (false, fault) => {
+                    let but = fault.map_or(String::new(), |why| format!("; one delegation is not served, as {why}"));
+                    ("valid", format!("valid IngressRoute, under root {}{but}", some_of(roots)))
+                }
+            };
+            let vhost = visits.iter().min_by_key(|it| it.2.is_some()).map_or("", |it| it.1).into();
+            built.verdicts.insert(title.into(), Verdict { status, description, is_root: false, vhost });
+        }
+    }
+
+    /// They share hosts, and the older has its way.
+    fn add_ingresses<'a>(&'a self, backends: &mut Backends<'a>, built: &mut Built) {
+        let is_ours = |it: &Ingress| it.class == self.class || it.class.is_empty() && self.is_default_class;
+        let (mut all, mut hosts) =
+            (Vec::from_iter(self.ingresses.iter().filter(|it| is_ours(it.1))), BTreeMap::<String, Host>::new());
+        all.sort_by_key(|it| &it.1.meta.created);
+        for (title, ingress) in all {
+            let (namespace, mut notes) = (&ingress.meta.namespace, BTreeSet::new());
+            let free = |host: &str| {
+                if built.table.hosts.contains_key(host) {
+                    Err(format!("host {host} belongs to an IngressRoute"))
+                } else {
+                    Ok(())
+                }
+            };
+            for (host, secret) in &ingress.tls {
+                let tls = free(host)
+                    .and_then(|()| self.certificate(namespace, secret))
+                    .map(|secret| Tls::Terminated { secret, only_newest: false });
+                notes.extend(tls.as_ref().map_or_else(|why| Some(why.clone()), |it| self.uncovered(Some(it), host)));
+                tls.into_iter().for_each(|it| _ = hosts.entry(host.clone()).or_default().tls.get_or_insert(it));
+            }
+            for it in &ingress.paths {
+                let (service, port) = (
+                    format!("{namespace}/{}", it.service),
+                    it.port.as_str().map_or_else(|| it.port.to_string(), String::from),
+                );
+                let route = free(&it.host).and_then(|()| {
+                    let prefix = path::normal(&it.path).ok_or_else(|| format!("{:?} is not a path", it.path))?.into();
+                    let backend = backends.add(&service, &port, Default::default(), |port| Link {
+                        protocol: port.protocol,
+                        ..Link::default()
+                    });
+                    // A path with no Service must not fall to a shorter one.
+                    let targets = backend
+                        .map_err(|why| notes.insert(why))
+                        .into_iter()
+                        .map(|backend| Target { weight: 1, backend })
+                        .collect();
+                    Ok(Route {
+                        prefix,
+                        fit: it.fit,
+                        targets,
+                        permits_insecure: !ingress.redirects,
+                        takes_websockets: true,
+                        ..Route::default()
+                    })
+                });
+                match route {
+                    Ok(route) => hosts.entry(it.host.clone()).or_default().routes.push(route),
+                    Err(why) => _ = notes.insert(why),
+                }
+            }
+            built.notes.extend(notes.into_iter().map(|it| (format!("Ingress {title}"), it)));
+        }
+        hosts.values_mut().for_each(|it| arrange(&mut it.routes));
+        built.table.hosts.append(&mut hosts);
+    }
+
+    pub fn build(&self) -> Built {
+        let (mut backends, mut built) = (Backends::new(&self.services, &self.slices, &self.mates), Built::default());
+        self.add_routes(&mut backends, &mut built);
+        self.add_ingresses(&mut backends, &mut built);
+        backends.finish(&mut built.table);
+        built
+    }
+}

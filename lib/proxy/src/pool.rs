@@ -1,0 +1,235 @@
+//! The connections to one server.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use holdfast_http::{Io, explain};
+use http::header::{COOKIE, HOST};
+use http::uri::{Authority, Scheme};
+use http::{HeaderValue, Request, Response, Uri, Version};
+use hyper::client::conn::{http1, http2};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use rustls::ClientConfig;
+use rustls::pki_types::ServerName;
+use tokio::net::TcpStream;
+use tokio::time::{Instant, timeout};
+use tokio_rustls::TlsConnector;
+
+use crate::{Body, lock};
+
+const DIALLING: Duration = Duration::from_secs(3);
+/// Every server that follows the advice of HTTP/2's specification takes this many. It is kube-apiserver's default.
+const STREAMS: usize = 100;
+/// What may wait for a slow reader. A connection has room for that of every stream, so none can stall another.
+const WINDOW: u32 = 256 << 10;
+/// A connection that has had no use for this long is closed by [`Pool::trim`].
+const SPARE: Duration = Duration::from_secs(30);
+const MAX_IDLE: usize = 256;
+
+#[derive(Clone)]
+pub struct Place {
+    /// `HOST:PORT`
+    pub address: String,
+    pub tls: Option<(Arc<ClientConfig>, ServerName<'static>)>,
+    pub is_http2: bool,
+    /// Between pings on a silent HTTP/2 connection that has requests. An answer may take twice that.
+    pub ping: Option<Duration>,
+}
+
+pub struct Pool {
+    place: Place,
+    idle: Mutex<Vec<(http1::SendRequest<Body>, Instant)>>,
+    shared: Mutex<Vec<Shared>>,
+    /// Held while an HTTP/2 connection is made, so that a crowd makes one. It keeps the last failure for those who waited.
+    dialling: tokio::sync::Mutex<Option<(Instant, String)>>,
+    active: AtomicUsize,
+}
+
+struct Shared {
+    sender: http2::SendRequest<Body>,
+    /// Each stream holds a copy.
+    streams: Arc<()>,
+    used: Instant,
+}
+
+pub struct Failure {
+    pub why: String,
+    /// The request, where no connection could be made, so that the server cannot have seen it.
+    pub unsent: Option<Box<Request<Body>>>,
+}
+
+/// A request's use of the pool, until its answer has passed.
+pub(crate) struct Lease {
+    pool: Arc<Pool>,
+    own: Option<http1::SendRequest<Body>>,
+    stream: Option<Arc<()>>,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.pool.active.fetch_sub(1, Relaxed);
+        match self.own.take() {
+            Some(sender) if sender.is_ready() => self.pool.keep(sender),
+            Some(mut sender) if !sender.is_closed() => {
+                let pool: Weak<Pool> = Arc::downgrade(&self.pool);
+                tokio::spawn(async move { sender.ready().await.ok().and(pool.upgrade()).map(|it| it.keep(sender)) });
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Spells a request for the server's version of HTTP.
+fn address(request: &mut Request<Body>, host: &Authority, scheme: Option<Scheme>) -> Option<()> {
+    let mut parts = std::mem::take(request.uri_mut()).into_parts();
+    *request.version_mut() = if scheme.is_some() { Version::HTTP_2 } else { Version::HTTP_11 };
+    let headers = request.headers_mut();
+    if scheme.is_some() {
+        headers.remove(HOST);
+    } else {
+        headers.insert(HOST, HeaderValue::from_str(host.as_str()).ok()?);
+        // HTTP/2 may send each cookie apart.
+        if headers.get_all(COOKIE).iter().nth(1).is_some() {
+            let all = Vec::from_iter(headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes)).join(&b"; "[..]);
+            headers.insert(COOKIE, HeaderValue::from_bytes(&all).ok()?);
+        }
+    }
+    (parts.authority, parts.scheme) = (scheme.as_ref().map(|_| host.clone()), scheme);
+    *request.uri_mut() = Uri::from_parts(parts).ok()?;
+    Some(())
+}
+
+impl Pool {
+    pub fn new(place: Place) -> Arc<Self> {
+        let (idle, shared, dialling, active) = Default::default();
+        Arc::new(Self { place, idle, shared, dialling, active })
+    }
+
+    /// The requests whose answers have not yet passed.
+    pub fn active(&self) -> usize {
+        self.active.load(Relaxed)
+    }
+
+    pub fn shared_connections(&self) -> usize {
+        lock(&self.shared).iter().filter(|it| !it.sender.is_closed()).count()
+    }
+
+    pub fn trim(&self) {
+        lock(&self.idle).retain(|(sender, since)| !sender.is_closed() && since.elapsed() < SPARE);
+        lock(&self.shared)
+            .retain(|it| !it.sender.is_closed() && (Arc::strong_count(&it.streams) > 1 || it.used.elapsed() < SPARE));
+    }
+
+    fn keep(&self, sender: http1::SendRequest<Body>) {
+        let mut idle = lock(&self.idle);
+        if idle.len() < MAX_IDLE {
+            idle.push((sender, Instant::now()));
+        }
+    }
+
+    /// A stream of bytes to the server.
+    pub async fn dial(&self, is_http2: bool) -> Result<Io, String> {
+        let dial = async {
+            let stream = TcpStream::connect(&self.place.address).await?;
+            stream.set_nodelay(true)?;
+            let Some((tls, name)) = &self.place.tls else { return Ok(Box::new(stream) as Io) };
+            let protocol = if is_http2 { &b"h2"[..] } else { b"http/1.1" };
+            let stream =
+                TlsConnector::from(tls.clone()).with_alpn(vec![protocol.into()]).connect(name.clone(), stream).await?;
+            if is_http2 && stream.get_ref().1.alpn_protocol() != Some(protocol) {
+                return Err(std::io::Error::other("the server does not offer HTTP/2"));
+            }
+            Ok(Box::new(stream) as Io)
+        };
+        let outcome = timeout(DIALLING, dial).await.unwrap_or_else(|late| Err(late.into()));
+        outcome.map_err(|error| format!("dial {}: {error}", self.place.address))
+    }
+
+    async fn dial_own(&self) -> Result<http1::SendRequest<Body>, String> {
+        let mut http = http1::Builder::new();
+        let made = http.max_buf_size(128 << 10).handshake(TokioIo::new(self.dial(false).await?));
+        let (sender, connection) = made.await.map_err(|error| explain(&error))?;
+        tokio::spawn(connection.with_upgrades());
+        Ok(sender)
+    }
+
+    fn free_stream(&self) -> Option<(http2::SendRequest<Body>, Arc<()>)> {
+        let mut all = lock(&self.shared);
+        all.retain(|it| !it.sender.is_closed());
+        let free = all.iter_mut().find(|it| Arc::strong_count(&it.streams) <= STREAMS)?;
+        free.used = Instant::now();
+        Some((free.sender.clone(), free.streams.clone()))
+    }
+
+    async fn dial_shared(&self) -> Result<(http2::SendRequest<Body>, Arc<()>), String> {
+        let (asked, mut failure) = (Instant::now(), self.dialling.lock().await);
+        if let Some(outcome) =
+            self.free_stream().map(Ok).or(failure.clone().filter(|it| it.0 > asked).map(|it| Err(it.1)))
+        {
+            return outcome;
+        }
+        let mut http = http2::Builder::new(TokioExecutor::new());
+        http.initial_stream_window_size(WINDOW).initial_connection_window_size(WINDOW * (STREAMS as u32 + 1));
+        http.max_send_buf_size(64 << 10).timer(TokioTimer::new()).keep_alive_interval(self.place.ping);
+        http.keep_alive_timeout(self.place.ping.unwrap_or_default() * 2);
+        let made =
+            async { http.handshake(TokioIo::new(self.dial(true).await?)).await.map_err(|error| explain(&error)) };
+        let (sender, connection) = made.await.inspect_err(|why| *failure = Some((Instant::now(), why.clone())))?;
+        tokio::spawn(connection);
+        let streams = Arc::new(());
+        lock(&self.shared).push(Shared { sender: sender.clone(), streams: streams.clone(), used: Instant::now() });
+        Ok((sender, streams))
+    }
+
+    /// A connection for one request. A kept one may turn out to have closed.
+    async fn connection(&self, is_http2: bool, lease: &mut Lease) -> Result<Option<http2::SendRequest<Body>>, String> {
+        if is_http2 {
+            let (sender, stream) =
+                if let Some(free) = self.free_stream() { free } else { Box::pin(self.dial_shared()).await? };
+            lease.stream = Some(stream);
+            return Ok(Some(sender));
+        }
+        lease.own = std::iter::from_fn(|| lock(&self.idle).pop()).map(|it| it.0).find(http1::SendRequest::is_ready);
+        if lease.own.is_none() {
+            lease.own = Some(Box::pin(self.dial_own()).await?);
+        }
+        Ok(None)
+    }
+
+    /// One that asks for an upgrade goes over HTTP/1.1, whatever the others do. The box keeps the future small.
+    pub async fn send(
+        self: &Arc<Self>,
+        mut request: Box<Request<Body>>,
+        host: &Authority,
+    ) -> Result<Response<Body>, Failure> {
+        let is_http2 = self.place.is_http2 && !request.headers().contains_key(http::header::UPGRADE);
+        let scheme = is_http2.then_some(if self.place.tls.is_some() { Scheme::HTTPS } else { Scheme::HTTP });
+        address(&mut request, host, scheme)
+            .ok_or_else(|| Failure { why: "the request has no path".into(), unsent: None })?;
+        self.active.fetch_add(1, Relaxed);
+        let mut lease = Lease { pool: self.clone(), own: None, stream: None };
+        for _ in 0..4 {
+            let outcome = match (self.connection(is_http2, &mut lease).await, &mut lease.own) {
+                (Ok(Some(mut shared)), _) => shared.try_send_request(*request).await,
+                (Ok(None), Some(own)) => own.try_send_request(*request).await,
+                (failed, _) => return Err(Failure { why: failed.err().unwrap_or_default(), unsent: Some(request) }),
+            };
+            request = match outcome {
+                Ok(response) => {
+                    let mut response = response.map(Body::from);
+                    response.body_mut().lease = Some(lease);
+                    return Ok(response);
+                }
+                Err(mut error) => {
+                    let unsent = error.take_message().map(Box::new);
+                    unsent.ok_or_else(|| Failure {
+                        why: format!("{}: {}", self.place.address, explain(&error.into_error())),
+                        unsent: None,
+                    })?
+                }
+            };
+        }
+        Err(Failure { why: format!("{} closes each connection", self.place.address), unsent: Some(request) })
+    }
+}
