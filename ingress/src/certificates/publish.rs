@@ -41,7 +41,11 @@ fn in_files<'a>(paths: impl Iterator<Item = &'a PathBuf>) -> Result<Vec<Value>, 
     for path in paths {
         let bytes = read_bounded(path, document::MAX_BYTES).map_err(|error| error.to_string())?;
         let objects = document::read(&bytes).map_err(|error| format!("{}: {error}", path.display()))?;
-        for secret in objects.into_iter().filter(|it| it["kind"] == SECRET.name) {
+        let secrets = Vec::from_iter(objects.into_iter().filter(|it| it["kind"] == SECRET.name));
+        if secrets.is_empty() {
+            let _ = writeln!(std::io::stderr(), "skipping {}: it has no object of kind Secret", path.display());
+        }
+        for secret in secrets {
             if !titles.insert(title(&secret)) {
                 return Err(format!("{}: Secret {:?} is there twice", path.display(), title(&secret)));
             }

@@ -135,6 +135,8 @@ fn a_half_published_set_is_withheld_also_after_a_restart(t: &Scope) {
     let by_hand = format!("openssl x509 -in {own}-b-2.crt -outform DER | sha1sum | cut -c -40");
     let lacking = format!("2-2-{}", run(&by_hand).checked("sha1sum"));
     assert_eq!(sum["spec"]["ids"][1], lacking);
+    let told = sh(&format!("{checksum} {} /dev/null 2>&1", new_files[0]));
+    assert!(told.starts_with("skipping /dev/null: it has no object of kind Secret"), "{told}");
     t.patch(&sum, json!({"spec": sum["spec"]}));
     apply(&new_files[0]);
     let missing = format!("IDs with no Secret: [\"{lacking}\"]");
