@@ -5,7 +5,7 @@ mod health;
 mod sites;
 mod tunnel;
 
-use clap::Command;
+use clap::{ArgMatches, Command};
 use holdfast_controller::{program, schema};
 
 fn main() -> std::process::ExitCode {
@@ -14,7 +14,9 @@ fn main() -> std::process::ExitCode {
         [tunnel::command(), tunnel::client::command(), health::command(), sites::command(), gateway::command(), crds];
     let command = Command::new("holdfast-cloud").about(env!("CARGO_PKG_DESCRIPTION")).subcommands(parts);
     // The gateway leaves half of the cores to the API server beside it, and so wakes fewer threads for a request.
-    let threads = |part: &str, cores: usize| if part == "gateway" { cores.div_ceil(2) } else { cores };
+    let threads = |matches: &ArgMatches| {
+        program::threads(matches, if matches.subcommand_name() == Some("gateway") { 2 } else { 1 })
+    };
     program::main(command, threads, async |matches| match matches.subcommand() {
         Some(("tunnel", matches)) => tunnel::run(matches).await,
         Some(("connect", matches)) => tunnel::client::run(matches).await,

@@ -27,6 +27,7 @@ use holdfast_controller::part::{Part, Stop, lock};
 use holdfast_controller::presence::Presence;
 use holdfast_http::pem::read_pem;
 use holdfast_http::tls::Identity;
+use holdfast_proxy::Lanes;
 use holdfast_proxy::front::Front;
 use rustls::ServerConfig;
 use serde_json::json;
@@ -94,7 +95,7 @@ pub async fn run(matches: &ArgMatches) -> Result<(), String> {
     (tls.session_storage, tls.send_tls13_tickets) = (Arc::new(rustls::server::NoServerSessionStorage {}), 0);
     let gateway = Arc::new(Gateway {
         clusters: Mutex::new(Err("waiting for the UpstreamClusters".into())),
-        front: Front::new(MAX_CONNECTIONS, MAX_HEAD),
+        front: Front::new(Lanes::shared(), MAX_CONNECTIONS, MAX_HEAD),
         tls,
         fallback: fallback(matches)?,
         takes_anonymous: !matches.get_flag("no-anonymous"),

@@ -140,14 +140,14 @@ async fn pass(
     response.body_mut().hold((permit, caller.seat.clone()));
     if asked.verb == "watch" {
         let (retired, front) = (server.retired(), gateway.front.clone());
-        response.body_mut().end_when(async move {
+        response.body_mut().end_when(Box::pin(async move {
             tokio::select! {
                 () = retired => {}
                 () = front.closing() => {}
             }
             tokio::time::sleep(SPREAD.mul_f64(fastrand::f64())).await;
             Ok(())
-        });
+        }));
     }
     upgrade::pass_on(response, upgrade).map_err(|why| Refusal::new(StatusCode::BAD_GATEWAY, why))
 }

@@ -23,7 +23,6 @@ use crate::table::build::Objects;
 
 /// Changes that come together are applied together.
 const GATHER: Duration = Duration::from_millis(10);
-const TIDY: Duration = Duration::from_secs(10);
 
 pub struct Settings {
     pub class: String,
@@ -88,10 +87,7 @@ impl Follower {
     /// `accepted` starts with what was on disk.
     pub async fn run(mut self, accepted: watch::Sender<Arc<Accepted>>) -> Infallible {
         loop {
-            if tokio::time::timeout(TIDY, self.watcher.wake.notified()).await.is_err() {
-                holdfast_sys::memory::trim_heap();
-                continue;
-            }
+            self.watcher.wake.notified().await;
             tokio::time::sleep(GATHER).await;
             let last = accepted.borrow().clone();
             match self.pass(&last) {

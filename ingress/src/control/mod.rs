@@ -12,8 +12,8 @@ use std::time::Duration;
 
 use clap::{ArgAction, ArgMatches, Command, value_parser};
 use holdfast_controller::flags::{address, file, flag, seconds, switch, value};
-use holdfast_controller::listen;
 use holdfast_controller::part::Part;
+use holdfast_controller::{listen, program};
 use holdfast_core::names::{is_label, is_subdomain};
 use ipnet::IpNet;
 use tokio::sync::watch;
@@ -101,6 +101,7 @@ pub async fn run(matches: &ArgMatches) -> Result<(), String> {
         .ok_or("--state-dir is needed, as there is no home folder")?;
     let (part, store) = (Part::start(matches).await?, Store::open(&folder)?);
     let proxy = Proxy::new(
+        program::threads(matches, 1),
         value(matches, "max-connections")?,
         matches.get_many("trusted-proxies").into_iter().flatten().copied().collect(),
     )?;

@@ -77,7 +77,6 @@ impl Store {
             has_failed = error.is_some();
             complaints.set(error.map(|it| format!("cannot keep the routes for an offline start: {it}")));
             let _ = tokio::time::timeout(REST, stop.asked()).await;
-            holdfast_sys::memory::trim_heap();
         }
     }
 }

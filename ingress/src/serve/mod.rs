@@ -13,7 +13,7 @@ use holdfast_controller::part::lock;
 use holdfast_http::tls::server_name;
 use holdfast_http::{Io, Stream, Traffic, splice};
 use holdfast_proxy::front::{Front, GREETING, Seat, host_name};
-use holdfast_proxy::tls;
+use holdfast_proxy::{Lanes, tls};
 use http::HeaderValue;
 use ipnet::IpNet;
 use rustls::ServerConfig;
@@ -49,9 +49,10 @@ struct Caller {
 }
 
 impl Proxy {
-    pub fn new(connections: u32, trusted: Vec<IpNet>) -> Result<Arc<Self>, String> {
+    pub fn new(threads: usize, connections: u32, trusted: Vec<IpNet>) -> Result<Arc<Self>, String> {
         let tls = [tls::server(rustls::ALL_VERSIONS, false)?, tls::server(&[&rustls::version::TLS13], false)?];
-        Ok(Arc::new(Self { front: Front::new(connections, MAX_HEAD), routing: Mutex::default(), trusted, tls }))
+        let lanes = Lanes::own(threads).map_err(|error| format!("cannot start {threads} threads: {error}"))?;
+        Ok(Arc::new(Self { front: Front::new(lanes, connections, MAX_HEAD), routing: Mutex::default(), trusted, tls }))
     }
 
     pub fn routing(&self) -> Option<Arc<Routing>> {

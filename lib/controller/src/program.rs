@@ -22,10 +22,16 @@ pub fn print(text: impl std::fmt::Display) -> Result<(), String> {
     writeln!(std::io::stdout(), "{text:#}").map_err(|error| error.to_string())
 }
 
-/// `threads` is given the subcommand and the number of cores.
+/// What `--threads` says, or else one for so many cores.
+pub fn threads(matches: &ArgMatches, cores_each: usize) -> usize {
+    let usual = || std::thread::available_parallelism().map_or(1, usize::from).div_ceil(cores_each);
+    matches.get_one::<u16>("threads").map_or_else(usual, |it| usize::from(*it))
+}
+
+/// `run` has the main thread, and what it spawns has the `workers`.
 pub fn main(
     command: Command,
-    threads: fn(&str, usize) -> usize,
+    workers: fn(&ArgMatches) -> usize,
     run: impl AsyncFnOnce(&ArgMatches) -> Result<(), String>,
 ) -> ExitCode {
     NAME.get_or_init(|| command.get_name().into());
@@ -46,14 +52,7 @@ pub fn main(
     // Each caller takes a descriptor.
     let _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
 
-    let usual = || {
-        threads(
-            matches.subcommand_name().unwrap_or_default(),
-            std::thread::available_parallelism().map_or(1, usize::from),
-        )
-    };
-    let threads = matches.get_one::<u16>("threads").map_or_else(usual, |it| usize::from(*it));
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers(&matches)).enable_all().build();
     let outcome = runtime.map_err(|error| error.to_string()).and_then(|runtime| {
         let outcome = runtime.block_on(run(&matches));
         // A look-up of a name that hangs must not hold up the end.

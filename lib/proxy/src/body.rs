@@ -11,7 +11,7 @@ use tokio::time::{Sleep, sleep};
 use crate::front::{STALL, Visit};
 use crate::pool::Lease;
 
-type Ending = Pin<Box<dyn Future<Output = io::Result<()>> + Send>>;
+pub type Ending = Pin<Box<dyn Future<Output = io::Result<()>> + Send>>;
 
 /// It is moved many times for each request, so what is seldom there is boxed.
 #[derive(Default)]
@@ -59,8 +59,8 @@ impl Body {
     }
 
     /// Once this is ready, the body ends at its next pause: as if it were whole, or with the error.
-    pub fn end_when(&mut self, ending: impl Future<Output = io::Result<()>> + Send + 'static) {
-        self.ending = Some(Box::pin(ending));
+    pub fn end_when(&mut self, ending: Ending) {
+        self.ending = Some(ending);
     }
 
     /// Waits for the first piece, so that a server which fails before it can be passed over.

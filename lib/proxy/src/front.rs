@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use holdfast_http::Stream;
 use http::header::{CONNECTION, CONTENT_TYPE, HOST, TRANSFER_ENCODING};
 use http::uri::Authority;
@@ -19,8 +20,8 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::Body;
 use crate::framing::Watched;
+use crate::{Body, Lanes};
 
 /// For a handshake, and then for the whole head of the first request.
 pub const GREETING: Duration = Duration::from_secs(10);
@@ -35,6 +36,7 @@ const NOTICE: Duration = Duration::from_secs(2);
 const MAX_STREAMS: u32 = 250;
 
 pub struct Front {
+    lanes: Lanes,
     max_head: usize,
     size: u32,
     places: Arc<Semaphore>,
@@ -96,8 +98,9 @@ fn flaw(request: &Request<Incoming>, is_ambiguous: bool) -> Option<&'static str>
 
 impl Front {
     /// Past `size` connections, the next ones wait in the kernel's queue.
-    pub fn new(size: u32, max_head: usize) -> Arc<Self> {
+    pub fn new(lanes: Lanes, size: u32, max_head: usize) -> Arc<Self> {
         Arc::new(Self {
+            lanes,
             max_head,
             size,
             places: Arc::new(Semaphore::new(size as usize)),
@@ -139,24 +142,28 @@ impl Front {
         tokio::spawn(self.clone().accept(listener, talk));
     }
 
-    async fn accept<F>(self: Arc<Self>, listener: TcpListener, talk: impl Fn(TcpStream, SocketAddr, Seat) -> F)
+    async fn accept<F>(self: Arc<Self>, listener: TcpListener, talk: impl Fn(TcpStream, SocketAddr, Seat) -> F + Sync)
     where
         F: Future<Output: Send> + Send + 'static,
     {
-        let admit = |stream: TcpStream, from: SocketAddr, place| {
+        let admit = async |stream: std::net::TcpStream, from: SocketAddr| {
+            let seat = Seat(Arc::new(self.places.clone().acquire_owned().await.ok()?));
             let _ = stream.set_nodelay(true);
             let _ = setsockopt(&stream, sockopt::TcpUserTimeout, &(STALL.as_millis() as u32))
                 .and_then(|()| setsockopt(&stream, sockopt::KeepAlive, &true))
                 .and_then(|()| setsockopt(&stream, sockopt::TcpKeepIdle, &60));
-            tokio::spawn(talk(stream, SocketAddr::new(from.ip().to_canonical(), from.port()), Seat(Arc::new(place))));
+            let (lane, from) = (self.lanes.next(), SocketAddr::new(from.ip().to_canonical(), from.port()));
+            let _inside = lane.enter();
+            lane.spawn(talk(TcpStream::from_std(stream).ok()?, from, seat));
+            Some(())
         };
         let mut closing = pin!(self.closing());
         loop {
             tokio::select! {
                 biased;
                 () = &mut closing => break,
-                accepted = listener.accept() => match accepted {
-                    Ok((stream, from)) => _ = self.places.clone().acquire_owned().await.map(|it| admit(stream, from, it)),
+                accepted = listener.accept() => match accepted.and_then(|it| Ok((it.0.into_std()?, it.1))) {
+                    Ok((stream, from)) => _ = admit(stream, from).await,
                     // Running out of descriptors passes, and trying again at once would spin.
                     Err(_) => sleep(Duration::from_millis(50)).await,
                 },
@@ -165,10 +172,8 @@ impl Front {
         // Those in the queue would be reset.
         let Ok(listener) = listener.into_std() else { return };
         let queued = Vec::from_iter(std::iter::from_fn(move || listener.accept().ok()));
-        for (stream, from) in queued {
-            if let Ok(stream) = stream.set_nonblocking(true).and_then(|()| TcpStream::from_std(stream)) {
-                let _ = self.places.clone().acquire_owned().await.map(|it| admit(stream, from, it));
-            }
+        for (stream, from) in queued.into_iter().filter(|it| it.0.set_nonblocking(true).is_ok()) {
+            admit(stream, from).await;
         }
     }
 
@@ -260,10 +265,12 @@ impl Activity {
                 _ = closing => {}
             }
         };
+        // The set looks at it only when it is woken, and not each time that the connection is.
+        let mut cause = FuturesUnordered::from_iter([cause]);
         tokio::select! {
             biased;
             _ = &mut connection => return,
-            () = cause => wind_up(connection.as_mut()),
+            _ = cause.next() => wind_up(connection.as_mut()),
         }
         tokio::select! {
             _ = connection => {}

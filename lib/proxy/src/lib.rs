@@ -4,6 +4,7 @@
 mod body;
 mod framing;
 pub mod front;
+mod lanes;
 mod pool;
 pub mod tls;
 pub mod upgrade;
@@ -11,6 +12,7 @@ pub mod upgrade;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use self::body::Body;
+pub use self::lanes::Lanes;
 pub use self::pool::{Failure, Place, Pool};
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -13,6 +13,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
+use tokio::runtime::{self, Handle};
 use tokio::time::{Instant, timeout};
 use tokio_rustls::TlsConnector;
 
@@ -39,11 +40,18 @@ pub struct Place {
 
 pub struct Pool {
     place: Place,
-    idle: Mutex<Vec<(http1::SendRequest<Body>, Instant)>>,
+    idle: Mutex<Vec<(Own, Instant)>>,
     shared: Mutex<Vec<Shared>>,
     /// Held while an HTTP/2 connection is made, so that a crowd makes one. It keeps the last failure for those who waited.
     dialling: tokio::sync::Mutex<Option<(Instant, String)>>,
     active: AtomicUsize,
+}
+
+/// An HTTP/1.1 connection.
+struct Own {
+    sender: http1::SendRequest<Body>,
+    /// The runtime that drives it. A request of another would wake that one's thread, and be woken by it.
+    home: runtime::Id,
 }
 
 struct Shared {
@@ -62,7 +70,7 @@ pub struct Failure {
 /// A request's use of the pool, until its answer has passed.
 pub(crate) struct Lease {
     pool: Arc<Pool>,
-    own: Option<http1::SendRequest<Body>>,
+    own: Option<Own>,
     stream: Option<Arc<()>>,
 }
 
@@ -70,10 +78,10 @@ impl Drop for Lease {
     fn drop(&mut self) {
         self.pool.active.fetch_sub(1, Relaxed);
         match self.own.take() {
-            Some(sender) if sender.is_ready() => self.pool.keep(sender),
-            Some(mut sender) if !sender.is_closed() => {
+            Some(own) if own.sender.is_ready() => self.pool.keep(own),
+            Some(mut own) if !own.sender.is_closed() => {
                 let pool: Weak<Pool> = Arc::downgrade(&self.pool);
-                tokio::spawn(async move { sender.ready().await.ok().and(pool.upgrade()).map(|it| it.keep(sender)) });
+                tokio::spawn(async move { own.sender.ready().await.ok().and(pool.upgrade()).map(|it| it.keep(own)) });
             }
             _ => {}
         }
@@ -88,7 +96,9 @@ fn address(request: &mut Request<Body>, host: &Authority, scheme: Option<Scheme>
     if scheme.is_some() {
         headers.remove(HOST);
     } else {
-        headers.insert(HOST, HeaderValue::from_str(host.as_str()).ok()?);
+        if headers.get(HOST).is_none_or(|it| it != host.as_str()) {
+            headers.insert(HOST, HeaderValue::from_str(host.as_str()).ok()?);
+        }
         // HTTP/2 may send each cookie apart.
         if headers.get_all(COOKIE).iter().nth(1).is_some() {
             let all = Vec::from_iter(headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes)).join(&b"; "[..]);
@@ -116,16 +126,23 @@ impl Pool {
     }
 
     pub fn trim(&self) {
-        lock(&self.idle).retain(|(sender, since)| !sender.is_closed() && since.elapsed() < SPARE);
+        lock(&self.idle).retain(|(own, since)| !own.sender.is_closed() && since.elapsed() < SPARE);
         lock(&self.shared)
             .retain(|it| !it.sender.is_closed() && (Arc::strong_count(&it.streams) > 1 || it.used.elapsed() < SPARE));
     }
 
-    fn keep(&self, sender: http1::SendRequest<Body>) {
+    fn keep(&self, own: Own) {
         let mut idle = lock(&self.idle);
-        if idle.len() < MAX_IDLE {
-            idle.push((sender, Instant::now()));
+        if idle.len() == MAX_IDLE {
+            idle.remove(0);
         }
+        idle.push((own, Instant::now()));
+    }
+
+    fn kept(&self) -> Option<Own> {
+        let (home, mut idle) = (Handle::current().id(), lock(&self.idle));
+        let latest = || idle.iter().rposition(|it| it.0.home == home).map(|at| idle.remove(at).0);
+        std::iter::from_fn(latest).find(|it| it.sender.is_ready())
     }
 
     /// A stream of bytes to the server.
@@ -146,12 +163,12 @@ impl Pool {
         outcome.map_err(|error| format!("dial {}: {error}", self.place.address))
     }
 
-    async fn dial_own(&self) -> Result<http1::SendRequest<Body>, String> {
+    async fn dial_own(&self) -> Result<Own, String> {
         let mut http = http1::Builder::new();
         let made = http.max_buf_size(128 << 10).handshake(TokioIo::new(self.dial(false).await?));
         let (sender, connection) = made.await.map_err(|error| explain(&error))?;
         tokio::spawn(connection.with_upgrades());
-        Ok(sender)
+        Ok(Own { sender, home: Handle::current().id() })
     }
 
     fn free_stream(&self) -> Option<(http2::SendRequest<Body>, Arc<()>)> {
@@ -190,7 +207,7 @@ impl Pool {
             lease.stream = Some(stream);
             return Ok(Some(sender));
         }
-        lease.own = std::iter::from_fn(|| lock(&self.idle).pop()).map(|it| it.0).find(http1::SendRequest::is_ready);
+        lease.own = self.kept();
         if lease.own.is_none() {
             lease.own = Some(Box::pin(self.dial_own()).await?);
         }
@@ -212,7 +229,7 @@ impl Pool {
         for _ in 0..4 {
             let outcome = match (self.connection(is_http2, &mut lease).await, &mut lease.own) {
                 (Ok(Some(mut shared)), _) => shared.try_send_request(*request).await,
-                (Ok(None), Some(own)) => own.try_send_request(*request).await,
+                (Ok(None), Some(own)) => own.sender.try_send_request(*request).await,
                 (failed, _) => return Err(Failure { why: failed.err().unwrap_or_default(), unsent: Some(request) }),
             };
             request = match outcome {
