@@ -65,7 +65,9 @@ fn exec_passes_input_output_a_terminal_and_the_exit_code_on_each_runtime(t: &Sco
         node.sh("head -c 5000000 /dev/urandom >/run/noise");
         done(&node, "exec -i till -- cat </run/noise >/run/echo; cmp /run/noise /run/echo");
         assert_eq!(done(&node, "exec till -- cat </run/noise"), "");
-        assert_eq!(done(&node, "exec -i till -- echo early </dev/zero"), "early");
+        // This input never ends. A flood of it would make containerd wait for ever, once its pipes are full.
+        node.sh("mkfifo /run/silence");
+        assert_eq!(done(&node, "exec -i till -- echo early <>/run/silence"), "early");
         assert_refused(&node, "exec till -- absent", 1, "executable file not found");
         assert_refused(&node, "exec -it till -- tty", 1, "going on without a terminal");
         assert_refused(&node, "exec till true", 2, "-- <COMMAND>");
