@@ -3,13 +3,18 @@
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use bytes::Bytes;
 use hyper::body::{Body as _, Frame, Incoming, SizeHint};
-use tokio::time::{Sleep, sleep};
+use tokio::runtime::Handle;
+use tokio::time::{Sleep, sleep, timeout};
 
 use crate::front::{STALL, Visit};
 use crate::pool::Lease;
+
+/// How long, and for how many bytes, a request's body is read on after nobody wants it.
+const LINGER: (Duration, usize) = (Duration::from_secs(5), 4 << 20);
 
 pub type Ending = Pin<Box<dyn Future<Output = io::Result<()>> + Send>>;
 
@@ -21,6 +26,7 @@ pub struct Body {
     /// Whether a long wait for the next piece is an error, and the wait that is going on.
     is_impatient: bool,
     wait: Option<Pin<Box<Sleep>>>,
+    lingers: bool,
     ending: Option<Ending>,
     pub(crate) lease: Option<Lease>,
     pub(crate) visit: Option<Visit>,
@@ -28,17 +34,34 @@ pub struct Body {
 }
 
 impl From<Incoming> for Body {
-    fn from(body: Incoming) -> Self {
-        Self { rest: Some(body).filter(|it| !it.is_end_stream()), ..Self::default() }
+    fn from(rest: Incoming) -> Self {
+        let mut body = Self::default();
+        body.rest = Some(rest).filter(|it| !it.is_end_stream());
+        body
+    }
+}
+
+impl Drop for Body {
+    /// An HTTP/2 stream that is left unread is reset after its answer, and some clients then lose the answer.
+    fn drop(&mut self) {
+        let Some(mut rest) = self.rest.take_if(|_| self.lingers).map(Self::from) else { return };
+        let Ok(runtime) = Handle::try_current() else { return };
+        runtime.spawn(timeout(LINGER.0, async move {
+            let mut passed = 0;
+            while passed <= LINGER.1
+                && let Some(Ok(frame)) = rest.next().await
+            {
+                passed += frame.data_ref().map_or(0, Bytes::len);
+            }
+        }));
     }
 }
 
 impl Body {
     pub fn of(bytes: impl Into<Bytes>) -> Self {
-        Self {
-            first: Some(bytes.into()).filter(|it| !it.is_empty()).map(|it| Box::new(Frame::data(it))),
-            ..Self::default()
-        }
+        let mut body = Self::default();
+        body.first = Some(bytes.into()).filter(|it| !it.is_empty()).map(|it| Box::new(Frame::data(it)));
+        body
     }
 
     pub fn is_empty(&self) -> bool {
@@ -54,8 +77,10 @@ impl Body {
         self.held.push(Box::new(thing));
     }
 
-    pub(crate) fn of_caller(body: Incoming) -> Self {
-        Self { is_impatient: true, ..body.into() }
+    pub(crate) fn of_caller(rest: Incoming, is_http2: bool) -> Self {
+        let mut body = Self::from(rest);
+        (body.is_impatient, body.lingers) = (true, is_http2);
+        body
     }
 
     /// Once this is ready, the body ends at its next pause: as if it were whole, or with the error.

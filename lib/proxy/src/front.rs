@@ -195,7 +195,7 @@ impl Front {
             let is_http2 = request.version() == Version::HTTP_2;
             let answer = match flaw(&request, is_ambiguous.load(Relaxed)) {
                 Some(why) => Err(why),
-                None => Ok(Box::pin(answer(request.map(Body::of_caller)))),
+                None => Ok(Box::pin(answer(request.map(|it| Body::of_caller(it, is_http2))))),
             };
             async move {
                 let (mut response, is_last) = match answer {

@@ -115,6 +115,7 @@ fn no_caller_gains_the_gateways_rights_or_another_clusters(t: &Scope) {
     let review = "-H 'Content-Type: application/json' -d '{\"spec\": {\"token\": \"x\"}}'";
     let nameless = format!("{own}-nameless");
     certified(&nameless, "/O=system:masters");
+    run(&format!("head -c 3000000 /dev/zero >{own}-large")).checked("head");
     for (arguments, status) in [
         (tricks.into(), 403),
         ("-H 'Impersonate-User;'".into(), 403),
@@ -122,6 +123,8 @@ fn no_caller_gains_the_gateways_rights_or_another_clusters(t: &Scope) {
         ("-H 'Impersonate-User: system:serviceaccount:holdfast-gateway:holdfast-gateway-upstream'".into(), 403),
         (format!("--cert {nameless}.crt --key {nameless}.key"), 401),
         (format!("--http1.1 -H 'X-Large: {}'", "x".repeat(70_000)), 431),
+        // It is refused while its body is still on the way.
+        (format!("--oauth2-bearer wrong --data-binary @{own}-large"), 401),
         (ADMIN.into(), 201),
     ] {
         assert_eq!(
