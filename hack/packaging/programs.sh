@@ -68,7 +68,9 @@ gather_programs() {
         die "the programs need glibc $glibc, and Debian 12 has $debian_12_glibc; build them there"
     # The plugin says what it is when no runtime has called it.
     run "$work/bin/holdfast-cni" 2>&1 | grep -q '^holdfast-cni ' || die "$built/holdfast-cni does not run"
-    run "$work/bin/holdfast-csi" --help >/dev/null
+    for name in holdfast-csi "${proxies[@]}"; do
+        run "$work/bin/$name" --help >/dev/null
+    done
     release=$(run "$work/bin/holdfast" --version)
     release=${version:-${release#holdfast }}
 }
