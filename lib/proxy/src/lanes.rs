@@ -20,7 +20,7 @@ impl Lanes {
     }
 
     /// Threads with a runtime each, which last as long as the process. Such a one takes its tasks strictly in turn, so
-    /// under load it does one step for many requests together. That serves about a third more of them.
+    /// under load it does one step for many requests together. That serves about two fifths more of them.
     pub fn own(count: usize) -> io::Result<Self> {
         let start = |_| {
             let runtime = Builder::new_current_thread().enable_all().event_interval(BATCH).build()?;
