@@ -6,21 +6,20 @@ use std::time::{Duration, Instant};
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use holdfast_controller::part::lock;
+use holdfast_core::model::sha256_hex;
+use holdfast_core::server::access::{self, TOKEN_PROTOCOL, User};
 use holdfast_core::x509::{COMMON_NAME, Certificate, ORGANIZATION, USER_UID};
 use holdfast_proxy::front::Seat;
 use http::header::{AUTHORIZATION, SEC_WEBSOCKET_PROTOCOL};
 use http::{HeaderMap, StatusCode};
-use ring::digest::{SHA256, digest};
 use rustls::pki_types::{CertificateDer, UnixTime};
 
 use super::Gateway;
 use super::cluster::Cluster;
 use super::config::Config;
 use super::refusal::Refusal;
-use super::user::{Known, User, is_credential};
+use super::user::{Known, asked_in, is_credential, known, rights, with_account_groups};
 
-/// A browser can send a token only as a WebSocket's protocol.
-const TOKEN_PROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
 /// A connection's certificate is judged again after this long, or when its cluster changes.
 const TRUST: Duration = Duration::from_secs(60);
 
@@ -46,21 +45,19 @@ fn holder(chain: &[CertificateDer<'_>], config: &Config) -> Result<(Known, Durat
     let read = Certificate::parse(leaf)?;
     let mut uids = read.subject(USER_UID);
     (uids.len() < 2).then_some(()).ok_or("the certificate has several UIDs")?;
-    let id: String = digest(&SHA256, leaf).as_ref().iter().map(|it| format!("{it:02x}")).collect();
+    let id = sha256_hex(leaf);
     let user = User {
         name: read.subject(COMMON_NAME).pop().unwrap_or_default(),
         uid: uids.pop().unwrap_or_default(),
         groups: read.subject(ORGANIZATION),
         extra: [("authentication.kubernetes.io/credential-id".into(), vec![format!("X509SHA256={id}")])].into(),
     };
-    Ok((user.known()?, read.life().left(jiff::Timestamp::now())))
+    Ok((known(user)?, read.life().left(jiff::Timestamp::now())))
 }
 
 /// Takes any token out of the WebSocket's protocols.
 fn take_token(headers: &mut HeaderMap) -> Option<String> {
-    let mut words = headers.get(AUTHORIZATION).and_then(|it| it.to_str().ok()).unwrap_or_default().trim().split(' ');
-    let bearer = words.next().filter(|it| it.eq_ignore_ascii_case("bearer")).and(words.next());
-    let bearer = bearer.filter(|it| !it.is_empty()).map(String::from);
+    let bearer = headers.get(AUTHORIZATION).and_then(|it| access::bearer(it.to_str().ok()?)).map(String::from);
     let lists = Vec::from_iter(
         headers.get_all(SEC_WEBSOCKET_PROTOCOL).iter().map(|it| String::from_utf8_lossy(it.as_bytes()).into_owned()),
     );
@@ -98,7 +95,7 @@ impl Caller {
                 cluster.holder_of(&token, gateway.token_life).await?.ok_or_else(|| "the token is not accepted".into())
             }
             (Some(Err(why)), None) => Err(format!("the certificate is not accepted: {why}")),
-            (None, None) if gateway.takes_anonymous => User::anonymous().known().map(Arc::new),
+            (None, None) if gateway.takes_anonymous => known(User::anonymous()).map(Arc::new),
             (None, None) => Err("the request has no credentials".into()),
         };
         outcome.map_err(|why| Refusal::new(StatusCode::UNAUTHORIZED, format!("Unauthorized: {why}")))
@@ -114,12 +111,12 @@ impl Caller {
         let (own, bad) = (self.authenticate(gateway, cluster, take_token(headers)).await?, |why| {
             Refusal::new(StatusCode::BAD_REQUEST, why)
         });
-        let (known, by) = match User::asked_in(headers).map_err(|why| bad(why.to_owned()))? {
+        let (known, by) = match asked_in(headers).map_err(|why| bad(why.to_owned()))? {
             Some(other) => {
-                for right in other.rights() {
+                for right in rights(&other) {
                     Box::pin(cluster.authorize(&own.user, right)).await?;
                 }
-                (Arc::new(other.with_account_groups().known().map_err(bad)?), Some(own))
+                (Arc::new(known(with_account_groups(other)).map_err(bad)?), Some(own))
             }
             None => (own, None),
         };

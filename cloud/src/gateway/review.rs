@@ -6,16 +6,16 @@ use std::time::{Duration, Instant};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use holdfast_controller::api::text;
 use holdfast_controller::listen::within;
+use holdfast_core::server::access::{User, is_allowed, token_holder};
 use http::header::CONTENT_TYPE;
 use http::{Request, StatusCode};
-use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::cache::Cache;
 use super::cluster::Cluster;
 use super::limit::{Bucket, Limit, Meter};
 use super::refusal::Refusal;
-use super::user::{Known, User};
+use super::user::{Known, known};
 
 const BAD_TOKEN: Duration = Duration::from_secs(10);
 const ALLOWED: Duration = Duration::from_secs(300);
@@ -37,7 +37,6 @@ fn time_left(token: &str) -> Option<Duration> {
 }
 
 impl Cluster {
-    /// Returns its status.
     async fn review(&self, group: &str, kind: &str, spec: Value) -> Result<Value, Refusal> {
         let client = &self.config.spec.client_config;
         let bucket =
@@ -55,7 +54,7 @@ impl Cluster {
             let (mut response, _) = self.everyone.send_safe(head, &body, false).await.map_err(|it| it.why)?;
             let answer = response.body_mut().whole(1 << 20).await.map_err(|error| error.to_string())?;
             let answer = serde_json::from_slice::<Value>(&answer).ok().filter(|_| response.status().is_success());
-            answer.map(|it| it["status"].clone()).ok_or_else(|| format!("the API server answers {}", response.status()))
+            answer.ok_or_else(|| format!("the API server answers {}", response.status()))
         };
         let failed = |why| Refusal {
             wait: Some(1),
@@ -66,9 +65,8 @@ impl Cluster {
 
     pub async fn holder_of(&self, token: &str, life: Duration) -> Result<Option<Arc<Known>>, Refusal> {
         let ask = || async {
-            let status = self.review("authentication.k8s.io", "TokenReview", json!({"token": token})).await?;
-            let user = User::deserialize(&status["user"]).ok().filter(|_| status["authenticated"] == true);
-            Ok(match user.and_then(|it| it.known().ok()) {
+            let review = self.review("authentication.k8s.io", "TokenReview", json!({"token": token})).await?;
+            Ok(match token_holder(&review).and_then(|it| known(it).ok()) {
                 Some(known) => (Some(Arc::new(known)), time_left(token).unwrap_or(life).min(life)),
                 None => (None, BAD_TOKEN),
             })
@@ -79,9 +77,8 @@ impl Cluster {
     pub async fn authorize(&self, user: &User, right: Value) -> Result<(), Refusal> {
         let spec = json!({"user": user.name, "uid": user.uid, "groups": user.groups, "extra": user.extra, "resourceAttributes": right});
         let ask = || async {
-            let is_allowed =
-                self.review("authorization.k8s.io", "SubjectAccessReview", spec.clone()).await?["allowed"] == true;
-            Ok((is_allowed, if is_allowed { ALLOWED } else { DENIED }))
+            let may = is_allowed(&self.review("authorization.k8s.io", "SubjectAccessReview", spec.clone()).await?);
+            Ok((may, if may { ALLOWED } else { DENIED }))
         };
         if self.reviews.rights.get(spec.to_string().as_bytes(), ask).await? {
             return Ok(());

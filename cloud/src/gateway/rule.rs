@@ -1,9 +1,10 @@
 //! Which requests a rule matches.
 
+use holdfast_core::server::access::User;
 use serde::Deserialize;
 
 use super::attributes::Attributes;
-use super::user::User;
+use super::user;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
@@ -41,7 +42,7 @@ fn is_like(pattern: &str, text: &str) -> bool {
 
 impl Rule {
     pub fn matches(&self, user: &User, request: &Attributes) -> bool {
-        let account = user.account();
+        let account = user::account(user);
         let is_account = self.service_accounts.iter().any(|it| account == Some((&it.namespace, &it.name)));
         let is_user = admits(&self.users, |it| is_like(it, &user.name)).unwrap_or(self.service_accounts.is_empty());
         let is_of_target = request.resource.as_ref().map_or_else(

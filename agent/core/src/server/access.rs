@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 
 /// A browser cannot set headers on a WebSocket, so it may offer its token as a protocol.
 pub const TOKEN_PROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
-const ANONYMOUS: &str = "system:anonymous";
-const AUTHENTICATED: &str = "system:authenticated";
-const UNAUTHENTICATED: &str = "system:unauthenticated";
+pub const ANONYMOUS: &str = "system:anonymous";
+pub const AUTHENTICATED: &str = "system:authenticated";
+pub const UNAUTHENTICATED: &str = "system:unauthenticated";
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
