@@ -43,6 +43,7 @@ pub struct Agent {
     pub api: Option<Api>,
     pub events: Events,
     pub crowd: Crowd,
+    pub confinement: pod::confine::Confinement,
     pub store: Arc<Store>,
     pub applied: source::local::Applied,
     pub hold: crate::hold::Hold,
@@ -136,6 +137,7 @@ pub async fn run(settings: Settings) -> Result<(), String> {
     let (registered, began) = (watch::Sender::new(None), Instant::now());
     let agent = Agent {
         applied: source::local::Applied::open(&store, &name),
+        confinement: Default::default(),
         hold: Default::default(),
         node_news: Default::default(),
         settings,

@@ -52,6 +52,7 @@ mod refusal;
 mod registry;
 mod renewal;
 mod reports;
+mod sandbox;
 mod server;
 mod settings;
 mod shipped;
@@ -122,6 +123,7 @@ fn main() {
         probes::tests(),
         refusal::tests(),
         registry::tests(),
+        sandbox::tests(),
         reports::status::tests(),
         reports::stuck::tests(),
         reports::terminal::tests(),

@@ -284,7 +284,7 @@ fn a_pod_that_does_not_tolerate_the_nodes_taint_is_refused(t: &Scope) {
 }
 
 /// A Ready node with a runtime and a runc that offer user namespaces and recursive read-only mounts.
-fn with_recent_runtime(t: &Scope) -> Arc<Node> {
+pub fn with_recent_runtime(t: &Scope) -> Arc<Node> {
     let node = t.prepare(t.spec().recent());
     node.kill_runtime();
     // A script, since runc starts itself again from its own folder, where a mount would not be seen.

@@ -7,6 +7,7 @@ pub mod board;
 mod claims;
 mod cleanup;
 mod config;
+pub mod confine;
 pub mod diaries;
 mod handler;
 mod mounts;

@@ -144,13 +144,18 @@ impl Worker {
     }
 
     async fn run_sandbox(&mut self, context: &Context<'_>, attempt: u32) -> Result<(), String> {
-        let config = self.sandbox_config(context, attempt).await?;
+        let mut config = self.sandbox_config(context, attempt).await?;
         // The pod's folder comes first: it is how a pod is found again after a crash, even with no sandbox.
         let (own, logs) = (self.agent.layout.pod(&self.uid), self.agent.layout.pod_logs(&context.pod.metadata));
         blocking(move || make_folder(&own, 0o750).and_then(|()| make_folder(&logs, 0o755))).await?;
         self.resizing.cgroup.make(&self.agent, context.pod).await?;
+        if let Some(security) = config.linux.as_mut().and_then(|it| it.security_context.as_mut()) {
+            security.seccomp = self.trial.begin(context).await.or(security.seccomp.take());
+        }
         self.observer.expect_sandbox();
-        self.agent.runtime.run_sandbox(config, context.handler.into()).await
+        let outcome = self.agent.runtime.run_sandbox(config, context.handler.into()).await;
+        self.trial.note(context, &outcome);
+        outcome
     }
 
     async fn image(

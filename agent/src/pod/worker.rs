@@ -54,6 +54,7 @@ pub struct Worker {
     /// When admission first went against it.
     pub(super) doubted: Option<Instant>,
     pub(super) next_sandbox: Instant,
+    pub(super) trial: super::confine::Trial,
     /// The sandbox whose addresses are known to be reserved.
     pub(super) reserved: Option<holdfast_core::model::SandboxId>,
     /// What keeps each container from starting.
@@ -106,6 +107,7 @@ impl Worker {
             admitted: false,
             doubted: None,
             next_sandbox: Instant::now(),
+            trial: Default::default(),
             reserved: None,
             waits: BTreeMap::new(),
             alarm: None,

@@ -19,6 +19,7 @@ pub mod probe;
 pub mod provider;
 pub mod resize;
 pub mod roster;
+pub mod seccomp;
 pub mod status;
 pub mod support;
 pub mod users;

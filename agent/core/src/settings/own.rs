@@ -59,6 +59,8 @@ pub struct Own {
     #[serde(deserialize_with = "section")]
     pub images: Images,
     #[serde(deserialize_with = "section")]
+    pub sandbox: Sandbox,
+    #[serde(deserialize_with = "section")]
     pub local_api: super::LocalApi,
     #[serde(deserialize_with = "section")]
     pub dns: crate::edge::dns::Dns,
@@ -68,6 +70,19 @@ pub struct Own {
     pub peer_health: crate::peers::Settings,
     #[serde(deserialize_with = "section")]
     pub sites: Sites,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase", expecting = "a map")]
+pub struct Sandbox {
+    /// Whether its own process gets [our profile](crate::pod::seccomp), and not the runtime's default.
+    pub tight_seccomp: bool,
+}
+
+impl Default for Sandbox {
+    fn default() -> Self {
+        Self { tight_seccomp: true }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]

@@ -1,6 +1,7 @@
 //! Whether the agent returns to its level after many pods have come and gone.
 
 use std::thread::sleep;
+use std::time::Duration;
 
 use holdfast_tests::prelude::*;
 
@@ -13,6 +14,9 @@ const AT_ONCE: usize = 10;
 const WARM: usize = 100;
 const LIFECYCLES: usize = 2000;
 const BURST: usize = 100;
+/// HTTP/2's table of recent headers keeps pages of a burst until lease renewals have replaced its entries, and the agent
+/// trims a quiet heap every five minutes.
+const EBB: Duration = Duration::from_secs(600);
 
 /// Prints a row, and returns the anonymous memory, the descriptors and the threads.
 fn rest(node: &Node, after: &str) -> (f64, usize, usize) {
@@ -36,7 +40,9 @@ pub fn run(t: &Scope) -> bool {
     (WARM..LIFECYCLES).step_by(AT_ONCE).for_each(|first| live(first, AT_ONCE));
     let worn = rest(&node, &format!("{LIFECYCLES} lifecycles"));
     live(LIFECYCLES, BURST);
-    let shaken = rest(&node, &format!("A burst of {BURST} more"));
+    rest(&node, &format!("A burst of {BURST} more"));
+    sleep(EBB);
+    let shaken = rest(&node, "Eleven minutes more");
     // The allocator keeps pages that are partly in use, and a thread may be at work just now.
     [worn, shaken].iter().all(|it| it.0 <= level.0 * 1.5 && it.1 <= level.1 + 1 && it.2 <= level.2 + 2)
 }

@@ -5,20 +5,11 @@ use std::time::{Duration, Instant};
 use holdfast_proto::cri;
 use holdfast_tests::prelude::*;
 
-/// How a pod is described to the runtime.
-#[derive(Clone, Copy)]
-pub enum Form {
-    /// With no more than it takes to run.
-    Bare,
-    /// With the protections and the log that every agent asks for.
-    AsAgentsAsk,
-}
-
 /// Starts this many pods at once, and returns the time until the last ran. It removes them again.
-pub fn time(node: &Node, prefix: &str, count: usize, form: Form) -> Duration {
+pub fn time(node: &Node, prefix: &str, count: usize) -> Duration {
     let began = Instant::now();
     let sandboxes: Vec<String> = std::thread::scope(|scope| {
-        let begin = |n| scope.spawn(move || start(node, configs(&format!("{prefix}-{n}"), form)));
+        let begin = |n| scope.spawn(move || start(node, configs(&format!("{prefix}-{n}"))));
         Vec::from_iter((0..count).map(begin)).into_iter().map(|it| it.join().unwrap()).collect()
     });
     let took = began.elapsed();
@@ -29,18 +20,12 @@ pub fn time(node: &Node, prefix: &str, count: usize, form: Form) -> Duration {
     took
 }
 
-fn configs(name: &str, form: Form) -> (cri::PodSandboxConfig, cri::ContainerConfig) {
-    let is_full = matches!(form, Form::AsAgentsAsk);
-    let if_full = |text: &str| if is_full { text.to_owned() } else { String::new() };
-    let paths = |list: &str| if_full(list).split_whitespace().map(String::from).collect();
+/// With no more than it takes to run.
+fn configs(name: &str) -> (cri::PodSandboxConfig, cri::ContainerConfig) {
     let namespace_options =
         Some(cri::NamespaceOption { pid: cri::NamespaceMode::Container.into(), ..Default::default() });
-    let profile_type = cri::security_profile::ProfileType::RuntimeDefault.into();
-    let security_context = cri::LinuxSandboxSecurityContext {
-        namespace_options: namespace_options.clone(),
-        seccomp: is_full.then(|| cri::SecurityProfile { profile_type, ..Default::default() }),
-        ..Default::default()
-    };
+    let security_context =
+        cri::LinuxSandboxSecurityContext { namespace_options: namespace_options.clone(), ..Default::default() };
     let sandbox = cri::PodSandboxConfig {
         metadata: Some(cri::PodSandboxMetadata {
             name: name.into(),
@@ -48,7 +33,6 @@ fn configs(name: &str, form: Form) -> (cri::PodSandboxConfig, cri::ContainerConf
             namespace: "floor".into(),
             attempt: 0,
         }),
-        log_directory: if_full(&format!("/var/log/floor/{name}")),
         linux: Some(cri::LinuxPodSandboxConfig {
             cgroup_parent: "/floor".into(),
             security_context: Some(security_context),
@@ -56,17 +40,11 @@ fn configs(name: &str, form: Form) -> (cri::PodSandboxConfig, cri::ContainerConf
         }),
         ..Default::default()
     };
-    let security_context = Some(cri::LinuxContainerSecurityContext {
-        namespace_options,
-        masked_paths: paths("/proc/acpi /proc/interrupts /proc/kcore /proc/keys /proc/timer_list /sys/firmware"),
-        readonly_paths: paths("/proc/bus /proc/fs /proc/irq /proc/sys /proc/sysrq-trigger"),
-        ..Default::default()
-    });
+    let security_context = Some(cri::LinuxContainerSecurityContext { namespace_options, ..Default::default() });
     let container = cri::ContainerConfig {
         metadata: Some(cri::ContainerMetadata { name: "main".into(), attempt: 0 }),
         image: Some(cri::ImageSpec { image: BUSYBOX.into(), ..Default::default() }),
         command: vec!["sh".into(), "-c".into(), crate::pods::script()],
-        log_path: if_full("main.log"),
         linux: Some(cri::LinuxContainerConfig { security_context, ..Default::default() }),
         ..Default::default()
     };

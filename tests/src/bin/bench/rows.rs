@@ -188,12 +188,12 @@ fn measure(t: &Scope, agent: Agent) -> Measured {
         let pause = Duration::from_millis(500) + Duration::from_secs(1) * number / TURNS;
         [number % 2, 1 - number % 2].into_iter().for_each(|side| sides[side as usize].turn(&pods, number, pause));
         sleep(pause);
-        floors[0].time(floor::time(&bare, &format!("floor-{number}"), 1, floor::Form::Bare));
+        floors[0].time(floor::time(&bare, &format!("floor-{number}"), 1));
     }
     for number in 0..BURSTS {
         [number % 2, 1 - number % 2].into_iter().for_each(|side| sides[side].burst(&pods, number));
         sleep(Duration::from_secs(3));
-        floors[1].time(floor::time(&bare, &format!("floors-{number}"), PODS, floor::Form::AsAgentsAsk));
+        floors[1].time(floor::time(&bare, &format!("floors-{number}"), PODS));
     }
     sleep(SETTLING * 2);
     let before = sides.each_ref().map(|it| Reading::of(&it.node));
