@@ -8,6 +8,10 @@ mod tunnel;
 use clap::{ArgMatches, Command};
 use holdfast_controller::{program, schema};
 
+/// With glibc's, the gateway adds about a tenth more to a request.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> std::process::ExitCode {
     let crds = Command::new("crds").about("Print the CustomResourceDefinitions of sites and the gateway");
     let parts =
