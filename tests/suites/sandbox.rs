@@ -11,6 +11,7 @@ suite!(; holdfast_only:
     it_allows_less_than_the_default_of_containerd_2_with_a_later_runc,
     a_sandbox_image_that_needs_more_gets_the_default,
     a_failure_of_the_network_is_not_blamed_on_it,
+    a_sandbox_that_the_agent_stops_is_not_taken_for_lost,
     a_damaged_profile_is_written_again,
     a_setting_leaves_sandboxes_the_default,
 );
@@ -87,6 +88,18 @@ fn a_failure_of_the_network_is_not_blamed_on_it(t: &Scope) {
     t.await_event(&first, "FailedCreatePodSandBox");
     node.sh("ip link delete pods0");
     t.await_ready(&first);
+    assert_tighter(t, &node);
+}
+
+fn a_sandbox_that_the_agent_stops_is_not_taken_for_lost(t: &Scope) {
+    let (node, slow) = (t.boot(on_containerd(t)), json!({"terminationGracePeriodSeconds": 5}));
+    let manifest = pod("again", "sleep 100000", json!({}), slow);
+    let pod = node.add_manifest(&manifest);
+    let first = node.await_running(&pod);
+    node.sh(&format!("rm {MANIFESTS}/*"));
+    until("the stop", || !node.logged("Killing").is_empty());
+    node.add_manifest(&manifest);
+    until("another run", || node.running(&pod).is_some_and(|it| it != first));
     assert_tighter(t, &node);
 }
 

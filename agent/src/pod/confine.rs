@@ -73,4 +73,9 @@ impl Trial {
             _ => {}
         }
     }
+
+    /// For a sandbox that has lived until the agent stops it.
+    pub fn pass(&mut self) {
+        self.0 = None;
+    }
 }

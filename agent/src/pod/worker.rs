@@ -386,6 +386,9 @@ impl Worker {
             if !self.is_due(&job) {
                 continue;
             }
+            if matches!(step, Step::StopSandbox(id) if observed.sandboxes.iter().any(|it| it.id == *id && it.ready)) {
+                self.trial.pass();
+            }
             let outcome = match step {
                 Step::StopSandbox(id) => runtime.stop_sandbox(id).await.inspect(|()| self.observer.released(id)),
                 Step::RemoveSandbox(id) => runtime.remove_sandbox(id).await,
