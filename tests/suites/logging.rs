@@ -8,6 +8,7 @@ suite!(; holdfast_only:
     a_line_for_the_journal_has_a_priority_and_no_time_and_cannot_be_forged,
     the_level_changes_with_no_restart,
     a_repeated_error_is_logged_once_and_then_counted,
+    the_events_that_a_deleted_namespace_refuses_are_no_warning,
 );
 
 /// Starts the agent as systemd would, with `JOURNAL_STREAM` naming this file.
@@ -77,4 +78,16 @@ fn a_repeated_error_is_logged_once_and_then_counted(t: &Scope) {
     // One count came by the timer, and the last as the agent stopped.
     assert!(lines.len() >= 3 && count(lines.last().unwrap()).is_some(), "{lines:?}");
     assert!((before / 2..tries()).contains(&lines.iter().filter_map(count).sum()), "{before} {lines:?}");
+}
+
+fn the_events_that_a_deleted_namespace_refuses_are_no_warning(t: &Scope) {
+    let (node, doomed) = (t.boot(t.spec()), format!("{}-doomed", t.namespace()));
+    t.cluster().add_namespace(&doomed);
+    let place = json!({"metadata": {"namespace": doomed}, "spec": {"nodeName": node.name}});
+    t.await_ready(&t.api().create(&merge(idle_pod("last"), place)));
+    t.api().delete(&format!("/api/v1/namespaces/{doomed}"));
+    until("the pod's stop", || !node.logged("Killing").is_empty());
+    // Events are sent in order.
+    t.await_event(&t.start(&node, idle_pod("later")), "Started");
+    assert_eq!(node.logged("cannot record an event"), [""; 0]);
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use holdfast_core::digest;
 use holdfast_core::model::Pod;
 use holdfast_core::report::events::{self as kept, Ring};
+use http::StatusCode;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
@@ -217,7 +218,9 @@ async fn send_all(api: Api, node: String, crowd: Crowd, shared: Arc<(Mutex<Backl
         if series.quiet_until <= Instant::now() && allowances.take(&report.subject) {
             let mut retry = Retry::uplink();
             while let Err(error) = send(&api, &node, (&report, &series), is_new, at).await {
-                error.complain(&mut complaint, "record an event");
+                if !is_moot(&error) {
+                    error.complain(&mut complaint, "record an event");
+                }
                 if matches!(error, Error::Refused(..)) && !api.is_down() {
                     break;
                 }
@@ -228,6 +231,12 @@ async fn send_all(api: Api, node: String, crowd: Crowd, shared: Arc<(Mutex<Backl
         recent.push_front(series);
         recent.truncate(REMEMBERED);
     }
+}
+
+/// A namespace that is being deleted, or has gone, takes no events. Each of its pods has some as it stops.
+fn is_moot(error: &Error) -> bool {
+    error.is(StatusCode::NOT_FOUND)
+        || matches!(error, Error::Refused(StatusCode::FORBIDDEN, why) if why.ends_with("because it is being terminated"))
 }
 
 async fn send(
