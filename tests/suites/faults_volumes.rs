@@ -57,6 +57,7 @@ fn a_deleted_pod_keeps_its_object_and_its_log_until_its_volume_is_unpublished(t:
     assert!(main_status(&last)["state"]["terminated"].is_object() && last["status"]["phase"] != "Running", "{last:#}");
     node.await_no_remains(&pod);
     throughout(2, "its last status stands", || t.current(&pod)["status"] == last["status"]);
+    assert_eq!(main_status(&last)["user"], main_status(&pod)["user"], "a removed container keeps its user");
     t.patch(&pod, json!({"metadata": {"finalizers": null}}));
 }
 

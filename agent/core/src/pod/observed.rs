@@ -140,6 +140,7 @@ impl Observed {
                 started_at,
                 image: status.image.clone(),
                 image_ref: status.image_id.clone(),
+                user: status.user.clone(),
                 health: Health { failed, ..Health::default() },
                 ..Run::default()
             });
