@@ -14,7 +14,7 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-use crate::task::Complaint;
+use crate::task::{Complaint, is_disk_backed_up};
 
 pub static SUPERVISOR: Pulse = Pulse::of("the pods' supervisor");
 pub static VOLUMES: Pulse = Pulse::of("the volumes' reconciler");
@@ -51,12 +51,15 @@ impl Pulse {
         }
     }
 
-    /// Waits for an answer, however long that takes.
+    /// Waits for an answer, however long that takes, unless the disk is the cause.
     async fn take(&self, patience: Duration) {
         self.asked.notify_one();
-        if timeout(patience, self.answered.notified()).await.is_err() {
-            tracing::error!("{} is stuck, so systemd's watchdog is not fed", self.name);
-            self.answered.notified().await;
+        let mut is_told = false;
+        // A loop that waits its turn at a stalled disk is not stuck, and an agent that started now could not even begin.
+        while timeout(patience, self.answered.notified()).await.is_err() && !is_disk_backed_up() {
+            if !std::mem::replace(&mut is_told, true) {
+                tracing::error!("{} is stuck, so systemd's watchdog is not fed", self.name);
+            }
         }
     }
 }

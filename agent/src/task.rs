@@ -5,8 +5,8 @@ use std::fmt::Display;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use tokio::sync::watch;
-use tokio::task::JoinHandle;
+use tokio::sync::{Semaphore, oneshot, watch};
+use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::Instant;
 
 /// A task that ends when its owner drops it.
@@ -28,11 +28,37 @@ impl<T> Drop for Task<T> {
     }
 }
 
+/// The pool's threads. Idle ones end.
+pub const THREADS: usize = 96;
+/// Each volume or write that hangs holds one of these. The other threads stay free for name lookups and [`urgent`] work.
+static DISK_THREADS: Semaphore = Semaphore::const_new(64);
+
 /// Runs work that may block on the bounded pool. Dropping the future does not stop the work.
 pub async fn blocking<T: Send + 'static, E: Display + Send + 'static>(
     work: impl FnOnce() -> Result<T, E> + Send + 'static,
 ) -> Result<T, String> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| error.to_string())?.map_err(|error| error.to_string())
+    let (sender, outcome) = oneshot::channel();
+    queue(Box::new(move || drop(sender.send(work()))));
+    outcome.await.map_err(|error| error.to_string())?.map_err(|error| error.to_string())
+}
+
+fn queue(work: Box<dyn FnOnce() + Send>) {
+    let run = |turn| drop(spawn_blocking(move || (work(), drop(turn))));
+    match DISK_THREADS.try_acquire() {
+        Ok(turn) => run(Some(turn)),
+        Err(_) => drop(tokio::spawn(async { run(DISK_THREADS.acquire().await.ok()) })),
+    }
+}
+
+/// The same for the little that the uplink needs, which must not queue behind a stalled disk. The caller sees to it that
+/// such work does not pile up.
+pub async fn urgent<T: Send + 'static>(work: impl FnOnce() -> Result<T, String> + Send + 'static) -> Result<T, String> {
+    spawn_blocking(work).await.map_err(|error| error.to_string())?
+}
+
+/// Whether work on the disk has to wait for a thread.
+pub fn is_disk_backed_up() -> bool {
+    DISK_THREADS.available_permits() == 0
 }
 
 /// A panic ends the process, so a lock is never found poisoned.

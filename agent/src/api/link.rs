@@ -1,29 +1,28 @@
 //! The connections to the API server.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use holdfast_core::report::Uplink;
-use http::header::{ACCEPT, CONTENT_TYPE, DATE, HOST, USER_AGENT};
-use http::{Method, Request, Response, StatusCode, Uri};
+use http::header::{ACCEPT, CONTENT_TYPE, DATE, HOST, RETRY_AFTER, USER_AGENT};
+use http::{Method, Request, Response, StatusCode};
 use http_body_util::Full;
 use hyper::body::Incoming;
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use kube::client::ConfigExt;
 use kube::client::middleware::AuthLayer;
-use kube::config::{KubeConfigOptions, Kubeconfig};
 use rustls::ClientConfig;
 use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, timeout};
 use tower::{BoxError, Layer, ServiceExt};
 
-use super::{JSON, PATIENCE, trust};
-use crate::net::{dial, explain};
-use crate::task::{Retry, Task, blocking, lock, publish};
+use super::route::{self, Route, Routes};
+use super::{JSON, PATIENCE};
+use crate::net::explain;
+use crate::task::{Retry, Task, lock, publish};
 
 /// kube-apiserver allows 100 streams on a connection by default, and one more would wait for a watch to end.
 const MAX_STREAMS: usize = 90;
@@ -36,7 +35,11 @@ const STEADY: Duration = Duration::from_secs(60);
 type Body = Full<Bytes>;
 
 pub struct Link {
-    pub kubeconfig: PathBuf,
+    /// With the node's credentials.
+    own: Routes,
+    /// The same, for other servers of the cluster.
+    beside: Routes,
+    anonymous: Routes,
     /// The silence after which a connection is pinged.
     quiet: Duration,
     /// The HTTP/2 connections. The lock also makes callers share one attempt to connect.
@@ -61,8 +64,7 @@ pub enum State {
 /// Closed when its last user lets go.
 struct Connection {
     sender: Sender,
-    server: Uri,
-    auth: Option<AuthLayer>,
+    route: Arc<Route>,
     _driver: Task,
 }
 
@@ -75,6 +77,8 @@ enum Sender {
 pub struct Reply {
     pub status: StatusCode,
     pub body: Incoming,
+    /// In seconds.
+    pub retry_after: Option<u64>,
     date: Option<http::HeaderValue>,
     /// Counts as one of the connection's streams.
     _connection: Arc<Connection>,
@@ -84,7 +88,9 @@ impl Link {
     pub fn new(kubeconfig: PathBuf, quiet: Duration) -> Self {
         let (state, pace) = (watch::Sender::new(State::Untried), Mutex::new((Retry::uplink(), Instant::now())));
         Self {
-            kubeconfig,
+            own: Routes::new(kubeconfig.clone()),
+            beside: Routes::new(kubeconfig.clone()),
+            anonymous: Routes::new(kubeconfig),
             quiet: quiet.max(SILENCE),
             shared: Mutex::default(),
             identity: Default::default(),
@@ -101,9 +107,17 @@ impl Link {
 
     pub async fn own_tls(&self, authorities: Option<Vec<Vec<u8>>>) -> Result<(ClientConfig, Option<String>), String> {
         let identity = lock(&self.identity).clone();
-        let (mut config, proxy) = read_config_as(&self.kubeconfig, identity).await?;
-        (config.root_cert, config.accept_invalid_certs) = (authorities.or(config.root_cert), false);
-        Ok((credentials(&self.kubeconfig, config).await?.0, proxy))
+        let edit = |config: &mut kube::Config| {
+            route::identify(config, identity);
+            (config.root_cert, config.accept_invalid_certs) = (authorities.or(config.root_cert.take()), false);
+        };
+        let route = self.beside.current(Box::new(edit)).await?;
+        Ok((route.tls.clone(), route.proxy.clone()))
+    }
+
+    /// The route with none of the node's credentials.
+    pub async fn anonymous(&self) -> Result<Arc<Route>, String> {
+        self.anonymous.current(Box::new(|config| config.auth_info = Default::default())).await
     }
 
     /// Waits until the link is up. One of those who wait tries for all, so an outage costs one attempt in each pause,
@@ -128,6 +142,7 @@ impl Link {
         }
     }
 
+    /// `kind` is the body's media type, or for a GET the one that is asked for.
     pub async fn send(&self, method: Method, path: &str, kind: &'static str, body: Vec<u8>) -> Result<Reply, String> {
         let began = Instant::now();
         let exchange = async { self.connection().await?.send(method, path, kind, body).await };
@@ -167,11 +182,13 @@ impl Link {
     async fn connection(&self) -> Result<Arc<Connection>, String> {
         let mut shared = self.shared.lock().await;
         shared.retain(|it| matches!(&it.sender, Sender::Shared(sender) if !sender.is_closed()));
+        shared.retain(|it| !it.route.has_expired());
         if let Some(roomy) = shared.iter().find(|it| Arc::strong_count(it) <= MAX_STREAMS) {
             return Ok(roomy.clone());
         }
         let identity = lock(&self.identity).clone();
-        let made = timeout(CONNECT_TIMEOUT, Box::pin(Connection::open(&self.kubeconfig, identity, self.quiet))).await;
+        let route = Box::pin(self.own.current(Box::new(|config| route::identify(config, identity)))).await?;
+        let made = timeout(CONNECT_TIMEOUT, Box::pin(Connection::open(route, self.quiet))).await;
         let made = Arc::new(made.map_err(|_| format!("no connection within {CONNECT_TIMEOUT:?}"))??);
         if let Sender::Shared(_) = made.sender {
             shared.push(made.clone());
@@ -180,63 +197,9 @@ impl Link {
     }
 }
 
-/// The kubeconfig, and the proxy that it names.
-pub(super) async fn read_config(path: &Path) -> Result<(kube::Config, Option<String>), String> {
-    let in_file = |why: String| format!("{}: {why}", path.display());
-    let owned = path.to_owned();
-    let file =
-        blocking(move || Kubeconfig::read_from(owned).map_err(|error| explain(&error))).await.map_err(in_file)?;
-    let named_proxy = named_proxy(&file);
-    let config = kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await;
-    Ok((config.map_err(|error| in_file(explain(&error)))?, named_proxy))
-}
-
-/// The same, with the certificate and key in the file `identity` in place of the kubeconfig's.
-async fn read_config_as(path: &Path, identity: Option<PathBuf>) -> Result<(kube::Config, Option<String>), String> {
-    let (mut config, proxy) = read_config(path).await?;
-    if let Some(pem) = identity.map(|path| path.to_string_lossy().into_owned()) {
-        let user = &mut config.auth_info;
-        (user.client_certificate_data, user.client_key_data) = (None, None);
-        (user.client_certificate, user.client_key) = (Some(pem.clone()), Some(pem));
-    }
-    Ok((config, proxy))
-}
-
-async fn credentials(path: &Path, config: kube::Config) -> Result<(ClientConfig, Option<AuthLayer>), String> {
-    let in_file = |why: String| format!("{}: {why}", path.display());
-    let roots = config.root_cert.clone().filter(|_| !config.accept_invalid_certs);
-    // Either may read files, or run a credential program.
-    let credentials = move || Ok((config.rustls_client_config()?, config.auth_layer()?));
-    let (mut tls, auth) =
-        blocking(move || credentials().map_err(|error: kube::Error| explain(&error))).await.map_err(in_file)?;
-    trust::keep_time(&mut tls, roots.as_deref()).map_err(in_file)?;
-    Ok((tls, auth))
-}
-
-/// A stream to the server. The flag says whether it speaks HTTP/2, which is offered only with `multiplex`.
-pub(super) async fn reach(
-    path: &Path,
-    config: kube::Config,
-    named_proxy: Option<String>,
-    multiplex: bool,
-) -> Result<(dial::Io, bool, Uri, Option<AuthLayer>), String> {
-    let (server, name) = (config.cluster_url.clone(), config.tls_server_name.clone());
-    let (mut tls, auth) = credentials(path, config).await?;
-    tls.alpn_protocols = [b"h2".to_vec(), b"http/1.1".to_vec()].into_iter().skip(usize::from(!multiplex)).collect();
-
-    let proxy = dial::proxy_for(&server, named_proxy.as_deref(), dial::environment)?;
-    let io = dial::connect(&server, proxy.as_ref()).await?;
-    let (io, multiplexed) = match server.scheme_str() {
-        Some("http") => (io, false),
-        _ => dial::secure(io, &server, name.as_deref(), Arc::new(tls)).await?,
-    };
-    Ok((io, multiplexed, server, auth))
-}
-
 impl Connection {
-    async fn open(path: &Path, identity: Option<PathBuf>, quiet: Duration) -> Result<Self, String> {
-        let (config, proxy) = read_config_as(path, identity).await?;
-        let (io, multiplexed, server, auth) = reach(path, config, proxy, true).await?;
+    async fn open(route: Arc<Route>, quiet: Duration) -> Result<Self, String> {
+        let (io, multiplexed) = route.dial(true).await?;
         let (sender, _driver) = if multiplexed {
             let mut builder = http2::Builder::new(TokioExecutor::new());
             builder
@@ -250,7 +213,7 @@ impl Connection {
             let (sender, driver) = http1::handshake(TokioIo::new(io)).await.map_err(|error| explain(&error))?;
             (Sender::Single(Mutex::new(sender)), Task::spawn(async { drop(driver.await) }))
         };
-        Ok(Self { sender, server, auth, _driver })
+        Ok(Self { sender, route, _driver })
     }
 
     async fn send(
@@ -260,19 +223,20 @@ impl Connection {
         kind: &'static str,
         body: Vec<u8>,
     ) -> Result<Reply, String> {
+        let (server, accepted) = (&self.route.server, if method == Method::GET { kind } else { JSON });
         let request = Request::builder()
             .method(method)
             .header(USER_AGENT, concat!("holdfast/", env!("CARGO_PKG_VERSION")))
-            .header(ACCEPT, "application/json")
+            .header(ACCEPT, accepted)
             .header(CONTENT_TYPE, kind);
         let request = match self.sender {
-            Sender::Shared(_) => request.uri(format!("{}{path}", self.server.to_string().trim_end_matches('/'))),
+            Sender::Shared(_) => request.uri(format!("{}{path}", server.to_string().trim_end_matches('/'))),
             Sender::Single(_) => request
-                .uri(format!("{}{path}", self.server.path().trim_end_matches('/')))
-                .header(HOST, self.server.authority().map_or("", |it| it.as_str())),
+                .uri(format!("{}{path}", server.path().trim_end_matches('/')))
+                .header(HOST, server.authority().map_or("", |it| it.as_str())),
         };
         let mut request = request.body(Body::from(body)).map_err(|error| explain(&error))?;
-        if let Some(auth) = &self.auth {
+        if let Some(auth) = &self.route.auth {
             request = authorize(auth, request).await.map_err(|error| explain(&*error))?.into_body();
         }
         let response = match &self.sender {
@@ -280,7 +244,8 @@ impl Connection {
             Sender::Single(sender) => sender.lock().await.send_request(request).await,
         };
         let (head, body) = response.map_err(|error| explain(&error))?.into_parts();
-        Ok(Reply { status: head.status, body, date: head.headers.get(DATE).cloned(), _connection: self })
+        let retry_after = head.headers.get(RETRY_AFTER).and_then(|it| it.to_str().ok()?.parse().ok());
+        Ok(Reply { status: head.status, body, retry_after, date: head.headers.get(DATE).cloned(), _connection: self })
     }
 }
 
@@ -291,11 +256,4 @@ fn authorize(
 ) -> BoxFuture<'static, Result<Response<Request<Body>>, BoxError>> {
     let hand_back = tower::service_fn(|request| std::future::ready(Ok::<_, BoxError>(Response::new(request))));
     Box::pin(auth.layer(hand_back).oneshot(request))
-}
-
-/// The current cluster's own `proxy-url`. kube's reading of it mixes the environment in.
-fn named_proxy(file: &Kubeconfig) -> Option<String> {
-    let context = file.contexts.iter().find(|it| Some(&it.name) == file.current_context.as_ref())?.context.as_ref()?;
-    let cluster = file.clusters.iter().find(|it| it.name == context.cluster)?.cluster.as_ref()?;
-    cluster.proxy_url.clone().filter(|url| !url.is_empty())
 }

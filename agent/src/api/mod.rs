@@ -3,8 +3,10 @@
 //! kube reads the kubeconfig and supplies credentials. The transport is our own, because kube's opens a
 //! connection for each watch, ignores `NO_PROXY`, and logs bodies that it cannot decode.
 
+mod credential_plugin;
 pub mod events;
 mod link;
+mod route;
 mod trust;
 pub mod watch;
 
@@ -29,6 +31,7 @@ use crate::task::{Complaint, Retry, lock};
 const PATIENCE: Duration = Duration::from_secs(90);
 /// Far above any one object, and any one node's list.
 const MAX_BODY: usize = 64 << 20;
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(300);
 const JSON: &str = "application/json";
 
 #[derive(Clone)]
@@ -114,17 +117,16 @@ impl Api {
 
     /// The server's host and port, and the kubeconfig's `tls-server-name`.
     pub async fn server(&self) -> Result<((String, u16), Option<String>), String> {
-        let (config, _) = link::read_config(&self.0.kubeconfig).await?;
-        let (host, port) = dial::host_and_port(&config.cluster_url);
-        Ok(((host.into(), port), config.tls_server_name))
+        let route = self.0.anonymous().await?;
+        let (host, port) = dial::host_and_port(&route.server);
+        Ok(((host.into(), port), route.server_name.clone()))
     }
 
     /// A connection with none of the node's credentials, whether it speaks HTTP/2, and the server's URL.
     pub async fn dial_as_nobody(&self, multiplex: bool) -> Result<(dial::Io, bool, http::Uri), String> {
-        let (mut config, proxy) = link::read_config(&self.0.kubeconfig).await?;
-        config.auth_info = Default::default();
-        let (io, multiplexed, server, _) = link::reach(&self.0.kubeconfig, config, proxy, multiplex).await?;
-        Ok((io, multiplexed, server))
+        let route = self.0.anonymous().await?;
+        let (io, multiplexed) = route.dial(multiplex).await?;
+        Ok((io, multiplexed, route.server.clone()))
     }
 
     /// TLS with the node's present certificate, for another server of the cluster's, and the kubeconfig's proxy.
@@ -174,12 +176,21 @@ impl Api {
     /// Sends a request, and returns a successful reply with its body unread.
     async fn open(&self, method: Method, path: &str, kind: &'static str, body: Vec<u8>) -> Result<Reply, Error> {
         let reply = self.0.send(method, path, kind, body).await.map_err(Error::Unreachable)?;
-        let status = reply.status;
+        let (status, retry_after) = (reply.status, reply.retry_after);
         if status.is_success() {
             return Ok(reply);
         }
         let answer: Value = serde_json::from_slice(&whole_body(reply).await?).unwrap_or_default();
+        wait_as_told(retry_after).await;
         Err(Error::Refused(status, answer["message"].as_str().unwrap_or("the API server refused").into()))
+    }
+}
+
+/// A refusal is held back for its `Retry-After`, so no caller can try again sooner, and no other request is delayed.
+async fn wait_as_told(seconds: Option<u64>) {
+    if let Some(seconds) = seconds {
+        let pause = Duration::from_secs(seconds).min(LONGEST_RETRY_AFTER);
+        tokio::time::sleep(pause.mul_f32(1.0 + fastrand::f32() / 5.0)).await;
     }
 }
 

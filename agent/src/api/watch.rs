@@ -1,8 +1,13 @@
 //! Following a collection: one complete list, then its changes.
+//!
+//! A watch that broke off may resume at a cluster that was restored from a backup. The API server takes a version from the
+//! future without a word, and in time even reaches it, with another history. So the objects' own versions are compared first.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
+use holdfast_core::digest;
 use http::{Method, StatusCode};
 use http_body_util::BodyExt;
 use serde::Deserialize;
@@ -10,13 +15,35 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use tokio::time::{Instant, timeout_at};
 
-use super::{Api, Error, JSON, MAX_BODY, too_large, unreadable, whole_body};
+use super::{Api, Error, JSON, MAX_BODY, too_large, unreadable, wait_as_told, whole_body};
 use crate::net::{escape, explain};
 use crate::task::Retry;
 
 const PAGE: usize = 250;
 /// The least time that one watch is asked to last. Each takes up to twice this, so nodes drift apart.
 const WATCH_SECONDS: u64 = 1800;
+/// A server that cannot leave the rest out answers with whole objects.
+const METADATA: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
+
+/// How far a collection has been followed.
+#[derive(Default)]
+struct Position {
+    version: String,
+    /// A digest of each object's version, by a digest of its UID.
+    objects: BTreeMap<u64, u64>,
+    /// Whether the last watch ended before its time.
+    is_in_doubt: bool,
+}
+
+impl Position {
+    fn note(&mut self, object: &Value, is_deleted: bool) {
+        let [uid, version] = ["uid", "resourceVersion"].map(|field| digest(object["metadata"][field].as_str()));
+        match is_deleted {
+            true => self.objects.remove(&uid),
+            false => self.objects.insert(uid, version),
+        };
+    }
+}
 
 pub enum Change<T> {
     /// Every object, as of one moment.
@@ -40,23 +67,38 @@ pub async fn follow<T>(
     // A bookmark comes each minute. For one object, that costs more than reading it again when its version has grown old.
     let marks = u8::from(!selector.starts_with("metadata.name="));
     let watched = format!("{base}&watch=1&allowWatchBookmarks={marks}");
-    let (mut version, mut retry, mut page) = (None, Retry::uplink(), PAGE);
+    let (mut position, mut retry, mut page) = (None::<Position>, Retry::uplink(), PAGE);
     loop {
         let began = Instant::now();
-        let outcome = match &mut version {
-            Some(version) => watch(api, &watched, version, &read, &mut on).await,
-            None => match list(api, &base, &mut page, &read).await {
-                Ok((items, at)) => {
-                    version = Some(at);
-                    on(Change::Listed(items));
+        let outcome = match &mut position {
+            Some(known) if known.is_in_doubt => match list(api, &base, METADATA, &mut page, &mut drop).await {
+                Ok(found) => {
+                    position = Some(found).filter(|found| found.objects == known.objects);
                     continue;
                 }
                 Err(error) => Err(error),
             },
+            Some(known) => watch(api, &watched, known, &read, &mut on).await,
+            None => {
+                let mut items = Vec::new();
+                let found = list(api, &base, JSON, &mut page, &mut |item| items.push(read(item))).await;
+                match found {
+                    Ok(found) => {
+                        position = Some(found);
+                        on(Change::Listed(items));
+                        continue;
+                    }
+                    Err(error) => Err(error),
+                }
+            }
         };
         if let Err(error) = outcome {
-            // A refusal may mean that the version is too old, or from a cluster since restored.
-            version = version.filter(|_| matches!(error, Error::Unreachable(_)));
+            match &error {
+                // A server that is busy has lost nothing, and a list is the last thing that it needs.
+                Error::Refused(StatusCode::TOO_MANY_REQUESTS, _) => {}
+                Error::Unreachable(_) => position.iter_mut().for_each(|it| it.is_in_doubt = true),
+                Error::Refused(..) => position = None,
+            }
             if !error.is(StatusCode::GONE) {
                 on(Change::Failed(error));
             }
@@ -68,33 +110,36 @@ pub async fn follow<T>(
     }
 }
 
-async fn list<T>(
+async fn list(
     api: &Api,
     base: &str,
+    kind: &'static str,
     size: &mut usize,
-    read: &impl Fn(Value) -> T,
-) -> Result<(Vec<T>, String), Error> {
+    take: &mut impl FnMut(Value),
+) -> Result<Position, Error> {
     #[derive(Deserialize)]
     struct Page<'a> {
         metadata: Value,
         // Required, so that some other JSON from a captive portal is not taken for an empty list.
-        #[serde(borrow)]
-        items: Vec<&'a RawValue>,
+        #[serde(borrow, deserialize_with = "Option::deserialize")]
+        items: Option<Vec<&'a RawValue>>,
     }
-    let (mut all, mut token) = (Vec::new(), String::new());
+    let (mut position, mut token) = (Position::default(), String::new());
     loop {
         // With no version, the list is current even from a replica that lags, so no old pod comes back.
         let path = format!("{base}&limit={size}&continue={}", escape(&token));
-        let reply = api.open(Method::GET, &path, JSON, Vec::new()).await?;
+        let reply = api.open(Method::GET, &path, kind, Vec::new()).await?;
         // The server cuts off an answer that takes a minute, so a slow link needs smaller pages.
         let bytes = whole_body(reply).await.inspect_err(|_| *size = size.div_ceil(4))?;
         let page: Page<'_> = serde_json::from_slice(&bytes).map_err(unreadable)?;
-        for item in page.items {
-            all.push(read(serde_json::from_str(item.get()).map_err(unreadable)?));
+        for item in page.items.into_iter().flatten() {
+            let item = serde_json::from_str(item.get()).map_err(unreadable)?;
+            position.note(&item, false);
+            take(item);
         }
         token = text(&page.metadata["continue"]);
         if token.is_empty() {
-            return Ok((all, text(&page.metadata["resourceVersion"])));
+            return Ok(Position { version: text(&page.metadata["resourceVersion"]), ..position });
         }
     }
 }
@@ -102,12 +147,13 @@ async fn list<T>(
 async fn watch<T>(
     api: &Api,
     base: &str,
-    version: &mut String,
+    position: &mut Position,
     read: &impl Fn(Value) -> T,
     on: &mut impl FnMut(Change<T>),
 ) -> Result<(), Error> {
     let seconds = fastrand::u64(WATCH_SECONDS..2 * WATCH_SECONDS);
-    let path = format!("{base}&timeoutSeconds={seconds}&resourceVersion={}", escape(version));
+    let path = format!("{base}&timeoutSeconds={seconds}&resourceVersion={}", escape(&position.version));
+    let due = Instant::now() + Duration::from_secs(seconds);
     let mut reply = api.open(Method::GET, &path, JSON, Vec::new()).await?;
     let overdue = Instant::now() + Duration::from_secs(seconds + 30);
     let mut line = Vec::new();
@@ -125,16 +171,21 @@ async fn watch<T>(
             if event.kind == "ERROR" {
                 let code =
                     event.object["code"].as_u64().and_then(|code| StatusCode::from_u16(code.try_into().ok()?).ok());
+                wait_as_told(event.object["details"]["retryAfterSeconds"].as_u64()).await;
                 return Err(Error::Refused(code.unwrap_or(StatusCode::GONE), text(&event.object["message"])));
             }
-            *version = text(&event.object["metadata"]["resourceVersion"]);
-            match event.kind.as_str() {
-                "ADDED" | "MODIFIED" => on(Change::Put(read(event.object))),
-                "DELETED" => on(Change::Deleted(read(event.object))),
-                _ => {}
-            }
+            position.version = text(&event.object["metadata"]["resourceVersion"]);
+            let change = match event.kind.as_str() {
+                "ADDED" | "MODIFIED" => Change::Put,
+                "DELETED" => Change::Deleted,
+                _ => continue,
+            };
+            position.note(&event.object, event.kind == "DELETED");
+            on(change(read(event.object)));
         }
     }
+    // A server that shuts down ends its watches cleanly too.
+    position.is_in_doubt = !(due..overdue).contains(&Instant::now());
     Ok(())
 }
 
@@ -157,34 +208,29 @@ mod tests {
 
     use super::*;
 
-    #[tokio::test]
-    async fn an_expired_watch_is_listed_again_and_a_page_that_is_cut_off_shrinks() {
+    /// Answers each request that holds the one text with the other. Returns the versions of the objects in each list that
+    /// was passed on, and when each request came.
+    async fn play(script: &[(&str, String)]) -> (Vec<Vec<Value>>, Vec<Instant>) {
         let (listener, folder) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), tempfile::tempdir().unwrap());
         let cluster = json!({"server": format!("http://{}", listener.local_addr().unwrap())});
         let config = json!({"clusters": [{"name": "c", "cluster": cluster}], "current-context": "x",
             "contexts": [{"name": "x", "context": {"cluster": "c"}}]});
         std::fs::write(folder.path().join("config"), config.to_string()).unwrap();
-        let list = |version: &str, item: u8| {
-            format!("\r\n{}", json!({"metadata": {"resourceVersion": version}, "items": [item]}))
-        };
-        let script = [
-            ("limit=250&continue= ", list("5", 1)),
-            ("resourceVersion=5 ", format!("\r\n{}\n", json!({"type": "ERROR", "object": {"code": 410}}))),
-            ("limit=250&continue= ", "content-length: 99\r\n\r\n{".into()),
-            ("limit=63&continue= ", list("9", 2)),
-            ("resourceVersion=9 ", "\r\n".into()),
-        ];
+        let (mut lists, mut times) = (Vec::new(), Vec::new());
         let serve = async {
             for (expected, answer) in script {
                 let (mut stream, mut request) = (listener.accept().await.unwrap().0, Vec::new());
                 while !request.ends_with(b"\r\n\r\n") {
                     request.push(stream.read_u8().await.unwrap());
                 }
-                assert!(String::from_utf8_lossy(&request).contains(expected), "{expected}");
-                stream.write_all(format!("HTTP/1.1 200 OK\r\n{answer}").as_bytes()).await.unwrap();
+                times.push(Instant::now());
+                let request = String::from_utf8(request).unwrap();
+                assert!(request.contains(expected), "{expected}: {request}");
+                assert_eq!(request.contains(PARTIAL), *expected == PARTIAL, "{request}");
+                stream.write_all(format!("HTTP/1.1 {answer}").as_bytes()).await.unwrap();
             }
         };
-        let (api, mut lists) = (Api::new(folder.path().join("config"), Duration::ZERO), Vec::new());
+        let api = Api::new(folder.path().join("config"), Duration::ZERO);
         let on = |change| {
             if let Change::Listed(items) = change {
                 lists.push(items);
@@ -192,8 +238,64 @@ mod tests {
         };
         tokio::select! {
             () = serve => {}
-            never = follow(&api, "/things", "", |item| item, on) => match never {},
+            never = follow(&api, "/things", "", |item| item["metadata"]["resourceVersion"].clone(), on) => match never {},
         }
-        assert_eq!(lists, [[json!(1)], [json!(2)]]);
+        (lists, times)
+    }
+
+    const PARTIAL: &str = "as=PartialObjectMetadataList";
+    const WHOLE: &str = "limit=250&continue= ";
+
+    fn thing(version: &str) -> Value {
+        json!({"metadata": {"uid": "u", "resourceVersion": version}})
+    }
+
+    fn ok(body: impl std::fmt::Display) -> String {
+        format!("200 OK\r\n\r\n{body}\n")
+    }
+
+    fn listed(version: &str, things_version: &str) -> String {
+        ok(json!({"metadata": {"resourceVersion": version}, "items": [thing(things_version)]}))
+    }
+
+    #[tokio::test]
+    async fn an_expired_watch_is_listed_again_and_a_page_that_is_cut_off_shrinks() {
+        let script = [
+            (WHOLE, listed("5", "1")),
+            ("resourceVersion=5 ", ok(json!({"type": "ERROR", "object": {"code": 410}}))),
+            (WHOLE, "200 OK\r\ncontent-length: 99\r\n\r\n{".into()),
+            ("limit=63&continue= ", listed("9", "2")),
+            ("resourceVersion=9 ", String::new()),
+        ];
+        assert_eq!(play(&script).await.0, [["1"], ["2"]]);
+    }
+
+    #[tokio::test]
+    async fn a_watch_that_broke_off_is_listed_again_only_if_an_object_differs() {
+        let script = [
+            (WHOLE, listed("5", "1")),
+            ("resourceVersion=5 ", ok(json!({"type": "MODIFIED", "object": thing("6")}))),
+            (PARTIAL, listed("8", "6")),
+            ("resourceVersion=8 ", "200 OK\r\n\r\n".into()),
+            // It was restored, and has since passed the version that we had.
+            (PARTIAL, listed("20", "1")),
+            (WHOLE, listed("20", "1")),
+            ("resourceVersion=20 ", String::new()),
+        ];
+        assert_eq!(play(&script).await.0, [["1"], ["1"]]);
+    }
+
+    #[tokio::test]
+    async fn a_busy_server_is_left_for_as_long_as_it_asks_and_gets_no_list() {
+        let busy = json!({"type": "ERROR", "object": {"code": 429, "details": {"retryAfterSeconds": 1}}});
+        let script = [
+            (WHOLE, listed("5", "1")),
+            ("resourceVersion=5 ", "429 Busy\r\nretry-after: 1\r\n\r\n".into()),
+            ("resourceVersion=5 ", ok(busy)),
+            ("resourceVersion=5 ", String::new()),
+        ];
+        let (lists, times) = play(&script).await;
+        assert_eq!(lists, [["1"]]);
+        assert!(times[1..].windows(2).all(|pair| pair[1] - pair[0] >= Duration::from_secs(1)), "{times:?}");
     }
 }
