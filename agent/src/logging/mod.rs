@@ -2,10 +2,12 @@
 //!
 //! Only our own lines are shown: libraries' lines can quote requests and bodies, and so secrets.
 
+mod sink;
+
 use std::fmt::{self, Write as _};
-use std::io::Write as _;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex};
+use std::time::Duration;
 
 use holdfast_core::repeats::{Repeats, shortened};
 use tokio::sync::Notify;
@@ -15,6 +17,7 @@ use tracing::level_filters::LevelFilter;
 use tracing::subscriber::Interest;
 use tracing::{Event, Level, Metadata, span};
 
+use self::sink::Sink;
 use crate::cli::output::safe;
 use crate::task::{lock, until};
 
@@ -28,6 +31,7 @@ const MAX_LINE: usize = 16 << 10;
 static LEVEL: AtomicUsize = AtomicUsize::new(2);
 static REPEATS: Mutex<Repeats<Level>> = Mutex::new(Repeats::new());
 static REPEATED: Notify = Notify::const_new();
+static SINK: Sink = Sink::new();
 static BEGAN: LazyLock<Instant> = LazyLock::new(Instant::now);
 
 /// A child of a service inherits the variable, though its output may go elsewhere.
@@ -75,18 +79,29 @@ pub fn finish(failure: Option<&str>) {
     write_counts(true);
     match failure {
         Some(why) if *IS_JOURNAL => write(Level::ERROR, why),
-        Some(why) => drop(writeln!(std::io::stderr(), "holdfast: {}", safe(why))),
+        Some(why) => push(&format!("holdfast: {}\n", safe(why))),
         None => {}
     }
+    SINK.drain(Duration::from_secs(5));
 }
 
 fn write(level: Level, text: &str) {
+    push(&line(level, text));
+}
+
+fn push(line: &str) {
+    SINK.start(std::io::stderr(), |count| {
+        self::line(Level::WARN, &format!("{count} lines were dropped, as the log was not read"))
+    });
+    SINK.push(line);
+}
+
+fn line(level: Level, text: &str) -> String {
     let text = shortened(&safe(text.trim_end()), MAX_LINE);
-    let line = match LEVELS.iter().find(|it| it.1 == level).filter(|_| *IS_JOURNAL) {
+    match LEVELS.iter().find(|it| it.1 == level).filter(|_| *IS_JOURNAL) {
         Some((_, _, priority)) => format!("<{priority}>{text}\n"),
         None => format!("{:.6} {:>5} {text}\n", jiff::Timestamp::now(), level.as_str()),
-    };
-    let _ = std::io::stderr().write_all(line.as_bytes());
+    }
 }
 
 /// The agent has no spans, so this does without the memory that a registry of them takes.
