@@ -17,6 +17,7 @@ use crate::crowd::Crowd;
 use crate::device::Devices;
 use crate::dra::Claims;
 use crate::edge::api::LocalApi;
+use crate::faults::{Fault, Faults};
 use crate::figures::{self, Figures};
 use crate::image::{self, Images};
 use crate::layout::Layout;
@@ -25,7 +26,9 @@ use crate::node::{self, Facts, Registered};
 use crate::pod::board::Board;
 use crate::policy::Policies;
 use crate::runtime::Runtime;
-use crate::store::{Store, vault};
+use crate::settings::guard::{self, Rejected};
+use crate::settings::{Files, Named, last_good};
+use crate::store::{Store, recovery, vault};
 use crate::task::changed;
 use crate::volume::Volumes;
 use crate::{certificate, pod, registry, server, source};
@@ -42,6 +45,7 @@ pub struct Agent {
     /// `None` when standalone.
     pub api: Option<Api>,
     pub events: Events,
+    pub faults: Faults,
     pub crowd: Crowd,
     pub confinement: pod::confine::Confinement,
     pub store: Arc<Store>,
@@ -107,8 +111,24 @@ impl Agent {
     }
 }
 
-/// Runs the agent until it is told to stop. Pods keep running after that.
-pub async fn run(settings: Settings) -> Result<(), String> {
+/// Where the settings came from.
+pub struct Start {
+    pub named: Arc<Named>,
+    pub files: Files,
+    /// The files on the disk, where these are the last good ones in their place.
+    pub rejected: Option<Rejected>,
+}
+
+/// Pods keep running after either.
+pub enum Ending {
+    /// By a signal. It holds the outcome of the store's last write.
+    Stopped(Result<(), String>),
+    /// A new start would find records that this one could not read.
+    Restart,
+}
+
+/// Runs the agent. An error means that it could not start, and has touched no pod.
+pub async fn run(settings: Settings, Start { named, files, rejected }: Start) -> Result<Ending, String> {
     let (settings, listen) = (Arc::new(settings), |kind| signal(kind).map_err(|error| error.to_string()));
     let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
     let name = node::host::name(&settings)?;
@@ -137,6 +157,7 @@ pub async fn run(settings: Settings) -> Result<(), String> {
     let (registered, began) = (watch::Sender::new(None), Instant::now());
     let agent = Agent {
         applied: source::local::Applied::open(&store, &name),
+        faults: Faults::new(events.clone(), &name),
         confinement: Default::default(),
         hold: Default::default(),
         node_news: Default::default(),
@@ -204,13 +225,23 @@ pub async fn run(settings: Settings) -> Result<(), String> {
     tokio::spawn(crate::notify::keep_told());
     tokio::spawn(crate::rest::keep(agent.clone()));
 
-    tokio::select! {
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
-    }
-    tracing::info!("stopping; pods keep running");
+    last_good::store(&agent.store.disk, &named, &files);
+    drop(files);
+
+    let report = |fault| {
+        let faults = &agent.faults;
+        move |problem| faults.set(fault, problem)
+    };
+    let is_restart = tokio::select! {
+        _ = terminate.recv() => false,
+        _ = interrupt.recv() => false,
+        () = recovery::await_mended(&agent.store, "/".as_ref(), report(Fault::Store)) => true,
+        never = guard::run(named, rejected, report(Fault::Settings)) => match never {},
+    };
+    tracing::info!("{}; pods keep running", if is_restart { "starting anew to read the store" } else { "stopping" });
     if let Some(local) = &agent.local_api {
         local.stop().await;
     }
-    agent.store.disk.flush().await
+    let outcome = agent.store.disk.flush().await;
+    Ok(if is_restart { Ending::Restart } else { Ending::Stopped(outcome) })
 }

@@ -1,6 +1,6 @@
 //! The process's one idea of the time: the host's clock where that is right, and else the cluster's.
 
-use std::sync::{LazyLock, OnceLock};
+use std::sync::{LazyLock, Mutex};
 use std::time::Duration;
 
 use holdfast_core::clock::{Clock, Reading};
@@ -10,13 +10,14 @@ use rustls::pki_types::UnixTime;
 use tokio::sync::watch;
 
 use crate::store::disk::{Disk, Shelf};
+use crate::task::lock;
 
 const RECORD: &str = "clock";
 /// A host's clock that is further out than this gets a warning.
 const WRONG: Duration = Duration::from_secs(60);
 
 static CLOCK: LazyLock<watch::Sender<Clock>> = LazyLock::new(|| watch::Sender::new(Clock::new(host(), None)));
-static DISK: OnceLock<Disk> = OnceLock::new();
+static DISK: Mutex<Option<Disk>> = Mutex::new(None);
 
 fn host() -> Reading {
     Reading { wall: Timestamp::now(), uptime: uptime() }
@@ -30,7 +31,7 @@ pub fn uptime() -> Duration {
 /// Takes up the last time that the API server confirmed, and keeps later ones.
 pub fn resume(disk: &Disk) {
     CLOCK.send_replace(Clock::new(host(), disk.load_one(Shelf::Node, RECORD)));
-    DISK.get_or_init(|| disk.clone());
+    *lock(&DISK) = Some(disk.clone());
 }
 
 /// The time that the API server had last confirmed when the store was last written. Blocks.
@@ -73,5 +74,5 @@ pub fn hear(date: &[u8], round_trip: Duration, accepted: bool) {
             host.wall
         );
     }
-    DISK.get().filter(|_| accepted).inspect(|disk| disk.set_rider(Shelf::Node, RECORD, &date));
+    lock(&DISK).as_ref().filter(|_| accepted).inspect(|disk| disk.set_rider(Shelf::Node, RECORD, &date));
 }

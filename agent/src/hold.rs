@@ -50,7 +50,7 @@ pub async fn begin(agent: &Agent, length: Duration, reason: &str) -> Result<(), 
     note(agent, term);
     let message = format!("Changes to running pods are deferred for {}s. {reason}", length.as_secs());
     agent.events.normal(Subject::node(&agent.name), "ChangesHeld", message.trim_end());
-    let kept = follow_pods(agent).await.and(agent.store.disk.flush().await);
+    let kept = follow_pods(agent).await.and(agent.store.disk.flush_only(&agent.store.hold_records()).await);
     kept.map_err(|why| format!("the hold is in force, but may not outlast the agent: {why}"))
 }
 
@@ -60,7 +60,7 @@ pub async fn release(agent: &Agent) {
 }
 
 async fn end(agent: &Agent, why: &str) {
-    if agent.hold.state.send_replace(None).is_none() {
+    if agent.hold.state.send_replace(None).is_none() && !agent.store.is_term_unknown() {
         return;
     }
     agent.store.keep_term(None);

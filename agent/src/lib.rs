@@ -14,6 +14,7 @@ mod device;
 mod doctor;
 mod dra;
 mod edge;
+mod faults;
 mod figures;
 mod grpc;
 mod hold;

@@ -71,7 +71,7 @@ fn too_much() -> String {
 }
 
 /// Of a folder, those that kubectl would take, but for the hidden ones that some systems leave on a USB stick.
-fn files(given: &Path) -> Result<Vec<PathBuf>, String> {
+pub fn files(given: &Path) -> Result<Vec<PathBuf>, String> {
     if !given.is_dir() {
         return Ok(vec![given.into()]);
     }
@@ -83,16 +83,19 @@ fn files(given: &Path) -> Result<Vec<PathBuf>, String> {
     if all.is_empty() { Err(format!("{}: holds no .yaml, .yml or .json file", given.display())) } else { Ok(all) }
 }
 
+/// A file, or the standard input for `-`.
+pub fn read(file: &Path) -> std::io::Result<Vec<u8>> {
+    if file != "-" {
+        return read_bounded(file, document::MAX_BYTES);
+    }
+    let mut bytes = Vec::new();
+    std::io::stdin().take(document::MAX_BYTES as u64 + 1).read_to_end(&mut bytes).map(|_| bytes)
+}
+
 /// Each with where it was read. The file's size comes off `room`.
 fn manifests(file: &Path, room: &mut usize) -> Result<Vec<(String, Value)>, String> {
-    let (mut name, mut bytes) = (file.display().to_string(), Vec::new());
-    let read = if name == "-" {
-        name = "the standard input".into();
-        std::io::stdin().take(document::MAX_BYTES as u64 + 1).read_to_end(&mut bytes).map(drop)
-    } else {
-        read_bounded(file, document::MAX_BYTES).map(|it| bytes = it)
-    };
-    read.map_err(|error| error.to_string())?;
+    let name = if file == "-" { "the standard input".into() } else { file.display().to_string() };
+    let bytes = read(file).map_err(|error| error.to_string())?;
     *room = room.checked_sub(bytes.len()).ok_or_else(too_much)?;
     let documents = document::read(&bytes).map_err(|error| format!("{name}: {error}"))?;
     let several = documents.len() > 1;

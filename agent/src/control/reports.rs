@@ -70,6 +70,7 @@ pub async fn status(agent: &Agent) -> Answer {
         disks: survey.disks,
         pressure: pressure.into_iter().filter(|(_, holds)| *holds).map(|(name, _)| name.into()).collect(),
         manifests: manifests(agent),
+        faults: agent.faults.report(),
         hold: hold(agent, time),
         tunnel: lock(&agent.tunnel).clone(),
         peer_health: lock(&agent.peer_health).clone(),

@@ -4,9 +4,11 @@ use std::io;
 use std::path::Path;
 
 use holdfast_core::dra::Claim;
-use holdfast_sys::file::{if_present, read_bounded, write_durably};
+use holdfast_sys::file::write_durably;
 use serde::Deserialize;
 use serde_json::{Value, json};
+
+use crate::store::unread;
 
 fn checksum(text: &str) -> u32 {
     let mut sum = flate2::Crc::new();
@@ -23,8 +25,12 @@ fn decode(bytes: &[u8]) -> Option<Vec<Claim>> {
 
 /// A damaged file is set aside. Each pod that has a claim then enters it again.
 pub fn read(file: &Path) -> Vec<Claim> {
-    let Some(bytes) = if_present(read_bounded(file, 16 << 20)).transpose() else { return Vec::new() };
-    bytes.ok().and_then(|it| decode(&it)).unwrap_or_else(|| {
+    let claims = match unread::load(file) {
+        Ok(None) | Err(unread::Error::Io(_)) => return Vec::new(),
+        Ok(Some(bytes)) => decode(&bytes),
+        Err(unread::Error::Damaged(_)) => None,
+    };
+    claims.unwrap_or_else(|| {
         let aside = file.with_extension("damaged");
         tracing::warn!("{} is damaged; it is set aside as {}, and rebuilt", file.display(), aside.display());
         let _ = std::fs::rename(file, aside);
@@ -33,6 +39,7 @@ pub fn read(file: &Path) -> Vec<Claim> {
 }
 
 pub fn write(file: &Path, claims: &[Claim]) -> io::Result<()> {
+    unread::guard(file)?;
     let data = json!({"kind": "DRACheckpoint", "apiVersion": "checkpoint.dra.kubelet.k8s.io/v1", "ClaimInfoStateList": claims});
     let data = data.to_string();
     write_durably(file, json!({"Checksum": checksum(&data), "Data": data}).to_string().as_bytes(), 0o600)
@@ -48,6 +55,10 @@ mod tests {
         let (file, claims) = (folder.path().join("state"), [Claim { uid: "c1".into(), ..Claim::default() }]);
         assert_eq!((read(&file), checksum("123456789")), (Vec::new(), 0xcbf4_3926));
         write(&file, &claims).unwrap();
+        assert_eq!(read(&file), claims);
+        let broken = unread::Broken::new(&file);
+        assert!(read(&file).is_empty() && write(&file, &[]).is_err() && broken.stands());
+        drop(broken);
         assert_eq!(read(&file), claims);
         std::fs::write(&file, std::fs::read_to_string(&file).unwrap().replace("c1", "c2")).unwrap();
         assert!(read(&file).is_empty() && !file.exists() && file.with_extension("damaged").exists());

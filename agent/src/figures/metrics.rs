@@ -66,6 +66,7 @@ pub async fn page(agent: &Arc<Agent>) -> Result<Page, String> {
     }
     add_logs(agent, &posts, &mut page).await;
     counters::add_to(&mut page);
+    agent.faults.add_to(&mut page);
     Ok(page)
 }
 

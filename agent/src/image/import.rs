@@ -8,6 +8,7 @@ use holdfast_proto::cri;
 use crate::agent::Agent;
 use crate::node::machine::boot_id;
 use crate::store::disk::Shelf;
+use crate::store::unread;
 
 const RECORD: &str = "imported";
 /// The boot in which an import began that is not known to have ended, and its names.
@@ -21,9 +22,18 @@ fn spec(name: &str) -> cri::ImageSpec {
 
 /// The names that were imported. An image that has one of them is never collected.
 pub async fn names(agent: &Agent) -> Result<BTreeSet<String>, String> {
-    let record = agent.store.disk.get(Shelf::Node, RECORD).await;
-    let record = record.map_err(|why| format!("cannot read which images were imported: {why}"))?;
+    stored_names(agent).await.map_err(|why| format!("cannot read which images were imported: {why}"))
+}
+
+async fn stored_names(agent: &Agent) -> Result<BTreeSet<String>, unread::Error> {
+    let record = agent.store.disk.get(Shelf::Node, RECORD).await?;
     Ok(record.and_then(|it| serde_json::from_slice(&it).ok()).unwrap_or_default())
+}
+
+async fn flush(agent: &Agent) -> Result<(), String> {
+    let disk = &agent.store.disk;
+    disk.flush_only(&[disk.path(Shelf::Node, RECORD), disk.path(Shelf::Node, UNDER_WAY), disk.shelf(Shelf::Pulls)])
+        .await
 }
 
 /// The import that a power cut interrupted, until another has succeeded.
@@ -46,7 +56,11 @@ pub async fn begin(agent: &Agent, new: &[String]) -> Result<bool, String> {
             }
         }
     }
-    let (present, mut kept) = (runtime.images().await?, names(agent).await.unwrap_or_default());
+    let mut kept = match stored_names(agent).await {
+        Err(unread::Error::Io(error)) => return Err(format!("cannot read which images were imported: {error}")),
+        other => other.unwrap_or_default(),
+    };
+    let present = runtime.images().await?;
     kept.retain(|name| present.iter().any(|it| it.repo_tags.contains(name) || it.repo_digests.contains(name)));
     kept.extend(new.iter().cloned());
     store.disk.set(Shelf::Node, RECORD, Some(&kept));
@@ -56,7 +70,7 @@ pub async fn begin(agent: &Agent, new: &[String]) -> Result<bool, String> {
     for name in new {
         images.begin(agent, name, present.iter().map(|it| it.id.clone()).collect()).await;
     }
-    store.disk.flush().await.map(|()| earlier.is_some())
+    flush(agent).await.map(|()| earlier.is_some())
 }
 
 /// Returns once a power cut would leave the images whole.
@@ -87,5 +101,5 @@ pub async fn settle(agent: &Agent, names: &[String], is_whole: bool) -> Result<(
     if is_whole || interrupted(agent).await.is_none() {
         agent.store.disk.remove(Shelf::Node, UNDER_WAY);
     }
-    agent.store.disk.flush().await
+    flush(agent).await
 }

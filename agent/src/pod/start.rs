@@ -219,7 +219,7 @@ impl Worker {
         }
         let by_id = |(name, (spec, it)): (_, Found)| (name, cri::ImageSpec { image: it.id, ..spec });
         let images = of_volumes.into_iter().map(by_id).collect();
-        if let Some(why) = synced.and(agent.store.disk.flush().await).err().filter(|_| is_first) {
+        if let Some(why) = synced.and(agent.store.flush_pod(pod).await).err().filter(|_| is_first) {
             return self.settle(job, Err(why)).map_err(waits("CreateContainerError"));
         }
         let mut reason = "CreateContainerConfigError";

@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 
 use holdfast_core::policy::state::File;
 use holdfast_core::policy::{Holdings, Policy};
-use holdfast_sys::file::{if_present, read_bounded, write_durably};
+use holdfast_sys::file::write_durably;
 
-const FILE_LIMIT: usize = 16 << 20;
+use crate::store::unread;
 
 /// A state file whose policy is in force.
 pub struct Record {
@@ -30,7 +30,14 @@ pub fn load(root: &Path, policy: Option<&Policy>) -> Loaded {
     let mut loaded = Loaded::default();
     for file in File::ALL {
         let path = root.join(file.name());
-        let read = if_present(read_bounded(&path, FILE_LIMIT)).map_err(|error| error.to_string());
+        let read = match unread::read(&path) {
+            // It may be whole, so it stays. What it holds is rebuilt from the containers that run.
+            Err(unread::Error::Io(error)) => {
+                tracing::warn!("cannot read {error}");
+                Ok(None)
+            }
+            other => other.map_err(|error| error.to_string()),
+        };
         let decode = |bytes: Vec<u8>| file.decode(policy, &bytes, &mut loaded.holdings).map(|()| bytes);
         let written = read.and_then(|bytes| bytes.map(decode).transpose()).unwrap_or_else(|cause| {
             let aside = path.with_extension("corrupt");

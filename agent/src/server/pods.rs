@@ -42,7 +42,13 @@ pub async fn wanted(agent: &Agent) -> Result<Reply, Refusal> {
     roster.static_pods().iter().for_each(|it| add(it.pod.uid(), it.manifest.as_bytes()));
     for (uid, _) in roster.api.iter().filter(|(_, pod)| pod.mirror_of().is_none()) {
         // One that has no record was deleted a moment ago.
-        if let Some(bytes) = agent.store.disk.get(Shelf::Pods, uid.as_str()).await.map_err(Refusal::internal)? {
+        if let Some(bytes) = agent
+            .store
+            .disk
+            .get(Shelf::Pods, uid.as_str())
+            .await
+            .map_err(|error| Refusal::internal(error.to_string()))?
+        {
             add(uid, &bytes);
         }
     }

@@ -1,14 +1,17 @@
 //! Settings from the command line and the files that it names.
 
 mod files;
+pub mod guard;
+pub mod last_good;
 #[cfg(test)]
 mod tests;
 
-use std::path::Path;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
 use clap::{Arg, ArgAction, ArgMatches};
 pub use holdfast_core::settings::Error;
-use holdfast_core::settings::{self, Flag, OWN_FILE, Settings, Sources};
+use holdfast_core::settings::{self, File, Flag, OWN_FILE, Settings, Sources};
 
 /// Every flag that the kubelet takes but `--help` and `--version`, and `--holdfast-config`.
 /// Help shows only those that are honoured.
@@ -23,23 +26,77 @@ pub fn flags() -> Vec<Arg> {
 
 /// The settings in force, and the warnings to log. `matches` is of a command that has [`flags`].
 pub fn load(matches: &ArgMatches) -> Result<(Settings, Vec<String>), Error> {
-    let uses = |name: &str| matches.get_many::<String>(name).into_iter().flatten();
-    let path = |name: &str| uses(name).next_back().filter(|path| !path.is_empty()).map(Path::new);
-    let (drop_ins, passed_over) = path("config-dir").map(files::drop_ins).transpose()?.unwrap_or_default();
-    let sources = Sources {
-        config: path("config").map(files::read).transpose()?,
-        drop_ins,
-        flags: settings::flags().map(|flag| (flag.name, uses(flag.name).cloned().collect())).collect(),
-        own: match path("holdfast-config") {
-            Some(named) => Some(files::read(named)?),
-            None => files::read_if_present(Path::new(OWN_FILE))?,
-        },
-    };
-    let (mut settings, mut warnings) = settings::resolve(&sources)?;
-    warnings.extend(passed_over);
-    // The runtime and plugins are handed paths under the root, and their working folder is not ours.
-    settings.root_dir = files::absolute(&settings.root_dir)?;
-    Ok((settings, warnings))
+    let named = Named::by(matches);
+    named.resolve(named.read()?)
+}
+
+/// What the command line says.
+pub struct Named {
+    config: Option<PathBuf>,
+    config_dir: Option<PathBuf>,
+    own: Option<PathBuf>,
+    flags: BTreeMap<&'static str, Vec<String>>,
+}
+
+/// What the files that it names hold.
+#[derive(Clone, Default, PartialEq)]
+pub struct Files {
+    config: Option<File>,
+    drop_ins: Vec<File>,
+    own: Option<File>,
+    /// Warnings of files that look like drop-ins.
+    passed_over: Vec<String>,
+}
+
+impl Named {
+    pub fn by(matches: &ArgMatches) -> Self {
+        let uses = |name: &str| matches.get_many::<String>(name).into_iter().flatten();
+        let path = |name: &str| uses(name).next_back().filter(|path| !path.is_empty()).map(PathBuf::from);
+        let given = settings::flags().map(|flag| (flag.name, Vec::from_iter(uses(flag.name).cloned())));
+        let flags = given.filter(|(_, values)| !values.is_empty()).collect();
+        Self { config: path("config"), config_dir: path("config-dir"), own: path("holdfast-config"), flags }
+    }
+
+    /// The root folder, which no file can set.
+    pub fn root(&self) -> PathBuf {
+        let usual = || settings::flags().find(|it| it.name == "root-dir").map(|it| it.default.into());
+        self.flags.get("root-dir").and_then(|all| all.last()).map(PathBuf::from).or_else(usual).unwrap_or_default()
+    }
+
+    fn paths(&self) -> Vec<PathBuf> {
+        let own = self.own.clone().unwrap_or_else(|| OWN_FILE.into());
+        self.config.iter().chain(&self.config_dir).cloned().chain([own]).collect()
+    }
+
+    fn read(&self) -> Result<Files, Error> {
+        let kubelets = self.read_kubelets()?;
+        Ok(Files { own: self.read_own()?, ..kubelets })
+    }
+
+    fn read_kubelets(&self) -> Result<Files, Error> {
+        let (drop_ins, passed_over) = self.config_dir.as_deref().map(files::drop_ins).transpose()?.unwrap_or_default();
+        Ok(Files { config: self.config.as_deref().map(files::read).transpose()?, drop_ins, own: None, passed_over })
+    }
+
+    fn read_own(&self) -> Result<Option<File>, Error> {
+        match &self.own {
+            Some(named) => files::read(named).map(Some),
+            None => files::read_if_present(Path::new(OWN_FILE)),
+        }
+    }
+
+    /// The settings that these files make, and the warnings to log.
+    pub fn resolve(
+        &self,
+        Files { config, drop_ins, own, passed_over }: Files,
+    ) -> Result<(Settings, Vec<String>), Error> {
+        let (mut settings, mut warnings) =
+            settings::resolve(&Sources { config, drop_ins, flags: self.flags.clone(), own })?;
+        warnings.extend(passed_over);
+        // The runtime and plugins are handed paths under the root, and their working folder is not ours.
+        settings.root_dir = files::absolute(&settings.root_dir)?;
+        Ok((settings, warnings))
+    }
 }
 
 /// A flag as pflag takes it: any number of times, and with whatever word follows as its value.

@@ -6,10 +6,14 @@ use holdfast_core::model::{Entry, Key, Object, Origin};
 use holdfast_core::volume::declared::{Answer, Declared, Order};
 
 use crate::agent::Agent;
+use crate::store::disk::Shelf;
 use crate::task::{Retry, changed, lock};
 use crate::volume::csi;
 
 pub async fn follow(agent: &Agent, key: &Key) {
+    if let (Key::Claim(_) | Key::Volume(_), Err(error)) = (key, agent.store.check_history()) {
+        return agent.store.put_own(key, Entry::Unknown(error.to_string()));
+    }
     let (mut declared, mut drivers) = (agent.store.declared.subscribe(), agent.volumes.drivers.clone());
     let mut retry = Retry::new(Duration::from_secs(1), Duration::from_secs(60));
     loop {
@@ -17,7 +21,12 @@ pub async fn follow(agent: &Agent, key: &Key) {
         let all: Vec<_> =
             declared.borrow_and_update().iter().filter(|it| is_meant(it.0)).flat_map(|it| it.1.clone()).collect();
         let answer = Declared(&all, &lock(&agent.store.history)).answer(key);
+        let may_lack_it = key.is_local() && agent.store.disk.is_partial(&[Shelf::LocalObjects]);
         let (entry, has_failed) = match answer {
+            // A pod must not start without an optional object that may be there.
+            Answer::Known(Entry::Absent) if may_lack_it => {
+                (Entry::Unknown("some local objects could not be read".into()), true)
+            }
             Answer::Known(entry) => (entry, false),
             Answer::Make(order) => match make(agent, &order).await {
                 Ok(()) => continue,

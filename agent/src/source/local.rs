@@ -13,9 +13,10 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use tokio::sync::Mutex;
 
-use crate::store::Store;
 use crate::store::disk::{Shelf, peek};
 use crate::store::vault::Vault;
+use crate::store::{Store, unread};
+use crate::task::blocking;
 
 /// The senior first. The lock is held from a change's check until it is published.
 pub struct Applied(pub Mutex<Vec<Item>>);
@@ -43,11 +44,9 @@ fn place(id: &Id) -> (Shelf, String) {
 impl Record {
     /// `manifest` is from [`Id::tidy`].
     pub fn new(store: &Store, id: Id, manifest: Value, seniority: u64) -> Result<Self, String> {
-        let manifest = match id.kind {
-            Kind::Secret if store.vault.is_locked => {
-                return Err("cannot be kept, as the agent was not given the store's credential".into());
-            }
-            Kind::Secret => {
+        let manifest = match (id.kind, store.vault.lock) {
+            (Kind::Secret, Some(lock)) => return Err(format!("cannot be kept, as {lock}; see `holdfast status`")),
+            (Kind::Secret, None) => {
                 Manifest::Sealed(Bytes(store.vault.seal(&place(&id).1, manifest.to_string().as_bytes()).into()))
             }
             _ => Manifest::Plain(manifest),
@@ -57,14 +56,14 @@ impl Record {
 
     pub fn read(&self, store: &Store, node: &str) -> Result<Item, String> {
         let (id, seniority) = (self.id.clone(), self.seniority);
-        let manifest = match &self.manifest {
-            Manifest::Plain(manifest) => manifest.clone(),
-            Manifest::Sealed(_) if store.vault.is_locked => {
-                let entry = Entry::Unknown("the store's credential was not supplied".into());
+        let manifest = match (&self.manifest, store.vault.lock) {
+            (Manifest::Plain(manifest), _) => manifest.clone(),
+            (Manifest::Sealed(_), Some(lock)) => {
+                let entry = Entry::Unknown(lock.to_string());
                 let content = Content::Declared(Declaration::Object(id.data_key(), entry));
                 return Ok(Item { id, hash: String::new(), is_immutable: false, seniority, content });
             }
-            Manifest::Sealed(sealed) => (store.vault.unseal(&place(&id).1, &sealed.0))
+            (Manifest::Sealed(sealed), None) => (store.vault.unseal(&place(&id).1, &sealed.0))
                 .and_then(|bytes| serde_json::from_slice(&bytes).ok())
                 .ok_or("the store's key does not open it")?,
         };
@@ -102,10 +101,10 @@ pub fn secrets_in(own: &Path) -> Option<Vec<Bytes>> {
     Some(all)
 }
 
-/// Whether this object's record was set aside. Applying or deleting the object settles that.
+/// Whether this object's record was set aside, or could not be read. Applying or deleting the object settles that.
 pub fn is_damaged(store: &Store, id: &Id) -> bool {
     let (shelf, key) = place(id);
-    store.disk.aside(shelf, &key).exists()
+    store.disk.aside(shelf, &key).exists() || store.disk.check_loaded(shelf, &key).is_err()
 }
 
 /// Writes or removes records, and then has the node follow `after`. If the disk refuses, all stays as it was.
@@ -113,22 +112,36 @@ pub async fn commit(store: &Store, changes: &[(Id, Option<Record>)], after: &[It
     let (disk, mut earlier) = (&store.disk, Vec::new());
     for (id, _) in changes {
         let (shelf, key) = place(id);
-        let old = disk.get(shelf, &key).await.ok().flatten();
-        earlier.push(old.and_then(|it| RawValue::from_string(String::from_utf8(it).ok()?).ok()));
+        let old = match disk.get(shelf, &key).await {
+            Ok(old) => old.and_then(|it| RawValue::from_string(String::from_utf8(it).ok()?).ok()),
+            // The change is the remedy for a record that is damaged, or that the agent has never read.
+            Err(unread::Error::Damaged(_)) => None,
+            Err(_) if disk.check_loaded(shelf, &key).is_err() => None,
+            Err(error) => return Err(error.to_string()),
+        };
+        earlier.push(old);
     }
+    let (mut paths, mut asides) = (vec![store.key_record()], Vec::new());
     for (id, record) in changes {
         let (shelf, key) = place(id);
         disk.set(shelf, &key, record.as_ref());
+        paths.push(disk.path(shelf, &key));
+        asides.push(disk.aside(shelf, &key));
     }
-    let outcome = disk.flush().await;
-    for ((id, _), old) in changes.iter().zip(earlier) {
-        let (shelf, key) = place(id);
-        match outcome {
-            Ok(()) => drop(std::fs::remove_file(disk.aside(shelf, &key))),
-            Err(_) => disk.set(shelf, &key, old.as_ref()),
+    if let Err(why) = disk.flush_only(&paths).await {
+        for ((id, _), old) in changes.iter().zip(earlier) {
+            let (shelf, key) = place(id);
+            disk.set(shelf, &key, old.as_ref());
         }
+        return Err(why);
     }
-    outcome.map(|()| publish(store, after, disk.has_damage(Shelf::LocalPods)))
+    let disk = disk.clone();
+    let has_damage = blocking(move || {
+        asides.iter().for_each(|it| drop(std::fs::remove_file(it)));
+        Ok::<_, String>(disk.has_damage(Shelf::LocalPods))
+    });
+    publish(store, after, has_damage.await.unwrap_or(true));
+    Ok(())
 }
 
 fn publish(store: &Store, items: &[Item], has_damage: bool) {

@@ -107,7 +107,8 @@ impl Manifests {
             roster.withdrawn.extend(before.difference(&after).cloned());
             before != after
         });
-        let whole = self.files.values().all(|file| file.pods.is_some());
+        let whole =
+            self.files.values().all(|file| file.pods.is_some()) && !self.store.disk.is_partial(&[Shelf::Manifests]);
         self.publish(if whole { Trust::Synced } else { Trust::Partial });
     }
 
@@ -155,7 +156,10 @@ impl Manifests {
                             adopted: adopted.clone(),
                             seniority: file.seniority,
                         };
-                        self.store.disk.set(Shelf::Manifests, &name, Some(&record));
+                        // A record that was not read may hold the UID under which the pod has its volumes.
+                        if self.store.disk.check_loaded(Shelf::Manifests, &name).is_ok() {
+                            self.store.disk.set(Shelf::Manifests, &name, Some(&record));
+                        }
                         (file.pods, file.declared, file.adopted) = (Some(pods), declared, adopted);
                     }
                     file.complaint.clear();

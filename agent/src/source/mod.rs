@@ -22,12 +22,10 @@ use crate::agent::Agent;
 pub fn start(agent: &Arc<Agent>) {
     let Agent { settings, name, store, api, .. } = &**agent;
     let unused = |origin| store.roster.send_modify(|roster| roster.trust.extend([(origin, Trust::Synced)]));
-    match api {
-        Some(api) => {
-            tokio::spawn(pods::follow(api.clone(), name.clone(), store.clone()));
-            tokio::spawn(mirror::keep(api.clone(), agent.clone()));
-        }
-        None => unused(Origin::Api),
+    // With no API server, the supervisor settles that source's trust, once it has seen that no cluster's pod is here.
+    if let Some(api) = api {
+        tokio::spawn(pods::follow(api.clone(), name.clone(), store.clone()));
+        tokio::spawn(mirror::keep(api.clone(), agent.clone()));
     }
     tokio::spawn(objects::keep(agent.clone()));
     let manifests = |origin| Manifests::open(origin, Host { node: name, standalone: api.is_none() }, store.clone());

@@ -1,6 +1,7 @@
 //! What a hold keeps: its term, the running pods as they were, and the news of their objects that has to wait.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use holdfast_core::hold::{self, Term};
@@ -19,7 +20,7 @@ const TERM: &str = "hold";
 pub(super) fn load(disk: &Disk) -> BTreeMap<PodUid, Arc<Pod>> {
     let pods = disk.load::<Value>(Shelf::Held).map(|mut value| Arc::new(decode_from_api(&mut value)));
     let mut pods: BTreeMap<_, _> = pods.map(|pod| (pod.uid().clone(), pod)).collect();
-    if disk.load_one::<Term>(Shelf::Node, TERM).is_none() {
+    if disk.load_one::<Term>(Shelf::Node, TERM).is_none() && disk.check_loaded(Shelf::Node, TERM).is_ok() {
         std::mem::take(&mut pods).keys().for_each(|uid| disk.remove(Shelf::Held, uid.as_str()));
     }
     pods
@@ -28,6 +29,16 @@ pub(super) fn load(disk: &Disk) -> BTreeMap<PodUid, Arc<Pod>> {
 impl Store {
     pub fn stored_term(&self) -> Option<Term> {
         self.disk.load_one(Shelf::Node, TERM)
+    }
+
+    /// Whether there may be a hold whose term could not be read.
+    pub fn is_term_unknown(&self) -> bool {
+        self.disk.check_loaded(Shelf::Node, TERM).is_err()
+    }
+
+    /// The records of a hold, to wait for.
+    pub fn hold_records(&self) -> [PathBuf; 2] {
+        [self.disk.shelf(Shelf::Held), self.disk.path(Shelf::Node, TERM)]
     }
 
     pub fn keep_term(&self, term: Option<&Term>) {
@@ -39,7 +50,7 @@ impl Store {
         loop {
             let listed = || self.roster.borrow().api.get(uid).cloned();
             let Some(pod) = listed().filter(|it| it.metadata.deletion_timestamp.is_none()) else { return Ok(()) };
-            let bytes = self.disk.get(Shelf::Pods, uid.as_str()).await?;
+            let bytes = self.disk.get(Shelf::Pods, uid.as_str()).await.map_err(|error| error.to_string())?;
             // Its worker may have acted on a version that came meanwhile.
             if listed().is_some_and(|it| Arc::ptr_eq(&it, &pod)) {
                 let record = bytes.and_then(|it| RawValue::from_string(String::from_utf8(it).ok()?).ok());
@@ -54,7 +65,7 @@ impl Store {
     pub async fn release_pods(&self, pods: &[PodUid]) {
         pods.iter().for_each(|uid| self.disk.remove(Shelf::Held, uid.as_str()));
         // Else a power cut could bring back a pod that has been stopped. A full disk must not prolong a hold, though.
-        let _ = self.disk.flush().await;
+        self.disk.flush_briefly().await;
         self.roster.send_modify(|roster| roster.held.retain(|uid, _| !pods.contains(uid)));
         let waiting = std::mem::take(&mut lock(&self.held).deferred);
         waiting.into_iter().for_each(|(key, entry)| self.put(&key, entry));

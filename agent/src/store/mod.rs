@@ -3,6 +3,11 @@
 pub mod disk;
 mod hold;
 mod objects;
+mod record;
+pub mod recovery;
+#[cfg(test)]
+mod tests;
+pub mod unread;
 pub mod vault;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,6 +20,7 @@ use holdfast_core::pod::decode::decode_from_api;
 use holdfast_core::pod::needs;
 use holdfast_core::pod::roster::Roster;
 use holdfast_core::volume::declared::{Declaration, History};
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tokio::sync::{Notify, watch};
 
@@ -29,6 +35,14 @@ const HISTORY: &str = "volumes";
 /// The file that says which volume each claim of a standalone node has.
 pub fn history_file(own: &Path) -> PathBuf {
     disk::file_of_one(own, HISTORY)
+}
+
+/// Whether any record may be sealed. One that cannot be read may be. Blocks.
+fn has_sealed_records(disk: &Disk) -> bool {
+    let is_sealed = |it: Value| it["manifest"].get("sealed").is_some();
+    disk.load::<IgnoredAny>(Shelf::Secrets).count() > 0
+        || disk.load(Shelf::LocalObjects).any(is_sealed)
+        || disk.is_partial(&[Shelf::Secrets, Shelf::LocalObjects])
 }
 
 pub struct Store {
@@ -69,7 +83,7 @@ impl Store {
     /// Opens the store with what it held last. Without a cluster, what came from one is left unread.
     pub fn open(own: &Path, clustered: bool, credential: Option<&[u8]>) -> Result<Self, String> {
         let disk = Disk::open(own);
-        let vault = Vault::open(&disk, credential)?;
+        let vault = Vault::open(&disk, credential, || has_sealed_records(&disk))?;
         let (mut roster, mut held) = (Roster::default(), Held::default());
         held.statuses = disk.load(Shelf::Statuses).collect();
         let last_node = clustered.then(|| disk.load_one(Shelf::Node, NODE)).flatten();
@@ -119,7 +133,43 @@ impl Store {
     pub fn remember(&self, change: impl FnOnce(&mut History)) {
         let mut history = lock(&self.history);
         change(&mut history);
-        self.disk.set(Shelf::Node, HISTORY, Some(&*history));
+        if self.check_history().is_ok() {
+            self.disk.set(Shelf::Node, HISTORY, Some(&*history));
+        }
+    }
+
+    /// Fails while it is unknown which volume each claim was given. No claim may be given one then.
+    pub fn check_history(&self) -> std::io::Result<()> {
+        self.disk.check_loaded(Shelf::Node, HISTORY)
+    }
+
+    /// The file of the key, without which no sealed record is of use.
+    pub fn key_record(&self) -> PathBuf {
+        self.disk.path(Shelf::Node, vault::RECORD)
+    }
+
+    /// Returns once a power cut would leave all that this pod needs to come back.
+    pub async fn flush_pod(&self, pod: &Pod) -> Result<(), String> {
+        let mut records = vec![(Shelf::Pods, pod.uid().to_string()), (Shelf::Statuses, pod.uid().to_string())];
+        for key in self.read(|objects| needs::keys(pod, objects)) {
+            match key {
+                Key::Secret(_) | Key::Token(_) => records.push((Shelf::Node, vault::RECORD.into())),
+                Key::Claim(_) => records.push((Shelf::Node, HISTORY.into())),
+                _ => {}
+            }
+            records.push(objects::place(&key));
+        }
+        let mut paths = Vec::from_iter(records.iter().map(|(shelf, key)| self.disk.path(*shelf, key)));
+        paths.extend(pod.is_static().then(|| self.disk.shelf(Shelf::Manifests)));
+        self.disk.flush_only(&paths).await
+    }
+
+    /// Whether pods, or links from a pod to what it needs, may be missing because their records could not be read.
+    /// Nothing is pruned then, until the API server's list makes up for it.
+    pub fn may_lack_pods(&self) -> bool {
+        let own = [Shelf::Held, Shelf::LocalPods, Shelf::Manifests];
+        let is_listed = self.roster.borrow().is_synced(Origin::Api);
+        self.disk.is_partial(&own) || (!is_listed && self.disk.is_partial(&[Shelf::Pods, Shelf::Objects]))
     }
 
     /// The status that this pod's worker last had in an earlier process.
@@ -201,7 +251,8 @@ impl Store {
         held.round += 1;
         let number = |key: &Key| (key.clone(), self.wanted.borrow().get(key).copied().unwrap_or(held.round));
         let wanted: BTreeMap<Key, u64> = held.readers.values().flat_map(|it| &it.keys).map(number).collect();
-        for (key, _) in held.objects.0.extract_if(.., |key, _| !wanted.contains_key(key)) {
+        let may_prune = !self.may_lack_pods();
+        for (key, _) in held.objects.0.extract_if(.., |key, _| may_prune && !wanted.contains_key(key)) {
             objects::remove(&self.disk, &key);
         }
         held.deferred.retain(|key, _| wanted.contains_key(key));

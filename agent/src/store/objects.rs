@@ -5,9 +5,9 @@ use std::path::Path;
 use holdfast_core::model::{Bytes, Entry, Key, Object, Objects};
 
 use super::disk::{Disk, Shelf, peek};
-use super::vault::Vault;
+use super::vault::{Lock, Vault};
 
-fn place(key: &Key) -> (Shelf, String) {
+pub(super) fn place(key: &Key) -> (Shelf, String) {
     let shelf = if matches!(key, Key::Secret(_) | Key::Token(_)) { Shelf::Secrets } else { Shelf::Objects };
     (shelf, serde_json::to_string(key).unwrap_or_default())
 }
@@ -18,12 +18,14 @@ pub fn load(disk: &Disk, vault: &Vault) -> Objects {
         let (shelf, name) = place(&key);
         match vault.unseal(&name, &sealed.0).and_then(|bytes| serde_json::from_slice(&bytes).ok()) {
             Some(object) => Some((key, entry(object))),
-            // It has an entry so that it is dropped, like any other, once no pod needs it.
-            None if vault.is_locked => Some((key, Entry::Unknown("the store's credential was not supplied".into()))),
-            None => {
-                disk.set_aside(shelf, &name, "the store's key does not open it");
-                None
-            }
+            None => match vault.lock {
+                // It has an entry so that it is dropped, like any other, once no pod needs it.
+                Some(lock) => Some((key, Entry::Unknown(lock.to_string()))),
+                None => {
+                    disk.set_aside(shelf, &name, "the store's key does not open it");
+                    None
+                }
+            },
         }
     };
     let plain = disk.load::<(Key, _)>(Shelf::Objects).map(|(key, mut object)| {
@@ -58,7 +60,9 @@ pub fn keep(disk: &Disk, vault: &Vault, key: &Key, entry: &Entry) {
         Entry::Unknown(_) => return,
     };
     match place(key) {
-        (Shelf::Secrets, _) if vault.is_locked => {}
+        // The cluster has the original, and the old copy is all that keeps a new key from being made.
+        (shelf @ Shelf::Secrets, name) if vault.lock.is_some_and(Lock::gives_way) => disk.remove(shelf, &name),
+        (Shelf::Secrets, _) if vault.lock.is_some() => {}
         (shelf @ Shelf::Secrets, name) => {
             let sealed = vault.seal(&name, &serde_json::to_vec(&object).unwrap_or_default());
             disk.set(shelf, &name, Some(&(key, Bytes(sealed.into()))));

@@ -18,13 +18,33 @@ use super::disk::{Disk, Shelf};
 /// The name of the systemd credential.
 const CREDENTIAL: &str = "holdfast-store-key";
 const CREDENTIAL_BYTES: std::ops::RangeInclusive<usize> = 32..=4096;
-const RECORD: &str = "key";
+pub(super) const RECORD: &str = "key";
 
 pub struct Vault {
     cipher: Cipher,
-    /// The stored key is under a credential that was not supplied. What it sealed must be left as it is, and what is
-    /// sealed now cannot be opened by the next process.
+    /// Why the stored key is not in use. What it sealed must then be left as it is, and what is sealed now cannot be
+    /// opened by the next process.
+    pub lock: Option<Lock>,
     pub is_locked: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+pub enum Lock {
+    #[error("the store's key could not be read")]
+    Unread,
+    #[error("the store's key needs the systemd credential {CREDENTIAL}")]
+    NoCredential,
+    #[error("the systemd credential {CREDENTIAL} does not open the store's key")]
+    WrongCredential,
+    #[error("the store's key is missing or damaged")]
+    Lost,
+}
+
+impl Lock {
+    /// Whether a new key is made once nothing that the old one sealed is left.
+    pub fn gives_way(self) -> bool {
+        matches!(self, Self::WrongCredential | Self::Lost)
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -51,35 +71,36 @@ pub fn credential(folder: &Path) -> Result<Option<Vec<u8>>, String> {
 }
 
 impl Vault {
-    pub fn open(disk: &Disk, credential: Option<&[u8]>) -> Result<Self, String> {
+    /// `has_sealed` tells whether any record may be sealed under an earlier key. While one is, no key takes its place.
+    pub fn open(disk: &Disk, credential: Option<&[u8]>, has_sealed: impl FnOnce() -> bool) -> Result<Self, String> {
         let outer = credential.map(Cipher::new).transpose()?;
         let fresh = generate::<[u8; 32]>(&SystemRandom::new()).map_err(|_| "the kernel gives no random bytes")?;
         let fresh = fresh.expose().to_vec();
-        let key = match (disk.load_one(Shelf::Node, RECORD), &outer) {
-            (None, _) => fresh,
-            (Some(StoredKey::Bare(key)), _) => key.0.to_vec(),
-            (Some(StoredKey::UnderCredential(sealed)), Some(outer)) => match outer.unseal(RECORD, &sealed.0) {
-                Some(key) => key,
-                None => {
-                    disk.set_aside(Shelf::Node, RECORD, &format!("the credential {CREDENTIAL} does not open it"));
-                    fresh
-                }
-            },
-            (Some(StoredKey::UnderCredential(_)), None) => {
-                tracing::warn!(
-                    "Secrets are kept in memory only, since the store's key needs the systemd credential {CREDENTIAL}; \
-                     supply it, or remove {} to go on without one",
-                    disk.path(Shelf::Node, RECORD).display()
-                );
-                return Ok(Self { cipher: Cipher::new(&fresh)?, is_locked: true });
+        let stored = match (disk.load_one(Shelf::Node, RECORD), &outer) {
+            (Some(StoredKey::Bare(key)), _) => Ok(key.0.to_vec()),
+            (Some(StoredKey::UnderCredential(sealed)), Some(outer)) => {
+                outer.unseal(RECORD, &sealed.0).ok_or(Lock::WrongCredential)
             }
+            (Some(StoredKey::UnderCredential(_)), None) => Err(Lock::NoCredential),
+            (None, _) if disk.check_loaded(Shelf::Node, RECORD).is_err() => Err(Lock::Unread),
+            (None, _) => Err(Lock::Lost),
+        };
+        let key = match stored {
+            Ok(key) => key,
+            Err(lock) if lock.gives_way() && !has_sealed() => {
+                if lock == Lock::WrongCredential {
+                    disk.set_aside(Shelf::Node, RECORD, &lock.to_string());
+                }
+                fresh
+            }
+            Err(lock) => return Ok(Self { cipher: Cipher::new(&fresh)?, lock: Some(lock), is_locked: true }),
         };
         let stored = match outer {
             Some(outer) => StoredKey::UnderCredential(Bytes(outer.seal(RECORD, &key).into())),
             None => StoredKey::Bare(Bytes(key.as_slice().into())),
         };
         disk.set(Shelf::Node, RECORD, Some(&stored));
-        Ok(Self { cipher: Cipher::new(&key)?, is_locked: false })
+        Ok(Self { cipher: Cipher::new(&key)?, lock: None, is_locked: false })
     }
 
     /// For another process than the agent. `None` where the key is missing, or is under a credential.
@@ -87,7 +108,7 @@ impl Vault {
         let StoredKey::Bare(key) = serde_json::from_value(super::disk::peek_one(own, RECORD)?).ok()? else {
             return None;
         };
-        Some(Self { cipher: Cipher::new(&key.0).ok()?, is_locked: false })
+        Some(Self { cipher: Cipher::new(&key.0).ok()?, lock: None, is_locked: false })
     }
 
     /// The same name and content give the same bytes, so a record that has not changed is not written again.
@@ -136,9 +157,9 @@ impl Cipher {
 mod tests {
     use super::*;
 
-    async fn opened(folder: &Path, credential: Option<&str>) -> Vault {
+    async fn opened(folder: &Path, credential: Option<&str>, has_sealed: bool) -> Vault {
         let disk = Disk::open(folder);
-        let vault = Vault::open(&disk, credential.map(str::as_bytes)).unwrap();
+        let vault = Vault::open(&disk, credential.map(str::as_bytes), || has_sealed).unwrap();
         disk.flush().await.unwrap();
         vault
     }
@@ -146,7 +167,7 @@ mod tests {
     #[tokio::test]
     async fn only_the_same_bytes_under_the_same_name_open() {
         let folder = tempfile::tempdir().unwrap();
-        let vault = opened(folder.path(), None).await;
+        let vault = opened(folder.path(), None, false).await;
         let sealed = vault.seal("a", b"hunter2");
         assert!(!sealed.windows(7).any(|it| it == b"hunter2"));
         assert_eq!(vault.seal("a", b"hunter2"), sealed);
@@ -162,12 +183,16 @@ mod tests {
     #[tokio::test]
     async fn a_credential_takes_the_key_over_and_a_start_without_it_loses_nothing() {
         let folder = tempfile::tempdir().unwrap();
-        let sealed = opened(folder.path(), None).await.seal("a", b"x");
-        for (credential, opens, locked) in
-            [(Some("one"), true, false), (None, false, true), (Some("one"), true, false), (Some("two"), false, false)]
-        {
-            let vault = opened(folder.path(), credential).await;
-            assert_eq!((vault.unseal("a", &sealed).is_some(), vault.is_locked), (opens, locked), "{credential:?}");
+        let sealed = opened(folder.path(), None, false).await.seal("a", b"x");
+        for (credential, has_sealed, opens, lock) in [
+            (Some("one"), true, true, None),
+            (None, true, false, Some(Lock::NoCredential)),
+            (Some("two"), true, false, Some(Lock::WrongCredential)),
+            (Some("one"), true, true, None),
+            (Some("two"), false, false, None),
+        ] {
+            let vault = opened(folder.path(), credential, has_sealed).await;
+            assert_eq!((vault.unseal("a", &sealed).is_some(), vault.lock), (opens, lock), "{credential:?}");
         }
         assert!(folder.path().join("store/v1/node/key.damaged").exists());
     }

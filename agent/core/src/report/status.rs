@@ -33,6 +33,8 @@ super::report! {
         pub pressure: Vec<String>,
         /// Why manifests are not in force.
         pub manifests: Vec<String>,
+        /// What an operator must mend on the node itself.
+        pub faults: Vec<Problem>,
         /// The hold on changes from the cluster, in words, while there is one.
         pub hold: Option<String>,
         /// Each is `None` where it is off.
@@ -42,6 +44,8 @@ super::report! {
     }
 
     pub struct Check { pub name: String, pub health: Health, pub summary: String }
+
+    pub struct Problem { pub name: String, pub problem: String }
 
     pub struct Part { pub detail: String, pub problem: Option<String> }
 
@@ -83,6 +87,7 @@ impl Status {
         let others: Vec<&str> = self.pressure.iter().map(String::as_str).filter(|it| *it != "DiskPressure").collect();
         all.extend((!others.is_empty()).then(|| ("pressure", (Health::Failing, others.join(", ")))));
         all.extend(self.manifests.iter().map(|why| ("manifests", (Health::Failing, why.clone()))));
+        all.extend(self.faults.iter().map(|it| (it.name.as_str(), (Health::Failing, it.problem.clone()))));
         all.extend(self.hold.iter().map(|it| ("hold", (Health::Warning, it.clone()))));
         // Like the uplink, these are not needed for pods to run.
         for (name, part) in [("tunnel", &self.tunnel), ("peer health", &self.peer_health)] {

@@ -60,7 +60,7 @@ impl Error {
 }
 
 /// A file as it was read.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct File {
     /// Its absolute path.
     pub path: PathBuf,

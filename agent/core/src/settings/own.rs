@@ -72,6 +72,11 @@ pub struct Own {
     pub sites: Sites,
 }
 
+impl Own {
+    /// The fields above, as the file spells them.
+    pub const SECTIONS: [&str; 8] = ["cni", "images", "sandbox", "localApi", "dns", "tunnel", "peerHealth", "sites"];
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase", expecting = "a map")]
 pub struct Sandbox {

@@ -1,20 +1,24 @@
 //! Gives every pod a worker and its orders, and finds pods that no source lists.
 
+mod unclaimed;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_core::model::PodUid;
+use holdfast_core::model::{Origin, Pod, PodUid, RestartPolicy};
 use holdfast_core::names::is_uid;
-use holdfast_core::pod::roster::{Order, Roster};
+use holdfast_core::pod::roster::{Order, Roster, Trust};
 use holdfast_sys::file::children;
 use tokio::sync::{mpsc, watch};
 
 use super::worker::Worker;
 use crate::agent::Agent;
+use crate::faults::Fault;
 use crate::layout::file_name;
 use crate::notify::SUPERVISOR;
 use crate::runtime::Resident;
+use crate::store::disk::Shelf;
 use crate::task::{blocking, changed, publish};
 
 /// A sandbox can appear after its pod has gone, when the call that made it outlived its caller.
@@ -26,13 +30,16 @@ struct Supervisor {
     workers: BTreeMap<PodUid, (watch::Sender<Order>, String)>,
     /// Pods with traces on the node, that have had no worker yet.
     strays: BTreeMap<PodUid, Resident>,
+    /// Those that are left alone, as a cluster's pods are among them.
+    spared: BTreeMap<PodUid, Resident>,
     done: mpsc::UnboundedSender<PodUid>,
 }
 
 pub async fn supervise(agent: Arc<Agent>) {
     let (done, mut finished) = mpsc::unbounded_channel();
     let (mut roster, mut runtime) = (agent.store.roster.subscribe(), agent.runtime.state.subscribe());
-    let mut supervisor = Supervisor { agent, workers: BTreeMap::new(), strays: BTreeMap::new(), done };
+    let mut supervisor =
+        Supervisor { agent, workers: BTreeMap::new(), strays: BTreeMap::new(), spared: BTreeMap::new(), done };
     let (mut searched, mut timer) = (None, tokio::time::interval(SEARCH_PERIOD));
     loop {
         let connection =
@@ -41,7 +48,10 @@ pub async fn supervise(agent: Arc<Agent>) {
             // A runtime that hangs takes half of this. What takes longer is the node's own disk, or the blocking pool.
             let allowance = supervisor.agent.settings.runtime_request_timeout.saturating_mul(2);
             match SUPERVISOR.during(allowance, Box::pin(search(&supervisor.agent))).await {
-                Ok(found) => (supervisor.strays, searched) = (found, connection),
+                Ok((found, of_a_cluster)) => {
+                    (supervisor.strays, searched) = (found, connection);
+                    supervisor.spare(of_a_cluster);
+                }
                 Err(_) => timer.reset_after(Duration::from_secs(1)),
             }
         }
@@ -59,7 +69,8 @@ pub async fn supervise(agent: Arc<Agent>) {
 }
 
 /// Every pod that has a sandbox, a folder, a cgroup, an address, a device, a resource claim or a stored status here.
-async fn search(agent: &Agent) -> Result<BTreeMap<PodUid, Resident>, String> {
+/// On a standalone node, also those of them that may be a cluster's.
+async fn search(agent: &Agent) -> Result<(BTreeMap<PodUid, Resident>, Vec<PodUid>), String> {
     let mut found = agent.runtime.residents().await?;
     let layout = agent.layout.clone();
     let folders = blocking(move || {
@@ -75,10 +86,40 @@ async fn search(agent: &Agent) -> Result<BTreeMap<PodUid, Resident>, String> {
     for uid in crate::cgroup::holders(agent).await.into_iter().chain(agent.store.untaken_statuses()) {
         found.entry(uid).or_default();
     }
-    Ok(found)
+    let of_a_cluster = if agent.api.is_none() { unclaimed::find(agent, &found).await? } else { Vec::new() };
+    Ok((found, of_a_cluster))
 }
 
 impl Supervisor {
+    /// An agent with no kubeconfig cannot know what a cluster wants. Where one has been here, the flags that name the
+    /// other sources may be missing too, so it removes no pod that it has not run itself.
+    fn spare(&mut self, mut of_a_cluster: Vec<PodUid>) {
+        if self.agent.api.is_some() {
+            return;
+        }
+        let (roster, orders) = (&self.agent.store.roster, self.agent.store.roster.borrow().orders());
+        of_a_cluster.retain(|uid| !orders.contains_key(uid) && !self.workers.contains_key(uid));
+        let trust = if of_a_cluster.is_empty() { Trust::Synced } else { Trust::Partial };
+        roster.send_if_modified(|it| it.trust.insert(Origin::Api, trust) != Some(trust));
+        self.agent.faults.set(Fault::Kubeconfig, unclaimed::advice(of_a_cluster.len()));
+        if trust == Trust::Partial {
+            self.spared = std::mem::take(&mut self.strays);
+        } else {
+            self.spared.clear();
+        }
+    }
+
+    /// Whether starting this pod now could repeat or replace something that the node cannot see.
+    fn must_wait(&self, pod: &Pod, is_confirmed: bool) -> bool {
+        let is_namesake =
+            |(uid, it): (&PodUid, &Resident)| it.is_static() && uid != pod.uid() && it.title == pod.title();
+        // It may have finished, and its status may be the only record of that.
+        let may_have_ended = pod.spec.restart_policy != RestartPolicy::Always
+            && self.agent.store.disk.check_loaded(Shelf::Statuses, pod.uid().as_str()).is_err();
+        (may_have_ended && !is_confirmed)
+            || (pod.is_static() && self.spared.iter().chain(&self.strays).any(is_namesake))
+    }
+
     fn give_orders(&mut self, roster: &Roster, has_searched: bool) {
         let mut orders = roster.orders();
         // A source drops a pod only when it knows that the pod is gone.
@@ -88,17 +129,24 @@ impl Supervisor {
                 publish(sender, orders.get(uid).cloned().unwrap_or(Order::Remove));
             }
         }
-        self.strays.retain(|uid, _| !orders.contains_key(uid) && !self.workers.contains_key(uid));
+        for all in [&mut self.strays, &mut self.spared] {
+            all.retain(|uid, _| !orders.contains_key(uid) && !self.workers.contains_key(uid));
+        }
         let statics: Vec<String> = roster.static_pods().iter().map(|it| it.pod.title()).collect();
+        // A manifest's record holds the UID that its pod had under the kubelet.
+        let knows_uids = !self.agent.store.disk.is_partial(&[Shelf::Manifests]);
         let unwanted = |uid: &PodUid, it: &mut Resident| {
-            roster.may_remove(uid, it.origin) || (it.is_static() && statics.contains(&it.title))
+            roster.may_remove(uid, it.origin) || (knows_uids && it.is_static() && statics.contains(&it.title))
         };
         for (uid, stray) in self.strays.extract_if(.., unwanted).collect::<Vec<_>>() {
             self.hire(uid, stray.title, Order::Remove);
         }
         orders.retain(|uid, _| !self.workers.contains_key(uid));
         for (uid, order) in orders {
-            let Order::Run { pod, .. } = &order else { continue };
+            let Order::Run { pod, target } = &order else { continue };
+            if self.must_wait(pod, target.is_some()) {
+                continue;
+            }
             // An edited static pod waits for its predecessor, which has the same ports and files.
             let title = pod.title();
             if !pod.is_static() || (has_searched && self.workers.values().all(|(_, other)| *other != title)) {
