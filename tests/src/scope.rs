@@ -109,6 +109,13 @@ impl Scope {
         self.api().get(&format!("/api/v1/nodes/{}", node.name))
     }
 
+    /// When the node last renewed its lease, or null.
+    pub fn lease_time(&self, node: &Node) -> Value {
+        let lease =
+            self.api().get(&format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{}", node.name));
+        lease["spec"]["renewTime"].clone()
+    }
+
     /// Waits until the Node object is so, and returns it. The agent must not end meanwhile.
     #[track_caller]
     pub fn await_node(&self, node: &Node, what: &str, is_so: impl Fn(&Value) -> bool) -> Value {

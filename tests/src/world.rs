@@ -118,7 +118,7 @@ fn keep_only_logs(folder: &Path) {
 }
 
 /// Sends a command's output to the end of a log.
-pub(crate) fn log_to<'a>(command: &'a mut Command, log: &Path) -> &'a mut Command {
+pub fn log_to<'a>(command: &'a mut Command, log: &Path) -> &'a mut Command {
     let file = fs::File::options().create(true).append(true).open(log).unwrap();
     command.stdin(Stdio::null()).stdout(file.try_clone().unwrap()).stderr(file)
 }

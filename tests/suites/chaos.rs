@@ -18,7 +18,7 @@ suite!(; holdfast_only:
     they_are_named_on_the_bundled_network_and_driver_too,
 );
 
-const SHORT: Size = Size { cuts: 2, kills: 5 };
+const SHORT: Size = Size { cuts: 2, kills: 4, disk_faults: 2 };
 
 fn assert_clean(t: &Scope, seed: u64, kit: Kit) {
     let spec = NodeSpec { runtime: script::runtime(seed), ..t.spec() };

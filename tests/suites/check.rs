@@ -13,6 +13,7 @@ suite!(;
     a_warning_is_printed_and_does_not_fail,
     every_bad_file_is_named_with_its_field,
     a_static_pod_is_judged_as_one,
+    the_agents_own_settings_and_all_that_apply_takes_are_judged,
     claims_and_volumes_pass_only_for_a_standalone_node,
 );
 
@@ -96,4 +97,32 @@ fn claims_and_volumes_pass_only_for_a_standalone_node(_: &Scope) {
     assert_eq!(check(&["--standalone"], &files("/data")).0, Some(0));
     assert_eq!(check(&["--static"], &files("/data")).1.matches("error").count(), 2);
     assert!(check(&["--standalone"], &files("data")).1.contains("spec.local.path"));
+}
+
+fn the_agents_own_settings_and_all_that_apply_takes_are_judged(_: &Scope) {
+    let object =
+        |kind: &str, fields: Value| merge(json!({"kind": kind, "metadata": {"name": "a"}}), fields).to_string();
+    let claim = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
+    let good = [
+        ("holdfast.yaml", "# nothing yet\n".to_owned()),
+        ("shop.yaml", "\u{feff}localApi:\r\n  enabled: true\r\n".into()),
+        ("map.json", config_map("a", json!({"k": "v"})).to_string()),
+        ("secret.json", secret("a", json!({"k": "v"})).to_string()),
+        ("claim.json", object("PersistentVolumeClaim", json!({"spec": claim}))),
+        ("class.json", object("StorageClass", json!({"provisioner": "local.example"}))),
+        ("runtime.json", object("RuntimeClass", json!({"handler": "runc"}))),
+    ];
+    let (code, printed) = check(&[], &good);
+    assert_eq!(code, Some(0), "{printed}");
+    for (name, content, cause) in [
+        ("holdfast.yaml", "tunel: {enabled: true}".to_owned(), "unknown field `tunel`"),
+        ("shop.yaml", "localAPI: {enabled: true}".into(), "unknown field `localAPI`"),
+        ("secret.json", object("Secret", json!({"data": {"k": "?"}})), "data.k: is not base64"),
+        ("app.json", object("Deployment", json!({})), "a node can keep only these"),
+    ] {
+        let (code, printed) = check(&[], &[(name, content)]);
+        assert!(code == Some(1) && printed.contains(cause), "{printed}");
+    }
+    let (code, printed) = check(&["."], &good[2..4]);
+    assert_eq!((code, printed.matches("./map.json: ok").count()), (Some(0), 1), "{printed}");
 }

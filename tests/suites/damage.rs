@@ -6,6 +6,8 @@ use crate::offline::{STORE, await_page, boot_offline, reconnect, with_secret};
 
 suite!(; holdfast_only:
     damaged_records_stop_no_pod_and_are_set_aside_and_rebuilt,
+    records_that_cannot_be_read_are_kept_and_their_pods_come_back_once_they_can,
+    a_record_that_cannot_be_written_holds_up_no_other_pod,
     on_a_full_disk_the_agent_starts_and_adopts_and_holds_only_new_pods,
     on_a_read_only_disk_the_agent_starts_and_adopts_and_holds_only_new_pods,
     a_node_whose_root_is_read_only_runs_pods_and_brings_them_back,
@@ -30,6 +32,34 @@ fn damaged_records_stop_no_pod_and_are_set_aside_and_rebuilt(t: &Scope) {
         until("every record to be back", || list("json") == whole);
     }
     assert!(node.logged("setting the damaged record").len() >= 30);
+    boot_offline(&node);
+    await_page(&node, &pod, "beaver");
+}
+
+fn records_that_cannot_be_read_are_kept_and_their_pods_come_back_once_they_can(t: &Scope) {
+    let node = t.boot(t.spec());
+    let pod = t.start(&node, with_secret(t, "till"));
+    crate::offline::black_out(&node);
+    let list = || node.sh(&format!("cd {STORE}; ls objects secrets; cat node/key.json"));
+    let before = list();
+    node.fail_reads(&[format!("{STORE}/node/key.json"), format!("{STORE}/pods")]);
+    node.start_runtime();
+    node.start_agent();
+    until("the fault in the status", || text(&node.cli_json("status")["faults"][0]["problem"]).contains("key.json"));
+    throughout(3, "nothing is set aside", || node.sh(&format!("find {STORE} -name '*.damaged'")).is_empty());
+    node.mend_reads();
+    await_page(&node, &pod, "beaver");
+    assert_eq!((list(), &node.cli_json("status")["faults"]), (before, &json!([])));
+}
+
+fn a_record_that_cannot_be_written_holds_up_no_other_pod(t: &Scope) {
+    let node = t.boot(t.spec());
+    let stuck = t.start(&node, idle_pod("stuck"));
+    // A folder stands where each new version of the pod's record is first written.
+    node.sh(&format!("cd {STORE}/pods; until mkdir .$(echo *.json).draft; do :; done"));
+    t.patch(&stuck, json!({"metadata": {"labels": {"any": "change"}}}));
+    until("the report", || !node.logged("cannot write the store").is_empty());
+    let pod = t.start(&node, with_secret(t, "till"));
     boot_offline(&node);
     await_page(&node, &pod, "beaver");
 }

@@ -52,12 +52,14 @@ mod refusal;
 mod registry;
 mod renewal;
 mod reports;
+mod restore;
 mod sandbox;
 mod server;
 mod settings;
 mod shipped;
 mod sidecars;
 mod sources;
+mod stalls;
 mod stopping;
 mod storage;
 mod takeover;
@@ -72,6 +74,8 @@ fn main() {
         renewal::tests(),
         chaos::tests(),
         reconnection::tests(),
+        restore::tests(),
+        stalls::tests(),
         clocks::tests(),
         addons::tests(),
         tolerations::tests(),

@@ -250,7 +250,7 @@ fn secrets_are_sealed_under_the_credential_and_go_with_their_last_pod(t: &Scope)
     assert_eq!(node.sh(&format!("ls {STORE}/secrets | wc -l")), "2");
 
     boot_offline(&node);
-    until("the remedy", || node.logged("needs the systemd credential holdfast-store-key").len() == 1);
+    until("the remedy", || node.logged("needs the systemd credential holdfast-store-key; supply it").len() == 1);
     throughout(3, "the disk alone opens nothing", || node.running(&pod).is_none());
     node.kill_agent();
     supply();

@@ -1,6 +1,9 @@
 //! Flags and `KubeletConfiguration`.
 
+use holdfast_tests::node::CONFIG_FILE;
 use holdfast_tests::prelude::*;
+
+use crate::offline::{await_page, boot_offline};
 
 suite!(
     flags_win_over_drop_ins_and_drop_ins_over_the_file,
@@ -11,6 +14,8 @@ suite!(
     the_agent_subcommand_runs_pods_and_ends_cleanly_without_them_ending,
     a_setting_that_is_not_honoured_gets_one_warning,
     a_setting_whose_neglect_would_weaken_security_stops_the_start,
+    a_bad_settings_file_is_reported_at_once_and_the_next_boot_uses_the_last_good_one,
+    an_agent_that_has_lost_its_kubeconfig_leaves_the_clusters_pods_alone,
 );
 
 fn flags_win_over_drop_ins_and_drop_ins_over_the_file(t: &Scope) {
@@ -77,4 +82,70 @@ fn a_setting_that_is_not_honoured_gets_one_warning(t: &Scope) {
 fn a_setting_whose_neglect_would_weaken_security_stops_the_start(t: &Scope) {
     let gate = "KubeletEnsureSecretPulledImages";
     assert_refuses_to_start(t, t.spec().config(json!({"featureGates": {gate: true}})), gate);
+}
+
+fn fault(node: &Node, name: &str) -> String {
+    let status = node.cli_json("status");
+    items(&status["faults"]).iter().find(|it| it["name"] == name).map_or("", |it| text(&it["problem"])).into()
+}
+
+fn a_bad_settings_file_is_reported_at_once_and_the_next_boot_uses_the_last_good_one(t: &Scope) {
+    const OWN: &str = "/etc/holdfast/holdfast.yaml";
+    let node = t.boot(t.spec().config(json!({"readOnlyPort": 10255, "maxPods": 33})));
+    let pod = t.start(&node, pod("till", &serving("echo ok"), json!({}), json!({})));
+    let is_counted =
+        || node.fetch("127.0.0.1:10255/metrics").unwrap().contains(r#"holdfast_node_fault{fault="settings"} 1"#);
+    assert!(!is_counted());
+    node.write(OWN, "localAPI: {enabled: true}");
+    until("the fault", || fault(&node, "settings").contains("localAPI"));
+    assert!(is_counted() && node.cli("status").code == Some(1));
+    assert!(text(&t.await_event(&t.node_object(&node), "InvalidSettings")["message"]).contains(OWN));
+
+    let good = node.read(CONFIG_FILE);
+    node.write(CONFIG_FILE, good.replace(r#""maxPods":33"#, r#""maxPods":"many""#));
+    node.sh("sync -f /var");
+    boot_offline(&node);
+    await_page(&node, &pod, "ok");
+    until("the fault", || fault(&node, "settings").contains("maxPods") && is_counted());
+
+    // This one reads well, and only a start finds the fault. The mended file beside it is taken up.
+    node.write(OWN, "");
+    node.write(CONFIG_FILE, good.replace("ca.crt", "ca.cert"));
+    node.kill_agent();
+    node.start_agent();
+    until("the fault", || fault(&node, "settings").contains("ca.cert"));
+    node.write(CONFIG_FILE, good);
+    until("its end", || fault(&node, "settings").is_empty() && !is_counted());
+}
+
+fn an_agent_that_has_lost_its_kubeconfig_leaves_the_clusters_pods_alone(t: &Scope) {
+    let node = t.boot(t.spec());
+    let main = json!({"volumeMounts": [{"name": "v", "mountPath": "/v"}]});
+    let pod = t.start(&node, pod("till", IDLE, main, json!({"volumes": [{"name": "v", "emptyDir": {}}]})));
+    node.exec(&pod, "echo sales >/v/day; sync");
+    let day = format!("/var/lib/kubelet/pods/{}/volumes/kubernetes.io~empty-dir/v/day", text(&pod["metadata"]["uid"]));
+    let container = node.running(&pod);
+    let holds = |container: &Option<String>| {
+        until("the advice", || fault(&node, "kubeconfig").contains("HOLDFAST_FLAGS"));
+        throughout(3, "the pod stands", || node.running(&pod) == *container && node.read(&day).trim() == "sales");
+    };
+    node.kill_agent();
+    node.configure(|spec| spec.flags.push("--kubeconfig=".into()));
+    node.start_agent();
+    holds(&container);
+    node.await_running(&node.add_manifest(&idle_pod("resident")));
+
+    // With the runtime's records lost too, only a folder is left of it.
+    crate::offline::black_out(&node);
+    node.sh("rm -r /var/lib/containerd");
+    node.start_runtime();
+    node.import_preloaded();
+    node.start_agent();
+    holds(&None);
+
+    node.kill_agent();
+    node.configure(|spec| spec.flags.clear());
+    node.start_agent();
+    node.await_running(&pod);
+    assert_eq!((node.exec(&pod, "cat /v/day"), fault(&node, "kubeconfig")), ("sales".into(), String::new()));
 }

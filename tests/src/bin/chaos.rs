@@ -35,7 +35,10 @@ fn main() -> ExitCode {
     });
     let sum = |of: fn(&Outcome) -> usize| outcomes.iter().map(of).sum::<usize>();
     let (cuts, kills, violations) = (sum(|it| it.done.cuts), sum(|it| it.done.kills), sum(|it| it.violations.len()));
-    println!("seeds {}-{}: {cuts} power cuts, {kills} kills, {violations} violations", seeds.start(), seeds.end());
+    let (first, last, disk_faults) = (seeds.start(), seeds.end(), sum(|it| it.done.disk_faults));
+    println!(
+        "seeds {first}-{last}: {cuts} power cuts, {kills} kills, {disk_faults} disk faults, {violations} violations"
+    );
     if violations == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
@@ -54,9 +57,10 @@ fn run(seed: u64, plant: bool) -> Outcome {
         catch_unwind(AssertUnwindSafe(|| chaos::play(&t, spec, kit, &script::rounds(seed, script::FULL), PATIENCE)))
             .unwrap_or_else(|_| Outcome { violations: vec!["the seed broke off".into()], ..Outcome::default() });
     let Outcome { done, violations } = &outcome;
-    let (cuts, kills, seconds) = (done.cuts, done.kills, began.elapsed().as_secs());
-    let mut report =
-        format!("seed {seed} on {runtime:?}, {kit:?}: {cuts} power cuts and {kills} kills in {seconds} s\n");
+    let (script::Size { cuts, kills, disk_faults }, seconds) = (done, began.elapsed().as_secs());
+    let mut report = format!(
+        "seed {seed} on {runtime:?}, {kit:?}: {cuts} power cuts, {kills} kills and {disk_faults} disk faults in {seconds} s\n"
+    );
     if !violations.is_empty() {
         report += &format!("  {}\n{}\n", violations.join("\n  "), t.evidence());
     }

@@ -1,5 +1,6 @@
-//! Power cuts and kills at seeded random moments, under pod churn and a flapping uplink. See `docs/chaos.md`.
+//! Power cuts, kills and disk faults at seeded random moments, under pod churn and a flapping uplink. See `docs/chaos.md`.
 
+mod disk;
 mod driver;
 mod judge;
 pub mod script;
@@ -45,11 +46,14 @@ pub fn play(t: &Scope, spec: NodeSpec, kit: Kit, rounds: &[Round], patience: Dur
             site.change(*change);
         }
         sleep(round.fault.0);
-        site.strike(round.fault.1);
+        violations = site.strike(round.fault.1);
         site.node.note(&format!("{:?}", round.fault.1));
-        *(if round.fault.1 == Fault::PowerCut { &mut done.cuts } else { &mut done.kills }) += 1;
+        done.count(round.fault.1);
         round.comeback.iter().for_each(|(pause, part)| site.bring_back(*part, *pause));
-        violations = settle(&mut site, patience);
+        if let Fault::ReadErrors { .. } = round.fault.1 {
+            violations = disk::end_read_errors(&site.node);
+        }
+        violations.extend(settle(&mut site, patience));
         if violations.is_empty() && !site.online {
             site.change(Change::Uplink(true));
             violations = settle(&mut site, patience);

@@ -7,13 +7,25 @@ use fastrand::Rng;
 use super::shop::Role;
 use crate::parts::Runtime;
 
-/// What a seed of `hack/chaos` has. Forty seeds make 200 and 1,000.
-pub const FULL: Size = Size { cuts: 5, kills: 25 };
+/// What a seed of `hack/chaos` has.
+pub const FULL: Size = Size { cuts: 5, kills: 25, disk_faults: 4 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Size {
     pub cuts: usize,
     pub kills: usize,
+    /// Stalls and read errors.
+    pub disk_faults: usize,
+}
+
+impl Size {
+    pub fn count(&mut self, fault: Fault) {
+        *match fault {
+            Fault::PowerCut => &mut self.cuts,
+            Fault::Kill(_) | Fault::KillCniPlugin => &mut self.kills,
+            Fault::StalledDisk | Fault::ReadErrors { .. } => &mut self.disk_faults,
+        } += 1;
+    }
 }
 
 /// Whose network and storage a node has.
@@ -54,6 +66,13 @@ pub enum Fault {
     Kill(Part),
     /// Whichever CNI plugin is at work.
     KillCniPlugin,
+    /// No write returns, while pods change and the uplink's connection drops.
+    StalledDisk,
+    /// The agent starts while a part of the store, which `choice` picks, cannot be read.
+    ReadErrors {
+        choice: u64,
+        after_power_cut: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,13 +116,17 @@ pub fn rounds(seed: u64, size: Size) -> Vec<Round> {
         16 => Fault::Kill(Part::DevicePlugin),
         _ => Fault::KillCniPlugin,
     }));
+    faults.extend((0..size.disk_faults).map(|number| match number % 2 {
+        0 => Fault::ReadErrors { choice: dice.u64(..), after_power_cut: dice.bool() },
+        _ => Fault::StalledDisk,
+    }));
     dice.shuffle(&mut faults);
     faults.into_iter().map(|fault| round(&mut dice, fault)).collect()
 }
 
 fn round(dice: &mut Rng, fault: Fault) -> Round {
     let mut changes: Vec<_> = (0..dice.usize(1..=3)).map(|_| change(dice)).collect();
-    if dice.u8(..10) < if fault == Fault::PowerCut { 7 } else { 2 } {
+    if dice.u8(..10) < if matches!(fault, Fault::PowerCut | Fault::ReadErrors { .. }) { 7 } else { 2 } {
         let lost = dice.usize(..=changes.len());
         changes.insert(lost, Change::Uplink(false));
         if dice.u8(..4) == 0 {

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::driver::{self, Driver};
 use super::script::{Change, Fault, Kit, PARTS, Part};
 use super::shop::{Role, SENSOR, Shop, WORD, Wanted};
-use super::{judge, sight};
+use super::{disk, judge, sight};
 use crate::api::{items, text};
 use crate::node::{MANIFESTS, Node, NodeSpec, Process};
 use crate::objects::{config_map, main_status, secret};
@@ -127,8 +127,8 @@ impl<'a> Site<'a> {
         }
     }
 
-    /// Returns once the fault has really happened.
-    pub fn strike(&mut self, fault: Fault) {
+    /// Returns once the fault has really happened, with the violations that were seen while it lasted.
+    pub fn strike(&mut self, fault: Fault) -> Vec<String> {
         self.note_addresses(&sight::residents(&self.node));
         match fault {
             Fault::PowerCut => {
@@ -147,7 +147,18 @@ impl<'a> Site<'a> {
                 self.down.push(part);
             }
             Fault::KillCniPlugin => until("a CNI plugin to kill", || self.kill_cni_plugin()),
+            Fault::StalledDisk => {
+                let node = self.node.clone();
+                let _stalled = node.stall_disk();
+                [Change::EditConfigMap, Change::Replace(Role::Till)].into_iter().for_each(|it| self.change(it));
+                return disk::sit_out_stall(self.t, &node, self.online);
+            }
+            Fault::ReadErrors { choice, after_power_cut } => {
+                self.strike(if after_power_cut { Fault::PowerCut } else { Fault::Kill(Part::Agent) });
+                disk::begin_read_errors(&self.node, choice);
+            }
         }
+        Vec::new()
     }
 
     /// One that is not at work already gets some from a static pod, which needs no uplink.

@@ -1,6 +1,7 @@
 //! A node: a machine with its own disk and uplink, a container runtime, and an agent.
 
 mod cri_o;
+mod disk;
 mod inspect;
 mod machine;
 mod spec;
@@ -161,16 +162,13 @@ impl Node {
 
     /// The same, with a call that drops the doubles once nothing more can reach the disk or the uplink.
     pub fn cut_power_and(&self, drop_doubles: impl FnOnce()) {
-        let disk = self.folder.join("disk.img");
-        let device = self.sh("findmnt --noheadings --nofsroot --output SOURCE /var | tail -n 1");
-        let attached = || sh(&format!("losetup --noheadings --output NAME --associated {}", quote(&disk)));
-        assert_eq!(device, attached(), "/var is not the node's own disk, and only that may be shut down");
+        self.assert_own_disk();
         sh(&format!("ip link set {} down", self.name));
         // This is the shutdown ioctl without a flush of the journal, which ext4 shares with XFS.
         self.sh("xfs_io -x -c shutdown /var");
         drop_doubles();
         self.power_off();
-        until("the disk to be released", || attached().is_empty());
+        until("the disk to be released", || self.loop_device().is_empty());
     }
 
     fn power_off(&self) {
