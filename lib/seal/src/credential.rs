@@ -1,0 +1,40 @@
+//! The secret that systemd hands to a service, which it may have kept in a TPM.
+
+use std::path::Path;
+
+use holdfast_sys::file::{if_present, read_bounded};
+
+use crate::Error;
+
+/// The name of the systemd credential.
+pub const CREDENTIAL: &str = "holdfast-store-key";
+const BYTES: std::ops::RangeInclusive<usize> = 32..=4096;
+
+/// The credential in systemd's folder of them, without the white space that an editor may have put round it.
+pub fn credential(folder: &Path) -> Result<Option<Vec<u8>>, Error> {
+    let path = folder.join(CREDENTIAL);
+    let Some(bytes) = if_present(read_bounded(&path, *BYTES.end())).map_err(Error::Unreadable)? else {
+        return Ok(None);
+    };
+    match bytes.len() >= *BYTES.start() {
+        true => Ok(Some(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii().to_vec())),
+        false => Err(Error::ShortCredential { path, length: bytes.len() }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_credential_reads_the_same_from_any_editor_and_a_short_one_is_refused() {
+        let (folder, key) = (tempfile::tempdir().unwrap(), "k".repeat(32));
+        assert_eq!(credential(folder.path()).unwrap(), None);
+        for text in [key.clone(), format!("{key}\n"), format!("\u{feff}{key}\r\n")] {
+            std::fs::write(folder.path().join(CREDENTIAL), text).unwrap();
+            assert_eq!(credential(folder.path()).unwrap(), Some(key.clone().into_bytes()));
+        }
+        std::fs::write(folder.path().join(CREDENTIAL), "short").unwrap();
+        assert!(matches!(credential(folder.path()), Err(Error::ShortCredential { length: 5, .. })));
+    }
+}
