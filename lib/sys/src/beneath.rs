@@ -13,10 +13,9 @@ use nix::sys::stat::{Mode, SFlag, fstat, mkdirat};
 use nix::unistd::{Gid, fchownat};
 
 use crate::file::At;
+use crate::tree::{self, Mounts};
 
 const HANDLE: OFlag = OFlag::O_PATH.union(OFlag::O_NOFOLLOW).union(OFlag::O_CLOEXEC);
-/// Each level holds a descriptor and a stack frame.
-const MAX_DEPTH: usize = 512;
 
 /// A file or folder that stays the same one, whatever happens to its name.
 #[derive(Debug)]
@@ -82,29 +81,26 @@ pub fn open_or_make(root: &Path, relative: &Path) -> io::Result<Handle> {
 /// Gives a group a tree: it owns, reads and writes everything, and new files inherit it. A file that cannot be changed
 /// stops nothing, and the first such error is returned at the end.
 pub fn give_to_group(root: &Path, group: u32) -> io::Result<()> {
-    fn give(at: &Handle, group: Gid, depth: usize) -> io::Result<()> {
-        let ((kind, mode), mut below) = (at.mode()?, Ok(()));
-        if kind == SFlag::S_IFDIR {
-            if depth == MAX_DEPTH {
-                return Err(io::Error::other(format!("has folders more than {MAX_DEPTH} deep")));
-            }
-            for name in std::fs::read_dir(at.path())?.map(|it| it.map(|it| it.file_name())).collect::<Vec<_>>() {
-                below = below.and(match at.child(&name?) {
-                    Err(Errno::ENOENT) => Ok(()),
-                    Err(error) => Err(error.into()),
-                    Ok(child) => give(&child, group, depth + 1),
-                });
-            }
-        }
-        // A folder comes after its content, so a root that looks right proves that the walk was finished.
-        fchownat(at.0.as_fd(), "", None, Some(group), AtFlags::AT_EMPTY_PATH | AtFlags::AT_SYMLINK_NOFOLLOW)?;
-        below.and(match kind {
+    let give = |at: Handle| {
+        let (kind, mode) = at.mode()?;
+        fchownat(
+            at.0.as_fd(),
+            "",
+            None,
+            Some(Gid::from_raw(group)),
+            AtFlags::AT_EMPTY_PATH | AtFlags::AT_SYMLINK_NOFOLLOW,
+        )?;
+        match kind {
             SFlag::S_IFLNK => Ok(()),
             SFlag::S_IFDIR => at.set_mode(mode | 0o2770),
             _ => at.set_mode(mode | 0o660),
-        })
-    }
-    give(&Handle::root(root)?, Gid::from_raw(group), 0).at(root)
+        }
+    };
+    let below = tree::walk(&root.join("."), Mounts::Enter, &mut |it| {
+        give(Handle(openat(it.folder, it.name, HANDLE, Mode::empty())?))
+    });
+    // The root comes last, so one that looks right proves that the walk was finished.
+    below.and(give(Handle::root(root)?)).at(root)
 }
 
 #[cfg(test)]
@@ -141,7 +137,9 @@ mod tests {
             fs::set_permissions(file, PermissionsExt::from_mode(0o600)).unwrap();
         }
         symlink(&outside, root.join("link")).unwrap();
+        tree::nest(&root, 1500);
         give_to_group(&root, nix::unistd::getgid().as_raw()).unwrap();
+        assert_eq!(fs::metadata(root.join("d/".repeat(1500))).unwrap().mode() & 0o2770, 0o2770);
         let mode = |path: &Path| fs::metadata(path).unwrap().mode() & 0o2770;
         assert_eq!([mode(&root), mode(&root.join("file")), mode(&outside)], [0o2770, 0o660, 0o600]);
     }

@@ -6,5 +6,7 @@ pub mod block;
 pub mod file;
 pub mod memory;
 pub mod mount;
+pub mod program;
 pub mod terminal;
+pub mod tree;
 pub mod writer;

@@ -12,9 +12,13 @@ const THREAD_CACHE: &str = "glibc.malloc.tcache_count=";
 
 /// Starts this program anew in the same process, with no cache of freed blocks in each thread. To the heap such blocks are
 /// in use, so after a burst they keep pages all over it, and glibc takes this setting only at a program's start.
-/// Returns where the setting is made already, or cannot be made.
-pub fn restart_without_thread_caches() {
-    let Some(tunables) = without_thread_caches(std::env::var_os(TUNABLES)) else { return };
+/// It gets these arguments, its name first. Returns where they and the setting are so already, or cannot be made so.
+pub fn restart_without_thread_caches(arguments: Vec<OsString>) {
+    let tunables = match without_thread_caches(std::env::var_os(TUNABLES)) {
+        Some(tunables) => tunables,
+        None if std::env::args_os().eq(arguments.iter().cloned()) => return,
+        None => std::env::var_os(TUNABLES).unwrap_or_default(),
+    };
     // SAFETY: it takes a number, and gives zero for one that it does not know.
     let (is_secure, path) = unsafe { (libc::getauxval(libc::AT_SECURE) != 0, libc::getauxval(libc::AT_EXECFN)) };
     // The loader hides the setting from a program that has gained rights, which would then start anew for ever.
@@ -32,7 +36,7 @@ pub fn restart_without_thread_caches() {
     let others = std::env::vars_os().filter(|(name, _)| name != TUNABLES);
     let variables = others.chain([(TUNABLES.into(), tunables)]).map(|(name, value)| [name, value].join("=".as_ref()));
     let (arguments, variables): (Vec<_>, Vec<_>) =
-        (std::env::args_os().filter_map(in_c).collect(), variables.filter_map(in_c).collect());
+        (arguments.into_iter().filter_map(in_c).collect(), variables.filter_map(in_c).collect());
     let _ = nix::unistd::execve(path, &arguments, &variables);
 }
 

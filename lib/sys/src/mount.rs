@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use nix::errno::Errno;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 
-use crate::file::{At, if_present};
+use crate::file::At;
 
 const NONE: Option<&str> = None;
 
@@ -150,9 +150,7 @@ pub fn clear(path: &Path) -> io::Result<()> {
 /// Deletes a file, or a folder and all that is in it, but never through a mount: those are unmounted first.
 pub fn remove_tree(path: &Path) -> io::Result<()> {
     clear(path)?;
-    let remove =
-        |it: std::fs::Metadata| if it.is_dir() { std::fs::remove_dir_all(path) } else { std::fs::remove_file(path) };
-    if_present(path.symlink_metadata().and_then(remove)).at(path).map(drop)
+    crate::tree::remove(path)
 }
 
 #[cfg(test)]

@@ -2,17 +2,20 @@
 
 use std::io;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
+use std::time::Duration;
 
 use holdfast_sys::file::At;
 use nix::mount::MsFlags;
 
 use crate::terms::Format;
 
+/// These tools work on a draft or through the journal, so one that is cut short does no harm.
+const LIMIT: Duration = Duration::from_secs(3600);
+
 /// `path` is absolute, so no tool takes it for an option. Exit codes up to `worst` are success.
 fn run(program: &str, options: &[&str], path: &Path, worst: i32) -> io::Result<()> {
-    let done = Command::new(program).args(options).arg(path).stdin(Stdio::null()).output();
-    let done = done.map_err(|error| io::Error::other(format!("cannot run {program}: {error}")))?;
+    let done = holdfast_sys::program::run(Command::new(program).args(options).arg(path), None, LIMIT)?;
     if done.status.code().is_some_and(|code| code <= worst) {
         return Ok(());
     }
