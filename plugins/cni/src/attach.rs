@@ -126,6 +126,7 @@ pub fn undo(
     };
     match found {
         Found::Nothing => unrecorded(),
+        Found::Unread(error) => Err(error),
         Found::Damaged(damage) => {
             let _ =
                 writeln!(std::io::stderr(), "holdfast-cni: using the current network for a damaged record: {damage}");

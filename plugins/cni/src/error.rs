@@ -83,6 +83,11 @@ pub fn is_unwritable(error: &std::io::Error) -> bool {
     matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::ReadOnlyFilesystem)
 }
 
+/// Whether a read failed for what the file is, so that no second try could succeed.
+pub fn is_damage(error: &std::io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::FileTooLarge | ErrorKind::IsADirectory)
+}
+
 impl From<serde_json::Error> for Error {
     fn from(error: serde_json::Error) -> Self {
         Error::new(UNDECODABLE, error)

@@ -20,6 +20,7 @@ mod kernel;
 mod lease;
 mod lock;
 mod machine;
+mod multus;
 mod prepare;
 mod record;
 mod reservation;

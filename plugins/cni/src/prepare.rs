@@ -16,7 +16,7 @@ use crate::error::{BAD_CONFIG, Error, INCOMPATIBLE_VERSION, is_unwritable};
 use crate::front::{self, Front};
 use crate::select::{Choice, Folder};
 use crate::version::listed;
-use crate::{Layout, PROGRAM, built_in, exec, lock};
+use crate::{Layout, PROGRAM, built_in, exec, lock, multus};
 
 /// How long to wait for another caller that is changing the same folder.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -65,6 +65,7 @@ fn settle(layout: &Layout, companion: &Path, offer: Option<&Offer>) -> Result<Re
     let folder = Folder::read(&layout.conf_dir)?;
     let config = match folder.choose_unless(layout.network.as_deref(), offer.map(|it| it.standing)) {
         Some(Choice::StepAside(reason)) => {
+            multus::redirect(&folder)?;
             withdraw(layout)?;
             return supply(layout, companion, &folder).map(|()| Readiness::SteppedAside { reason });
         }

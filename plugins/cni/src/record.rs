@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::chain::{Attachment, Chain};
 use crate::config::is_identifier;
-use crate::error::{BAD_ENVIRONMENT, Error, UNDECODABLE};
+use crate::error::{BAD_ENVIRONMENT, Error, UNDECODABLE, is_damage};
 use crate::machine::{self, Moment};
 use crate::result::Attached;
 
@@ -96,6 +96,8 @@ impl Record {
 pub enum Found {
     Nothing,
     Damaged(Error),
+    /// It may well be whole, so nothing may be done in its place.
+    Unread(Error),
     Whole(Box<Record>),
 }
 
@@ -151,7 +153,8 @@ impl Records<'_> {
                 Ok(record) => Found::Whole(Box::new(record)),
                 Err(error) => Found::Damaged(error.within(path.display())),
             },
-            Err(error) => Found::Damaged(error.into()),
+            Err(error) if is_damage(&error) => Found::Damaged(error.into()),
+            Err(error) => Found::Unread(error.into()),
         }
     }
 

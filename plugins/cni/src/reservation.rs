@@ -12,7 +12,7 @@ use holdfast_sys::file::{children, if_present, make_folder, read_bounded, remove
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Network, is_identifier};
-use crate::error::{BAD_ENVIRONMENT, Error, TRY_LATER, UNDECODABLE};
+use crate::error::{BAD_ENVIRONMENT, Error, IO, TRY_LATER, UNDECODABLE, is_damage};
 use crate::lease::{self, Leases, Owner};
 use crate::record::{Found, Key, POD_INTERFACE, Records};
 use crate::select::{Choice, Folder};
@@ -66,7 +66,9 @@ pub struct Reservations<'a>(pub &'a Path);
 impl Reservations<'_> {
     pub fn read(&self, pod: &str) -> Result<Option<Reservation>, Error> {
         let path = self.path(pod)?;
-        let Some(bytes) = if_present(read_bounded(&path, MAX_BYTES))? else { return Ok(None) };
+        let found = if_present(read_bounded(&path, MAX_BYTES));
+        let typed = |error| if is_damage(&error) { Error::new(UNDECODABLE, error) } else { error.into() };
+        let Some(bytes) = found.map_err(typed)? else { return Ok(None) };
         let read = serde_json::from_slice(&bytes).map_err(Error::from).and_then(|it: Reservation| {
             let is_sound = it.format == FORMAT && it.pod == pod;
             is_sound.then_some(it).ok_or_else(|| Error::new(UNDECODABLE, "is in another format, or another pod's"))
@@ -76,8 +78,15 @@ impl Reservations<'_> {
 
     /// Those whose addresses came from this folder of leases. A damaged one holds nothing.
     pub fn within(&self, folder: &Path) -> io::Result<Vec<Reservation>> {
-        let readable = reserved_pods(self.0)?.into_iter().filter_map(|pod| self.read(&pod).ok()?);
-        Ok(readable.filter(|it| it.leases.as_deref() == Some(folder)).collect())
+        let mut all = Vec::new();
+        for pod in reserved_pods(self.0)? {
+            match self.read(&pod) {
+                // Its address must not go to another pod meanwhile.
+                Err(error) if error.code() == IO => return Err(io::Error::other(error)),
+                found => all.extend(found.ok().flatten().filter(|it| it.leases.as_deref() == Some(folder))),
+            }
+        }
+        Ok(all)
     }
 
     /// Frees ownerless leases and the placeholders of pods that are gone. Returns the reservations of the folder.
@@ -120,6 +129,9 @@ pub fn reserved_pods(state_dir: &Path) -> io::Result<Vec<String>> {
 pub fn keep(layout: &Layout, pod: &str, sandbox_id: &str, ips: &[IpAddr]) -> Result<Kept, Error> {
     let (reservations, sandbox) = (Reservations(&layout.state_dir), Key::new(sandbox_id, POD_INTERFACE)?);
     let (path, earlier) = (reservations.path(pod)?, reservations.read(pod));
+    if let Some(error) = earlier.as_ref().err().filter(|it| it.code() == IO) {
+        return Err(error.clone());
+    }
     if matches!(&earlier, Ok(Some(it)) if it.sandbox == sandbox && it.ips().eq(ips.iter().copied())) {
         return Ok(Kept::Quietly);
     }

@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 
 use holdfast_sys::file::children;
-use serde_json::json;
 
 use crate::built_in::Standing;
 use crate::config::{self, Config};
@@ -116,6 +115,10 @@ fn runs(config: &Config, kinds: &[&str]) -> bool {
     config.network.plugins.iter().any(|plugin| kinds.contains(&plugin.kind()))
 }
 
+pub fn is_multus(config: &Config) -> bool {
+    runs(config, &["multus", "multus-shim"])
+}
+
 fn cilium_renames(wanted: &str, file: &Path) -> String {
     format!("{wanted} is wanted, but Cilium ({}) renames every other list", file.display())
 }
@@ -126,12 +129,9 @@ fn cilium_owns(file: &Path) -> String {
 
 /// Why this network cannot share the folder with our list.
 fn owner(file: &Path, config: &Config) -> Option<String> {
-    if runs(config, &["multus", "multus-shim"]) {
-        let text = json!(config.network.plugins).to_string();
-        let stale = front::FILES.iter().any(|name| text.contains(name));
-        let advice = if stale { " (it still points at holdfast's list: restart it)" } else { "" };
+    if is_multus(config) {
         let file = file.display();
-        return Some(format!("Multus ({file}) delegates to the first list, so CNI is left to the runtime{advice}"));
+        return Some(format!("Multus ({file}) delegates to the first list, so CNI is left to the runtime"));
     }
     runs(config, &["cilium-cni"]).then(|| cilium_owns(file))
 }
