@@ -16,7 +16,10 @@ const SECRET: [&str; 7] = [
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=contracts");
-    generate(&["cri/services.proto", "containerd/events.proto", "containerd/task.proto"], false)?;
+    generate(
+        &["cri/services.proto", "containerd/events.proto", "containerd/leases.proto", "containerd/task.proto"],
+        false,
+    )?;
     generate(
         &[
             "csi.proto",

@@ -28,7 +28,7 @@ use crate::policy::Policies;
 use crate::runtime::Runtime;
 use crate::settings::guard::{self, Rejected};
 use crate::settings::{Files, Named, last_good};
-use crate::store::{Store, recovery, vault};
+use crate::store::{Store, recovery};
 use crate::task::changed;
 use crate::volume::Volumes;
 use crate::{certificate, pod, registry, server, source};
@@ -141,15 +141,19 @@ pub async fn run(settings: Settings, Start { named, files, rejected }: Start) ->
     let api = settings.kubeconfig.clone().map(|file| Api::new(file, settings.node_lease_duration / 2));
     let crowd = Crowd::default();
     let events = Events::start(api.clone(), &name, crowd.clone());
-    let credential = std::env::var_os("CREDENTIALS_DIRECTORY").map(|folder| vault::credential(folder.as_ref()));
-    let store = Arc::new(Store::open(&layout.own(), api.is_some(), credential.transpose()?.flatten().as_deref())?);
+    let credentials = crate::store::vault::credentials(&layout.own()).map_err(|error| error.to_string())?;
+    let store = Arc::new(Store::open(&layout.own(), api.is_some(), &credentials)?);
+    if let Err(error) = store.vault.lend_to_ingress() {
+        tracing::warn!("the ingress gets no key from the store: {error}");
+    }
     crate::clock::resume(&store.disk);
     let runtime = Runtime::start(&settings)?;
     let (network, addresses, keeper) = network::open(&settings.own.cni, &runtime);
     let devices = Devices::start(&layout.root).await.map_err(|error| error.to_string())?;
     let (drivers, dra_drivers, unregistered) = registry::start(&layout.root, devices.clone());
     let claims = Claims::start(&layout, &name, dra_drivers, api.as_ref()).await?;
-    let volumes = Volumes::start(layout.clone(), &name, settings.clone(), drivers.clone(), api.as_ref()).await?;
+    let volumes =
+        Volumes::start(layout.clone(), &name, settings.clone(), drivers.clone(), api.as_ref(), Some(&store)).await?;
     let facts = node::facts(settings.clone(), &name, store.last_node.as_deref()).await?;
     let memory = facts.borrow().capacity.get("memory").map_or(0, |it| it.value());
     let policies = Policies::start(settings.clone(), memory).await?;

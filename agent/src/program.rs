@@ -6,6 +6,7 @@ use std::time::Duration;
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::process::Child;
 pub use tokio::process::Command;
 use tokio::time::timeout;
 
@@ -28,12 +29,17 @@ fn name(command: &Command) -> String {
 pub async fn run(command: &mut Command, input: &[u8], limit: Duration) -> Result<Output, String> {
     let name = name(command);
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
-    let mut child = command.spawn().map_err(|error| format!("cannot run {name}: {error}"))?;
+    let child = command.spawn().map_err(|error| format!("cannot run {name}: {error}"))?;
+    // A task of its own, so that the limit holds for a program whose caller has gone.
+    tokio::spawn(supervise(child, name, input.to_vec(), limit)).await.map_err(|error| error.to_string())?
+}
+
+async fn supervise(mut child: Child, name: String, input: Vec<u8>, limit: Duration) -> Result<Output, String> {
     let (group, mut stdout, mut stderr) = (child.id(), Vec::new(), Vec::new());
     let (to, from, errors) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
     let ended = async {
         // A program need not read its input.
-        let tell = async move { to?.write_all(input).await.ok() };
+        let tell = async move { to?.write_all(&input).await.ok() };
         let mut talk =
             std::pin::pin!(async { tokio::join!(tell, drain(from, &mut stdout), drain(errors, &mut stderr)) });
         tokio::select! {

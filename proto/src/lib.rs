@@ -10,10 +10,11 @@ pub mod cri {
     tonic::include_proto!("runtime.v1");
 }
 
-/// containerd's event stream. Client only.
+/// containerd's event stream and leases. Clients only.
 pub mod containerd {
     pub use self::events::TaskExit;
     pub use self::services::events::v1::{SubscribeRequest, events_client};
+    pub use self::services::leases::v1 as leases;
     pub use self::types::Envelope;
 
     // The generated code finds its neighbours by the package's path.
@@ -27,6 +28,11 @@ pub mod containerd {
         pub mod events {
             pub mod v1 {
                 tonic::include_proto!("containerd.services.events.v1");
+            }
+        }
+        pub mod leases {
+            pub mod v1 {
+                tonic::include_proto!("containerd.services.leases.v1");
             }
         }
     }

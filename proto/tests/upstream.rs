@@ -10,7 +10,7 @@ use prost::Message;
 use protox::file::{ChainFileResolver, File, FileResolver, GoogleFileResolver};
 use protox::prost_reflect::{DescriptorPool, Kind};
 
-const UPSTREAM: [&str; 8] = [
+const UPSTREAM: [&str; 9] = [
     "k8s.io/cri-api/pkg/apis/runtime/v1/api.proto",
     "k8s.io/kubelet/pkg/apis/pluginregistration/v1/api.proto",
     "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1/api.proto",
@@ -18,6 +18,7 @@ const UPSTREAM: [&str; 8] = [
     "k8s.io/kubelet/pkg/apis/podresources/v1/api.proto",
     "github.com/container-storage-interface/spec/csi.proto",
     "github.com/containerd/containerd/api/services/events/v1/events.proto",
+    "github.com/containerd/containerd/api/services/leases/v1/leases.proto",
     "github.com/containerd/containerd/api/events/task.proto",
 ];
 

@@ -51,6 +51,17 @@ pub fn secret(name: &str, data: Value) -> Value {
     json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": data})
 }
 
+/// The fields of a PersistentVolume's spec that tie it to the node of this name or id.
+pub fn pinned_to(node: &str) -> Value {
+    let term = json!({"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": [node]}]});
+    json!({"nodeAffinity": {"required": {"nodeSelectorTerms": [term]}}})
+}
+
+/// The fields of an object whose owner lets its volumes be mounted with no uplink.
+pub fn offline_mark() -> Value {
+    json!({"metadata": {"annotations": {"holdfast.local/mount-offline": "true"}}})
+}
+
 /// The item of an array whose `key` has this value, or null.
 pub fn item<'a>(array: &'a Value, key: &str, value: &str) -> &'a Value {
     items(array).iter().find(|item| item[key] == value).unwrap_or(&Value::Null)

@@ -10,6 +10,7 @@ use holdfast_tests::world::CLOUD_IP;
 suite!(; holdfast_only:
     pods_of_two_nodes_meet_under_their_own_addresses_also_after_a_power_cut_with_no_control_plane,
     routes_need_the_role_follow_the_nodes_and_leave_the_hosts_own_alone,
+    pods_follow_a_node_that_is_registered_anew_into_its_new_range,
     standalone_it_has_host_ports_and_limits_on_containerd_1_6,
     standalone_it_has_host_ports_and_limits_on_containerd_1_7,
     standalone_it_has_host_ports_and_limits_on_containerd_2,
@@ -272,4 +273,19 @@ fn the_setting_turns_it_off_or_puts_it_before_any_list(t: &Scope) {
     assert_eq!(pod["status"]["podIP"], "fd00:207::2");
     until("its page", || node.fetch("[fd00:207::2]").as_deref() == Some("open"));
     assert!(!node.path("/run/started").exists());
+}
+
+fn pods_follow_a_node_that_is_registered_anew_into_its_new_range(t: &Scope) {
+    let node = clustered(t);
+    node.start_agent();
+    give_ranges(t, &node, &["10.208.1.0/24"]);
+    let till = t.start(&node, pod("till", IDLE, json!({}), json!({"restartPolicy": "OnFailure"})));
+    let job = t.start(&node, pod("job", IDLE, json!({}), json!({"restartPolicy": "Never"})));
+    let (old, container) = (t.node_object(&node), node.running(&job));
+    t.api().delete(&path_of(&old));
+    let new = t.await_node(&node, "a new Node", |it| it.is_object() && it["metadata"]["uid"] != old["metadata"]["uid"]);
+    t.patch(&new, json!({"spec": {"podCIDR": "10.208.2.0/24"}}));
+    t.await_that(&till, "moved", |it| is_ready(it) && text(&it["status"]["podIP"]).starts_with("10.208.2."));
+    t.await_event(&till, "SandboxChanged");
+    assert_eq!(node.running(&job), container);
 }

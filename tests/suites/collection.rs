@@ -8,7 +8,7 @@ use crate::figures::{scrape, sum};
 suite!(
     logs_are_rotated_compressed_and_bounded_and_no_line_is_lost;
     holdfast_only:
-    a_full_disk_loses_only_images_that_nobody_wants_and_none_before_the_pods_are_known,
+    with_no_uplink_a_full_disk_loses_only_images_that_nobody_wants_and_none_before_the_pods_are_known,
     an_image_goes_when_it_has_been_unused_for_the_maximum_age,
     an_idle_node_writes_nothing_and_asks_the_runtime_for_no_figures,
 );
@@ -38,7 +38,7 @@ fn tags(node: &Node) -> Vec<String> {
         .collect()
 }
 
-fn a_full_disk_loses_only_images_that_nobody_wants_and_none_before_the_pods_are_known(t: &Scope) {
+fn with_no_uplink_a_full_disk_loses_only_images_that_nobody_wants_and_none_before_the_pods_are_known(t: &Scope) {
     let node = t.boot(watchful(t));
     node.import(&image("preloaded:1").1.archive());
     for name in ["till:2", "till:1", "retired:1", "awaited:1", "pinned:1"] {
@@ -47,7 +47,10 @@ fn a_full_disk_loses_only_images_that_nobody_wants_and_none_before_the_pods_are_
     run_pulled(t, &node, "till:3");
     node.sh("ctr -n k8s.io images label registry.test/pinned:1 io.cri-containerd.pinned=pinned");
     let stuck = json!({"spec": {"initContainers": [container("forever", IDLE, json!({}))]}});
-    t.assign(&node, merge(using("registry.test/awaited:1"), stuck));
+    let stuck = t.assign(&node, merge(using("registry.test/awaited:1"), stuck));
+    until("its first container", || !node.containers(&stuck).is_empty());
+    let statuses = || node.sh("ls /var/lib/kubelet/holdfast/store/v1/statuses").lines().count();
+    until("the store to have just these pods", || statuses() == 2);
 
     node.kill_agent();
     node.kill_runtime();
@@ -56,11 +59,15 @@ fn a_full_disk_loses_only_images_that_nobody_wants_and_none_before_the_pods_are_
     let full = json!({"imageGCHighThresholdPercent": 1, "imageGCLowThresholdPercent": 0});
     node.configure(|spec| *spec = spec.clone().config(full));
     node.set_uplink(false);
+    let record = node.sh("grep -l awaited /var/lib/kubelet/holdfast/store/v1/pods/*");
+    node.sh(&format!("mv {record} /var/record"));
     node.start_agent();
     until("the collection to hold back", || !node.logged("not every source of pods has been read").is_empty());
     assert_eq!(tags(&node), before);
 
-    node.set_uplink(true);
+    node.kill_agent();
+    node.sh(&format!("mv /var/record {record}"));
+    node.start_agent();
     until("the collection to end", || !node.logged("each image that is left").is_empty());
     let gone: Vec<&String> = before.iter().filter(|it| !tags(&node).contains(it)).collect();
     // The containerd 1.6 of Debian 12 is older than pins, and reports none.

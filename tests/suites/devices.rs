@@ -15,7 +15,9 @@ suite!(
     the_plugins_preference_is_followed_and_no_device_is_given_twice,
     an_unhealthy_device_is_not_given_and_a_freed_one_is,
     no_container_starts_until_pre_start_succeeds,
-    assignments_survive_a_restart_of_the_agent,
+    assignments_survive_a_restart_of_the_agent;
+    holdfast_only:
+    a_container_whose_device_has_gone_gets_another_at_its_next_start,
 );
 
 fn await_counts(t: &Scope, node: &Node, resource: &str, capacity: usize, allocatable: usize) {
@@ -170,4 +172,15 @@ fn assignments_survive_a_restart_of_the_agent(t: &Scope) {
     node.kill(&container);
     t.await_restart(&first);
     assert_eq!(devices_of(&node, &first), "b");
+}
+
+fn a_container_whose_device_has_gone_gets_another_at_its_next_start(t: &Scope) {
+    let node = t.node();
+    let plugin = registered(t, &node, Offer::of(&["a"]));
+    let pod = t.start(&node, wanting(t, "user", 1));
+    drop(plugin);
+    let _plugin = registered(t, &node, Offer::of(&["b", "c"]));
+    assert_eq!(devices_of(&node, &pod), "a");
+    node.kill(&node.await_running(&pod));
+    assert_eq!(devices_of(&node, &t.await_restart(&pod)), "b");
 }

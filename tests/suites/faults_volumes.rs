@@ -13,6 +13,9 @@ suite!(; holdfast_only:
     a_claim_that_passes_to_a_new_pod_during_a_power_cut_is_staged_again_first,
     a_volume_that_mounts_itself_at_boot_still_goes_through_its_driver,
     a_dead_mount_at_a_restart_of_the_agent_holds_up_no_new_pod,
+    after_an_offline_boot_a_volume_that_may_have_moved_waits_for_the_api_server,
+    a_staged_volume_whose_records_were_emptied_is_still_taken_down,
+    a_pod_goes_though_its_driver_knows_no_such_volume_or_never_published_it,
 );
 
 const STAGE: &str = "NodeStageVolume";
@@ -207,4 +210,94 @@ fn a_dead_mount_at_a_restart_of_the_agent_holds_up_no_new_pod(t: &Scope) {
     let late = t.start(&node, using("late", &driver.claim(t, "sound", json!({}))));
     node.exec(&late, "echo sold >/data/entry");
     assert_eq!(node.running(&stranded), Some(container));
+}
+
+fn volumes_called(driver: &CsiDriver, method: &str) -> Vec<String> {
+    let names = driver.script.calls(method).into_iter().map(|call| text(&call["volume"]).to_owned());
+    Vec::from_iter(std::collections::BTreeSet::from_iter(names))
+}
+
+fn after_an_offline_boot_a_volume_that_may_have_moved_waits_for_the_api_server(t: &Scope) {
+    let node = t.boot(t.spec().config(json!({"syncFrequency": "1s"})));
+    let driver = start_driver(t, &node);
+    driver.declare(t, json!({}));
+    let registrar = driver.register();
+    let [moved, stayed, safe @ ..] = [
+        ("moved", json!({})),
+        ("stayed", json!({})),
+        ("by-id", pinned_to(&format!("id-of-{}", node.name))),
+        ("marked", json!({})),
+        ("shared", json!({"accessModes": ["ReadWriteMany"]})),
+    ]
+    .map(|(name, spec)| t.assign(&node, using(name, &driver.claim(t, name, spec))))
+    .map(|pod| t.await_ready(&pod));
+    t.api().patch(&format!("/api/v1/persistentvolumes/{}-marked", t.namespace()), &offline_mark());
+    let named = format!("may have moved: {0}/moved (moved), {0}/stayed (stayed)", t.namespace());
+    until("doctor to name the pods that would wait", || {
+        items(&node.cli_json("doctor")["checks"]).iter().any(|it| text(&it["finding"]).ends_with(&named))
+    });
+    until("the mark to be stored", || {
+        node.run("grep -rq mount-offline /var/lib/kubelet/holdfast/store").code == Some(0)
+    });
+
+    drop((registrar, driver));
+    node.set_uplink(false);
+    delete_in_the_dark(t, &node, &moved);
+    let driver = start_driver(t, &node);
+    let _registrar = driver.register();
+    node.start_runtime();
+    node.start_agent();
+    safe.iter().for_each(|pod| drop(node.await_running(pod)));
+    let finding = &node.cli_json("why moved")["findings"][0];
+    assert_eq!(finding["cause"], "VolumeMayHaveMoved");
+    assert!(text(&finding["advice"]).contains("holdfast.local/mount-offline"), "{finding}");
+    assert_eq!(volumes_called(&driver, STAGE), ["by-id", "marked", "shared"]);
+
+    node.set_uplink(true);
+    node.await_running(&stayed);
+    node.await_no_remains(&moved);
+    assert_eq!(volumes_called(&driver, STAGE), ["by-id", "marked", "shared", "stayed"]);
+}
+
+fn a_staged_volume_whose_records_were_emptied_is_still_taken_down(t: &Scope) {
+    let node = t.boot(t.spec());
+    let driver = start_driver(t, &node);
+    driver.declare(t, json!({}));
+    let _registrar = driver.register();
+    let [kept, known, unknown] =
+        ["kept", "known", "unknown"].map(|name| t.start(&node, using(name, &driver.claim(t, name, json!({})))));
+    node.exec(&unknown, "echo sold >/data/entry");
+    node.kill_agent();
+    node.sh("cd /var/lib/kubelet; find pods plugins -name vol_data.json | xargs truncate --size 0
+        rm $(grep -l '\"volumeHandle\":\"unknown\"' holdfast/store/v1/objects/*)");
+    for pod in [&known, &unknown] {
+        t.api().delete(&format!("{}?gracePeriodSeconds=0", path_of(pod)));
+    }
+    node.start_agent();
+    until("only the wanted volume to be mounted", || {
+        let mounts = node.mounts(&driver.name);
+        mounts.len() == 2 && mounts.iter().all(|it| it.contains("/kept "))
+    });
+    assert_eq!([UNPUBLISH, UNSTAGE].map(|method| volumes_called(&driver, method)), [["known"]; 2]);
+    assert_eq!(node.read(&format!("{}/entry", driver.data("unknown"))), "sold\n");
+    t.delete(&kept);
+    until("every mount to go", || node.mounts(&driver.name).is_empty());
+}
+
+fn a_pod_goes_though_its_driver_knows_no_such_volume_or_never_published_it(t: &Scope) {
+    let node = t.node();
+    let driver = start_driver(t, &node);
+    driver.declare(t, json!({}));
+    let _registrar = driver.register();
+    let mounted = t.start(&node, using("mounted", &driver.claim(t, "gone", json!({}))));
+    node.exec(&mounted, "echo sold >/data/entry");
+    [PUBLISH, UNPUBLISH].into_iter().for_each(|method| driver.script.inject(method, Fault::Fail));
+    let refused = t.assign(&node, using("refused", &driver.claim(t, "bad", json!({}))));
+    t.await_complaint(&refused, &["failing on request"]);
+    t.delete(&refused);
+
+    [UNPUBLISH, UNSTAGE].into_iter().for_each(|method| driver.script.inject(method, Fault::Deny));
+    t.delete(&mounted);
+    until("every mount to go", || node.mounts(&driver.name).is_empty());
+    assert_eq!(node.read(&format!("{}/entry", driver.data("gone"))), "sold\n");
 }

@@ -14,6 +14,7 @@ use crate::csi_driver::rig::{POOL, Rig, program};
 suite!(; holdfast_only:
     a_join_that_cannot_succeed_names_the_cause_and_writes_nothing,
     a_node_joins_runs_a_pod_leaves_and_joins_again,
+    a_join_seals_the_stores_key_in_the_tpm_and_a_node_without_it_loses_nothing,
     a_reset_keeps_the_data_of_volumes_unless_told_otherwise,
     a_reset_leaves_alone_what_another_agent_runs_and_what_the_operator_wrote,
     a_driver_that_is_a_pod_outlives_the_volumes_that_it_must_release,
@@ -149,11 +150,12 @@ fn a_node_joins_runs_a_pod_leaves_and_joins_again(t: &Scope) {
     node.start_runtime();
     assert!(node.running(&pod).is_some() && node.path(KUBECONFIG).exists());
 
+    node.write("/var/lib/holdfast-ingress/accepted-v2.json", "keys");
     let said = node.sh(&format!("echo y | {} reset", quote(node.cli_program())));
     assert!(said.contains(&format!("kubectl delete node {}", node.name)) && !said.contains("Warning"), "{said}");
     assert_eq!(node.remains(&pod), [""; 0]);
     assert_eq!(condition(&t.node_object(&node), "Ready")["reason"], "NodeReset");
-    let left = "find /etc/kubernetes /etc/cni /var/lib/kubelet /var/log/pods /var/log/containers -type f -o -type l
+    let left = "find /etc/kubernetes /etc/cni /var/lib/kubelet /var/lib/holdfast-ingress /var/log/pods /var/log/containers -type f -o -type l
                 find /sys/fs/cgroup -name 'kubepods*'";
     assert_eq!(node.sh(left), format!("{CONFIG_FILE}\n{}", holdfast_tests::node::NETWORK_FILE));
     assert_eq!(node.read(DEFAULTS), own);
@@ -171,6 +173,41 @@ fn a_node_joins_runs_a_pod_leaves_and_joins_again(t: &Scope) {
     let orders = "enable holdfast.service\nrestart holdfast.service\ndisable --now holdfast.service";
     assert_eq!(node.sh("grep -v ^show /run/calls"), orders);
     assert!(managed("reset --force -- --root-dir /var/lib/kubelet").contains("Removed 0 pods"));
+}
+
+fn a_join_seals_the_stores_key_in_the_tpm_and_a_node_without_it_loses_nothing(t: &Scope) {
+    let (node, arguments) = newcomer(t);
+    let cli = format!("env SYSTEMD_TPM2_DEVICE=swtpm:host=127.0.0.1,port=2321 {}", quote(node.cli_program()));
+    let start_tpm = || {
+        let ports = "--server type=tcp,port=2321 --ctrl type=tcp,port=2322 --flags not-need-init,startup-clear";
+        let script = format!("mkdir -p /var/tpm; exec swtpm socket --tpm2 --tpmstate dir=/var/tpm {ports}");
+        let tpm = node.spawn("tpm", &["sh", "-c", &script]);
+        until("the TPM", || node.sh("ss -Hltn sport = 2321").contains("2321"));
+        tpm
+    };
+    let mut tpm = start_tpm();
+    let said = node.sh(&format!("{cli} {arguments}"));
+    assert!(said.contains("is sealed in the TPM"), "{said}");
+    let flags = said.lines().find_map(|it| it.strip_prefix("  holdfast ")).expect(&said);
+    let start_agent = || node.spawn("agent", &["sh", "-c", &format!("exec {cli} {flags}")]);
+    let mut agent = start_agent();
+    t.create(secret("key", json!({"key": "beaver"})));
+    let main = json!({"env": [{"name": "KEY", "valueFrom": {"secretKeyRef": {"name": "key", "key": "key"}}}]});
+    let pod = t.start(&node, pod("till", IDLE, main, json!({})));
+    assert!(node.read("/var/lib/kubelet/holdfast/store/v1/node/key.json").contains("underCredential"));
+
+    node.set_uplink(false);
+    agent.stop(Signal::SIGTERM);
+    tpm.stop(Signal::SIGTERM);
+    node.kill(&node.await_running(&pod));
+    let mut agent = start_agent();
+    until("the fault", || node.cli("status").stdout.contains("needs the systemd credential"));
+    throughout(3, "the disk alone opens nothing", || node.running(&pod).is_none());
+    agent.stop(Signal::SIGTERM);
+
+    let (_tpm, _agent) = (start_tpm(), start_agent());
+    node.await_running(&pod);
+    assert_eq!(node.exec(&pod, "echo $KEY"), "beaver");
 }
 
 fn a_reset_keeps_the_data_of_volumes_unless_told_otherwise(t: &Scope) {

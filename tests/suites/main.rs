@@ -38,6 +38,7 @@ mod local_api;
 mod local_changes;
 mod logging;
 mod manual;
+mod neighbours;
 mod network;
 mod node;
 mod node_options;
@@ -116,6 +117,7 @@ fn main() {
         local_changes::containers::tests(),
         local_changes::hold::tests(),
         local_changes::images::tests(),
+        neighbours::tests(),
         network::tests(),
         node::tests(),
         node_options::tests(),

@@ -100,7 +100,7 @@ fn come_back_whole(t: &Scope, runtime: Runtime) {
     let service =
         t.create(json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "stock"}, "spec": ports}));
     let key = json!({"name": "login", "namespace": t.namespace()});
-    let claim = driver.claim(t, "ledger", json!({"csi": {"nodePublishSecretRef": key}}));
+    let claim = driver.claim(t, "ledger", merge(json!({"csi": {"nodePublishSecretRef": key}}), pinned_to(&node.name)));
 
     let mounts = ["ledger", "login"].map(|name| json!({"name": name, "mountPath": format!("/{name}")}));
     let main = json!({
@@ -164,7 +164,7 @@ fn a_device_plugin_and_a_registrar_that_are_pods_come_back_before_those_that_nee
     t.await_node(&node, "a scale", |node| node["status"]["allocatable"][SCALE] == "1");
     let main =
         json!({"resources": {"limits": {SCALE: 1}}, "volumeMounts": [{"name": "ledger", "mountPath": "/ledger"}]});
-    let spec = json!({"volumes": [driver.claim(t, "ledger", json!({}))]});
+    let spec = json!({"volumes": [driver.claim(t, "ledger", pinned_to(&node.name))]});
     let pod = t.start(&node, pod("shop", &serving("stat -c %t:%T /dev/scale; cat /ledger/line"), main, spec));
     node.exec(&pod, "echo sold >/ledger/line; sync /ledger/line /ledger");
 

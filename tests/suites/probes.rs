@@ -12,6 +12,11 @@ suite!(
     a_probe_that_outlasts_its_timeout_fails,
     a_failed_liveness_probe_restarts_the_container,
     liveness_waits_for_the_startup_probe,
+    an_https_probe_passes_though_the_server_closes_with_no_word,
+    an_https_hook_reaches_a_server_that_speaks_http;
+    holdfast_only:
+    a_server_with_none_of_our_ciphers_is_not_killed_and_why_says_so,
+    a_stalled_runtime_or_a_lack_of_descriptors_fails_no_probe,
 );
 
 fn often(action: Value) -> Value {
@@ -103,4 +108,80 @@ fn liveness_waits_for_the_startup_probe(t: &Scope) {
     node.exec(&pod, ">/tmp/up");
     let pod = t.await_ready(&pod);
     assert_eq!(json!([main_status(&pod)["started"], main_status(&pod)["restartCount"]]), json!([true, 0]));
+}
+
+/// Answers each request with a body that ends with the connection, and sends no `close_notify`.
+const HTTPS_SERVER: &str = r#"
+import http.server, ssl, sys
+class Page(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200); self.end_headers(); self.wfile.write(b"ok")
+tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+tls.load_cert_chain(sys.argv[1]); tls.maximum_version = ssl.TLSVersion.TLSv1_2; tls.set_ciphers(sys.argv[3])
+server = http.server.HTTPServer(("", int(sys.argv[2])), Page)
+server.socket = tls.wrap_socket(server.socket, server_side=True)
+server.serve_forever()
+"#;
+
+fn serve_https(node: &Node, port: u16, ciphers: &str) -> holdfast_tests::node::Process {
+    let pem = format!("/run/{port}.pem");
+    node.sh(&format!(
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=a -keyout - >{pem}"
+    ));
+    let server = node.spawn("https", &["python3", "-c", HTTPS_SERVER, &pem, &port.to_string(), ciphers]);
+    until("the server", || !node.sh(&format!("ss -Hltn sport = :{port}")).is_empty());
+    server
+}
+
+fn https_pod(probe: &str, port: u16) -> Value {
+    let main = json!({probe: often(json!({"httpGet": {"port": port, "scheme": "HTTPS"}}))});
+    pod("secure", IDLE, main, json!({"hostNetwork": true}))
+}
+
+fn an_https_probe_passes_though_the_server_closes_with_no_word(t: &Scope) {
+    let node = t.node();
+    let _server = serve_https(&node, 18443, "ECDHE+AESGCM");
+    t.start(&node, https_pod("readinessProbe", 18443));
+}
+
+fn a_server_with_none_of_our_ciphers_is_not_killed_and_why_says_so(t: &Scope) {
+    let node = t.node();
+    let _server = serve_https(&node, 18444, "ECDHE-ECDSA-AES128-SHA");
+    let pod = t.start(&node, https_pod("livenessProbe", 18444));
+    t.await_complaint(&pod, &["Liveness probe errored", "no cipher"]);
+    assert_eq!(node.cli_json(&format!("why {}/secure", t.namespace()))["findings"][0]["cause"], "ProbeCipher");
+    throughout(3, "it runs on", || main_status(&t.current(&pod))["restartCount"] == 0);
+}
+
+fn an_https_hook_reaches_a_server_that_speaks_http(t: &Scope) {
+    let node = t.node();
+    let _server = node.spawn("http", &["python3", "-u", "-m", "http.server", "--directory=/var/empty", "18445"]);
+    until("the server", || !node.sh("ss -Hltn sport = :18445").is_empty());
+    let hook = json!({"lifecycle": {"postStart": {"httpGet": {"port": 18445, "scheme": "HTTPS", "path": "/warm"}}}});
+    t.start(&node, pod("hooked", IDLE, hook, json!({"hostNetwork": true})));
+    assert!(holdfast_tests::shell::tail(&node.log_path("http"), 20).contains("GET /warm "));
+}
+
+fn a_stalled_runtime_or_a_lack_of_descriptors_fails_no_probe(t: &Scope) {
+    let node = t.boot(t.spec());
+    let strict =
+        |action| json!({"livenessProbe": often(merge(action, json!({"timeoutSeconds": 5, "initialDelaySeconds": 2})))});
+    let by_exec = t.start(
+        &node,
+        pod("exec", IDLE, strict(json!({"exec": {"command": ["sh", "-c", "touch /tmp/asked; sleep 1"]}})), json!({})),
+    );
+    let by_tcp = t.start(&node, pod("tcp", &serving("echo"), strict(json!({"tcpSocket": {"port": 80}})), json!({})));
+    until("a probe", || node.try_exec(&by_exec, "test -e /tmp/asked").code == Some(0));
+    let frozen = node.freeze_runtime();
+    throughout(9, "the agent lives", || is_ready(&t.current(&by_tcp)));
+    drop(frozen);
+
+    let agent = node.with_agent(|it| it.pid());
+    let limit = sh(&format!("prlimit --pid {agent} --nofile --noheadings --output SOFT"));
+    sh(&format!("prlimit --pid {agent} --nofile=3:"));
+    t.await_complaint(&by_tcp, &["Liveness probe errored", "Too many open files"]);
+    sh(&format!("prlimit --pid {agent} --nofile={limit}:"));
+    for pod in [by_exec, by_tcp] {
+        assert!(t.events(&pod).iter().all(|it| it["reason"] != "Killing"), "{:?}", t.events(&pod));
+    }
 }

@@ -92,7 +92,7 @@ fn a_deleted_node_registers_again_and_drops_its_pods_but_not_their_data(t: &Scop
     let driver = CsiDriver::start(&node, &name, Staging::Stages);
     driver.declare(t, json!({}));
     let registrar = driver.register();
-    let dropped = t.start(&node, mounting("dropped", driver.claim(t, "ledger", json!({}))));
+    let dropped = t.start(&node, mounting("dropped", driver.claim(t, "ledger", pinned_to(&node.name))));
     node.exec(&dropped, "echo 42 >/data/total; sync /data/total /data");
     let resident = t.await_ready(&node.add_manifest(&idle_pod("resident")));
     let old = t.node_object(&node)["metadata"]["uid"].clone();

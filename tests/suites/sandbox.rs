@@ -13,7 +13,7 @@ suite!(; holdfast_only:
     a_failure_of_the_network_is_not_blamed_on_it,
     a_sandbox_that_the_agent_stops_is_not_taken_for_lost,
     a_damaged_profile_is_written_again,
-    a_setting_leaves_sandboxes_the_default,
+    sandboxes_have_the_default_unless_it_is_asked_for,
 );
 
 const GIVEN_UP: &str = "sandboxes now get the runtime's default seccomp profile";
@@ -50,19 +50,23 @@ fn assert_tighter(t: &Scope, node: &Node) {
 }
 
 fn it_allows_less_than_the_default_of_containerd_1_6(t: &Scope) {
-    assert_tighter(t, &t.boot(NodeSpec { runtime: Runtime::System, ..t.spec() }));
+    assert_tighter(t, &t.boot(NodeSpec { runtime: Runtime::System, ..on_containerd(t) }));
 }
 
 fn it_allows_less_than_the_default_of_containerd_1_7(t: &Scope) {
-    assert_tighter(t, &t.boot(NodeSpec { runtime: Runtime::V1_7, ..t.spec() }));
+    assert_tighter(t, &t.boot(NodeSpec { runtime: Runtime::V1_7, ..on_containerd(t) }));
 }
 
 fn it_allows_less_than_the_default_of_containerd_2_with_a_later_runc(t: &Scope) {
-    assert_tighter(t, &crate::pod_spec::with_recent_runtime(t));
+    let node = crate::pod_spec::with_recent_runtime(t);
+    node.kill_agent();
+    node.configure(|spec| spec.own = on_containerd(t).own);
+    node.start_agent();
+    assert_tighter(t, &node);
 }
 
 fn on_containerd(t: &Scope) -> NodeSpec {
-    NodeSpec { runtime: Runtime::V2, ..t.spec() }
+    NodeSpec { runtime: Runtime::V2, ..t.spec() }.own(json!({"sandbox": {"tightSeccomp": true}}))
 }
 
 fn a_sandbox_image_that_needs_more_gets_the_default(t: &Scope) {
@@ -110,10 +114,7 @@ fn a_damaged_profile_is_written_again(t: &Scope) {
     assert_tighter(t, &node);
 }
 
-fn a_setting_leaves_sandboxes_the_default(t: &Scope) {
-    let node = t.prepare(on_containerd(t));
-    node.write("/etc/holdfast/holdfast.yaml", "sandbox: {tightSeccomp: false}");
-    node.start_agent();
-    t.await_node(&node, "Ready", is_ready);
+fn sandboxes_have_the_default_unless_it_is_asked_for(t: &Scope) {
+    let node = t.boot(NodeSpec { runtime: Runtime::V2, ..t.spec() });
     assert!(!is_tighter(t, &node, "plain"));
 }

@@ -24,6 +24,7 @@ suite!(
     the_tls_settings_hold_and_new_files_take_effect_with_no_restart,
     a_request_that_is_too_large_or_never_comes_is_cut_off,
     strangers_who_fill_the_port_make_way_for_a_known_caller,
+    log_followers_leave_room_for_short_requests_and_streams,
     a_dawdling_caller_an_idle_one_and_a_runtime_that_hangs_hold_no_connection_for_ever,
     a_stream_is_closed_when_it_is_silent_and_not_while_it_talks,
 );
@@ -489,4 +490,21 @@ fn a_stream_is_closed_when_it_is_silent_and_not_while_it_talks(t: &Scope) {
     let mut stream = websocket(&node, &path);
     stream.read_through("over");
     assert_ne!(stream.0.wait().unwrap().code(), Some(124), "only the caller's own time limit ended the stream");
+}
+
+fn log_followers_leave_room_for_short_requests_and_streams(t: &Scope) {
+    let node = t.boot(t.spec());
+    t.start(&node, pod("talker", &format!("echo line; {IDLE}"), json!({}), json!({})));
+    let url = format!("https://{}:10250/containerLogs/{}/talker/main?follow=true", node.ip, t.namespace());
+    // One curl makes at most 300 calls at once.
+    let follow = format!(
+        "exec curl -sk -N --parallel --parallel-immediate --parallel-max 300 {} '{url}&n=[1-270]'",
+        showing("admin")
+    );
+    let follow = format!("cd {}; {follow}", quote(world::folder()));
+    let _followers = [0, 1].map(|_| node.spawn("followers", &["sh", "-c", &follow]));
+    let lines = || fs::read_to_string(node.log_path("followers")).unwrap().matches("line").count();
+    until("every follower to have its line", || lines() == 540);
+    assert_eq!(ask(&node, &showing("admin"), "/healthz"), (200, "ok".into()));
+    assert_eq!(sh(&format!("{} -n {} exec talker -- echo ok", t.cluster().kubectl(), t.namespace())), "ok");
 }

@@ -19,6 +19,7 @@ suite!(
     a_sub_path_cannot_leave_its_volume;
     holdfast_only:
     the_end_of_a_sub_path_leaves_the_hosts_mounts_below_it_alone,
+    a_tree_of_any_depth_is_measured_and_removed,
 );
 
 /// A pod with this one volume at `/v`.
@@ -213,4 +214,16 @@ fn the_end_of_a_sub_path_leaves_the_hosts_mounts_below_it_alone(t: &Scope) {
     t.delete(&pod);
     node.await_no_remains(&pod);
     assert_eq!(node.read(&format!("{top}/media/disk/file")), "kept");
+}
+
+fn a_tree_of_any_depth_is_measured_and_removed(t: &Scope) {
+    let node = t.boot(crate::eviction::watchful(t));
+    let pod = t.start(&node, with("deep", json!({"emptyDir": {"sizeLimit": "150Mi"}})));
+    // Moving the tree nests it a hundred levels at a time, so that no path is long.
+    let nest = "cd /v; p=$(printf 'd/%.0s' $(seq 99)); mkdir t; head -c 100000000 /dev/zero >t/file
+        for _ in $(seq 150); do mkdir -p n/$p; mv t n/$p; mv n t; done";
+    node.try_exec(&pod, nest);
+    assert_eq!(t.await_phase(&pod, "Failed")["status"]["reason"], "Evicted");
+    t.delete(&pod);
+    node.await_no_remains(&pod);
 }

@@ -2,13 +2,16 @@
 
 pub mod addresses;
 pub mod archive;
+pub mod base64;
 pub mod cgroup;
 pub mod clock;
 pub mod dbus;
+pub mod device;
 pub mod document;
 pub mod dra;
 pub mod edge;
 pub mod figures;
+pub mod hashed;
 pub mod hold;
 pub mod host;
 pub mod housekeeping;
@@ -17,9 +20,11 @@ pub mod model;
 pub mod names;
 pub mod node;
 pub mod peers;
+pub mod plugin;
 pub mod pod;
 pub mod policy;
 pub mod quantity;
+pub mod ranges;
 pub mod renewal;
 pub mod repeats;
 pub mod report;
@@ -27,6 +32,7 @@ pub mod server;
 pub mod settings;
 pub mod shutdown;
 mod spew;
+pub mod url;
 pub mod volume;
 pub mod x509;
 
@@ -37,8 +43,6 @@ use std::time::Duration;
 pub fn doubled(first: Duration, times: u32, most: Duration) -> Duration {
     first.saturating_mul(2_u32.saturating_pow(times)).min(most)
 }
-pub mod device;
-pub mod plugin;
 
 /// Stands for a value within this process, and takes none of the heap. What outlives a burst is remembered so, since each
 /// small block would keep a page that the burst needed.

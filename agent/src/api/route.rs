@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use holdfast_core::base64;
 use http::Uri;
 use jiff::Timestamp;
 use kube::client::ConfigExt;
@@ -84,7 +85,8 @@ pub fn identify(config: &mut kube::Config, pem: Option<PathBuf>) {
 async fn read(path: &Path, edit: Edit) -> Result<Route, String> {
     let path = path.to_owned();
     let (mut config, proxy) = urgent(move || {
-        let file = Kubeconfig::read_from(path).map_err(|error| explain(&error))?;
+        let mut file = Kubeconfig::read_from(path).map_err(|error| explain(&error))?;
+        respell_data(&mut file);
         let proxy = named_proxy(&file);
         Ok((kube::Config::try_from(file).map_err(|error| explain(&error))?, proxy))
     })
@@ -102,6 +104,18 @@ async fn read(path: &Path, edit: Edit) -> Result<Route, String> {
         Ok(Route { server: config.cluster_url, server_name: config.tls_server_name, proxy, tls, auth, expiry })
     })
     .await
+}
+
+/// kube reads only base64 that is padded and on one line. The kubelet also reads what `base64` has wrapped.
+fn respell_data(file: &mut Kubeconfig) {
+    let respell = |text: &str| base64::decode(text).map_or(text.into(), |bytes| base64::encode(&bytes));
+    for cluster in file.clusters.iter_mut().filter_map(|it| it.cluster.as_mut()) {
+        cluster.certificate_authority_data = cluster.certificate_authority_data.as_deref().map(respell);
+    }
+    for user in file.auth_infos.iter_mut().filter_map(|it| it.auth_info.as_mut()) {
+        user.client_certificate_data = user.client_certificate_data.as_deref().map(respell);
+        user.client_key_data = serde_json::json!(user)["client-key-data"].as_str().map(|it| respell(it).into());
+    }
 }
 
 impl Route {
@@ -134,6 +148,22 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[tokio::test]
+    async fn certificates_in_wrapped_base64_are_read() {
+        let made = rcgen::generate_simple_self_signed(["node".into()]).unwrap();
+        let [certificate, key] = [made.cert.pem(), made.signing_key.serialize_pem()].map(|pem| {
+            let mut text = base64::encode(pem.as_bytes());
+            text.insert(76, '\n');
+            text
+        });
+        let config = json!({"current-context": "x", "contexts": [{"name": "x", "context": {"cluster": "c", "user": "u"}}],
+            "clusters": [{"name": "c", "cluster": {"server": "https://a.test", "certificate-authority-data": certificate}}],
+            "users": [{"name": "u", "user": {"client-certificate-data": certificate, "client-key-data": key}}]});
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, config.to_string()).unwrap();
+        assert!(read(file.path(), Box::new(|_| ())).await.unwrap().tls.client_auth_cert_resolver.has_certs());
+    }
 
     #[tokio::test]
     async fn a_kubeconfig_that_is_gone_or_never_answers_leaves_the_last_route() {

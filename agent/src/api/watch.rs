@@ -60,7 +60,19 @@ pub async fn follow<T>(
     path: &str,
     selector: &str,
     read: impl Fn(Value) -> T,
+    on: impl FnMut(Change<T>),
+) -> Infallible {
+    follow_closely(api, path, selector, read, on, &|_| ()).await
+}
+
+/// The same. `on_current` hears whether the changes so far are all that there have been, as far as can be told.
+pub async fn follow_closely<T>(
+    api: &Api,
+    path: &str,
+    selector: &str,
+    read: impl Fn(Value) -> T,
     mut on: impl FnMut(Change<T>),
+    on_current: &(dyn Fn(bool) + Sync),
 ) -> Infallible {
     let joint = if path.contains('?') { '&' } else { '?' };
     let base = format!("{path}{joint}fieldSelector={}", escape(selector));
@@ -78,7 +90,10 @@ pub async fn follow<T>(
                 }
                 Err(error) => Err(error),
             },
-            Some(known) => watch(api, &watched, known, &read, &mut on).await,
+            Some(known) => {
+                on_current(true);
+                watch(api, &watched, known, &read, &mut on).await
+            }
             None => {
                 let mut items = Vec::new();
                 let found = list(api, &base, JSON, &mut page, &mut |item| items.push(read(item))).await;
@@ -103,6 +118,7 @@ pub async fn follow<T>(
                 on(Change::Failed(error));
             }
         }
+        on_current(position.as_ref().is_some_and(|it| !it.is_in_doubt));
         if began.elapsed() > Duration::from_secs(60) {
             retry.reset();
         }

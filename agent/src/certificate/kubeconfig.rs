@@ -2,8 +2,6 @@
 
 use std::path::Path;
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
 use holdfast_sys::file::{make_folder, write_durably};
 use kube::config::Kubeconfig;
 use serde_json::{Value, json};
@@ -40,7 +38,9 @@ impl Context {
     /// `None` where the user is known by something other than a certificate.
     pub fn certificate(&self) -> Result<Option<Texts>, String> {
         let pem = |field: &str| match (self.user[format!("{field}-data")].as_str(), self.user[field].as_str()) {
-            (Some(data), _) => BASE64_STANDARD.decode(data).map(Some).map_err(|_| format!("{field}-data: not base64")),
+            (Some(data), _) => {
+                holdfast_core::base64::decode(data).map(Some).map_err(|_| format!("{field}-data: not base64"))
+            }
             (None, path) => path.map(|path| read_pem(Path::new(path))).transpose(),
         };
         Ok(pem("client-certificate")?.zip(pem("client-key")?).map(|(chain, key)| Texts { chain, key }))

@@ -8,6 +8,7 @@ use std::sync::OnceLock;
 
 use holdfast_core::cgroup::{Bounds, Version, writes};
 use holdfast_sys::file::{At, children, if_present};
+use holdfast_sys::tree::{self, Mounts};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
@@ -144,7 +145,8 @@ pub fn below(path: &str) -> io::Result<BTreeSet<String>> {
 }
 
 fn deepest_first(folder: &Path, act: &impl Fn(&Path) -> io::Result<()>) -> io::Result<()> {
-    folders_in(folder)?.iter().try_for_each(|it| deepest_first(it, act))?;
+    let below = tree::walk(folder, Mounts::Skip, &mut |it| if it.is_folder { act(&it.path()) } else { Ok(()) });
+    if_present(below).at(folder)?;
     act(folder)
 }
 

@@ -1,5 +1,6 @@
 //! `holdfast agent`, which is also what the program does under the name `kubelet`.
 
+use std::ffi::OsString;
 use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::process::ExitCode;
@@ -28,7 +29,7 @@ pub fn run(matches: ArgMatches) -> ExitCode {
         let _ = writeln!(std::io::stdout(), "Kubernetes {VERSION}");
         return ExitCode::SUCCESS;
     }
-    holdfast_sys::memory::restart_without_thread_caches();
+    holdfast_sys::memory::restart_without_thread_caches(as_kubelet(std::env::args_os().collect()));
     holdfast_sys::memory::use_one_heap();
     let named = Arc::new(Named::by(&matches));
     drop(matches);
@@ -39,6 +40,14 @@ pub fn run(matches: ArgMatches) -> ExitCode {
     };
     logging::finish(failure.as_deref());
     if failure.is_none() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+/// Longhorn and others find the root folder in the command line of the process whose first word ends in `/kubelet`.
+fn as_kubelet(mut arguments: Vec<OsString>) -> Vec<OsString> {
+    if arguments.get(1).is_some_and(|it| it == "agent") {
+        arguments.splice(..2, ["holdfast/kubelet".into()]);
+    }
+    arguments
 }
 
 /// If no settings will do, the error is that of the files as they are.

@@ -17,8 +17,6 @@ use crate::server::reply::{Refusal, Reply};
 pub struct Destination {
     pub socket: PathBuf,
     pub snapshotter: Option<String>,
-    /// Whether a power cut interrupted an earlier import.
-    pub has_debris: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -37,10 +35,10 @@ pub async fn begin(agent: &Agent, request: Request<Incoming>) -> Result<Reply, R
             format!("CRI cannot load an archive, and holdfast knows only containerd's way, not {}'s", runtime.name);
         return Err(Refusal::bad(format!("{why}; for CRI-O, use `podman load`")));
     }
-    let has_debris = import::begin(agent, &names).await.map_err(Refusal::internal)?;
+    import::begin(agent, &names).await.map_err(Refusal::internal)?;
     let folder = runtime_folders(agent).await.map(|[(folder, _), _]| folder).unwrap_or_default();
     let snapshotter = file_name(&folder).strip_prefix("io.containerd.snapshotter.v1.").map(String::from);
-    super::json(&Destination { socket: agent.settings.runtime_endpoint.clone(), snapshotter, has_debris })
+    super::json(&Destination { socket: agent.settings.runtime_endpoint.clone(), snapshotter })
 }
 
 pub async fn finish(agent: &Agent, request: Request<Incoming>) -> Result<Reply, Refusal> {
@@ -52,5 +50,5 @@ pub async fn finish(agent: &Agent, request: Request<Incoming>) -> Result<Reply, 
 
 pub async fn abandon(agent: &Agent, request: Request<Incoming>) -> Result<Reply, Refusal> {
     let names: Vec<String> = super::body(request).await?;
-    super::json(&import::settle(agent, &names, false).await.map_err(Refusal::internal)?)
+    super::json(&import::settle(agent, &names).await.map_err(Refusal::internal)?)
 }

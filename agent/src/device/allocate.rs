@@ -36,6 +36,21 @@ impl Devices {
         commit.await.map_err(|error| format!("cannot record the pod's devices: {error}"))?
     }
 
+    /// Comes before [`Self::allocate`], which then gives other devices in place of those that have gone.
+    pub async fn give_up_lost(&self, pod_uid: &str, requests: &[Request], runs: impl Fn(&str) -> bool) {
+        let lost = {
+            let state = self.ledger.state();
+            device::replaceable(pod_uid, requests, &state.held(|pod| pod != pod_uid), |it| state.inventory(it), runs)
+        };
+        for Assignment { container, resource, .. } in &lost {
+            tracing::warn!("pod {pod_uid}: container {container:?} has lost a device of {resource}, and gets another");
+        }
+        if !lost.is_empty() {
+            let ledger = self.ledger.clone();
+            let _ = spawn_blocking(move || ledger.save(|all| all.retain(|it| !lost.contains(it)))).await;
+        }
+    }
+
     /// Calls Allocate again for those of the `chosen` assignments that were not answered in this boot.
     pub(super) async fn renew(&self, chosen: impl Fn(&Assignment) -> bool) -> Result<(), String> {
         let boot = Some(self.ledger.boot.clone());

@@ -1,7 +1,6 @@
 //! What is known of devices and their holders, and the file that outlives the agent.
 
 use std::collections::BTreeMap;
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -10,15 +9,15 @@ use std::time::Duration;
 use holdfast_core::device::checkpoint::Checkpoint;
 use holdfast_core::device::{Assignment, Inventory, plugin_away};
 use holdfast_core::policy::Earmark;
-use holdfast_sys::file::{read_bounded, write_durably};
+use holdfast_sys::file::write_durably;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use super::plugin::Plugin;
+use crate::store::unread;
 
 pub const FILE: &str = "kubelet_internal_checkpoint";
-const FILE_LIMIT: usize = 16 << 20;
 /// How long a resource keeps its capacity without a plugin, as under the kubelet.
 pub const LONGEST_ABSENCE: Duration = Duration::from_secs(300);
 
@@ -108,12 +107,13 @@ impl Ledger {
     /// Blocks. Writes nothing, so that a full disk does not stop a start.
     pub fn load(folder: &Path, boot: String) -> Self {
         let file = folder.join(FILE);
-        let read = match read_bounded(&file, FILE_LIMIT) {
-            Ok(bytes) => Checkpoint::decode(&bytes),
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Checkpoint::default()),
-            Err(error) => Err(error.to_string()),
+        let read = match unread::load(&file) {
+            Ok(Some(bytes)) => Checkpoint::decode(&bytes).map(Some),
+            // A file that could not be read is never written, so no device is given until it has been.
+            Ok(None) | Err(unread::Error::Io(_)) => Ok(None),
+            Err(unread::Error::Damaged(why)) => Err(why),
         };
-        let lost = AtomicBool::new(read.is_err() || !file.exists());
+        let (lost, read) = (AtomicBool::new(!matches!(read, Ok(Some(_)))), read.map(Option::unwrap_or_default));
         let Checkpoint { assignments, resources } = read.unwrap_or_else(|cause| {
             let aside = file.with_extension("corrupt");
             let fate = match std::fs::rename(&file, &aside) {
@@ -232,5 +232,26 @@ impl Ledger {
 }
 
 fn write(file: &Path, checkpoint: &Checkpoint) -> Result<(), String> {
+    unread::guard(file).map_err(|error| error.to_string())?;
     write_durably(file, &checkpoint.encode()?, 0o600).map_err(|error| error.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_checkpoint_that_cannot_be_read_is_neither_set_aside_nor_replaced() {
+        let folder = tempfile::tempdir().unwrap();
+        let held = Assignment { pod: "p".into(), devices: [("a".into(), vec![])].into(), ..Assignment::default() };
+        Ledger::load(folder.path(), "boot".into()).save(|all| all.push(held));
+        let broken = unread::Broken::new(&folder.path().join(FILE));
+        let ledger = Ledger::load(folder.path(), "boot".into());
+        ledger.state().reserved.insert("q".into(), Reserved::default());
+        assert!(ledger.commit("q", Vec::new()).unwrap_err().contains("could not be read"));
+        ledger.release("p");
+        assert!(broken.stands());
+        drop(broken);
+        assert_eq!(Ledger::load(folder.path(), "boot".into()).state().assignments.len(), 1);
+    }
 }

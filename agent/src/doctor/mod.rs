@@ -11,7 +11,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use holdfast_core::host::defaults;
-use holdfast_core::host::findings::{Finding, failure, ok, warning};
+use holdfast_core::host::findings::{self, Finding, failure, ok, warning};
+use holdfast_core::report::VolumeRow;
 use holdfast_core::settings::Settings;
 use serde::Serialize;
 use serde_json::Value;
@@ -80,8 +81,8 @@ impl Patient {
         Self { flags: flags.map(|it| it.0).unwrap_or_default(), settings, about_settings, sight }
     }
 
-    /// `status` is the agent's own report, or why there is none.
-    pub async fn examine(&self, status: &Result<Value, String>) -> Vec<Check> {
+    /// `status` is the agent's own report, or why there is none, and `volumes` are those that it has.
+    pub async fn examine(&self, status: &Result<Value, String>, volumes: &[VolumeRow]) -> Vec<Check> {
         let (settings, sight) = (&self.settings, self.sight.as_ref().ok());
         let (cluster, disk) = tokio::join!(cluster::Contact::make(settings), host::disk(settings, sight));
         let areas = [
@@ -92,6 +93,7 @@ impl Patient {
             ("runtime", runtime::judge(settings, &self.sight)),
             ("network", network::judge(settings, sight, status.as_ref().ok())),
             ("disk", disk),
+            ("volumes", Vec::from_iter(findings::offline_volumes(volumes))),
             ("clock", vec![cluster.clock(settings)]),
             ("uplink", cluster.uplink().into_iter().collect()),
             ("certificates", cluster.certificates(settings)),

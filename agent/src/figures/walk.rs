@@ -1,94 +1,32 @@
 //! Adds up a tree that a pod may shape as it likes, and change meanwhile.
 
 use std::collections::BTreeSet;
-use std::ffi::{CStr, CString};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use nix::NixPath;
-use nix::dir::Dir;
-use nix::fcntl::{AT_FDCWD, AtFlags, OFlag, openat};
-use nix::sys::stat::{FileStat, Mode, SFlag, fstat, fstatat};
+use holdfast_sys::tree::{self, Mounts};
 
 /// The unit of `st_blocks`.
 const BLOCK: u64 = 512;
-/// The most folders that wait their turn, and the most linked files that are remembered. A pod decides how
-/// many there are, and must not decide how much memory the agent takes.
-const MAX_KEPT: usize = 50_000;
+/// The most linked files that are remembered. A pod decides how many there are, and must not decide how much memory the
+/// agent takes.
+const MAX_LINKED: usize = 50_000;
 
-struct Walk {
-    root: FileStat,
-    bytes: u64,
-    inodes: u64,
-    pending: usize,
-    /// The files with several names that have been counted.
-    linked: BTreeSet<nix::libc::ino_t>,
-}
-
-/// Measuring must write nothing, not even a time of access.
-fn open(at: impl AsFd, name: &(impl NixPath + ?Sized)) -> nix::Result<OwnedFd> {
-    openat(at, name, OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC | OFlag::O_NOATIME, Mode::empty())
-}
-
-/// Blocks. The bytes and inodes that a folder takes on its own filesystem. No link is followed, and no depth
-/// hides anything: only the current folder is open, and the way back is checked.
+/// Blocks. The bytes and inodes that a folder takes on its own filesystem.
 pub fn usage(folder: &Path) -> Option<(u64, u64)> {
-    let mut here = open(AT_FDCWD, folder).ok()?;
-    let root = fstat(&here).ok()?;
-    let mut walk = Walk { root, bytes: 0, inodes: 0, pending: 0, linked: BTreeSet::new() };
-    walk.add(&root);
-    let mut trail = vec![(root.st_ino, walk.list(&here))];
-    while let Some((_, pending)) = trail.last_mut() {
-        if let Some(name) = pending.pop() {
-            walk.pending -= 1;
-            let Ok(below) = open(&here, name.as_c_str()) else { continue };
-            let (inode, folders) = (fstat(&below).ok()?.st_ino, walk.list(&below));
-            if !folders.is_empty() {
-                trail.push((inode, folders));
-                here = below;
-            }
-            continue;
+    let root = folder.symlink_metadata().ok().filter(|it| it.is_dir())?;
+    let (mut blocks, mut inodes, mut linked) = (root.blocks(), 1, BTreeSet::new());
+    // Where a folder was moved meanwhile, what has been counted is still there.
+    let _ = tree::walk(folder, Mounts::Skip, &mut |entry| {
+        let stat = entry.stat()?;
+        if stat.st_dev == root.dev() && !linked.contains(&stat.st_ino) {
+            linked.extend((!entry.is_folder && stat.st_nlink > 1 && linked.len() < MAX_LINKED).then_some(stat.st_ino));
+            blocks = blocks.saturating_add(u64::try_from(stat.st_blocks).unwrap_or(0));
+            inodes += 1;
         }
-        trail.pop();
-        let Some((expected, _)) = trail.last() else { break };
-        // Where the folder was moved meanwhile, what has been counted is still there.
-        let Some(above) = open(&here, c"..").ok().filter(|it| fstat(it).is_ok_and(|it| it.st_ino == *expected)) else {
-            break;
-        };
-        here = above;
-    }
-    Some((walk.bytes, walk.inodes))
-}
-
-impl Walk {
-    fn add(&mut self, stat: &FileStat) {
-        self.bytes = self.bytes.saturating_add(u64::try_from(stat.st_blocks).unwrap_or(0).saturating_mul(BLOCK));
-        self.inodes += 1;
-    }
-
-    /// Counts a folder's entries, and returns those that are folders.
-    fn list(&mut self, folder: &OwnedFd) -> Vec<CString> {
-        let mut folders = Vec::new();
-        let Ok(entries) = open(folder, c".").and_then(Dir::from_fd) else { return folders };
-        for entry in entries.into_iter().map_while(Result::ok) {
-            let name: &CStr = entry.file_name();
-            let stat = fstatat(folder, name, AtFlags::AT_SYMLINK_NOFOLLOW).ok();
-            let Some(stat) = stat.filter(|it| it.st_dev == self.root.st_dev && name != c"." && name != c"..") else {
-                continue;
-            };
-            let is_folder = stat.st_mode & SFlag::S_IFMT.bits() == SFlag::S_IFDIR.bits();
-            if is_folder && self.pending < MAX_KEPT {
-                self.pending += 1;
-                folders.push(name.to_owned());
-            }
-            if !self.linked.contains(&stat.st_ino) {
-                self.linked
-                    .extend((!is_folder && stat.st_nlink > 1 && self.linked.len() < MAX_KEPT).then_some(stat.st_ino));
-                self.add(&stat);
-            }
-        }
-        folders
-    }
+        Ok(())
+    });
+    Some((blocks.saturating_mul(BLOCK), inodes))
 }
 
 #[cfg(test)]

@@ -15,6 +15,7 @@ use crate::agent::Agent;
 use crate::layout::Layout;
 use crate::pod::board::Post;
 use crate::runtime::label;
+use crate::store::disk::Shelf;
 use crate::task::{Complaint, Retry, blocking, changed, until};
 
 fn is_evicted(post: &Post) -> bool {
@@ -51,7 +52,8 @@ pub async fn run(agent: Arc<Agent>) {
 /// For a disk that is short. Until the store or the API server holds a pod's end, its containers
 /// are the only record of it, and without them it would run again after a restart.
 pub async fn remove_all_ended(agent: &Agent) {
-    let is_stored = agent.store.disk.flush().await.is_ok();
+    let disk = &agent.store.disk;
+    let is_stored = disk.flush_only(&[disk.shelf(Shelf::Statuses)]).await.is_ok();
     let recorded = |it: &Post| it.status.phase.is_terminal() && (is_stored || it.pod.status.phase.is_terminal());
     for post in agent.board.all().into_iter().filter(recorded) {
         if let Err(why) = remove(agent, &post.pod).await {

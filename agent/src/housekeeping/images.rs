@@ -150,10 +150,10 @@ impl Books {
 
     /// The images that are pinned, or that listed pods name. A list that may lack pods proves nothing.
     fn named(&self) -> Result<BTreeSet<String>, String> {
-        let roster = self.agent.store.roster.borrow();
-        if !roster.is_complete() {
+        if !self.agent.store.knows_every_pod() {
             return Err("not every source of pods has been read, so any image may be wanted".into());
         }
+        let roster = self.agent.store.roster.borrow();
         let pods = roster.api.values().chain(roster.held.values());
         let pods = pods.chain(roster.statics.values().flatten().map(|it| &it.pod));
         let named = pods.flat_map(|it| it.images()).filter_map(|it| with_default_tag(it).ok());

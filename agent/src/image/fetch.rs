@@ -52,7 +52,7 @@ impl Fetch {
                 runtime.ask("RemoveImage", runtime.image_client().remove_image(request)).await?;
             }
         }
-        images.begin(agent, name, runtime.images().await?.into_iter().map(|it| it.id).collect()).await;
+        images.begin(agent, name, runtime.images().await?.into_iter().map(|it| it.id).collect()).await?;
         let outcome = self.pull().await;
         // A pull that failed may have left whole layers, which the next one takes as they are.
         let synced = images.sync(agent, name, outcome.as_deref().unwrap_or_default()).await;

@@ -6,13 +6,10 @@ use std::time::Duration;
 use holdfast_proto::cri;
 
 use crate::agent::Agent;
-use crate::node::machine::boot_id;
 use crate::store::disk::Shelf;
 use crate::store::unread;
 
 const RECORD: &str = "imported";
-/// The boot in which an import began that is not known to have ended, and its names.
-const UNDER_WAY: &str = "importing";
 /// The runtime's CRI side hears of an import by an event.
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -32,20 +29,12 @@ async fn stored_names(agent: &Agent) -> Result<BTreeSet<String>, unread::Error> 
 
 async fn flush(agent: &Agent) -> Result<(), String> {
     let disk = &agent.store.disk;
-    disk.flush_only(&[disk.path(Shelf::Node, RECORD), disk.path(Shelf::Node, UNDER_WAY), disk.shelf(Shelf::Pulls)])
-        .await
+    disk.flush_only(&[disk.path(Shelf::Node, RECORD), disk.shelf(Shelf::Pulls)]).await
 }
 
-/// The import that a power cut interrupted, until another has succeeded.
-async fn interrupted(agent: &Agent) -> Option<(String, Vec<String>)> {
-    let record = agent.store.disk.get(Shelf::Node, UNDER_WAY).await.ok()??;
-    serde_json::from_slice(&record).ok().filter(|(boot, _): &(String, _)| boot != boot_id())
-}
-
-/// Returns whether the runtime may still keep layers that a power cut has emptied, and that belong to no image.
-pub async fn begin(agent: &Agent, new: &[String]) -> Result<bool, String> {
-    let (Agent { runtime, images, store, .. }, earlier) = (agent, interrupted(agent).await);
-    for name in new.iter().chain(earlier.iter().flat_map(|(_, names)| names)) {
+pub async fn begin(agent: &Agent, new: &[String]) -> Result<(), String> {
+    let Agent { runtime, images, store, .. } = agent;
+    for name in new.iter().chain(images.interrupted().iter().map(|it| &it.name)) {
         // An import finds the layers of a damaged copy in place, and would mend nothing.
         if let Some(old) = runtime.image(&spec(name)).await?
             && images.may_be_damaged(agent, &old.id).await?
@@ -64,18 +53,15 @@ pub async fn begin(agent: &Agent, new: &[String]) -> Result<bool, String> {
     kept.retain(|name| present.iter().any(|it| it.repo_tags.contains(name) || it.repo_digests.contains(name)));
     kept.extend(new.iter().cloned());
     store.disk.set(Shelf::Node, RECORD, Some(&kept));
-    if earlier.is_none() {
-        store.disk.set(Shelf::Node, UNDER_WAY, Some(&(boot_id(), new)));
-    }
     for name in new {
-        images.begin(agent, name, present.iter().map(|it| it.id.clone()).collect()).await;
+        images.begin(agent, name, present.iter().map(|it| it.id.clone()).collect()).await?;
     }
-    flush(agent).await.map(|()| earlier.is_some())
+    flush(agent).await
 }
 
 /// Returns once a power cut would leave the images whole.
 pub async fn finish(agent: &Agent, names: &[String]) -> Result<Vec<cri::Image>, String> {
-    settle(agent, names, true).await?;
+    settle(agent, names).await?;
     let mut found = Vec::new();
     for name in names {
         let listed = async {
@@ -95,11 +81,8 @@ pub async fn finish(agent: &Agent, names: &[String]) -> Result<Vec<cri::Image>, 
 }
 
 /// Syncs what an import has left, whole or not, and notes that it is over.
-pub async fn settle(agent: &Agent, names: &[String], is_whole: bool) -> Result<(), String> {
+pub async fn settle(agent: &Agent, names: &[String]) -> Result<(), String> {
     agent.images.sync_all(agent).await?;
     names.iter().for_each(|name| agent.images.finish(agent, name, |_| true));
-    if is_whole || interrupted(agent).await.is_none() {
-        agent.store.disk.remove(Shelf::Node, UNDER_WAY);
-    }
     flush(agent).await
 }

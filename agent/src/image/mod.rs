@@ -24,6 +24,8 @@ use crate::task::{Complaint, blocking, lock};
 pub struct Images {
     /// The pulls that began and were not seen to reach the disk, by the image's name.
     unfinished: Mutex<BTreeMap<String, Intent>>,
+    /// Whether the runtime may still keep layers of those that a power cut interrupted.
+    has_debris: tokio::sync::Mutex<bool>,
     /// The ids of the images that this process has synced.
     synced: Mutex<BTreeSet<String>>,
     complaint: Mutex<Complaint>,
@@ -40,17 +42,31 @@ struct Intent {
 
 impl Images {
     pub fn open(disk: &Disk) -> Self {
-        let unfinished = disk.load::<Intent>(Shelf::Pulls).map(|it| (it.name.clone(), it)).collect();
-        Self { unfinished: Mutex::new(unfinished), synced: Mutex::default(), complaint: Mutex::default() }
+        let unfinished = BTreeMap::from_iter(disk.load::<Intent>(Shelf::Pulls).map(|it| (it.name.clone(), it)));
+        let has_debris = unfinished.values().any(|it| it.boot != boot_id()).into();
+        Self { unfinished: Mutex::new(unfinished), has_debris, synced: Mutex::default(), complaint: Mutex::default() }
+    }
+
+    /// The pulls and imports that a power cut interrupted.
+    fn interrupted(&self) -> Vec<Intent> {
+        lock(&self.unfinished).values().filter(|it| it.boot != boot_id()).cloned().collect()
+    }
+
+    /// Comes before any pull or import, and before the note of an interrupted one is dropped.
+    async fn clear_debris(&self, agent: &Agent) -> Result<(), String> {
+        let mut has_debris = self.has_debris.lock().await;
+        if *has_debris {
+            agent.runtime.drop_unfinished_layers().await?;
+            *has_debris = false;
+        }
+        Ok(())
     }
 
     /// Whether the power went between this image's pull and its sync. The runtime then lists it as whole, though any of its
     /// files may be empty.
     async fn may_be_damaged(&self, agent: &Agent, id: &str) -> Result<bool, String> {
-        let is_suspect = |it: &&Intent| it.boot != boot_id() && !it.before.contains(id);
-        let names: Vec<_> = lock(&self.unfinished).values().filter(is_suspect).map(|it| it.name.clone()).collect();
         // It may be asked for under another name than the pull's.
-        for image in names {
+        for Intent { name: image, .. } in self.interrupted().into_iter().filter(|it| !it.before.contains(id)) {
             if agent.runtime.image(&cri::ImageSpec { image, ..Default::default() }).await?.is_some_and(|it| it.id == id)
             {
                 return Ok(true);
@@ -62,6 +78,7 @@ impl Images {
     /// The image of this name, unless it may be damaged.
     pub async fn find(&self, agent: &Agent, spec: &cri::ImageSpec) -> Result<Option<cri::Image>, String> {
         let Some(found) = agent.runtime.image(spec).await? else {
+            self.clear_debris(agent).await?;
             // One that comes later, as from a USB stick, is not what a power cut left.
             self.finish(agent, &spec.image, |it| it.boot != boot_id());
             return Ok(None);
@@ -94,12 +111,14 @@ impl Images {
         Ok(())
     }
 
-    async fn begin(&self, agent: &Agent, name: &str, before: BTreeSet<String>) {
+    async fn begin(&self, agent: &Agent, name: &str, before: BTreeSet<String>) -> Result<(), String> {
+        self.clear_debris(agent).await?;
         let intent = Intent { name: name.into(), boot: boot_id().into(), before };
         agent.store.disk.set(Shelf::Pulls, name, Some(&intent));
         lock(&self.unfinished).insert(name.into(), intent);
         // A disk that takes no record takes no image either, and the runtime says that better.
-        let _ = agent.store.disk.flush().await;
+        let _ = agent.store.disk.flush_only(&[agent.store.disk.path(Shelf::Pulls, name)]).await;
+        Ok(())
     }
 
     fn finish(&self, agent: &Agent, name: &str, is_meant: impl Fn(&Intent) -> bool) {

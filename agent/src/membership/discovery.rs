@@ -108,7 +108,7 @@ async fn hearsay(Invitation { endpoint, token, .. }: &Invitation) -> Result<(Str
 fn cluster_in(content: &str) -> Option<Cluster> {
     let documents = document::read(content.as_bytes()).ok()?;
     let cluster = &documents.first()?["clusters"][0]["cluster"];
-    let authorities = BASE64_STANDARD.decode(cluster["certificate-authority-data"].as_str()?).ok()?;
+    let authorities = holdfast_core::base64::decode(cluster["certificate-authority-data"].as_str()?).ok()?;
     Some(Cluster { server: cluster["server"].as_str().filter(|it| it.starts_with("https://"))?.into(), authorities })
 }
 

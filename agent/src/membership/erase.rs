@@ -22,6 +22,8 @@ use crate::{device, dra, store};
 
 /// Under the root folder. It takes what a driver left in a pod's folder with nothing mounted over it.
 const KEPT: &str = "kept-volumes";
+/// The ingress's routes, and the keys of its certificates.
+const INGRESS_STATE: &str = "/var/lib/holdfast-ingress";
 
 pub fn node(order: &Order, say: Say<'_>) -> io::Result<()> {
     let layout = order.layout();
@@ -50,7 +52,7 @@ pub fn node(order: &Order, say: Say<'_>) -> io::Result<()> {
     // Without it, a standalone node's claims would not find their volumes again.
     let history = order.doomed_pool.is_none().then(|| store::history_file(&layout.own()));
     empty(&layout.own(), history.as_deref())?;
-    empty(Path::new(RUN), None)?;
+    [RUN, INGRESS_STATE].into_iter().try_for_each(|it| empty(Path::new(it), None))?;
     credentials(order, &layout)?;
     unjoin(say)?;
     say("Deleted the node's credentials, its store, and its pods' folders and logs.");

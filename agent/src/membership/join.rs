@@ -18,6 +18,7 @@ use super::discovery::discover;
 use super::{EARLIER, Say, refuse_control_plane, vacant};
 use crate::api::{self, Api, core_path, if_found};
 use crate::service::{self, AUTHORITY, BOOTSTRAP, CONFIG, DEFAULTS, KUBECONFIG, UNIT};
+use crate::store::tpm;
 
 const SOCKETS: [&str; 2] = ["unix:///run/containerd/containerd.sock", "unix:///run/crio/crio.sock"];
 const RESOLVED: &str = "/run/systemd/resolve/resolv.conf";
@@ -68,7 +69,14 @@ pub async fn join(order: &Order, say: Say<'_>) -> Result<(), String> {
     .map_err(|error| error.to_string())?;
     say(&format!("Wrote {AUTHORITY}, {CONFIG}, {BOOTSTRAP} and {DEFAULTS}."));
     let all = defaults::words(&after, defaults::VARIABLE).unwrap_or_default();
-    service::settings(&all)?.1.iter().for_each(|warning| say(&format!("Warning: {warning}")));
+    let (settings, warnings) = service::settings(&all)?;
+    warnings.iter().for_each(|warning| say(&format!("Warning: {warning}")));
+    if tpm::is_present() {
+        match tpm::enrol(&crate::layout::own(&settings.root_dir)) {
+            Ok(()) => say("The key to the node's stored Secrets is sealed in the TPM."),
+            Err(error) => say(&format!("Warning: the key to the node's stored Secrets is not in the TPM: {error}")),
+        }
+    }
 
     if !service::is_installed().await {
         say(&format!("There is no {UNIT} to start here. Node {name} joins when you run:"));

@@ -113,7 +113,7 @@ async fn release_volumes(
     let devices = Devices::start(&layout.root).await.map_err(|error| error.to_string())?;
     let (drivers, ..) = crate::registry::start(&layout.root, devices);
     let (volumes, wake) =
-        (Volumes::start(layout.clone(), node, settings.clone(), drivers, None).await?, Arc::default());
+        (Volumes::start(layout.clone(), node, settings.clone(), drivers, None, None).await?, Arc::default());
     let (began, mut active, mut most) = (Instant::now(), Instant::now(), usize::MAX);
     loop {
         users.iter().for_each(|uid| drop(volumes.demand(uid, Demand::Released, &wake)));

@@ -19,6 +19,13 @@ use tower::ServiceExt;
 
 use super::{explain, url_host};
 
+#[derive(Debug, thiserror::Error)]
+#[error("dial {address}: {source}")]
+pub struct Error {
+    address: String,
+    source: std::io::Error,
+}
+
 pub fn host_and_port(url: &Uri) -> (&str, u16) {
     let default = match url.scheme_str() {
         Some("https") => 443,
@@ -64,7 +71,7 @@ pub fn environment(name: &str) -> Option<String> {
 
 /// A TCP stream to the URL's host.
 pub async fn connect(url: &Uri, proxy: Option<&Intercept>) -> Result<Io, String> {
-    let Some(proxy) = proxy else { return direct(url).await };
+    let Some(proxy) = proxy else { return direct(url).await.map_err(|error| error.to_string()) };
     let (host, port) = host_and_port(url);
     let target: Uri = format!("https://{}:{port}", url_host(host)).parse().map_err(|error| explain(&error))?;
     let to_proxy = tower::service_fn(to_proxy as fn(Uri) -> _);
@@ -94,7 +101,7 @@ where
 
 fn to_proxy(proxy: Uri) -> BoxFuture<'static, std::io::Result<TokioIo<Io>>> {
     let reach = async move {
-        let io = direct(&proxy).await?;
+        let io = direct(&proxy).await.map_err(|error| error.to_string())?;
         if proxy.scheme_str() == Some("https") {
             Ok(secure(io, &proxy, None, client_tls(true)?).await?.0)
         } else {
@@ -104,25 +111,29 @@ fn to_proxy(proxy: Uri) -> BoxFuture<'static, std::io::Result<TokioIo<Io>>> {
     Box::pin(async { reach.await.map(TokioIo::new).map_err(|why: String| std::io::Error::other(why)) })
 }
 
-async fn direct(url: &Uri) -> Result<Io, String> {
+pub async fn direct(url: &Uri) -> Result<Io, Error> {
     let (host, port) = host_and_port(url);
-    let stream =
-        TcpStream::connect((host, port)).await.map_err(|error| format!("dial {}:{port}: {error}", url_host(host)))?;
-    stream.set_nodelay(true).map_err(|error| error.to_string())?;
+    let failed = |source| Error { address: format!("{}:{port}", url_host(host)), source };
+    let stream = TcpStream::connect((host, port)).await.map_err(failed)?;
+    stream.set_nodelay(true).map_err(failed)?;
     // Over HTTP/1.1 nothing else would find that a watch's link has dropped in silence. This takes a minute.
     setsockopt(&stream, sockopt::KeepAlive, &true)
         .and_then(|()| setsockopt(&stream, sockopt::TcpKeepIdle, &30))
         .and_then(|()| setsockopt(&stream, sockopt::TcpKeepInterval, &10))
         .and_then(|()| setsockopt(&stream, sockopt::TcpKeepCount, &3))
-        .map_err(|error| error.to_string())?;
+        .map_err(|errno| failed(errno.into()))?;
     Ok(Box::new(stream))
 }
 
 /// Adds TLS. The flag says whether the server chose HTTP/2.
 pub async fn secure(io: Io, url: &Uri, name: Option<&str>, tls: Arc<ClientConfig>) -> Result<(Io, bool), String> {
-    let name =
-        ServerName::try_from(name.unwrap_or(host_and_port(url).0).to_owned()).map_err(|error| error.to_string())?;
-    let stream = TlsConnector::from(tls).connect(name, io).await.map_err(|error| format!("TLS: {error}"))?;
+    handshake(io, url, name, tls).await.map_err(|error| format!("TLS: {error}"))
+}
+
+/// The same, with the error that rustls gave.
+pub async fn handshake(io: Io, url: &Uri, name: Option<&str>, tls: Arc<ClientConfig>) -> std::io::Result<(Io, bool)> {
+    let name = ServerName::try_from(name.unwrap_or(host_and_port(url).0).to_owned()).map_err(std::io::Error::other)?;
+    let stream = TlsConnector::from(tls).connect(name, io).await?;
     let multiplexed = stream.get_ref().1.alpn_protocol() == Some(b"h2");
     Ok((Box::new(stream), multiplexed))
 }

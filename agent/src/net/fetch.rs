@@ -1,17 +1,25 @@
-//! One HTTP GET on a connection of its own.
+//! One HTTP GET on a connection of its own, as Go's client makes it.
 
-use base64::prelude::{BASE64_STANDARD, Engine};
+use std::sync::Arc;
+
 use bytes::Bytes;
-use http::header::{AUTHORIZATION, CONNECTION, DATE, HOST, LOCATION};
-use http::{HeaderMap, HeaderName, HeaderValue, Request, StatusCode, Uri};
+use holdfast_core::base64;
+use holdfast_core::url::redirect;
+use http::header::{AUTHORIZATION, CONNECTION, DATE, HOST, LOCATION, PROXY_AUTHORIZATION};
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, Uri};
 use http_body_util::{BodyExt, Empty};
 use hyper::body::Incoming;
-use hyper_util::rt::TokioIo;
+use hyper::client::conn::{http1, http2};
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use jiff::fmt::rfc2822::DateTimeParser;
+use rustls::{AlertDescription, InvalidMessage};
 
-use super::{dial, explain};
+use super::dial::{self, Io};
+use super::explain;
+use super::lenient::Lenient;
 use crate::task::Task;
 
+const MAX_HEADERS: usize = 1000;
 const MAX_REDIRECTS: usize = 10;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -22,6 +30,30 @@ pub enum Peer {
     Server,
     /// Reached through the environment's proxy, with any certificate. What it says must be checked in another way.
     Stranger,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Dial(#[from] dial::Error),
+    #[error("TLS: the server offers no cipher that holdfast has: ECDHE with AES-GCM or ChaCha20, in TLS 1.2 or 1.3")]
+    NoCommonCipher,
+    #[error("TLS: the server's answer is not TLS")]
+    NotTls,
+    #[error("{0}")]
+    Other(String),
+}
+
+impl From<String> for Error {
+    fn from(why: String) -> Self {
+        Self::Other(why)
+    }
+}
+
+/// An answer whose body has not been read.
+pub struct Answer {
+    response: Response<Incoming>,
+    _connection: Task,
 }
 
 pub struct Page {
@@ -40,80 +72,124 @@ pub fn headers<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> Resul
     pairs.into_iter().map(header).collect()
 }
 
-/// Follows redirects on the same host. The caller sets the time limit.
-pub async fn get(mut url: Uri, headers: &HeaderMap, peer: Peer, limit: usize) -> Result<Page, String> {
+/// Follows redirects on the same host, and reads the last answer. The caller sets the time limit.
+pub async fn get(url: Uri, headers: &HeaderMap, peer: Peer, limit: usize) -> Result<Page, String> {
+    async { open(url, headers, peer).await?.read(limit).await }.await.map_err(|error| error.to_string())
+}
+
+/// The same, up to the head of the last answer.
+pub async fn open(mut url: Uri, headers: &HeaderMap, peer: Peer) -> Result<Answer, Error> {
+    let mut headers = headers.clone();
     for _ in 0..MAX_REDIRECTS {
-        let (page, location) = once(&url, headers, peer, limit).await?;
-        let next = location.filter(|_| page.status.is_redirection()).and_then(|it| redirect(&url, it.to_str().ok()?));
-        match next {
-            Some(next) if next.host() == url.host() => url = next,
-            _ => return Ok(page),
+        let answer = Box::pin(once(&url, &headers, peer)).await?;
+        let is_redirect = matches!(answer.response.status().as_u16(), 301..=303 | 307 | 308);
+        let Some(location) = answer.response.headers().get(LOCATION).filter(|it| is_redirect && !it.is_empty()) else {
+            return Ok(answer);
+        };
+        let next = redirect(&url.to_string(), &String::from_utf8_lossy(location.as_bytes()));
+        let next = next.and_then(|it| Some((it.url.parse::<Uri>().ok()?, it.is_absolute)));
+        let (next, is_absolute) = next.ok_or_else(|| format!("the Location {location:?} is not a URL"))?;
+        if next.host() != url.host() {
+            return Ok(answer);
         }
+        if is_absolute {
+            headers.remove(HOST);
+        }
+        url = next;
     }
-    Err(format!("stopped after {MAX_REDIRECTS} redirects"))
+    Err(format!("stopped after {MAX_REDIRECTS} redirects").into())
 }
 
-fn redirect(from: &Uri, location: &str) -> Option<Uri> {
-    let (scheme, authority) = (from.scheme_str()?, from.authority()?);
-    let whole = match location {
-        _ if location.starts_with("http://") || location.starts_with("https://") => location.to_owned(),
-        _ if location.starts_with("//") => format!("{scheme}:{location}"),
-        _ if location.starts_with('/') => format!("{scheme}://{authority}{location}"),
-        _ => format!("{scheme}://{authority}{}/{location}", from.path().rsplit_once('/')?.0),
-    };
-    whole.parse().ok()
-}
-
-async fn once(url: &Uri, headers: &HeaderMap, peer: Peer, limit: usize) -> Result<(Page, Option<HeaderValue>), String> {
-    let secure = match url.scheme_str() {
+async fn once(url: &Uri, headers: &HeaderMap, peer: Peer) -> Result<Answer, Error> {
+    let is_secure = match url.scheme_str() {
         Some(scheme @ ("http" | "https")) => scheme == "https",
-        _ => return Err("the URL must begin with http:// or https://".into()),
+        _ => return Err("the URL must begin with http:// or https://".to_owned().into()),
     };
     let proxy = if peer == Peer::Pod { None } else { dial::proxy_for(url, None, dial::environment)? };
-    let mut request = Request::new(Empty::<Bytes>::new());
+    let mut request = request(url, headers)?;
+    // A proxy takes plain HTTP as a request for the whole URL, and often allows tunnels to port 443 alone.
+    let io = match &proxy {
+        Some(proxy) if !is_secure && proxy.uri().scheme_str() == Some("http") => {
+            *request.uri_mut() = url.clone();
+            request.headers_mut().extend(proxy.basic_auth().map(|it| (PROXY_AUTHORIZATION, it.clone())));
+            dial::connect(proxy.uri(), None).await?
+        }
+        Some(proxy) => dial::connect(url, Some(proxy)).await?,
+        None => dial::direct(url).await?,
+    };
+    let (io, is_http2) = if is_secure { secure(io, url, peer).await? } else { (io, false) };
+    let io = TokioIo::new(Box::new(Lenient::new(io)) as Io);
+    let sent = async {
+        if is_http2 {
+            let (mut sender, connection) = http2::handshake(TokioExecutor::new(), io).await?;
+            let connection = Task::spawn(async { drop(connection.await) });
+            // HTTP/2 carries the host in the URL.
+            let host = request.headers_mut().remove(HOST);
+            let whole = format!(
+                "https://{}{}",
+                host.as_ref().and_then(|it| it.to_str().ok()).unwrap_or_default(),
+                request.uri()
+            );
+            *request.uri_mut() = whole.parse().unwrap_or_else(|_| url.clone());
+            return Ok(Answer { response: sender.send_request(request).await?, _connection: connection });
+        }
+        request.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        let (mut sender, connection) = http1::Builder::new()
+            .title_case_headers(true)
+            .allow_spaces_after_header_name_in_responses(true)
+            .allow_obsolete_multiline_headers_in_responses(true)
+            .max_headers(MAX_HEADERS)
+            .handshake(io)
+            .await?;
+        let connection = Task::spawn(async { drop(connection.await) });
+        Ok(Answer { response: sender.send_request(request).await?, _connection: connection })
+    };
+    sent.await.map_err(|error: hyper::Error| explain(&error).into())
+}
+
+fn request(url: &Uri, headers: &HeaderMap) -> Result<Request<Empty<Bytes>>, String> {
+    let mut request = Request::new(Empty::new());
+    *request.uri_mut() = url.path_and_query().cloned().map(Uri::from).unwrap_or_default();
     *request.headers_mut() = headers.clone();
-    request.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     let authority = url.authority().and_then(|it| HeaderValue::try_from(it.as_str().rsplit('@').next()?).ok());
     request.headers_mut().entry(HOST).or_insert(authority.ok_or("the URL has no host")?);
     if let Some((login, _)) = url.authority().and_then(|it| it.as_str().rsplit_once('@')) {
-        let login = BASE64_STANDARD.encode(
-            percent_encoding::percent_decode_str(login).decode_utf8_lossy().into_owned()
-                + if login.contains(':') { "" } else { ":" },
-        );
-        request
-            .headers_mut()
-            .entry(AUTHORIZATION)
-            .or_insert(format!("Basic {login}").parse().map_err(|error| explain(&error))?);
+        let mut pair = Vec::from_iter(percent_encoding::percent_decode_str(login));
+        pair.extend((!login.contains(':')).then_some(b':'));
+        let value = format!("Basic {}", base64::encode(&pair)).parse().map_err(|error| explain(&error))?;
+        request.headers_mut().entry(AUTHORIZATION).or_insert(value);
     }
-    // A proxy takes plain HTTP as a request for the whole URL, and often allows tunnels to port 443 alone.
-    let io = match proxy.as_ref().filter(|it| !secure && it.uri().scheme_str() == Some("http")) {
-        Some(proxy) => {
-            *request.uri_mut() = url.clone();
-            request.headers_mut().extend(proxy.basic_auth().map(|it| (http::header::PROXY_AUTHORIZATION, it.clone())));
-            dial::connect(proxy.uri(), None).await?
-        }
-        None => {
-            *request.uri_mut() = url.path_and_query().cloned().map(Uri::from).unwrap_or_default();
-            dial::connect(url, proxy.as_ref()).await?
-        }
-    };
-    let io = if secure { dial::secure(io, url, None, dial::client_tls(peer == Peer::Server)?).await?.0 } else { io };
-    let handshake = hyper::client::conn::http1::Builder::new().title_case_headers(true).handshake(TokioIo::new(io));
-    let (mut sender, connection) = handshake.await.map_err(|error| explain(&error))?;
-    let _connection = Task::spawn(connection);
-    let (head, mut body) = sender.send_request(request).await.map_err(|error| explain(&error))?.into_parts();
-    let body = read(&mut body, limit).await?;
-    let date = head.headers.get(DATE).and_then(|it| DateTimeParser::new().parse_timestamp(it).ok());
-    Ok((Page { status: head.status, body, date }, head.headers.get(LOCATION).cloned()))
+    Ok(request)
 }
 
-/// Reads a body to its end, or until it is past the limit.
-async fn read(body: &mut Incoming, limit: usize) -> Result<Vec<u8>, String> {
-    let mut bytes = Vec::new();
-    while bytes.len() <= limit
-        && let Some(frame) = body.frame().await
-    {
-        bytes.extend_from_slice(&frame.map_err(|error| explain(&error))?.into_data().unwrap_or_default());
+async fn secure(io: Io, url: &Uri, peer: Peer) -> Result<(Io, bool), Error> {
+    let mut tls = Arc::unwrap_or_clone(dial::client_tls(peer == Peer::Server)?);
+    // The server chooses by its own order. One that also serves gRPC may speak nothing but HTTP/2.
+    tls.alpn_protocols = vec![b"http/1.1".to_vec(), b"h2".to_vec()];
+    dial::handshake(io, url, None, Arc::new(tls)).await.map_err(|error| {
+        match error.get_ref().and_then(|it| it.downcast_ref()) {
+            Some(
+                rustls::Error::PeerIncompatible(_)
+                | rustls::Error::AlertReceived(
+                    AlertDescription::HandshakeFailure | AlertDescription::InsufficientSecurity,
+                ),
+            ) => Error::NoCommonCipher,
+            Some(rustls::Error::InvalidMessage(InvalidMessage::InvalidContentType)) => Error::NotTls,
+            _ => format!("TLS: {error}").into(),
+        }
+    })
+}
+
+impl Answer {
+    /// Reads the body to its end, or until it is past the limit.
+    pub async fn read(self, limit: usize) -> Result<Page, Error> {
+        let ((head, mut rest), mut body) = (self.response.into_parts(), Vec::new());
+        while body.len() <= limit
+            && let Some(frame) = rest.frame().await
+        {
+            body.extend_from_slice(&frame.map_err(|error| explain(&error))?.into_data().unwrap_or_default());
+        }
+        let date = head.headers.get(DATE).and_then(|it| DateTimeParser::new().parse_timestamp(it).ok());
+        Ok(Page { status: head.status, body, date })
     }
-    Ok(bytes)
 }

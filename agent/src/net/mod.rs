@@ -2,8 +2,10 @@
 
 pub mod dial;
 pub mod fetch;
+mod lenient;
 
 pub use holdfast_http::explain;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 /// A host as a URL has it, with brackets round an IPv6 address.
 pub fn url_host(host: &str) -> String {
@@ -12,11 +14,6 @@ pub fn url_host(host: &str) -> String {
 
 /// Text as one part of a path or a query.
 pub fn escape(text: &str) -> String {
-    escape_but(text, "")
-}
-
-/// Percent-encodes all but letters, digits, the unreserved marks and `kept`.
-pub fn escape_but(text: &str, kept: &str) -> String {
-    let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) || kept.as_bytes().contains(&byte);
-    text.bytes().map(|byte| if plain(byte) { char::from(byte).to_string() } else { format!("%{byte:02X}") }).collect()
+    const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+    utf8_percent_encode(text, RESERVED).to_string()
 }

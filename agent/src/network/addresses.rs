@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use holdfast_cni::Kept;
 use holdfast_core::model::{PodUid, SandboxId};
 use holdfast_core::settings::Cni;
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, watch};
 
 use super::layout;
 use crate::runtime::Runtime;
@@ -18,11 +18,19 @@ pub struct Addresses {
     runtime: Arc<Runtime>,
     layout: OnceCell<Arc<holdfast_cni::Layout>>,
     not_honoured: Mutex<Complaint>,
+    /// The ranges from which the built-in network gives addresses, where it is in use.
+    pub(super) served: watch::Sender<Vec<String>>,
 }
 
 impl Addresses {
     pub(super) fn new(cni: &Cni, runtime: &Arc<Runtime>) -> Self {
-        Self { cni: cni.clone(), runtime: runtime.clone(), layout: OnceCell::new(), not_honoured: Mutex::default() }
+        Self {
+            cni: cni.clone(),
+            runtime: runtime.clone(),
+            layout: OnceCell::new(),
+            not_honoured: Mutex::default(),
+            served: Default::default(),
+        }
     }
 
     pub(super) async fn layout(&self) -> Arc<holdfast_cni::Layout> {

@@ -3,7 +3,9 @@
 mod addresses;
 mod audit;
 mod built_in;
+mod iptables_hint;
 mod peers;
+mod ranges;
 mod ready;
 
 use std::path::{Path, PathBuf};
@@ -37,6 +39,10 @@ pub fn open(cni: &Cni, runtime: &Arc<Runtime>) -> (Network, Arc<Addresses>, Keep
 
 impl Keeper {
     pub fn start(self, agent: &Arc<Agent>) {
+        if agent.api.is_some() {
+            tokio::spawn(ranges::follow(agent.clone()));
+            agent.settings.make_iptables_util_chains.then(|| tokio::spawn(iptables_hint::keep()));
+        }
         let (agent, mut built_in) = (agent.clone(), BuiltIn::start(agent));
         tokio::spawn(async move {
             let layout = agent.addresses.layout().await;

@@ -32,6 +32,7 @@ pub async fn keep(
     let companion = Some(own.with_file_name(holdfast_cni::PROGRAM)).filter(|it| it.exists()).unwrap_or(own);
     loop {
         let (layout, companion, offer) = (layout.clone(), companion.clone(), built_in.offer());
+        let offered = offer.iter().flat_map(|it| &it.ranges).map(ToString::to_string).collect();
         let prepare = move || Ok::<_, String>(holdfast_cni::prepare(&layout, &companion, offer.as_ref()));
         let readiness = blocking(prepare).await.unwrap_or_else(|reason| Readiness::NotReady { reason });
         let is_built_in = matches!(&readiness, Readiness::Ready { network } if network == holdfast_cni::built_in::NAME);
@@ -50,6 +51,7 @@ pub async fn keep(
         }
         // This comes before any pod: a connection that has begun with the host's address keeps it.
         built_in.tend(is_built_in).await;
+        publish(&agent.addresses.served, if is_built_in { offered } else { Vec::new() });
         // A plugin's STATUS can turn good with no file changing.
         let due = Instant::now() + if state.is_ok() { period } else { retry.next() };
         publish(&sender, state);

@@ -66,7 +66,7 @@ fn own_key(agent: &Agent) -> Result<Key, String> {
         return Ok(key);
     }
     SystemRandom::new().fill(&mut seed).map_err(|_| "the kernel gives no random bytes")?;
-    if !store.vault.is_locked {
+    if store.vault.lock.is_none() {
         store.disk.set(Shelf::Node, KEY_RECORD, Some(&BASE64_STANDARD.encode(store.vault.seal(KEY_RECORD, &seed))));
     }
     Key::of_seed(&seed).ok_or_else(|| "cannot make a key for peer health".into())

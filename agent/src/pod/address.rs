@@ -1,8 +1,9 @@
 //! Has a pod keep its addresses for as long as it may run again.
 
 use holdfast_core::model::Pod;
-use holdfast_core::pod::observed::Observed;
+use holdfast_core::pod::observed::{Observed, Run, Sandbox};
 use holdfast_core::pod::plan::Goal;
+use holdfast_core::pod::probe::Failure;
 
 use super::setbacks::Job;
 use super::worker::Worker;
@@ -26,6 +27,24 @@ impl Worker {
                 }
             }
         }
+    }
+
+    /// Has a sandbox count as dead once the node has lost its address, so that the plan replaces it.
+    pub(super) fn drop_lost_sandbox(&mut self, sandboxes: &mut [Sandbox], runs: &[Run]) {
+        if let Some(lost) = self.agent.board.take_lost_address(&self.uid).map(|it| it.to_string())
+            && let Some(sandbox) = sandboxes.iter().find(|it| it.ready && it.ips.contains(&lost))
+        {
+            let message =
+                format!("The node has lost the range of {lost}, so the pod is made again with another address");
+            self.pod
+                .iter()
+                .for_each(|pod| self.agent.events.warning(Subject::pod(pod), "SandboxChanged", message.clone()));
+            self.lost_sandbox = Some(sandbox.id.clone());
+            runs.iter()
+                .filter(|it| it.is_live())
+                .for_each(|it| self.probes.condemn(it.id.clone(), Failure::Interrupted));
+        }
+        sandboxes.iter_mut().filter(|it| self.lost_sandbox.as_ref() == Some(&it.id)).for_each(|it| it.ready = false);
     }
 
     /// For a pod of which nothing runs. One that has ended for the cluster too never runs again, and finished

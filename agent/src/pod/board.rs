@@ -1,6 +1,7 @@
 //! Where each worker posts its pod, for the parts of the agent that look across pods.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 
 use holdfast_core::model::{ContainerId, Pod, PodStatus, PodUid};
@@ -47,6 +48,8 @@ struct Slot {
     eviction: Option<Eviction>,
     /// The runs that `holdfast restart` has asked to replace, until the worker takes them.
     restarts: Vec<ContainerId>,
+    /// An address that the node has lost, likewise.
+    lost_address: Option<IpAddr>,
 }
 
 impl Post {
@@ -89,6 +92,18 @@ impl Board {
         lock(&self.posts).get_mut(uid).map(|slot| std::mem::take(&mut slot.restarts)).unwrap_or_default()
     }
 
+    /// Has the sandbox with this address replaced.
+    pub fn give_up_address(&self, uid: &PodUid, address: IpAddr) {
+        if let Some(slot) = lock(&self.posts).get_mut(uid) {
+            slot.lost_address = Some(address);
+            slot.wake.notify_one();
+        }
+    }
+
+    pub(super) fn take_lost_address(&self, uid: &PodUid) -> Option<IpAddr> {
+        lock(&self.posts).get_mut(uid)?.lost_address.take()
+    }
+
     pub(super) fn lift(&self, uid: &PodUid) {
         lock(&self.posts).get_mut(uid).and_then(|slot| slot.eviction.take());
     }
@@ -105,8 +120,9 @@ impl Board {
         if old.as_ref().is_none_or(|old| old.post.status != post.status) {
             self.activity.send_replace(());
         }
-        let (eviction, restarts) = old.map(|old| (old.eviction, old.restarts)).unwrap_or_default();
-        posts.insert(post.pod.uid().clone(), Slot { post, wake: wake.clone(), eviction, restarts });
+        let (eviction, restarts, lost_address) =
+            old.map(|old| (old.eviction, old.restarts, old.lost_address)).unwrap_or_default();
+        posts.insert(post.pod.uid().clone(), Slot { post, wake: wake.clone(), eviction, restarts, lost_address });
     }
 
     pub(super) fn remove(&self, uid: &PodUid) {

@@ -106,6 +106,10 @@ impl Worker {
 
 /// The pod's own folder goes last: while it exists, a restarted agent comes back to finish.
 fn erase(layout: &Layout, uid: &PodUid) -> io::Result<()> {
+    // A volume that was not seen at the start has not been given back to its driver.
+    for is_device in [false, true] {
+        crate::store::unread::guard(&layout.slots(uid, is_device))?;
+    }
     let suffix = format!("_{uid}");
     for logs in children(&layout.logs)?.into_iter().filter(|it| file_name(it).ends_with(&suffix)) {
         unlink_logs(&logs)?;

@@ -298,6 +298,11 @@ pub fn container(
         (label::GRACE, pod.grace_seconds().to_string()),
         (label::STREAK, attempt.streak.to_string()),
     ];
+    // With these a container is stopped as it asked to be, though its pod has gone while no agent ran.
+    let on_stop = container.pre_stop().into_iter().flat_map(|hook| {
+        [(label::PRE_STOP, serde_json::json!(hook)), (label::PORTS, serde_json::json!(container.ports))]
+    });
+    let annotations = annotations.into_iter().chain(on_stop.map(|(name, value)| (name, value.to_string())));
     let pins = context.agent.policies.pins(pod.uid(), &container.name);
     Ok(cri::ContainerConfig {
         metadata: Some(cri::ContainerMetadata { name: container.name.clone(), attempt: attempt.number }),

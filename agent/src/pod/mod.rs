@@ -14,6 +14,7 @@ mod mounts;
 mod notes;
 mod pause;
 mod place;
+mod post_start;
 mod probes;
 mod pulls;
 mod report;

@@ -78,7 +78,7 @@ impl Probes {
             let probed = |it: &Container| {
                 it.startup_probe.is_some() || it.liveness_probe.is_some() || it.readiness_probe.is_some()
             };
-            if self.runs.contains_key(&run.id) || !pod.container(&run.name).is_some_and(probed) {
+            if run.awaits_hook || self.runs.contains_key(&run.id) || !pod.container(&run.name).is_some_and(probed) {
                 continue;
             }
             let age = run.started_at.and_then(|at| Duration::try_from(Timestamp::now().duration_since(at)).ok());
@@ -124,7 +124,7 @@ impl Prober {
         // A first look in the very moment of the start can only help: the kubelet's comes up to a period later.
         let mut forgiven = kind != Kind::Readiness && delay.is_zero();
         let mut early = (kind == Kind::Readiness && self.health.borrow().ready != Some(true)).then_some(0);
-        let mut tally = Tally::default();
+        let (mut tally, mut lacks_cipher) = (Tally::default(), false);
         loop {
             sleep_until(due).await;
             // A pod that is being stopped is not killed for being slow about it.
@@ -135,10 +135,18 @@ impl Prober {
             let pod_ip = pod_ip.map(|ip| if self.pod.spec.host_network { own_or_loopback(ip) } else { ip });
             let target = Target { runtime: &self.agent.runtime, container, id: &self.id, pod_ip: pod_ip.as_ref() };
             let outcome = Box::pin(target.probe(probe)).await;
-            let succeeded = (!matches!(outcome, Outcome::Error(_))).then_some(matches!(outcome, Outcome::Success));
+            let succeeded = match outcome {
+                Outcome::Success => Some(true),
+                Outcome::Failure(_) => Some(false),
+                Outcome::Error(_) | Outcome::NoCommonCipher(_) => None,
+            };
             counters::probe(&self.agent, (self.pod.uid(), &self.name), kind, succeeded, began.elapsed());
-            if let Outcome::Failure(why) | Outcome::Error(why) = &outcome {
+            if let Outcome::Failure(why) | Outcome::Error(why) | Outcome::NoCommonCipher(why) = &outcome {
                 self.agent.diaries.write(self.pod.uid(), &mut |it| it.hear(&self.id, Some(kind), why));
+            }
+            if std::mem::replace(&mut lacks_cipher, matches!(outcome, Outcome::NoCommonCipher(_))) != lacks_cipher {
+                let since = lacks_cipher.then(crate::clock::now);
+                self.agent.diaries.write(self.pod.uid(), &mut |it| it.note_cipher(&self.id, kind, since));
             }
             early = early.filter(|_| !matches!(outcome, Outcome::Success)).map(|count: u32| count.saturating_add(1));
             due = began + early.map_or(period, |count| holdfast_core::doubled(FIRST_RETRY, count - 1, period));
@@ -154,7 +162,7 @@ impl Prober {
                     warn("failed", why);
                     tally.add(probe, false)
                 }
-                Outcome::Error(why) => {
+                Outcome::Error(why) | Outcome::NoCommonCipher(why) => {
                     warn("errored", why);
                     None
                 }

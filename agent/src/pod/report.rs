@@ -78,7 +78,7 @@ async fn run(api: Api, disk: Disk, crowd: Crowd, mut letters: watch::Receiver<Le
             let mut letter = letters.borrow_and_update().clone();
             letter.delete &= deleted.as_ref() != Some(&letter.uid);
             if letter.is_binding {
-                let _ = disk.flush().await;
+                disk.flush_briefly().await;
             }
             let Err(error) = Box::pin(send(&api, &letter)).await else {
                 deleted = letter.delete.then_some(letter.uid).or(deleted);

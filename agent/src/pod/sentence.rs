@@ -1,7 +1,7 @@
 //! What the node has decided against a pod's containers. It is on the disk before they are told to stop: one that then
 //! exits with 0 has not finished its work, and only this tells the next agent so.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use holdfast_core::model::ContainerId;
 use holdfast_core::pod::observed::Observed;
@@ -13,11 +13,14 @@ use super::worker::Worker;
 use crate::store::disk::Shelf;
 use crate::task::blocking;
 
-#[derive(Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sentence {
     runs: BTreeMap<ContainerId, Failure>,
     /// The reason and message with which the pod is to fail.
     failure: Option<(String, String)>,
+    /// The runs whose `postStart` hook has not been seen to end. Each is here before it starts.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub hooks: BTreeSet<ContainerId>,
 }
 
 impl Worker {
@@ -39,12 +42,26 @@ impl Worker {
             }
             _ => None,
         };
-        let sentence = Sentence { runs: runs.collect(), failure };
+        let mut hooks = self.sentence.hooks.clone();
+        hooks.retain(|id| observed.runs.iter().any(|run| run.id == *id && run.exit().is_none()));
+        self.store_sentence(Sentence { runs: runs.collect(), failure, hooks }).await;
+    }
+
+    /// Notes that a run's `postStart` hook is due, or has ended. A failure is stored in the same write as the end.
+    pub(super) async fn record_hook(&mut self, id: &ContainerId, is_due: bool) {
+        let mut sentence = self.sentence.clone();
+        sentence.hooks.retain(|it| it != id);
+        sentence.hooks.extend(is_due.then(|| id.clone()));
+        sentence.runs.extend(self.probes.health(id).failed.map(|it| (id.clone(), it)));
+        self.store_sentence(sentence).await;
+    }
+
+    async fn store_sentence(&mut self, sentence: Sentence) {
         if sentence != self.sentence {
             let disk = &self.agent.store.disk;
             disk.set(Shelf::Sentences, self.uid.as_str(), Some(&sentence).filter(|it| **it != Sentence::default()));
             // A disk that takes no more must not keep a pod from stopping.
-            let _ = disk.flush().await;
+            disk.flush_briefly().await;
             self.sentence = sentence;
         }
     }

@@ -8,17 +8,14 @@ use holdfast_core::pod::dns::Resolver;
 use holdfast_core::pod::field::Place;
 use holdfast_core::pod::observed::{Observed, Run};
 use holdfast_core::pod::plan::{Plan, Step};
-use holdfast_core::pod::probe::Failure;
 use holdfast_core::pod::roster::Order;
 use holdfast_core::pod::{env, needs};
-use holdfast_core::report::diary::Topic;
 use holdfast_proto::cri;
 use holdfast_sys::file::{At, make_folder, read_bounded};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::config::{self, Attempt, Context};
-use super::handler::Target;
 use super::mounts;
 use super::pulls::{Need, Progress};
 use super::setbacks::Job;
@@ -30,9 +27,6 @@ use crate::task::blocking;
 
 /// A sandbox that dies at once, as from an image for another processor, is made again no sooner than this.
 const LEAST_SANDBOX_LIFE: Duration = Duration::from_secs(5);
-
-/// How often a pod whose `postStart` hook runs is checked for an eviction or its deadline.
-const HOOK_LOOK: Duration = Duration::from_millis(500);
 
 type Found = (cri::ImageSpec, Box<cri::Image>);
 
@@ -54,7 +48,7 @@ struct Turn<'a> {
 }
 
 /// Ends when the pod is deleted.
-async fn ending(mut orders: watch::Receiver<Order>) {
+pub(super) async fn ending(mut orders: watch::Receiver<Order>) {
     let _ =
         orders.wait_for(|it| !matches!(it, Order::Run { pod, .. } if pod.metadata.deletion_timestamp.is_none())).await;
 }
@@ -236,6 +230,9 @@ impl Worker {
                 sandbox_config: Some(sandbox),
             };
             let id = agent.runtime.create_container(request).await?;
+            if container.post_start().is_some() {
+                self.record_hook(&id, true).await;
+            }
             let about = || Subject::container(pod, &container.name);
             agent.events.normal(about(), "Created", format!("Created container: {}", container.name));
             let log = agent.layout.pod_logs(&pod.metadata).join(config::log_path(&container.name, attempt.number));
@@ -256,31 +253,6 @@ impl Worker {
         agent.policies.recheck();
         let id = self.settle(job, created).map_err(waits(reason))?;
         self.resizing.applied.insert(id.clone(), container.resources.clone());
-
-        let Some(hook) = container.lifecycle.as_ref().and_then(|it| it.post_start.as_ref()) else { return Ok(()) };
-        let target = Target { runtime: &agent.runtime, container, id: &id, pod_ip: place.pod_ips.first() };
-        self.note_busy(Topic::Hook, Some(&container.name));
-        let ending = ending(self.orders.clone());
-        let overruled = async {
-            while agent.board.eviction(pod.uid()).is_none() && !self.is_overdue(pod) {
-                tokio::time::sleep(HOOK_LOOK).await;
-            }
-        };
-        // The containers after this one wait for its hook, but the pod's end does not.
-        let outcome = tokio::select! {
-            outcome = target.hook(hook) => outcome,
-            () = ending => Ok(()),
-            () = overruled => Ok(()),
-        };
-        if let Err(why) = outcome {
-            agent.events.warning(
-                Subject::container(pod, &container.name),
-                "FailedPostStartHook",
-                format!("PostStartHook failed: {why}"),
-            );
-            agent.diaries.write(pod.uid(), &mut |it| it.hear(&id, None, &why));
-            self.probes.condemn(id, Failure::PostStartHook);
-        }
-        Ok(())
+        if Box::pin(self.post_start(pod, container, &id, place)).await { Ok(()) } else { Err(Halt::Soon) }
     }
 }

@@ -46,12 +46,10 @@ impl Stops {
         self.pod_deadline = None;
     }
 
-    #[expect(clippy::too_many_arguments, reason = "each is one part of the worker's pass")]
     pub fn follow(
         &mut self,
         agent: &Arc<Agent>,
         pod: Option<&Arc<Pod>>,
-        wanted: bool,
         plan: &Plan,
         observed: &Observed,
         place: &Place,
@@ -64,20 +62,22 @@ impl Stops {
             let Step::Stop(id, cause) = step else { continue };
             let Some(run) = observed.runs.iter().find(|run| run.id == *id) else { continue };
             let (mut deadline, ending) =
-                (after(grace_seconds(pod.map(Arc::as_ref), wanted, run, *cause)), *cause == StopCause::PodEnding);
+                (after(grace_seconds(pod.map(Arc::as_ref), run, *cause)), *cause == StopCause::PodEnding);
             if ending {
                 deadline = *self.pod_deadline.insert(self.pod_deadline.map_or(deadline, |it| it.min(deadline)));
             }
             // A sidecar's hook runs beside the others'. Only its signal waits for its turn.
             let told = observed.runs.iter().filter(|it| it.id == *id || (ending && it.is_live()));
-            for (run, pod) in told.filter_map(|run| Some((run, pod?))) {
+            for run in told {
                 self.hooks.entry(run.id.clone()).or_insert_with(|| {
-                    agent.events.normal(Subject::container(pod, &run.name), "Killing", message(&run.name, *cause));
+                    if let Some(pod) = pod {
+                        agent.events.normal(Subject::container(pod, &run.name), "Killing", message(&run.name, *cause));
+                    }
                     let (agent, pod, run, pod_ip) =
-                        (agent.clone(), pod.clone(), run.clone(), place.pod_ips.first().cloned());
+                        (agent.clone(), pod.cloned(), run.clone(), place.pod_ips.first().cloned());
                     let (running, ended) = watch::channel(());
                     let hook = async move {
-                        pre_stop(&agent, &pod, &run, pod_ip, deadline).await;
+                        pre_stop(&agent, pod.as_deref(), &run, pod_ip, deadline).await;
                         drop(running);
                     };
                     (ended, Task::spawn(hook))
@@ -100,16 +100,14 @@ impl Stops {
     }
 }
 
-fn grace_seconds(pod: Option<&Pod>, wanted: bool, run: &Run, cause: StopCause) -> i64 {
+fn grace_seconds(pod: Option<&Pod>, run: &Run, cause: StopCause) -> i64 {
     let Some(pod) = pod else { return run.grace_seconds.unwrap_or(0) };
     let probe = pod.container(&run.name).and_then(|it| match cause {
         StopCause::Unhealthy(Failure::LivenessProbe) => it.liveness_probe.as_ref(),
         StopCause::Unhealthy(Failure::StartupProbe) => it.startup_probe.as_ref(),
         _ => None,
     });
-    // A pod leaves the API server before its containers have stopped only when it is deleted by force.
-    let forced = (!wanted && !pod.is_static()).then_some(0);
-    forced.or(probe.and_then(|it| it.termination_grace_period_seconds)).unwrap_or(pod.grace_seconds())
+    probe.and_then(|it| it.termination_grace_period_seconds).unwrap_or(pod.grace_seconds())
 }
 
 fn message(name: &str, cause: StopCause) -> String {
@@ -130,16 +128,16 @@ fn message(name: &str, cause: StopCause) -> String {
     }
 }
 
-async fn pre_stop(agent: &Agent, pod: &Pod, run: &Run, pod_ip: Option<String>, deadline: Instant) {
-    let Some(container) = pod.container(&run.name).filter(|_| deadline > Instant::now()) else { return };
-    let Some(hook) = container.lifecycle.as_ref().and_then(|it| it.pre_stop.as_ref()) else { return };
+async fn pre_stop(agent: &Agent, pod: Option<&Pod>, run: &Run, pod_ip: Option<String>, deadline: Instant) {
+    let container = pod.and_then(|it| it.container(&run.name)).or(run.on_stop.as_deref());
+    let Some(container) = container.filter(|_| deadline > Instant::now()) else { return };
+    let Some(hook) = container.pre_stop() else { return };
     let target = Target { runtime: &agent.runtime, container, id: &run.id, pod_ip: pod_ip.as_ref() };
-    if let Ok(Err(why)) = timeout_at(deadline, target.hook(hook)).await {
-        agent.events.warning(
-            Subject::container(pod, &run.name),
-            "FailedPreStopHook",
-            format!("PreStopHook failed: {why}"),
-        );
+    let Ok(Err(why)) = timeout_at(deadline, target.hook(hook)).await else { return };
+    let message = format!("PreStopHook failed: {why}");
+    match pod {
+        Some(pod) => agent.events.warning(Subject::container(pod, &run.name), "FailedPreStopHook", message),
+        None => tracing::warn!("container {}: {message}", run.id),
     }
 }
 

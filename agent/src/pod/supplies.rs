@@ -5,6 +5,7 @@ use std::time::Duration;
 use holdfast_core::dra;
 use holdfast_core::model::{Lack, Pod};
 use holdfast_core::pod::field::Place;
+use holdfast_core::pod::observed::Observed;
 use holdfast_core::pod::plan::{Plan, Step};
 use holdfast_core::pod::support;
 use holdfast_core::pod::users::Block;
@@ -46,8 +47,14 @@ impl Worker {
     }
 
     /// Gathers what a start needs. `Err` holds what to show meanwhile, if anything.
-    pub(super) async fn supply(&mut self, pod: &Pod, place: &Place, plan: &Plan) -> Result<Supplies, Option<String>> {
-        let (reason, lack) = match self.gather(pod, place, plan).await {
+    pub(super) async fn supply(
+        &mut self,
+        pod: &Pod,
+        place: &Place,
+        plan: &Plan,
+        observed: &Observed,
+    ) -> Result<Supplies, Option<String>> {
+        let (reason, lack) = match self.gather(pod, place, plan, observed).await {
             Ok(supplies) => {
                 self.told = self.setback(&Job::Sandbox).or(self.told.take().filter(|_| self.verdict.is_some()));
                 return match self.is_due(&Job::Sandbox) {
@@ -76,7 +83,7 @@ impl Worker {
         }
     }
 
-    async fn gather(&mut self, pod: &Pod, place: &Place, plan: &Plan) -> Result<Supplies, HoldUp> {
+    async fn gather(&mut self, pod: &Pod, place: &Place, plan: &Plan, observed: &Observed) -> Result<Supplies, HoldUp> {
         let agent = self.agent.clone();
         // Volumes are asked for on every pass, which is how their content follows the cluster's.
         let labels = agent.labels();
@@ -111,7 +118,7 @@ impl Worker {
             Some(why) => Err(why),
             None => {
                 self.note_busy(Topic::Allocation, None);
-                let outcome = self.claim_from_host(pod, &supplies.spots).await;
+                let outcome = self.claim_from_host(pod, &supplies.spots, observed).await;
                 self.settle(Job::Supplies, outcome)
             }
         };
@@ -121,7 +128,7 @@ impl Worker {
     }
 
     /// Host paths, CPUs and memory, devices and user ids.
-    async fn claim_from_host(&self, pod: &Pod, spots: &Spots) -> Result<Option<Block>, String> {
+    async fn claim_from_host(&self, pod: &Pod, spots: &Spots, observed: &Observed) -> Result<Option<Block>, String> {
         for (name, spot) in &spots.by_name {
             if let At::Host(path) = &spot.at {
                 host_path::ensure(path.clone()).await.map_err(|why| format!("volume {name:?}: {why}"))?;
@@ -130,6 +137,8 @@ impl Worker {
         let (devices, requests) = (&self.agent.devices, self.device_requests(pod)?);
         self.claim_place(pod).await?;
         if !requests.is_empty() {
+            let runs = |name: &str| observed.runs.iter().any(|it| it.name == name && it.is_live());
+            devices.give_up_lost(self.uid.as_str(), &requests, runs).await;
             devices.allocate(self.uid.as_str(), &requests).await?;
         }
         if !pod.has_own_users() {

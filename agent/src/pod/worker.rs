@@ -57,6 +57,8 @@ pub struct Worker {
     pub(super) trial: super::confine::Trial,
     /// The sandbox whose addresses are known to be reserved.
     pub(super) reserved: Option<holdfast_core::model::SandboxId>,
+    /// The sandbox whose address is no longer the node's to give.
+    pub(super) lost_sandbox: Option<holdfast_core::model::SandboxId>,
     /// What keeps each container from starting.
     pub(super) waits: BTreeMap<String, Waiting>,
     /// When the loop must run again though nothing wakes it.
@@ -109,6 +111,7 @@ impl Worker {
             next_sandbox: Instant::now(),
             trial: Default::default(),
             reserved: None,
+            lost_sandbox: None,
             waits: BTreeMap::new(),
             alarm: None,
             cleaned: Default::default(),
@@ -169,7 +172,10 @@ impl Worker {
         let order = self.orders.borrow_and_update().clone();
         let (listed, target) = match order {
             Order::Run { pod, target } => (Some(pod), target),
-            Order::Remove => (None, None),
+            Order::Remove { is_forced } => {
+                self.stops.hurry(is_forced.then_some(0));
+                (None, None)
+            }
         };
         let wanted = listed.is_some();
         self.pod = listed.or(self.pod.take());
@@ -194,7 +200,7 @@ impl Worker {
             Some(pod) => self.goal_while_wanted(pod, &observed),
             None => {
                 // Were the deletion not on the disk first, a power cut could bring the pod back.
-                let _ = self.agent.store.disk.flush().await;
+                self.agent.store.disk.flush_briefly().await;
                 (Goal::Remove, None)
             }
         };
@@ -206,7 +212,7 @@ impl Worker {
             Some(pod) => {
                 self.post(pod, goal);
                 self.keep_addresses(pod, &observed).await;
-                let supplies = self.supply(pod, &place, &plan).await;
+                let supplies = self.supply(pod, &place, &plan, &observed).await;
                 hold_up.map_or(supplies, |why| Err(Some(why)))
             }
             None => Err(hold_up),
@@ -222,7 +228,12 @@ impl Worker {
             let disk = self.agent.store.disk.clone();
             tokio::spawn(async move { disk.flush().await });
         }
-        self.follow(pod.as_ref(), (goal, wanted), &plan, &observed, &place).await;
+        self.follow(pod.as_ref(), goal, &plan, &observed, &place).await;
+        if let Some(pod) = pod.as_deref().filter(|_| goal == Goal::Run)
+            && self.resume_post_start(pod, &observed, &place, &mut plan).await
+        {
+            return Next::Again;
+        }
         if let Some(local) = &self.agent.local_api {
             let (seen, starts) = (pod.as_deref().map(|pod| (pod, &self.status)), supplies.is_ok().then_some(&plan));
             Box::pin(local.follow(&self.agent, &self.uid, seen, &observed, starts)).await;
@@ -246,14 +257,7 @@ impl Worker {
     }
 
     /// Brings what goes on beside the worker into line with the plan: probes, back-offs and stops.
-    async fn follow(
-        &mut self,
-        pod: Option<&Arc<Pod>>,
-        (goal, wanted): (Goal, bool),
-        plan: &Plan,
-        observed: &Observed,
-        place: &Place,
-    ) {
+    async fn follow(&mut self, pod: Option<&Arc<Pod>>, goal: Goal, plan: &Plan, observed: &Observed, place: &Place) {
         self.probes.follow(&self.agent, pod, observed, place, goal != Goal::Run, &self.wake);
         plan.back_offs.values().for_each(|it| self.ring_at(Instant::now() + it.left));
         // Whatever its exit code, a run that is stopped for a new image or for a pause has a successor.
@@ -268,7 +272,7 @@ impl Worker {
         self.record_sentence(observed).await;
         // An eviction also hurries a pod that is being deleted.
         self.stops.hurry(self.agent.board.eviction(&self.uid).and_then(|it| it.grace_seconds));
-        self.stops.follow(&self.agent, pod, wanted, plan, observed, place, &self.wake);
+        self.stops.follow(&self.agent, pod, plan, observed, place, &self.wake);
     }
 
     /// With `Goal::Run` may come the reason why nothing at all is to be done for the pod yet, and with a pause, its cause.
@@ -320,13 +324,15 @@ impl Worker {
             self.observer.interrupt();
             return None;
         }
-        let host_network = self.pod.as_ref().is_none_or(|pod| pod.spec.host_network || !pod.refusals.is_empty());
+        let host_network = self.pod.as_ref().is_some_and(|pod| pod.spec.host_network || !pod.refusals.is_empty());
         self.is_due(&Job::Look).then_some(())?;
         let looked = self.observer.look(&runtime, &self.uid, host_network).await;
-        let (sandboxes, mut runs) = self.settle(Job::Look, looked).ok()?;
+        let (mut sandboxes, mut runs) = self.settle(Job::Look, looked).ok()?;
+        self.drop_lost_sandbox(&mut sandboxes, &runs);
         self.pod.clone().inspect(|pod| self.seed(pod, target));
         for run in &mut runs {
             (run.health, run.resources) = (self.probes.health(&run.id), self.resizing.applied.get(&run.id).cloned());
+            run.awaits_hook = self.sentence.hooks.contains(&run.id);
         }
         let observed = Observed::new(sandboxes, runs, &self.status);
         // A call that timed out may have made the sandbox after all.

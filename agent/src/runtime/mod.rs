@@ -1,6 +1,8 @@
 //! The container runtime, over CRI.
 
+pub mod exec;
 mod exits;
+mod leases;
 mod logins;
 mod monitor;
 pub mod observe;
@@ -34,6 +36,8 @@ pub mod label {
     pub const MESSAGE_PATH: &str = "io.kubernetes.container.terminationMessagePath";
     pub const MESSAGE_POLICY: &str = "io.kubernetes.container.terminationMessagePolicy";
     pub const GRACE: &str = "io.kubernetes.pod.terminationGracePeriod";
+    pub const PRE_STOP: &str = "io.kubernetes.container.preStopHandler";
+    pub const PORTS: &str = "io.kubernetes.container.ports";
     /// Our own: it carries the crash back-off across restarts of the agent.
     pub const STREAK: &str = "holdfast.container.streak";
 }
@@ -215,23 +219,6 @@ impl Runtime {
     pub async fn remove_container(&self, id: &ContainerId) -> Result<(), String> {
         let request = cri::RemoveContainerRequest { container_id: id.to_string() };
         self.ask("RemoveContainer", self.client().remove_container(request)).await.map(drop)
-    }
-
-    /// Runs a command in a container. `None` is one that ran past its limit.
-    pub async fn exec(
-        &self,
-        id: &ContainerId,
-        cmd: Vec<String>,
-        limit: Option<Duration>,
-    ) -> Result<Option<cri::ExecSyncResponse>, String> {
-        let timeout = limit.map_or(0, |limit| limit.as_secs() as i64);
-        let request = cri::ExecSyncRequest { container_id: id.to_string(), cmd, timeout };
-        let patience = limit.map_or(Duration::MAX, |limit| limit.saturating_add(self.timeout));
-        match tokio::time::timeout(patience, self.client().exec_sync(request)).await {
-            Ok(Ok(response)) => Ok(Some(response.into_inner())),
-            Ok(Err(status)) if status.code() != tonic::Code::DeadlineExceeded => Err(grpc::cause(&status)),
-            _ => Ok(None),
-        }
     }
 
     pub async fn image(&self, spec: &cri::ImageSpec) -> Result<Option<cri::Image>, String> {

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_core::model::{LinuxUser, PodUid, SandboxId, User};
+use holdfast_core::model::{Container, Lifecycle, LinuxUser, PodUid, SandboxId, User};
 use holdfast_core::pod::observed::{Exit, Run, RunState, Sandbox};
 use holdfast_proto::cri;
 use jiff::Timestamp;
@@ -140,6 +141,14 @@ async fn run(runtime: &Runtime, listed: cri::Container, watched: bool) -> Result
         }
     };
     let (metadata, note) = (listed.metadata.unwrap_or_default(), |key: &str| listed.annotations.get(key));
+    let on_stop = note(label::PRE_STOP).and_then(|it| from_json(it)).map(|hook| {
+        Arc::new(Container {
+            name: metadata.name.clone(),
+            lifecycle: Some(Box::new(Lifecycle { post_start: None, pre_stop: Some(hook) })),
+            ports: note(label::PORTS).and_then(|it| from_json(it)).unwrap_or_default(),
+            ..Container::default()
+        })
+    });
     let run = Run {
         id: listed.id.as_str().into(),
         sandbox: Some(listed.pod_sandbox_id.as_str().into()),
@@ -150,6 +159,7 @@ async fn run(runtime: &Runtime, listed: cri::Container, watched: bool) -> Result
         hash: note(label::HASH).cloned(),
         streak: note(label::STREAK).and_then(|it| it.parse().ok()).unwrap_or(0),
         grace_seconds: note(label::GRACE).and_then(|it| it.parse().ok()),
+        on_stop,
         image: status.image.unwrap_or_default().image,
         image_ref: status.image_ref,
         user: status.user.and_then(|it| it.linux).map(|it| User {
@@ -189,4 +199,9 @@ fn tail(path: &Path, most: u64) -> std::io::Result<String> {
     file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(most)))?;
     file.take(most).read_to_end(&mut bytes)?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// By way of a `Value`, whose reader the model has already.
+fn from_json<T: serde::de::DeserializeOwned>(text: &str) -> Option<T> {
+    T::deserialize(&serde_json::from_str::<serde_json::Value>(text).ok()?).ok()
 }

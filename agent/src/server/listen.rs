@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::net::{Ipv6Addr, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use http::{Request, StatusCode};
@@ -14,15 +14,18 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrIn6, sockopt};
 use rustls::pki_types::CertificateDer;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
 use super::reply::{Refusal, Reply};
 use super::tls::Tls;
 use crate::net::dial::Io;
-use crate::task::Complaint;
+use crate::task::{Complaint, lock};
 
 const MAX_CONNECTIONS: usize = 512;
+/// Those that last leave the port's own places to short requests, and each kind leaves room for the other.
+pub static FOLLOWERS: Lasting = Lasting::new("followed logs", 1024);
+pub static STREAMS: Lasting = Lasting::new("exec, attach and port-forward streams", 512);
 /// A request's line and headers.
 const MAX_HEAD: usize = 128 << 10;
 /// No route reads a body, but some callers send a small one.
@@ -36,11 +39,39 @@ const THINKING: Duration = Duration::from_secs(120);
 /// From a request to the end of its answer, as with a log that is followed.
 const ANSWERING: Duration = Duration::from_secs(4 * 3600);
 
-/// One connection. It counts against the port's limit for as long as this is held.
+/// One connection. It counts against a limit for as long as this is held.
 pub struct Caller {
     /// The certificates that it showed, which nobody has judged yet.
     pub chain: Vec<CertificateDer<'static>>,
-    _place: OwnedSemaphorePermit,
+    place: Mutex<Place>,
+}
+
+enum Place {
+    Port { _permit: OwnedSemaphorePermit },
+    Lasting { _permit: SemaphorePermit<'static> },
+}
+
+/// The places for one kind of request that may last for hours.
+pub struct Lasting {
+    name: &'static str,
+    most: usize,
+    places: Semaphore,
+}
+
+impl Lasting {
+    const fn new(name: &'static str, most: usize) -> Self {
+        Self { name, most, places: Semaphore::const_new(most) }
+    }
+}
+
+impl Caller {
+    /// Gives up its place at the port for one of these.
+    pub fn stay(&self, kind: &'static Lasting) -> Result<(), Refusal> {
+        let full =
+            |_| Refusal(StatusCode::TOO_MANY_REQUESTS, format!("the node has {} {} already", kind.most, kind.name));
+        *lock(&self.place) = Place::Lasting { _permit: kind.places.try_acquire().map_err(full)? };
+        Ok(())
+    }
 }
 
 pub async fn bind(address: SocketAddr, purpose: &str) -> Result<TcpListener, String> {
@@ -115,7 +146,8 @@ pub async fn serve<F>(
         tokio::spawn(async move {
             let talk = async {
                 let (io, chain) = greet(stream, tls).await?;
-                let (caller, visit) = (Arc::new(Caller { chain, _place: place }), visit.clone());
+                let (caller, visit) =
+                    (Arc::new(Caller { chain, place: Mutex::new(Place::Port { _permit: place }) }), visit.clone());
                 let service = hyper::service::service_fn(move |request: Request<Incoming>| {
                     let size = request.body().size_hint().lower();
                     bounded(visit.clone(), size, Box::pin(answer(caller.clone(), request)))

@@ -13,6 +13,7 @@ mod tls;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use holdfast_core::server::log::Options;
 use holdfast_core::server::route::{Miss, Path, Port, Route};
 use holdfast_core::server::{Query, accepts_gzip};
 use holdfast_core::settings::Authorization;
@@ -93,8 +94,15 @@ async fn answer(
                 Ok(reply::whole(kind, bytes))
             }
         }
-        Route::Logs(pod, container) => logs::answer(&agent, pod, container, &Query::parse(&query)).await,
+        Route::Logs(pod, container) => {
+            let query = Query::parse(&query);
+            if Options::parse(&query, jiff::Timestamp::now()).is_ok_and(|it| it.follow) {
+                caller.stay(&listen::FOLLOWERS)?;
+            }
+            logs::answer(&agent, pod, container, &query).await
+        }
         Route::Stream(pod, stream) => {
+            caller.stay(&listen::STREAMS)?;
             streams::answer(&agent, pod, stream, &Query::parse(&query), request, Some(caller)).await
         }
     }

@@ -52,7 +52,7 @@ pub async fn drain(agent: &Agent) {
             tracing::warn!("shutdown: the time for pods from priority {} is up", stage.priority);
         }
     }
-    let _ = agent.store.disk.flush().await;
+    agent.store.disk.flush_briefly().await;
     tracing::info!("shutdown: letting the host go on");
 }
 

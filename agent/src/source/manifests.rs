@@ -226,7 +226,7 @@ mod tests {
             Manifests::open(
                 Origin::File,
                 Host::clustered("n"),
-                Arc::new(Store::open(folder.path(), false, None).unwrap()),
+                Arc::new(Store::open(folder.path(), false, &[]).unwrap()),
             )
         };
         let mut first = open();
@@ -246,7 +246,7 @@ mod tests {
             Manifests::open(
                 Origin::File,
                 Host::clustered("n"),
-                Arc::new(Store::open(folder.path(), false, None).unwrap()),
+                Arc::new(Store::open(folder.path(), false, &[]).unwrap()),
             )
         };
         let (mut manifests, edited) = (open(), GOOD.replace("image: i", "image: new"));
@@ -262,7 +262,7 @@ mod tests {
         let mut manifests = Manifests::open(
             Origin::File,
             Host::clustered("n"),
-            Arc::new(Store::open(folder.path(), false, None).unwrap()),
+            Arc::new(Store::open(folder.path(), false, &[]).unwrap()),
         );
         feed(&mut manifests, &[("README", "words"), ("web", GOOD)]);
         let uid = manifests.uids(|_| true).pop_first().unwrap();

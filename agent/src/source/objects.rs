@@ -1,20 +1,19 @@
 //! Keeps fresh the objects that pods need, with one task for each.
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_core::model::{Attachment, Entry, Key, Object, TokenKey};
-use holdfast_core::volume::growth;
+use holdfast_core::volume::{custody, growth};
 use k8s_openapi::api::authentication::v1::{BoundObjectReference, TokenRequest, TokenRequestSpec};
 use serde_json::Value;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 
 use super::declared;
 use crate::agent::Agent;
 use crate::api::watch::{self, Change};
-use crate::api::{Api, Error, State, core_path, if_found};
+use crate::api::{Api, Error, core_path, if_found};
 use crate::net::escape;
 use crate::store::Store;
 use crate::task::{Complaint, Retry, Task, changed};
@@ -23,8 +22,8 @@ use crate::volume::flex;
 const STORAGE: &str = "/apis/storage.k8s.io/v1";
 /// The Node authorizer learns of a new pod a moment after the node does, so early refusals mean nothing.
 const AUTHORIZER_LAG: Duration = Duration::from_secs(1);
-/// The first requests of an ordinary boot fail too, while the host still waits for its address.
-const SURELY_OFFLINE: Duration = Duration::from_secs(30);
+/// A volume is read again after so many of `syncFrequency`.
+const MARK_PERIODS: u32 = 5;
 const LONGEST_TOKEN_AGE: Duration = Duration::from_secs(24 * 3600);
 
 pub async fn keep(agent: Arc<Agent>) {
@@ -80,15 +79,15 @@ impl Fetcher {
                     .poll(&format!("/apis/resource.k8s.io/v1/namespaces/{namespace}/resourceclaims/{name}"))
                     .await;
             }
-            Key::Attached(_) => {
-                let path = format!("/api/v1/nodes/{}", escape(&agent.name));
-                return tokio::select! {
-                    () = self.poll(&path) => {}
-                    never = self.trust_stored() => match never {},
-                };
-            }
+            Key::Attached(_) => return self.poll(&format!("/api/v1/nodes/{}", escape(&agent.name))).await,
             Key::FlexDriver(_) => return,
-            Key::Volume(name) => return self.poll(&format!("/api/v1/persistentvolumes/{}", escape(name))).await,
+            Key::Volume(name) => {
+                let path = format!("/api/v1/persistentvolumes/{}", escape(name));
+                self.poll(&path).await;
+                return self
+                    .follow_mark(&path, &agent.name, agent.settings.sync_frequency.saturating_mul(MARK_PERIODS))
+                    .await;
+            }
             Key::Attachment(name) => return self.poll(&format!("{STORAGE}/volumeattachments/{name}")).await,
             Key::Token(token) => return self.renew(token).await,
         };
@@ -153,16 +152,15 @@ impl Fetcher {
         }
     }
 
-    /// Once there is nobody to ask, the stored attachment is the best that is known.
-    async fn trust_stored(&self) -> Infallible {
-        let mut state = self.api.state();
-        while state.wait_for(|it| *it == State::Down).await.is_ok()
-            && timeout(SURELY_OFFLINE, state.wait_for(|it| *it != State::Down)).await.is_ok()
-        {}
-        if let Ok(Object::Attachment(stored)) = self.store.read(|objects| objects.required(&self.key).cloned()) {
-            self.store.put(&self.key, Entry::Found(Object::Attachment(Attachment { is_in_doubt: false, ..stored })));
+    /// Reads a volume again for as long as it could move, as its owner may give it or take away the mark of [`custody`].
+    async fn follow_mark(&self, path: &str, node: &str, period: Duration) {
+        let could_move = |it: &Object| matches!(it, Object::Volume(it) if custody::of_volume(it, &[node]).is_some());
+        while self.store.read(|objects| objects.required(&self.key).is_ok_and(could_move)) {
+            tokio::time::sleep(period).await;
+            if let Ok(entry @ Entry::Found(_)) = self.api.get(path).await.map(|value| self.entry(&value)) {
+                self.store.put(&self.key, entry);
+            }
         }
-        std::future::pending().await
     }
 
     /// Reads a bound claim again: seldom, but soon while it is being enlarged. It stays bound whatever is heard.

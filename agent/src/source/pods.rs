@@ -14,7 +14,7 @@ use crate::api::Api;
 use crate::api::watch::{self, Change};
 use crate::store::Store;
 use crate::store::disk::Shelf;
-use crate::task::Complaint;
+use crate::task::{Complaint, publish};
 
 /// The model, and the pod as it came, so that a later version finds fields that this one does not know.
 type Arrival = (Arc<Pod>, Option<Box<RawValue>>);
@@ -35,7 +35,7 @@ pub async fn follow(api: Api, node: String, store: Arc<Store>) {
         store.disk.set(Shelf::Pods, pod.uid().as_str(), raw.as_ref());
         (pod.uid().clone(), pod)
     };
-    let on = |change: Change<Option<Arrival>>| match change {
+    let mut take = |change: Change<Option<Arrival>>| match change {
         Change::Listed(pods) => store.roster.send_modify(|roster| {
             let listed: BTreeMap<_, _> = pods.into_iter().flatten().map(keep).collect();
             roster
@@ -50,10 +50,25 @@ pub async fn follow(api: Api, node: String, store: Arc<Store>) {
         Change::Put(pod) => store.roster.send_modify(|roster| roster.api.extend(pod.map(keep))),
         Change::Deleted(Some((pod, _))) => {
             store.disk.remove(Shelf::Pods, pod.uid().as_str());
-            store.roster.send_modify(|roster| drop(roster.api.remove(pod.uid())));
+            store.roster.send_modify(|roster| {
+                roster.api.remove(pod.uid());
+                roster.forced.extend((pod.grace_seconds() == 0).then(|| pod.uid().clone()));
+            });
         }
         Change::Deleted(None) => {}
         Change::Failed(error) => error.complain(&mut complaint, "follow this node's pods"),
     };
-    watch::follow(&api, "/api/v1/pods", &format!("spec.nodeName={node}"), read, on).await;
+    let confirm = |is_current: bool| {
+        let is_wanted = |pod: &&Arc<Pod>| {
+            is_current && pod.metadata.deletion_timestamp.is_none() && !pod.status.phase.is_terminal()
+        };
+        let pods = store.roster.borrow().api.values().filter(is_wanted).map(|it| it.uid().clone()).collect();
+        publish(&store.confirmed, pods);
+    };
+    let on = |change| {
+        let is_current = !matches!(change, Change::Failed(_));
+        take(change);
+        confirm(is_current);
+    };
+    watch::follow_closely(&api, "/api/v1/pods", &format!("spec.nodeName={node}"), read, on, &confirm).await;
 }

@@ -7,6 +7,7 @@ mod record;
 pub mod recovery;
 #[cfg(test)]
 mod tests;
+pub mod tpm;
 pub mod unread;
 pub mod vault;
 
@@ -14,12 +15,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use holdfast_core::model::{Entry, Key, Objects, Origin, Pod, PodStatus, PodUid};
+use holdfast_core::model::{Entry, Key, Object, Objects, Origin, Pod, PodStatus, PodUid};
 use holdfast_core::node::Node;
 use holdfast_core::pod::decode::decode_from_api;
 use holdfast_core::pod::needs;
 use holdfast_core::pod::roster::Roster;
 use holdfast_core::volume::declared::{Declaration, History};
+use holdfast_core::volume::id::{CsiId, Form};
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tokio::sync::{Notify, watch};
@@ -51,6 +53,8 @@ pub struct Store {
     /// The Node as it was last heard of before this process.
     pub last_node: Option<Arc<Node>>,
     pub roster: watch::Sender<Roster>,
+    /// The pods that the API server is known to want here at this moment. With no uplink there are none.
+    pub confirmed: watch::Sender<BTreeSet<PodUid>>,
     /// The keys that some pod needs, for the uplink to keep fresh. A key that is dropped and wanted again
     /// gets a new number, since its entry went with it.
     pub wanted: watch::Sender<BTreeMap<Key, u64>>,
@@ -81,9 +85,9 @@ struct Reader {
 
 impl Store {
     /// Opens the store with what it held last. Without a cluster, what came from one is left unread.
-    pub fn open(own: &Path, clustered: bool, credential: Option<&[u8]>) -> Result<Self, String> {
+    pub fn open(own: &Path, clustered: bool, credentials: &[Vec<u8>]) -> Result<Self, String> {
         let disk = Disk::open(own);
-        let vault = Vault::open(&disk, credential, || has_sealed_records(&disk))?;
+        let vault = Vault::open(&disk, credentials, || has_sealed_records(&disk)).map_err(|it| it.to_string())?;
         let (mut roster, mut held) = (Roster::default(), Held::default());
         held.statuses = disk.load(Shelf::Statuses).collect();
         let last_node = clustered.then(|| disk.load_one(Shelf::Node, NODE)).flatten();
@@ -107,6 +111,7 @@ impl Store {
             vault,
             last_node,
             roster,
+            confirmed: Default::default(),
             wanted: Default::default(),
             declared: Default::default(),
             history,
@@ -170,6 +175,25 @@ impl Store {
         let own = [Shelf::Held, Shelf::LocalPods, Shelf::Manifests];
         let is_listed = self.roster.borrow().is_synced(Origin::Api);
         self.disk.is_partial(&own) || (!is_listed && self.disk.is_partial(&[Shelf::Pods, Shelf::Objects]))
+    }
+
+    /// Whether no pod is missing from the roster. With no uplink, the API server's are those that it listed last.
+    pub fn knows_every_pod(&self) -> bool {
+        let roster = self.roster.borrow().clone();
+        // A status that no worker has taken is that of a pod whose record is lost.
+        let is_stored = self.last_node.is_some() && self.untaken_statuses().is_empty();
+        let is_known = |origin| roster.is_synced(origin) || (origin == Origin::Api && is_stored);
+        Origin::ALL.into_iter().all(is_known) && !self.may_lack_pods()
+    }
+
+    /// The CSI volumes that are stored, by the names of their PersistentVolumes.
+    pub fn csi_volumes(&self) -> BTreeMap<String, CsiId> {
+        let named = |(key, entry): (&Key, &Entry)| {
+            let (Key::Volume(name), Entry::Found(Object::Volume(volume))) = (key, entry) else { return None };
+            let source = volume.spec.csi.clone()?;
+            Some((name.clone(), CsiId { driver: source.driver, handle: source.volume_handle, form: Form::Files }))
+        };
+        self.read(|objects| objects.0.iter().filter_map(named).collect())
     }
 
     /// The status that this pod's worker last had in an earlier process.

@@ -29,8 +29,7 @@ pub fn load(disk: &Disk, vault: &Vault) -> Objects {
         }
     };
     let plain = disk.load::<(Key, _)>(Shelf::Objects).map(|(key, mut object)| {
-        // A CSI driver's detach cuts the node off from its volume. That of other kinds may only be a note.
-        if let (Key::Attached(_), Some(Object::Attachment(it))) = (&key, &mut object) {
+        if let Some(Object::Attachment(it)) = &mut object {
             it.is_in_doubt = !it.is_up_to_node;
         }
         (key, entry(object))

@@ -25,7 +25,7 @@ fn data() -> Entry {
 /// A store with a held pod, its status and objects, a local Secret, and a claim's history.
 async fn filled() -> tempfile::TempDir {
     let folder = tempfile::tempdir().unwrap();
-    let store = Store::open(folder.path(), true, None).unwrap();
+    let store = Store::open(folder.path(), true, &[]).unwrap();
     for shelf in [Shelf::Pods, Shelf::Held] {
         store.disk.set(shelf, "u1", Some(&pod()));
     }
@@ -53,7 +53,7 @@ fn contents(own: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
 
 /// Starts as the agent does, and lets it write what it will.
 async fn start(own: &Path) -> Store {
-    let store = Store::open(own, true, None).unwrap();
+    let store = Store::open(own, true, &[]).unwrap();
     Applied::open(&store, "node");
     store.remember(|_| ());
     let _ = store.disk.flush().await;

@@ -41,7 +41,9 @@ pub enum Error {
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         match error.kind() {
-            ErrorKind::FileTooLarge | ErrorKind::IsADirectory => Self::Damaged(cause(&error)),
+            ErrorKind::FileTooLarge | ErrorKind::IsADirectory | ErrorKind::NotADirectory => {
+                Self::Damaged(cause(&error))
+            }
             _ => Self::Io(error),
         }
     }

@@ -1,7 +1,7 @@
 //! Hands each step to the code for its kind of volume.
 
 use holdfast_core::volume::driven::{Attach, Detail, Driven};
-use holdfast_core::volume::id::{CsiId, VolumeId};
+use holdfast_core::volume::id::{CsiId, Form, VolumeId};
 use holdfast_core::volume::plan::Step;
 use holdfast_core::volume::slot::{Kind, Slot};
 use holdfast_sys::mount::{self, Table};
@@ -31,9 +31,16 @@ impl Volumes {
                 _ => Ok(()),
             },
             Step::Publish(slot, volume) => {
-                self.publish(slot, volume).await?;
-                confirmed::set(&self.layout.slot(slot));
-                Ok(())
+                let outcome = self.publish(slot, volume).await;
+                match outcome {
+                    Ok(()) => confirmed::set(&self.layout.slot(slot)),
+                    // A CSI slot exists from before its first call until there is nothing to undo.
+                    Err(_) if slot.kind == Kind::Csi && points::is_absent(self.layout.slot(slot)).await => {
+                        lock(&self.books).state.actual.mounts.remove(slot);
+                    }
+                    Err(_) => {}
+                }
+                outcome
             }
             Step::Republish(slot, volume) | Step::Expand(slot, volume, _) => {
                 let (VolumeId::Csi(id), Some(detail)) = (&volume.id, volume.csi()) else { return Ok(()) };
@@ -45,6 +52,7 @@ impl Volumes {
                 }
             }
             Step::Undo(slot, id) => self.undo(slot, id.as_ref()).await,
+            Step::Unstage(VolumeId::Csi(id)) if id.form == Form::Nameless => csi::abandon_stage(&self.layout, id).await,
             Step::Unstage(VolumeId::Csi(id)) => self.csi(id)?.unstage().await,
             Step::Unstage(VolumeId::Local(name)) => local::unstage(&self.layout, name).await,
             Step::Unstage(VolumeId::Nfs(_)) => Ok(()),

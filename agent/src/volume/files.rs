@@ -6,12 +6,13 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, Permissions};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, chown, symlink};
 use std::path::Path;
 
 use holdfast_core::volume::files::Files;
 use holdfast_sys::file::{At, children, if_present, make_folder};
+use holdfast_sys::tree::{self, Mounts};
 
 use crate::layout::file_name;
 
@@ -21,7 +22,7 @@ pub fn write(folder: &Path, files: &Files) -> io::Result<()> {
     let link = folder.join(CURRENT);
     if !holds(&link, files).unwrap_or(false) {
         let name = format!("..{}.{}", jiff::Timestamp::now().strftime("%Y_%m_%d_%H_%M_%S"), fastrand::u32(..));
-        fill(&folder.join(&name), files).inspect_err(|_| drop(fs::remove_dir_all(folder.join(&name))))?;
+        fill(&folder.join(&name), files).inspect_err(|_| drop(tree::remove(&folder.join(&name))))?;
         let draft = folder.join("..data_tmp");
         if_present(fs::remove_file(&draft)).at(&draft)?;
         symlink(&name, &draft).and_then(|()| fs::rename(&draft, &link)).at(&link)?;
@@ -36,7 +37,7 @@ pub fn write(folder: &Path, files: &Files) -> io::Result<()> {
         } else if path.is_symlink() {
             fs::remove_file(&path).at(&path)?;
         } else if name.starts_with("..") {
-            fs::remove_dir_all(&path).at(&path)?;
+            tree::remove(&path)?;
         }
     }
     names.into_iter().try_for_each(|name| symlink(Path::new(CURRENT).join(name), folder.join(name)).at(folder))
@@ -57,16 +58,26 @@ fn fill(version: &Path, files: &Files) -> io::Result<()> {
 }
 
 fn holds(version: &Path, files: &Files) -> io::Result<bool> {
-    fn count(folder: &Path) -> io::Result<usize> {
-        children(folder)?.iter().map(|path| if path.is_dir() { count(path) } else { Ok(1) }).sum()
-    }
     for (name, file) in files {
-        let path = version.join(name);
-        if path.metadata()?.mode() & 0o777 != file.mode || *fs::read(&path)? != *file.content.0 {
+        let mut found = fs::File::open(version.join(name))?;
+        let metadata = found.metadata()?;
+        if metadata.mode() & 0o777 != file.mode || metadata.len() != file.content.0.len() as u64 {
             return Ok(false);
         }
+        let mut buffer = [0; 16 << 10];
+        for wanted in file.content.0.chunks(buffer.len()) {
+            found.read_exact(&mut buffer[..wanted.len()])?;
+            if buffer[..wanted.len()] != *wanted {
+                return Ok(false);
+            }
+        }
     }
-    Ok(version.is_dir() && count(version)? == files.len())
+    let mut count = 0;
+    tree::walk(&version.join("."), Mounts::Skip, &mut |it| {
+        count += usize::from(!it.is_folder);
+        Ok(())
+    })?;
+    Ok(count == files.len())
 }
 
 #[cfg(test)]

@@ -153,7 +153,7 @@ impl Driver<'_> {
             self.stage(name, volume, detail, is_shared).await?;
         }
         if !points::make(point).await?
-            || self.call(&["mount", text(point), &detail.mount_options.text()]).await?.is_some()
+            || self.call(&["mount", text(point), detail.mount_options.text().unwrap_or_default()]).await?.is_some()
         {
             return Ok(());
         }

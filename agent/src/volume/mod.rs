@@ -22,7 +22,7 @@ use std::time::Duration;
 use holdfast_core::model::{Lack, PodUid};
 use holdfast_core::report::VolumeRow;
 use holdfast_core::settings::Settings;
-use holdfast_core::volume::id::VolumeId;
+use holdfast_core::volume::id::{Form, VolumeId};
 use holdfast_core::volume::plan::{Aim, Demand, Lane, Mount, Progress, State, Step};
 use holdfast_core::volume::slot::{Share, Slot};
 use tokio::sync::{Notify, watch};
@@ -31,6 +31,7 @@ use tokio::time::Instant;
 use crate::api::{self, Api};
 use crate::layout::Layout;
 use crate::registry::CsiDrivers;
+use crate::store::Store;
 use crate::task::{Retry, Turns, blocking, changed, lock, publish, until};
 
 pub struct Volumes {
@@ -39,6 +40,7 @@ pub struct Volumes {
     settings: Arc<Settings>,
     api: Option<Api>,
     pub drivers: CsiDrivers,
+    confirmed: watch::Receiver<BTreeSet<PodUid>>,
     books: Mutex<Books>,
     turns: Turns,
     dirty: Notify,
@@ -73,9 +75,11 @@ impl Volumes {
         settings: Arc<Settings>,
         drivers: CsiDrivers,
         api: Option<&Api>,
+        store: Option<&Store>,
     ) -> Result<Arc<Self>, String> {
-        let own = layout.clone();
-        let actual = blocking(move || rebuild::actual(&own)).await?;
+        let (own, stored) = (layout.clone(), store.map(Store::csi_volumes).unwrap_or_default());
+        let actual = blocking(move || rebuild::actual(&own, &stored)).await?;
+        let confirmed = store.map_or_else(|| watch::channel(BTreeSet::new()).1, |it| it.confirmed.subscribe());
         let books = Mutex::new(Books { state: State { actual, ..State::default() }, ..Books::default() });
         let volumes = Arc::new(Self {
             layout,
@@ -83,6 +87,7 @@ impl Volumes {
             settings,
             api: api.cloned(),
             drivers,
+            confirmed,
             books,
             turns: Turns::new(),
             dirty: Notify::new(),
@@ -175,6 +180,7 @@ impl Volumes {
             return Some("it is ReadWriteOncePod, and another pod has it".into());
         }
         let Some(VolumeId::Csi(id)) = step.volume() else { return None };
+        (id.form != Form::Nameless).then_some(())?;
         let (name, folder) = (&id.driver, self.layout.registry());
         match self.drivers.borrow().get(name).map(|it| it.max_volumes) {
             None => Some(format!("driver {name} is not registered; no socket for it in {}", folder.display())),
@@ -185,13 +191,14 @@ impl Volumes {
     }
 
     async fn run(self: Arc<Self>, mut uplink: watch::Receiver<api::State>) {
-        let (mut drivers, mut republish) = (self.drivers.clone(), None);
+        let (mut drivers, mut confirmed, mut republish) = (self.drivers.clone(), self.confirmed.clone(), None);
         loop {
             lock(&self.books).state.offline = *uplink.borrow_and_update() != api::State::Up;
             let (again, next) = (self.pass(), republish.unwrap_or(Instant::now() + self.settings.sync_frequency));
             republish = lock(&self.books).state.republishes().then_some(next);
             tokio::select! {
                 () = self.dirty.notified() => {}
+                () = changed(&mut confirmed) => {}
                 () = until(again) => {}
                 () = until(republish) => {
                     lock(&self.books).state.age();
@@ -212,6 +219,9 @@ impl Volumes {
     /// Starts every step that is due, and returns when the next retry is.
     fn pass(self: &Arc<Self>) -> Option<Instant> {
         let (mut books, now) = (lock(&self.books), Instant::now());
+        books.state.confirmed.clone_from(&self.confirmed.borrow());
+        books.state.node_ids =
+            self.drivers.borrow().iter().map(|(name, it)| (name.clone(), it.node_id.clone())).collect();
         let due = |step: &Step| books.failures.get(&failure_key(step)).is_none_or(|it| it.again <= now);
         for step in books.state.plan(|step| due(step) && self.obstacle(&books.state, step).is_none()) {
             // A step that has just begun may have taken the last place.

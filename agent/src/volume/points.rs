@@ -22,6 +22,10 @@ pub async fn is_mounted(point: &Path) -> Result<bool, String> {
     blocking(move || Table::read().map(|table| table.has(&point))).await
 }
 
+pub async fn is_absent(path: PathBuf) -> bool {
+    blocking(move || if_present(path.symlink_metadata())).await.is_ok_and(|it| it.is_none())
+}
+
 /// Makes a mount point. Returns whether it has yet to be mounted.
 pub async fn make(point: &Path) -> Result<bool, String> {
     let (is_free, point) = (!is_mounted(point).await?, point.to_owned());

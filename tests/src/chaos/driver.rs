@@ -11,7 +11,7 @@ use super::script::Kit;
 use super::shop::CLAIM;
 use crate::doubles::{CsiDriver, Staging};
 use crate::node::{Node, Process};
-use crate::objects::merge;
+use crate::objects::{merge, pinned_to};
 use crate::parts::Agent;
 use crate::scope::Scope;
 use crate::shell::until;
@@ -58,7 +58,7 @@ impl Driver {
     pub fn provide_claim(&self, t: &Scope, node: &Node) {
         if let Self::Double { driver, .. } = self {
             driver.declare(t, json!({}));
-            driver.claim(t, CLAIM, json!({}));
+            driver.claim(t, CLAIM, pinned_to(&node.name));
             return;
         }
         let capability = VolumeCapability {
@@ -80,7 +80,7 @@ impl Driver {
         let terms = |own| merge(json!({"accessModes": ["ReadWriteOnce"], "storageClassName": ""}), own);
         t.api().create(&object("storage.k8s.io/v1", "CSIDriver", &name, json!({"attachRequired": false})));
         let volume = terms(json!({"capacity": size, "csi": {"driver": name, "volumeHandle": CLAIM}}));
-        t.api().create(&object("v1", "PersistentVolume", &name, volume));
+        t.api().create(&object("v1", "PersistentVolume", &name, merge(volume, pinned_to(&node.name))));
         let claim = terms(json!({"volumeName": name, "resources": {"requests": size}}));
         t.await_phase(&t.create(object("v1", "PersistentVolumeClaim", CLAIM, claim)), "Bound");
     }

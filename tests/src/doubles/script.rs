@@ -15,6 +15,8 @@ use crate::shell::find;
 pub enum Fault {
     /// It answers `INTERNAL: failing on request` and does nothing.
     Fail,
+    /// It answers `NOT_FOUND` and does nothing.
+    Deny,
     /// It waits until the fault is lifted.
     Hang,
 }
@@ -64,6 +66,7 @@ impl Script {
             match fault {
                 None => return Ok(()),
                 Some(Fault::Fail) => return Err(Status::internal("failing on request")),
+                Some(Fault::Deny) => return Err(Status::not_found("no such thing")),
                 Some(Fault::Hang) => tokio::time::sleep(Duration::from_millis(20)).await,
             }
         }

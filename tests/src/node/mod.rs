@@ -93,6 +93,9 @@ impl Node {
         let mut spec = lock(&self.spec);
         change(&mut spec);
         self.write(CONFIG_FILE, spec.kubelet_config(self.standalone).to_string());
+        if !spec.own.is_null() {
+            self.write("/etc/holdfast/holdfast.yaml", spec.own.to_string());
+        }
     }
 
     /// The CNI list that the node started with.

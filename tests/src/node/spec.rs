@@ -25,6 +25,8 @@ pub struct NodeSpec {
     pub flags: Vec<String>,
     /// A merge patch for the agent's `KubeletConfiguration`.
     pub config: Value,
+    /// holdfast's own settings. With null the file is left as it is.
+    pub own: Value,
     /// The agent's environment.
     pub env: Vec<(String, String)>,
     /// Starts holdfast as `holdfast agent`, and not under the name `kubelet`.
@@ -34,7 +36,15 @@ pub struct NodeSpec {
 impl Default for NodeSpec {
     fn default() -> Self {
         let (agent, runtime) = (Agent::chosen(), Runtime::chosen());
-        Self { agent, runtime, flags: Vec::new(), config: json!({}), env: Vec::new(), subcommand: false }
+        Self {
+            agent,
+            runtime,
+            flags: Vec::new(),
+            config: json!({}),
+            own: Value::Null,
+            env: Vec::new(),
+            subcommand: false,
+        }
     }
 }
 
@@ -48,6 +58,12 @@ impl NodeSpec {
     /// Adds fields to the `KubeletConfiguration`.
     pub fn config(mut self, fields: Value) -> Self {
         self.config = merge(self.config, fields);
+        self
+    }
+
+    /// Adds fields to `holdfast.yaml`.
+    pub fn own(mut self, fields: Value) -> Self {
+        self.own = merge(self.own, fields);
         self
     }
 

@@ -5,6 +5,7 @@ use super::*;
 suite!(; holdfast_only:
     lists_follow_their_watches_and_a_miss_is_an_error,
     the_cache_is_sealed_bounded_and_written_only_on_change,
+    a_pod_that_asks_for_ever_new_names_soon_writes_no_more,
 );
 
 fn lists_follow_their_watches_and_a_miss_is_an_error(t: &Scope) {
@@ -134,4 +135,20 @@ fn the_cache_is_sealed_bounded_and_written_only_on_change(t: &Scope) {
     modest.fetch(&one);
     modest.go_offline();
     assert_eq!(modest.get(&one).0, 200);
+}
+
+fn a_pod_that_asks_for_ever_new_names_soon_writes_no_more(t: &Scope) {
+    let node = boot(t, json!({}));
+    let [modest, greedy] = ["modest", "greedy"].map(|name| {
+        account(t, name, &["get"], &["configmaps"]);
+        Inside::of(&node, &t.start(&node, pod_of(name, name)))
+    });
+    assert_eq!(greedy.get(&path(t, "configmaps/first")).0, 404);
+    greedy.curl("-H \"Authorization: Bearer $token\"", &path(t, "configmaps/name[1-400]"));
+    let count = settled_files(&node).lines().count();
+    assert!((50..100).contains(&count), "{count}");
+    modest.get(&path(t, "configmaps/own"));
+    assert_eq!(settled_files(&node).lines().count(), count + 1);
+    greedy.go_offline();
+    assert_eq!(greedy.get(&path(t, "configmaps/name400")).0, 404, "what is not written is still served");
 }

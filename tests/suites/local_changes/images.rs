@@ -12,6 +12,7 @@ suite!(; holdfast_only:
     an_imported_image_is_not_collected_even_where_the_runtime_knows_no_pins,
     an_import_that_the_power_cut_short_is_not_used_and_is_mended_by_another,
     no_layer_that_a_power_cut_caught_half_way_through_an_import_is_used_again,
+    no_layer_that_a_power_cut_caught_half_way_through_a_pull_is_used_again,
 );
 
 fn showing(image: &str) -> Value {
@@ -117,27 +118,51 @@ fn an_import_that_the_power_cut_short_is_not_used_and_is_mended_by_another(t: &S
     assert_eq!(node.sh(&format!("ls {STORE}/pulls")), "");
 }
 
+fn with_a_slow_last_layer(name: &str) -> Image {
+    let layers = [
+        format!("printf whole >edition; : >{}", name.replace('/', "-")),
+        "mkdir bulk; seq 5000 | (cd bulk; xargs touch)".into(),
+    ];
+    Image::layered(name, json!({}), layers.map(|script| layer(&script)).into())
+}
+
+/// Cuts the power while the runtime unpacks that layer, and boots again.
+fn cut_half_way(node: &Node, doubles: impl Sized) {
+    let snapshots = node.path("/var/lib/containerd/io.containerd.snapshotter.v1.overlayfs/snapshots");
+    let has_bulk = || std::fs::read_dir(&snapshots).unwrap().any(|it| it.unwrap().path().join("fs/bulk").exists());
+    until("the last layer to be begun", has_bulk);
+    let frozen = node.freeze_runtime();
+    node.cut_power_and(|| drop((frozen, doubles)));
+    node.power_on();
+    node.start_runtime();
+    node.start_agent();
+    await_agent(node);
+}
+
 fn no_layer_that_a_power_cut_caught_half_way_through_an_import_is_used_again(t: &Scope) {
     let image = "registry.test/halfway:1";
-    let layers = [layer("printf whole >edition"), layer("mkdir bulk; seq 5000 | (cd bulk; xargs touch)")];
-    let archive = quote(Image::layered(image, json!({}), layers.into()).archive());
+    let archive = quote(with_a_slow_last_layer(image).archive());
     for runtime in [Runtime::System, Runtime::V1_7, Runtime::V2] {
         let node = t.standalone(NodeSpec { runtime, ..t.spec() });
         node.start_agent();
         await_agent(&node);
         let command = format!("exec {} images import {archive}", quote(node.cli_program()));
-        let importer = node.spawn("import", &["sh", "-c", &command]);
-        let snapshots = node.path("/var/lib/containerd/io.containerd.snapshotter.v1.overlayfs/snapshots");
-        let has_bulk = || std::fs::read_dir(&snapshots).unwrap().any(|it| it.unwrap().path().join("fs/bulk").exists());
-        until("the last layer to be begun", has_bulk);
-        let frozen = node.freeze_runtime();
-        node.cut_power_and(|| drop((frozen, importer)));
-        node.power_on();
-        node.start_runtime();
-        node.start_agent();
-        await_agent(&node);
+        cut_half_way(&node, node.spawn("import", &["sh", "-c", &command]));
         done(&node, &format!("images import {archive}"));
         done(&node, &format!("apply {}", file(&node, &[&showing(image)])));
+        assert_eq!(node.exec(&local_pod("default", "till"), "cat /edition"), "whole", "{runtime:?}");
+    }
+}
+
+fn no_layer_that_a_power_cut_caught_half_way_through_a_pull_is_used_again(t: &Scope) {
+    let image = "registry.test/halfway-pulled:1";
+    with_a_slow_last_layer(image).push();
+    for runtime in [Runtime::System, Runtime::V2] {
+        let node = t.standalone(NodeSpec { runtime, ..t.spec() });
+        node.start_agent();
+        await_agent(&node);
+        done(&node, &format!("apply {}", file(&node, &[&showing(image)])));
+        cut_half_way(&node, ());
         assert_eq!(node.exec(&local_pod("default", "till"), "cat /edition"), "whole", "{runtime:?}");
     }
 }

@@ -93,19 +93,23 @@ fn drivers_that_come_late_mount_and_the_controller_or_the_node_attaches(t: &Scop
 }
 
 fn flex_volumes_keep_their_data_through_an_offline_power_cut_and_namesakes_stay_apart(t: &Scope) {
-    let (node, disks) =
-        (t.boot(t.spec().config(json!({"volumePluginDir": FOLDER}))), [Disk::new(), Disk::new(), Disk::new()]);
+    let (node, disks) = (t.boot(t.spec().config(json!({"volumePluginDir": FOLDER}))), [(); 4].map(|()| Disk::new()));
     install(t, &node);
     let on_disk = |index: usize| source(t, "disk", json!({"device": disks[index].0}));
     let named = |name: &str, source| merge(source, json!({"name": name}));
-    let volumes = [named("share", source(t, "share", json!({"id": "a"}))), claim(t, "data", on_disk(0))];
-    let pod = t.start(&node, using("till", &volumes, json!({})));
+    let volumes = [
+        named("share", source(t, "share", json!({"id": "a"}))),
+        claim(t, "data", merge(on_disk(0), pinned_to(&node.name))),
+    ];
+    let pod = t.start(&node, merge(using("till", &volumes, json!({})), offline_mark()));
+    let loose = t.start(&node, using("loose", &[claim(t, "loose", on_disk(3))], json!({})));
     let fixed = node.add_manifest(&using("fixed", &[named("own", on_disk(1))], json!({})));
     node.sh(&format!("sync -f {MANIFESTS}"));
     let all = [(&pod, "share"), (&pod, "data"), (&fixed, "own")];
     all.iter().for_each(|(pod, name)| write(&node, pod, name));
     boot_offline(&node, || ());
     assert_eq!(all.map(|(pod, name)| read(&node, pod, name)), ["share", "data", "own"]);
+    until("the other to wait", || node.cli_json("why loose")["findings"][0]["cause"] == "VolumeMayHaveMoved");
 
     let namesake = node.add_manifest(&using("namesake", &[named("own", on_disk(2))], json!({})));
     let twin = node.add_manifest(&using("twin", &[named("own", on_disk(2))], json!({})));
@@ -118,12 +122,15 @@ fn flex_volumes_keep_their_data_through_an_offline_power_cut_and_namesakes_stay_
 
     // The pod is forced off while the power is out, and the device may by now be another node's.
     node.set_uplink(true);
+    node.await_running(&loose);
+    t.delete(&pod);
+    let pod = loose;
     node.sh("sync -f /var");
     node.cut_power();
     t.api().delete(&format!("{}?gracePeriodSeconds=0", path_of(&pod)));
     let out = json!({"spec": {"taints": [{"key": "node.kubernetes.io/out-of-service", "effect": "NoExecute"}]}});
     t.api().patch(&format!("/api/v1/nodes/{}", node.name), &out);
-    t.await_node(&node, "detached", |it| !it["status"]["volumesAttached"].to_string().contains("-data"));
+    t.await_node(&node, "detached", |it| !it["status"]["volumesAttached"].to_string().contains("-loose"));
     node.power_on();
     node.sh(": >/var/calls");
     node.start_runtime();

@@ -32,7 +32,7 @@ impl Stock {
         // A file that cannot be given to the pod's group stops nothing.
         node.sh("mkdir /var/folder; touch /var/folder/fixed; chattr +i /var/folder/fixed; sync -f /var");
         let volumes = vec![
-            claim(t, "raw-csi", json!({"csi": {"driver": name, "volumeHandle": handle}})),
+            claim(t, "raw-csi", merge(json!({"csi": {"driver": name, "volumeHandle": handle}}), pinned_to(&node.name))),
             claim(t, "raw-local", local(&node.name, &disks[0].0)),
             claim(t, "device", merge(local(&node.name, &disks[1].0), json!({"mountOptions": ["noatime"]}))),
             claim(t, "folder", local(&node.name, "/var/folder")),

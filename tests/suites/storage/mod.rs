@@ -41,8 +41,7 @@ fn claim(t: &Scope, name: &str, spec: Value) -> Value {
 
 /// The spec of a `local` volume.
 fn local(node: &str, path: &str) -> Value {
-    let term = json!({"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": [node]}]});
-    json!({"local": {"path": path}, "nodeAffinity": {"required": {"nodeSelectorTerms": [term]}}})
+    merge(json!({"local": {"path": path}}), pinned_to(node))
 }
 
 /// Writes a volume's name to it, and syncs.

@@ -167,6 +167,24 @@ pub fn next<'a, 'i>(
     Ok(first)
 }
 
+/// The pod's assignments to give up, because a device of theirs has gone or is unhealthy, and others can take its place.
+/// A container that `runs` keeps what it has.
+pub fn replaceable<'i>(
+    pod: &str,
+    requests: &[Request],
+    held: &[&Assignment],
+    inventory: impl Fn(&str) -> Option<&'i Inventory>,
+    runs: impl Fn(&str) -> bool,
+) -> Vec<Assignment> {
+    let is_lost = |one: &&Assignment| {
+        let lacks = |all: &Inventory| one.devices.keys().any(|id| all.get(id).is_none_or(|it| !it.healthy));
+        one.pod == pod && !runs(&one.container) && inventory(&one.resource).is_some_and(lacks)
+    };
+    let (lost, kept): (Vec<&Assignment>, Vec<_>) = held.iter().copied().partition(is_lost);
+    let can_be_met = !lost.is_empty() && next(pod, requests, &kept, inventory).is_ok();
+    lost.into_iter().filter(|_| can_be_met).cloned().collect()
+}
+
 /// What a pod is told while a resource has no plugin.
 pub fn plugin_away(resource: &str) -> String {
     format!("waiting for the device plugin of {resource} to register and list its devices")
@@ -223,6 +241,25 @@ mod tests {
         assert!(assign(&mut held, "p", &[request("app", 2)], "").unwrap_err().contains("cannot change to 2"));
         assert_eq!(next("p", &requests, &[&held[0]], |_| None), Err(plugin_away("r")));
         assert_eq!(next("p", &[request("app", 0)], &[], |_| None), Ok(None));
+    }
+
+    #[test]
+    fn a_lost_device_is_given_up_only_by_a_container_that_is_down_and_only_for_another() {
+        let (mut held, requests) = (vec![], [request("app", 1)]);
+        assign(&mut held, "p", &requests, "").unwrap();
+        assign(&mut held, "q", &[request("app", 2)], "").unwrap();
+        let mut unplugged = inventory("");
+        unplugged.remove("a");
+        for (devices, runs, expected) in [
+            (inventory(""), false, 0),
+            (unplugged.clone(), false, 1),
+            (unplugged, true, 0),
+            (inventory("a"), false, 1),
+            (inventory("ad"), false, 0),
+        ] {
+            let lost = replaceable("p", &requests, &Vec::from_iter(&held), |_| Some(&devices), |_| runs);
+            assert_eq!(lost, held[..expected], "{devices:?}");
+        }
     }
 
     #[test]

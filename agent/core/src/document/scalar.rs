@@ -1,7 +1,6 @@
 //! The types of YAML scalars. Kubernetes reads YAML 1.1 with Go's number syntax, and a manifest must mean
 //! here what it means there.
 
-use base64::Engine;
 use serde_json::Value;
 
 /// The value of an unquoted scalar with no tag.
@@ -23,8 +22,10 @@ pub(super) fn tagged(text: &str, tag: &str) -> Result<Value, String> {
         "int" => |value| value.is_i64() || value.is_u64(),
         "float" => Value::is_number,
         "binary" => {
-            let bytes = base64::engine::general_purpose::STANDARD.decode(text.split_whitespace().collect::<String>());
-            return Ok(String::from_utf8_lossy(&bytes.map_err(|_| "the !!binary value is not base64")?).into());
+            let bytes = crate::base64::decode(text).map_err(|_| "the !!binary value is not base64")?;
+            let text =
+                String::from_utf8(bytes).map_err(|_| "the !!binary value is not UTF-8; write it as plain base64")?;
+            return Ok(text.into());
         }
         _ => return Ok(text.into()),
     };

@@ -9,6 +9,8 @@ use crate::cgroup::Version;
 use crate::housekeeping::pressure::{Signal, Threshold};
 use crate::node::Supply;
 use crate::renewal::Life;
+use crate::report::VolumeRow;
+use crate::volume::custody;
 
 /// A host's clock that is further out than this is wrong.
 pub const WRONG_CLOCK: Duration = Duration::from_secs(60);
@@ -42,6 +44,14 @@ pub fn warning(finding: &str, fix: &str) -> Finding {
 
 pub fn failure(finding: &str, fix: &str) -> Finding {
     Finding { verdict: Verdict::Failure, ..warning(finding, fix) }
+}
+
+/// The pods that a boot with no uplink would not bring back, if there are any.
+pub fn offline_volumes(volumes: &[VolumeRow]) -> Option<Finding> {
+    let waiting =
+        Vec::from_iter(volumes.iter().filter(|it| it.waits_offline).map(|it| format!("{} ({})", it.pod, it.name)));
+    let finding = "after a boot with no uplink these pods wait, as their single-writer volumes may have moved";
+    (!waiting.is_empty()).then(|| warning(&format!("{finding}: {}", waiting.join(", ")), &custody::advice()))
 }
 
 pub fn kernel(release: &str) -> Finding {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 
-use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, Engine};
+use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use serde_json::Value;
 
 use super::token::Token;
@@ -59,7 +59,7 @@ impl Redactor {
             Value::Array(all) => all.iter().for_each(|it| self.learn_leaves(it)),
             Value::Object(all) => {
                 // A registry's login, as `NAME:PASSWORD`.
-                let login = all.get("auth").and_then(|it| BASE64_STANDARD.decode(it.as_str()?).ok());
+                let login = all.get("auth").and_then(|it| crate::base64::decode(it.as_str()?).ok());
                 login.inspect(|it| self.learn(it));
                 all.values().for_each(|it| self.learn_leaves(it));
             }
@@ -212,7 +212,7 @@ mod tests {
     #[test]
     fn a_secret_goes_in_each_spelling_and_the_rest_stays() {
         let mut redactor = Redactor::default();
-        let login = json!({"auths": {"registry.test": {"auth": BASE64_STANDARD.encode("clerk:beaver")}}}).to_string();
+        let login = json!({"auths": {"registry.test": {"auth": crate::base64::encode(b"clerk:beaver")}}}).to_string();
         let secrets = ["otter\n", "terrier", "a\"bc\"d", "[db]\npass = 'marten'", "pg://me:weasel@db/x", &login, "on"];
         secrets.iter().chain(&["tcp://10.0.0.1:443", "till-1"]).for_each(|it| redactor.learn(it.as_bytes()));
         redactor.spare("till-1");

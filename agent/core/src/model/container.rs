@@ -1,6 +1,6 @@
 //! One container of a pod.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Amounts, ContainerSecurity, RestartPolicy, api_enum, api_struct};
 use crate::quantity::Quantity;
@@ -40,6 +40,7 @@ api_struct! {
         pub refusal: Option<String>,
     }
 
+    #[derive(Serialize)]
     pub struct Port {
         pub name: String,
         pub container_port: u16,
@@ -70,7 +71,7 @@ api_struct! {
 
     pub struct ResizePolicy { pub resource_name: String, pub restart_policy: String }
 
-    #[derive(serde::Serialize)]
+    #[derive(Serialize)]
     pub struct Resources { pub requests: Amounts, pub limits: Amounts }
 
     pub struct VolumeMount {
@@ -104,12 +105,22 @@ api_struct! {
 
     pub struct Lifecycle { pub post_start: Option<Hook>, pub pre_stop: Option<Hook> }
 
-    pub struct Hook { pub exec: Option<Exec>, pub http_get: Option<HttpGet>, pub sleep: Option<Sleep> }
+    #[derive(Serialize)]
+    pub struct Hook {
+        pub exec: Option<Exec>,
+        pub http_get: Option<HttpGet>,
+        pub sleep: Option<Sleep>,
+        /// The API takes it, and such a hook then fails.
+        pub tcp_socket: Option<TcpSocket>,
+    }
 
+    #[derive(Serialize)]
     pub struct Exec { pub command: Vec<String> }
 
-    pub struct Sleep { pub seconds: u32 }
+    #[derive(Serialize)]
+    pub struct Sleep { pub seconds: u64 }
 
+    #[derive(Serialize)]
     pub struct HttpGet {
         pub host: String,
         pub port: PortRef,
@@ -118,8 +129,10 @@ api_struct! {
         pub http_headers: Vec<Header>,
     }
 
+    #[derive(Serialize)]
     pub struct Header { pub name: String, pub value: String }
 
+    #[derive(Serialize)]
     pub struct TcpSocket { pub host: String, pub port: PortRef }
 
     pub struct Grpc { pub port: u16, pub service: String }
@@ -137,7 +150,7 @@ api_enum! {
 }
 
 /// A port by its number, or by the name that the container gave it.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(untagged, expecting = "a port number up to 65535, or a port name")]
 pub enum PortRef {
     Number(u16),
@@ -175,6 +188,14 @@ impl Container {
                 .or_else(|| name.parse().ok())
                 .ok_or_else(|| format!("container {:?} has no port named {name:?}", self.name)),
         }
+    }
+
+    pub fn post_start(&self) -> Option<&Hook> {
+        self.lifecycle.as_ref()?.post_start.as_ref()
+    }
+
+    pub fn pre_stop(&self) -> Option<&Hook> {
+        self.lifecycle.as_ref()?.pre_stop.as_ref()
     }
 
     /// Empty where the container has no termination message file.

@@ -2,14 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::sync::Arc;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 
 use super::{Attachment, Claim, CsiDriver, FlexDriver, PersistentVolume, PodUid, Protocol, Strings, api_struct};
+use crate::hashed::Hashed;
 
 /// Names one thing that a pod needs from the cluster.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -87,7 +85,7 @@ pub enum Lack {
 
 /// Content that may be secret: shared, base64 in JSON, and never shown by `Debug`.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
-pub struct Bytes(pub Arc<[u8]>);
+pub struct Bytes(pub Hashed<[u8]>);
 
 api_struct! {
     /// A ConfigMap or a Secret.
@@ -236,6 +234,16 @@ impl Objects {
     }
 }
 
+/// A Secret's values, for a use that takes only text. The error names the key, and never quotes its value.
+pub fn texts(values: &BTreeMap<String, Bytes>) -> Result<Strings, String> {
+    let text = |(key, value): (&String, &Bytes)| Ok((key.clone(), value.text().ok_or_else(|| not_text(key))?.into()));
+    values.iter().map(text).collect()
+}
+
+pub fn not_text(key: &str) -> String {
+    format!("key {key} holds binary data, and only UTF-8 text can be passed on")
+}
+
 impl Lack {
     /// The store holds another kind of object under this key.
     pub fn mismatch(key: &Key) -> Self {
@@ -258,8 +266,9 @@ impl From<String> for Lack {
 }
 
 impl Bytes {
-    pub fn text(&self) -> String {
-        String::from_utf8_lossy(&self.0).into_owned()
+    /// `None` for binary content, which no variable or field of text can carry.
+    pub fn text(&self) -> Option<&str> {
+        std::str::from_utf8(&self.0).ok()
     }
 }
 
@@ -277,7 +286,7 @@ impl fmt::Debug for Bytes {
 
 impl Serialize for Bytes {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(&STANDARD.encode(&self.0))
+        serializer.serialize_str(&crate::base64::encode(&self.0))
     }
 }
 
@@ -285,6 +294,6 @@ impl<'de> Deserialize<'de> for Bytes {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         // The API writes an empty value as null.
         let text = Option::<String>::deserialize(deserializer)?.unwrap_or_default();
-        STANDARD.decode(text).map(|bytes| Self(bytes.into())).map_err(serde::de::Error::custom)
+        crate::base64::decode(&text).map(|bytes| Self(bytes.into())).map_err(serde::de::Error::custom)
     }
 }

@@ -36,6 +36,8 @@ api_struct! {
         pub mount_options: Option<String>,
         #[serde(rename = "volume.kubernetes.io/node-expansion-not-required")]
         pub grows_without_node: Option<String>,
+        #[serde(rename = "holdfast.local/mount-offline", skip_serializing_if = "Option::is_none")]
+        pub mount_offline: Option<Box<str>>,
     }
 
     #[derive(Serialize)]
@@ -115,7 +117,7 @@ api_struct! {
     pub struct Message { pub message: String }
 
     #[derive(Serialize)]
-    pub struct CsiDriver { pub spec: CsiDriverSpec }
+    pub struct CsiDriver { pub metadata: Box<Identity>, pub spec: CsiDriverSpec }
 
     #[derive(Serialize)]
     pub struct CsiDriverSpec {

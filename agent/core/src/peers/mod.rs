@@ -25,7 +25,8 @@ pub const QUESTION: &str = "question";
 pub const KEY_ANNOTATION: &str = "holdfast/peer-key";
 /// On a node's Lease: its own vote, and some that it carries for others.
 pub const VOTES_ANNOTATION: &str = "holdfast/peer-votes";
-pub const SITE_LABEL: &str = "holdfast.local/site";
+/// The API server lets no node set a label of this domain, so a stolen box cannot join another site.
+pub const SITE_LABEL: &str = "holdfast.node-restriction.kubernetes.io/site";
 pub const MAX_MEMBERS: usize = 256;
 /// The time between two questions.
 pub const ROUND: Duration = Duration::from_secs(10);

@@ -6,6 +6,9 @@ use crate::cgroup::Name;
 use crate::model::{Container, Pod, PodUid, Qos};
 use crate::settings::{CgroupDriver, Settings};
 
+/// A million cores. A higher limit could never bind, and the kernel refuses a quota past 2^44 microseconds.
+const MOST_CPU: i64 = 1_000_000_000;
+
 /// The pod's cgroup, as a path from the root of each hierarchy. The names are the kubelet's.
 pub fn path(driver: CgroupDriver, root: &str, uid: &PodUid, qos: Qos) -> String {
     Name::of_pod(root, uid, qos).path(driver)
@@ -29,7 +32,7 @@ impl Limits {
     /// From CPU amounts in thousandths of a core and memory in bytes. The bounds are the kernel's.
     pub fn new(cpu_request: i64, cpu_limit: i64, memory: i64, quota_period: Option<Duration>) -> Self {
         let cpu_period = quota_period.map_or(0, |period| i64::try_from(period.as_micros()).unwrap_or(i64::MAX));
-        let limited = cpu_limit > 0 && cpu_period > 0;
+        let limited = (1..=MOST_CPU).contains(&cpu_limit) && cpu_period > 0;
         Self {
             cpu_shares: cpu_shares(cpu_request),
             cpu_period,
@@ -110,6 +113,15 @@ mod tests {
         let expected = Limits { cpu_shares: 2, cpu_period: 100_000, cpu_quota: 50_000, memory: 0 };
         assert_eq!(Limits::of(&pod, container, &Settings::default()), expected);
         assert_eq!(oom_score_adj(&pod, container, 4 << 30), 750);
+    }
+
+    #[test]
+    fn a_limit_that_the_kernel_cannot_hold_is_none() {
+        let quota = |cpu| {
+            let pod = pod_with(json!({"resources": {"limits": {"cpu": cpu}}}));
+            Limits::of(&pod, &pod.spec.containers[0], &Settings::default()).cpu_quota
+        };
+        assert_eq!(["1e6", "2e8", "1e18"].map(quota), [100_000_000_000, 0, 0]);
     }
 
     #[test]

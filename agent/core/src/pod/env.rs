@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use super::field::{self, Place};
 use super::needs;
-use crate::model::{Container, EnvSource, Key, Lack, Name, Object, Objects, Pod, Protocol, Service, Strings};
+use crate::model::{
+    Container, EnvSource, Key, Lack, Name, Object, Objects, Pod, Protocol, Service, Strings, not_text, texts,
+};
 
 /// The most that an environment or a command line may grow to. References can double a value again and
 /// again, and the kernel would refuse far less.
@@ -18,8 +20,9 @@ pub fn environment(pod: &Pod, container: &Container, place: &Place, objects: &Ob
         let config_map = from.config_map_ref.as_ref().map(|it| (Key::ConfigMap(name(&it.name)), it.optional));
         let secret = from.secret_ref.as_ref().map(|it| (Key::Secret(name(&it.name)), it.optional));
         for (key, optional) in config_map.into_iter().chain(secret) {
-            let values = objects.data(&key, optional)?.into_iter().flat_map(|data| &data.values);
-            all.extend(values.map(|(key, value)| (format!("{}{key}", from.prefix), value.text())));
+            let Some(data) = objects.data(&key, optional)? else { continue };
+            let values = texts(&data.values).map_err(|why| binary(&key, &why))?;
+            all.extend(values.into_iter().map(|(key, value)| (format!("{}{key}", from.prefix), value)));
         }
     }
     let mut room = MAX_BYTES;
@@ -56,8 +59,14 @@ fn sourced(
     };
     match objects.data(&key, wanted.optional)?.and_then(|data| data.values.get(&wanted.key)) {
         None if !wanted.optional => Err(Lack::Fault(format!("couldn't find key {} in {key}", wanted.key))),
-        value => Ok(value.map(|value| value.text())),
+        None => Ok(None),
+        Some(value) => value.text().map(|it| Some(it.into())).ok_or_else(|| binary(&key, &not_text(&wanted.key))),
     }
+}
+
+/// CRI carries a variable as UTF-8, and the runtime writes it into JSON.
+fn binary(key: &Key, why: &str) -> Lack {
+    Lack::Fault(format!("{key}: {why} as a variable; mount it as a file"))
 }
 
 fn service_variables(pod: &Pod, objects: &Objects) -> Result<Strings, Lack> {
@@ -147,6 +156,7 @@ mod tests {
             (Key::Services("shop".into()), Value::Null),
             (Key::ConfigMap(name("settings")), json!({"data": {"A": "map", "B": "map"}})),
             (Key::Secret(name("login")), json!({"data": {"word": "b3R0ZXI=", "nul": "YQBi"}})),
+            (Key::Secret(name("store")), json!({"data": {"jks": "/u3+7Q=="}})),
             (Key::Secret(name("gone")), Value::Null),
         ]);
         environment(&pod, &pod.spec.containers[0], &Place::default(), &objects)
@@ -190,6 +200,15 @@ mod tests {
         assert_eq!(from("login", "nul"), Err(Lack::Fault("variable X holds a NUL byte".into())));
         assert_eq!(from("new", "k"), Err(Lack::Awaited("waiting for secret \"new\"".into())));
         assert_eq!(expand_sub_path("a/$(POD)", &Strings::new()), Err("missing value for POD".into()));
+    }
+
+    #[test]
+    fn a_binary_value_is_refused_by_name_and_never_altered() {
+        let one = json!({"env": [{"name": "X", "valueFrom": {"secretKeyRef": {"name": "store", "key": "jks"}}}]});
+        for container in [one, json!({"envFrom": [{"secretRef": {"name": "store"}}]})] {
+            let Err(Lack::Fault(why)) = resolve(container) else { panic!("it was passed on") };
+            assert!(why.starts_with("secret \"store\": key jks holds binary data"), "{why}");
+        }
     }
 
     #[test]

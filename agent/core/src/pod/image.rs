@@ -1,7 +1,5 @@
 //! Image references, pull policy, and the credentials that fit an image.
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
 use serde_json::Value;
 
 use crate::model::{Key, Name, Objects, Pod, PullPolicy};
@@ -83,10 +81,11 @@ pub fn logins_in<'a>(files: impl Iterator<Item = &'a [u8]>, image: &str) -> Vec<
     let mut found = Vec::new();
     for file in files.filter_map(|file| serde_json::from_slice::<Value>(file).ok()) {
         for (pattern, entry) in file.get("auths").unwrap_or(&file).as_object().into_iter().flatten() {
-            let packed =
-                entry["auth"].as_str().and_then(|auth| String::from_utf8(STANDARD.decode(auth.trim()).ok()?).ok());
+            // Go matches the names of fields whatever their case, and credential helpers print `Username`.
+            let field = |name: &str| entry.as_object()?.iter().find(|it| it.0.eq_ignore_ascii_case(name))?.1.as_str();
+            let packed = field("auth").and_then(|auth| String::from_utf8(crate::base64::decode(auth).ok()?).ok());
             let pair = packed.as_deref().and_then(|auth| auth.split_once(':'));
-            let pair = pair.or(entry["username"].as_str().zip(entry["password"].as_str()));
+            let pair = pair.or(field("username").zip(field("password")));
             if let Some((username, password)) = pair.filter(|_| fits(pattern, image)) {
                 found.push((pattern.len(), Login { username: username.into(), password: password.into() }));
             }
@@ -156,6 +155,20 @@ mod tests {
         }
         for image in ["", "App", "a b", "app:", "app@sha256:1", "a//b"] {
             assert!(with_default_tag(image).is_err(), "{image}");
+        }
+    }
+
+    #[test]
+    fn a_login_is_read_in_each_spelling() {
+        for entry in [
+            r#"{"auth": "dGlsbDpvdHRlcg=="}"#,
+            r#"{"auth": "dGlsbDpvdHRlcg"}"#,
+            r#"{"auth": "dGlsbDpv\ndHRlcg==\n"}"#,
+            r#"{"Username": "till", "Password": "otter"}"#,
+        ] {
+            let file = format!(r#"{{"auths": {{"r.test": {entry}}}}}"#);
+            let expected = Login { username: "till".into(), password: "otter".into() };
+            assert!(logins_in([file.as_bytes()].into_iter(), "r.test/app") == [expected], "{entry}");
         }
     }
 

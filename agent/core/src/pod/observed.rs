@@ -1,6 +1,7 @@
 //! What the runtime holds for one pod.
 
 use std::cmp::Reverse;
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -41,6 +42,10 @@ pub struct Run {
     pub streak: u32,
     /// The pod's grace period, for when the pod itself is gone.
     pub grace_seconds: Option<i64>,
+    /// Its `preStop` hook and the ports that this may name, likewise.
+    pub on_stop: Option<Arc<Container>>,
+    /// Its `postStart` hook has not been seen to end.
+    pub awaits_hook: bool,
     pub image: String,
     pub image_ref: String,
     pub health: Health,
@@ -82,7 +87,8 @@ impl Run {
     }
 
     pub fn has_started(&self, container: &Container) -> bool {
-        self.state == RunState::Running && self.health.started.unwrap_or(container.startup_probe.is_none())
+        let has_passed = self.health.started.unwrap_or(container.startup_probe.is_none());
+        self.state == RunState::Running && !self.awaits_hook && has_passed
     }
 
     pub fn is_ready(&self, container: &Container) -> bool {

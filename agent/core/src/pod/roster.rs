@@ -27,6 +27,8 @@ pub struct Roster {
     pub withdrawn: BTreeSet<PodUid>,
     /// During a hold, the API server's running pods as they were. These run, whatever it lists now.
     pub held: BTreeMap<PodUid, Arc<Pod>>,
+    /// The pods that were seen to be deleted with no grace period, until their workers have been told.
+    pub forced: BTreeSet<PodUid>,
 }
 
 /// What one pod's worker is to do.
@@ -37,8 +39,8 @@ pub enum Order {
         /// The API object that takes the status: the pod itself, or its mirror. `None` until it is known.
         target: Option<Arc<Pod>>,
     },
-    /// A complete list lacks it.
-    Remove,
+    /// A complete list lacks it. It keeps its last known grace period, unless it was seen to be deleted by force.
+    Remove { is_forced: bool },
 }
 
 /// Each change of one pod has every order compared, and the others are shared with the roster.
@@ -47,7 +49,7 @@ impl PartialEq for Order {
         fn shared(order: &Order) -> [Option<&Arc<Pod>>; 2] {
             match order {
                 Order::Run { pod, target } => [Some(pod), target.as_ref()],
-                Order::Remove => [None, None],
+                Order::Remove { .. } => [None, None],
             }
         }
         let mut pairs = shared(self).into_iter().zip(shared(other));

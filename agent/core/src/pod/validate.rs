@@ -186,8 +186,8 @@ fn container(all: &mut Faults, at: &str, it: &Container, pod: &Pod) {
         all.need(one, at, name, "needs one of exec, httpGet, tcpSocket and grpc");
     }
     for (name, hook) in it.lifecycle.iter().flat_map(|it| [("postStart", &it.post_start), ("preStop", &it.pre_stop)]) {
-        let Some(Hook { exec, http_get, sleep }) = hook else { continue };
-        let one = exactly_one(&[exec.is_some(), http_get.is_some(), sleep.is_some()]);
+        let Some(Hook { exec, http_get, sleep, tcp_socket }) = hook else { continue };
+        let one = exactly_one(&[exec.is_some(), http_get.is_some(), sleep.is_some(), tcp_socket.is_some()]);
         all.need(one, at, &format!("lifecycle.{name}"), "needs one of exec, httpGet and sleep");
     }
     let masked = it.security_context.as_ref().is_none_or(|it| it.proc_mount == ProcMount::Default);
@@ -307,6 +307,13 @@ mod tests {
         for (pod, field) in cases {
             assert_eq!(pod.refusals.len(), 1, "{:?}", pod.refusals);
             assert!(pod.refusals[0].starts_with(&format!("{field}: ")), "{:?}", pod.refusals);
+        }
+    }
+
+    #[test]
+    fn what_the_api_server_takes_is_not_refused() {
+        for hook in [json!({"tcpSocket": {"port": 80}}), json!({"sleep": {"seconds": i64::MAX}})] {
+            assert_eq!(pod_with(json!({"lifecycle": {"preStop": hook}})).refusals, [""; 0]);
         }
     }
 

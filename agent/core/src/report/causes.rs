@@ -9,6 +9,7 @@ use super::{VolumeRow, exits};
 use crate::model::{Entry, Key, Object, Origin, Pod, PodStatus};
 use crate::pod::probe::Kind;
 use crate::pod::{image, needs};
+use crate::volume::custody;
 
 const DOCTOR: &str = "`holdfast doctor` checks the host, and `journalctl -u containerd` has the runtime's side.";
 const WAIT: &str = "Wait a moment, and ask again.";
@@ -27,6 +28,11 @@ pub(super) fn read(pod: &Pod, status: &PodStatus, diary: &Diary, it: &Obstacle, 
             let id = status.container(name).and_then(|it| it.container_id.rsplit('/').next()).unwrap_or_default();
             let cause = if kind == Kind::Startup { "StartupProbe" } else { "ReadinessProbe" };
             match diary.output(id, Some(kind)) {
+                Some(output) if diary.lacks_cipher(id, kind).is_some() => {
+                    Reading::new("ProbeCipher", "Let the server offer one of those, or probe it by tcpSocket or exec.")
+                        .because("the probe cannot be made, so it neither passes nor fails")
+                        .because(output)
+                }
                 Some(output) => Reading::new(cause, &format!("See why the program does not pass it, with {logs}."))
                     .because("it runs, and the probe fails")
                     .because(output),
@@ -106,6 +112,10 @@ pub(super) fn of_volume(pod: &Pod, volume: &VolumeRow, around: &Surroundings) ->
             None => Reading::new("Starting", WAIT).because("the node is still at work on it"),
         };
     };
+    if why == custody::RULE {
+        let advice = format!("Restore the uplink. {}", custody::advice());
+        return Reading::new("VolumeMayHaveMoved", &advice).because(why).because_of(around.uplink.outage(around.now));
+    }
     let known = of_host(why, around).or_else(|| of_driver(why, around)).or_else(|| of_object(pod, why, around));
     known.unwrap_or_else(|| {
         let (cause, advice) = match &volume.driver {

@@ -117,6 +117,8 @@ pub struct Diary {
     is_complete: bool,
     /// The last failure of each probe of a run, or of its `postStart` hook.
     outputs: Vec<(ContainerId, Option<Kind>, String)>,
+    /// The probes whose server shares no cipher with us, and since when.
+    without_cipher: Vec<(ContainerId, Kind, Timestamp)>,
 }
 
 impl Obstacle {
@@ -147,7 +149,8 @@ impl Obstacle {
             Topic::Hook => "the postStart hook of container",
             Topic::Init => "the end of init container",
             Topic::Probe(Kind::Startup) => "the startup probe of container",
-            Topic::Probe(_) => "the readiness probe of container",
+            Topic::Probe(Kind::Liveness) => "a verdict from the liveness probe of container",
+            Topic::Probe(Kind::Readiness) => "the readiness probe of container",
             Topic::Gate => "a readiness gate",
             Topic::Exit => "a good run of container",
             Topic::Stopping => "its containers to stop",
@@ -165,6 +168,7 @@ impl Diary {
     pub fn follow(&mut self, pass: &Pass) {
         self.ends = self.next_ends(pass);
         self.outputs.retain(|(id, ..)| pass.observed.runs.iter().any(|run| run.id == *id));
+        self.without_cipher.retain(|(id, ..)| pass.observed.runs.iter().any(|run| run.id == *id && run.is_live()));
         let earlier = std::mem::take(&mut self.obstacles);
         self.obstacles = self.carry_over(&earlier, obstacles(pass, &self.ends), pass.now);
         self.mark_progress(pass, earlier.iter().any(|it| it.topic == Topic::Sandbox));
@@ -182,6 +186,16 @@ impl Diary {
     pub fn hear(&mut self, id: &ContainerId, kind: Option<Kind>, output: &str) {
         self.outputs.retain(|it| (&it.0, it.1) != (id, kind));
         self.outputs.push((id.clone(), kind, clip(output)));
+    }
+
+    /// Notes since when a probe has shared no cipher with its server, or that it does again.
+    pub fn note_cipher(&mut self, id: &ContainerId, kind: Kind, since: Option<Timestamp>) {
+        self.without_cipher.retain(|it| (&it.0, it.1) != (id, kind));
+        self.without_cipher.extend(since.map(|since| (id.clone(), kind, since)));
+    }
+
+    pub fn lacks_cipher(&self, id: &str, kind: Kind) -> Option<Timestamp> {
+        self.without_cipher.iter().find(|it| (it.0.as_str(), it.1) == (id, kind)).map(|it| it.2)
     }
 
     pub fn output(&self, id: &str, kind: Option<Kind>) -> Option<&str> {
@@ -393,6 +407,7 @@ fn of_container(pass: &Pass, container: &Container, ends: &[End]) -> Option<Obst
         (RunState::Exited(_), Some(end)) => Some(exit(end, "Final", "")),
         (_, Some(end)) => Some(exit(end, "Killing", "it is being stopped")),
         (RunState::Unknown, _) => own(Topic::Creation, "", "the runtime cannot tell the container's state"),
+        _ if run.awaits_hook => own(Topic::Hook, "", ""),
         _ if is_init => own(Topic::Init, "", ""),
         _ if !run.has_started(container) => own(Topic::Probe(Kind::Startup), "", ""),
         _ if !run.is_ready(container) => own(Topic::Probe(Kind::Readiness), "", ""),

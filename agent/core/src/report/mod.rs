@@ -52,6 +52,8 @@ report! {
         /// `Mounted`, `Staged`, `Pending`, `Absent`, or `Direct` for what the runtime mounts by itself.
         pub actual: String,
         pub problem: Option<String>,
+        /// Whether a boot with no uplink would leave it unmounted, as it may have moved to another node.
+        pub waits_offline: bool,
     }
 
     pub struct Plugin {

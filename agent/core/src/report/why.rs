@@ -6,6 +6,7 @@ use super::diary::{Diary, Moment, NOTABLE, Obstacle, Topic};
 use super::{Disk, Plugin, PodRow, Uplink, VolumeRow, causes, exits};
 use crate::model::{Objects, Pod, PodStatus};
 use crate::pod::plan::Goal;
+use crate::pod::probe::Kind;
 
 super::report! {
     pub struct Why {
@@ -150,6 +151,11 @@ fn findings(case: &Case, around: &Surroundings) -> Vec<Finding> {
     let (&Case { pod, status, .. }, unopened) = (case, Diary::open(around.now));
     let diary = case.diary.unwrap_or(&unopened);
     let mut all = diary.obstacles.clone();
+    // No plan tells of a liveness probe that gives no verdict, as it holds nothing up.
+    all.extend(status.all_containers().filter_map(|it| {
+        let since = diary.lacks_cipher(it.container_id.rsplit('/').next()?, Kind::Liveness)?;
+        Some(Obstacle::new(Topic::Probe(Kind::Liveness), Some(&it.name), "", "no common cipher", since))
+    }));
     // A call says more than the plan that led to it, unless that has failed before.
     let has_lasted = |it: &&Obstacle| around.now.duration_since(it.since) >= NOTABLE;
     // A first look that fails is usually a container that went meanwhile.

@@ -77,17 +77,12 @@ impl Own {
     pub const SECTIONS: [&str; 8] = ["cni", "images", "sandbox", "localApi", "dns", "tunnel", "peerHealth", "sites"];
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase", expecting = "a map")]
 pub struct Sandbox {
-    /// Whether its own process gets [our profile](crate::pod::seccomp), and not the runtime's default.
+    /// Whether its own process gets [our profile](crate::pod::seccomp), and not the runtime's default. It is off unless
+    /// asked for, as a sandbox image that dies of it takes its pod's containers along.
     pub tight_seccomp: bool,
-}
-
-impl Default for Sandbox {
-    fn default() -> Self {
-        Self { tight_seccomp: true }
-    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]

@@ -43,6 +43,12 @@ fn driver<'a>(it: &Use<'a>, name: &str) -> Result<Option<&'a CsiDriverSpec>, Lac
     }
 }
 
+pub(super) fn is_driver_marked(it: &Use<'_>) -> bool {
+    let Backing::Csi(source) = it.backing else { return false };
+    let found = it.objects.optional(&Key::CsiDriver(it.pod.scoped(&source.driver)));
+    matches!(found, Ok(Some(Object::CsiDriver(driver))) if super::custody::is_marked(&driver.metadata))
+}
+
 /// A driver with no CSIDriver object is attached.
 fn attachment(it: &Use<'_>, source: &CsiSource) -> Result<Option<Key>, Lack> {
     let attaches = driver(it, &source.driver)?.is_none_or(|it| it.attach_required != Some(false));
@@ -84,8 +90,8 @@ fn pod_info(it: &Use<'_>, driver: &CsiDriverSpec) -> Result<Secrets, Lack> {
     for request in &driver.token_requests {
         let key = token_for(it.pod, &request.audience, request.expiration_seconds);
         let Object::Token(token) = it.objects.required(&key)? else { return Err(Lack::mismatch(&key)) };
-        let token = token.text();
-        tokens.insert(request.audience.clone(), json!({"expirationTimestamp": expiry(&token), "token": token}));
+        let token = token.text().unwrap_or_default();
+        tokens.insert(request.audience.clone(), json!({"expirationTimestamp": expiry(token), "token": token}));
     }
     let identity = [
         ("pod.name", meta.name.as_str()),

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::backing::{self, Backing};
 use super::claim::{self, Bound};
 use super::csi::{self, Csi};
+use super::custody::{self, Doubt};
 use super::flex::{self, Flex};
 use super::id::{Lun, VolumeId};
 use super::slot::Slot;
@@ -26,6 +27,8 @@ pub struct Driven {
     pub is_device: bool,
     /// Where the node is to set the content's group.
     pub ownership: Option<Ownership>,
+    /// `Some` where it is mounted only on the API server's word.
+    pub doubt: Option<Doubt>,
     pub detail: Detail,
 }
 
@@ -153,8 +156,18 @@ impl<'a> Use<'a> {
         }
     }
 
-    /// `None` for a host path, which needs no mount.
-    pub fn resolve(&self) -> Option<Result<Driven, Lack>> {
+    /// `None` for a host path, which needs no mount. `labels` are the node's.
+    pub fn resolve(&self, labels: &Strings) -> Option<Result<Driven, Lack>> {
+        let is_stored =
+            |key: &Key| matches!(self.objects.optional(key), Ok(Some(Object::Attachment(it))) if it.is_in_doubt);
+        let mut doubt = custody::of_use(self, labels.get("kubernetes.io/hostname").map(String::as_str));
+        if let Some(doubt) = &mut doubt {
+            doubt.has_stored_attachment = self.keys().iter().any(is_stored);
+        }
+        Some(self.by_kind()?.map(|driven| Driven { doubt, ..driven }))
+    }
+
+    fn by_kind(&self) -> Option<Result<Driven, Lack>> {
         let name = self.name().to_owned();
         Some(match self.backing {
             Backing::Host(_) => return None,
@@ -185,6 +198,7 @@ impl<'a> Use<'a> {
             read_only,
             is_device: self.is_device(),
             ownership: group.map(|group| Ownership { group, policy: security.fs_group_change_policy }),
+            doubt: None,
             detail,
         }
     }
@@ -207,7 +221,7 @@ impl<'a> Use<'a> {
     pub(super) fn attach(&self, entry: String, key: &Key, attacher: &str) -> Attach {
         let context = match self.objects.optional(key) {
             Ok(Some(Object::Attachment(it))) if it.is_up_to_node => return Attach::ByNode,
-            Ok(Some(object @ Object::Attachment(it))) if object.is_settled() && !it.is_in_doubt => {
+            Ok(Some(object @ Object::Attachment(it))) if object.is_settled() => {
                 Ok(it.status.attachment_metadata.clone())
             }
             Ok(Some(Object::Attachment(it))) if !it.status.attach_error.message.is_empty() => {

@@ -112,7 +112,7 @@ mod tests {
         let files = of(&pod, &pod.spec.volumes[0], &Place::default(), &objects)?;
         Ok(files
             .iter()
-            .map(|(path, it)| format!("{path} {} {:o} {:?}", it.content.text(), it.mode, it.owner))
+            .map(|(path, it)| format!("{path} {} {:o} {:?}", it.content.text().unwrap(), it.mode, it.owner))
             .collect())
     }
 

@@ -36,6 +36,8 @@ pub enum Form {
     Inline,
     /// With the PersistentVolume's name, under which the kubelet keeps it.
     Device(String),
+    /// It is staged, and nothing names it any more. Its handle is the name of its folder.
+    Nameless,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -52,6 +54,11 @@ impl CsiId {
     /// Its entry in a Node's `volumesInUse`.
     pub fn unique_name(&self) -> String {
         format!("kubernetes.io/csi/{}^{}", self.driver, self.handle)
+    }
+
+    /// The name of the folder in which it is staged.
+    pub fn folder(&self) -> String {
+        if self.form == Form::Nameless { self.handle.clone() } else { sha256_hex(self.handle.as_bytes()) }
     }
 
     /// The name of its VolumeAttachment for a node.
@@ -101,10 +108,14 @@ impl VolumeId {
         }
     }
 
-    /// What only one operation at a time may touch. The LUNs of a target share its sessions.
+    /// What only one operation at a time may touch. The LUNs of a target share its sessions, and a CSI volume
+    /// shares its folder with the nameless one that it may turn out to be.
     pub fn turn(&self) -> Self {
         match self {
             Self::Iscsi(lun) => Self::Iscsi(Lun { target: lun.target.clone(), ..Lun::default() }),
+            Self::Csi(id) if id.form == Form::Files => {
+                Self::Csi(CsiId { driver: id.driver.clone(), handle: id.folder(), form: Form::Nameless })
+            }
             _ => self.clone(),
         }
     }

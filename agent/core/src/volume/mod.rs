@@ -3,6 +3,7 @@
 pub mod backing;
 mod claim;
 pub mod csi;
+pub mod custody;
 pub mod declared;
 pub mod driven;
 pub mod files;

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::hash::Hash;
 use std::sync::Arc;
 
+use super::custody;
 use super::driven::{Attach, Driven};
 use super::growth::Growth;
 use super::id::{CsiId, Form, VolumeId};
@@ -45,6 +46,8 @@ pub struct Actual {
     pub mounts: BTreeMap<Slot, Mount>,
     /// Every driven volume that is in use has an entry, even where there is nothing to stage.
     pub stages: BTreeMap<VolumeId, Progress>,
+    /// A pod's folder could not be listed, so any volume may have a mount that is not here.
+    pub is_partial: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -86,6 +89,10 @@ pub struct State {
     pub announced: BTreeSet<String>,
     /// Nothing can be announced, and nothing need be: the controller ignores the list of a node that it cannot hear.
     pub offline: bool,
+    /// The pods that the API server is known to want here at this moment.
+    pub confirmed: BTreeSet<PodUid>,
+    /// What each registered CSI driver calls this node.
+    pub node_ids: BTreeMap<String, String>,
     /// The size that each volume is known to have on this node, for those that can grow.
     pub sizes: BTreeMap<VolumeId, Quantity>,
 }
@@ -202,9 +209,10 @@ impl State {
             .collect();
         // A mount whose record is damaged may be of any volume of its kind.
         let is_sure = |id: &VolumeId| {
-            self.actual.mounts.iter().filter(|(_, mount)| mount.volume.is_none()).all(|(slot, _)| {
-                !matches!((&slot.kind, id), (Kind::Csi, VolumeId::Csi(_)) | (Kind::Iscsi, VolumeId::Iscsi(_)))
-            })
+            !self.actual.is_partial
+                && self.actual.mounts.iter().filter(|(_, mount)| mount.volume.is_none()).all(|(slot, _)| {
+                    !matches!((&slot.kind, id), (Kind::Csi, VolumeId::Csi(_)) | (Kind::Iscsi, VolumeId::Iscsi(_)))
+                })
         };
         let unstage =
             self.actual.stages.keys().filter(|id| !used.contains(id) && is_sure(id)).cloned().map(Step::Unstage);
@@ -218,6 +226,18 @@ impl State {
         self.actual.mounts.get(want.slot.as_ref()?).filter(|mount| mount.progress == Progress::Done)
     }
 
+    /// Whether it is mounted only on the API server's word. Where that turns on a driver that has not registered, the
+    /// driver is what the volume waits for.
+    fn waits_offline(&self, driven: &Driven) -> bool {
+        driven.doubt.as_ref().is_some_and(|doubt| match &driven.id {
+            VolumeId::Csi(id) => match self.node_ids.get(&id.driver) {
+                Some(node_id) => doubt.stands(node_id),
+                None => !doubt.turns_on_node_id(),
+            },
+            _ => true,
+        })
+    }
+
     /// The next step for one want: none where it is met, and `Err` where it must wait.
     fn next(&self, want: &Want) -> Result<Option<Step>, Lack> {
         let done = self.done(want);
@@ -228,6 +248,10 @@ impl State {
             // What is in place stays, and serves, even when its source has gone.
             _ if done.is_some() => Ok(None),
             (Ok(Source::Driven(driven)), Some(slot)) => {
+                let is_stored = driven.doubt.as_ref().is_some_and(|it| it.has_stored_attachment);
+                if self.waits_offline(driven) && (is_stored || !self.confirmed.contains(&slot.pod)) {
+                    return Err(Lack::Awaited(custody::RULE.into()));
+                }
                 if let Attach::ByController(entry, context) = &driven.attach {
                     context.as_ref().map_err(Lack::clone)?;
                     // Until the controller can see that the volume is in use, it may detach it.
@@ -290,7 +314,12 @@ impl State {
             Step::Fill(slot, _) => self.actual.mounts.entry(slot.clone()).or_insert(uncertain(None)).content = None,
             Step::Publish(slot, it) => drop(self.actual.mounts.insert(slot.clone(), uncertain(Some(it.id.clone())))),
             Step::Undo(slot, id) => drop(self.actual.mounts.insert(slot.clone(), uncertain(id.clone()))),
-            Step::Stage(it) => drop(self.actual.stages.insert(it.id.clone(), Progress::Uncertain)),
+            Step::Stage(it) => {
+                if matches!(it.id, VolumeId::Csi(_)) {
+                    self.actual.stages.remove(&it.id.turn());
+                }
+                self.actual.stages.insert(it.id.clone(), Progress::Uncertain);
+            }
             Step::Unstage(id) => drop(self.actual.stages.insert(id.clone(), Progress::Uncertain)),
             Step::Republish(..) | Step::Expand(..) => {}
         }

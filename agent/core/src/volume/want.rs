@@ -8,6 +8,7 @@ use super::claim;
 use super::driven::{Detail, Driven, Use};
 use super::files::{self, Files};
 use super::slot::{Kind, Slot};
+use crate::hashed::Hashed;
 use crate::model::{ChangePolicy, HostPath, Lack, Medium, Objects, Pod, Strings, Volume};
 use crate::pod::field::Place;
 
@@ -71,7 +72,7 @@ pub struct Local {
     /// The page size, where it is made of huge pages.
     pub huge_pages: Option<i64>,
     /// `None` for an `emptyDir`.
-    pub files: Option<Files>,
+    pub files: Option<Hashed<Files>>,
     pub group: Option<u32>,
 }
 
@@ -107,7 +108,7 @@ pub fn wishes(pod: &Pod, place: &Place, labels: &Strings, objects: &Objects) -> 
             (Some(Ok(it)), _) => {
                 all.spots.groups.extend(it.bound.as_ref().and_then(|it| it.group()));
                 let read_only = it.is_read_only();
-                match (it.check(labels).map(|()| it.resolve()).transpose().map(Result::flatten), it.backing) {
+                match (it.check(labels).map(|()| it.resolve(labels)).transpose().map(Result::flatten), it.backing) {
                     (Some(driven), _) => {
                         // A claim that is only read is not the pod's to change.
                         let is_barred = |it: &Driven| matches!(&it.detail, Detail::Flex(flex) if !flex.relabel);
@@ -150,7 +151,7 @@ fn own(pod: &Pod, volume: &Volume, place: &Place, objects: &Objects) -> (Slot, R
         Some(Medium::HugePages(size)) => crate::pod::huge::volume_page_size(pod, size).ok(),
         _ => None,
     };
-    let files = (kind != Kind::EmptyDir).then(|| files::of(pod, volume, place, objects)).transpose();
+    let files = (kind != Kind::EmptyDir).then(|| files::of(pod, volume, place, objects).map(Hashed::new)).transpose();
     let local =
         |files| Source::Local(Arc::new(Local { memory, huge_pages, files, group: pod.spec.security_context.fs_group }));
     (Slot::folder(pod.uid(), kind, &volume.name), files.map(local))

@@ -2,9 +2,9 @@
 
 mod archive;
 
-use std::io::{self, ErrorKind, Read};
+use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::time::Duration;
 
 use clap::{Arg, ArgMatches, Command, value_parser};
 use holdfast_core::archive::Name;
@@ -20,6 +20,9 @@ use crate::control::images::{Destination, Imported};
 
 /// The runtime then reports the image as pinned, which the kubelet and `crictl rmi --prune` respect too.
 const PIN: &str = "io.cri-containerd.pinned=pinned";
+const CALL_LIMIT: Duration = Duration::from_secs(120);
+/// Enough for 20 GB from a stick that gives 1 MB a second.
+const IMPORT_LIMIT: Duration = Duration::from_secs(6 * 3600);
 
 pub fn command() -> Command {
     let import = Command::new("import").about("Load images from archives, and keep them from being collected").args([
@@ -85,7 +88,7 @@ fn import(client: &Client, file: &Path, given: Option<&String>, is_quiet: bool) 
     }
     let imported = tell(client, "finish", &names)?;
     // Only now, since the runtime sets labels of its own on an image that it has just heard of.
-    names.iter().try_for_each(|it| ctr(&place, &["images", "label", &it.full, PIN], None).map(drop))?;
+    names.iter().try_for_each(|it| ctr(&place, &["images", "label", &it.full, PIN], None))?;
     Ok(imported)
 }
 
@@ -96,42 +99,27 @@ fn load(
     given: Option<&String>,
     is_quiet: bool,
 ) -> Result<(), String> {
-    if place.has_debris {
-        clear_debris(place)?;
-    }
     let options = [("--snapshotter", place.snapshotter.as_ref()), ("--index-name", given)];
     let options = options.into_iter().filter_map(|(flag, value)| Some([flag, value?.as_str()])).flatten();
     let words: Vec<&str> = ["images", "import"].into_iter().chain(options).chain(["-"]).collect();
     ctr(place, &words, Some(&mut archive::open(file, "loading", is_quiet).map_err(|error| error.to_string())?))?;
     let mut short = names.iter().filter(|it| it.stored != it.full);
-    short.try_for_each(|it| ctr(place, &["images", "tag", "--force", "--", &it.stored, &it.full], None).map(drop))
+    short.try_for_each(|it| ctr(place, &["images", "tag", "--force", "--", &it.stored, &it.full], None))
 }
 
-/// containerd keeps the layers of an interrupted import under a lease for a day, and would take them for whole ones.
-/// The leases of sandboxes do not expire. A pull that loses its own is tried again.
-fn clear_debris(place: &Destination) -> Result<(), String> {
-    let leases = ctr(place, &["leases", "list", "--quiet", r#"labels."containerd.io/gc.expire""#], None)?;
-    leases.lines().try_for_each(|id| ctr(place, &["leases", "delete", "--sync", "--", id], None).map(drop))
-}
-
-/// Returns what it prints, which is read only if it is given no input.
-fn ctr(place: &Destination, words: &[&str], input: Option<&mut dyn Read>) -> Result<String, String> {
+fn ctr(place: &Destination, words: &[&str], input: Option<&mut dyn Read>) -> Result<(), String> {
     let mut command = std::process::Command::new("ctr");
     command.arg("--address").arg(&place.socket).args(["--namespace", "k8s.io"]).args(words);
-    let child = command
-        .stdin(Stdio::piped())
-        .stdout(if input.is_some() { Stdio::null() } else { Stdio::piped() })
-        .stderr(Stdio::piped())
-        .spawn();
-    let mut child = child.map_err(|error| format!("cannot run ctr, which comes with containerd: {error}"))?;
-    let fed = child.stdin.take().zip(input).map_or(Ok(0), |(mut stdin, input)| io::copy(input, &mut stdin));
-    let done = child.wait_with_output().map_err(|error| format!("ctr: {error}"))?;
-    match fed {
-        // It need not read the padding at an archive's end.
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(format!("cannot read it: {error}")),
-        _ if done.status.success() => Ok(String::from_utf8_lossy(&done.stdout).into()),
-        _ => {
-            let said = String::from_utf8_lossy(&done.stderr);
+    let limit = if input.is_some() { IMPORT_LIMIT } else { CALL_LIMIT };
+    let done = holdfast_sys::program::run(&mut command, input, limit).map_err(|error| match error.kind() {
+        ErrorKind::NotFound => format!("{error}; it comes with containerd"),
+        ErrorKind::TimedOut => error.to_string(),
+        _ => format!("cannot read it: {error}"),
+    })?;
+    let said = String::from_utf8_lossy(&done.stderr);
+    match done.status.success() {
+        true => Ok(()),
+        false => {
             Err(format!("containerd did not take it: {}", said.lines().last().unwrap_or(&done.status.to_string())))
         }
     }

@@ -1,6 +1,7 @@
 //! The cache's files, one sealed answer in each, and the room for answers that are on their way.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
@@ -123,26 +124,37 @@ impl Cache {
         let (limit, turn) = (self.limit() * 2, turn.clone());
         let read = blocking(move || {
             let _turn = turn;
-            let sealed = read_bounded(&path, limit).map_err(|error| error.to_string());
-            let entry = sealed.and_then(|sealed| {
-                let entry = store.vault.unseal(name.as_str(), &sealed).and_then(|it| Entry::decode(&it));
-                entry.ok_or_else(|| format!("{}: it is damaged, or sealed under another key", path.display()))
-            });
-            entry.inspect_err(|_| drop(std::fs::rename(&path, path.with_file_name(DAMAGED))))
+            let sealed = match read_bounded(&path, limit) {
+                Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::FileTooLarge) => Vec::new(),
+                // The file may well be whole, so it stays for the next caller.
+                outcome => outcome?,
+            };
+            let entry = store.vault.unseal(name.as_str(), &sealed).and_then(|it| Entry::decode(&it));
+            if entry.is_none() {
+                tracing::warn!(
+                    "setting a cached answer aside: {}: it is damaged, or sealed under another key",
+                    path.display()
+                );
+                let _ = std::fs::rename(&path, path.with_file_name(DAMAGED));
+            }
+            Ok::<_, std::io::Error>(entry)
         });
         match timeout(DISK_PATIENCE, read).await.ok()? {
-            Ok(entry) => self.change(|ledger| ledger.loaded(key, stamp, entry)),
-            Err(why) => {
-                tracing::warn!("setting a cached answer aside: {why}");
+            Ok(Some(entry)) => self.change(|ledger| ledger.loaded(key, stamp, entry)),
+            Ok(None) => {
                 self.change(|ledger| ledger.remove(key));
+                None
+            }
+            Err(why) => {
+                lock(&self.complaint).raise(format!("cannot read a cached answer: {why}"));
                 None
             }
         }
     }
 
     pub async fn put(&self, key: &Key, entry: Entry) {
-        if lock(&self.ledger).is_crowded() {
-            let _ = timeout(DISK_PATIENCE, self.flush()).await;
+        if lock(&self.ledger).hurry_if_crowded() {
+            let _ = timeout(DISK_PATIENCE, self.write(false)).await;
         }
         // Brings the answer before it into memory, for comparison.
         self.get(key).await;
@@ -238,13 +250,15 @@ impl Cache {
     }
 
     pub async fn flush(&self) -> Result<(), String> {
-        self.write(Duration::MAX).await
+        self.write(true).await
     }
 
-    async fn write(&self, by: Duration) -> Result<(), String> {
+    async fn write(&self, is_urgent: bool) -> Result<(), String> {
         let turn = Arc::new(self.writing.clone().lock_owned().await);
         loop {
-            let Some((key, entry)) = lock(&self.ledger).next_write(by, self.began.elapsed()) else { return Ok(()) };
+            let Some((key, entry)) = lock(&self.ledger).next_write(is_urgent, self.began.elapsed()) else {
+                return Ok(());
+            };
             let (folder, store, name) = (self.folder.clone(), self.store.clone(), key.clone());
             let mut booking = Booking { cache: self, key, succeeded: false };
             let turn = turn.clone();
@@ -272,7 +286,7 @@ impl Cache {
                 () = until(due) => {}
                 () = self.dirty.notified() => continue,
             }
-            if let Err(why) = self.write(self.began.elapsed()).await {
+            if let Err(why) = self.write(false).await {
                 complaint.raise(format!("cannot write the node-local API's cache in {}: {why}", self.folder.display()));
                 retry.pause().await;
             } else if complaint.clear() {

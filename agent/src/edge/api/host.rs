@@ -1,36 +1,25 @@
 //! What steering needs of the host: an address, a route of last resort, and rules. This is all that runs `ip` and `nft`.
 
 use std::collections::BTreeSet;
-use std::io::Write;
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use holdfast_core::edge::api::steering::{OWN, Source, Steering, TABLE, can_name, removal};
 
-use crate::task::blocking;
+use crate::program::{self, Command};
 
+const LIMIT: Duration = Duration::from_secs(20);
 const CGROUPS: &str = "/sys/fs/cgroup";
 /// Our routing table's number, and its rules' priority, which is after the main and default tables'.
 const LAST_RESORT: u32 = 32811;
 
 async fn run(line: String, input: String) -> Result<(), String> {
-    blocking(move || {
-        let mut words = line.split(' ');
-        let mut command = Command::new(words.next().unwrap_or_default());
-        command.args(words).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped());
-        let mut child = command.spawn().map_err(|error| format!("cannot run `{line}`: {error}"))?;
-        // A program that fails early says why by itself.
-        let _ = child.stdin.take().map(|mut it| it.write_all(input.as_bytes()));
-        let output = child.wait_with_output().map_err(|error| format!("`{line}`: {error}"))?;
-        let why = String::from_utf8_lossy(&output.stderr);
-        if output.status.success() {
-            Ok(())
-        } else {
-            Err(format!("`{line}`: {}", why.lines().next().unwrap_or("failed")))
-        }
-    })
-    .await
+    let mut words = line.split(' ');
+    let mut command = Command::new(words.next().unwrap_or_default());
+    let output = program::run(command.args(words), input.as_bytes(), LIMIT).await?;
+    let why = String::from_utf8_lossy(&output.stderr);
+    if output.status.success() { Ok(()) } else { Err(format!("`{line}`: {}", why.lines().next().unwrap_or("failed"))) }
 }
 
 async fn ip(family: IpAddr, words: String) -> Result<(), String> {

@@ -65,7 +65,7 @@ impl LocalApi {
         let why = match api.filter(|_| own.enabled).map(|api| (api, Authority::open(&run_folder()))) {
             Some((api, Ok(authority))) => {
                 // What is sealed under a key that this process lacks must stay as it is.
-                let folder = if store.vault.is_locked { run_folder() } else { folder };
+                let folder = if store.vault.lock.is_some() { run_folder() } else { folder };
                 return Some(Arc::new(Self {
                     tenants: Tenants::open(run_folder().join("pods"), authority.is_new),
                     authority,

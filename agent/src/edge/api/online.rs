@@ -227,6 +227,7 @@ impl Feed {
                 State::Following(version)
             }
         };
+        local.cache.change(|ledger| ledger.note_watched(&key));
         Some(Self { call: call.clone(), key, encoding, state, pending: BytesMut::new(), searched: 0 })
     }
 
@@ -266,6 +267,7 @@ impl Feed {
                 }
                 let version = list.version;
                 cache.put(&self.key, Entry::List(list)).await;
+                cache.change(|ledger| ledger.note_watched(&self.key));
                 Some(State::Following(version))
             }
             State::Following(position) => {

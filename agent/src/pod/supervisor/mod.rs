@@ -56,6 +56,10 @@ pub async fn supervise(agent: Arc<Agent>) {
             }
         }
         let current = roster.borrow_and_update().clone();
+        supervisor.agent.store.roster.send_if_modified(|it| {
+            it.forced.clear();
+            false
+        });
         supervisor.give_orders(&current, searched.is_some());
         drop(current);
         tokio::select! {
@@ -125,8 +129,9 @@ impl Supervisor {
         // A source drops a pod only when it knows that the pod is gone.
         for (uid, (sender, _)) in &self.workers {
             // One that is listed again meanwhile is removed to the end, and then made afresh.
-            if *sender.borrow() != Order::Remove {
-                publish(sender, orders.get(uid).cloned().unwrap_or(Order::Remove));
+            if matches!(*sender.borrow(), Order::Run { .. }) {
+                let removal = Order::Remove { is_forced: roster.forced.contains(uid) };
+                publish(sender, orders.get(uid).cloned().unwrap_or(removal));
             }
         }
         for all in [&mut self.strays, &mut self.spared] {
@@ -139,7 +144,7 @@ impl Supervisor {
             roster.may_remove(uid, it.origin) || (knows_uids && it.is_static() && statics.contains(&it.title))
         };
         for (uid, stray) in self.strays.extract_if(.., unwanted).collect::<Vec<_>>() {
-            self.hire(uid, stray.title, Order::Remove);
+            self.hire(uid, stray.title, Order::Remove { is_forced: false });
         }
         orders.retain(|uid, _| !self.workers.contains_key(uid));
         for (uid, order) in orders {

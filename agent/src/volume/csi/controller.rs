@@ -13,7 +13,7 @@ use holdfast_sys::file::{if_present, read_bounded, write_durably};
 use serde_json::{Value, json};
 use tonic::Code;
 
-use super::{Driver, TIMEOUT, capability, folders};
+use super::{Driver, TIMEOUT, capability, folders, undo};
 use crate::grpc::ask;
 use crate::registry::CsiDriver;
 use crate::task::blocking;
@@ -115,6 +115,6 @@ impl Driver<'_> {
             ControllerClient::new(self.driver.channel.clone()),
             csi::ControllerUnpublishVolumeRequest { volume_id, node_id },
         );
-        ask("ControllerUnpublishVolume", TIMEOUT, client.controller_unpublish_volume(request)).await.map(drop)
+        undo("ControllerUnpublishVolume", client.controller_unpublish_volume(request)).await.map(drop)
     }
 }

@@ -11,7 +11,7 @@ use holdfast_proto::csi;
 use serde_json::{Value, json};
 use tonic::Code;
 
-use super::{Driver, TIMEOUT, folders, plain, text};
+use super::{Driver, TIMEOUT, folders, text};
 use crate::api::{Api, core_path};
 use crate::grpc::ask;
 use crate::net::escape;
@@ -66,7 +66,7 @@ impl Driver<'_> {
             capacity_range: Some(csi::CapacityRange { required_bytes: size.value(), limit_bytes: 0 }),
             staging_target_path: self.staging_path(),
             volume_capability: self.capability(volume, detail),
-            secrets: plain(secrets),
+            secrets: holdfast_core::model::texts(secrets).map_err(|why| (why, false))?,
         };
         let (mut client, mut code) = (self.client(), Code::Ok);
         let outcome =

@@ -4,14 +4,14 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use holdfast_core::model::sha256_hex;
 use holdfast_core::volume::id::{CsiId, Form};
 use holdfast_core::volume::slot::Slot;
-use holdfast_sys::file::{At, children, if_present, make_folder_durably, read_bounded, write_durably};
+use holdfast_sys::file::{At, children, if_present, make_folder_durably, write_durably};
 use holdfast_sys::mount::Table;
 use serde_json::{Value, json};
 
 use crate::layout::{Layout, file_name};
+use crate::store::unread;
 use crate::task::blocking;
 use crate::volume::{confirmed, points};
 
@@ -27,7 +27,7 @@ fn devices(layout: &Layout) -> PathBuf {
 pub fn stage(layout: &Layout, id: &CsiId) -> PathBuf {
     match &id.form {
         Form::Device(name) => devices(layout).join(name).join("data"),
-        _ => layout.plugin("csi").join(&id.driver).join(sha256_hex(id.handle.as_bytes())),
+        _ => layout.plugin("csi").join(&id.driver).join(id.folder()),
     }
 }
 
@@ -46,8 +46,13 @@ pub fn target_path(layout: &Layout, slot: &Slot) -> PathBuf {
     }
 }
 
+/// Fails while the record in this folder could not be read. It may be whole, so nothing there may be given up.
+pub fn check_read(folder: &Path) -> io::Result<()> {
+    unread::guard(&folder.join(RECORD))
+}
+
 fn read(folder: &Path, form: Form) -> Option<CsiId> {
-    let record: Value = serde_json::from_slice(&read_bounded(&folder.join(RECORD), 1 << 20).ok()?).ok()?;
+    let record: Value = serde_json::from_slice(&unread::load(&folder.join(RECORD)).ok()??).ok()?;
     let form = if record["volumeLifecycleMode"] == "Ephemeral" { Form::Inline } else { form };
     Some(CsiId { driver: record["driverName"].as_str()?.into(), handle: record["volumeHandle"].as_str()?.into(), form })
 }
@@ -61,20 +66,19 @@ pub fn volume_of(layout: &Layout, slot: &Slot) -> Option<CsiId> {
     if slot.is_device { device(layout, &slot.name) } else { read(&layout.slot(slot), Form::Files) }
 }
 
-/// Blocks. The volumes that have a record of their own. Folders that nothing came of are removed.
+/// Blocks. The volumes that have a folder of their own. Folders that nothing came of are removed.
 pub fn staged(layout: &Layout, table: &Table) -> Vec<CsiId> {
-    let listed = |folder: &Path| children(folder).inspect_err(|error| tracing::warn!("{error}")).unwrap_or_default();
+    let listed = |folder: &Path| unread::list(folder).unwrap_or_default();
     let mut all: Vec<CsiId> = listed(&devices(layout)).iter().filter_map(|it| device(layout, file_name(it))).collect();
     for folder in listed(&layout.plugin("csi")).iter().filter(|it| file_name(it) != DEVICES).flat_map(|it| listed(it)) {
         match read(&folder, Form::Files).filter(|id| stage(layout, id) == folder) {
             Some(id) => all.push(id),
+            None if check_read(&folder).is_err() => {}
             // With nothing mounted there, no call was made or all were undone.
             None if table.under(&folder).is_empty() => drop(remove(&folder, &folder.join(STAGE_POINT))),
             None => {
-                tracing::warn!(
-                    "{}: its record is lost; it is unstaged only if a pod's record names it",
-                    folder.display()
-                );
+                let driver = folder.parent().map(file_name).unwrap_or_default().into();
+                all.push(CsiId { driver, handle: file_name(&folder).into(), form: Form::Nameless });
             }
         }
     }
@@ -91,6 +95,7 @@ pub async fn write(folder: PathBuf, id: &CsiId, mut record: Value) -> Result<(),
             true => Ok(()),
             false => write_durably(&folder.join(RECORD), record.to_string().as_bytes(), 0o640),
         }
+        .inspect(|()| unread::forget(&folder.join(RECORD)))
     })
     .await
 }
@@ -111,6 +116,7 @@ fn remove(folder: &Path, point: &Path) -> io::Result<()> {
     for file in children(folder)? {
         std::fs::remove_file(&file).at(&file)?;
     }
+    unread::forget(&folder.join(RECORD));
     points::remove(folder)
 }
 

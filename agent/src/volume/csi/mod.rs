@@ -4,12 +4,14 @@ mod controller;
 mod expand;
 pub mod folders;
 
+use std::error::Error as _;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use holdfast_core::model::{AccessMode, Strings};
+use futures_util::TryFutureExt;
+use holdfast_core::model::{AccessMode, texts};
 use holdfast_core::volume::csi::Csi;
-use holdfast_core::volume::driven::{Attach, Driven, Secrets};
+use holdfast_core::volume::driven::{Attach, Driven};
 use holdfast_core::volume::id::{CsiId, Form};
 use holdfast_core::volume::slot::Slot;
 use holdfast_proto::csi;
@@ -18,9 +20,10 @@ use holdfast_proto::csi::volume_capability::{self, AccessType, access_mode::Mode
 use holdfast_sys::mount;
 use serde_json::json;
 use tonic::transport::Channel;
+use tonic::{Code, Response, Status};
 
 pub use self::controller::provision;
-use super::{confirmed, points};
+use super::{confirmed, disk, points};
 use crate::grpc::ask;
 use crate::layout::Layout;
 use crate::registry::CsiDriver;
@@ -40,8 +43,39 @@ fn text(path: PathBuf) -> String {
     path.to_string_lossy().into_owned()
 }
 
-fn plain(values: &Secrets) -> Strings {
-    values.iter().map(|(key, value)| (key.clone(), value.text())).collect()
+/// Whether a call that failed so is over. After any other code it may still be at work, as the kubelet has it.
+fn is_final(code: Code) -> bool {
+    !matches!(
+        code,
+        Code::Ok
+            | Code::Cancelled
+            | Code::DeadlineExceeded
+            | Code::Unavailable
+            | Code::ResourceExhausted
+            | Code::Aborted
+    )
+}
+
+/// Asks for a volume to be let go. Returns whether the driver did so. It has not where it knows no such volume, which
+/// no retry would change.
+async fn undo<T>(method: &str, call: impl Future<Output = Result<Response<T>, Status>>) -> Result<bool, String> {
+    let mut code = Code::Ok;
+    match ask(method, TIMEOUT, call.inspect_err(|it| code = it.code())).await {
+        Ok(_) => Ok(true),
+        Err(why) if matches!(code, Code::NotFound | Code::InvalidArgument) => {
+            tracing::warn!("{why}; the volume is unmounted without its driver");
+            Ok(false)
+        }
+        Err(why) => Err(why),
+    }
+}
+
+/// Takes down a staged volume that nothing names any more.
+pub async fn abandon_stage(layout: &Layout, id: &CsiId) -> Result<(), String> {
+    let (point, layout, id) = (folders::staging_path(layout, id), layout.clone(), id.clone());
+    tracing::warn!("{}: its record is lost, so it is unmounted without its driver", point.display());
+    disk::unmount(&point).await?;
+    blocking(move || folders::remove_stage(&layout, &id)).await
 }
 
 /// With no `mount` it is a raw device.
@@ -68,6 +102,7 @@ pub async fn abandon(layout: &Layout, slot: &Slot) -> Result<(), String> {
     let (layout, slot) = (layout.clone(), slot.clone());
     blocking(move || {
         let target = folders::target_path(&layout, &slot);
+        folders::check_read(&layout.slot(&slot))?;
         folders::let_go(&layout, &slot)?;
         if !mount::Table::read()?.under(&target).is_empty() {
             tracing::warn!("{}: its record is lost, so it is unmounted without its driver", target.display());
@@ -132,7 +167,7 @@ impl Driver<'_> {
                 publish_context: self.publish_context(volume).await?,
                 staging_target_path: self.staging_path(),
                 volume_capability: self.capability(volume, detail),
-                secrets: plain(&detail.stage_secrets),
+                secrets: texts(&detail.stage_secrets)?,
                 volume_context: detail.attributes.clone(),
             };
             ask("NodeStageVolume", TIMEOUT, self.client().node_stage_volume(request)).await?;
@@ -141,18 +176,33 @@ impl Driver<'_> {
         Ok(())
     }
 
+    /// A slot that is new, and that the driver refuses for good, is removed again. There is nothing to undo, and a driver
+    /// that cannot publish a volume often cannot unpublish it either.
     pub async fn publish(&self, slot: &Slot, volume: &Driven, detail: &Csi) -> Result<(), String> {
-        let target = folders::target_path(self.layout, slot);
+        let (target, is_new) =
+            (folders::target_path(self.layout, slot), points::is_absent(self.layout.slot(slot)).await);
         if slot.is_device {
             points::make_parent(&target).await?;
             points::link(target.clone(), self.layout.slot(slot)).await?;
         } else {
             folders::write(self.layout.slot(slot), self.id, self.record(&slot.name)).await?;
         }
-        self.republish(slot, volume, detail).await
+        let mut code = Code::Ok;
+        let outcome = self.call_publish(slot, volume, detail, &mut code).await;
+        if is_new && is_final(code) {
+            let (layout, slot) = (self.layout.clone(), slot.clone());
+            // This fails, as it should, where the driver has left a mount or any content.
+            let _ = blocking(move || folders::remove_slot(&layout, &slot)).await;
+        }
+        outcome
     }
 
     pub async fn republish(&self, slot: &Slot, volume: &Driven, detail: &Csi) -> Result<(), String> {
+        self.call_publish(slot, volume, detail, &mut Code::Ok).await
+    }
+
+    /// `code` gets that of the driver's own refusal.
+    async fn call_publish(&self, slot: &Slot, volume: &Driven, detail: &Csi, code: &mut Code) -> Result<(), String> {
         let target = folders::target_path(self.layout, slot);
         let request = csi::NodePublishVolumeRequest {
             volume_id: self.id.handle.clone(),
@@ -161,10 +211,12 @@ impl Driver<'_> {
             target_path: text(target.clone()),
             volume_capability: self.capability(volume, detail),
             readonly: volume.read_only,
-            secrets: plain(&detail.publish_secrets),
-            volume_context: detail.attributes.clone().into_iter().chain(plain(&detail.pod_info)).collect(),
+            secrets: texts(&detail.publish_secrets)?,
+            volume_context: detail.attributes.clone().into_iter().chain(texts(&detail.pod_info)?).collect(),
         };
-        ask("NodePublishVolume", TIMEOUT, self.client().node_publish_volume(request)).await?;
+        // Only a failure of the connection has a source.
+        let note = |it: &Status| *code = if it.source().is_none() { it.code() } else { Code::Unavailable };
+        ask("NodePublishVolume", TIMEOUT, self.client().node_publish_volume(request).inspect_err(note)).await?;
         points::give(target, volume.ownership.filter(|_| !self.driver.mount_group)).await
     }
 
@@ -172,8 +224,11 @@ impl Driver<'_> {
         let owned = || (self.layout.clone(), slot.clone());
         let ((layout, held), target) = (owned(), folders::target_path(self.layout, slot));
         blocking(move || folders::let_go(&layout, &held)).await?;
-        let request = csi::NodeUnpublishVolumeRequest { volume_id: self.id.handle.clone(), target_path: text(target) };
-        ask("NodeUnpublishVolume", TIMEOUT, self.client().node_unpublish_volume(request)).await?;
+        let request =
+            csi::NodeUnpublishVolumeRequest { volume_id: self.id.handle.clone(), target_path: text(target.clone()) };
+        if !undo("NodeUnpublishVolume", self.client().node_unpublish_volume(request)).await? {
+            blocking(move || mount::clear(&target)).await?;
+        }
         let (layout, slot) = owned();
         blocking(move || folders::remove_slot(&layout, &slot)).await
     }
@@ -183,7 +238,9 @@ impl Driver<'_> {
         if self.stages() {
             let (volume_id, staging_target_path) = (self.id.handle.clone(), self.staging_path());
             let request = csi::NodeUnstageVolumeRequest { volume_id, staging_target_path };
-            ask("NodeUnstageVolume", TIMEOUT, self.client().node_unstage_volume(request)).await?;
+            if !undo("NodeUnstageVolume", self.client().node_unstage_volume(request)).await? {
+                disk::unmount(&folders::staging_path(self.layout, self.id)).await?;
+            }
         }
         self.detach().await?;
         let (layout, id) = (self.layout.clone(), self.id.clone());

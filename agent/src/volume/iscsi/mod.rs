@@ -5,6 +5,7 @@ mod sysfs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use holdfast_core::model::not_text;
 use holdfast_core::volume::driven::{Driven, Iscsi};
 use holdfast_core::volume::id::{Lun, VolumeId};
 use holdfast_core::volume::slot::Slot;
@@ -99,7 +100,7 @@ async fn log_in(lun: &Lun, portal: &str, detail: &Iscsi) -> Result<(), String> {
         set(&record, "node.session.auth.authmethod", "CHAP").await?;
         for name in CHAP_KEYS.map(|key| format!("node.session.auth.{key}")) {
             if let Some(value) = secret.get(&name).filter(|it| !it.0.is_empty()) {
-                set(&record, &name, &value.text()).await?;
+                set(&record, &name, value.text().ok_or_else(|| not_text(&name))?).await?;
             }
         }
     }

@@ -11,7 +11,7 @@ use crate::gauge::{self, Reading};
 use crate::pods::{PODS, Pods, SETTLING, server};
 use crate::samples::{head, short};
 
-const SITE: &str = "holdfast.local/site";
+const SITE: &str = "holdfast.node-restriction.kubernetes.io/site";
 const SCRAPE_PERIOD: Duration = Duration::from_secs(15);
 const SCRAPED: [&str; 4] = ["metrics", "metrics/cadvisor", "metrics/resource", "stats/summary"];
 /// The shortest life that a token may have, and the time after which each has been renewed once.

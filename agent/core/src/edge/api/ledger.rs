@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::budget::{Budget, Write};
 use super::encoding::Event;
 use super::entry::Entry;
 use super::identity::{Key, STRANGERS};
@@ -29,6 +30,9 @@ pub struct Ledger {
     /// The owners that had no pod here at the last sweep.
     absent: BTreeSet<String>,
     clock: u64,
+    budget: Budget,
+    /// The write that is under way, and when it began. Only one that succeeds is charged for.
+    writing: Option<(Write, Duration)>,
 }
 
 #[derive(Default)]
@@ -43,6 +47,7 @@ struct Slot {
     file: File,
     /// Whether a write has ever begun. Only then is there a file to remove.
     has_file: bool,
+    is_watched: bool,
     /// When its earlier writes will have been paid for, at one in each `PACE`.
     paid: Duration,
 }
@@ -63,6 +68,12 @@ pub enum Lookup {
     OnDisk(u64),
 }
 
+impl Slot {
+    fn is_first_copy(&self, key: &Key) -> bool {
+        self.is_watched && !self.has_file && key.owner() != STRANGERS
+    }
+}
+
 fn rounded(bytes: usize) -> usize {
     (bytes + HEADROOM).next_multiple_of(BLOCK)
 }
@@ -75,8 +86,9 @@ impl Ledger {
         };
         let slots: BTreeMap<_, _> = files.into_iter().zip(0..).map(slot).collect();
         let clock = slots.len() as u64;
-        let mut ledger = Self { memory, disk, slots, gone: BTreeSet::new(), absent: BTreeSet::new(), clock };
-        ledger.settle();
+        let (gone, absent, budget) = (BTreeSet::new(), BTreeSet::new(), Budget::new(memory));
+        let mut ledger = Self { memory, disk, slots, gone, absent, clock, budget, writing: None };
+        ledger.settle(None);
         ledger
     }
 
@@ -89,9 +101,13 @@ impl Ledger {
         self.slots.values().filter(|it| counts(it)).map(|it| it.size).sum()
     }
 
-    /// Whether what is unwritten should be written at once, so that one more answer surely has room.
-    pub fn is_crowded(&self) -> bool {
-        self.total(|it| it.file != File::Current) + rounded(self.limit()) > self.memory
+    /// Has what is unwritten come due at once, if one more answer might else have no room. Returns whether it has.
+    pub fn hurry_if_crowded(&mut self) -> bool {
+        let is_crowded = self.total(|it| it.file != File::Current) + rounded(self.limit()) > self.memory;
+        for slot in self.slots.values_mut().filter(|it| is_crowded && matches!(it.file, File::Due(_))) {
+            slot.file = File::Due(Duration::ZERO);
+        }
+        is_crowded
     }
 
     pub fn look(&mut self, key: &Key) -> Lookup {
@@ -111,7 +127,7 @@ impl Ledger {
             (slot.size, slot.entry) = (rounded(entry.size()), Some(Arc::new(entry)));
         }
         let entry = slot.entry.clone();
-        self.settle();
+        self.settle(Some(key));
         entry
     }
 
@@ -129,6 +145,11 @@ impl Ledger {
                 self.change(key, now);
             }
         }
+    }
+
+    /// Notes that its caller follows this list.
+    pub fn note_watched(&mut self, key: &Key) {
+        self.slots.get_mut(key).into_iter().for_each(|slot| slot.is_watched = true);
     }
 
     /// Gives an event to a list in memory. `None` where there is no such list.
@@ -153,7 +174,7 @@ impl Ledger {
         if size > limit {
             self.remove(key);
         }
-        self.settle();
+        self.settle(None);
     }
 
     pub fn remove(&mut self, key: &Key) {
@@ -190,38 +211,57 @@ impl Ledger {
         }
     }
 
-    fn settle(&mut self) {
+    /// `needed` has just been read, and must stay in memory for its caller.
+    fn settle(&mut self, needed: Option<&Key>) {
         while self.total(|_| true) > self.disk {
             self.evict(|_| true);
         }
+        let is_unwritten = |it: &Slot| it.entry.is_some() && it.file != File::Current;
         while self.total(|it| it.entry.is_some()) > self.memory {
-            let written = self.least_used(|_, it| it.entry.is_some() && it.file == File::Current);
+            let spared = needed.filter(|_| self.slots.values().any(is_unwritten));
+            let written = self.least_used(|key, it| it.entry.is_some() && !is_unwritten(it) && Some(key) != spared);
             match written.and_then(|key| self.slots.get_mut(&key)) {
                 Some(slot) => slot.version = slot.entry.take().and_then(|it| Some(it.list()?.version)).unwrap_or(0),
-                // The disk takes nothing.
-                None => self.evict(|it| it.entry.is_some()),
+                // The disk takes nothing, or the budget is spent.
+                None => self.evict(is_unwritten),
             }
         }
     }
 
-    /// When there is next something to write or remove.
-    pub fn next_due(&self) -> Option<Duration> {
-        let writes = self.slots.values().filter_map(|it| if let File::Due(due) = it.file { Some(due) } else { None });
-        self.gone.first().map(|_| Duration::ZERO).or(writes.min())
+    /// The answers that wait to be written, each with the time from which it may be.
+    fn waiting(&self, is_urgent: bool) -> impl Iterator<Item = (&Key, Duration)> {
+        self.slots.iter().filter_map(move |(key, slot)| {
+            let File::Due(due) = slot.file else { return None };
+            let opens = self.budget.opens(key.owner(), slot.is_first_copy(key), is_urgent);
+            Some((key, if is_urgent { opens } else { opens.max(due) }))
+        })
     }
 
-    /// A file to remove, or else one to write that is due `by` then. Tell [`Self::written`] how it went.
-    pub fn next_write(&mut self, by: Duration, now: Duration) -> Option<(Key, Option<Arc<Entry>>)> {
+    /// When there is next something to write or remove.
+    pub fn next_due(&self) -> Option<Duration> {
+        self.gone.first().map(|_| Duration::ZERO).or(self.waiting(false).map(|(_, due)| due).min())
+    }
+
+    /// A file to remove, or else one to write. What `is_urgent` waits for nothing but the budget. Tell [`Self::written`] how
+    /// it went.
+    pub fn next_write(&mut self, is_urgent: bool, now: Duration) -> Option<(Key, Option<Arc<Entry>>)> {
         if let Some(key) = self.gone.pop_first() {
             return Some((key, None));
         }
-        let (key, slot) = self.slots.iter_mut().find(|(_, it)| matches!(it.file, File::Due(due) if due <= by))?;
+        let due = self.waiting(is_urgent).filter(|(_, due)| *due <= now).map(|(key, _)| key);
+        let is_unwatched = |key: &Key| self.slots.get(key).is_none_or(|it| !it.is_watched);
+        let key = due.min_by_key(|key| (self.budget.debt(key.owner()), is_unwatched(key)))?.clone();
+        let slot = self.slots.get_mut(&key)?;
+        let write = Write { owner: key.owner().into(), bytes: slot.size, is_first_copy: slot.is_first_copy(&key) };
         (slot.file, slot.paid) = (File::Writing, (slot.paid.max(now) + PACE).min(now + PACE * (BURST + 1)));
-        slot.has_file = true;
-        Some((key.clone(), slot.entry.clone()))
+        (slot.has_file, self.writing) = (true, Some((write, now)));
+        Some((key, slot.entry.clone()))
     }
 
     pub fn written(&mut self, key: &Key, succeeded: bool) {
+        if let Some((write, began)) = self.writing.take().filter(|_| succeeded) {
+            self.budget.charge(write, began);
+        }
         match self.slots.get_mut(key) {
             Some(slot) if slot.file == File::Writing => {
                 slot.file = if succeeded { File::Current } else { File::Due(Duration::ZERO) };

@@ -1,5 +1,6 @@
 //! What the node-local API decides: whose traffic it takes, what it keeps, and what it answers offline.
 
+mod budget;
 pub mod confine;
 pub mod encoding;
 pub mod entry;

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::identity::{Account, Credential};
 use super::steering::Source;
+use crate::hashed::Hashed;
 use crate::model::{Bytes, Key, Object, Objects, Pod};
 use crate::pod::needs;
 use crate::pod::observed::Observed;
@@ -53,9 +54,11 @@ pub fn extend_bundles(pod: &Pod, wants: &mut [Want], authority: &str) {
     for (volume, path) in bundles(pod) {
         if let Some(want) = wants.iter_mut().find(|it| it.volume == volume)
             && let Ok(want::Source::Local(local)) = &mut want.source
-            && let Some(file) = Arc::make_mut(local).files.as_mut().and_then(|files| files.get_mut(path))
+            && let Some(mut files) = local.files.as_deref().cloned()
+            && let Some(file) = files.get_mut(path)
         {
             file.content = Bytes([file.content.0.trim_ascii_end(), b"\n", authority.as_bytes()].concat().into());
+            Arc::make_mut(local).files = Some(Hashed::new(files));
         }
     }
 }

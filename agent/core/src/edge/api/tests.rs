@@ -85,7 +85,7 @@ fn whole(size: usize) -> Entry {
 /// Carries out the writes that are due, and returns how many there were.
 fn write(ledger: &mut Ledger, seconds: u64) -> usize {
     let now = Duration::from_secs(seconds);
-    std::iter::from_fn(|| ledger.next_write(now, now).map(|(key, _)| ledger.written(&key, true))).count()
+    std::iter::from_fn(|| ledger.next_write(false, now).map(|(key, _)| ledger.written(&key, true))).count()
 }
 
 #[test]
@@ -268,6 +268,44 @@ fn only_a_change_is_written_and_a_stream_of_them_is_paced() {
 }
 
 #[test]
+fn a_day_of_differing_names_stays_within_the_budget_and_keeps_nobody_else_from_the_disk() {
+    let (mut ledger, at) = (Ledger::new(256 << 10, 512 << 10, []), Duration::from_secs);
+    let (modest, list) = (holder("modest"), key(&holder("modest"), "/api/v1/pods"));
+    let greedy = ["a", "b", "c", "d"].map(holder);
+    let mut written = std::collections::BTreeMap::<String, usize>::new();
+    for second in (0..86_400).step_by(60) {
+        for caller in &greedy {
+            ledger.put(&key(caller, &format!("/api/v1/nodes/{second}")), whole(100), at(second));
+        }
+        if second % 3600 == 0 {
+            ledger.put(&key(&modest, "/api/v1/nodes/own"), whole(second as usize / 100), at(second));
+        }
+        // The link flaps too.
+        while let Some((key, entry)) = ledger.next_write(second % 600 == 0, at(second + 1)) {
+            *written.entry(key.owner().into()).or_default() += entry.map_or(0, |_| 64 << 10);
+            ledger.written(&key, true);
+        }
+    }
+    assert!((30 << 20..50 << 20).contains(&written.values().sum::<usize>()), "{written:?}");
+    assert_eq!(written[list.owner()], 24 * (64 << 10));
+    ledger.put(&list, Entry::List(pods(Encoding::Json)), at(86_341));
+    assert_eq!(write(&mut ledger, 86_342), 0);
+    ledger.note_watched(&list);
+    assert_eq!(write(&mut ledger, 86_342), 1, "the first copy of what is watched needs no budget");
+}
+
+#[test]
+fn a_list_that_is_read_back_stays_in_memory_though_unwritten_answers_fill_it() {
+    let (mut ledger, list) = (Ledger::new(64 << 10, 1 << 20, []), key(&holder("modest"), "/api/v1/pods"));
+    ledger.put(&list, Entry::List(pods(Encoding::Json)), Duration::ZERO);
+    write(&mut ledger, 1);
+    (0..50).for_each(|it| ledger.put(&key(&holder("a"), &format!("/api/v1/nodes/{it}")), whole(100), Duration::ZERO));
+    let Lookup::OnDisk(stamp) = ledger.look(&list) else { panic!("it was kept in memory") };
+    ledger.loaded(&list, stamp, Entry::List(pods(Encoding::Json)));
+    assert!(matches!(ledger.look(&list), Lookup::Held(_)));
+}
+
+#[test]
 fn the_greediest_owner_loses_its_answers_first_and_one_with_no_pod_loses_all() {
     let (mut ledger, modest) = (Ledger::new(64 << 10, 128 << 10, []), key(&holder("modest"), "/api"));
     ledger.put(&modest, whole(10_000), Duration::ZERO);
@@ -295,7 +333,7 @@ fn memory_stays_bounded_while_the_disk_takes_nothing() {
     let keys: Vec<_> = (0..50).map(|it| key(&holder("a"), &format!("/api/v1/nodes/{it}"))).collect();
     for key in &keys {
         ledger.put(key, whole(10_000), Duration::ZERO);
-        ledger.next_write(Duration::MAX, Duration::ZERO).inspect(|(key, _)| ledger.written(key, false));
+        ledger.next_write(true, Duration::ZERO).inspect(|(key, _)| ledger.written(key, false));
     }
     assert_eq!(keys.iter().filter(|it| ledger.look(it) != Lookup::Absent).count(), 5);
 }

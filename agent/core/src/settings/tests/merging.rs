@@ -58,6 +58,7 @@ fn the_defaults_are_the_kubelets() {
         seccomp_default: false,
         allowed_unsafe_sysctls: vec![],
         protect_kernel_defaults: false,
+        make_iptables_util_chains: true,
         fail_swap_on: true,
         oom_score_adj: -999,
         healthz: Some("127.0.0.1:10248".parse().unwrap()),
@@ -124,6 +125,7 @@ featureGates: {KubeletCrashLoopBackOffMax: true, ImageVolume: true}
 seccompDefault: true
 allowedUnsafeSysctls: [kernel.msg*, net/core/somaxconn]
 protectKernelDefaults: true
+makeIPTablesUtilChains: false
 failSwapOn: false
 oomScoreAdj: 0
 healthzBindAddress: '::1'
@@ -188,6 +190,7 @@ logging: {verbosity: 4}";
         seccomp_default: true,
         allowed_unsafe_sysctls: vec!["kernel.msg*".into(), "net/core/somaxconn".into()],
         protect_kernel_defaults: true,
+        make_iptables_util_chains: false,
         fail_swap_on: false,
         oom_score_adj: 0,
         healthz: Some("[::1]:99".parse().unwrap()),

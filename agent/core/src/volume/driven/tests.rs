@@ -3,6 +3,7 @@ use serde_json::{Value, json};
 use super::*;
 use crate::model::sha256_hex;
 use crate::pod::fixture::{name, objects, pod};
+use crate::volume::plan::{Demand, State};
 use crate::volume::want::{At, Source, Wishes, wishes};
 
 fn user(volume: Value, list: &str) -> Pod {
@@ -88,4 +89,66 @@ fn a_persistent_host_path_needs_no_mount_and_brings_its_group() {
     let Wishes { wants, spots } = wished(&by_claim(), volume, Value::Null, Value::Null);
     assert!(wants.is_empty() && matches!(&spots.by_name["v"].at, At::Host(it) if it.path == "/d"));
     assert_eq!(spots.groups, [77].into());
+}
+
+/// Whether the pod's volume is planned with no word from the API server, on a node that its driver calls `id`.
+fn mounts_offline(pod: &Pod, volume: Value, driver: Value) -> bool {
+    let mut state = State { offline: true, node_ids: [("d".into(), "id".into())].into(), ..State::default() };
+    let driver =
+        merged(json!({"spec": {"attachRequired": false, "volumeLifecycleModes": ["Persistent", "Ephemeral"]}}), driver);
+    state.demand(pod.uid(), Demand::Needs(wished(pod, volume, driver, Value::Null).wants));
+    let is_planned = !state.plan(|_| true).is_empty();
+    assert_eq!(state.survey(&|_| None)[0].1.waits_offline, !is_planned);
+    state.confirmed.insert(pod.uid().clone());
+    assert_eq!(state.plan(|_| true).len(), 1);
+    is_planned
+}
+
+#[test]
+fn with_no_uplink_only_what_cannot_have_moved_or_be_harmed_is_mounted() {
+    let term = |key, values: &[&str]| json!({"matchExpressions": [{"key": key, "operator": "In", "values": values}]});
+    let affinity = |terms: &[Value]| json!({"spec": {"nodeAffinity": {"required": {"nodeSelectorTerms": terms}}}});
+    let modes = |modes: &[&str]| json!({"spec": {"accessModes": modes}});
+    let mark = |value| json!({"metadata": {"annotations": {custody::ANNOTATION: value}}});
+    let by_field = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n"]}]});
+    let not_here = json!({"matchExpressions": [{"key": "host", "operator": "NotIn", "values": ["n"]}]});
+    for (volume, driver, expected) in [
+        (json!({}), json!({}), false),
+        (modes(&["ReadWriteOncePod"]), json!({}), false),
+        (modes(&["ReadWriteOnce", "ReadOnlyMany"]), json!({}), false),
+        (modes(&["ReadOnlyMany"]), json!({}), true),
+        (modes(&["ReadWriteMany"]), json!({}), true),
+        (affinity(&[term("topology.topolvm.io/node", &["n"])]), json!({}), true),
+        (affinity(&[term("d/node", &["id"])]), json!({}), true),
+        (affinity(&[by_field, term("d/node", &["id"])]), json!({}), true),
+        (affinity(&[term("zone", &["a"])]), json!({}), false),
+        (affinity(&[term("host", &["n", "m"])]), json!({}), false),
+        (affinity(&[term("host", &["n"]), term("host", &["m"])]), json!({}), false),
+        (affinity(&[not_here]), json!({}), false),
+        (mark("true"), json!({}), true),
+        (mark("false"), json!({}), false),
+        (json!({}), mark("true"), true),
+    ] {
+        let whole = merged(json!({"spec": csi()}), volume);
+        assert_eq!(mounts_offline(&by_claim(), whole.clone(), driver.clone()), expected, "{whole} {driver}");
+    }
+    let lun = |read_only| json!({"name": "v", "iscsi": {"targetPortal": "san", "iqn": "iqn.2001-04.a:b", "readOnly": read_only}});
+    for (volume, expected) in [
+        (json!({"name": "v", "csi": {"driver": "d"}}), true),
+        (json!({"name": "v", "nfs": {"server": "s", "path": "/"}}), true),
+        (lun(true), true),
+        (lun(false), false),
+    ] {
+        let mut pod = user(volume.clone(), "volumeMounts");
+        assert_eq!(mounts_offline(&pod, json!({}), json!({})), expected, "{volume}");
+        pod.metadata.annotations.insert(custody::ANNOTATION.into(), "true".into());
+        assert!(mounts_offline(&pod, json!({}), json!({})), "{volume}");
+    }
+}
+
+fn merged(mut base: Value, more: Value) -> Value {
+    for (part, fields) in more.as_object().unwrap() {
+        fields.as_object().unwrap().iter().for_each(|(name, value)| base[part][name] = value.clone());
+    }
+    base
 }

@@ -54,7 +54,9 @@ impl State {
                     (_, Err(Lack::Fault(why))) => Some(why.clone()),
                     (Ok(step), _) => step.into_iter().chain(self.tending(want)).find_map(|step| why(&step)),
                 };
-                let row = VolumeRow { problem, ..row(&want.volume, slot, id, "Mounted", actual(slot, id)) };
+                let waits_offline = matches!(&want.source, Ok(Source::Driven(it)) if self.waits_offline(it));
+                let row =
+                    VolumeRow { problem, waits_offline, ..row(&want.volume, slot, id, "Mounted", actual(slot, id)) };
                 rows.push((Some(pod.clone()), row));
             }
         }

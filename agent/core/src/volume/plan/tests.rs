@@ -34,6 +34,7 @@ fn csi(volume: usize) -> Arc<Driven> {
         read_only,
         is_device,
         ownership,
+        doubt: None,
         detail: Detail::Csi(detail.into()),
     })
 }
