@@ -51,6 +51,7 @@ fn a_claim_is_bounded_and_keeps_its_data_through_a_power_cut(t: &Scope) {
         .create(&json!({"apiVersion": "storage.k8s.io/v1", "kind": "CSIDriver", "metadata": metadata, "spec": spec}));
     let csi = json!({"driver": name, "volumeHandle": handle});
     let spec = json!({"accessModes": ["ReadWriteOnce"], "capacity": {"storage": "32Mi"}, "csi": csi, "mountOptions": ["noatime"]});
+    let spec = merge(spec, pinned_to(&node.name));
     t.api().create(&json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": spec}));
     t.await_phase(&t.create(claim("ledger", "32Mi", json!({"volumeName": name, "storageClassName": ""}))), "Bound");
 
@@ -115,12 +116,53 @@ fn volume_of(t: &Scope, claim: &Value) -> Value {
     t.api().get(&format!("/api/v1/persistentvolumes/{}", text(&name)))
 }
 
+/// Each attempt is a dry run, under the driver's account as a token from another node shows it.
+fn assert_another_nodes_driver_is_kept_off(t: &Scope, claim: &Value, volume: &Value) {
+    let stolen = format!("{}-stolen", t.namespace());
+    let stolen_node = t.api().create(&json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": stolen}}));
+    let kubectl = t.cluster().kubectl();
+    let token = sh(&format!(
+        "{kubectl} -n kube-system create token holdfast-csi --bound-object-kind Node --bound-object-name {stolen}"
+    ));
+    let api = holdfast_tests::api::Api::new(&holdfast_tests::cluster::authority(), &token);
+    let status = |method, path: &str, body: Value| {
+        let (status, answer) = api.request(method, &format!("{path}?dryRun=All"), &body).unwrap();
+        assert!(status < 300 || text(&answer["message"]).contains("ValidatingAdmissionPolicy"), "{answer}");
+        status
+    };
+    let (of_volume, of_claim) =
+        (format!("/api/v1/persistentvolumes/{}", text(&volume["metadata"]["name"])), path_of(claim));
+    let label = json!({"metadata": {"labels": {"csi.holdfast.local/node": stolen}}});
+    let handed_back = json!({"metadata": {"annotations": {"volume.kubernetes.io/selected-node": null}}});
+    assert_eq!(status("DELETE", &of_volume, Value::Null), 403);
+    assert_eq!(status("PATCH", &of_volume, label.clone()), 403);
+    assert_eq!(status("PATCH", &of_claim, handed_back), 403);
+    assert_eq!(
+        status("PATCH", &format!("{of_claim}/status"), json!({"status": {"capacity": {"storage": "1Gi"}}})),
+        403
+    );
+
+    let term = json!({"matchExpressions": [{"key": "csi.holdfast.local/node", "operator": "In", "values": [stolen]}]});
+    let spec = json!({"claimRef": {"uid": "1"}, "nodeAffinity": {"required": {"nodeSelectorTerms": [term]}}});
+    let own = merge(json!({"metadata": {"name": "pvc-1"}, "spec": merge(volume["spec"].clone(), spec)}), label);
+    for (change, expected) in [
+        (json!({}), 201),
+        (json!({"nodeAffinity": volume["spec"]["nodeAffinity"]}), 403),
+        (json!({"csi": {"nodePublishSecretRef": {"namespace": "kube-system", "name": "key"}}}), 403),
+        (json!({"csi": null, "hostPath": {"path": "/"}}), 403),
+        (json!({"claimRef": null}), 403),
+    ] {
+        assert_eq!(status("POST", "/api/v1/persistentvolumes", merge(own.clone(), json!({"spec": change}))), expected);
+    }
+    t.delete(&stolen_node);
+}
+
 fn the_shipped_manifests_provision_copy_enlarge_and_delete_volumes(t: &Scope) {
     let node = t.boot(t.spec());
     let here = json!({"kubernetes.io/hostname": node.name});
     node.import(&crate::shipped::package("oci")[0]);
     node.sh("sync -f /var");
-    deploy(t, &["role.yaml", "class.yaml", "daemonset.yaml"], |object| {
+    deploy(t, &["role.yaml", "policy.yaml", "class.yaml", "daemonset.yaml"], |object| {
         let Some(pod) = object.pointer_mut("/spec/template/spec") else { return };
         pod["nodeSelector"] = here.clone();
         // This node has no kube-proxy to serve the API's Service.
@@ -141,6 +183,8 @@ fn the_shipped_manifests_provision_copy_enlarge_and_delete_volumes(t: &Scope) {
         json!([volume["spec"]["capacity"]["storage"], volume["spec"]["csi"]["fsType"]]),
         json!(["32Mi", "ext4"])
     );
+
+    assert_another_nodes_driver_is_kept_off(t, &ledger, &volume);
 
     // A new container of the driver must find the devices and mounts that the old one made.
     let query = "labelSelector=k8s-app%3Dholdfast-csi";
