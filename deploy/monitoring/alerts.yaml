@@ -30,6 +30,14 @@ groups:
         annotations:
           summary: "The container runtime on {{ $labels.node }} does not answer. There, run: holdfast doctor"
 
+      # Pods still run, and the next power cut may find the node without what it needs.
+      - alert: HoldfastNodeFault
+        expr: holdfast_node_fault{job="kubelet"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} has a fault in its {{ $labels.fault }}. There, run: holdfast status"
+
       - alert: HoldfastPodsWaiting
         expr: >-
           sum by (node) (kubelet_active_pods{job="kubelet"}) - sum by (node) (kubelet_running_pods{job="kubelet"}) > 0

@@ -51,6 +51,8 @@ tests:
       - {series: 'kubelet_volume_stats_capacity_bytes{job="kubelet", node="well"}', values: 100x180}
       - {series: 'kubelet_volume_stats_available_bytes{job="kubelet", node="claim"}', values: 9x180}
       - {series: 'kubelet_volume_stats_capacity_bytes{job="kubelet", node="claim"}', values: 100x180}
+      - {series: 'holdfast_node_fault{job="kubelet", node="well", fault="settings"}', values: 0x177 1x3}
+      - {series: 'holdfast_node_fault{job="kubelet", node="fault", fault="settings"}', values: 0x170 1x10}
     promql_expr_test:
       - expr: count by (alertname, node) (ALERTS{alertstate="firing"})
         eval_time: 3h
@@ -66,3 +68,4 @@ tests:
           - {labels: '{alertname="HoldfastDiskFilling", node="disk"}', value: 1}
           - {labels: '{alertname="HoldfastMemoryShort", node="memory"}', value: 1}
           - {labels: '{alertname="HoldfastClaimFilling", node="claim"}', value: 1}
+          - {labels: '{alertname="HoldfastNodeFault", node="fault"}', value: 1}
