@@ -19,11 +19,15 @@ spec:
     spec:
       serviceAccountName: holdfast-ingress
       priorityClassName: system-node-critical
-      nodeSelector: {holdfast.local/ingress: "true"}
+      # No node can give itself a label of this domain, and so draw the pod's token.
+      nodeSelector: {holdfast.node-restriction.kubernetes.io/ingress: "true"}
       hostNetwork: true
       volumes:
         - name: state
           hostPath: {path: /var/lib/holdfast-ingress, type: DirectoryOrCreate}
+        # The node's agent puts a key here, in memory, which seals the certificates on disk.
+        - name: key
+          hostPath: {path: /run/holdfast/ingress, type: DirectoryOrCreate}
       containers:
         - name: main
           image: localhost/holdfast-ingress:0.1.0
@@ -32,8 +36,10 @@ spec:
             - name: NODE
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
+            - {name: CREDENTIALS_DIRECTORY, value: /run/credentials}
           volumeMounts:
             - {name: state, mountPath: /var/lib/holdfast-ingress}
+            - {name: key, mountPath: /run/credentials, readOnly: true}
           readinessProbe:
             httpGet: {path: /readyz, port: 8144}
             periodSeconds: 3

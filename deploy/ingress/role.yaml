@@ -13,7 +13,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: "holdfast:ingress"}
 rules:
-  - {apiGroups: [""], resources: [services, secrets, nodes], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [services, nodes], verbs: [list, watch]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   - {apiGroups: [networking.k8s.io], resources: [ingresses, ingressclasses], verbs: [list, watch]}
   - {apiGroups: [contour.heptio.com], resources: [ingressroutes, tlscertificatedelegations], verbs: [list, watch]}
@@ -27,3 +27,10 @@ metadata: {name: "holdfast:ingress"}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "holdfast:ingress"}
 subjects:
   - {kind: ServiceAccount, name: holdfast-ingress, namespace: holdfast-ingress}
+---
+# A namespace opts in with a RoleBinding to this. Each node that runs the ingress can then read all of its Secrets.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: "holdfast:ingress-secrets"}
+rules:
+  - {apiGroups: [""], resources: [secrets], verbs: [list, watch]}

@@ -1,4 +1,4 @@
-//! Paths in the one form that is matched and passed on.
+//! Paths in the one form that is matched, and when another form may be passed on.
 
 use std::borrow::Cow;
 
@@ -33,6 +33,22 @@ pub fn normal(path: &str) -> Option<Cow<'_, str>> {
     Some(format!("/{}", kept.join("/")).into())
 }
 
+fn has_dot_segment(path: &str) -> bool {
+    path.split('/').any(|it| matches!(&*it.to_ascii_lowercase().replace("%2e", "."), "." | ".."))
+}
+
+/// Whether a path that is not normal may go on as it was sent: each way in which a backend may read it has to lead to the
+/// route of its normal form.
+pub fn is_unambiguous(sent: &str, has_the_route: impl Fn(&str) -> bool) -> bool {
+    // A parser of URLs takes what follows two slashes for a host.
+    let after_a_host =
+        sent.strip_prefix("//").map(|it| it.trim_start_matches('/')).map(|it| it.find('/').map_or("/", |at| &it[at..]));
+    !sent.contains('\\')
+        && !has_dot_segment(sent)
+        && has_the_route(sent)
+        && after_a_host.is_none_or(|it| has_the_route(it) && normal(it).is_some_and(|it| has_the_route(&it)))
+}
+
 /// By whole segments.
 pub fn is_under(path: &str, prefix: &str) -> bool {
     path.strip_prefix(prefix).is_some_and(|rest| prefix.ends_with('/') || rest.is_empty() || rest.starts_with('/'))
@@ -46,7 +62,7 @@ pub fn rewritten(path: &str, prefix: &str, replacement: &str) -> Option<String> 
         false if prefix.ends_with('/') && !rest.is_empty() => format!("{replacement}/{rest}"),
         false => format!("{replacement}{rest}"),
     };
-    (normal(&whole)? == whole).then_some(whole)
+    (normal(&whole).is_some() && !has_dot_segment(&whole)).then_some(whole)
 }
 
 #[cfg(test)]
@@ -73,12 +89,28 @@ mod tests {
     }
 
     #[test]
+    fn a_path_goes_on_as_sent_unless_a_backend_could_read_it_as_another_routes() {
+        let goes_on = |sent: &str| {
+            let is_admins = |path: &str| is_under(path, "/a/admin");
+            is_unambiguous(sent, |it| is_admins(it) == is_admins(&normal(sent).unwrap()))
+        };
+        for sent in ["/a//b", "//a", "/a/admin//b", "/%7Eclerk/a%2fb", "/fetch/https://a.example//b"] {
+            assert!(goes_on(sent), "{sent}");
+        }
+        for sent in ["/a//admin", "/a/%61dmin", "//x/a/admin", "///x/a//admin", "/a/./b", "/a/%2E%2e/b", "/a\\admin"] {
+            assert!(!goes_on(sent), "{sent}");
+        }
+    }
+
+    #[test]
     fn a_rewrite_keeps_one_slash_and_cannot_climb() {
         for (path, prefix, replacement, expected) in [
             ("/shop/cart", "/shop", "/", Some("/cart")),
             ("/shop", "/shop", "/", Some("/")),
             ("/shop/cart", "/shop", "/v2", Some("/v2/cart")),
             ("/cart", "/", "/v2", Some("/v2/cart")),
+            ("/shop/a//b", "/shop", "/v2", Some("/v2/a//b")),
+            ("/shop%2e%2e/secret", "/shop", "/public/", None),
             ("/shop../secret", "/shop", "/public/", None),
         ] {
             assert_eq!(rewritten(path, prefix, replacement).as_deref(), expected);

@@ -6,7 +6,6 @@ pub mod publish;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use holdfast_controller::api::text;
 use holdfast_core::x509::Certificate;
 use holdfast_http::pem::{certificates, tidy};
@@ -79,9 +78,7 @@ impl Pair {
 impl Secret {
     pub fn read(object: Value) -> Self {
         let file = |name: &str| {
-            let decoded = BASE64_STANDARD
-                .decode(text(&object["data"][name]).split_whitespace().collect::<String>())
-                .unwrap_or_default();
+            let decoded = holdfast_core::base64::decode(text(&object["data"][name])).unwrap_or_default();
             object["stringData"][name].as_str().map_or_else(|| String::from_utf8_lossy(&decoded).into(), String::from)
         };
         let pair = Pair::try_from(Pem { chain: file("tls.crt"), key: file("tls.key") });

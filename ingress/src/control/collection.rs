@@ -1,19 +1,22 @@
 //! The objects of one kind, which a watch keeps current for as long as this is held.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use holdfast_controller::api::{Api, Kind};
-use holdfast_controller::part::lock;
-use holdfast_controller::watch::{self, Change, Selection};
+use holdfast_controller::part::{Complaints, lock};
+use holdfast_controller::watch::{self, Change, Failure, Selection};
 use serde_json::Value;
 use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 
 use crate::objects::All;
+use crate::objects::crds::SECRET;
 
 pub struct Collection<T> {
     /// `Err` says why no whole list has come yet.
     all: Arc<Mutex<Result<All<T>, String>>>,
+    is_forbidden: Arc<AtomicBool>,
     task: Option<AbortHandle>,
 }
 
@@ -36,7 +39,18 @@ impl Watcher {
     {
         let all = Arc::new(Mutex::new(Err::<All<T>, _>(format!("waiting for the {}", kind.plural))));
         let (own, wake) = (all.clone(), self.wake.clone());
+        let (is_forbidden, mut complaints) = (Arc::<AtomicBool>::default(), Complaints::default());
+        let was_forbidden = is_forbidden.clone();
         let on = move |change| {
+            let refusal = match &change {
+                Change::Failed { why, failure: Failure::Forbidden } => Some(why.clone()),
+                _ => None,
+            };
+            if was_forbidden.swap(refusal.is_some(), Relaxed) != refusal.is_some() {
+                wake.notify_one();
+            }
+            // The shipped role is meant to be refused Secrets, and what that costs is told with each route.
+            complaints.set(refusal.filter(|_| kind != SECRET));
             let mut all = lock(&own);
             match (change, &mut *all) {
                 (Change::Listed(listed), _) => *all = Ok(Arc::new(listed.into_iter().collect())),
@@ -46,7 +60,7 @@ impl Watcher {
                     }
                 }
                 (Change::Deleted(title), Ok(all)) => drop(Arc::make_mut(all).remove(&title)),
-                (Change::Failed { is_absent: true, .. }, Err(_)) => {
+                (Change::Failed { failure: Failure::Absent, .. }, Err(_)) => {
                     tracing::info!("the cluster has no {} of {}", kind.plural, kind.api_version);
                     *all = Ok(All::default());
                 }
@@ -56,7 +70,7 @@ impl Watcher {
             wake.notify_one();
         };
         let task = tokio::spawn(watch::follow(self.api.clone(), kind, selection, move |it| Arc::new(read(it)), on));
-        Collection { all, task: Some(task.abort_handle()) }
+        Collection { all, is_forbidden, task: Some(task.abort_handle()) }
     }
 }
 
@@ -64,12 +78,17 @@ impl<T> Collection<T> {
     pub fn all(&self) -> Result<All<T>, String> {
         lock(&self.all).clone()
     }
+
+    /// Whether that was the API server's last word.
+    pub fn is_forbidden(&self) -> bool {
+        self.is_forbidden.load(Relaxed)
+    }
 }
 
 /// One that is not followed, and empty.
 impl<T> Default for Collection<T> {
     fn default() -> Self {
-        Self { all: Arc::new(Mutex::new(Ok(All::default()))), task: None }
+        Self { all: Arc::new(Mutex::new(Ok(All::default()))), is_forbidden: Arc::default(), task: None }
     }
 }
 

@@ -12,14 +12,15 @@ use tokio::sync::watch;
 use super::collection::{Collection, Watcher};
 use super::mates::Site;
 use super::report::Report;
+use super::secrets::{Readable, Secrets};
 use super::store::Accepted;
+use crate::certificates::Certificates;
 use crate::certificates::checksum::{Checksum, Gate, Judgement};
-use crate::certificates::{Certificates, Secret};
 use crate::objects::ingress::Ingress;
 use crate::objects::route::IngressRoute;
-use crate::objects::{All, Delegation, Service, Slice, crds, default_class};
-use crate::table::Tls;
+use crate::objects::{All, Delegation, Service, Slice, crds, default_class, namespace_of};
 use crate::table::build::Objects;
+use crate::table::{Tls, not_opted_in};
 
 /// Changes that come together are applied together.
 const GATHER: Duration = Duration::from_millis(10);
@@ -42,7 +43,7 @@ pub struct Follower {
     classes: Collection<Option<String>>,
     services: Collection<Service>,
     slices: Collection<Slice>,
-    secrets: Collection<Secret>,
+    secrets: Secrets,
     delegations: Collection<Delegation>,
     /// A cluster may serve either version, or both.
     checksums: Vec<Collection<Checksum>>,
@@ -54,7 +55,6 @@ pub struct Follower {
 impl Follower {
     pub fn start(settings: Settings, watcher: Watcher, report: Arc<Report>) -> Self {
         let all = Selection::default;
-        let fields = "type!=kubernetes.io/service-account-token,type!=helm.sh/release.v1".into();
         let checksums = settings.checksum.iter().flat_map(|namespace| {
             let selection = || Selection { namespace: namespace.clone(), ..all() };
             [crds::CHECKSUM, crds::OLD_CHECKSUM]
@@ -69,7 +69,7 @@ impl Follower {
         Self {
             services: watcher.follow(crds::SERVICE, all(), Service::read),
             slices: watcher.follow(crds::SLICE, all(), Slice::read),
-            secrets: watcher.follow(crds::SECRET, Selection { fields, ..all() }, Secret::read),
+            secrets: Secrets::start(&watcher),
             delegations: watcher.follow(crds::DELEGATION, all(), Delegation::read),
             checksums: checksums.collect(),
             site: Site::default(),
@@ -101,34 +101,50 @@ impl Follower {
         }
     }
 
-    fn certificates(&mut self, secrets: &All<Secret>, last: &Accepted) -> Result<Certificates, String> {
+    /// Watches the namespaces whose Secrets anything may name.
+    fn secrets(&mut self, objects: &Objects, sums: &[All<Checksum>]) -> Result<Readable, String> {
+        let routes = objects.own_routes().filter(|it| it.1.names_a_secret()).map(|it| it.0);
+        let ingresses = objects.own_ingresses().filter(|it| !it.1.tls.is_empty()).map(|it| it.0);
+        let others = objects.delegations.keys().chain(sums.iter().flat_map(|it| it.keys())).map(String::as_str);
+        let of_the_set = self.settings.checksum.as_deref().filter(|it| !it.is_empty());
+        let namespaces = routes.chain(ingresses).chain(others).map(namespace_of).chain(of_the_set);
+        self.secrets.read(&self.watcher, &namespaces.collect())
+    }
+
+    fn certificates(&mut self, secrets: &Readable, sums: &[All<Checksum>], last: &Accepted) -> Certificates {
         let Some(namespace) = &self.settings.checksum else {
-            return Ok(secrets.iter().filter_map(|(title, it)| Some((title.clone(), it.pair.clone().ok()?))).collect());
+            // A role that is being changed takes no host down.
+            let kept = last.certificates.iter().filter(|it| secrets.closed.contains(namespace_of(it.0)));
+            let read = secrets.all.iter().filter_map(|(title, it)| Some((title, it.pair.as_ref().ok()?)));
+            return kept.chain(read).map(|(title, pair)| (title.clone(), pair.clone())).collect();
         };
-        let sums = self.checksums.iter().map(Collection::all).collect::<Result<Vec<_>, _>>()?;
         let sums = sums.iter().find(|it| !it.is_empty()).into_iter().flat_map(|it| it.values());
-        let counted = secrets.iter().filter(|it| namespace.is_empty() || it.0.split('/').next() == Some(namespace));
+        let counted = secrets.all.iter().filter(|it| namespace.is_empty() || namespace_of(it.0) == namespace);
         let judgement = self.gate.judge(counted, &Vec::from_iter(sums));
         let certificates = if let Judgement::Accepted(all) = &judgement { all } else { &last.certificates }.clone();
         self.report.judged(&self.watcher.api, judgement);
-        Ok(certificates)
+        certificates
     }
 
     fn pass(&mut self, last: &Accepted) -> Result<Accepted, String> {
-        let (services, secrets) = (self.services.all()?, self.secrets.all()?);
-        let objects = Objects {
+        let services = self.services.all()?;
+        let sums = self.checksums.iter().map(Collection::all).collect::<Result<Vec<_>, _>>()?;
+        let mut objects = Objects {
             routes: self.routes.all()?,
             ingresses: self.ingresses.all()?,
             slices: self.slices.all()?,
             delegations: self.delegations.all()?,
             is_default_class: self.classes.all()?.values().any(|it| it.as_deref() == Some(&self.settings.class)),
             mates: self.site.mates(&self.watcher, &self.settings.node, &services)?,
-            certificates: self.certificates(&secrets, last)?,
             class: self.settings.class.clone(),
             root_namespaces: self.settings.root_namespaces.clone(),
+            earlier_claims: last.table.claims.clone(),
             services,
-            secrets,
+            ..Objects::default()
         };
+        let secrets = self.secrets(&objects, &sums)?;
+        objects.certificates = self.certificates(&secrets, &sums, last);
+        (objects.secrets, objects.closed_namespaces) = (secrets.all, secrets.closed);
         let (built, mut certificates) = (objects.build(), objects.certificates);
         let secrets = built.table.hosts.iter().filter_map(|(host, it)| match &it.tls {
             Some(Tls::Terminated { secret, .. }) => Some((host, secret)),
@@ -136,12 +152,14 @@ impl Follower {
         });
         let uncovered = secrets
             .clone()
-            .filter(|(host, secret)| certificates.get(*secret).is_some_and(|it| !it.covers(host)))
+            .filter(|(host, secret)| !host.is_empty() && certificates.get(*secret).is_some_and(|it| !it.covers(host)))
             .count();
         // A set that has matched is kept whole, for routes that come while a later one is withheld.
         let used = BTreeSet::from_iter(secrets.map(|it| it.1));
         certificates.retain(|title, _| self.settings.checksum.is_some() || used.contains(title));
-        self.notes.set(built.notes.iter().map(|(about, why)| format!("{about}: {why}")));
+        let stale = certificates.keys().filter(|it| objects.closed_namespaces.contains(namespace_of(it)));
+        let stale = stale.map(|it| format!("Secret {it} is served as it last was: {}", not_opted_in(namespace_of(it))));
+        self.notes.set(built.notes.iter().map(|(about, why)| format!("{about}: {why}")).chain(stale));
         self.report.verdicts.send_replace(Arc::new(built.verdicts));
         let mut state = lock(&self.report.state);
         (state.built_at, state.uncovered) = (Some(jiff::Timestamp::now().as_second()), uncovered);

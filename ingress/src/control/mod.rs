@@ -4,15 +4,17 @@ mod collection;
 mod follow;
 mod mates;
 mod report;
+mod secrets;
 pub mod store;
 
+use std::convert::Infallible;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use clap::{ArgAction, ArgMatches, Command, value_parser};
 use holdfast_controller::flags::{address, file, flag, seconds, switch, value};
-use holdfast_controller::part::Part;
+use holdfast_controller::part::{Complaints, Part};
 use holdfast_controller::{listen, program};
 use holdfast_core::names::{is_label, is_subdomain};
 use ipnet::IpNet;
@@ -21,11 +23,12 @@ use tokio::sync::watch;
 use self::collection::Watcher;
 use self::follow::{Follower, Settings};
 use self::report::Report;
-use self::store::Store;
+use self::store::{Accepted, Store};
 use crate::serve::Proxy;
 
 /// How often connections to endpoints are looked over.
 const TRIM: Duration = Duration::from_secs(10);
+const REREAD: Duration = Duration::from_secs(2);
 
 pub fn command() -> Command {
     let checked = |is_good: fn(&str) -> bool| {
@@ -44,7 +47,7 @@ pub fn command() -> Command {
             address("http", "Where to serve HTTP").default_value(":80"),
             address("https", "Where to serve TLS").default_value(":443"),
             file("state-dir", "Where routes and certificates are kept [default: holdfast-ingress in /var/lib for root, or in ~/.local/state]").value_name("FOLDER"),
-            list("root-namespaces", "The namespaces that may have roots [default: all]").value_name("NAME,...").value_parser(checked(is_label)),
+            list("root-namespaces", "The namespaces that may claim hosts [default: all]").value_name("NAME,...").value_parser(checked(is_label)),
             flag("ingress-class", "The class of the Ingresses to serve").value_name("NAME").default_value("holdfast"),
             switch("no-ingress", "Serve no standard Ingress"),
             switch("use-secret-checksum", "Change certificates only when their whole set matches a SecretCheckSum"),
@@ -93,27 +96,43 @@ async fn serve(matches: &ArgMatches, proxy: &Arc<Proxy>, part: &Part) -> Result<
     Ok(())
 }
 
+/// Serves what is on disk. A read that fails is tried again, until the cluster's own word has come.
+async fn restore(store: Store, proxy: &Proxy, accepted: watch::Sender<Arc<Accepted>>) -> Infallible {
+    let mut complaints = Complaints::default();
+    while proxy.routing().is_none() {
+        let outcome = store.load();
+        complaints.set(outcome.as_ref().err().map(|why| format!("starting with no routes: {why}")));
+        match outcome {
+            Ok(Some(loaded)) => {
+                tracing::info!("serving the {} hosts that were kept on disk", loaded.accepted.table.hosts.len());
+                let stored = Arc::new(loaded.accepted);
+                proxy.apply(stored.clone());
+                accepted.send_if_modified(|it| {
+                    *it = stored;
+                    loaded.is_outdated
+                });
+            }
+            Err(store::Error::Unreadable(_)) => tokio::time::sleep(REREAD).await,
+            Ok(None) | Err(_) => break,
+        }
+    }
+    std::future::pending().await
+}
+
 pub async fn run(matches: &ArgMatches) -> Result<(), String> {
     let folder = matches
         .get_one::<PathBuf>("state-dir")
         .cloned()
         .or_else(store::default_folder)
         .ok_or("--state-dir is needed, as there is no home folder")?;
-    let (part, store) = (Part::start(matches).await?, Store::open(&folder)?);
+    let credential = std::env::var_os("CREDENTIALS_DIRECTORY").map(|it| holdfast_seal::credential(it.as_ref()));
+    let credential = credential.transpose().map_err(|error| error.to_string())?.flatten();
+    let (part, store) = (Part::start(matches).await?, Store::open(&folder, credential)?);
     let proxy = Proxy::new(
         program::threads(matches, 1),
         value(matches, "max-connections")?,
         matches.get_many("trusted-proxies").into_iter().flatten().copied().collect(),
     )?;
-    let stored = store
-        .load()
-        .inspect_err(|why| tracing::warn!("starting with no routes: {why}"))
-        .unwrap_or_default()
-        .map(Arc::new);
-    if let Some(stored) = &stored {
-        tracing::info!("serving the {} hosts that were kept on disk", stored.table.hosts.len());
-        proxy.apply(stored.clone());
-    }
     let report = Arc::new(Report {
         proxy: proxy.clone(),
         stop: part.stop.clone(),
@@ -121,11 +140,14 @@ pub async fn run(matches: &ArgMatches) -> Result<(), String> {
         state: Default::default(),
     });
     part.monitor.show(report.clone());
-    let (accepted, changes) = watch::channel(stored.unwrap_or_default());
+    let (accepted, changes) = watch::channel(Arc::default());
+    let restoring = restore(store.clone(), &proxy, accepted.clone());
     let keeping = tokio::spawn(store.keep(changes, part.stop.clone()));
     let follower = Follower::start(settings(matches)?, Watcher { api: part.api.clone(), wake: Arc::default() }, report);
     // This runs on the main thread, so a large table is built while the others serve.
     let outcome = tokio::select! {
+        biased;
+        never = restoring => match never {},
         outcome = serve(matches, &proxy, &part) => outcome,
         never = follower.run(accepted) => match never {},
     };

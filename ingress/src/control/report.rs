@@ -128,7 +128,7 @@ impl Subject for Report {
         ] {
             let (mut counts, has_vhost) = (BTreeMap::<_, usize>::new(), status.ends_with("valid"));
             for (title, it) in verdicts.iter() {
-                let key = (title.split('/').next().unwrap_or_default(), if has_vhost { it.vhost.as_str() } else { "" });
+                let key = (crate::objects::namespace_of(title), if has_vhost { it.vhost.as_str() } else { "" });
                 *counts.entry(key).or_default() +=
                     usize::from(status.is_empty() || status == it.status || status == "root" && it.is_root);
             }

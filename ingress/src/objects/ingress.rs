@@ -1,5 +1,7 @@
 //! A standard Ingress, which the API server has checked.
 
+use std::collections::BTreeSet;
+
 use holdfast_controller::api::{items, text};
 use serde_json::Value;
 
@@ -10,8 +12,10 @@ use crate::table::Fit;
 pub struct Ingress {
     pub meta: Meta,
     pub class: String,
-    /// The default backend comes last, as `/` of each of its hosts, or of any host if it names none.
+    /// Those that it has routes for. The empty name stands for any other host.
+    pub hosts: BTreeSet<String>,
     pub paths: Vec<Path>,
+    pub default_backend: Option<Backend>,
     /// Hosts, each with a Secret's name.
     pub tls: Vec<(String, String)>,
     pub redirects: bool,
@@ -22,46 +26,63 @@ pub struct Path {
     pub host: String,
     pub path: String,
     pub fit: Fit,
+    pub backend: Backend,
+}
+
+#[derive(PartialEq)]
+pub struct Backend {
     pub service: String,
     /// A name or a number.
-    pub port: Value,
+    pub port: String,
+}
+
+impl Backend {
+    fn read(backend: &Value) -> Self {
+        let (service, port) = (text(&backend["service"]["name"]).into(), &backend["service"]["port"]);
+        Self { service, port: port["name"].as_str().map_or_else(|| port["number"].to_string(), String::from) }
+    }
+}
+
+impl Path {
+    fn read(rule: &Value, entry: &Value) -> Self {
+        let (path, fit) = match (text(&entry["pathType"]), text(&entry["path"])) {
+            ("Exact", path) => (path, Fit::Exact),
+            ("Prefix", path) => (path.trim_end_matches('/'), Fit::Segments),
+            (_, path) => (path, Fit::Text),
+        };
+        let path = if path.is_empty() { "/" } else { path }.into();
+        Self { host: text(&rule["host"]).into(), path, fit, backend: Backend::read(&entry["backend"]) }
+    }
 }
 
 impl Ingress {
     pub fn read(object: Value) -> Self {
-        let (spec, mut paths) = (&object["spec"], Vec::new());
-        let mut add = |host: &Value, path: &str, fit, backend: &Value| {
-            let (service, port) = (text(&backend["service"]["name"]).into(), &backend["service"]["port"]);
-            let port = port.get("name").unwrap_or(&port["number"]).clone();
-            paths.push(Path {
-                host: text(host).into(),
-                path: if path.is_empty() { "/" } else { path }.into(),
-                fit,
-                service,
-                port,
-            });
-        };
-        let rules = items(&spec["rules"]);
-        for (rule, it) in rules.iter().flat_map(|rule| items(&rule["http"]["paths"]).iter().map(move |it| (rule, it))) {
-            match (text(&it["pathType"]), text(&it["path"])) {
-                ("Exact", path) => add(&rule["host"], path, Fit::Exact, &it["backend"]),
-                ("Prefix", path) => add(&rule["host"], path.trim_end_matches('/'), Fit::Segments, &it["backend"]),
-                (_, path) => add(&rule["host"], path, Fit::Text, &it["backend"]),
+        let (spec, rules) = (&object["spec"], items(&object["spec"]["rules"]));
+        let paths = rules.iter().flat_map(|rule| items(&rule["http"]["paths"]).iter().map(|it| Path::read(rule, it)));
+        let default_backend = spec.get("defaultBackend").map(Backend::read);
+        let mut hosts = BTreeSet::from_iter(rules.iter().map(|it| text(&it["host"]).to_owned()));
+        if default_backend.is_some() {
+            let secured = items(&spec["tls"]).iter().flat_map(|it| items(&it["hosts"])).map(text);
+            hosts.extend(secured.filter(|it| !it.starts_with('*')).chain([""]).map(String::from));
+        }
+        let (mut tls, mut unnamed) = (Vec::new(), Vec::new());
+        for entry in items(&spec["tls"]) {
+            let with_secret = |host: &str| (host.to_owned(), text(&entry["secretName"]).to_owned());
+            match items(&entry["hosts"]) {
+                // It is for all of the object's hosts.
+                [] => unnamed.extend(hosts.iter().map(|it| with_secret(it))),
+                named => tls.extend(named.iter().map(|it| with_secret(text(it)))),
             }
         }
-        let secured = items(&spec["tls"])
-            .iter()
-            .flat_map(|it| items(&it["hosts"]).iter().map(move |host| (host, &it["secretName"])));
-        if let Some(backend) = spec.get("defaultBackend") {
-            let hosts = rules.iter().map(|it| &it["host"]).chain(secured.clone().map(|it| it.0));
-            hosts.chain(rules.is_empty().then_some(&Value::Null)).for_each(|host| add(host, "/", Fit::Text, backend));
-        }
+        tls.append(&mut unnamed);
         Self {
             meta: Meta::of(&object),
             class: spec["ingressClassName"].as_str().unwrap_or(class_of(&object)).into(),
-            paths,
-            tls: secured.map(|(host, secret)| (text(host).into(), text(secret).into())).collect(),
+            paths: paths.collect(),
             redirects: object["metadata"]["annotations"]["ingress.kubernetes.io/force-ssl-redirect"] == "true",
+            hosts,
+            default_backend,
+            tls,
         }
     }
 }

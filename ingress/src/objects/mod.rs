@@ -13,6 +13,8 @@ use holdfast_core::edge::site::Siting;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+pub const SHARE: &str = "holdfast.local/share-hosts";
+
 /// By `NAMESPACE/NAME`.
 pub type All<T> = Arc<BTreeMap<String, Arc<T>>>;
 
@@ -33,6 +35,8 @@ pub struct Meta {
     pub created: String,
     pub uid: String,
     pub generation: u64,
+    /// The namespaces that may add to the hosts that it names, or `*`.
+    pub shares_with: Box<[String]>,
     version: Ignored<String>,
 }
 
@@ -76,6 +80,10 @@ pub struct Endpoint {
 #[derive(PartialEq)]
 pub struct Delegation(pub Vec<(String, String)>);
 
+pub fn namespace_of(title: &str) -> &str {
+    title.split('/').next().unwrap_or_default()
+}
+
 fn class_of(object: &Value) -> &str {
     let annotations = &object["metadata"]["annotations"];
     ["contour.heptio.com/ingress.class", "kubernetes.io/ingress.class"]
@@ -94,7 +102,9 @@ impl Meta {
             ["namespace", "name", "creationTimestamp", "uid", "resourceVersion"]
                 .map(|it| text(&object["metadata"][it]).to_owned());
         let generation = object["metadata"]["generation"].as_u64().unwrap_or_default();
-        Self { namespace, name, created, uid, generation, version: Ignored(version) }
+        let shared = text(&object["metadata"]["annotations"][SHARE]).split(',').map(str::trim);
+        let shares_with = shared.filter(|it| !it.is_empty()).map(String::from).collect();
+        Self { namespace, name, created, uid, generation, shares_with, version: Ignored(version) }
     }
 
     /// Enough of the object to write its status, or an event.

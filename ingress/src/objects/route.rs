@@ -127,6 +127,14 @@ pub struct HealthCheck {
 }
 
 impl IngressRoute {
+    pub fn names_a_secret(&self) -> bool {
+        self.spec.as_ref().is_ok_and(|spec| {
+            let services = spec.routes.iter().flat_map(|it| &it.services);
+            spec.virtualhost.tls.as_ref().is_some_and(|it| !it.secret_name.is_empty())
+                || services.chain(spec.tcpproxy.iter().flat_map(|it| &it.services)).any(|it| it.validation.is_some())
+        })
+    }
+
     pub fn read(object: Value) -> Self {
         let (host, status) = (&object["spec"]["virtualhost"], &object["status"]);
         Self {

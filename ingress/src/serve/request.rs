@@ -56,13 +56,16 @@ async fn pass(
     request: &mut Request<Body>,
 ) -> Result<Response<Body>, Refusal> {
     let upgrade = Upgrade::of(request).filter(Upgrade::is_websocket);
-    let normal = path::normal(request.uri().path()).ok_or(BAD_PATH)?;
-    let route = host.route(&normal).ok_or((StatusCode::NOT_FOUND, "no such route"))?;
+    let (table, sent) = (&routing.accepted.table, request.uri().path());
+    let normal = path::normal(sent).ok_or(BAD_PATH)?;
+    let route = table.route(host, &normal).ok_or((StatusCode::NOT_FOUND, "no such route"))?;
+    let has_the_route = |path: &str| table.route(host, path).is_some_and(|it| std::ptr::eq(it, route));
+    let path = if normal == sent || path::is_unambiguous(sent, has_the_route) { sent } else { &normal };
     let is_secure = caller.server_name.is_some()
         || caller.is_trusted && request.headers().get(&PROTO).is_some_and(|it| it == "https");
-    if host.tls.is_some() && !route.permits_insecure && !is_secure {
+    if !route.permits_insecure && !is_secure {
         let mut response = plain(StatusCode::MOVED_PERMANENTLY, "use HTTPS");
-        let place = format!("https://{}{}", authority.host(), with_query(&normal, request.uri()));
+        let place = format!("https://{}{}", authority.host(), with_query(path, request.uri()));
         response.headers_mut().insert(LOCATION, place.try_into().map_err(|_| BAD_PATH)?);
         return Ok(response);
     }
@@ -70,8 +73,8 @@ async fn pass(
         return Err((StatusCode::FORBIDDEN, "this route does not take WebSockets"));
     }
     let rewritten =
-        route.rewrite.as_ref().map(|it| path::rewritten(&normal, &route.prefix, it).ok_or(BAD_PATH)).transpose()?;
-    if let Some(path) = rewritten.as_deref().or(Some(&*normal).filter(|it| *it != request.uri().path())) {
+        route.rewrite.as_ref().map(|it| path::rewritten(path, &route.prefix, it).ok_or(BAD_PATH)).transpose()?;
+    if let Some(path) = rewritten.as_deref().or(Some(path).filter(|it| *it != sent)) {
         *request.uri_mut() = with_query(path, request.uri()).try_into().map_err(|_| BAD_PATH)?;
     }
 

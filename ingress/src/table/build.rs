@@ -7,7 +7,8 @@ use holdfast_core::names::is_subdomain;
 
 use super::backends::Backends;
 use super::check::{Checked, Checker, Step};
-use super::{Fit, Host, Link, Route, Table, Target, Tls};
+use super::owners::Owners;
+use super::{Fit, Host, Route, Table, Target, Tls, arrange};
 use crate::certificates::{Certificates, Secret};
 use crate::objects::ingress::Ingress;
 use crate::objects::route::IngressRoute;
@@ -30,6 +31,10 @@ pub struct Objects {
     pub is_default_class: bool,
     /// Empty for all.
     pub root_namespaces: Vec<String>,
+    /// Those whose Secrets may not be read.
+    pub closed_namespaces: BTreeSet<String>,
+    /// Those of the last table.
+    pub earlier_claims: Vec<(String, String)>,
 }
 
 #[derive(Default)]
@@ -103,41 +108,49 @@ impl<'a> Walk<'a> {
     }
 }
 
-/// Of routes with one prefix, an exact one goes first, and then the one that came first.
-fn arrange(routes: &mut Vec<Route>) {
-    routes.reverse();
-    routes.sort_by(|a, b| (&a.prefix, a.fit == Fit::Exact).cmp(&(&b.prefix, b.fit == Fit::Exact)));
-    routes.shrink_to_fit();
-}
-
 fn some_of<'a>(all: impl IntoIterator<Item = &'a str>) -> String {
     let all = Vec::from_iter(all);
     all[..all.len().min(8)].join(", ") + if all.len() > 8 { " and more" } else { "" }
 }
 
 impl Objects {
+    pub fn own_routes(&self) -> impl Iterator<Item = (&str, &IngressRoute)> {
+        let all = self.routes.iter().map(|(title, it)| (title.as_str(), &**it));
+        all.filter(|it| ["", "contour", &self.class].contains(&it.1.class.as_str()))
+    }
+
+    pub fn own_ingresses(&self) -> impl Iterator<Item = (&str, &Ingress)> {
+        let all = self.ingresses.iter().map(|(title, it)| (title.as_str(), &**it));
+        all.filter(|it| it.1.class == self.class || it.1.class.is_empty() && self.is_default_class)
+    }
+
     fn may_be_root(&self, route: &IngressRoute) -> bool {
         route.fqdn.is_some()
             && (self.root_namespaces.is_empty() || self.root_namespaces.contains(&route.meta.namespace))
     }
 
-    fn uncovered(&self, tls: Option<&Tls>, host: &str) -> Option<String> {
-        let Some(Tls::Terminated { secret, .. }) = tls else { return None };
-        (!self.certificates.get(secret)?.covers(host))
+    pub(super) fn uncovered(&self, secret: &str, host: &str) -> Option<String> {
+        (!host.is_empty() && !self.certificates.get(secret)?.covers(host))
             .then(|| format!("the certificate in Secret {secret} does not cover {host}"))
     }
 
-    fn root(&self, title: &str, root: &IngressRoute, fqdn: &str, rivals: &[&str]) -> Result<Option<Tls>, String> {
-        let namespace = &root.meta.namespace;
-        let fault = match () {
-            () if !self.may_be_root(root) => format!("namespace {namespace} is not permitted to have roots"),
-            () if fqdn.is_empty() => "virtualhost.fqdn is blank".into(),
-            () if fqdn.contains('*') => format!("virtualhost.fqdn {fqdn:?} cannot have a wildcard"),
-            () if !is_subdomain(fqdn) => format!("virtualhost.fqdn {fqdn:?} is not a host's name"),
-            () if rivals.len() > 1 => {
-                format!("fqdn {fqdn} is also that of {}", some_of(rivals.iter().copied().filter(|it| *it != title)))
-            }
-            () => {
+    /// `holder` is the root that has the name, if the namespace that owns it has any.
+    fn root(
+        &self,
+        title: &str,
+        root: &IngressRoute,
+        holder: Option<&str>,
+        owners: &Owners,
+    ) -> Result<Option<Tls>, String> {
+        let (namespace, fqdn) = (&root.meta.namespace, root.fqdn.as_deref().unwrap_or_default());
+        let fault = match holder {
+            _ if !self.may_be_root(root) => format!("namespace {namespace} is not permitted to have roots"),
+            _ if fqdn.is_empty() => "virtualhost.fqdn is blank".into(),
+            _ if fqdn.contains('*') => format!("virtualhost.fqdn {fqdn:?} cannot have a wildcard"),
+            _ if !is_subdomain(fqdn) => format!("virtualhost.fqdn {fqdn:?} is not a host's name"),
+            None => owners.refusal(fqdn, namespace),
+            Some(older) if older != title => format!("fqdn {fqdn} is also that of {older}, which came first"),
+            Some(_) => {
                 let spec = root.spec.as_ref().map_err(String::clone)?;
                 let tls = spec.virtualhost.tls.as_ref().map(|it| self.tls(namespace, it)).transpose()?;
                 return if spec.tcpproxy.is_some() && tls.is_none() {
@@ -150,11 +163,8 @@ impl Objects {
         Err(fault)
     }
 
-    fn add_routes<'a>(&'a self, backends: &mut Backends<'a>, built: &mut Built) {
-        let is_ours = |it: &IngressRoute| ["", "contour", &self.class].contains(&it.class.as_str());
-        let all = BTreeMap::from_iter(
-            self.routes.iter().filter(|it| is_ours(it.1)).map(|(title, it)| (title.as_str(), &**it)),
-        );
+    fn add_routes<'a>(&'a self, owners: &Owners, backends: &mut Backends<'a>, built: &mut Built) {
+        let all = BTreeMap::from_iter(self.own_routes());
         let mut check = |title: &str, route: &'a IngressRoute| {
             let (spec, namespace) = (route.spec.as_ref().map_err(String::clone)?, &route.meta.namespace);
             let checked = Checker { objects: self, backends, namespace, spec, strategies: BTreeMap::new() }.check()?;
@@ -166,18 +176,19 @@ impl Objects {
             if route.fqdn.is_some() && !self.may_be_root(route) { Err(String::new()) } else { Ok(checked) }
         };
         let checked = BTreeMap::from_iter(all.iter().map(|(title, it)| (*title, check(title, it))));
-        let mut claims = BTreeMap::<&str, Vec<&str>>::new();
-        for (title, root) in all.iter().filter(|it| self.may_be_root(it.1)) {
-            claims.entry(root.fqdn.as_deref().unwrap_or_default()).or_default().push(title);
+        let mut roots = Vec::from_iter(all.iter().filter_map(|(title, it)| Some((*title, *it, it.fqdn.as_deref()?))));
+        roots.sort_by_key(|it| &it.1.meta.created);
+        let mut holders = BTreeMap::new();
+        for &(title, root, fqdn) in roots.iter().filter(|it| self.may_be_root(it.1) && is_subdomain(it.2)) {
+            if owners.of(fqdn) == Some(&root.meta.namespace) {
+                holders.entry(fqdn).or_insert(title);
+                // An invalid root still holds its name against an Ingress.
+                built.table.hosts.insert(fqdn.into(), Host::default());
+            }
         }
-        // An invalid root still holds its name against an Ingress.
-        built
-            .table
-            .hosts
-            .extend(claims.keys().filter(|it| is_subdomain(it)).map(|it| (it.to_string(), Host::default())));
 
         let mut reached = BTreeMap::<&str, Vec<(&str, &str, Option<String>)>>::new();
-        for (title, root, fqdn) in all.iter().filter_map(|(title, it)| Some((*title, it, it.fqdn.as_deref()?))) {
+        for (title, root, fqdn) in roots {
             let mut walk = Walk {
                 checked: &checked,
                 stack: Vec::new(),
@@ -185,9 +196,8 @@ impl Objects {
                 routes: Vec::new(),
                 tcp: Box::default(),
             };
-            let rivals = claims.get(fqdn).map_or(&[][..], Vec::as_slice);
             let (status, description) = match self
-                .root(title, root, fqdn, rivals)
+                .root(title, root, holders.get(fqdn).copied(), owners)
                 .and_then(|tls| walk.admit(title, None).map(|_| tls))
             {
                 Err(why) => ("invalid", why),
@@ -197,11 +207,15 @@ impl Objects {
                         reached.entry(child).or_default().push((title, fqdn, fault));
                     }
                     walk.routes.sort_by_key(|it| it.0);
-                    let mut routes = walk.routes.into_iter().map(|it| it.1).collect();
+                    let mut routes = Vec::from_iter(walk.routes.into_iter().map(|it| it.1));
+                    routes.iter_mut().for_each(|it| it.permits_insecure |= tls.is_none());
                     arrange(&mut routes);
-                    let note = self.uncovered(tls.as_ref(), fqdn);
+                    let note = match &tls {
+                        Some(Tls::Terminated { secret, .. }) => self.uncovered(secret, fqdn),
+                        _ => None,
+                    };
                     built.notes.extend(note.clone().map(|it| (format!("IngressRoute {title}"), it)));
-                    built.table.hosts.insert(fqdn.into(), Host { routes, tls, tcp: walk.tcp });
+                    built.table.hosts.insert(fqdn.into(), Host { routes, tls, tcp: walk.tcp, ..Host::default() });
                     ("valid", note.map_or("valid IngressRoute".into(), |it| format!("valid IngressRoute, but {it}")))
                 }
             };
@@ -224,70 +238,16 @@ impl Objects {
         }
     }
 
-    /// They share hosts, and the older has its way.
-    fn add_ingresses<'a>(&'a self, backends: &mut Backends<'a>, built: &mut Built) {
-        let is_ours = |it: &Ingress| it.class == self.class || it.class.is_empty() && self.is_default_class;
-        let (mut all, mut hosts) =
-            (Vec::from_iter(self.ingresses.iter().filter(|it| is_ours(it.1))), BTreeMap::<String, Host>::new());
-        all.sort_by_key(|it| &it.1.meta.created);
-        for (title, ingress) in all {
-            let (namespace, mut notes) = (&ingress.meta.namespace, BTreeSet::new());
-            let free = |host: &str| {
-                if built.table.hosts.contains_key(host) {
-                    Err(format!("host {host} belongs to an IngressRoute"))
-                } else {
-                    Ok(())
-                }
-            };
-            for (host, secret) in &ingress.tls {
-                let tls = free(host)
-                    .and_then(|()| self.certificate(namespace, secret))
-                    .map(|secret| Tls::Terminated { secret, only_newest: false });
-                notes.extend(tls.as_ref().map_or_else(|why| Some(why.clone()), |it| self.uncovered(Some(it), host)));
-                tls.into_iter().for_each(|it| _ = hosts.entry(host.clone()).or_default().tls.get_or_insert(it));
-            }
-            for it in &ingress.paths {
-                let (service, port) = (
-                    format!("{namespace}/{}", it.service),
-                    it.port.as_str().map_or_else(|| it.port.to_string(), String::from),
-                );
-                let route = free(&it.host).and_then(|()| {
-                    let prefix = path::normal(&it.path).ok_or_else(|| format!("{:?} is not a path", it.path))?.into();
-                    let backend = backends.add(&service, &port, Default::default(), |port| Link {
-                        protocol: port.protocol,
-                        ..Link::default()
-                    });
-                    // A path with no Service must not fall to a shorter one.
-                    let targets = backend
-                        .map_err(|why| notes.insert(why))
-                        .into_iter()
-                        .map(|backend| Target { weight: 1, backend })
-                        .collect();
-                    Ok(Route {
-                        prefix,
-                        fit: it.fit,
-                        targets,
-                        permits_insecure: !ingress.redirects,
-                        takes_websockets: true,
-                        ..Route::default()
-                    })
-                });
-                match route {
-                    Ok(route) => hosts.entry(it.host.clone()).or_default().routes.push(route),
-                    Err(why) => _ = notes.insert(why),
-                }
-            }
-            built.notes.extend(notes.into_iter().map(|it| (format!("Ingress {title}"), it)));
-        }
-        hosts.values_mut().for_each(|it| arrange(&mut it.routes));
-        built.table.hosts.append(&mut hosts);
-    }
-
     pub fn build(&self) -> Built {
+        let roots = self.own_routes().filter(|it| self.may_be_root(it.1));
+        let roots = roots.filter_map(|(_, it)| Some((it.fqdn.as_deref().filter(|it| is_subdomain(it))?, &it.meta)));
+        let ingresses = self.own_ingresses().flat_map(|(_, it)| it.hosts.iter().map(|host| (host.as_str(), &it.meta)));
+        let owners = Owners::new(roots.chain(ingresses).collect(), &self.earlier_claims, &self.root_namespaces);
         let (mut backends, mut built) = (Backends::new(&self.services, &self.slices, &self.mates), Built::default());
-        self.add_routes(&mut backends, &mut built);
-        self.add_ingresses(&mut backends, &mut built);
+        self.add_routes(&owners, &mut backends, &mut built);
+        self.add_ingresses(&owners, &mut backends, &mut built);
         backends.finish(&mut built.table);
+        built.table.claims = owners.claims;
         built
     }
 }

@@ -10,8 +10,8 @@ use rustls::pki_types::ServerName;
 use super::backends::Backends;
 use super::build::Objects;
 use super::{Link, Route, Target, Tls};
-use crate::objects::Protocol;
 use crate::objects::route::{self, Delegate, HealthCheck, Spec, Strategy};
+use crate::objects::{Protocol, namespace_of};
 use crate::path;
 
 const TIMEOUT: Duration = Duration::from_secs(15);
@@ -81,18 +81,23 @@ fn health(check: &HealthCheck) -> Result<Box<HealthCheck>, String> {
     }))
 }
 
+pub fn not_opted_in(namespace: &str) -> String {
+    format!("namespace {namespace} has no RoleBinding that gives the ingress the ClusterRole holdfast:ingress-secrets")
+}
+
 impl Objects {
     /// The Secret's `NAMESPACE/NAME`, if an object of this namespace may serve it.
     pub fn certificate(&self, namespace: &str, named: &str) -> Result<String, String> {
         let title = if named.contains('/') { named.into() } else { format!("{namespace}/{named}") };
         let mut grants = self.delegations.values().flat_map(|it| &it.0);
-        if title.split('/').next() != Some(namespace)
-            && !grants.any(|it| it.0 == title && (it.1 == "*" || it.1 == namespace))
-        {
+        if namespace_of(&title) != namespace && !grants.any(|it| it.0 == title && (it.1 == "*" || it.1 == namespace)) {
             return Err(format!("TLS Secret {title} is not delegated to namespace {namespace}"));
         }
         match self.secrets.get(&title).map(|it| (&it.pair, &it.stem)) {
             _ if self.certificates.contains_key(&title) => Ok(title),
+            None if self.closed_namespaces.contains(namespace_of(&title)) => {
+                Err(format!("TLS Secret {title} cannot be read: {}", not_opted_in(namespace_of(&title))))
+            }
             None => Err(format!("TLS Secret {title} is missing")),
             Some((Err(why), _)) => Err(format!("TLS Secret {title} is malformed: {why}")),
             Some((_, Err(why))) => Err(format!("TLS Secret {title} is not served, as no checksum can cover it: {why}")),
@@ -189,6 +194,9 @@ impl<'a> Checker<'a, '_> {
         let validation = service.validation.as_ref().map(|it| {
             if it.ca_secret.is_empty() || ServerName::try_from(it.subject_name.as_str()).is_err() {
                 return Err(about("validation needs a caSecret, and a subjectName that is a name or an address"));
+            }
+            if self.objects.closed_namespaces.contains(self.namespace) {
+                return Err(about(&format!("validation: {}", not_opted_in(self.namespace))));
             }
             let title = format!("{}/{}", self.namespace, it.ca_secret);
             let pem = self

@@ -3,9 +3,12 @@
 mod backends;
 pub mod build;
 mod check;
+mod ingresses;
+mod owners;
 #[cfg(test)]
 mod tests;
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -13,6 +16,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::check::not_opted_in;
 use crate::objects::Protocol;
 use crate::objects::route::{HealthCheck, Strategy};
 use crate::path::is_under;
@@ -22,6 +26,9 @@ pub struct Table {
     /// An Ingress may have `*.DOMAIN`, and the empty name for any host.
     pub hosts: BTreeMap<String, Host>,
     pub backends: Vec<Backend>,
+    /// Each host with each namespace that asks for it, in the order in which they first asked.
+    #[serde(default)]
+    pub claims: Vec<(String, String)>,
 }
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -31,6 +38,12 @@ pub struct Host {
     pub tls: Option<Tls>,
     /// With any, TLS leads to these and not to the routes.
     pub tcp: Box<[Target]>,
+    /// An Ingress's `defaultBackend`.
+    #[serde(default)]
+    pub default_route: Option<Box<Route>>,
+    /// The wildcard and the catch-all, if their routes apply where none of this host's does.
+    #[serde(default)]
+    pub wider: Box<[String]>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -44,6 +57,7 @@ pub struct Route {
     pub prefix: String,
     pub fit: Fit,
     pub targets: Box<[Target]>,
+    /// If not, HTTP is answered with a redirect, also where the host has no certificate.
     pub permits_insecure: bool,
     pub takes_websockets: bool,
     pub rewrite: Option<Box<str>>,
@@ -86,21 +100,43 @@ pub struct Link {
     pub health: Option<Box<HealthCheck>>,
 }
 
+/// The names under which a host may be found, the most exact first.
+fn covering(host: &str) -> impl Iterator<Item = Cow<'_, str>> {
+    let wildcard = std::iter::once_with(|| host.split_once('.').filter(|it| it.0 != "*")).flatten();
+    let any = (!host.is_empty()).then_some("".into());
+    std::iter::once(host.into()).chain(wildcard.map(|it| format!("*.{}", it.1).into())).chain(any)
+}
+
 impl Table {
     /// With the name that it has here.
     pub fn host(&self, name: &str) -> Option<(&String, &Host)> {
-        let wildcard = || self.hosts.get_key_value(&format!("*.{}", name.split_once('.')?.1));
-        self.hosts.get_key_value(name).or_else(wildcard).or_else(|| self.hosts.get_key_value(""))
+        covering(name).find_map(|it| self.hosts.get_key_value(&*it))
+    }
+
+    /// A default backend gets only what no rule takes.
+    pub fn route<'a>(&'a self, host: &'a Host, path: &str) -> Option<&'a Route> {
+        let all = || std::iter::once(host).chain(host.wider.iter().filter_map(|it| self.hosts.get(it)));
+        all().find_map(|it| it.route(path)).or_else(|| all().find_map(|it| it.default_route.as_deref()))
     }
 
     fn targets(&mut self) -> impl Iterator<Item = &mut Target> {
-        self.hosts.values_mut().flat_map(|it| it.routes.iter_mut().flat_map(|it| &mut it.targets).chain(&mut it.tcp))
+        self.hosts.values_mut().flat_map(|it| {
+            let routes = it.routes.iter_mut().chain(it.default_route.as_deref_mut());
+            routes.flat_map(|it| &mut it.targets).chain(&mut it.tcp)
+        })
     }
+}
+
+/// Of routes with one prefix, an exact one goes first, and then the one that came first.
+fn arrange(routes: &mut Vec<Route>) {
+    routes.reverse();
+    routes.sort_by(|a, b| (&a.prefix, a.fit == Fit::Exact).cmp(&(&b.prefix, b.fit == Fit::Exact)));
+    routes.shrink_to_fit();
 }
 
 impl Host {
     /// The longest that fits a normal path.
-    pub fn route(&self, path: &str) -> Option<&Route> {
+    fn route(&self, path: &str) -> Option<&Route> {
         let (mut routes, mut most) = (&self.routes[..], path.as_bytes());
         loop {
             let route;

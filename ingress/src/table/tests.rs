@@ -3,6 +3,7 @@ use std::sync::Arc;
 use holdfast_controller::api::title;
 use serde_json::{Value, json};
 
+use super::Tls;
 use super::build::{Built, Objects};
 use crate::certificates::Secret;
 use crate::objects::ingress::Ingress;
@@ -46,7 +47,7 @@ fn root(routes: Value) -> Value {
 
 /// The namespace whose Service takes a request.
 fn server<'a>(built: &'a Built, host: &str, path: &str) -> Option<&'a str> {
-    let route = built.table.host(host)?.1.route(path)?;
+    let route = built.table.route(built.table.host(host)?.1, path)?;
     built.table.backends[route.targets.first()?.backend].service.split('/').next()
 }
 
@@ -118,7 +119,7 @@ fn each_invalid_root_says_why_and_serves_nothing() {
         assert_status(&built, "edge/r", "invalid", words);
         assert!(built.table.backends.iter().all(|it| it.service != "edge/web"), "{words}");
     }
-    assert_status(&build(host("other.example"), "b"), "b/r", "invalid", "is also that of edge/r");
+    assert_status(&build(host("other.example"), "b"), "b/r", "valid", "");
     assert_eq!(build(json!({}), "b").verdicts["edge/r"].description, "valid IngressRoute");
     for grantee in ["edge", "*"] {
         assert_status(&build(tls("a/lent"), grantee), "edge/r", "valid", "Secret a/lent does not cover www.example");
@@ -231,33 +232,152 @@ fn the_designs_spellings_and_defaults_are_taken() {
     );
 }
 
-#[test]
-fn ingresses_of_our_class_share_hosts_but_take_none_from_a_root() {
-    let ingress = |namespace: &str, class: &str, host: &str, path: &str, kind: &str| {
-        let backend = json!({"service": {"name": "web", "port": {"name": "http"}}});
-        let rules = json!([{"host": host, "http": {"paths": [{"path": path, "pathType": kind, "backend": backend}]}}]);
-        object(&format!("{namespace}/{host}"), json!({"ingressClassName": class, "rules": rules}))
-    };
-    let ingresses = [
-        ingress("a", "own", "shop.example", "/cart/", "Prefix"),
-        ingress("b", "own", "shop.example", "/cart", "Exact"),
-        ingress("c", "other", "shop.example", "/", "Prefix"),
-        ingress("c", "own", "*.example", "/", "Prefix"),
-        ingress("d", "own", "www.example", "/", "Prefix"),
-        ingress("d", "own", "", "/any", "ImplementationSpecific"),
-    ];
-    let built = Objects { ingresses: all(ingresses, Ingress::read), ..objects(vec![root(json!([]))]) }.build();
-    for (host, path, expected) in [
-        ("shop.example", "/cart", Some("b")),
-        ("shop.example", "/cart/1", Some("a")),
-        ("shop.example", "/carts", None),
-        ("new.example", "/", Some("c")),
-        ("a.b.example", "/anything", Some("d")),
-        ("www.example", "/any", None),
-    ] {
-        assert_eq!(server(&built, host, path), expected, "{host}{path}");
+/// Made on a day of one month, with one rule that leads to its namespace's Service.
+fn ingress(day: u8, namespace: &str, host: &str, path: &str) -> Value {
+    let backend = json!({"service": {"name": "web", "port": {"name": "http"}}});
+    let rules = json!([{"host": host, "http": {"paths": [{"path": path, "pathType": "Prefix", "backend": backend}]}}]);
+    made_on(day, object(&format!("{namespace}/{day}"), json!({"ingressClassName": "own", "rules": rules})))
+}
+
+fn made_on(day: u8, object: Value) -> Value {
+    with(object, "/metadata", "creationTimestamp", format!("2026-01-{day:02}T00:00:00Z").into())
+}
+
+fn with(mut object: Value, place: &str, field: &str, value: Value) -> Value {
+    object.pointer_mut(place).unwrap()[field] = value;
+    object
+}
+
+fn sharing(namespaces: &str, object: Value) -> Value {
+    with(object, "/metadata", "annotations", json!({"holdfast.local/share-hosts": namespaces}))
+}
+
+fn with_ingresses(ingresses: impl IntoIterator<Item = Value>) -> Objects {
+    Objects { ingresses: all(ingresses, Ingress::read), ..objects(Vec::new()) }
+}
+
+#[track_caller]
+fn assert_servers(built: &Built, expected: &[(&str, Option<&str>)]) {
+    for (url, expected) in expected {
+        let (host, path) = url.split_at(url.find('/').unwrap());
+        assert_eq!(server(built, host, path), *expected, "{url}");
     }
-    assert_eq!(built.notes, [("Ingress d/www.example".into(), "host www.example belongs to an IngressRoute".into())]);
+}
+
+#[test]
+fn a_host_is_its_oldest_claimants_unless_that_one_shares_it() {
+    let exact = |it| with(it, "/spec/rules/0/http/paths/0", "pathType", "Exact".into());
+    let built = with_ingresses([
+        with(ingress(1, "c", "shop.example", "/"), "/spec", "ingressClassName", "other".into()),
+        sharing(" b, edge", ingress(2, "a", "shop.example", "/cart/")),
+        exact(ingress(3, "b", "shop.example", "/cart")),
+        sharing("*", ingress(4, "c", "shop.example", "/cart/login")),
+        sharing("b", ingress(5, "c", "*.example", "/")),
+        ingress(6, "d", "taken.example", "/"),
+        ingress(7, "b", "lent.example", "/"),
+        ingress(8, "d", "", "/"),
+    ])
+    .build();
+    let expected = [
+        ("shop.example/cart", Some("b")),
+        ("shop.example/cart/login", Some("a")),
+        ("shop.example/carts", None),
+        ("taken.example/", Some("c")),
+        ("lent.example/", Some("b")),
+        ("a.b.example/", Some("d")),
+    ];
+    assert_servers(&built, &expected);
+    let notes = Vec::from_iter(built.notes.iter().map(|it| format!("{}: {}", it.0, it.1.split(',').next().unwrap())));
+    assert_eq!(
+        notes,
+        ["Ingress c/4: host shop.example belongs to namespace a", "Ingress d/6: host *.example belongs to namespace c"]
+    );
+}
+
+#[test]
+fn neither_kind_takes_a_host_from_an_older_claimant_of_either() {
+    let root_of = |day, title: &str, routes| {
+        made_on(day, object(title, json!({"virtualhost": {"fqdn": "www.example"}, "routes": routes})))
+    };
+    let build = |routes, ingresses: &[Value]| {
+        Objects { ingresses: all(ingresses.to_vec(), Ingress::read), ..objects(routes) }.build()
+    };
+    let (owner, stranger) = (root_of(2, "b/r", json!([serve("/")])), root_of(3, "a/r", json!([])));
+    let built =
+        build(vec![owner.clone(), stranger, root_of(4, "b/a", json!([]))], &[ingress(5, "a", "www.example", "/x")]);
+    assert_servers(&built, &[("www.example/x", Some("b"))]);
+    assert_status(&built, "a/r", "invalid", "is also that of b/r, which came first");
+    assert_status(&built, "b/a", "invalid", "is also that of b/r, which came first");
+
+    let built = build(vec![owner], &[sharing("*", ingress(1, "c", "www.example", "/"))]);
+    assert_servers(&built, &[("www.example/", Some("c"))]);
+    assert_status(&built, "b/r", "invalid", "host www.example belongs to namespace c");
+}
+
+#[test]
+fn an_old_object_that_is_edited_takes_no_host() {
+    let owner = ingress(2, "b", "shop.example", "/");
+    let before = with_ingresses([ingress(1, "a", "own.test", "/"), owner.clone()]).build();
+    for host in ["shop.example", "*.example"] {
+        let edited = with_ingresses([ingress(1, "a", host, "/login"), owner.clone()]);
+        let after = Objects { earlier_claims: before.table.claims.clone(), ..edited }.build();
+        assert_servers(&after, &[("shop.example/login", Some("b"))]);
+    }
+}
+
+#[test]
+fn root_namespaces_bind_ingresses_too() {
+    let all = [
+        ingress(1, "a", "shop.example", "/a"),
+        ingress(2, "a", "", "/"),
+        sharing("b", ingress(3, "edge", "shop.example", "/")),
+        ingress(4, "b", "shop.example", "/b"),
+    ];
+    let built = Objects { root_namespaces: vec!["edge".into()], ..with_ingresses(all) }.build();
+    assert_servers(
+        &built,
+        &[("shop.example/a", Some("edge")), ("shop.example/b", Some("b")), ("other.example/", None)],
+    );
+}
+
+#[test]
+fn certificates_and_rules_for_any_host_are_matched_apart_from_a_hosts_routes() {
+    let made = rcgen::generate_simple_self_signed(["*.site.test".into()]).unwrap();
+    let data = json!({"tls.crt": made.cert.pem(), "tls.key": made.signing_key.serialize_pem()});
+    let pair = Secret::read(json!({"stringData": data})).pair.unwrap();
+    let tls = |hosts: &[&str], it| with(it, "/spec", "tls", json!([{"hosts": hosts, "secretName": "tls"}]));
+    let rest = json!({"service": {"name": "rest", "port": {"number": 80}}});
+    let objects = with_ingresses([
+        tls(&["*.site.test"], with(ingress(1, "a", "shop.site.test", "/shop"), "/spec", "defaultBackend", rest)),
+        ingress(2, "a", "", "/health"),
+        tls(&["*.site.test"], ingress(3, "b", "b.site.test", "/b")),
+        ingress(4, "c", "c.site.test", "/"),
+        tls(&["one.wide.test"], ingress(5, "d", "*.wide.test", "/")),
+        tls(&["two.wide.test", "c.site.test"], ingress(6, "b", "b.test", "/")),
+        tls(&[], ingress(7, "d", "unnamed.test", "/")),
+    ]);
+    let services = ["a/web", "a/rest", "b/web", "c/web", "d/web"]
+        .map(|it| object(it, json!({"ports": [{"name": "http", "port": 80}]})));
+    let certificates = ["a/tls", "b/tls", "d/tls"].map(|it| (it.into(), pair.clone())).into();
+    let table = Objects { certificates, services: all(services, Service::read), ..objects }.build().table;
+    for (name, path, service, secret) in [
+        ("shop.site.test", "/shop", Some("a/web"), Some("a/tls")),
+        ("shop.site.test", "/health", Some("a/web"), Some("a/tls")),
+        ("shop.site.test", "/other", Some("a/rest"), Some("a/tls")),
+        ("new.site.test", "/health", Some("a/web"), Some("a/tls")),
+        ("elsewhere.test", "/", Some("a/rest"), None),
+        ("b.site.test", "/b", Some("b/web"), Some("b/tls")),
+        ("b.site.test", "/health", None, Some("b/tls")),
+        ("c.site.test", "/", Some("c/web"), None),
+        ("one.wide.test", "/", Some("d/web"), Some("d/tls")),
+        ("two.wide.test", "/", Some("d/web"), None),
+        ("unnamed.test", "/", Some("d/web"), Some("d/tls")),
+    ] {
+        let host = table.host(name).unwrap().1;
+        let served = table.route(host, path).map(|it| &*table.backends[it.targets[0].backend].service);
+        let expected = secret.map(|it| Tls::Terminated { secret: it.into(), only_newest: false });
+        assert_eq!((served, &host.tls), (service, &expected), "{name}{path}");
+    }
 }
 
 #[test]

@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 
 use crate::api::{Api, Kind, of_type, text, title};
 use crate::part::{Complaints, lock};
-use crate::watch::{self, Change, Selection};
+use crate::watch::{self, Change, Failure, Selection};
 
 /// By [`title`].
 pub type Objects = Arc<BTreeMap<String, Entry>>;
@@ -51,20 +51,23 @@ impl Mirror {
         let selection =
             Selection { namespace: scope.namespace.into(), labels: scope.labels.into(), fields: String::new() };
         let (reader, own, mut complaints) = (mirror.clone(), mirror.clone(), Complaints::default());
-        let on =
-            move |change| match change {
-                Change::Listed(all) => own.relist(all),
-                Change::Put(_, one) => own.put(one, true),
-                Change::Deleted(title) => own.change(|all| all.remove(&title).is_some()),
-                Change::Failed { why, is_absent } => {
-                    complaints.set(is_absent.then(|| {
-                        format!("the cluster lacks the definition of {}; the command crds prints it", kind.name)
-                    }));
-                    if let Err(cause) = &mut *lock(&own.0.objects) {
-                        *cause = why;
+        let on = move |change| match change {
+            Change::Listed(all) => own.relist(all),
+            Change::Put(_, one) => own.put(one, true),
+            Change::Deleted(title) => own.change(|all| all.remove(&title).is_some()),
+            Change::Failed { why, failure } => {
+                complaints.set(match failure {
+                    Failure::Absent => {
+                        Some(format!("the cluster lacks the definition of {}; the command crds prints it", kind.name))
                     }
+                    Failure::Forbidden => Some(why.clone()),
+                    Failure::Other => None,
+                });
+                if let Err(cause) = &mut *lock(&own.0.objects) {
+                    *cause = why;
                 }
-            };
+            }
+        };
         tokio::spawn(watch::follow(api.clone(), kind, selection, move |it| reader.trimmed(it), on));
         mirror
     }

@@ -1,9 +1,10 @@
 //! Lists a collection, and then tells of each change, through any outage.
 
+use std::time::{Duration, Instant};
+
 use futures_util::StreamExt;
 use holdfast_http::explain;
 use kube::api::{ApiResource, DynamicObject};
-use kube_runtime::WatchStreamExt;
 use kube_runtime::watcher::{self, Config, Event, watcher};
 use serde_json::{Value, json};
 
@@ -12,6 +13,12 @@ use crate::part::Complaints;
 
 /// A page is held whole, and JSON in memory is many times its text.
 const PAGE: u32 = 100;
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(8);
+/// After an answer that only an operator can change.
+const LONGEST_PAUSE_IF_REFUSED: Duration = Duration::from_secs(30);
+/// Failures that are this far apart are not one trouble.
+const CALM: Duration = Duration::from_secs(90);
 
 /// Each may be empty.
 #[derive(Clone, Default)]
@@ -26,11 +33,30 @@ pub enum Change<T> {
     Listed(Vec<(String, T)>),
     Put(String, T),
     Deleted(String),
-    /// `is_absent` says that the API server has no such kind. Any other failure has been logged.
+    /// A failure of the `Other` kind has been logged.
     Failed {
         why: String,
-        is_absent: bool,
+        failure: Failure,
     },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Failure {
+    /// The API server has no such kind.
+    Absent,
+    Forbidden,
+    Other,
+}
+
+fn status_of(error: &watcher::Error) -> Option<&kube::core::Status> {
+    use watcher::Error::{InitialListFailed, WatchError, WatchFailed, WatchStartFailed};
+    match error {
+        WatchError(status)
+        | InitialListFailed(kube::Error::Api(status))
+        | WatchStartFailed(kube::Error::Api(status))
+        | WatchFailed(kube::Error::Api(status)) => Some(status),
+        _ => None,
+    }
 }
 
 /// Never returns. `read` makes what is kept of an object.
@@ -50,8 +76,9 @@ pub async fn follow<T>(
         namespace => kube::Api::namespaced_with(api.0, namespace, &resource),
     };
     let config = Config::default().labels(&selection.labels).fields(&selection.fields).page_size(PAGE);
-    let mut events = watcher(collection, config).default_backoff().boxed();
-    let (mut listed, mut complaints) = (Vec::new(), Complaints::default());
+    let start = || watcher(collection.clone(), config.clone()).boxed();
+    let (mut events, mut listed, mut complaints) = (start(), Vec::new(), Complaints::default());
+    let (mut pause, mut last_failure) = (FIRST_PAUSE, Instant::now());
     while let Some(event) = events.next().await {
         let read = |object: DynamicObject| {
             let object = json!(object);
@@ -70,11 +97,27 @@ pub async fn follow<T>(
             }
             Ok(Event::Delete(one)) => on(Change::Deleted(title(&json!(one)))),
             Err(error) => {
-                let is_absent =
-                    matches!(&error, watcher::Error::InitialListFailed(kube::Error::Api(status)) if status.code == 404);
+                let status = status_of(&error);
+                let failure = match status.map(|it| it.code) {
+                    Some(404) => Failure::Absent,
+                    Some(403) => Failure::Forbidden,
+                    _ => Failure::Other,
+                };
                 let why = format!("cannot follow the {}: {}", kind.plural, explain(&error));
-                complaints.set((!is_absent).then(|| why.clone()));
-                on(Change::Failed { why, is_absent });
+                complaints.set((failure == Failure::Other).then(|| why.clone()));
+                on(Change::Failed { why, failure });
+
+                let longest = if failure == Failure::Other { LONGEST_PAUSE } else { LONGEST_PAUSE_IF_REFUSED };
+                pause = if last_failure.elapsed() > CALM { FIRST_PAUSE } else { longest.min(pause * 2) };
+                last_failure = Instant::now();
+                let asked = status.and_then(|it| it.details.as_ref()).map_or(0, |it| it.retry_after_seconds.min(60));
+                let jittered = pause.mul_f32(0.5 + fastrand::f32() / 2.0);
+                tokio::time::sleep(jittered.max(Duration::from_secs(asked.into()))).await;
+                // The cluster may have been restored from a backup meanwhile, and it takes a watch from a version in
+                // the future without a word. Only a server that is merely busy is spared the list.
+                if status.is_none_or(|it| it.code != 429) {
+                    events = start();
+                }
             }
         }
     }

@@ -7,6 +7,7 @@ use super::*;
 suite!(; holdfast_only:
     tls_ends_here_or_passes_through_and_a_backend_is_verified,
     a_half_published_set_is_withheld_also_after_a_restart,
+    secrets_come_only_from_namespaces_that_opt_in_and_https_is_demanded_without_them,
 );
 
 fn tls_ends_here_or_passes_through_and_a_backend_is_verified(t: &Scope) {
@@ -18,6 +19,7 @@ fn tls_ends_here_or_passes_through_and_a_backend_is_verified(t: &Scope) {
         json!({"metadata": {"annotations": {"contour.heptio.com/upstream-protocol.h2": "80"}}}),
         &[(6443, "a")],
     );
+    [t, &lender].into_iter().for_each(opt_in);
     lender.create(tls_secret(&lender, "tls", "*.shop.example"));
     let lent = |more: Value| json!({"tls": merge(json!({"secretName": format!("{}/tls", lender.namespace())}), more)});
     let www = root(
@@ -91,6 +93,7 @@ fn tls_ends_here_or_passes_through_and_a_backend_is_verified(t: &Scope) {
 fn a_half_published_set_is_withheld_also_after_a_restart(t: &Scope) {
     rig::cloud(t);
     let (own, echo, kubectl) = (t.namespace(), Echo::start(), rig::kubectl(t));
+    opt_in(t);
     let mut ingress = Ingress::start(t, &["--use-secret-checksum", &format!("--checksum-namespace={own}")]);
     backend(t, "web", json!({}), &[(echo.port, "a")]);
     let names = ["a-1", "b-2", "skipped"];
@@ -161,4 +164,37 @@ fn a_half_published_set_is_withheld_also_after_a_restart(t: &Scope) {
     let figures = ["errors", "success"]
         .map(|it| ingress.replica.metric(&format!("nginx_ingress_controller_secret_checksum_{it}")));
     assert_eq!(figures, [0.0, 1.0]);
+}
+
+fn secrets_come_only_from_namespaces_that_opt_in_and_https_is_demanded_without_them(t: &Scope) {
+    let (mut ingress, echo) = (Ingress::start(t, &[]), Echo::start());
+    let account = quote(rig::account_of(t, "ingress"));
+    for place in ["--all-namespaces", "-n holdfast-gateway", &format!("-n {}", t.namespace())] {
+        let said = run(&format!("{} --kubeconfig {account} get secrets {place}", t.cluster().kubectl()));
+        assert!(said.stderr.contains("Forbidden"), "{said:?}");
+    }
+    backend(t, "web", json!({}), &[(echo.port, "a")]);
+    let secret = t.create(tls_secret(t, "tls", "*.bank.example"));
+    let secured = json!({
+        "metadata": {"annotations": {"ingress.kubernetes.io/force-ssl-redirect": "true"}},
+        "spec": {"tls": [{"hosts": ["*.bank.example"], "secretName": "tls"}]},
+    });
+    t.create(merge(ingress_object(t.namespace(), "www.bank.example", "/"), secured));
+    ingress.await_status("http://www.bank.example/", 301);
+    until("the remedy", || ingress.replica.log().contains("has no RoleBinding that gives the ingress the ClusterRole"));
+    assert_eq!(ingress.call("", "https://www.bank.example/").0, 0);
+
+    opt_in(t);
+    ingress.await_status("https://www.bank.example/", 200);
+    t.patch(&secret, json!({"data": {"tls.key": "bm9uZQ=="}}));
+    ingress.await_status("https://www.bank.example/", 0);
+    assert_eq!(ingress.call("", "http://www.bank.example/").0, 301);
+
+    t.patch(&secret, json!({"data": secret["data"]}));
+    ingress.await_status("https://www.bank.example/", 200);
+    sh(&format!("{} delete rolebinding holdfast-ingress", rig::kubectl(t)));
+    ingress.replica.stop();
+    ingress.replica.revive();
+    until("the note", || ingress.replica.log().contains("is served as it last was"));
+    assert_eq!(ingress.call("", "https://www.bank.example/").0, 200);
 }

@@ -55,6 +55,20 @@ impl Ingress {
     }
 }
 
+/// Lets the shipped account read the namespace's Secrets.
+fn opt_in(t: &Scope) {
+    let role = "--clusterrole holdfast:ingress-secrets --serviceaccount holdfast-ingress:holdfast-ingress";
+    sh(&format!("{} create rolebinding holdfast-ingress {role}", rig::kubectl(t)));
+}
+
+/// An Ingress of the class, with one path that leads to the Service `web`.
+fn ingress_object(class: &str, host: &str, path: &str) -> Value {
+    let paths =
+        json!([{"path": path, "pathType": "Prefix", "backend": {"service": {"name": "web", "port": {"number": 80}}}}]);
+    let spec = json!({"ingressClassName": class, "rules": [{"host": host, "http": {"paths": paths}}]});
+    json!({"apiVersion": "networking.k8s.io/v1", "kind": "Ingress", "metadata": {"name": "site"}, "spec": spec})
+}
+
 fn route_object(class: &str, name: &str, spec: Value) -> Value {
     let metadata = json!({"name": name, "annotations": {"kubernetes.io/ingress.class": class}});
     json!({"apiVersion": "contour.heptio.com/v1beta1", "kind": "IngressRoute", "metadata": metadata, "spec": spec})

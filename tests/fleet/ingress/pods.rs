@@ -32,6 +32,7 @@ fn weights_hold_and_no_request_is_lost_to_a_rolling_update_to_changes_or_to_a_re
         [("canary", 1), ("main", 2), ("dark", 1)].map(|(name, replicas)| deploy(t, &node, name, replicas));
     let services = [("canary", json!(20)), ("main", json!(60)), ("dark", json!(null))]
         .map(|(name, weight)| json!({"name": name, "port": 80, "weight": weight}));
+    opt_in(t);
     t.create(tls_secret(t, "tls", "shop.example"));
     let weighed = json!({"match": "/", "services": services, "permitInsecure": true});
     let shop = root(t, "shop", json!({"virtualhost": {"tls": {"secretName": "tls"}}, "routes": [weighed]}));
@@ -93,11 +94,16 @@ fn weights_hold_and_no_request_is_lost_to_a_rolling_update_to_changes_or_to_a_re
 }
 
 fn the_shipped_pod_serves_https_again_after_an_offline_power_cut(t: &Scope) {
-    let (image, node) = (&cloud(t).ingress_image, t.boot(t.spec().flag("--node-labels=holdfast.local/ingress=true")));
+    let (image, node) = (&cloud(t).ingress_image, t.boot(t.spec()));
+    t.patch(
+        &t.node_object(&node),
+        json!({"metadata": {"labels": {"holdfast.node-restriction.kubernetes.io/ingress": "true"}}}),
+    );
     // It stands in for kube-proxy, and does not outlast the cut.
     node.sh(&format!("iptables -t nat -A OUTPUT -d 10.203.0.1 -p tcp -j DNAT --to {CLOUD_IP}:6443"));
     assert_eq!(node.cli(&format!("images import {}", quote(image))).code, Some(0));
     deploy(t, &node, "till", 1);
+    opt_in(t);
     t.create(tls_secret(t, "tls", "till.example"));
     let paths =
         json!([{"path": "/", "pathType": "Prefix", "backend": {"service": {"name": "till", "port": {"number": 80}}}}]);
@@ -111,8 +117,9 @@ fn the_shipped_pod_serves_https_again_after_an_offline_power_cut(t: &Scope) {
     );
     until("the page", || node.run(&fetch).stdout == "till\n");
     let address = text(&pods_of(t, "till")[0]["status"]["podIP"]).to_owned();
-    until("the routes to be on disk", || node.read("/var/lib/holdfast-ingress/accepted-v1.json").contains(&address));
+    until("the routes to be on disk", || node.read("/var/lib/holdfast-ingress/accepted-v2.json").contains(&address));
     assert_eq!(node.sh("cd /var/lib/holdfast-ingress; flock . stat -c %a . *"), "700\n600");
+    assert_eq!(node.run("grep -r PRIVATE /var/lib/holdfast-ingress").code, Some(1));
 
     node.set_uplink(false);
     node.cut_power();

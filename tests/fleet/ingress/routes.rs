@@ -8,6 +8,7 @@ use super::*;
 
 suite!(; holdfast_only:
     statuses_and_gauges_follow_delegation_and_paths_cannot_leave_it,
+    a_stranger_adds_no_path_to_a_host_until_its_owner_shares_it,
     timeouts_retries_and_websockets_are_the_routes_own,
     endpoints_are_chosen_by_strategy_health_and_site,
     bad_framing_large_heads_and_slow_clients_are_refused_and_forwarding_headers_replaced,
@@ -50,6 +51,9 @@ fn statuses_and_gauges_follow_delegation_and_paths_cannot_leave_it(t: &Scope) {
     for (path, echo, seen) in [
         ("/shop/cart?a=/../b", &shop, "/cart?a=/../b"),
         ("/shopping", &home, "/shopping"),
+        ("/a//b/%7Ec", &home, "/a//b/%7Ec"),
+        ("/shop/a//b", &shop, "/a//b"),
+        ("//shop/cart", &shop, "/cart"),
         ("/shop/%2e%2e//admin", &home, "/admin"),
     ] {
         let answer = ingress.await_status(&format!("http://WWW.example.:81{path}"), 200);
@@ -73,15 +77,13 @@ fn statuses_and_gauges_follow_delegation_and_paths_cannot_leave_it(t: &Scope) {
         ],
         [2.0, 1.0, 1.0, 1.0, 0.0]
     );
-    assert_eq!(ingress.replica.metric("holdfast_ingress_requests_total{code=\"2xx\",host=\"www.example\"}"), 3.0);
+    assert_eq!(ingress.replica.metric("holdfast_ingress_requests_total{code=\"2xx\",host=\"www.example\"}"), 6.0);
 
     team.patch(&child, json!({"spec": {"routes": [to("/shop", "web"), to("/admin", "web")]}}));
     await_verdict(t, &child, "invalid", "outside the prefix");
     until("the root to take its paths", || ingress.call("", "http://www.example/shop").1["port"] == home.port);
-    let twin = root(t, "twin", json!({"virtualhost": {"fqdn": "www.example"}, "routes": [to("/", "web")]}));
-    await_verdict(t, &www, "invalid", &format!("also that of {own}/twin"));
-    ingress.await_status("http://www.example/", 404);
-    t.delete(&twin);
+    let twin = root(t, "www-twin", json!({"virtualhost": {"fqdn": "www.example"}, "routes": [to("/", "web")]}));
+    await_verdict(t, &twin, "invalid", &format!("also that of {own}/www,"));
     await_verdict(t, &www, "valid", "valid IngressRoute");
 
     let spec = json!({"ingressClassName": own, "defaultBackend": {"service": {"name": "web", "port": {"number": 80}}}});
@@ -90,6 +92,26 @@ fn statuses_and_gauges_follow_delegation_and_paths_cannot_leave_it(t: &Scope) {
     );
     Ingress::start(t, &[&format!("--root-namespaces={own}")]).await_status("http://other.example/", 200);
     assert_eq!(ingress.call("", "http://other.example/").0, 404);
+}
+
+fn a_stranger_adds_no_path_to_a_host_until_its_owner_shares_it(t: &Scope) {
+    let (mut ingress, team, [home, login]) =
+        (Ingress::start(t, &[]), Scope::default(), [(); 2].map(|()| Echo::start()));
+    backend(t, "web", json!({}), &[(home.port, "a")]);
+    backend(&team, "web", json!({}), &[(login.port, "a")]);
+    let older = team.create(ingress_object(t.namespace(), "team.example", "/login"));
+    let owner = t.create(ingress_object(t.namespace(), "shop.example", "/"));
+    ingress.await_status("http://shop.example/", 200);
+
+    ingress.replica.stop();
+    team.patch(&older, ingress_object(t.namespace(), "shop.example", "/login"));
+    let root = team.create(route_object(t.namespace(), "root", json!({"virtualhost": {"fqdn": "shop.example"}})));
+    ingress.replica.revive();
+    await_verdict(t, &root, "invalid", &format!("belongs to namespace {}", t.namespace()));
+    assert_eq!(ingress.call("", "http://shop.example/login").1["port"], home.port);
+
+    t.patch(&owner, json!({"metadata": {"annotations": {"holdfast.local/share-hosts": team.namespace()}}}));
+    until("the shared path", || ingress.call("", "http://shop.example/login").1["port"] == login.port);
 }
 
 fn timeouts_retries_and_websockets_are_the_routes_own(t: &Scope) {
