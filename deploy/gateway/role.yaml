@@ -30,6 +30,7 @@ kind: Role
 metadata: {name: holdfast-gateway, namespace: holdfast-gateway}
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [""], resources: [secrets], verbs: [list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -1,4 +1,5 @@
-# Lets leases and the control plane pass, and holds a crowd's lists and new watches back. Each BASE64 is yours to fill in.
+# Lets leases and the control plane pass, and holds a crowd's lists and new watches back. The name, the servers and BASE64
+# are yours to fill in. The Secrets are in the gateway's namespace.
 apiVersion: proxy.kubegateway.io/v1alpha1
 kind: UpstreamCluster
 metadata:
@@ -9,11 +10,9 @@ spec:
     - endpoint: https://10.0.0.12:6443
   clientConfig:
     serverName: kubernetes.default.svc
-    caData: BASE64
-    bearerToken: BASE64
+    secretName: holdfast-gateway-upstream
   secureServing:
-    certData: BASE64
-    keyData: BASE64
+    secretName: holdfast-gateway-serving
     clientCAData: BASE64
   flowControl:
     flowControlSchemas:

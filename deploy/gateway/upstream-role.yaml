@@ -1,4 +1,4 @@
-# For each cluster behind the gateway. The Secret's token goes in its clientConfig.bearerToken.
+# For each cluster behind the gateway. Its UpstreamCluster names this Secret, or a copy of it, in clientConfig.secretName.
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: holdfast-gateway-upstream, namespace: holdfast-gateway}

@@ -17,7 +17,7 @@ use holdfast_tests::{cluster, fleet};
 
 /// The seconds for which a pod with the default toleration stays on a lost node.
 pub const TOLERATION: u64 = 15;
-pub const SITE: &str = "holdfast.local/site";
+pub const SITE: &str = "holdfast.node-restriction.kubernetes.io/site";
 const SOCKET: &str = "/run/holdfast-tunnel/tunnel.sock";
 
 pub struct Cloud {
@@ -186,12 +186,13 @@ impl Site {
     pub fn boot(t: &Scope, (key, letter): (&str, &str), size: usize, settings: Value) -> Self {
         let name = format!("{}{letter}", t.namespace());
         let spec = t.spec().config(json!({"clusterDomain": "cluster.local"}));
-        let spec = spec.flag(&format!("--node-labels={key}={name},topology.kubernetes.io/zone={name}"));
+        let spec = spec.flag(&format!("--node-labels=topology.kubernetes.io/zone={name}"));
         let node = |place| prepare(t, spec.clone().flag(&format!("--node-ip={}", site_address(place))), &settings);
         let site = Self { nodes: (0..size).map(node).collect(), name };
         for place in 0..size {
             site.plug(place);
             start(t, &site.nodes[place]);
+            t.patch(&t.node_object(&site.nodes[place]), json!({"metadata": {"labels": {key: site.name}}}));
         }
         site
     }

@@ -17,6 +17,7 @@ suite!(; holdfast_only:
     nodes_with_one_address_are_told_apart_and_one_dials_through_a_proxy,
     a_caller_reaches_only_what_both_its_rights_and_the_node_allow,
     a_tunnel_under_another_name_is_refused,
+    the_clusters_certificate_is_renewed_again_and_again_and_another_authoritys_is_left,
 );
 
 const COUNTING: &str = "httpd -h /etc; while :; do echo tick; sleep 0.2; done";
@@ -166,4 +167,39 @@ fn a_tunnel_under_another_name_is_refused(t: &Scope) {
     assert_eq!(say(&stranger, "till-1"), "");
     assert_eq!(["nodes", "refused_nodes_total"].map(|it| replica.metric(&format!("holdfast_tunnel_{it}"))), [0.0, 2.0]);
     assert_eq!(say(&node, "till-1"), "ok\n");
+}
+
+fn the_clusters_certificate_is_renewed_again_and_again_and_another_authoritys_is_left(t: &Scope) {
+    let (own, kubeconfig) = (t.namespace(), rig::account_of(t, "tunnel"));
+    // Each has run out.
+    let start = |name: &str, signer: &str| {
+        run(&format!(
+            "openssl req -new -noenc -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -subj /CN=tunnel -keyout {name}.key \
+                 -addext subjectAltName=IP:{CLOUD_IP},DNS:tunnel.example |
+             openssl x509 -req -copy_extensions copy -days 0 {signer} -out {name}.crt"
+        ))
+        .checked("openssl");
+        let address = format!("{CLOUD_IP}:{}", fleet::port());
+        let flags = format!(
+            "tunnel --tls-cert-file={name}.crt --tls-private-key-file={name}.key --client-ca-file=ca.crt \
+             --node-address={address} --monitor-address={CLOUD_IP}:{} --kubeconfig={}",
+            fleet::port(),
+            kubeconfig.display()
+        );
+        (Replica::of(&fleet::program("cloud"), &Vec::from_iter(flags.split_whitespace().map(String::from))), address)
+    };
+    let other = format!("{own}-other");
+    let (foreign, (tunnel, address)) =
+        (start(&other, &format!("-key {other}.key")).0, start(own, "-CA ca.crt -CAkey ca.key"));
+    let trusted = || {
+        let check = format!(
+            "-CAfile ca.crt -verify_hostname tunnel.example -verify_ip {CLOUD_IP} -cert admin.crt -key admin.key"
+        );
+        let said = run(&format!("openssl s_client -connect {address} {check} </dev/null")).stdout;
+        said.contains("Verification: OK").then(|| said.split("-----").nth(2).unwrap().to_owned())
+    };
+    until("the first to be renewed", || tunnel.log().contains("the new certificate lasts"));
+    let first = find("a certificate that nodes trust", trusted);
+    until("the next", || trusted().is_some_and(|it| it != first));
+    assert!(foreign.log().contains("taking tunnels") && !foreign.log().contains("certificate"), "{}", foreign.log());
 }

@@ -2,12 +2,13 @@
 
 use holdfast_tests::prelude::*;
 
-use crate::rig::{await_refusal, cloud, imagined};
+use crate::rig::{await_refusal, cloud, imagined, run};
 
 suite!(; holdfast_only:
     a_member_bears_its_units_marks_and_gets_its_own_back,
     a_group_finds_units_and_labels_their_nodes,
     what_is_not_supported_is_refused_by_name,
+    a_node_cannot_label_itself_into_a_site_or_into_a_shipped_workload,
 );
 
 fn object(kind: &str, name: &str, spec: Value) -> Value {
@@ -96,5 +97,35 @@ fn what_is_not_supported_is_refused_by_name(t: &Scope) {
             status == 422 && message.contains(&format!("spec.{field}")) && message.contains("not supported"),
             "{answer}"
         );
+    }
+}
+
+fn a_node_cannot_label_itself_into_a_site_or_into_a_shipped_workload(t: &Scope) {
+    cloud(t);
+    let (own, node) = (t.namespace(), imagined(t, "stolen", json!({})));
+    let name = text(&node["metadata"]["name"]);
+    let kubeconfig = holdfast_tests::cluster::kubeconfig(name, &format!("/O=system:nodes/CN=system:node:{name}"));
+    let may_set = |label: &str| {
+        let kubectl = format!("{} --kubeconfig {}", t.cluster().kubectl(), quote(&kubeconfig));
+        let done = run(&format!("{kubectl} label node {name} --dry-run=server {label}"));
+        assert!(done.code == Some(0) || done.stderr.contains("forbidden"), "{done:?}");
+        done.code == Some(0)
+    };
+    let (shop, chosen, unit) = (format!("{own}.example/shop"), format!("{own}.example/chosen"), format!("{own}-unit"));
+    t.create(crate::rig::grid("ServiceGrid", "till", &shop, json!({"ports": [{"port": 80}]})));
+    t.api().create(&object("NodeUnit", &unit, json!({"selector": {"matchLabels": {&chosen: "1"}}})));
+    for key in [&shop, &chosen, &unit] {
+        until(&format!("{key} to be guarded"), || !may_set(&format!("{key}=1")));
+    }
+    assert!(may_set(&format!("{own}.example/other=1")) && !may_set(&format!("{}=a", crate::rig::SITE)));
+
+    let workloads = ["daemonsets", "deployments"].map(|it| t.api().get(&format!("/apis/apps/v1/{it}")));
+    let all = workloads.iter().flat_map(|it| items(&it["items"]));
+    let shipped = Vec::from_iter(all.filter(|it| text(&it["metadata"]["namespace"]).starts_with("holdfast-")));
+    assert_eq!(shipped.len(), 5);
+    for workload in shipped {
+        let (key, value) =
+            workload["spec"]["template"]["spec"]["nodeSelector"].as_object().unwrap().iter().next().unwrap();
+        assert!(!may_set(&format!("{key}={}", text(value))), "{key}");
     }
 }

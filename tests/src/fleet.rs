@@ -47,8 +47,8 @@ pub fn upstream_cluster(cluster: &Cluster, name: &str, ports: &[u16]) -> Value {
     cluster::certify(name, "/CN=gateway", &format!("DNS:{name}"));
     let spec = json!({
         "servers": Vec::from_iter(ports.iter().map(|it| json!({"endpoint": format!("https://{CLOUD_IP}:{it}")}))),
-        "clientConfig": {"caData": encoded("ca.crt"), "bearerToken": token},
-        "secureServing": {"certData": encoded(&format!("{name}.crt")), "keyData": encoded(&format!("{name}.key")), "clientCAData": encoded("ca.crt")},
+        "clientConfig": {"secretName": null, "caData": encoded("ca.crt"), "bearerToken": token},
+        "secureServing": {"secretName": null, "certData": encoded(&format!("{name}.crt")), "keyData": encoded(&format!("{name}.key")), "clientCAData": encoded("ca.crt")},
     });
     let shipped = cluster.objects_in(&checkout("deploy/gateway/upstream-cluster.yaml")).remove(0);
     merge(shipped, json!({"metadata": {"name": name, "namespace": null}, "spec": spec}))

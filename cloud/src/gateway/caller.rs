@@ -11,6 +11,7 @@ use holdfast_core::server::access::{self, TOKEN_PROTOCOL, User};
 use holdfast_core::x509::{COMMON_NAME, Certificate, ORGANIZATION, USER_UID};
 use holdfast_proxy::front::Seat;
 use http::header::{AUTHORIZATION, SEC_WEBSOCKET_PROTOCOL};
+use http::request::Parts;
 use http::{HeaderMap, StatusCode};
 use rustls::pki_types::{CertificateDer, UnixTime};
 
@@ -18,6 +19,7 @@ use super::Gateway;
 use super::cluster::Cluster;
 use super::config::Config;
 use super::refusal::Refusal;
+use super::server::Anonymous;
 use super::user::{Known, asked_in, is_credential, known, rights, with_account_groups};
 
 /// A connection's certificate is judged again after this long, or when its cluster changes.
@@ -106,11 +108,12 @@ impl Caller {
         &self,
         gateway: &Gateway,
         cluster: &Cluster,
-        headers: &mut HeaderMap,
+        head: &mut Parts,
     ) -> Result<(Arc<Known>, Option<Arc<Known>>), Refusal> {
-        let (own, bad) = (self.authenticate(gateway, cluster, take_token(headers)).await?, |why| {
-            Refusal::new(StatusCode::BAD_REQUEST, why)
-        });
+        let (headers, bad) = (&mut head.headers, |why| Refusal::new(StatusCode::BAD_REQUEST, why));
+        let token = take_token(headers);
+        let is_anonymous = token.is_none() && self.chain.is_empty() && cluster.config.has_credentials();
+        let own = self.authenticate(gateway, cluster, token).await?;
         let (known, by) = match asked_in(headers).map_err(|why| bad(why.to_owned()))? {
             Some(other) => {
                 for right in rights(&other) {
@@ -123,7 +126,10 @@ impl Caller {
         for name in Vec::from_iter(headers.keys().filter(|it| is_credential(it)).cloned()) {
             headers.remove(name);
         }
-        for (name, value) in &known.headers {
+        if is_anonymous {
+            head.extensions.insert(Anonymous);
+        }
+        for (name, value) in known.headers.iter().filter(|_| !is_anonymous || by.is_some()) {
             headers.try_append(name, value.clone()).map_err(|error| bad(error.to_string()))?;
         }
         Ok((known, by))

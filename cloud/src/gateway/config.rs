@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use holdfast_controller::api::{name, text};
 use holdfast_controller::spec;
 use holdfast_core::names::is_subdomain;
@@ -31,6 +30,8 @@ pub struct Config {
     pub identity: Option<Identity>,
     pub verifier: Option<Arc<dyn ClientCertVerifier>>,
     pub tls: Option<(Arc<rustls::ClientConfig>, ServerName<'static>)>,
+    /// The same, without the gateway's own certificate.
+    pub anonymous_tls: Option<(Arc<rustls::ClientConfig>, ServerName<'static>)>,
     pub authorization: Option<HeaderValue>,
 }
 
@@ -129,9 +130,7 @@ pub fn require(holds: bool, field: &str, why: &str) -> Result<(), String> {
 
 /// `None` where it is empty.
 fn data<T>(field: &str, encoded: &str, read: impl FnOnce(Vec<u8>) -> Result<T, String>) -> Result<Option<T>, String> {
-    let bytes = BASE64_STANDARD
-        .decode(encoded.split_whitespace().collect::<String>())
-        .map_err(|_| format!("{field}: expected base64"))?;
+    let bytes = holdfast_core::base64::decode(encoded).map_err(|_| format!("{field}: expected base64"))?;
     (!bytes.is_empty()).then(|| read(bytes).map_err(|why| format!("{field}: {why}"))).transpose()
 }
 
@@ -250,23 +249,31 @@ impl Config {
         })?;
         require(client.qps == 0 || client.burst >= client.qps, "spec.clientConfig.burst", "must be at least qps")?;
         let roots = data("spec.clientConfig.caData", &client.ca_data, |pem| authorities(&pem))?;
-        let (own, mut tls) = (pair("spec.clientConfig", &client.cert_data, &client.key_data)?, None);
+        let own = pair("spec.clientConfig", &client.cert_data, &client.key_data)?;
+        let (mut tls, mut anonymous_tls) = (None, None);
         if urls.iter().any(|it| it.scheme_str() == Some("https")) {
             require(roots.is_some() || client.insecure, "spec.clientConfig.caData", "https needs it, or insecure")?;
             require(
                 own.is_some() || authorization.is_some(),
                 "spec.clientConfig",
-                "https needs bearerToken, or certData and keyData",
+                "https needs secretName, bearerToken, or certData and keyData",
             )?;
             let name = ServerName::try_from(
                 if client.server_name.is_empty() { &names[0] } else { &client.server_name }.clone(),
             );
             let name = name.map_err(|error| format!("spec.clientConfig.serverName: {error}"))?;
-            tls = Some((holdfast_proxy::tls::client(roots.filter(|_| !client.insecure), own.as_ref())?, name));
+            let roots = roots.filter(|_| !client.insecure);
+            anonymous_tls = Some((holdfast_proxy::tls::client(roots.clone(), None)?, name.clone()));
+            tls = Some((holdfast_proxy::tls::client(roots, own.as_ref())?, name));
         }
         let identity = pair("spec.secureServing", &serving.cert_data, &serving.key_data)?;
         let gates = gates(text(&object["metadata"]["annotations"][GATES]))?;
-        Ok(Self { names, spec, gates, urls, identity, verifier, tls, authorization })
+        Ok(Self { names, spec, gates, urls, identity, verifier, tls, anonymous_tls, authorization })
+    }
+
+    /// If not, its servers take whoever reaches them, and only impersonation keeps a caller from having all rights.
+    pub fn has_credentials(&self) -> bool {
+        self.tls.is_some() || self.authorization.is_some()
     }
 }
 

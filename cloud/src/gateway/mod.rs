@@ -10,6 +10,7 @@ mod limit;
 mod refusal;
 mod review;
 mod rule;
+mod secrets;
 mod serve;
 mod server;
 mod source;
@@ -64,11 +65,8 @@ pub fn command() -> Command {
             file("tls-cert-file", "For names with no certificate of their own [default: a self-signed one]")
                 .requires("tls-private-key-file"),
             file("tls-private-key-file", "Its key").requires("tls-cert-file"),
-            switch(
-                "no-anonymous",
-                "Refuse callers with no credentials, as an API server with --anonymous-auth=false does",
-            ),
-            seconds("token-cache", "How long a token stays good after its review", "600"),
+            switch("no-anonymous", "Refuse callers with no credentials, also where the API servers take them"),
+            seconds("token-cache", "How long a token stays good after its review", "10"),
             seconds("shutdown-delay", "How long to serve on after SIGTERM, while /readyz fails", "0"),
             seconds("shutdown-timeout", "How long to wait for requests after that", "25"),
         ])
@@ -109,7 +107,7 @@ pub async fn run(matches: &ArgMatches) -> Result<(), String> {
         source::follow_file(&gateway, path)?;
     } else if let Some(part) = &part {
         tokio::select! {
-            () = source::follow_objects(&gateway, &part.api) => {}
+            () = source::follow_objects(&gateway, part) => {}
             () = gateway.stop.asked() => return Ok(()),
         }
     }

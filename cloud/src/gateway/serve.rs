@@ -114,7 +114,7 @@ async fn pass(
     let (mut head, body) = request.into_parts();
     // This comes first, or `Connection` could name the headers that say who is calling.
     drop_hop_headers(&mut head.headers);
-    let user = &trail.user.insert(caller.identify(gateway, cluster, &mut head.headers).await?).0.user;
+    let user = &trail.user.insert(caller.identify(gateway, cluster, &mut head).await?).0.user;
     let mut policies = config.spec.dispatch_policies.iter().zip(&cluster.rings);
     let chosen = policies.find(|it| it.0.rules.iter().any(|rule| rule.matches(user, asked)));
     let (policy, ring) = chosen

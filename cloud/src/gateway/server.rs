@@ -18,9 +18,14 @@ const UNHEALTHY: u8 = 0;
 const UNCHECKED: u8 = 1;
 const HEALTHY: u8 = 2;
 
+/// Marks a request that is to go on with no credentials, so that the API server decides whether it takes such callers.
+#[derive(Clone, Copy)]
+pub struct Anonymous;
+
 pub struct Server {
     pub url: Uri,
     pub pool: Arc<Pool>,
+    anonymous_pool: Arc<Pool>,
     host: Authority,
     authorization: Option<HeaderValue>,
     health: AtomicU8,
@@ -32,9 +37,11 @@ impl Server {
     pub fn start(url: &Uri, config: &Config) -> Option<Arc<Self>> {
         let (host, is_secure) = (url.authority()?.clone(), config.tls.is_some());
         let address = format!("{}:{}", host.host(), host.port_u16().unwrap_or(if is_secure { 443 } else { 80 }));
-        let pool = Pool::new(Place { address, tls: config.tls.clone(), is_http2: is_secure, ping: Some(CHECKING) });
+        let [pool, anonymous_pool] = [&config.tls, &config.anonymous_tls].map(|tls| {
+            Pool::new(Place { address: address.clone(), tls: tls.clone(), is_http2: is_secure, ping: Some(CHECKING) })
+        });
         let (authorization, health, in_use) = (config.authorization.clone(), UNCHECKED.into(), watch::Sender::new(()));
-        let server = Arc::new(Self { url: url.clone(), pool, host, authorization, health, in_use });
+        let server = Arc::new(Self { url: url.clone(), pool, anonymous_pool, host, authorization, health, in_use });
         tokio::spawn(watch_health(Arc::downgrade(&server)));
         Some(server)
     }
@@ -53,8 +60,11 @@ impl Server {
         async move { _ = in_use.changed().await }
     }
 
-    /// Under the gateway's own credentials.
+    /// Under the gateway's own credentials, unless it is [`Anonymous`].
     pub async fn send(&self, mut request: Request<Body>) -> Result<Response<Body>, Failure> {
+        if request.extensions().get::<Anonymous>().is_some() {
+            return self.anonymous_pool.send(Box::new(request), &self.host).await;
+        }
         request.headers_mut().extend(self.authorization.clone().map(|it| (AUTHORIZATION, it)));
         let outcome = self.pool.send(Box::new(request), &self.host).await;
         outcome.inspect_err(|it| it.unsent.iter().for_each(|_| self.note(Err(it.why.clone()))))
@@ -88,7 +98,7 @@ async fn watch_health(server: Weak<Server>) {
         let Some(server) = server.upgrade() else { return };
         if second % CHECKING.as_secs() == 0 || !server.is_healthy() {
             server.note(within(CHECKING, server.check()).await);
-            server.pool.trim();
+            [&server.pool, &server.anonymous_pool].into_iter().for_each(|it| it.trim());
         }
         drop(server);
         tokio::time::sleep(Duration::from_secs(1)).await;

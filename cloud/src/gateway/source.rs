@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use holdfast_controller::api::{Api, Kind, name, text};
-use holdfast_controller::mirror::{EVERYTHING, Mirror, values};
-use holdfast_controller::part::{Complaints, lock};
+use holdfast_controller::api::{Kind, name, text};
+use holdfast_controller::mirror::{EVERYTHING, Mirror, Scope, values};
+use holdfast_controller::part::{Complaints, Part, lock};
 use holdfast_controller::schema;
 use holdfast_controller::status::{self, Fault};
 use holdfast_core::document;
@@ -18,14 +18,25 @@ use tokio::sync::{Notify, oneshot};
 
 use super::Gateway;
 use super::config::{Config, GATES};
+use super::secrets::{self, Find};
 
 const KIND: Kind = Kind::new("proxy.kubegateway.io/v1alpha1", "UpstreamCluster", "upstreamclusters");
+const SECRET: Kind = Kind::new("v1", "Secret", "secrets");
+/// How long changes wait for the first list of Secrets.
+const SECRETS_PATIENCE: Duration = Duration::from_secs(10);
 const REREAD: Duration = Duration::from_millis(500);
 const RETRY: Duration = Duration::from_secs(5);
 
-/// By name, each with the [`essence`] that it was read from.
+/// By name.
 #[derive(Default)]
-struct Accepted(BTreeMap<String, (Value, Arc<Config>)>);
+struct Accepted(BTreeMap<String, Version>);
+
+struct Version {
+    /// The [`essence`] that it was read from, which has nothing of a Secret.
+    written: Value,
+    filled: Value,
+    config: Arc<Config>,
+}
 
 pub fn crd() -> Value {
     let spec =
@@ -39,24 +50,25 @@ fn essence(object: &Value) -> Value {
 }
 
 impl Accepted {
-    fn offer(&mut self, object: &Value) -> Result<(), String> {
-        let (own, essence) = (name(object), essence(object));
-        if self.0.get(own).is_some_and(|it| it.0 == essence) {
+    fn offer(&mut self, object: &Value, find: Find) -> Result<(), String> {
+        let (own, written) = (name(object), essence(object));
+        let filled = secrets::filled(written.clone(), find)?;
+        if self.0.get(own).is_some_and(|it| it.written == written && it.filled == filled) {
             return Ok(());
         }
-        let config = Config::read(object)?;
-        for (other, (_, theirs)) in self.0.iter().filter(|it| it.0 != own) {
+        let config = Config::read(&filled)?;
+        for (other, Version { config: theirs, .. }) in self.0.iter().filter(|it| it.0 != own) {
             if let Some(at) = config.names.iter().position(|it| theirs.names.contains(it)) {
                 let field = if at == 0 { "metadata.name" } else { "spec.secureServing.serverNames" };
                 return Err(format!("{field}: {:?} is a name of UpstreamCluster {other}", config.names[at]));
             }
         }
-        self.0.insert(own.into(), (essence, Arc::new(config)));
+        self.0.insert(own.into(), Version { written, filled, config: Arc::new(config) });
         Ok(())
     }
 
     fn apply(&self, gateway: &Gateway) {
-        *lock(&gateway.clusters) = Ok(Arc::new(gateway.clusters().after(self.0.values().map(|it| &it.1))));
+        *lock(&gateway.clusters) = Ok(Arc::new(gateway.clusters().after(self.0.values().map(|it| &it.config))));
     }
 
     /// All of a file, or none of it.
@@ -70,7 +82,7 @@ impl Accepted {
             let outcome = if new.0.contains_key(own) {
                 Err("metadata.name: it is there twice".into())
             } else {
-                new.offer(object)
+                new.offer(object, &|_| Err("only an object in a cluster can name a Secret".into()))
             };
             outcome.map_err(|why| format!("UpstreamCluster {own:?}: {why}"))?;
         }
@@ -106,30 +118,48 @@ pub fn follow_file(gateway: &Arc<Gateway>, path: &Path) -> Result<(), String> {
 }
 
 /// Returns once the first list is in force. Each status holds the last good version, for a replica that starts later.
-pub async fn follow_objects(gateway: &Arc<Gateway>, api: &Api) {
-    let (gateway, api, wake, (began, has_begun)) =
-        (gateway.clone(), api.clone(), Arc::<Notify>::default(), oneshot::channel());
+pub async fn follow_objects(gateway: &Arc<Gateway>, part: &Part) {
+    let (gateway, api, namespace) = (gateway.clone(), part.api.clone(), part.namespace.clone());
+    let (wake, (began, has_begun)) = (Arc::<Notify>::default(), oneshot::channel());
     let mirror = Mirror::follow(&api, KIND, &EVERYTHING, &wake);
     tokio::spawn(async move {
         let (mut accepted, mut complaints, mut began) = (Accepted::default(), Complaints::default(), Some(began));
+        // Followed from when an object first names one.
+        let mut followed = None::<(Mirror, Instant)>;
         loop {
             let _ = tokio::time::timeout(RETRY, wake.notified()).await;
             let Ok(objects) = mirror.objects() else { continue };
             let mut all = Vec::from_iter(values(&objects));
             all.sort_by_key(|it| text(&it["metadata"]["creationTimestamp"]));
+            if all.iter().any(|it| secrets::names_any(it) || secrets::names_any(&it["status"]["lastAccepted"])) {
+                let scope = Scope { namespace: &namespace, ..EVERYTHING };
+                let (secrets, since) =
+                    followed.get_or_insert_with(|| (Mirror::follow(&api, SECRET, &scope, &wake), Instant::now()));
+                if secrets.objects().is_err() && since.elapsed() < SECRETS_PATIENCE {
+                    continue;
+                }
+            }
+            let find = |secret: &str| {
+                let all = followed.as_ref().map_or(Ok(Arc::default()), |it| it.0.objects())?;
+                let found = all.get(&format!("{namespace}/{secret}"));
+                found
+                    .map(|it| it.object["data"].clone())
+                    .ok_or_else(|| format!("Secret {namespace}/{secret} is missing"))
+            };
             accepted.0.retain(|name, _| objects.contains_key(name));
             for object in all.iter().filter(|it| name(&it["status"]["lastAccepted"]) == name(it)) {
-                (!accepted.0.contains_key(name(object))).then(|| accepted.offer(&object["status"]["lastAccepted"]));
+                (!accepted.0.contains_key(name(object)))
+                    .then(|| accepted.offer(&object["status"]["lastAccepted"], &find));
             }
             // A name may pass from a later cluster to an earlier one.
-            all.iter().for_each(|it| _ = accepted.offer(it));
-            let faults = Vec::from_iter(all.iter().map(|it| accepted.offer(it).err().map(Fault::invalid)));
+            all.iter().for_each(|it| _ = accepted.offer(it, &find));
+            let faults = Vec::from_iter(all.iter().map(|it| accepted.offer(it, &find).err().map(Fault::invalid)));
             accepted.apply(&gateway);
             gateway.refused.store(faults.iter().flatten().count() as u32, Relaxed);
             began.take().map(|it| it.send(()));
             let mut problems = Vec::new();
             for (object, fault) in all.into_iter().zip(faults) {
-                let shown = accepted.0.get(name(object)).map_or(json!({}), |it| json!({"lastAccepted": it.0}));
+                let shown = accepted.0.get(name(object)).map_or(json!({}), |it| json!({"lastAccepted": it.written}));
                 let error = status::show(&api, (KIND, &mirror), object, shown, fault.as_ref())
                     .await
                     .err()

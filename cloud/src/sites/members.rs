@@ -17,7 +17,7 @@ use super::marks::{Mark, Marks, Record};
 use super::unit::{self, Face, Unit};
 
 /// The label of the ConfigMaps that hold records, and their key.
-const RECORD: &str = "holdfast-marks";
+pub const RECORD: &str = "holdfast-marks";
 
 pub struct Members {
     pub wake: Arc<Notify>,

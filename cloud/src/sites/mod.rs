@@ -6,6 +6,7 @@ mod children;
 pub mod crds;
 mod grid;
 mod group;
+mod guard;
 mod marks;
 mod members;
 mod unit;
@@ -50,10 +51,11 @@ pub async fn run(matches: &ArgMatches) -> Result<(), String> {
         Arc::new(Sites { grids: Grids::follow(&part), members: Members::follow(&part), office: Office::default() });
     part.monitor.show(sites.clone());
     let work = async || {
-        let mut written = children::Written::default();
+        let (mut written, on_time) = (children::Written::default(), Notify::new());
         tokio::select! {
             never = repeat(&sites.grids.wake, async || sites.grids.pass(&part.api, &mut written).await) => never,
             never = repeat(&sites.members.wake, async || sites.members.pass(&part).await) => never,
+            never = repeat(&on_time, async || guard::pass(&sites, &part).await) => never,
         }
     };
     sites.office.hold(&part, NAME, work).await

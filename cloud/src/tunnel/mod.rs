@@ -2,6 +2,7 @@
 
 mod access;
 mod callers;
+mod certificate;
 pub mod client;
 mod nodes;
 mod passthrough;
@@ -20,21 +21,19 @@ use holdfast_controller::api::Api;
 use holdfast_controller::flags::{address, file, flag, value};
 use holdfast_controller::listen;
 use holdfast_controller::monitor::Subject;
-use holdfast_controller::part::{Complaints, Part, lock};
+use holdfast_controller::part::{Part, lock};
 use holdfast_core::figures::exposition::Page;
 use holdfast_http::Traffic;
 use holdfast_http::tls::Files;
-use holdfast_http::tunnel::PROTOCOL;
 use ipnet::IpNet;
-use tokio_rustls::TlsAcceptor;
 
+use self::certificate::{Acceptors, Given};
 use self::nodes::Nodes;
 use self::passthrough::Mapping;
 use self::replicas::Replicas;
 
 /// From a connection to the end of what it says first.
 const GREETING: Duration = Duration::from_secs(15);
-const REREAD: Duration = Duration::from_secs(5);
 
 struct Tunnel {
     api: Api,
@@ -45,12 +44,6 @@ struct Tunnel {
     traffic: Traffic,
     /// How many streams were asked for, by the status of the answer.
     streams: Mutex<BTreeMap<u16, u64>>,
-}
-
-#[derive(Clone)]
-struct Acceptors {
-    nodes: TlsAcceptor,
-    callers: TlsAcceptor,
 }
 
 pub fn command() -> Command {
@@ -85,7 +78,7 @@ pub async fn run(matches: &ArgMatches) -> Result<(), String> {
     let [chain, key, authorities] =
         ["tls-cert-file", "tls-private-key-file", "client-ca-file"].map(|it| value(matches, it));
     let files = Files { chain: chain?, key: key?, authorities: authorities? };
-    let tls = Mutex::new(Acceptors::read(&files)?);
+    let tls = Mutex::new(Given::read(&files)?.acceptors(None)?);
     let address = |name| matches.get_one::<SocketAddr>(name).copied();
     if address("replica-address").is_some_and(|it| it.ip().is_unspecified()) {
         return Err("--replica-address must name an IP address that the other replicas can reach".into());
@@ -114,34 +107,19 @@ pub async fn run(matches: &ArgMatches) -> Result<(), String> {
     of_nodes.map(|it| tokio::spawn(nodes::serve(tunnel.clone(), it)));
     part.monitor.show(tunnel.clone());
     tracing::info!("taking tunnels");
-    tokio::join!(tunnel.reread(files, &part), async {
-        if let Some(replicas) = &tunnel.replicas {
-            replicas.presence.keep(&part).await;
+    let until_stopped = async {
+        match &tunnel.replicas {
+            Some(replicas) => replicas.presence.keep(&part).await,
+            None => part.stop.asked().await,
         }
-    });
-    Ok(())
-}
-
-impl Acceptors {
-    fn read(files: &Files) -> Result<Self, String> {
-        let callers = files.read()?;
-        let mut nodes = callers.clone();
-        nodes.alpn_protocols = vec![PROTOCOL.to_vec()];
-        Ok(Self { nodes: Arc::new(nodes).into(), callers: Arc::new(callers).into() })
+    };
+    tokio::select! {
+        () = until_stopped => Ok(()),
+        never = certificate::maintain(&part.api, &files, &tunnel.tls) => match never {},
     }
 }
 
 impl Tunnel {
-    async fn reread(&self, files: Files, part: &Part) {
-        let mut complaints = Complaints::default();
-        while tokio::time::timeout(REREAD, part.stop.asked()).await.is_err() {
-            let files = files.clone();
-            let Ok(outcome) = tokio::task::spawn_blocking(move || Acceptors::read(&files)).await else { continue };
-            let outcome = outcome.map(|it| *lock(&self.tls) = it);
-            complaints.set(outcome.err().map(|why| format!("keeping the certificates that are in use: {why}")));
-        }
-    }
-
     fn acceptors(&self) -> Acceptors {
         lock(&self.tls).clone()
     }

@@ -12,7 +12,7 @@ use rustls::version::TLS13;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::pem::{certificates, read_pem, roots, tidy};
+use crate::pem::{certificates, read_pem, tidy};
 
 const MAX_HELLO: usize = 32 << 10;
 
@@ -68,14 +68,15 @@ impl Identity {
 }
 
 impl Files {
-    /// Blocks.
-    pub fn read(&self) -> Result<ServerConfig, String> {
+    /// Blocks. Also returns the chain.
+    pub fn identity(&self) -> Result<(Identity, Vec<CertificateDer<'static>>), String> {
         let (chain_file, key_file) = (self.chain.display(), self.key.display());
         let chain = certificates(&read_pem(&self.chain)?).map_err(|why| format!("{chain_file}: {why}"))?;
         let key = PrivateKeyDer::from_pem_slice(&read_pem(&self.key)?)
             .map_err(|_| format!("{key_file}: expected an unencrypted private key in PEM"))?;
-        let identity = Identity::new(chain, key).map_err(|why| format!("{chain_file} and {key_file}: {why}"))?;
-        identity.server(Some(roots(&self.authorities)?))
+        let identity =
+            Identity::new(chain.clone(), key).map_err(|why| format!("{chain_file} and {key_file}: {why}"))?;
+        Ok((identity, chain))
     }
 }
 

@@ -81,7 +81,16 @@ fn kubectl_a_controller_manager_and_a_node_work_through_it_and_a_killed_server_f
 }
 
 fn the_shipped_pods_follow_objects_and_keep_the_last_good_one_across_a_restart(t: &Scope) {
-    let (object, name) = (t.api().create(&shipped(t, &[6443])), format!("{}.example", t.namespace()));
+    let (filled, name) = (shipped(t, &[6443]), format!("{}.example", t.namespace()));
+    let mut object =
+        t.cluster().objects_in(&holdfast_tests::parts::checkout("deploy/gateway/upstream-cluster.yaml")).remove(0);
+    (object["metadata"], object["spec"]["servers"]) = (json!({"name": name}), filled["spec"]["servers"].clone());
+    object["spec"]["secureServing"]["clientCAData"] = fleet::encoded("ca.crt").into();
+    let object = t.api().create(&object);
+    await_refusal(t, &object, "Invalid", "Secret holdfast-gateway/holdfast-gateway-serving is missing");
+    let files = format!("--cert {name}.crt --key {name}.key");
+    run(&format!("{} -n holdfast-gateway create secret tls holdfast-gateway-serving {files}", t.cluster().kubectl()))
+        .checked("kubectl");
     let ask = |address: &str| {
         format!(
             "curl -s -o /dev/null -w '%{{http_code}}' {ADMIN} --cacert ca.crt --connect-to ::{address} https://{name}/version"
@@ -90,7 +99,8 @@ fn the_shipped_pods_follow_objects_and_keep_the_last_good_one_across_a_restart(t
     let pods =
         Vec::from_iter(rig::pods(t, "gateway").iter().map(|it| format!("{}:9443", text(&it["status"]["podIP"]))));
     pods.iter().for_each(|it| await_output(&ask(it), "200"));
-    t.await_that(&object, "accepted", |it| condition(it, "Accepted")["status"] == "True");
+    let shown = t.await_that(&object, "accepted", |it| condition(it, "Accepted")["status"] == "True").to_string();
+    assert!(!shown.contains("bearerToken") && !shown.contains("keyData"), "{shown}");
 
     t.patch(&object, json!({"spec": {"servers": [{"endpoint": "nowhere"}]}}));
     await_refusal(t, &object, "Invalid", "spec.servers[0].endpoint");

@@ -6,6 +6,7 @@ suite!(; holdfast_only:
     whoami_and_can_i_are_the_same_directly_and_through_it,
     no_caller_gains_the_gateways_rights_or_another_clusters,
     requests_are_read_as_the_api_server_reads_them,
+    anonymous_callers_and_revoked_tokens_get_no_further_than_at_the_api_server,
 );
 
 fn grant(t: &Scope, suffix: &str, rules: Value, subject: &str) {
@@ -202,4 +203,24 @@ fn requests_are_read_as_the_api_server_reads_them(t: &Scope) {
             "{method} {path}: {expected} {name:?}: {refusal}"
         );
     }
+}
+
+fn anonymous_callers_and_revoked_tokens_get_no_further_than_at_the_api_server(t: &Scope) {
+    let (open, port) = (Gateway::start(&[shipped(t, &[6443])], &[]), fleet::port());
+    let own =
+        [format!("--secure-port={port}"), "--endpoint-reconciler-type=none".into(), "--anonymous-auth=false".into()];
+    let program = holdfast_tests::parts::tool("k8s/bin/kube-apiserver");
+    let _closed = Replica::of(&program, &[&t.cluster().server_flags[..], &own].concat());
+    let [certificate, key] = ["admin.crt", "admin.key"].map(fleet::encoded);
+    for client in [json!({}), json!({"bearerToken": null, "certData": certificate, "keyData": key})] {
+        let gateway = Gateway::start(&[merge(shipped(t, &[port]), json!({"spec": {"clientConfig": client}}))], &[]);
+        until("the second server", || gateway.call(ADMIN, "/version").0 == 200);
+        assert_eq!([&open, &gateway].map(|it| it.call("", "/version").0), [200, 401]);
+    }
+
+    let account = t.create(json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "leaver"}}));
+    let bearer = format!("--oauth2-bearer {}", sh(&format!("{} create token leaver", rig::kubectl(t))));
+    assert_eq!(open.call(&bearer, "/api").0, 200);
+    t.delete(&account);
+    until("the token to be refused", || open.call(&bearer, "/api").0 == 401);
 }
