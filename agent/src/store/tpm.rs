@@ -13,6 +13,8 @@ use std::time::Duration;
 use holdfast_seal::{CREDENTIAL, random_key};
 use holdfast_sys::file::{At, if_present, make_folder_durably, write_durably};
 
+/// systemd 252 cannot open what is bound to no register, and no boot is measured into this one.
+const REGISTERS: &str = "--tpm2-pcrs=23";
 const LIMIT: Duration = Duration::from_secs(15);
 /// At boot, the TPM's device may appear after the agent starts.
 const TRIES: usize = 4;
@@ -51,7 +53,7 @@ pub fn enrol(own: &Path) -> io::Result<()> {
     }
     make_folder_durably(own, 0o700)?;
     let secret = holdfast_core::base64::encode(&random_key().map_err(io::Error::other)?);
-    let [encrypt, key, registers, input] = ["encrypt", "--with-key=tpm2", "--tpm2-pcrs=", "-"].map(OsStr::new);
+    let [encrypt, key, registers, input] = ["encrypt", "--with-key=tpm2", REGISTERS, "-"].map(OsStr::new);
     let opened = systemd_creds(&[encrypt, key, registers, input, trial.as_ref()], Some(&mut secret.as_bytes()))
         .and_then(|_| std::fs::set_permissions(&trial, PermissionsExt::from_mode(0o600)))
         .and_then(|()| decrypt(&trial));

@@ -117,7 +117,7 @@ impl Caller {
         let (known, by) = match asked_in(headers).map_err(|why| bad(why.to_owned()))? {
             Some(other) => {
                 for right in rights(&other) {
-                    Box::pin(cluster.authorize(&own.user, right)).await?;
+                    Box::pin(cluster.authorize(&own.user, right, gateway.token_life)).await?;
                 }
                 (Arc::new(known(with_account_groups(other)).map_err(bad)?), Some(own))
             }

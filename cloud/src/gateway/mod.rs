@@ -66,7 +66,7 @@ pub fn command() -> Command {
                 .requires("tls-private-key-file"),
             file("tls-private-key-file", "Its key").requires("tls-cert-file"),
             switch("no-anonymous", "Refuse callers with no credentials, also where the API servers take them"),
-            seconds("token-cache", "How long a token stays good after its review", "10"),
+            seconds("token-cache", "How long a token, or a right to impersonate, stays good after its review", "10"),
             seconds("shutdown-delay", "How long to serve on after SIGTERM, while /readyz fails", "0"),
             seconds("shutdown-timeout", "How long to wait for requests after that", "25"),
         ])

@@ -18,7 +18,6 @@ use super::refusal::Refusal;
 use super::user::{Known, known};
 
 const BAD_TOKEN: Duration = Duration::from_secs(10);
-const ALLOWED: Duration = Duration::from_secs(300);
 const DENIED: Duration = Duration::from_secs(30);
 const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -74,11 +73,11 @@ impl Cluster {
         self.reviews.tokens.get(token.as_bytes(), ask).await
     }
 
-    pub async fn authorize(&self, user: &User, right: Value) -> Result<(), Refusal> {
+    pub async fn authorize(&self, user: &User, right: Value, life: Duration) -> Result<(), Refusal> {
         let spec = json!({"user": user.name, "uid": user.uid, "groups": user.groups, "extra": user.extra, "resourceAttributes": right});
         let ask = || async {
             let may = is_allowed(&self.review("authorization.k8s.io", "SubjectAccessReview", spec.clone()).await?);
-            Ok((may, if may { ALLOWED } else { DENIED }))
+            Ok((may, if may { life } else { DENIED }))
         };
         if self.reviews.rights.get(spec.to_string().as_bytes(), ask).await? {
             return Ok(());

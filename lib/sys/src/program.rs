@@ -36,8 +36,8 @@ pub fn run(command: &mut Command, input: Option<&mut dyn Read>, limit: Duration)
 mod tests {
     use super::*;
 
-    fn sh(script: &str, input: Option<&mut dyn Read>, seconds: f32) -> io::Result<Output> {
-        run(Command::new("sh").args(["-c", script]), input, Duration::from_secs_f32(seconds))
+    fn sh(script: &str, input: Option<&mut dyn Read>, seconds: f64) -> io::Result<Output> {
+        run(Command::new("sh").args(["-c", script]), input, Duration::from_secs_f64(seconds))
     }
 
     #[test]
