@@ -96,6 +96,8 @@ impl Images {
             lock(&self.synced).insert(id.into());
             self.finish(agent, name, is_ours);
         }
+        // While the record of its pull is on the disk, a power cut would have the image taken for damaged.
+        let _ = agent.store.disk.flush_only(&[agent.store.disk.shelf(Shelf::Pulls)]).await;
         Ok(())
     }
 
