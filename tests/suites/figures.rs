@@ -277,7 +277,8 @@ fn every_field_and_series_has_the_kubelets_shape(t: &Scope) {
         find("the layer's size", || Some(shapes()).filter(|(all, _)| all.iter().any(|it| it.contains("rootfs/used"))));
     node.swap_agent(Agent::Kubelet);
     // The kubelet has no count of errors before the first, and gives zeros for stalls and limits that it cannot read.
-    let is_our_own = |it: &&String| it.contains(" kubelet_runtime_operations_errors_total ");
+    let is_our_own =
+        |it: &&String| it.contains(" kubelet_runtime_operations_errors_total ") || it.contains(" holdfast_");
     let has_stalls = ["cpu.pressure", "unified/cpu.pressure"]
         .iter()
         .any(|file| !node.read(&format!("/sys/fs/cgroup/{file}")).is_empty());

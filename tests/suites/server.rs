@@ -498,13 +498,16 @@ fn log_followers_leave_room_for_short_requests_and_streams(t: &Scope) {
     let url = format!("https://{}:10250/containerLogs/{}/talker/main?follow=true", node.ip, t.namespace());
     // One curl makes at most 300 calls at once.
     let follow = format!(
-        "exec curl -sk -N --parallel --parallel-immediate --parallel-max 300 {} '{url}&n=[1-270]'",
+        "exec curl -sk -N --no-progress-meter --parallel --parallel-immediate --parallel-max 300 {} '{url}&n=[1-270]'",
         showing("admin")
     );
     let follow = format!("cd {}; {follow}", quote(world::folder()));
-    let _followers = [0, 1].map(|_| node.spawn("followers", &["sh", "-c", &follow]));
     let lines = || fs::read_to_string(node.log_path("followers")).unwrap().matches("line").count();
-    until("every follower to have its line", || lines() == 540);
+    let _followers = [270, 540].map(|count| {
+        let curl = node.spawn("followers", &["sh", "-c", &follow]);
+        until("every follower to have its line", || lines() == count);
+        curl
+    });
     assert_eq!(ask(&node, &showing("admin"), "/healthz"), (200, "ok".into()));
     assert_eq!(sh(&format!("{} -n {} exec talker -- echo ok", t.cluster().kubectl(), t.namespace())), "ok");
 }
