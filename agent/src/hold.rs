@@ -1,4 +1,4 @@
-//! Keeps a hold for its term: takes in each pod that comes to run, and lets all go at the end.
+//! `holdfast hold`: defers changes from the cluster to running pods until a deadline.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,17 +8,25 @@ use holdfast_core::model::{Phase, Pod, PodUid};
 use jiff::Timestamp;
 use tokio::sync::{Mutex, watch};
 
-use crate::agent::Agent;
+use crate::api::events::Events;
 use crate::api::events::Subject;
 use crate::clock::{self, uptime};
-use crate::node::machine::boot_id;
+use crate::machine::boot_id;
+use crate::state::node::NodeState;
+use crate::state::pods::Board;
+use crate::store::Store;
 use crate::task::{Complaint, changed};
 
 /// The end that is shown follows the clock only when it is this far out, so that the Node is seldom written.
 const DRIFT: Duration = Duration::from_secs(60);
 
-#[derive(Default)]
+/// The hold that is in force, if any.
 pub struct Hold {
+    pub node: Arc<NodeState>,
+    pub events: Events,
+    pub store: Arc<Store>,
+    pub pods: Arc<Board>,
+    is_clustered: bool,
     /// With the time at which it is likely to end, for people to read.
     state: watch::Sender<Option<(Term, Timestamp)>>,
     /// Held across each change.
@@ -26,67 +34,71 @@ pub struct Hold {
 }
 
 impl Hold {
+    pub fn new(node: Arc<NodeState>, is_clustered: bool, events: Events, store: Arc<Store>, pods: Arc<Board>) -> Self {
+        Self { node, events, store, pods, is_clustered, state: watch::Sender::default(), turn: Mutex::default() }
+    }
+
     pub fn current(&self) -> Option<(Term, Timestamp)> {
         self.state.borrow().clone()
     }
 }
 
-pub fn start(agent: &Arc<Agent>) {
-    if let Some(term) = agent.store.stored_term().filter(|_| agent.api.is_some()) {
-        note(agent, term);
+pub fn start(hold: &Arc<Hold>) {
+    if let Some(term) = hold.store.stored_term().filter(|_| hold.is_clustered) {
+        note(hold, term);
     }
-    tokio::spawn(keep(agent.clone()));
+    tokio::spawn(keep(hold.clone()));
 }
 
 /// Begins a hold, or gives the present one a new term. Returns once a power cut would keep it.
-pub async fn begin(agent: &Agent, length: Duration, reason: &str) -> Result<(), String> {
-    if agent.api.is_none() {
+pub async fn begin(hold: &Hold, length: Duration, reason: &str) -> Result<(), String> {
+    if !hold.is_clustered {
         return Err("this node has no cluster, so there is nothing to hold".into());
     }
-    let (_turn, earlier) = (agent.hold.turn.lock().await, agent.hold.current());
+    let (_turn, earlier) = (hold.turn.lock().await, hold.current());
     let reason = earlier.as_ref().filter(|_| reason.is_empty()).map_or(reason, |(term, _)| &term.reason);
     let term = Term::new(length, reason, boot_id(), uptime())?;
-    agent.hold.state.send_replace(None);
-    note(agent, term);
+    hold.state.send_replace(None);
+    note(hold, term);
     let message = format!("Changes to running pods are deferred for {}s. {reason}", length.as_secs());
-    agent.events.normal(Subject::node(&agent.name), "ChangesHeld", message.trim_end());
-    let kept = follow_pods(agent).await.and(agent.store.disk.flush_only(&agent.store.hold_records()).await);
+    hold.events.normal(Subject::node(&hold.node.name), "ChangesHeld", message.trim_end());
+    let kept = follow_pods(hold).await.and(hold.store.disk.flush_only(&hold.store.hold_records()).await);
     kept.map_err(|why| format!("the hold is in force, but may not outlast the agent: {why}"))
 }
 
-pub async fn release(agent: &Agent) {
-    let _turn = agent.hold.turn.lock().await;
-    end(agent, "The hold was released").await;
+pub async fn release(hold: &Hold) {
+    let _turn = hold.turn.lock().await;
+    end(hold, "The hold was released").await;
 }
 
-async fn end(agent: &Agent, why: &str) {
-    if agent.hold.state.send_replace(None).is_none() && !agent.store.is_term_unknown() {
+async fn end(hold: &Hold, why: &str) {
+    if hold.state.send_replace(None).is_none() && !hold.store.is_term_unknown() {
         return;
     }
-    agent.store.keep_term(None);
-    let pods: Vec<PodUid> = agent.store.roster.borrow().held.keys().cloned().collect();
-    agent.store.release_pods(&pods).await;
-    agent.events.normal(Subject::node(&agent.name), "ChangesReleased", why);
-    agent.node_news.notify_one();
+    hold.store.keep_term(None);
+    let pods: Vec<PodUid> = hold.store.roster.borrow().held.keys().cloned().collect();
+    hold.store.release_pods(&pods).await;
+    hold.events.normal(Subject::node(&hold.node.name), "ChangesReleased", why);
+    hold.node.outdated.notify_one();
     // A critical pod may have waited to take a held one's room.
-    agent.board.changes.send_replace(());
+    hold.pods.changes.send_replace(());
 }
 
 /// Writes down what is left of the term.
-fn note(agent: &Agent, term: Term) {
+fn note(hold: &Hold, term: Term) {
     let (term, now) = (term.at(boot_id(), uptime()), clock::now());
     let until = now.saturating_add(term.left(uptime())).unwrap_or(now);
-    let shown = agent.hold.current().map(|(_, it)| it).filter(|it| it.duration_since(until).unsigned_abs() < DRIFT);
-    agent.store.keep_term(Some(&term));
-    agent.hold.state.send_replace(Some((term, shown.unwrap_or(until))));
+    let shown = hold.current().map(|(_, it)| it).filter(|it| it.duration_since(until).unsigned_abs() < DRIFT);
+    hold.store.keep_term(Some(&term));
+    hold.state.send_replace(Some((term, shown.unwrap_or(until))));
     if shown.is_none() {
-        agent.node_news.notify_one();
+        hold.node.outdated.notify_one();
     }
 }
 
 /// A pod that has yet to start may need the very change that the cluster brings, and one that has ended loses nothing.
-async fn follow_pods(agent: &Agent) -> Result<(), String> {
-    let (posts, roster) = (agent.board.all(), agent.store.roster.borrow().clone());
+async fn follow_pods(hold: &Hold) -> Result<(), String> {
+    let (posts, roster) = (hold.pods.all(), hold.store.roster.borrow().clone());
     let post = |pod: &Pod| posts.iter().find(|it| it.pod.uid() == pod.uid());
     let runs = |pod: &Pod| match post(pod) {
         Some(post) => post.status.phase == Phase::Running && !post.leaving,
@@ -95,37 +107,37 @@ async fn follow_pods(agent: &Agent) -> Result<(), String> {
     let ended = roster.held.values().filter(|pod| post(pod).is_some_and(|it| it.status.phase.is_terminal()));
     let ended: Vec<PodUid> = ended.map(|it| it.uid().clone()).collect();
     if !ended.is_empty() {
-        agent.store.release_pods(&ended).await;
+        hold.store.release_pods(&ended).await;
     }
     let mut outcome = Ok(());
     for pod in roster.api.values().filter(|it| it.mirror_of().is_none() && !roster.is_held_name(it) && runs(it)) {
-        outcome = outcome.and(agent.store.hold_pod(pod.uid()).await);
+        outcome = outcome.and(hold.store.hold_pod(pod.uid()).await);
     }
     outcome
 }
 
 /// Returns how long there is nothing to do.
-async fn tend(agent: &Agent, complaint: &mut Complaint) -> Option<Duration> {
-    let _turn = agent.hold.turn.lock().await;
-    let (term, _) = agent.hold.current()?;
+async fn tend(hold: &Hold, complaint: &mut Complaint) -> Option<Duration> {
+    let _turn = hold.turn.lock().await;
+    let (term, _) = hold.current()?;
     if term.left(uptime()).is_zero() {
-        end(agent, "The hold's time is up").await;
+        end(hold, "The hold's time is up").await;
         return None;
     }
     if term.next_note(uptime()).is_zero() {
-        note(agent, term);
+        note(hold, term);
     }
-    if let Err(why) = follow_pods(agent).await {
+    if let Err(why) = follow_pods(hold).await {
         complaint.raise(format!("cannot hold every pod: {why}"));
     }
-    Some(agent.hold.current()?.0.next_note(uptime()))
+    Some(hold.current()?.0.next_note(uptime()))
 }
 
-async fn keep(agent: Arc<Agent>) {
-    let (mut state, mut activity) = (agent.hold.state.subscribe(), agent.board.activity.subscribe());
+async fn keep(hold: Arc<Hold>) {
+    let (mut state, mut activity) = (hold.state.subscribe(), hold.pods.activity.subscribe());
     let mut complaint = Complaint::default();
     loop {
-        let Some(pause) = Box::pin(tend(&agent, &mut complaint)).await else {
+        let Some(pause) = Box::pin(tend(&hold, &mut complaint)).await else {
             changed(&mut state).await;
             continue;
         };

@@ -7,24 +7,10 @@ use holdfast_core::host::defaults;
 use holdfast_core::settings::Settings;
 use holdfast_sys::file::{if_present, read_bounded};
 
+pub use crate::kubeadm::{AUTHORITY, BOOTSTRAP, CONFIG, DEFAULTS, KUBEADM_FLAGS, KUBECONFIG, cluster_flags};
 use crate::program::{self, Command};
 
 pub const UNIT: &str = "holdfast.service";
-pub const DEFAULTS: &str = "/etc/default/holdfast";
-
-/// Where kubeadm keeps a node's files.
-pub const KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
-pub const BOOTSTRAP: &str = "/etc/kubernetes/bootstrap-kubelet.conf";
-pub const AUTHORITY: &str = "/etc/kubernetes/pki/ca.crt";
-pub const CONFIG: &str = "/var/lib/kubelet/config.yaml";
-pub const KUBEADM_FLAGS: &str = "/var/lib/kubelet/kubeadm-flags.env";
-
-/// The flags that lead to kubeadm's files.
-pub fn cluster_flags() -> Vec<String> {
-    let files = [("config", CONFIG), ("kubeconfig", KUBECONFIG), ("bootstrap-kubeconfig", BOOTSTRAP)];
-    files.map(|(flag, file)| format!("--{flag}={file}")).into()
-}
-
 /// The text of an `EnvironmentFile`. One that is missing is empty.
 pub fn read_variables(file: &str) -> Result<String, String> {
     let bytes = if_present(read_bounded(Path::new(file), 1 << 20)).map_err(|error| error.to_string())?;

@@ -4,6 +4,7 @@
 mod client;
 pub mod kubeconfig;
 pub mod pair;
+pub mod places;
 mod request;
 mod serving;
 mod survey;
@@ -13,23 +14,34 @@ use std::time::Duration;
 
 pub use holdfast_core::x509;
 
+use holdfast_core::settings::Settings;
+
 pub use self::survey::survey;
-use crate::agent::Agent;
+use crate::api::Api;
+use crate::state::node::NodeState;
 use crate::task::Retry;
 
 /// The host may sleep, and an operator may change the files, so no wait is longer than this.
 const LOOK_AGAIN: Duration = Duration::from_secs(300);
 
+/// The other parts that this one uses.
+pub struct Handles {
+    pub settings: Arc<Settings>,
+    pub node: Arc<NodeState>,
+    /// `None` when standalone.
+    pub api: Option<Api>,
+}
+
 /// Comes before the uplink's first request, which may need a newer certificate than the kubeconfig's.
-pub async fn start(agent: &Arc<Agent>) {
-    let (Some(api), Some(kubeconfig)) = (&agent.api, &agent.settings.kubeconfig) else { return };
-    let settings = &agent.settings.certificates;
+pub async fn start(handles: &Arc<Handles>) {
+    let (Some(api), Some(kubeconfig)) = (&handles.api, &handles.settings.kubeconfig) else { return };
+    let settings = &handles.settings.certificates;
     if settings.rotate_client || settings.bootstrap_kubeconfig.is_some() {
         let (settings, kubeconfig) = (settings.clone(), kubeconfig.clone());
-        client::start(api.clone(), client::Place { settings, kubeconfig, node: agent.name.clone() }).await;
+        client::start(api.clone(), client::Place { settings, kubeconfig, node: handles.node.name.clone() }).await;
     }
-    if settings.request_serving && agent.settings.server.https.is_some() {
-        tokio::spawn(serving::keep(agent.clone(), api.clone()));
+    if settings.request_serving && handles.settings.server.https.is_some() {
+        tokio::spawn(serving::keep(handles.clone(), api.clone()));
     }
 }
 

@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
+use super::Handles;
 use super::pair::{Pair, Purpose};
 use super::request::{Request, user_name};
 use super::x509::COMMON_NAME;
 use super::{LOOK_AGAIN, Pace};
-use crate::agent::Agent;
 use crate::api::Api;
-use crate::node::Registered;
+use crate::state::node::Registered;
 use crate::task::{Complaint, blocking};
 
 /// The Node's names and addresses, once it has an address. They are the cloud provider's where there is one.
@@ -23,14 +23,14 @@ fn names_of(node: &Option<Registered>) -> Option<BTreeSet<String>> {
     names.iter().any(|it| it.parse::<IpAddr>().is_ok()).then_some(names)
 }
 
-pub async fn keep(agent: Arc<Agent>, api: Api) {
-    let (folder, mut node) = (&agent.settings.certificates.folder, agent.registered.subscribe());
+pub async fn keep(handles: Arc<Handles>, api: Api) {
+    let (folder, mut node) = (&handles.settings.certificates.folder, handles.node.registered.subscribe());
     let (mut pace, mut complaint, chance) = (Pace::FRESH, Complaint::default(), fastrand::f64());
     while let Some(names) = node.wait_for(|it| names_of(it).is_some()).await.ok().and_then(|it| names_of(&it)) {
         let path = Purpose::Server.current(folder);
         let held = blocking(move || Pair::read(&path, &path)).await.ok().map(|pair| pair.leaf);
-        let held =
-            held.filter(|it| it.names.is_superset(&names) && it.subject(COMMON_NAME) == [user_name(&agent.name)]);
+        let held = held
+            .filter(|it| it.names.is_superset(&names) && it.subject(COMMON_NAME) == [user_name(&handles.node.name)]);
         let rest = held.map(|it| it.life().until_due(chance, crate::clock::now())).unwrap_or_default();
         let moved = async { drop(node.wait_for(|it| names_of(it).is_some_and(|now| now != names)).await) };
         if !rest.is_zero() {
@@ -39,8 +39,13 @@ pub async fn keep(agent: Arc<Agent>, api: Api) {
             continue;
         }
         // Nothing in a stock cluster approves these, so a request stands until somebody settles it.
-        let request =
-            Request { purpose: Purpose::Server, node: &agent.name, names: &names, folder, patience: Duration::MAX };
+        let request = Request {
+            purpose: Purpose::Server,
+            node: &handles.node.name,
+            names: &names,
+            folder,
+            patience: Duration::MAX,
+        };
         let outcome = tokio::select! {
             outcome = Box::pin(request.make(&api)) => outcome,
             () = moved => Ok(()),

@@ -7,7 +7,7 @@ use holdfast_core::report::status;
 use super::kubeconfig::Context;
 use super::pair::{Purpose, certificates, read_pem};
 use super::x509::Certificate;
-use crate::control::places::Places;
+use crate::certificate::places::Places;
 
 fn leaf(pem: &[u8]) -> Result<Certificate, String> {
     Certificate::parse(certificates(pem)?.first().map_or(&[], |it| it))

@@ -4,27 +4,43 @@
 mod node;
 mod pod;
 pub mod resources;
-pub mod stock;
 pub mod systemd;
 pub mod tree;
+
+use std::sync::Arc;
 
 use holdfast_core::cgroup::{Bounds, Name};
 use holdfast_core::model::{Pod, PodUid, Qos};
 use holdfast_core::settings::CgroupDriver;
+use holdfast_core::settings::Settings;
 
 pub use self::node::keep;
 pub use self::pod::PodCgroup;
-use crate::agent::Agent;
+use crate::api::events::Events;
+use crate::policy::Policies;
+use crate::runtime::Runtime;
+use crate::state::node::NodeState;
+use crate::state::pods::Board;
 use crate::task::blocking;
 
 const CLASSES: [Qos; 3] = [Qos::Guaranteed, Qos::Burstable, Qos::BestEffort];
 
-fn driver(agent: &Agent) -> CgroupDriver {
-    agent.runtime.state.borrow().cgroup_driver
+/// What the limits of the cgroups follow from.
+pub struct Cgroups {
+    pub settings: Arc<Settings>,
+    pub node: Arc<NodeState>,
+    pub events: Events,
+    pub runtime: Arc<Runtime>,
+    pub pods: Arc<Board>,
+    pub policies: Arc<Policies>,
 }
 
-fn name_of(agent: &Agent, pod: &Pod) -> Name {
-    Name::of_pod(&agent.settings.cgroup_root, pod.uid(), pod.qos())
+fn driver(cgroups: &Cgroups) -> CgroupDriver {
+    cgroups.runtime.state.borrow().cgroup_driver
+}
+
+fn name_of(cgroups: &Cgroups, pod: &Pod) -> Name {
+    Name::of_pod(&cgroups.settings.cgroup_root, pod.uid(), pod.qos())
 }
 
 fn from_systemd(name: &Name) -> impl Fn(crate::dbus::Error) -> String {
@@ -57,9 +73,9 @@ async fn exists(path: String) -> Result<bool, String> {
 }
 
 /// Removes a pod's cgroup, and kills whatever its containers have left there.
-pub async fn remove_pod(agent: &Agent, uid: &PodUid) -> Result<(), String> {
-    let driver = driver(agent);
-    for name in CLASSES.map(|qos| Name::of_pod(&agent.settings.cgroup_root, uid, qos)) {
+pub async fn remove_pod(cgroups: &Cgroups, uid: &PodUid) -> Result<(), String> {
+    let driver = driver(cgroups);
+    for name in CLASSES.map(|qos| Name::of_pod(&cgroups.settings.cgroup_root, uid, qos)) {
         let (path, again) = (name.path(driver), name.path(driver));
         if !exists(path.clone()).await? {
             continue;
@@ -74,8 +90,8 @@ pub async fn remove_pod(agent: &Agent, uid: &PodUid) -> Result<(), String> {
 }
 
 /// Every pod that has a cgroup. With no hierarchy to read there are none, and making one says why.
-pub async fn holders(agent: &Agent) -> Vec<PodUid> {
-    let (driver, classes) = (driver(agent), CLASSES.map(|qos| Name::of_class(&agent.settings.cgroup_root, qos)));
+pub async fn holders(cgroups: &Cgroups) -> Vec<PodUid> {
+    let (driver, classes) = (driver(cgroups), CLASSES.map(|qos| Name::of_class(&cgroups.settings.cgroup_root, qos)));
     let search = move || {
         let mut found = Vec::new();
         for class in classes {

@@ -7,15 +7,16 @@ use std::time::Duration;
 use holdfast_core::cgroup::{Machine, node_tree, reserved};
 use tokio::time::Instant;
 
-use super::{make, stock, update};
-use crate::agent::Agent;
+use super::Cgroups;
+use super::{make, update};
 use crate::api::events::Subject;
+use crate::machine;
 use crate::task::{Retry, changed, until};
 
 /// Writes only what has changed, and has a timer only while something fails.
-pub async fn keep(agent: Arc<Agent>) {
-    let (mut runtime, mut facts) = (agent.runtime.state.subscribe(), agent.facts.clone());
-    let mut pods = agent.board.changes.subscribe();
+pub async fn keep(cgroups: Arc<Cgroups>) {
+    let (mut runtime, mut facts) = (cgroups.runtime.state.subscribe(), cgroups.node.facts.clone());
+    let mut pods = cgroups.pods.changes.subscribe();
     let (mut written, mut told) = (BTreeMap::new(), Vec::new());
     let mut retry = Retry::new(Duration::from_secs(1), Duration::from_secs(60));
     loop {
@@ -23,13 +24,13 @@ pub async fn keep(agent: Arc<Agent>) {
         let driver = Some(runtime.borrow_and_update()).filter(|it| it.health.is_ok()).map(|it| it.cgroup_driver);
         let mut failures = Vec::new();
         if let Some(driver) = driver {
-            let machine = Machine { capacity: facts.borrow_and_update().capacity.clone(), pids: stock::pids() };
+            let machine = Machine { capacity: facts.borrow_and_update().capacity.clone(), pids: machine::pids() };
             let own = node_tree(
-                &agent.settings,
+                &cgroups.settings,
                 &machine,
-                agent.board.all().iter().filter(|it| it.active).map(|it| &*it.pod),
+                cgroups.pods.all().iter().filter(|it| it.active).map(|it| &*it.pod),
             );
-            let theirs = reserved(&agent.settings, driver).into_iter().map(|it| (it, false));
+            let theirs = reserved(&cgroups.settings, driver).into_iter().map(|it| (it, false));
             for ((name, bounds), is_own) in own.into_iter().map(|it| (it, true)).chain(theirs) {
                 let path = name.path(driver);
                 let outcome = match written.remove(&path) {
@@ -44,7 +45,7 @@ pub async fn keep(agent: Arc<Agent>) {
             }
         }
         for why in failures.iter().filter(|it| !told.contains(*it)) {
-            agent.events.warning(Subject::node(&agent.name), "FailedNodeAllocatableEnforcement", why.clone());
+            cgroups.events.warning(Subject::node(&cgroups.node.name), "FailedNodeAllocatableEnforcement", why.clone());
         }
         if failures.is_empty() {
             retry.reset();

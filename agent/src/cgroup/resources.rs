@@ -4,28 +4,15 @@ use holdfast_core::cgroup::Version;
 use holdfast_core::model::{Container, Pod};
 use holdfast_core::pod::cgroup::{Limits, limited_swap, oom_score_adj};
 use holdfast_core::pod::huge;
-use holdfast_core::policy::{Pins, ids};
 use holdfast_proto::cri;
 
-use super::{driver, name_of, stock, tree};
-use crate::agent::Agent;
+use super::Cgroups;
+use super::{driver, name_of, tree};
+use crate::machine;
+use crate::policy::NO_QUOTA;
 
-/// To a runtime, zero would mean to leave the quota as it is.
-const NO_QUOTA: i64 = -1;
-
-/// Adds where a container may run.
-pub fn pinned(pins: &Pins, it: cri::LinuxContainerResources) -> cri::LinuxContainerResources {
-    let cpu_quota = if pins.exclusive { NO_QUOTA } else { it.cpu_quota };
-    cri::LinuxContainerResources {
-        cpuset_cpus: ids::spell(&pins.cpus),
-        cpuset_mems: ids::spell(&pins.mems),
-        cpu_quota,
-        ..it
-    }
-}
-
-fn plain(agent: &Agent, limits: Limits) -> cri::LinuxContainerResources {
-    let as_one = tree::version() == Version::V2 && !agent.settings.cgroups.single_process_oom_kill;
+fn plain(cgroups: &Cgroups, limits: Limits) -> cri::LinuxContainerResources {
+    let as_one = tree::version() == Version::V2 && !cgroups.settings.cgroups.single_process_oom_kill;
     cri::LinuxContainerResources {
         cpu_shares: limits.cpu_shares,
         cpu_period: limits.cpu_period,
@@ -37,29 +24,29 @@ fn plain(agent: &Agent, limits: Limits) -> cri::LinuxContainerResources {
 }
 
 /// The sandbox's cgroup, resources and overhead.
-pub fn sandbox(agent: &Agent, pod: &Pod) -> cri::LinuxPodSandboxConfig {
-    let (mut sum, overhead) = Limits::of_sandbox(pod, &agent.settings);
-    if !agent.policies.holding(pod.uid()).cpus.is_empty() {
+pub fn sandbox(cgroups: &Cgroups, pod: &Pod) -> cri::LinuxPodSandboxConfig {
+    let (mut sum, overhead) = Limits::of_sandbox(pod, &cgroups.settings);
+    if !cgroups.policies.holding(pod.uid()).cpus.is_empty() {
         sum.cpu_quota = NO_QUOTA;
     }
     cri::LinuxPodSandboxConfig {
-        cgroup_parent: name_of(agent, pod).path(driver(agent)),
-        resources: Some(plain(agent, sum)),
-        overhead: Some(overhead.map(|it| plain(agent, it)).unwrap_or_default()),
+        cgroup_parent: name_of(cgroups, pod).path(driver(cgroups)),
+        resources: Some(plain(cgroups, sum)),
+        overhead: Some(overhead.map(|it| plain(cgroups, it)).unwrap_or_default()),
         ..Default::default()
     }
 }
 
 /// For creating a container and for updating it. The pod's cgroup must exist: its files show what the kernel can
 /// limit, and a runtime fails on anything else.
-pub fn container(agent: &Agent, pod: &Pod, container: &Container) -> cri::LinuxContainerResources {
-    let mut it = plain(agent, Limits::of(pod, container, &agent.settings));
-    if agent.policies.pins(pod.uid(), &container.name).exclusive {
+pub fn container(cgroups: &Cgroups, pod: &Pod, container: &Container) -> cri::LinuxContainerResources {
+    let mut it = plain(cgroups, Limits::of(pod, container, &cgroups.settings));
+    if cgroups.policies.pins(pod.uid(), &container.name).exclusive {
         it.cpu_quota = NO_QUOTA;
     }
-    let node_memory = agent.facts.borrow().capacity.get("memory").map_or(0, |it| it.value());
+    let node_memory = cgroups.node.facts.borrow().capacity.get("memory").map_or(0, |it| it.value());
     it.oom_score_adj = oom_score_adj(pod, container, node_memory);
-    let path = name_of(agent, pod).path(driver(agent));
+    let path = name_of(cgroups, pod).path(driver(cgroups));
     let has = |controller, file: &str| tree::folder(controller, &path).join(file).exists();
     match tree::version() {
         // This counts memory and swap together, so the same figure means no swap.
@@ -67,13 +54,13 @@ pub fn container(agent: &Agent, pod: &Pod, container: &Container) -> cri::LinuxC
             it.memory_swap_limit_in_bytes = it.memory_limit_in_bytes;
         }
         Version::V2 if has("memory", "memory.swap.max") => {
-            let on_offer = if agent.settings.cgroups.limited_swap { stock::swap() } else { 0 };
+            let on_offer = if cgroups.settings.cgroups.limited_swap { machine::swap() } else { 0 };
             let bytes = limited_swap(pod, container, node_memory, on_offer);
             it.unified.insert("memory.swap.max".into(), bytes.to_string());
         }
         _ => {}
     }
-    for size in stock::huge_pages().into_keys() {
+    for size in machine::huge_pages().into_keys() {
         let (page_size, bytes) = (huge::kernel_name(size), pod.limit_of(container, &huge::resource(size)).value());
         if ["max", "limit_in_bytes"].iter().any(|ending| has("hugetlb", &format!("hugetlb.{page_size}.{ending}"))) {
             it.hugepage_limits.push(cri::HugepageLimit { page_size, limit: bytes.unsigned_abs() });

@@ -10,7 +10,7 @@ use std::time::Duration;
 use clap::{Arg, ArgMatches, Command};
 
 use crate::agent::{self, Ending, Start};
-use crate::node::machine::VERSION;
+use crate::machine::VERSION;
 use crate::settings::guard::Rejected;
 use crate::settings::{self, Files, Named, last_good};
 use crate::{logging, task};

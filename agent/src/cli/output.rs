@@ -7,6 +7,8 @@ use clap::{Arg, ArgMatches};
 use serde::Serialize;
 
 use super::exit::Failure;
+use crate::text::is_active;
+pub use crate::text::safe;
 
 pub fn format_arg() -> Arg {
     Arg::new("output")
@@ -21,21 +23,6 @@ pub fn format_arg() -> Arg {
 /// For a command that has [`format_arg`].
 pub fn wants_json(matches: &ArgMatches) -> bool {
     matches.get_one::<String>("output").is_some_and(|it| it == "json")
-}
-
-/// Whether a terminal may act on this character, or reorder or hide text because of it.
-fn is_active(it: char) -> bool {
-    it.is_control()
-        || matches!(it, '\u{61c}' | '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{206f}' | '\u{feff}')
-}
-
-/// Makes outside text one line that a terminal only shows: ESC becomes `\u{1b}`, and a line break `\n`.
-pub fn safe(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for it in text.chars() {
-        if is_active(it) { shown.extend(it.escape_default()) } else { shown.push(it) }
-    }
-    shown
 }
 
 /// JSON allows DEL, C1 controls and overrides of direction as they are. Escaped, they read back the same.

@@ -16,9 +16,9 @@ use hyper::body::Incoming;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::agent::Agent;
+use super::Handles;
 use crate::server::reply::{Refusal, Reply};
-use crate::source::local::{self, Record};
+use crate::store::local::{self, Record};
 use crate::task::{changed, lock};
 
 /// The agent keeps them all in memory.
@@ -60,22 +60,22 @@ impl Receipt {
     }
 }
 
-pub async fn list(agent: &Agent) -> Result<Reply, Refusal> {
-    let mut all: Vec<Id> = agent.applied.0.lock().await.iter().map(|it| it.id.clone()).collect();
+pub async fn list(handles: &Handles) -> Result<Reply, Refusal> {
+    let mut all: Vec<Id> = handles.applied.0.lock().await.iter().map(|it| it.id.clone()).collect();
     all.sort();
     super::json(&all)
 }
 
-pub async fn apply(agent: Arc<Agent>, request: Request<Incoming>) -> Result<Reply, Refusal> {
+pub async fn apply(handles: Arc<Handles>, request: Request<Incoming>) -> Result<Reply, Refusal> {
     let order = super::body(request).await?;
-    super::json(&super::to_the_end(async move { put(&agent, order).await }).await?)
+    super::json(&super::to_the_end(async move { put(&handles, order).await }).await?)
 }
 
-pub async fn delete(agent: Arc<Agent>, request: Request<Incoming>) -> Result<Reply, Refusal> {
-    let (order, own): (Order, _) = (super::body(request).await?, agent.clone());
-    let (waits, mut activity) = (order.wait && !order.dry_run, agent.board.activity.subscribe());
+pub async fn delete(handles: Arc<Handles>, request: Request<Incoming>) -> Result<Reply, Refusal> {
+    let (order, own): (Order, _) = (super::body(request).await?, handles.clone());
+    let (waits, mut activity) = (order.wait && !order.dry_run, handles.pods.activity.subscribe());
     let (receipt, pods) = super::to_the_end(async move { remove(&own, order).await }).await?;
-    while waits && agent.board.all().iter().any(|it| pods.contains(it.pod.uid())) {
+    while waits && handles.pods.all().iter().any(|it| pods.contains(it.pod.uid())) {
         changed(&mut activity).await;
     }
     super::json(&receipt)
@@ -89,8 +89,8 @@ fn refuse_if(mut faults: Vec<String>) -> Result<(), Refusal> {
     Err(Refusal::bad(faults.join("\n")))
 }
 
-async fn put(agent: &Agent, order: Order) -> Result<Receipt, Refusal> {
-    let mut items = agent.applied.0.lock().await;
+async fn put(handles: &Handles, order: Order) -> Result<Receipt, Refusal> {
+    let mut items = handles.applied.0.lock().await;
     let (mut after, mut changes, mut receipt, mut faults) = (items.clone(), Vec::new(), Receipt::default(), Vec::new());
     for (place, manifest) in order.manifests {
         let take = || {
@@ -103,8 +103,8 @@ async fn put(agent: &Agent, order: Order) -> Result<Receipt, Refusal> {
                 return Err(format!("a node keeps at most {MAX_OBJECTS} local objects"));
             }
             let seniority = at.map_or(after.last().map_or(0, |it| it.seniority + 1), |at| after[at].seniority);
-            let record = Record::new(&agent.store, id.clone(), id.tidy(manifest), seniority);
-            let read = record.and_then(|record| Ok((record.read(&agent.store, &agent.name)?, record)));
+            let record = Record::new(&handles.store, id.clone(), id.tidy(manifest), seniority);
+            let read = record.and_then(|record| Ok((record.read(&handles.store, &handles.node.name)?, record)));
             let (item, record) = read.map_err(|why| format!("{id}: {why}"))?;
             if let Some(pod) = item.pod().filter(|it| !it.refusals.is_empty()) {
                 return Err(format!("{id}: {}", pod.refusals.join("; ")));
@@ -138,14 +138,14 @@ async fn put(agent: &Agent, order: Order) -> Result<Receipt, Refusal> {
     let is_new = |it: &&Item| changes.iter().any(|(id, _)| *id == it.id);
     let new: Vec<&Arc<Pod>> = after.iter().filter(is_new).filter_map(Item::pod).collect();
     for pod in &new {
-        let Ok(warnings) = tokio::time::timeout(RUNTIME_PATIENCE, absent_images(agent, pod)).await else { break };
+        let Ok(warnings) = tokio::time::timeout(RUNTIME_PATIENCE, absent_images(handles, pod)).await else { break };
         receipt.warnings.extend(warnings);
     }
-    refuse_if(broken(agent, &items, &after))?;
-    let misfit = |pod: &&Arc<Pod>| Some(format!("pod {}: {}", pod.title(), misfit(agent, pod, &after)?));
+    refuse_if(broken(handles, &items, &after))?;
+    let misfit = |pod: &&Arc<Pod>| Some(format!("pod {}: {}", pod.title(), misfit(handles, pod, &after)?));
     refuse_if(new.iter().filter_map(misfit).collect())?;
     if !order.dry_run && !changes.is_empty() {
-        commit(agent, &changes, &after, &receipt).await?;
+        commit(handles, &changes, &after, &receipt).await?;
         *items = after;
     }
     Ok(receipt)
@@ -156,8 +156,8 @@ fn terms(item: &Item) -> Option<&holdfast_core::volume::declared::Terms> {
 }
 
 /// Also returns the pods that are to go.
-async fn remove(agent: &Agent, order: Order) -> Result<(Receipt, Vec<PodUid>), Refusal> {
-    let (mut items, namespace) = (agent.applied.0.lock().await, order.namespace.as_deref());
+async fn remove(handles: &Handles, order: Order) -> Result<(Receipt, Vec<PodUid>), Refusal> {
+    let (mut items, namespace) = (handles.applied.0.lock().await, order.namespace.as_deref());
     let mut named = order.named;
     for (place, manifest) in &order.manifests {
         let id = Id::of(manifest, namespace).map_err(|why| Refusal::bad(format!("{place}: {why}")))?;
@@ -168,7 +168,7 @@ async fn remove(agent: &Agent, order: Order) -> Result<(Receipt, Vec<PodUid>), R
     for (kind, typed) in named {
         let id = match check::find(&known, kind, &typed, namespace) {
             Ok(id) => id.clone(),
-            Err(why) => match Id::typed(kind, &typed, namespace).filter(|id| local::is_damaged(&agent.store, id)) {
+            Err(why) => match Id::typed(kind, &typed, namespace).filter(|id| local::is_damaged(&handles.store, id)) {
                 Some(id) => id,
                 None if order.ignore_not_found && !why.contains("ambiguous") => continue,
                 None => return Err(Refusal::not_found(why)),
@@ -181,44 +181,44 @@ async fn remove(agent: &Agent, order: Order) -> Result<(Receipt, Vec<PodUid>), R
     }
     let (gone, after): (Vec<_>, Vec<_>) =
         items.iter().cloned().partition(|it| changes.iter().any(|(id, _)| *id == it.id));
-    refuse_if(broken(agent, &items, &after))?;
+    refuse_if(broken(handles, &items, &after))?;
     if !order.dry_run {
-        commit(agent, &changes, &after, &receipt).await?;
+        commit(handles, &changes, &after, &receipt).await?;
         *items = after;
     }
     Ok((receipt, gone.iter().filter_map(Item::pod).map(|it| it.uid().clone()).collect()))
 }
 
 async fn commit(
-    agent: &Agent,
+    handles: &Handles,
     changes: &[(Id, Option<Record>)],
     after: &[Item],
     done: &Receipt,
 ) -> Result<(), Refusal> {
-    let outcome = local::commit(&agent.store, changes, after).await;
+    let outcome = local::commit(&handles.store, changes, after).await;
     outcome.map_err(|why| Refusal::internal(format!("{why}\nnothing was changed")))?;
     for Line { id, result } in done.objects.iter().filter(|it| it.result != "unchanged") {
         tracing::info!("local {id}: {result}");
     }
-    agent.node_news.notify_one();
+    handles.node.outdated.notify_one();
     Ok(())
 }
 
-fn broken(agent: &Agent, before: &[Item], after: &[Item]) -> Vec<String> {
-    let place = Place { allocatable: agent.facts.borrow().allocatable.clone(), ..Place::default() };
+fn broken(handles: &Handles, before: &[Item], after: &[Item]) -> Vec<String> {
+    let place = Place { allocatable: handles.node.facts.borrow().allocatable.clone(), ..Place::default() };
     check::faults(
         before,
         after,
-        &Ground { history: &lock(&agent.store.history), labels: &agent.labels(), place: &place },
+        &Ground { history: &lock(&handles.store.history), labels: &handles.node.labels(), place: &place },
     )
 }
 
 /// Why this node would not start the pod, or only at another's cost.
-fn misfit(agent: &Agent, pod: &Pod, after: &[Item]) -> Option<String> {
-    let (runtime, sysctls) = (agent.runtime.state.borrow().clone(), &agent.settings.allowed_unsafe_sysctls);
+fn misfit(handles: &Handles, pod: &Pod, after: &[Item]) -> Option<String> {
+    let (runtime, sysctls) = (handles.runtime.state.borrow().clone(), &handles.settings.allowed_unsafe_sysctls);
     // A runtime that was never heard seems to offer nothing.
     if runtime.connection > 0 {
-        let objects = check::objects(pod, &Declared(&check::declarations(after), &lock(&agent.store.history)));
+        let objects = check::objects(pod, &Declared(&check::declarations(after), &lock(&handles.store.history)));
         let mut all =
             support::refusals(pod, &support::handler(pod, &objects).unwrap_or_default(), &runtime.offer, sysctls);
         all.extend(support::rejections(pod, &runtime.offer, sysctls).into_iter().map(|(_, why)| why));
@@ -226,17 +226,17 @@ fn misfit(agent: &Agent, pod: &Pod, after: &[Item]) -> Option<String> {
             return Some(all.join("; "));
         }
     }
-    let posts = agent.board.all();
+    let posts = handles.pods.all();
     let has_ended = |pod: &Pod| posts.iter().any(|it| it.pod.uid() == pod.uid() && it.status.phase.is_terminal());
     let local = after.iter().filter_map(Item::pod).filter(|it| it.uid() != pod.uid() && !has_ended(it));
     let others = posts.iter().filter(|it| it.active && !it.leaving && !it.pod.is_local()).map(|it| &it.pod);
     // Just after a start, or while the runtime is down, pods are known only by their status.
-    let (facts, roster) = (agent.facts.borrow().clone(), agent.store.roster.borrow().clone());
+    let (facts, roster) = (handles.node.facts.borrow().clone(), handles.store.roster.borrow().clone());
     let is_unposted = |pod: &Pod| posts.iter().all(|it| it.pod.uid() != pod.uid()) && pod.mirror_of().is_none();
     let others = others.chain(roster.api.values().filter(|it| is_unposted(it) && !it.status.phase.is_terminal()));
     let room = Room {
-        name: &agent.name,
-        labels: &agent.labels(),
+        name: &handles.node.name,
+        labels: &handles.node.labels(),
         taints: &[],
         allocatable: &facts.allocatable,
         pressure: facts.pressure,
@@ -249,13 +249,13 @@ fn misfit(agent: &Agent, pod: &Pod, after: &[Item]) -> Option<String> {
 }
 
 /// Warnings about what the pod cannot have without a registry.
-async fn absent_images(agent: &Agent, pod: &Pod) -> Vec<String> {
+async fn absent_images(handles: &Handles, pod: &Pod) -> Vec<String> {
     let mut warnings = Vec::new();
-    for it in pod.all_containers().filter(|_| agent.runtime.state.borrow().health.is_ok()) {
+    for it in pod.all_containers().filter(|_| handles.runtime.state.borrow().health.is_ok()) {
         let spec =
             cri::ImageSpec { image: image::with_default_tag(&it.image).unwrap_or_default(), ..Default::default() };
         let is_always = image::pull_policy(&it.image, it.image_pull_policy) == holdfast_core::model::PullPolicy::Always;
-        let trouble = match agent.images.find(agent, &spec).await {
+        let trouble = match handles.images.find(&spec).await {
             Ok(None) => "is not on this node; with no uplink, load it with `holdfast images import`",
             _ if is_always => "has the imagePullPolicy Always, so its first start needs the registry",
             _ => continue,

@@ -13,10 +13,10 @@ use http::Request;
 use hyper::body::Incoming;
 use serde::{Deserialize, Serialize};
 
-use crate::agent::Agent;
-use crate::pod::board::{Eviction, Post};
+use super::Handles;
 use crate::server::reply::{Refusal, Reply};
 use crate::server::{logs, streams};
+use crate::state::pods::{Eviction, Post};
 use crate::task::changed;
 
 /// A pod by its whole name, and some of its containers.
@@ -27,8 +27,8 @@ pub struct Chosen {
     pub containers: Vec<String>,
 }
 
-fn find(agent: &Agent, query: &Query) -> Result<(Post, String), Refusal> {
-    let post = super::pods::find(agent, query)?;
+fn find(handles: &Handles, query: &Query) -> Result<(Post, String), Refusal> {
+    let post = super::pods::find(handles, query)?;
     let container = choice::container(&post.pod, query.first("container")).map_err(Refusal::not_found)?.into();
     Ok((post, container))
 }
@@ -37,54 +37,54 @@ fn name(Post { pod, .. }: &Post) -> PodName<'_> {
     PodName { namespace: &pod.metadata.namespace, name: &pod.metadata.name, uid: Some(pod.uid().as_str()) }
 }
 
-pub fn choose(agent: &Agent, query: &Query) -> Result<Reply, Refusal> {
-    let (Post { pod, .. }, meant) = find(agent, query)?;
+pub fn choose(handles: &Handles, query: &Query) -> Result<Reply, Refusal> {
+    let (Post { pod, .. }, meant) = find(handles, query)?;
     let others = pod.all_containers().map(|it| it.name.clone()).filter(|it| *it != meant);
     super::json(&Chosen { pod: pod.title(), containers: [meant.clone()].into_iter().chain(others).collect() })
 }
 
-pub async fn logs(agent: &Arc<Agent>, query: &Query) -> Result<Reply, Refusal> {
-    let (post, container) = find(agent, query)?;
-    logs::answer(agent, name(&post), &container, query).await
+pub async fn logs(handles: &Arc<Handles>, query: &Query) -> Result<Reply, Refusal> {
+    let (post, container) = find(handles, query)?;
+    logs::answer(&handles.server, name(&post), &container, query).await
 }
 
-pub async fn exec(agent: &Agent, query: &Query, request: Request<Incoming>) -> Result<Reply, Refusal> {
-    let (post, container) = find(agent, query)?;
+pub async fn exec(handles: &Handles, query: &Query, request: Request<Incoming>) -> Result<Reply, Refusal> {
+    let (post, container) = find(handles, query)?;
     let title = post.pod.title();
     if post.status.container(&container).is_none_or(|it| it.state.running.is_none()) {
         return Err(Refusal::bad(format!("container {container:?} is not running; `holdfast why {title}` says why")));
     }
     // The command's words may be secret.
     tracing::info!("pod {title}: holdfast exec runs a command in container {container}");
-    streams::answer(agent, name(&post), Stream::Exec(&container), query, request, None).await
+    streams::answer(&handles.server, name(&post), Stream::Exec(&container), query, request, None).await
 }
 
 /// Answers once each container has a new run, or after `wait` seconds.
-pub async fn restart(agent: &Agent, query: &Query) -> Result<Reply, Refusal> {
-    let (Post { pod, status, leaving, paused, .. }, _) = find(agent, query)?;
-    let (title, mut activity) = (pod.title(), agent.board.activity.subscribe());
+pub async fn restart(handles: &Handles, query: &Query) -> Result<Reply, Refusal> {
+    let (Post { pod, status, leaving, paused, .. }, _) = find(handles, query)?;
+    let (title, mut activity) = (pod.title(), handles.pods.activity.subscribe());
     let picked = choice::to_restart(&pod, &status, query.first("container")).map_err(Refusal::bad)?;
     let is_refused = (!pod.refusals.is_empty()).then_some("is refused, so nothing of it would start again");
     let is_stopped = (leaving || paused.is_some()).then_some("is being stopped");
     if let Some(why) = is_refused.or(is_stopped) {
         return Err(Refusal::bad(format!("pod {title} {why}; `holdfast why {title}` says why")));
     }
-    let place = Place { allocatable: agent.facts.borrow().allocatable.clone(), ..Place::default() };
-    if let Some(why) = agent.store.read(|objects| lack(&pod, &place, &agent.labels(), objects)) {
+    let place = Place { allocatable: handles.node.facts.borrow().allocatable.clone(), ..Place::default() };
+    if let Some(why) = handles.store.read(|objects| lack(&pod, &place, &handles.node.labels(), objects)) {
         return Err(Refusal::bad(format!("pod {title} is left as it is, since it could not start again: {why}")));
     }
-    agent.runtime.state.borrow().health.clone().map_err(Refusal::bad)?;
+    handles.runtime.state.borrow().health.clone().map_err(Refusal::bad)?;
     let runs = picked.iter().map(|it| it.container_id.rsplit('/').next().unwrap_or_default().into());
-    agent.board.restart(pod.uid(), runs.collect());
+    handles.pods.restart(pod.uid(), runs.collect());
     if query.first("sandbox").is_some() {
         let message = "It was restarted on the node.".into();
-        agent.board.evict(pod.uid(), Eviction { cause: Cause::Reissue, message, grace_seconds: None });
+        handles.pods.evict(pod.uid(), Eviction { cause: Cause::Reissue, message, grace_seconds: None });
     }
     let patience = Duration::from_secs(query.first("wait").and_then(|it| it.parse().ok()).unwrap_or(0));
     let mut late = String::new();
     let restarted = async {
         loop {
-            let post = agent.board.all().into_iter().find(|it| it.pod.uid() == pod.uid());
+            let post = handles.pods.all().into_iter().find(|it| it.pod.uid() == pod.uid());
             let now = post.ok_or_else(|| Refusal::bad(format!("pod {title} has left the node")))?.status;
             let is_late = |name: &str, before| now.container(name).is_none_or(|it| it.restart_count <= before);
             let Some(first) = picked.iter().find(|it| is_late(&it.name, it.restart_count)) else { return Ok(()) };

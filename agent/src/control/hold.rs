@@ -9,7 +9,7 @@ use holdfast_core::server::Query;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::agent::Agent;
+use super::Handles;
 use crate::hold;
 use crate::server::reply::{Refusal, Reply};
 
@@ -32,9 +32,9 @@ pub struct Deferred {
     pub change: String,
 }
 
-pub fn report(agent: &Agent) -> Report {
-    let Some((term, until)) = agent.hold.current() else { return Report::default() };
-    let (keys, roster) = (agent.store.deferred(), agent.store.roster.borrow());
+pub fn report(handles: &Handles) -> Report {
+    let Some((term, until)) = handles.hold.current() else { return Report::default() };
+    let (keys, roster) = (handles.store.deferred(), handles.store.roster.borrow());
     let edits =
         roster.held.values().filter_map(|it| Some((it, awaited(it, roster.api.get(it.uid()).map(|it| &**it))?)));
     let namesakes = roster.api.values().filter(|it| roster.is_held_name(it) && !roster.held.contains_key(it.uid()));
@@ -58,21 +58,21 @@ pub fn report(agent: &Agent) -> Report {
     }
 }
 
-pub async fn begin(agent: Arc<Agent>, query: &Query) -> Result<Reply, Refusal> {
+pub async fn begin(handles: Arc<Handles>, query: &Query) -> Result<Reply, Refusal> {
     let length = Duration::from_secs(query.first("seconds").and_then(|it| it.parse().ok()).unwrap_or(0));
     let reason = query.first("reason").unwrap_or_default().to_owned();
     let work = async move {
-        hold::begin(&agent, length, &reason).await.map_err(Refusal::bad)?;
-        super::json(&report(&agent))
+        hold::begin(&handles.hold, length, &reason).await.map_err(Refusal::bad)?;
+        super::json(&report(&handles))
     };
     super::to_the_end(work).await
 }
 
 /// Answers with the hold as it was.
-pub async fn release(agent: Arc<Agent>) -> Result<Reply, Refusal> {
+pub async fn release(handles: Arc<Handles>) -> Result<Reply, Refusal> {
     let work = async move {
-        let before = report(&agent);
-        hold::release(&agent).await;
+        let before = report(&handles);
+        hold::release(&handles.hold).await;
         super::json(&before)
     };
     super::to_the_end(work).await

@@ -6,8 +6,7 @@ use http::Request;
 use hyper::body::Incoming;
 use serde::{Deserialize, Serialize};
 
-use crate::agent::Agent;
-use crate::figures::storage::runtime_folders;
+use super::Handles;
 use crate::image::import;
 use crate::layout::file_name;
 use crate::server::reply::{Refusal, Reply};
@@ -27,28 +26,28 @@ pub struct Imported {
 }
 
 /// Each of these routes takes the images' full names.
-pub async fn begin(agent: &Agent, request: Request<Incoming>) -> Result<Reply, Refusal> {
-    let (names, runtime): (Vec<String>, _) = (super::body(request).await?, agent.runtime.state.borrow().clone());
+pub async fn begin(handles: &Handles, request: Request<Incoming>) -> Result<Reply, Refusal> {
+    let (names, runtime): (Vec<String>, _) = (super::body(request).await?, handles.runtime.state.borrow().clone());
     runtime.health.map_err(Refusal::bad)?;
     if runtime.name != "containerd" {
         let why =
             format!("CRI cannot load an archive, and holdfast knows only containerd's way, not {}'s", runtime.name);
         return Err(Refusal::bad(format!("{why}; for CRI-O, use `podman load`")));
     }
-    import::begin(agent, &names).await.map_err(Refusal::internal)?;
-    let folder = runtime_folders(agent).await.map(|[(folder, _), _]| folder).unwrap_or_default();
+    import::begin(&handles.images, &names).await.map_err(Refusal::internal)?;
+    let folder = handles.runtime.folders().await.map(|[(folder, _), _]| folder).unwrap_or_default();
     let snapshotter = file_name(&folder).strip_prefix("io.containerd.snapshotter.v1.").map(String::from);
-    super::json(&Destination { socket: agent.settings.runtime_endpoint.clone(), snapshotter })
+    super::json(&Destination { socket: handles.settings.runtime_endpoint.clone(), snapshotter })
 }
 
-pub async fn finish(agent: &Agent, request: Request<Incoming>) -> Result<Reply, Refusal> {
+pub async fn finish(handles: &Handles, request: Request<Incoming>) -> Result<Reply, Refusal> {
     let names: Vec<String> = super::body(request).await?;
-    let images = import::finish(agent, &names).await.map_err(Refusal::internal)?;
+    let images = import::finish(&handles.images, &names).await.map_err(Refusal::internal)?;
     let line = |(name, it): (String, holdfast_proto::cri::Image)| Imported { name, id: it.id, bytes: it.size };
     super::json(&names.into_iter().zip(images).map(line).collect::<Vec<_>>())
 }
 
-pub async fn abandon(agent: &Agent, request: Request<Incoming>) -> Result<Reply, Refusal> {
+pub async fn abandon(handles: &Handles, request: Request<Incoming>) -> Result<Reply, Refusal> {
     let names: Vec<String> = super::body(request).await?;
-    super::json(&import::settle(agent, &names).await.map_err(Refusal::internal)?)
+    super::json(&import::settle(&handles.images, &names).await.map_err(Refusal::internal)?)
 }

@@ -7,7 +7,6 @@ pub mod containers;
 pub mod hold;
 pub mod images;
 mod log_level;
-pub mod places;
 pub mod pods;
 mod reports;
 pub mod socket;
@@ -15,49 +14,99 @@ pub mod survey;
 
 use std::sync::Arc;
 
+use holdfast_core::report::status::Part;
 use holdfast_core::server::Query;
+use holdfast_core::settings::Settings;
 use http::{Request, StatusCode};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::sync::watch;
 
-use crate::agent::Agent;
+use crate::api::Api;
+use crate::api::events::Events;
+use crate::certificate::places::Places;
+use crate::device::Devices;
+use crate::dra::Claims;
+use crate::faults::Faults;
+use crate::figures::Stats;
+use crate::hold::Hold;
+use crate::image::Images;
+use crate::layout::Layout;
+use crate::network::Network;
+use crate::registry::Unregistered;
+use crate::runtime::Runtime;
 use crate::server::reply::{self, JSON, Refusal, Reply};
+use crate::state::node::NodeState;
+use crate::state::pods::Board;
+use crate::state::worklogs::Diaries;
+use crate::store::Store;
+use crate::store::local::Applied;
+use crate::volume::Volumes;
 
 /// The largest body of a request.
 pub const MAX_BODY: usize = 8 << 20;
 
-pub fn start(agent: &Arc<Agent>) {
-    tokio::spawn(socket::serve(agent.clone()));
-    let (places, own) = (places::Places::of(agent), agent.layout.own());
+/// The other parts that this one uses.
+pub struct Handles {
+    pub settings: Arc<Settings>,
+    pub node: Arc<NodeState>,
+    pub layout: Layout,
+    /// `None` when standalone.
+    pub api: Option<Api>,
+    pub events: Events,
+    pub faults: Arc<Faults>,
+    pub store: Arc<Store>,
+    pub applied: Applied,
+    pub runtime: Arc<Runtime>,
+    pub pods: Arc<Board>,
+    pub worklogs: Arc<Diaries>,
+    pub images: Arc<Images>,
+    pub network: Arc<Network>,
+    pub volumes: Arc<Volumes>,
+    pub devices: Devices,
+    pub claims: Arc<Claims>,
+    pub stats: Arc<Stats>,
+    pub hold: Arc<Hold>,
+    pub server: Arc<crate::server::Handles>,
+    pub unregistered: Unregistered,
+    /// How the tunnel stands, where it is on.
+    pub tunnel: watch::Sender<Option<Part>>,
+    /// How peer health stands, where it is on.
+    pub peer_health: watch::Sender<Option<Part>>,
+}
+
+pub fn start(handles: &Arc<Handles>) {
+    tokio::spawn(socket::serve(handles.clone()));
+    let (places, own) = (Places::of(&handles.settings, &handles.node.name), handles.layout.own());
     tokio::task::spawn_blocking(move || places.leave(&own).inspect_err(|error| tracing::debug!("{error}")).is_ok());
 }
 
 /// No time limit is set here, since an answer may be a stream; it is dropped when its caller goes.
-async fn answer(agent: Arc<Agent>, request: Request<Incoming>) -> Result<Reply, Refusal> {
+async fn answer(handles: Arc<Handles>, request: Request<Incoming>) -> Result<Reply, Refusal> {
     let (method, path) = (request.method().clone(), request.uri().path().to_owned());
     let query = Query::parse(request.uri().query().unwrap_or_default());
     match (method.as_str(), path.as_str()) {
-        ("GET", "/v1/status") => reports::status(&agent).await,
-        ("GET", "/v1/pods") => reports::pods(&agent, &query).await,
-        ("GET", "/v1/volumes") => reports::volumes(&agent, &query).await,
-        ("GET", "/v1/plugins") => reports::plugins(&agent).await,
-        ("GET", "/v1/events") => reports::events(&agent, &query),
-        ("GET", "/v1/why") => reports::why(&agent, &query).await,
-        ("GET", "/v1/containers") => containers::choose(&agent, &query),
-        ("GET", "/v1/logs") => containers::logs(&agent, &query).await,
-        ("POST", "/v1/exec") => containers::exec(&agent, &query, request).await,
-        ("POST", "/v1/restart") => containers::restart(&agent, &query).await,
-        ("GET", "/v1/local") => apply::list(&agent).await,
-        ("POST", "/v1/local/apply") => apply::apply(agent, request).await,
-        ("POST", "/v1/local/delete") => apply::delete(agent, request).await,
-        ("GET", "/v1/hold") => json(&hold::report(&agent)),
-        ("PUT", "/v1/hold") => hold::begin(agent, &query).await,
-        ("DELETE", "/v1/hold") => hold::release(agent).await,
-        ("POST", "/v1/images/begin") => images::begin(&agent, request).await,
-        ("POST", "/v1/images/finish") => images::finish(&agent, request).await,
-        ("POST", "/v1/images/abandon") => images::abandon(&agent, request).await,
+        ("GET", "/v1/status") => reports::status(&handles).await,
+        ("GET", "/v1/pods") => reports::pods(&handles, &query).await,
+        ("GET", "/v1/volumes") => reports::volumes(&handles, &query).await,
+        ("GET", "/v1/plugins") => reports::plugins(&handles).await,
+        ("GET", "/v1/events") => reports::events(&handles, &query),
+        ("GET", "/v1/why") => reports::why(&handles, &query).await,
+        ("GET", "/v1/containers") => containers::choose(&handles, &query),
+        ("GET", "/v1/logs") => containers::logs(&handles, &query).await,
+        ("POST", "/v1/exec") => containers::exec(&handles, &query, request).await,
+        ("POST", "/v1/restart") => containers::restart(&handles, &query).await,
+        ("GET", "/v1/local") => apply::list(&handles).await,
+        ("POST", "/v1/local/apply") => apply::apply(handles, request).await,
+        ("POST", "/v1/local/delete") => apply::delete(handles, request).await,
+        ("GET", "/v1/hold") => json(&hold::report(&handles)),
+        ("PUT", "/v1/hold") => hold::begin(handles, &query).await,
+        ("DELETE", "/v1/hold") => hold::release(handles).await,
+        ("POST", "/v1/images/begin") => images::begin(&handles, request).await,
+        ("POST", "/v1/images/finish") => images::finish(&handles, request).await,
+        ("POST", "/v1/images/abandon") => images::abandon(&handles, request).await,
         ("GET", "/v1/log-level") => log_level::get(),
         ("PUT", "/v1/log-level") => log_level::set(&query),
         _ => Err(Refusal(

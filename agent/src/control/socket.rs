@@ -14,7 +14,7 @@ use http::StatusCode;
 use hyper_util::rt::TokioIo;
 use tokio::net::{UnixListener, UnixStream};
 
-use crate::agent::Agent;
+use super::Handles;
 use crate::server::reply::Refusal;
 use crate::task::{Complaint, Retry};
 
@@ -43,8 +43,8 @@ fn bind(folder: &Path) -> io::Result<UnixListener> {
 }
 
 /// Serves for ever. On a full or read-only disk it begins once that is mended.
-pub(super) async fn serve(agent: Arc<Agent>) {
-    let (folder, mut complaint) = (agent.layout.own(), Complaint::default());
+pub(super) async fn serve(handles: Arc<Handles>) {
+    let (folder, mut complaint) = (handles.layout.own(), Complaint::default());
     let mut retry = Retry::new(Duration::from_secs(1), Duration::from_secs(30));
     let listener = loop {
         match bind(&folder).at(&folder.join(NAME)) {
@@ -55,20 +55,20 @@ pub(super) async fn serve(agent: Arc<Agent>) {
     };
     loop {
         match listener.accept().await {
-            Ok((stream, _)) => drop(tokio::spawn(talk(agent.clone(), stream))),
+            Ok((stream, _)) => drop(tokio::spawn(talk(handles.clone(), stream))),
             Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
         }
     }
 }
 
-async fn talk(agent: Arc<Agent>, stream: UnixStream) {
+async fn talk(handles: Arc<Handles>, stream: UnixStream) {
     // The file's mode can be changed, and was wider for a moment.
     let is_root = stream.peer_cred().is_ok_and(|it| it.uid() == 0);
     let service = hyper::service::service_fn(move |request| {
-        let agent = agent.clone();
+        let handles = handles.clone();
         async move {
             let outcome = match is_root {
-                true => Box::pin(super::answer(agent, request)).await,
+                true => Box::pin(super::answer(handles, request)).await,
                 false => Err(Refusal(StatusCode::FORBIDDEN, "only root may talk to the agent; use sudo".into())),
             };
             Ok::<_, Infallible>(outcome.unwrap_or_else(Refusal::into_reply))

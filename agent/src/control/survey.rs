@@ -14,10 +14,10 @@ use holdfast_core::{device, dra};
 use holdfast_proto::cri;
 use tokio::time::timeout;
 
-use crate::agent::Agent;
+use super::Handles;
 use crate::figures::storage::{self, Space};
 use crate::grpc::ask;
-use crate::task::{blocking, lock};
+use crate::task::blocking;
 
 /// A report must come though the runtime hangs.
 pub const RUNTIME_PATIENCE: Duration = Duration::from_secs(3);
@@ -44,26 +44,27 @@ pub struct Survey {
 }
 
 impl Survey {
-    pub async fn take(agent: &Agent) -> Self {
+    pub async fn take(handles: &Handles) -> Self {
         let runtime = async {
-            let (health, mut client) = (agent.runtime.state.borrow().health.clone(), agent.runtime.client());
+            let (health, mut client) = (handles.runtime.state.borrow().health.clone(), handles.runtime.client());
             health?;
             let answer = ask("Version", RUNTIME_PATIENCE, client.version(cri::VersionRequest::default())).await;
             answer.map(drop).map_err(|why| format!("container runtime does not answer: {why}"))
         };
         let images = async {
-            let [(folder, _), _] = timeout(RUNTIME_PATIENCE, storage::runtime_folders(agent)).await.ok()??;
-            Some((storage::filesystem(agent, &folder).await, folder))
+            let [(folder, _), _] = timeout(RUNTIME_PATIENCE, handles.runtime.folders()).await.ok()??;
+            Some((storage::filesystem(&handles.stats, &folder).await, folder))
         };
         // Side by side, so that their time limits do not add up to the caller's.
-        let (runtime, root, images) = tokio::join!(runtime, storage::filesystem(agent, &agent.layout.root), images);
-        let spaces = [(root, agent.layout.root.clone())].into_iter().chain(images).collect();
-        let uplink = uplink(agent).await;
-        let on_host = agent.board.all().iter().any(|it| it.pod.spec.host_network && it.active);
+        let (runtime, root, images) =
+            tokio::join!(runtime, storage::filesystem(&handles.stats, &handles.layout.root), images);
+        let spaces = [(root, handles.layout.root.clone())].into_iter().chain(images).collect();
+        let uplink = uplink(handles).await;
+        let on_host = handles.pods.all().iter().any(|it| it.pod.spec.host_network && it.active);
         let listening = blocking(move || Ok::<_, Infallible>(if on_host { listening() } else { Vec::new() })).await;
-        let (pods, strays) = pods(agent);
+        let (pods, strays) = pods(handles);
         Self {
-            plugins: plugins(agent, &pods),
+            plugins: plugins(handles, &pods),
             pods,
             strays,
             uplink,
@@ -73,11 +74,11 @@ impl Survey {
         }
     }
 
-    pub fn explain(&self, agent: &Agent, it: &Known) -> Why {
-        let (diary, Self { uplink, plugins, disks, listening, .. }) = (agent.diaries.read(it.pod.uid()), self);
+    pub fn explain(&self, handles: &Handles, it: &Known) -> Why {
+        let (diary, Self { uplink, plugins, disks, listening, .. }) = (handles.worklogs.read(it.pod.uid()), self);
         let case = Case { pod: &it.pod, status: &it.status, diary: diary.as_deref(), volumes: &it.volumes };
         let (now, runtime) = (crate::clock::now(), self.runtime.as_deref());
-        agent.store.read(|objects| {
+        handles.store.read(|objects| {
             why::explain(&case, &Surroundings { now, uplink, runtime, objects, plugins, disks, listening })
         })
     }
@@ -97,9 +98,9 @@ pub fn disks(spaces: Vec<(Option<Space>, PathBuf)>) -> Vec<Disk> {
     spaces.into_iter().map(disk).collect()
 }
 
-async fn uplink(agent: &Agent) -> Uplink {
-    let Some(api) = &agent.api else { return Uplink { state: "Standalone".into(), ..Uplink::default() } };
-    let (mut uplink, own) = (api.contact(), agent.layout.own());
+async fn uplink(handles: &Handles) -> Uplink {
+    let Some(api) = &handles.api else { return Uplink { state: "Standalone".into(), ..Uplink::default() } };
+    let (mut uplink, own) = (api.contact(), handles.layout.own());
     if uplink.last_sync.is_none() {
         uplink.last_sync = blocking(move || crate::clock::stored(&own).ok_or("none")).await.ok();
         uplink.last_sync_is_stored = uplink.last_sync.is_some();
@@ -117,10 +118,10 @@ fn listening() -> Vec<u16> {
 }
 
 /// Those that workers have, and those that are listed and wait for a worker or for the runtime.
-fn pods(agent: &Agent) -> (Vec<Known>, Vec<VolumeRow>) {
-    let (mut orders, mut volumes) = (agent.store.roster.borrow().orders(), agent.volumes.survey());
+fn pods(handles: &Handles) -> (Vec<Known>, Vec<VolumeRow>) {
+    let (mut orders, mut volumes) = (handles.store.roster.borrow().orders(), handles.volumes.survey());
     let mut all = Vec::new();
-    for post in agent.board.all() {
+    for post in handles.pods.all() {
         let is_listed = orders.remove(post.pod.uid()).is_some();
         all.push(Known { pod: post.pod, status: post.status, is_listed, volumes: Vec::new() });
     }
@@ -144,24 +145,25 @@ fn pods(agent: &Agent) -> (Vec<Known>, Vec<VolumeRow>) {
     (all, volumes.into_iter().map(stray).collect())
 }
 
-fn plugins(agent: &Agent, pods: &[Known]) -> Vec<Plugin> {
-    let (network, ready) = (agent.network_ready(), |kind, name: &str, detail| Plugin::new(kind, name, "Ready", detail));
+fn plugins(handles: &Handles, pods: &[Known]) -> Vec<Plugin> {
+    let (network, ready) =
+        (handles.network.check(), |kind, name: &str, detail| Plugin::new(kind, name, "Ready", detail));
     let mut present = vec![match network {
-        Ok(()) => ready("cni", "network", lock(&agent.chain).clone()),
+        Ok(()) => ready("cni", "network", handles.network.chain_summary()),
         Err(why) => Plugin::new("cni", "network", "Failing", why),
     }];
     present.extend(
-        agent.volumes.drivers.borrow().values().map(|it| ready("csi", &it.name, format!("node id {}", it.node_id))),
+        handles.volumes.drivers.borrow().values().map(|it| ready("csi", &it.name, format!("node id {}", it.node_id))),
     );
-    present.extend(agent.claims.drivers.borrow().iter().map(|(name, it)| ready("dra", name, it.version.into())));
+    present.extend(handles.claims.drivers.borrow().iter().map(|(name, it)| ready("dra", name, it.version.into())));
     present.extend(
-        agent.unregistered.borrow().iter().map(|(path, why)| Plugin::new("socket", path, "Failing", why.clone())),
+        handles.unregistered.borrow().iter().map(|(path, why)| Plugin::new("socket", path, "Failing", why.clone())),
     );
-    present.extend(agent.devices.survey());
-    let counted = agent.node();
+    present.extend(handles.devices.survey());
+    let counted = handles.node.object();
     // A resource that somebody has put on the Node needs no plugin.
     let needs_plugin = |name: &String| {
-        agent.devices.knows(name) || counted.as_ref().is_none_or(|it| !it.status.capacity.contains_key(name))
+        handles.devices.knows(name) || counted.as_ref().is_none_or(|it| !it.status.capacity.contains_key(name))
     };
     let needs = |Known { pod, volumes, .. }: &Known| {
         let mut all = BTreeSet::from_iter((!pod.spec.host_network).then(|| ("cni", "network".to_owned())));
@@ -169,7 +171,7 @@ fn plugins(agent: &Agent, pods: &[Known]) -> Vec<Plugin> {
         all.extend(
             device::requests(pod).into_iter().map(|it| it.resource).filter(needs_plugin).map(|it| ("device", it)),
         );
-        let claims = agent.store.read(|objects| dra::needs(pod, objects)).unwrap_or_default();
+        let claims = handles.store.read(|objects| dra::needs(pod, objects)).unwrap_or_default();
         all.extend(claims.into_iter().flat_map(|it| it.driver_state.into_keys()).map(|it| ("dra", it)));
         all
     };

@@ -25,7 +25,7 @@ use tokio::task::spawn_blocking;
 
 pub use self::grant::Grant;
 use self::ledger::Ledger;
-use crate::node::machine::boot_id;
+use crate::machine::boot_id;
 
 const USUAL_ROOT: &str = "/var/lib/kubelet";
 const FOLDER: &str = "device-plugins";

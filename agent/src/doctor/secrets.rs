@@ -21,7 +21,7 @@ pub async fn gather(patient: &Patient, pods: Option<&Value>) -> (Redactor, Vec<S
     let (settings, mut redactor, mut gaps) = (&patient.settings, Redactor::default(), Vec::new());
     let own = crate::layout::own(&settings.root_dir);
     let mut kinds = vec![Kind::Secret];
-    match crate::store::secrets_in(&own).zip(crate::source::local::secrets_in(&own)) {
+    match crate::store::secrets_in(&own).zip(crate::store::local::secrets_in(&own)) {
         Some((stored, local)) => stored.iter().chain(&local).for_each(|it| redactor.learn(&it.0)),
         None => {
             gaps.push("The store is sealed, so pull secrets and drivers' Secrets were not searched for.".into());

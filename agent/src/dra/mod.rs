@@ -14,10 +14,10 @@ use holdfast_core::model::PodUid;
 use tokio::time::Instant;
 
 use crate::api::{self, Api};
+use crate::confirmed;
 use crate::layout::Layout;
 use crate::registry::{DraDriver, DraDrivers};
 use crate::task::{Turns, blocking, lock};
-use crate::volume::confirmed;
 
 const CALL_LIMIT: Duration = Duration::from_secs(45);
 /// Most drivers read the claim from the API server, and with no uplink they hang on that.

@@ -3,4 +3,5 @@
 pub mod api;
 pub mod dns;
 pub mod feed;
+pub mod peers;
 pub mod tunnel;

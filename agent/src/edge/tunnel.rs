@@ -7,17 +7,20 @@ use std::time::Duration;
 
 use holdfast_core::edge::tunnel::{Target, permit};
 use holdfast_core::report::status::Part;
+use holdfast_core::settings::Settings;
 use holdfast_http::tunnel::{PROTOCOL, Refusal, node, pause};
 use http::{StatusCode, Uri};
 use tokio::net::{TcpStream, lookup_host};
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::agent::Agent;
 use crate::api::Api;
 use crate::certificate::pair::{certificates, read_pem};
 use crate::net::dial::{self, Io};
 use crate::net::{explain, url_host};
-use crate::task::{Complaint, blocking, lock};
+use crate::state::node::NodeState;
+use crate::state::pods::Board;
+use crate::task::{Complaint, blocking};
 
 /// For each address of a server, from dialling to its welcome.
 const GREETING: Duration = Duration::from_secs(15);
@@ -26,26 +29,37 @@ const CONNECTING: Duration = Duration::from_secs(5);
 /// After a tunnel that lasted less, as when two boxes have one name, the pauses go on growing.
 const STEADY: Duration = Duration::from_secs(60);
 
-pub fn start(agent: &Arc<Agent>) {
-    match &agent.api {
-        _ if agent.settings.own.tunnel.servers.is_empty() => {}
-        Some(api) => drop(tokio::spawn(keep(agent.clone(), api.clone()))),
+/// The other parts that this one uses.
+pub struct Handles {
+    pub settings: Arc<Settings>,
+    pub node: Arc<NodeState>,
+    /// `None` when standalone.
+    pub api: Option<Api>,
+    pub pods: Arc<Board>,
+    /// How the tunnel stands, where it is on.
+    pub tunnel: watch::Sender<Option<Part>>,
+}
+
+pub fn start(handles: &Arc<Handles>) {
+    match &handles.api {
+        _ if handles.settings.own.tunnel.servers.is_empty() => {}
+        Some(api) => drop(tokio::spawn(keep(handles.clone(), api.clone()))),
         None => tracing::warn!("the tunnel stays off: the node is standalone"),
     }
 }
 
-async fn keep(agent: Arc<Agent>, api: Api) {
+async fn keep(handles: Arc<Handles>, api: Api) {
     let (mut failures, mut complaint) = (0_u32, Complaint::default());
-    let show = |part| *lock(&agent.tunnel) = Some(part);
+    let show = |part| drop(handles.tunnel.send_replace(Some(part)));
     show(Part::new(String::new(), Some("no answer yet".into())));
     loop {
-        let why = match Box::pin(reach_any(&agent, &api)).await {
+        let why = match Box::pin(reach_any(&handles, &api)).await {
             Ok((io, server)) => {
                 tracing::info!("the tunnel is open to {server}");
                 show(Part::new(format!("open to {server}"), None));
                 complaint.clear();
                 let began = Instant::now();
-                let why = node::serve(io, |target| open(agent.clone(), target)).await;
+                let why = node::serve(io, |target| open(handles.clone(), target)).await;
                 failures = if began.elapsed() > STEADY { 0 } else { failures };
                 format!("{server}: {why}")
             }
@@ -59,8 +73,8 @@ async fn keep(agent: Arc<Agent>, api: Api) {
 }
 
 /// Servers and their addresses are tried in any order, which spreads the nodes over them.
-async fn reach_any(agent: &Agent, api: &Api) -> Result<(Io, String), String> {
-    let settings = &agent.settings.own.tunnel;
+async fn reach_any(handles: &Handles, api: &Api) -> Result<(Io, String), String> {
+    let settings = &handles.settings.own.tunnel;
     let file = settings.ca_file.clone();
     let read = |path: std::path::PathBuf| {
         let all = certificates(&read_pem(&path)?).map_err(|why| format!("{}: {why}", path.display()))?;
@@ -82,7 +96,7 @@ async fn reach_any(agent: &Agent, api: &Api) -> Result<(Io, String), String> {
             let attempt = async {
                 let io = dial::connect(&route, proxy.as_ref()).await?;
                 let (mut io, _) = dial::secure(io, &url, settings.server_name.as_deref(), tls.clone()).await?;
-                node::greet(&mut io, &agent.name).await.map(|()| io)
+                node::greet(&mut io, &handles.node.name).await.map(|()| io)
             };
             match timeout(GREETING, attempt).await.unwrap_or_else(|_| Err(format!("no answer within {GREETING:?}"))) {
                 Ok(io) => return Ok((io, server)),
@@ -104,10 +118,10 @@ async fn addresses(host: &str, port: u16) -> Result<Vec<Uri>, String> {
     all.iter().map(|it| url_of(&it.ip().to_string(), port)).collect()
 }
 
-async fn open(agent: Arc<Agent>, target: String) -> Result<Io, Refusal> {
+async fn open(handles: Arc<Handles>, target: String) -> Result<Io, Refusal> {
     let target =
         Target::parse(&target).ok_or_else(|| Refusal::new(StatusCode::BAD_REQUEST, "unknown kind of target"))?;
-    let (settings, pod) = (&agent.settings, |namespace: &str, name: &str| pod_address(&agent, namespace, name));
+    let (settings, pod) = (&handles.settings, |namespace: &str, name: &str| pod_address(&handles, namespace, name));
     let address = permit(&target, &settings.own.tunnel, settings.server.https, pod)
         .map_err(|why| Refusal::new(StatusCode::FORBIDDEN, why))?;
     let stream = timeout(CONNECTING, TcpStream::connect(address)).await.unwrap_or_else(|late| Err(late.into()));
@@ -117,9 +131,9 @@ async fn open(agent: Arc<Agent>, target: String) -> Result<Io, Refusal> {
     }
 }
 
-fn pod_address(agent: &Agent, namespace: &str, name: &str) -> Result<IpAddr, String> {
+fn pod_address(handles: &Handles, namespace: &str, name: &str) -> Result<IpAddr, String> {
     let title = format!("{namespace}/{name}");
-    let post = agent.board.all().into_iter().find(|it| it.runs() && it.pod.title() == title);
+    let post = handles.pods.all().into_iter().find(|it| it.runs() && it.pod.title() == title);
     let post = post.ok_or_else(|| format!("pod {title} does not run there"))?;
     // Its address is the host's, and would open every port of that.
     if post.pod.spec.host_network {

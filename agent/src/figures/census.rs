@@ -12,10 +12,10 @@ use holdfast_core::pod::cgroup::path;
 use holdfast_proto::cri;
 use jiff::Timestamp;
 
+use super::Stats;
 use super::cgroup::{Group, Usage};
-use crate::agent::Agent;
 use crate::grpc::ask;
-use crate::pod::board::Post;
+use crate::state::pods::Post;
 use crate::task::blocking;
 
 /// A scrape gives up after ten seconds, and the rest of its figures must not go down with the runtime's.
@@ -46,26 +46,26 @@ pub fn container_id(status: &ContainerStatus) -> &str {
     status.container_id.rsplit('/').next().unwrap_or_default()
 }
 
-fn pod_cgroup(agent: &Agent, pod: &Pod, qos: Qos) -> String {
-    path(agent.runtime.state.borrow().cgroup_driver, &agent.settings.cgroup_root, pod.uid(), qos)
+fn pod_cgroup(stats: &Stats, pod: &Pod, qos: Qos) -> String {
+    path(stats.runtime.state.borrow().cgroup_driver, &stats.settings.cgroup_root, pod.uid(), qos)
 }
 
 /// The cgroup that holds every pod.
-pub fn all_pods_cgroup(agent: &Agent) -> String {
-    let guaranteed = pod_cgroup(agent, &Pod::default(), Qos::Guaranteed);
+pub fn all_pods_cgroup(stats: &Stats) -> String {
+    let guaranteed = pod_cgroup(stats, &Pod::default(), Qos::Guaranteed);
     guaranteed.rsplit_once('/').unwrap_or_default().0.to_owned()
 }
 
 /// Reads the pods that have not ended.
-pub async fn pods(agent: &Arc<Agent>, detailed: bool) -> Result<Vec<PodUsage>, String> {
+pub async fn pods(stats: &Arc<Stats>, detailed: bool) -> Result<Vec<PodUsage>, String> {
     let runs = |post: &Post| post.active || post.status.all_containers().any(|it| it.state.running.is_some());
     let places: Vec<(String, Post)> =
-        agent.board.all().into_iter().filter(runs).map(|it| (pod_cgroup(agent, &it.pod, it.pod.qos()), it)).collect();
+        stats.pods.all().into_iter().filter(runs).map(|it| (pod_cgroup(stats, &it.pod, it.pod.qos()), it)).collect();
     let read = move || places.iter().map(|(path, post)| read(Group(path), post, detailed)).collect();
     let mut pods: Vec<PodUsage> = blocking(move || Ok::<_, Infallible>(read())).await?;
     let unseen: Vec<_> = pods.iter_mut().flat_map(|it| &mut it.containers).filter(|it| it.usage.is_none()).collect();
     if !unseen.is_empty() {
-        let stats = runtime_stats(agent).await;
+        let stats = runtime_stats(stats).await;
         unseen.into_iter().for_each(|it| it.usage = stats.get(&it.id).and_then(from_runtime));
     }
     Ok(pods)
@@ -106,8 +106,8 @@ pub fn network(pid: &str) -> Vec<Interface> {
 }
 
 /// The runtime's figures by container id; none where it does not answer.
-pub async fn runtime_stats(agent: &Agent) -> BTreeMap<String, cri::ContainerStats> {
-    let (mut client, request) = (agent.runtime.client(), cri::ListContainerStatsRequest::default());
+pub async fn runtime_stats(stats: &Stats) -> BTreeMap<String, cri::ContainerStats> {
+    let (mut client, request) = (stats.runtime.client(), cri::ListContainerStatsRequest::default());
     let answer = ask("ListContainerStats", RUNTIME_PATIENCE, client.list_container_stats(request)).await;
     let all = answer.inspect_err(|why| tracing::debug!("{why}")).unwrap_or_default().stats;
     all.into_iter().filter_map(|mut it| Some((it.attributes.take()?.id, it))).collect()

@@ -10,13 +10,13 @@ use holdfast_core::node::architecture;
 use holdfast_proto::cri::{ContainerState, PodSandboxState};
 use tokio::time::timeout;
 
+use super::Stats;
 use super::census::RUNTIME_PATIENCE;
 use super::storage::{self, Space};
 use super::{cgroup, counters, process};
-use crate::agent::Agent;
-use crate::node::machine::VERSION;
-use crate::pod::board::Post;
+use crate::machine::VERSION;
 use crate::runtime::label;
+use crate::state::pods::Post;
 use crate::task::blocking;
 
 type Figure = fn(&Space) -> Option<u64>;
@@ -30,9 +30,9 @@ const CLAIMS: [(&str, &str, Figure); 6] = [
     ("kubelet_volume_stats_inodes_used", "Its inodes in use.", |it| it.inodes_used),
 ];
 
-pub async fn page(agent: &Arc<Agent>) -> Result<Page, String> {
+pub async fn page(stats: &Arc<Stats>) -> Result<Page, String> {
     let mut page = blocking(|| Ok::<_, Infallible>(own_process())).await?;
-    page.family("kubelet_node_name", "gauge", "The node's name.").sample(&[("node", &agent.name)], Some(1));
+    page.family("kubelet_node_name", "gauge", "The node's name.").sample(&[("node", &stats.node.name)], Some(1));
     let (mut parts, platform) = (VERSION[1..].split('.'), format!("linux/{}", architecture(std::env::consts::ARCH)));
     let (major, minor) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
     let build = [("git_version", VERSION), ("major", major), ("minor", minor), ("platform", &platform)];
@@ -40,7 +40,7 @@ pub async fn page(agent: &Arc<Agent>) -> Result<Page, String> {
     let version = if cgroup::is_unified() { 2 } else { 1 };
     page.family("kubelet_cgroup_version", "gauge", "The version of the node's cgroups.").sample(&[], Some(version));
 
-    let posts = agent.board.all();
+    let posts = stats.pods.all();
     for (name, help, only_active) in
         [("kubelet_desired_pods", "Pods assigned here.", false), ("kubelet_active_pods", "Those not ended.", true)]
     {
@@ -50,8 +50,8 @@ pub async fn page(agent: &Arc<Agent>) -> Result<Page, String> {
             page.sample(&[("static", label)], Some(counted.count()));
         }
     }
-    let claims = join_all(posts.iter().map(|it| storage::driver_volumes(agent, &it.pod)));
-    let (claims, ()) = tokio::join!(claims, add_running(agent, &mut page));
+    let claims = join_all(posts.iter().map(|it| storage::driver_volumes(stats, &it.pod)));
+    let (claims, ()) = tokio::join!(claims, add_running(stats, &mut page));
     // Two pods may share a claim, and a series may appear only once.
     let claims: BTreeMap<(&str, String), Space> = (posts.iter().zip(claims))
         .flat_map(|(post, all)| {
@@ -64,9 +64,9 @@ pub async fn page(agent: &Arc<Agent>) -> Result<Page, String> {
             page.sample(&[("namespace", namespace), ("persistentvolumeclaim", claim)], figure(space));
         }
     }
-    add_logs(agent, &posts, &mut page).await;
+    add_logs(stats, &posts, &mut page).await;
     counters::add_to(&mut page);
-    agent.faults.add_to(&mut page);
+    stats.faults.add_to(&mut page);
     Ok(page)
 }
 
@@ -86,9 +86,9 @@ fn own_process() -> Page {
     page
 }
 
-async fn add_running(agent: &Agent, page: &mut Page) {
+async fn add_running(stats: &Stats, page: &mut Page) {
     let lists =
-        async { tokio::try_join!(agent.runtime.sandboxes(BTreeMap::new()), agent.runtime.containers(BTreeMap::new())) };
+        async { tokio::try_join!(stats.runtime.sandboxes(BTreeMap::new()), stats.runtime.containers(BTreeMap::new())) };
     let Ok(Ok((sandboxes, containers))) = timeout(RUNTIME_PATIENCE, lists).await else { return };
     let ready = sandboxes.iter().filter(|it| it.state() == PodSandboxState::SandboxReady);
     let pods: BTreeSet<&String> = ready.filter_map(|it| it.labels.get(label::POD_UID)).collect();
@@ -104,11 +104,11 @@ async fn add_running(agent: &Agent, page: &mut Page) {
     }
 }
 
-async fn add_logs(agent: &Agent, posts: &[Post], page: &mut Page) {
+async fn add_logs(stats: &Stats, posts: &[Post], page: &mut Page) {
     page.family("kubelet_container_log_filesystem_used_bytes", "gauge", "The size of a container's logs.");
     for Post { pod, .. } in posts {
         let meta = &pod.metadata;
-        for (container, space) in storage::logs(agent, pod).await {
+        for (container, space) in storage::logs(stats, pod).await {
             let labels = [
                 ("container", container.as_str()),
                 ("namespace", &meta.namespace),

@@ -16,29 +16,48 @@ mod walk;
 
 use std::sync::Arc;
 
+use holdfast_core::settings::Settings;
+
 use self::meter::Meter;
 use self::rates::Rates;
-use crate::agent::Agent;
+use crate::device::Devices;
+use crate::dra::Claims;
+use crate::faults::Faults;
+use crate::layout::Layout;
+use crate::policy::Policies;
+use crate::runtime::Runtime;
+use crate::state::node::NodeState;
+use crate::state::pods::Board;
+use crate::volume::Volumes;
 
 const JSON: &str = "application/json";
 const PROMETHEUS: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-/// What one request leaves for the next.
-#[derive(Default)]
-pub struct Figures {
+/// What the figures are read from.
+pub struct Stats {
+    pub settings: Arc<Settings>,
+    pub node: Arc<NodeState>,
+    pub layout: Layout,
+    pub faults: Arc<Faults>,
+    pub runtime: Arc<Runtime>,
+    pub pods: Arc<Board>,
+    pub volumes: Arc<Volumes>,
+    pub devices: Devices,
+    pub claims: Arc<Claims>,
+    pub policies: Arc<Policies>,
     pub meter: Meter,
-    rates: Rates,
+    pub rates: Rates,
 }
 
 /// The content type and body for a path, or `None` where the path is not one of the figures'.
-pub async fn answer(agent: &Arc<Agent>, path: &str, query: &str) -> Option<Result<(&'static str, Vec<u8>), String>> {
+pub async fn answer(stats: &Arc<Stats>, path: &str, query: &str) -> Option<Result<(&'static str, Vec<u8>), String>> {
     // Boxed, so that a connection does not hold room for these while it does something else.
     let page = match path.strip_suffix('/').unwrap_or(path) {
-        "/stats/summary" => return Some(Box::pin(summary::answer(agent, query)).await.map(|body| (JSON, body))),
-        "/metrics" => Box::pin(metrics::page(agent)).await,
-        "/metrics/resource" => Box::pin(resource::page(agent)).await,
-        "/metrics/cadvisor" => Box::pin(cadvisor::page(agent)).await,
-        "/metrics/probes" => Ok(counters::probes_page(agent)),
+        "/stats/summary" => return Some(Box::pin(summary::answer(stats, query)).await.map(|body| (JSON, body))),
+        "/metrics" => Box::pin(metrics::page(stats)).await,
+        "/metrics/resource" => Box::pin(resource::page(stats)).await,
+        "/metrics/cadvisor" => Box::pin(cadvisor::page(stats)).await,
+        "/metrics/probes" => Ok(counters::probes_page(stats)),
         _ => return None,
     };
     Some(page.map(|page| (PROMETHEUS, page.into_bytes())))

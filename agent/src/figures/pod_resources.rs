@@ -17,13 +17,13 @@ use holdfast_proto::pod_resources::{
 use tonic::transport::Server;
 use tonic::{Request, Response, Status};
 
+use super::Stats;
 use super::counters::{self, Lookup};
-use crate::agent::Agent;
 use crate::grpc;
 
-pub fn serve(agent: &Arc<Agent>) {
-    let incoming = grpc::listen(&agent.layout.root.join("pod-resources/kubelet.sock"));
-    let service = PodResourcesListerServer::new(Lister(agent.clone()));
+pub fn serve(stats: &Arc<Stats>) {
+    let incoming = grpc::listen(&stats.layout.root.join("pod-resources/kubelet.sock"));
+    let service = PodResourcesListerServer::new(Lister(stats.clone()));
     tokio::spawn(async move {
         if let Err(error) = Server::builder().serve_with_incoming(service, incoming).await {
             tracing::error!("the pod-resources socket is no longer served: {error}");
@@ -31,7 +31,7 @@ pub fn serve(agent: &Arc<Agent>) {
     });
 }
 
-struct Lister(Arc<Agent>);
+struct Lister(Arc<Stats>);
 
 /// One entry for each device, so that each has its own NUMA nodes.
 fn devices(resource: &str, all: &BTreeMap<String, Vec<i64>>) -> Vec<ContainerDevices> {
@@ -67,8 +67,8 @@ fn dynamic((claim, devices): (&dra::Claim, Vec<(&str, &dra::Device)>)) -> Dynami
 }
 
 /// An init container that ends has handed its share on, so it is not listed.
-fn describe(agent: &Agent, pod: &Pod, assignments: &[Assignment]) -> PodResources {
-    let (mut held, claims) = (agent.policies.holding(pod.uid()), agent.claims.of_pod(pod.uid()));
+fn describe(stats: &Stats, pod: &Pod, assignments: &[Assignment]) -> PodResources {
+    let (mut held, claims) = (stats.policies.holding(pod.uid()), stats.claims.of_pod(pod.uid()));
     let container = |container: &Container| {
         let own = assignments.iter().filter(|it| it.pod == pod.uid().as_str() && it.container == container.name);
         let devices = own.flat_map(|it| devices(&it.resource, &it.devices)).collect();
@@ -87,7 +87,7 @@ fn describe(agent: &Agent, pod: &Pod, assignments: &[Assignment]) -> PodResource
 
 impl Lister {
     fn pods(&self) -> impl Iterator<Item = Arc<Pod>> {
-        self.0.board.all().into_iter().filter(|it| it.active).map(|it| it.pod)
+        self.0.pods.all().into_iter().filter(|it| it.active).map(|it| it.pod)
     }
 }
 

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use holdfast_core::figures::exposition::Page;
 
+use super::Stats;
 use super::cgroup::{Group, Usage};
 use super::{census, process, seconds};
-use crate::agent::Agent;
 use crate::task::blocking;
 
 type Row<'a> = (Vec<(&'a str, &'a str)>, &'a Usage);
@@ -19,12 +19,12 @@ const NAMES: [[&str; 3]; 3] = [
     ["container_cpu_usage_seconds_total", "container_memory_working_set_bytes", "container_swap_usage_bytes"],
 ];
 
-pub async fn page(agent: &Arc<Agent>) -> Result<Page, String> {
+pub async fn page(stats: &Arc<Stats>) -> Result<Page, String> {
     let (mut node, swap) = blocking(|| Ok::<_, Infallible>((Group("/").usage(false), process::swap()))).await?;
     if let Some(memory) = node.as_mut().and_then(|it| it.memory.as_mut()) {
         memory.swap = swap.map(|(used, _)| used);
     }
-    let census = census::pods(agent, false).await?;
+    let census = census::pods(stats, false).await?;
     let (mut pods, mut containers, mut starts) = (Vec::new(), Vec::new(), Vec::new());
     for it in &census {
         let labels = vec![("namespace", it.pod.metadata.namespace.as_str()), ("pod", &it.pod.metadata.name)];

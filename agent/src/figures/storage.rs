@@ -16,10 +16,9 @@ use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
+use super::Stats;
 use super::census::{RUNTIME_PATIENCE, container_id, runtime_stats};
 use super::walk;
-use crate::agent::Agent;
-use crate::grpc::ask;
 
 /// A filesystem's size, and what it or one thing on it uses. It serializes as the summary has it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -100,94 +99,82 @@ pub fn statvfs(path: &Path) -> Option<Space> {
 }
 
 /// The whole filesystem that holds a path.
-pub async fn filesystem(agent: &Agent, path: &Path) -> Option<Space> {
+pub async fn filesystem(stats: &Stats, path: &Path) -> Option<Space> {
     let (name, path) = (format!("filesystem {}", path.display()), path.to_owned());
-    agent.figures.meter.read(name, async { spawn_blocking(move || statvfs(&path)).await.ok()? }).await
+    stats.meter.read(name, async { spawn_blocking(move || statvfs(&path)).await.ok()? }).await
 }
 
 /// The same for a filesystem whose server may be dead. However many mounts it has, they keep only a few threads.
-async fn remote(agent: &Agent, path: PathBuf) -> Option<Space> {
+async fn remote(stats: &Stats, path: PathBuf) -> Option<Space> {
     static THREADS: Semaphore = Semaphore::const_new(8);
     let name = format!("filesystem {}", path.display());
     let measure = async {
         let thread = timeout(RUNTIME_PATIENCE, THREADS.acquire()).await.ok()?;
         spawn_blocking(move || (statvfs(&path), thread).0).await.ok()?
     };
-    agent.figures.meter.read(name, measure).await
+    stats.meter.read(name, measure).await
 }
 
-async fn tree(agent: &Agent, folder: PathBuf) -> Option<Space> {
+async fn tree(stats: &Stats, folder: PathBuf) -> Option<Space> {
     let name = format!("tree {}", folder.display());
     let measure = move || {
         let (bytes, inodes) = walk::usage(&folder)?;
         Some(Space { used: Some(bytes), inodes_used: Some(inodes), ..statvfs(&folder)? })
     };
-    agent.figures.meter.read(name, async { spawn_blocking(measure).await.ok()? }).await
-}
-
-/// Where the runtime keeps images, and where writable layers, with what it says that they use.
-pub async fn runtime_folders(agent: &Agent) -> Option<[(PathBuf, cri::FilesystemUsage); 2]> {
-    let mut client = agent.runtime.image_client();
-    let info = ask("ImageFsInfo", RUNTIME_PATIENCE, client.image_fs_info(cri::ImageFsInfoRequest {})).await.ok()?;
-    let first = |all: Vec<cri::FilesystemUsage>| {
-        let usage = all.into_iter().next()?;
-        Some((PathBuf::from(&usage.fs_id.as_ref()?.mountpoint), usage))
-    };
-    let images = first(info.image_filesystems)?;
-    Some([images.clone(), first(info.container_filesystems).unwrap_or(images)])
+    stats.meter.read(name, async { spawn_blocking(measure).await.ok()? }).await
 }
 
 /// The filesystems of images and of writable layers.
-pub async fn runtime_filesystems(agent: &Agent) -> Option<[Space; 2]> {
-    let [(images, by_images), (layers, by_layers)] = runtime_folders(agent).await?;
-    Some([filesystem(agent, &images).await?.holding(&by_images), filesystem(agent, &layers).await?.holding(&by_layers)])
+pub async fn runtime_filesystems(stats: &Stats) -> Option<[Space; 2]> {
+    let [(images, by_images), (layers, by_layers)] = stats.runtime.folders().await?;
+    Some([filesystem(stats, &images).await?.holding(&by_images), filesystem(stats, &layers).await?.holding(&by_layers)])
 }
 
 /// What each container has written over its image, by id. The runtime measures this at a pace of its own.
-pub async fn layers(agent: &Agent, filesystem: Space) -> BTreeMap<String, Space> {
-    let stats = runtime_stats(agent).await.into_iter();
+pub async fn layers(stats: &Stats, filesystem: Space) -> BTreeMap<String, Space> {
+    let stats = runtime_stats(stats).await.into_iter();
     stats.filter_map(|(id, it)| Some((id, filesystem.holding(it.writable_layer.as_ref()?)))).collect()
 }
 
 /// The logs of each container, all its runs together.
-pub async fn logs(agent: &Agent, pod: &Pod) -> BTreeMap<String, Space> {
-    let (mut all, folder) = (BTreeMap::new(), agent.layout.pod_logs(&pod.metadata));
+pub async fn logs(stats: &Stats, pod: &Pod) -> BTreeMap<String, Space> {
+    let (mut all, folder) = (BTreeMap::new(), stats.layout.pod_logs(&pod.metadata));
     for container in pod.all_containers() {
-        all.extend(tree(agent, folder.join(&container.name)).await.map(|space| (container.name.clone(), space)));
+        all.extend(tree(stats, folder.join(&container.name)).await.map(|space| (container.name.clone(), space)));
     }
     all
 }
 
 /// The volumes that the node itself makes, of those that `wanted` picks.
-pub async fn local_volumes(agent: &Agent, pod: &Pod, wanted: impl Fn(&Volume) -> bool) -> Vec<VolumeSpace> {
+pub async fn local_volumes(stats: &Stats, pod: &Pod, wanted: impl Fn(&Volume) -> bool) -> Vec<VolumeSpace> {
     let mut all = Vec::new();
-    for (name, slot, _) in agent.volumes.placed(pod.uid()).into_iter().filter(|(_, slot, _)| !slot.kind.is_driven()) {
+    for (name, slot, _) in stats.volumes.placed(pod.uid()).into_iter().filter(|(_, slot, _)| !slot.kind.is_driven()) {
         let Some(volume) = pod.spec.volumes.iter().find(|it| it.name == name && wanted(it)) else { continue };
         let in_memory = volume.empty_dir.as_ref().is_some_and(|it| it.medium != Medium::Disk);
         let ephemeral = matches!(slot.kind, Kind::EmptyDir | Kind::ConfigMap) && !in_memory;
-        let space = tree(agent, agent.layout.content(&slot)).await;
+        let space = tree(stats, stats.layout.content(&slot)).await;
         all.extend(space.map(|space| VolumeSpace { name, claim: None, ephemeral, space }));
     }
     all
 }
 
 /// The volumes whose content is not the node's. Of a CSI volume only the driver is asked: the mount may be dead.
-pub async fn driver_volumes(agent: &Agent, pod: &Pod) -> Vec<VolumeSpace> {
+pub async fn driver_volumes(stats: &Stats, pod: &Pod) -> Vec<VolumeSpace> {
     let measure = |(name, slot, id): (String, Slot, Option<VolumeId>)| async move {
         let claim = claim_name(pod, pod.spec.volumes.iter().find(|it| it.name == name)?);
         let space = match id? {
-            VolumeId::Csi(id) => ask_driver(agent, slot, id).await,
+            VolumeId::Csi(id) => ask_driver(stats, slot, id).await,
             _ if slot.is_device => None,
-            VolumeId::Local(_) => filesystem(agent, &agent.layout.content(&slot)).await,
-            _ => remote(agent, agent.layout.content(&slot)).await,
+            VolumeId::Local(_) => filesystem(stats, &stats.layout.content(&slot)).await,
+            _ => remote(stats, stats.layout.content(&slot)).await,
         };
         Some(VolumeSpace { name, claim, ephemeral: false, space: space? })
     };
-    join_all(agent.volumes.placed(pod.uid()).into_iter().map(measure)).await.into_iter().flatten().collect()
+    join_all(stats.volumes.placed(pod.uid()).into_iter().map(measure)).await.into_iter().flatten().collect()
 }
 
-async fn ask_driver(agent: &Agent, slot: Slot, id: CsiId) -> Option<Space> {
-    let (volumes, name) = (agent.volumes.clone(), format!("volume {}", id.unique_name()));
+async fn ask_driver(stats: &Stats, slot: Slot, id: CsiId) -> Option<Space> {
+    let (volumes, name) = (stats.volumes.clone(), format!("volume {}", id.unique_name()));
     let call = async move {
         let answer = volumes.csi(&id).ok()?.usage(&slot).await;
         let usage = answer.inspect_err(|why| tracing::debug!("driver {}: {why}", id.driver)).ok()?;
@@ -200,12 +187,12 @@ async fn ask_driver(agent: &Agent, slot: Slot, id: CsiId) -> Option<Space> {
         let space = Space { time, filesystem: 0, available, capacity, used, inodes_free, inodes, inodes_used };
         capacity.or(inodes).map(|_| space)
     };
-    agent.figures.meter.read(name, call).await
+    stats.meter.read(name, call).await
 }
 
 /// The logs, local volumes and writable layers of a pod, given the layers of all containers.
-pub async fn holdings(agent: &Agent, pod: &Pod, status: &PodStatus, layers: &BTreeMap<String, Space>) -> Holdings {
+pub async fn holdings(stats: &Stats, pod: &Pod, status: &PodStatus, layers: &BTreeMap<String, Space>) -> Holdings {
     let layers =
         status.all_containers().filter_map(|it| Some((it.name.clone(), *layers.get(container_id(it))?))).collect();
-    Holdings { volumes: local_volumes(agent, pod, |_| true).await, logs: logs(agent, pod).await, layers }
+    Holdings { volumes: local_volumes(stats, pod, |_| true).await, logs: logs(stats, pod).await, layers }
 }

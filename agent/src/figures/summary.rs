@@ -10,11 +10,11 @@ use holdfast_core::model::whole_seconds;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
+use super::Stats;
 use super::census::{self, ContainerUsage, PodUsage};
 use super::cgroup::{self, Group, Usage};
 use super::storage::{self, Holdings, Space, VolumeSpace};
 use super::{process, rates};
-use crate::agent::Agent;
 use crate::task::blocking;
 
 /// The cgroups of the whole node and of its system containers, with their names and starts, and the pods'.
@@ -25,27 +25,27 @@ struct Reading {
 
 const NODE: &str = "node";
 
-pub async fn answer(agent: &Arc<Agent>, query: &str) -> Result<Vec<u8>, String> {
+pub async fn answer(stats: &Arc<Stats>, query: &str) -> Result<Vec<u8>, String> {
     let brief = query.split('&').any(|pair| pair == "only_cpu_and_memory=true");
-    let mut reading = read(agent).await?;
-    if !reading.note_rates(agent) {
+    let mut reading = read(stats).await?;
+    if !reading.note_rates(stats) {
         tokio::time::sleep(rates::SHORTEST).await;
-        reading = read(agent).await?;
-        reading.note_rates(agent);
+        reading = read(stats).await?;
+        reading.note_rates(stats);
     }
     let host = || Ok::<_, Infallible>((process::swap(), process::tasks(), census::network("self")));
     let (swap, tasks, interfaces) = blocking(host).await?;
-    let mut node = node(agent, &reading, swap);
+    let mut node = node(stats, &reading, swap);
     let (mut own, mut layers, mut claims) = (None, Default::default(), Vec::new());
     if !brief {
         let of_runtime = async {
-            let [images, containers] = storage::runtime_filesystems(agent).await?;
-            layers = storage::layers(agent, containers).await;
+            let [images, containers] = storage::runtime_filesystems(stats).await?;
+            layers = storage::layers(stats, containers).await;
             Some(json!({"imageFs": space(&images), "containerFs": space(&containers)}))
         };
-        let of_drivers = join_all(reading.pods.iter().map(|it| storage::driver_volumes(agent, &it.pod)));
+        let of_drivers = join_all(reading.pods.iter().map(|it| storage::driver_volumes(stats, &it.pod)));
         let runtime;
-        (own, runtime, claims) = tokio::join!(storage::filesystem(agent, &agent.layout.root), of_runtime, of_drivers);
+        (own, runtime, claims) = tokio::join!(storage::filesystem(stats, &stats.layout.root), of_runtime, of_drivers);
         node["network"] = network(&interfaces);
         node["fs"] = json!(own.as_ref().map(space));
         node["runtime"] = json!(runtime);
@@ -59,21 +59,21 @@ pub async fn answer(agent: &Arc<Agent>, query: &str) -> Result<Vec<u8>, String> 
         if it.usage.is_none() && it.containers.is_empty() {
             continue;
         }
-        let mut entry = pod(agent, it);
+        let mut entry = pod(stats, it);
         if !brief {
-            add_detail(&mut entry, it, &storage::holdings(agent, &it.pod, &it.status, &layers).await, &claims, own);
+            add_detail(&mut entry, it, &storage::holdings(stats, &it.pod, &it.status, &layers).await, &claims, own);
         }
         body.extend([if body.ends_with('[') { "" } else { "," }, &without_nulls(entry).to_string()]);
     }
     Ok((body + "]}").into_bytes())
 }
 
-async fn read(agent: &Arc<Agent>) -> Result<Reading, String> {
+async fn read(stats: &Arc<Stats>) -> Result<Reading, String> {
     // Whoever listens on the runtime's socket is the runtime.
-    let socket = tokio::net::UnixStream::connect(&agent.settings.runtime_endpoint).await.ok();
+    let socket = tokio::net::UnixStream::connect(&stats.settings.runtime_endpoint).await.ok();
     let runtime = socket.and_then(|it| it.peer_cred().ok()?.pid()).map(|pid| pid.to_string());
-    let all_pods = census::all_pods_cgroup(agent);
-    let others = agent.settings.effective["systemCgroups"].as_str().filter(|it| it.starts_with('/')).map(String::from);
+    let all_pods = census::all_pods_cgroup(stats);
+    let others = stats.settings.effective["systemCgroups"].as_str().filter(|it| it.starts_with('/')).map(String::from);
     let system = blocking(move || {
         let of_process =
             |name, pid: &str| Some((name, process::start_time(pid), Group(&cgroup::of_process(pid)?).usage(true)?));
@@ -86,16 +86,16 @@ async fn read(agent: &Arc<Agent>) -> Result<Reading, String> {
         ];
         Ok::<_, Infallible>(all.into_iter().flatten().collect())
     });
-    Ok(Reading { system: system.await?, pods: census::pods(agent, true).await? })
+    Ok(Reading { system: system.await?, pods: census::pods(stats, true).await? })
 }
 
 impl Reading {
-    fn note_rates(&self, agent: &Agent) -> bool {
+    fn note_rates(&self, stats: &Stats) -> bool {
         let system = self.system.iter().map(|(name, _, usage)| (*name, Some(usage)));
         let pods = self.pods.iter().map(|it| (it.pod.uid().as_str(), it.usage.as_ref()));
         let containers = self.pods.iter().flat_map(|it| &it.containers).map(|it| (it.id.as_str(), it.usage.as_ref()));
         let all = system.chain(pods).chain(containers).filter_map(|(name, usage)| Some((name, usage?.cpu?)));
-        agent.figures.rates.note(all, Instant::now())
+        stats.rates.note(all, Instant::now())
     }
 }
 
@@ -104,7 +104,7 @@ fn now() -> Timestamp {
 }
 
 /// What a cgroup uses. `name` is the one that its rate was noted under.
-fn usage(agent: &Agent, name: &str, started: Option<Timestamp>, usage: Option<&Usage>) -> Value {
+fn usage(stats: &Stats, name: &str, started: Option<Timestamp>, usage: Option<&Usage>) -> Value {
     let mut all = json!({"startTime": started.map(whole_seconds)});
     let Some(usage) = usage else { return all };
     let (time, [cpu, memory, io]) =
@@ -112,7 +112,7 @@ fn usage(agent: &Agent, name: &str, started: Option<Timestamp>, usage: Option<&U
     // The kubelet gives zeros where the kernel has no stall figures, and its clients count on the fields.
     let [cpu, memory] = [cpu, memory].map(Option::unwrap_or_default);
     if let Some(used) = usage.cpu {
-        let rate = agent.figures.rates.nano_cores(name);
+        let rate = stats.rates.nano_cores(name);
         all["cpu"] = json!({"time": time, "usageNanoCores": rate, "usageCoreNanoSeconds": used, "psi": cpu});
     }
     if let Some(it) = usage.memory {
@@ -136,11 +136,11 @@ fn swap(used: u64, available: Option<u64>) -> Value {
     json!({"time": now(), "swapUsageBytes": used, "swapAvailableBytes": available})
 }
 
-fn node(agent: &Agent, reading: &Reading, node_swap: Option<(u64, u64)>) -> Value {
+fn node(stats: &Stats, reading: &Reading, node_swap: Option<(u64, u64)>) -> Value {
     let (mut node, mut system) = (json!({}), Vec::new());
-    let total = agent.facts.borrow().capacity.get("memory").map(|it| it.value().unsigned_abs());
+    let total = stats.node.facts.borrow().capacity.get("memory").map(|it| it.value().unsigned_abs());
     for (name, started, it) in &reading.system {
-        let mut entry = usage(agent, name, *started, Some(it));
+        let mut entry = usage(stats, name, *started, Some(it));
         // The machine is the limit of these two, where no cgroup sets a lower one.
         if let Some((memory, total)) = it.memory.zip(total).filter(|_| [NODE, "pods"].contains(name)) {
             let limit = memory.limit.map_or(total, |limit| limit.min(total));
@@ -153,19 +153,19 @@ fn node(agent: &Agent, reading: &Reading, node_swap: Option<(u64, u64)>) -> Valu
             system.push(entry);
         }
     }
-    (node["nodeName"], node["systemContainers"]) = (json!(agent.name), json!(system));
+    (node["nodeName"], node["systemContainers"]) = (json!(stats.node.name), json!(system));
     node["swap"] = json!(node_swap.map(|(used, free)| swap(used, Some(free))));
     node
 }
 
-fn pod(agent: &Agent, it: &PodUsage) -> Value {
+fn pod(stats: &Stats, it: &PodUsage) -> Value {
     let container = |it: &ContainerUsage| {
-        let mut entry = usage(agent, &it.id, it.started, it.usage.as_ref());
+        let mut entry = usage(stats, &it.id, it.started, it.usage.as_ref());
         entry["name"] = json!(it.name);
         entry
     };
     let meta = &it.pod.metadata;
-    let mut entry = usage(agent, meta.uid.as_str(), it.status.start_time, it.usage.as_ref());
+    let mut entry = usage(stats, meta.uid.as_str(), it.status.start_time, it.usage.as_ref());
     entry["podRef"] = json!({"name": meta.name, "namespace": meta.namespace, "uid": meta.uid});
     entry["containers"] = it.containers.iter().map(container).collect();
     entry

@@ -1,5 +1,6 @@
 //! gRPC over unix sockets, in both directions.
 
+pub mod counts;
 mod listener;
 
 use std::time::Duration;
@@ -17,7 +18,7 @@ pub async fn ask<T>(
     call: impl Future<Output = Result<Response<T>, Status>>,
 ) -> Result<T, String> {
     let (began, outcome) = (Instant::now(), timeout(limit, call).await);
-    crate::figures::counters::call(method, began.elapsed(), matches!(outcome, Ok(Ok(_))));
+    counts::note(method, began.elapsed(), matches!(outcome, Ok(Ok(_))));
     match outcome {
         Ok(Ok(response)) => Ok(response.into_inner()),
         Ok(Err(status)) => Err(format!("{method} failed: {}", cause(&status))),

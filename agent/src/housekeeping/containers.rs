@@ -11,10 +11,10 @@ use holdfast_sys::file::{At, if_present};
 use holdfast_sys::mount;
 use tokio::time::Instant;
 
-use crate::agent::Agent;
+use super::Handles;
 use crate::layout::Layout;
-use crate::pod::board::Post;
 use crate::runtime::label;
+use crate::state::pods::Post;
 use crate::store::disk::Shelf;
 use crate::task::{Complaint, Retry, blocking, changed, until};
 
@@ -24,15 +24,15 @@ fn is_evicted(post: &Post) -> bool {
 }
 
 /// An evicted pod gives back its disk at once, as that may be what it was evicted for.
-pub async fn run(agent: Arc<Agent>) {
-    let (mut changes, mut done) = (agent.board.changes.subscribe(), BTreeSet::<PodUid>::new());
+pub async fn run(handles: Arc<Handles>) {
+    let (mut changes, mut done) = (handles.pods.changes.subscribe(), BTreeSet::<PodUid>::new());
     let (mut retry, mut complaint) =
         (Retry::new(Duration::from_secs(1), Duration::from_secs(60)), Complaint::default());
     loop {
-        let pods: Vec<Arc<Pod>> = agent.board.all().into_iter().filter(is_evicted).map(|it| it.pod).collect();
+        let pods: Vec<Arc<Pod>> = handles.pods.all().into_iter().filter(is_evicted).map(|it| it.pod).collect();
         done.retain(|uid| pods.iter().any(|it| it.uid() == uid));
         for pod in pods.iter().filter(|it| !done.contains(it.uid())).collect::<Vec<_>>() {
-            match Box::pin(remove(&agent, pod)).await {
+            match Box::pin(remove(&handles, pod)).await {
                 Ok(()) => drop(done.insert(pod.uid().clone())),
                 Err(why) => complaint.raise(format!("pod {}: cannot remove its containers: {why}", pod.title())),
             }
@@ -51,34 +51,34 @@ pub async fn run(agent: Arc<Agent>) {
 
 /// For a disk that is short. Until the store or the API server holds a pod's end, its containers
 /// are the only record of it, and without them it would run again after a restart.
-pub async fn remove_all_ended(agent: &Agent) {
-    let disk = &agent.store.disk;
+pub async fn remove_all_ended(handles: &Handles) {
+    let disk = &handles.store.disk;
     let is_stored = disk.flush_only(&[disk.shelf(Shelf::Statuses)]).await.is_ok();
     let recorded = |it: &Post| it.status.phase.is_terminal() && (is_stored || it.pod.status.phase.is_terminal());
-    for post in agent.board.all().into_iter().filter(recorded) {
-        if let Err(why) = remove(agent, &post.pod).await {
+    for post in handles.pods.all().into_iter().filter(recorded) {
+        if let Err(why) = remove(handles, &post.pod).await {
             tracing::debug!("{why}");
         }
     }
 }
 
-pub async fn of_pod(agent: &Agent, uid: &PodUid) -> Result<Vec<cri::Container>, String> {
-    agent.runtime.containers([(label::POD_UID.to_owned(), uid.to_string())].into()).await
+pub async fn of_pod(handles: &Handles, uid: &PodUid) -> Result<Vec<cri::Container>, String> {
+    handles.runtime.containers([(label::POD_UID.to_owned(), uid.to_string())].into()).await
 }
 
 /// The files go first, since nothing would lead to them afterwards.
-async fn remove(agent: &Agent, pod: &Pod) -> Result<(), String> {
-    let mut all = of_pod(agent, pod.uid()).await?;
+async fn remove(handles: &Handles, pod: &Pod) -> Result<(), String> {
+    let mut all = of_pod(handles, pod.uid()).await?;
     all.retain(|it| matches!(it.state(), cri::ContainerState::ContainerExited | cri::ContainerState::ContainerCreated));
     for it in &all {
         let id = ContainerId::from(it.id.as_str());
         if let Some(container) = it.metadata.as_ref().and_then(|it| pod.container(&it.name)) {
             let link = Layout::log_link(&pod.metadata, &container.name, &id);
-            let logs = agent.layout.pod_logs(&pod.metadata).join(&container.name);
+            let logs = handles.layout.pod_logs(&pod.metadata).join(&container.name);
             blocking(move || if_present(std::fs::remove_file(&link)).at(&link).and_then(|_| mount::remove_tree(&logs)))
                 .await?;
         }
-        agent.runtime.remove_container(&id).await?;
+        handles.runtime.remove_container(&id).await?;
     }
     Ok(())
 }

@@ -12,13 +12,13 @@ use holdfast_sys::file::children;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::Handles;
 use super::images::{Collector, Need};
 use super::supplies::{self, ImageFolder, Supplies};
 use super::{AT_ONCE, containers, usage};
-use crate::agent::Agent;
 use crate::api::events::Subject;
-use crate::node::Facts;
-use crate::pod::board::{Eviction, Post};
+use crate::state::node::Facts;
+use crate::state::pods::{Eviction, Post};
 use crate::task::blocking;
 
 /// How long anything that may be stuck holds up the next eviction: a pod's end, a reclaim, the workers' start.
@@ -29,7 +29,7 @@ const QUICK: Duration = Duration::from_secs(1);
 const DISK_SETTLES: Duration = Duration::from_secs(3);
 
 pub struct Evictor {
-    agent: Arc<Agent>,
+    handles: Arc<Handles>,
     facts: watch::Sender<Facts>,
     collector: Collector,
     image_folder: ImageFolder,
@@ -46,15 +46,15 @@ pub struct Evictor {
 }
 
 impl Evictor {
-    pub fn new(agent: Arc<Agent>, facts: watch::Sender<Facts>, collector: Collector) -> Self {
+    pub fn new(handles: Arc<Handles>, facts: watch::Sender<Facts>, collector: Collector) -> Self {
         let (began, image_folder, watch) = (Instant::now(), Default::default(), Watch::default());
         let (told, leaving) = (None, None);
-        Self { agent, facts, collector, image_folder, began, watch, told, reclaimed: None, leaving, settled: began }
+        Self { handles, facts, collector, image_folder, began, watch, told, reclaimed: None, leaving, settled: began }
     }
 
     pub async fn run(mut self) {
         loop {
-            let period = super::period(&self.agent);
+            let period = super::period(&self.handles);
             sleep(if self.leaving.is_some() || self.reclaimed.is_some() { QUICK.min(period) } else { period }).await;
             Box::pin(self.pass()).await;
         }
@@ -62,8 +62,8 @@ impl Evictor {
 
     /// Reads the supplies and publishes the conditions.
     pub async fn look(&mut self) -> (Supplies, Option<Breach>) {
-        let supplies = supplies::read(&self.agent, self.image_folder.get(&self.agent).await).await;
-        let (policy, now) = (&self.agent.settings.housekeeping, self.began.elapsed());
+        let supplies = supplies::read(&self.handles, self.image_folder.get(&self.handles).await).await;
+        let (policy, now) = (&self.handles.settings.housekeeping, self.began.elapsed());
         let breach = self.watch.observe(&policy.thresholds, &supplies.by_signal, now);
         let pressure = self.watch.pressure(policy.transition, now);
         self.facts.send_if_modified(|facts| std::mem::replace(&mut facts.pressure, pressure) != pressure);
@@ -77,7 +77,7 @@ impl Evictor {
         if supplies
             .by_signal
             .get(&Signal::ImageBytes)
-            .is_some_and(|it| self.agent.settings.housekeeping.images.is_crossed(*it))
+            .is_some_and(|it| self.handles.settings.housekeeping.images.is_crossed(*it))
         {
             self.collector.nudge();
         }
@@ -89,7 +89,7 @@ impl Evictor {
         // A hard threshold cuts short the grace period that a soft one gave.
         if let Some((uid, was_soft @ true, give_up)) = self.leaving.as_mut().filter(|_| !breach.is_soft) {
             let eviction = Eviction { cause: Cause::Shortage, message: breach.message(), grace_seconds: Some(AT_ONCE) };
-            self.agent.board.evict(uid, eviction);
+            self.handles.pods.evict(uid, eviction);
             (*was_soft, *give_up) = (false, Instant::now() + PATIENCE);
         }
         if self.leaving.is_some() || !self.can_act() || (breach.signal.is_disk() && Instant::now() < self.settled) {
@@ -97,7 +97,7 @@ impl Evictor {
         }
         if self.told.replace(breach.signal) != Some(breach.signal) {
             let message = format!("Attempting to reclaim {}", breach.signal.resource());
-            self.agent.events.warning(Subject::node(&self.agent.name), "EvictionThresholdMet", message);
+            self.handles.events.warning(Subject::node(&self.handles.node.name), "EvictionThresholdMet", message);
         }
         // A reclaim always buys another look, since the collector may have been at work meanwhile, and more looks
         // while space keeps coming free. A trickle of ended pods must not put the eviction off for ever.
@@ -121,19 +121,19 @@ impl Evictor {
     /// Without the runtime no pod stops, and each would be condemned in turn. Just after a start, not all are posted.
     fn can_act(&self) -> bool {
         let all_posted = || {
-            let posts = self.agent.board.all();
-            self.agent.store.roster.borrow().orders().keys().all(|uid| posts.iter().any(|it| it.pod.uid() == uid))
+            let posts = self.handles.pods.all();
+            self.handles.store.roster.borrow().orders().keys().all(|uid| posts.iter().any(|it| it.pod.uid() == uid))
         };
-        self.agent.runtime.state.borrow().health.is_ok() && (self.began.elapsed() > PATIENCE || all_posted())
+        self.handles.runtime.state.borrow().health.is_ok() && (self.began.elapsed() > PATIENCE || all_posted())
     }
 
     async fn follow_leaving(&mut self) {
-        let (Some((uid, _, give_up)), agent) = (self.leaving.clone(), self.agent.clone()) else { return };
-        let is_active = agent.board.all().iter().any(|it| *it.pod.uid() == uid && it.runs());
+        let (Some((uid, _, give_up)), handles) = (self.leaving.clone(), self.handles.clone()) else { return };
+        let is_active = handles.pods.all().iter().any(|it| *it.pod.uid() == uid && it.runs());
         let has_left = async {
-            let scratch = agent.layout.slots(&uid, false).join(&*Kind::EmptyDir.folder());
+            let scratch = handles.layout.slots(&uid, false).join(&*Kind::EmptyDir.folder());
             blocking(move || children(&scratch)).await.is_ok_and(|all| all.is_empty())
-                && containers::of_pod(&agent, &uid).await.is_ok_and(|all| all.is_empty())
+                && containers::of_pod(&handles, &uid).await.is_ok_and(|all| all.is_empty())
         };
         if Instant::now() > give_up || (!is_active && timeout(QUICK, has_left).await == Ok(true)) {
             (self.leaving, self.settled) = (None, Instant::now() + DISK_SETTLES);
@@ -143,7 +143,7 @@ impl Evictor {
     /// Removes what no running pod needs.
     async fn reclaim(&self, breach: &Breach, images_apart: bool) {
         let work = async {
-            containers::remove_all_ended(&self.agent).await;
+            containers::remove_all_ended(&self.handles).await;
             let need = Need { signal: breach.signal, available: breach.available.saturating_add(breach.shortfall) };
             if breach.signal.is_of_images() || !images_apart {
                 self.collector.free(need).await;
@@ -153,19 +153,20 @@ impl Evictor {
     }
 
     async fn evict_one(&mut self, breach: &Breach, images_apart: bool) {
-        let agent = self.agent.clone();
-        let posts: Vec<Post> = super::unevicted(&agent).filter(|it| !it.pod.is_critical()).collect();
+        let handles = self.handles.clone();
+        let posts: Vec<Post> = super::unevicted(&handles).filter(|it| !it.pod.is_critical()).collect();
         if posts.is_empty() {
             return;
         }
-        let used = usage::of(&agent, &posts, breach.signal, images_apart).await;
+        let used = usage::of(&handles, &posts, breach.signal, images_apart).await;
         let candidates = posts.iter().map(|it| (&*it.pod, used.get(it.pod.uid()).copied()));
         let Some(victim @ (pod, _)) = ranking::victim(breach.signal, candidates) else { return };
-        let grace_seconds = if breach.is_soft { agent.settings.housekeeping.soft_grace_seconds } else { Some(AT_ONCE) };
+        let grace_seconds =
+            if breach.is_soft { handles.settings.housekeeping.soft_grace_seconds } else { Some(AT_ONCE) };
         let grace = pod.grace_seconds().min(grace_seconds.unwrap_or(i64::MAX)).clamp(0, i32::MAX.into());
         let give_up = Instant::now() + Duration::from_secs(grace.unsigned_abs()) + PATIENCE;
         self.leaving = Some((pod.uid().clone(), breach.is_soft, give_up));
         let message = ranking::message(breach, victim);
-        super::evict(&agent, pod, breach.signal.name(), Eviction { cause: Cause::Shortage, message, grace_seconds });
+        super::evict(&handles, pod, breach.signal.name(), Eviction { cause: Cause::Shortage, message, grace_seconds });
     }
 }

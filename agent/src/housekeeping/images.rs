@@ -15,8 +15,8 @@ use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
+use super::Handles;
 use super::supplies::{ImageFolder, of_disk};
-use crate::agent::Agent;
 use crate::api::events::Subject;
 use crate::figures::storage;
 use crate::task::{Complaint, blocking, changed, until};
@@ -51,7 +51,7 @@ impl Collector {
 }
 
 struct Books {
-    agent: Arc<Agent>,
+    handles: Arc<Handles>,
     folder: ImageFolder,
     began: Instant,
     /// By id, when each was first listed, unless that was at the start, and when it was last wanted.
@@ -65,28 +65,36 @@ struct Books {
     complaint: Complaint,
 }
 
-pub fn start(agent: &Arc<Agent>) -> Collector {
+pub fn start(handles: &Arc<Handles>) -> Collector {
     let (sender, requests) = mpsc::channel(1);
     let (folder, in_use, retired, told, complaint) = Default::default();
-    let books =
-        Books { agent: agent.clone(), folder, began: Instant::now(), known: None, in_use, retired, told, complaint };
+    let books = Books {
+        handles: handles.clone(),
+        folder,
+        began: Instant::now(),
+        known: None,
+        in_use,
+        retired,
+        told,
+        complaint,
+    };
     tokio::spawn(books.run(requests));
     Collector(sender)
 }
 
 impl Books {
     fn file(&self) -> PathBuf {
-        self.agent.layout.own().join(RETIRED_FILE)
+        self.handles.layout.own().join(RETIRED_FILE)
     }
 
     async fn run(mut self, mut requests: mpsc::Receiver<Option<(Need, oneshot::Sender<bool>)>>) {
-        let (agent, file) = (self.agent.clone(), self.file());
+        let (handles, file) = (self.handles.clone(), self.file());
         let stored = blocking(move || read_bounded(&file, 1 << 20)).await.unwrap_or_default();
         self.retired = String::from_utf8_lossy(&stored).lines().map(|line| (line.into(), None)).collect();
         drop(stored);
-        let (mut pods, mut roster) = (agent.board.changes.subscribe(), agent.store.roster.subscribe());
-        let (mut pulled, mut runtime) = (agent.runtime.images_changed.subscribe(), agent.runtime.state.subscribe());
-        let policy = agent.settings.housekeeping.images;
+        let (mut pods, mut roster) = (handles.pods.changes.subscribe(), handles.store.roster.subscribe());
+        let (mut pulled, mut runtime) = (handles.runtime.images_changed.subscribe(), handles.runtime.state.subscribe());
+        let policy = handles.settings.housekeeping.images;
         let age_check = || policy.most_idle.map(|most| Instant::now() + (most / 2).min(LONGEST_AGE_CHECK));
         let (mut aged, mut rested) = (age_check(), Instant::now());
         runtime.mark_changed();
@@ -108,7 +116,7 @@ impl Books {
                     None if Instant::now() < rested => {}
                     None => {
                         Box::pin(self.collect(Some((Signal::ImageBytes, &|disk| policy.is_met(disk))))).await;
-                        rested = Instant::now() + super::period(&agent) * PERIODS_BETWEEN;
+                        rested = Instant::now() + super::period(&handles) * PERIODS_BETWEEN;
                     }
                 },
             }
@@ -117,8 +125,8 @@ impl Books {
 
     /// Notes the images that pods stop using. Which came last cannot be seen again, so that is written down.
     async fn follow_pods(&mut self) {
-        let posts = self.agent.board.all();
-        let named = |post: &crate::pod::board::Post| {
+        let posts = self.handles.pods.all();
+        let named = |post: &crate::state::pods::Post| {
             let statuses = post.status.all_containers().filter(|it| !it.image_id.is_empty());
             statuses.map(|it| it.image_id.clone()).collect::<Vec<_>>()
         };
@@ -139,7 +147,7 @@ impl Books {
     }
 
     async fn list(&mut self) -> Result<Vec<cri::Image>, String> {
-        let (all, now) = (self.agent.runtime.images().await?, Instant::now());
+        let (all, now) = (self.handles.runtime.images().await?, Instant::now());
         let times = |id: &String| match &self.known {
             Some(known) => known.get(id).copied().unwrap_or((Some(now), now)),
             None => (None, self.began),
@@ -150,18 +158,18 @@ impl Books {
 
     /// The images that are pinned, or that listed pods name. A list that may lack pods proves nothing.
     fn named(&self) -> Result<BTreeSet<String>, String> {
-        if !self.agent.store.knows_every_pod() {
+        if !self.handles.store.knows_every_pod() {
             return Err("not every source of pods has been read, so any image may be wanted".into());
         }
-        let roster = self.agent.store.roster.borrow();
+        let roster = self.handles.store.roster.borrow();
         let pods = roster.api.values().chain(roster.held.values());
         let pods = pods.chain(roster.statics.values().flatten().map(|it| &it.pod));
         let named = pods.flat_map(|it| it.images()).filter_map(|it| with_default_tag(it).ok());
-        Ok(named.chain(self.agent.settings.own.images.pinned.clone()).collect())
+        Ok(named.chain(self.handles.settings.own.images.pinned.clone()).collect())
     }
 
     async fn survey(&mut self, named: &BTreeSet<String>) -> Result<Vec<Image>, String> {
-        let (runtime, listed) = (self.agent.runtime.clone(), self.list().await?);
+        let (runtime, listed) = (self.handles.runtime.clone(), self.list().await?);
         let mut wanted = BTreeSet::new();
         // Only the runtime knows what a short name stands for.
         for image in named.iter().cloned().chain(self.sandbox_image().await?) {
@@ -170,7 +178,7 @@ impl Books {
         for it in runtime.containers(BTreeMap::new()).await? {
             wanted.extend([it.image_id, it.image_ref, it.image.unwrap_or_default().image]);
         }
-        let imported = crate::image::import::names(&self.agent).await?;
+        let imported = crate::image::import::names(&self.handles.images).await?;
         let (known, now) = (self.known.get_or_insert_default(), Instant::now());
         let image = |it: cri::Image| {
             let mut image = Image {
@@ -193,7 +201,7 @@ impl Books {
 
     /// containerd 1.6 does not pin it.
     async fn sandbox_image(&self) -> Result<Option<String>, String> {
-        let runtime = &self.agent.runtime;
+        let runtime = &self.handles.runtime;
         let status = runtime.ask("Status", runtime.client().status(cri::StatusRequest { verbose: true })).await?;
         let config: Option<Value> = status.info.get("config").and_then(|text| serde_json::from_str(text).ok());
         Ok(config.and_then(|it| it["sandboxImage"].as_str().filter(|name| !name.is_empty()).map(String::from)))
@@ -207,12 +215,12 @@ impl Books {
             Err(why) => {
                 let message = format!("cannot free space for images: {why}");
                 if self.told.replace(why) != self.told {
-                    self.agent.events.warning(Subject::node(&self.agent.name), "ImageGCFailed", message);
+                    self.handles.events.warning(Subject::node(&self.handles.node.name), "ImageGCFailed", message);
                 }
             }
         }
         if removed > 0 {
-            self.agent.runtime.images_changed.send_replace(());
+            self.handles.runtime.images_changed.send_replace(());
         }
         removed > 0
     }
@@ -222,13 +230,13 @@ impl Books {
         enough: Option<(Signal, &(dyn Fn(Supply) -> bool + Sync))>,
         removed: &mut usize,
     ) -> Result<(), String> {
-        let (agent, named) = (self.agent.clone(), self.named()?);
-        let (policy, all) = (agent.settings.housekeeping.images, self.survey(&named).await?);
-        let folder = self.folder.get(&agent).await.map(PathBuf::from);
+        let (handles, named) = (self.handles.clone(), self.named()?);
+        let (policy, all) = (handles.settings.housekeeping.images, self.survey(&named).await?);
+        let folder = self.folder.get(&handles).await.map(PathBuf::from);
         // Images share layers, so their sizes do not tell what a removal frees. The disk does.
         let is_short = async || match enough.zip(folder.as_ref()) {
             Some(((signal, enough), folder)) => {
-                of_disk(storage::filesystem(&agent, folder).await, signal).is_some_and(|it| !enough(it))
+                of_disk(storage::filesystem(&handles.stats, folder).await, signal).is_some_and(|it| !enough(it))
             }
             None => false,
         };
@@ -244,7 +252,7 @@ impl Books {
             let request = cri::RemoveImageRequest {
                 image: Some(cri::ImageSpec { image: image.id.clone(), ..Default::default() }),
             };
-            match agent.runtime.ask("RemoveImage", agent.runtime.image_client().remove_image(request)).await {
+            match handles.runtime.ask("RemoveImage", handles.runtime.image_client().remove_image(request)).await {
                 Ok(_) => {
                     tracing::info!(
                         "removed image {}",

@@ -8,38 +8,38 @@ use holdfast_core::pod::pause::Cause;
 use tokio::time::{Instant, sleep};
 
 use super::AT_ONCE;
-use crate::agent::Agent;
+use super::Handles;
 use crate::figures::storage::{self, Holdings, Space};
-use crate::pod::board::{Eviction, Post};
+use crate::state::pods::{Eviction, Post};
 use crate::task::changed;
 
 /// Large trees are measured less often, so that this takes at most one part in so many of the time.
 const DUTY: u32 = 20;
 
-pub async fn run(agent: Arc<Agent>) {
-    let (mut changes, mut pause) = (agent.board.changes.subscribe(), super::period(&agent));
-    let limited = || super::unevicted(&agent).filter(|it| limits::apply_to(&it.pod));
+pub async fn run(handles: Arc<Handles>) {
+    let (mut changes, mut pause) = (handles.pods.changes.subscribe(), super::period(&handles));
+    let limited = || super::unevicted(&handles).filter(|it| limits::apply_to(&it.pod));
     loop {
         while limited().next().is_none() {
             changed(&mut changes).await;
         }
         sleep(pause).await;
         let began = Instant::now();
-        Box::pin(check(&agent, limited().collect())).await;
-        pause = super::period(&agent).max(began.elapsed() * DUTY);
+        Box::pin(check(&handles, limited().collect())).await;
+        pause = super::period(&handles).max(began.elapsed() * DUTY);
     }
 }
 
-async fn check(agent: &Agent, posts: Vec<Post>) {
+async fn check(handles: &Handles, posts: Vec<Post>) {
     let layers = match posts.iter().any(|it| limits::of_pod(&it.pod).is_some()) {
-        true => storage::layers(agent, Space::default()).await,
+        true => storage::layers(&handles.stats, Space::default()).await,
         false => BTreeMap::new(),
     };
     for Post { pod, status, .. } in &posts {
         let holdings = if limits::of_pod(pod).is_some() {
-            storage::holdings(agent, pod, status, &layers).await
+            storage::holdings(&handles.stats, pod, status, &layers).await
         } else {
-            let volumes = storage::local_volumes(agent, pod, |it| limits::of_volume(it).is_some()).await;
+            let volumes = storage::local_volumes(&handles.stats, pod, |it| limits::of_volume(it).is_some()).await;
             Holdings { volumes, ..Holdings::default() }
         };
         let mut used = Used::default();
@@ -51,7 +51,7 @@ async fn check(agent: &Agent, posts: Vec<Post>) {
         );
         if let Some(excess) = limits::excess(pod, &used) {
             let eviction = Eviction { cause: Cause::Shortage, message: excess.message, grace_seconds: Some(AT_ONCE) };
-            super::evict(agent, pod, excess.signal, eviction);
+            super::evict(handles, pod, excess.signal, eviction);
         }
     }
 }

@@ -14,16 +14,16 @@ use holdfast_proto::cri;
 use holdfast_sys::file::{At, children, if_present};
 use jiff::Timestamp;
 
-use crate::agent::Agent;
+use super::Handles;
 use crate::figures::census::container_id;
 use crate::layout::file_name;
 use crate::task::{Complaint, blocking};
 
 /// Each running container's id and log.
-fn running(agent: &Agent) -> Vec<(String, PathBuf)> {
+fn running(handles: &Handles) -> Vec<(String, PathBuf)> {
     let mut all = Vec::new();
-    for post in agent.board.all() {
-        let folder = agent.layout.pod_logs(&post.pod.metadata);
+    for post in handles.pods.all() {
+        let folder = handles.layout.pod_logs(&post.pod.metadata);
         for it in post.status.all_containers().filter(|it| it.state.running.is_some()) {
             all.push((container_id(it).to_owned(), folder.join(format!("{}/{}.log", it.name, it.restart_count))));
         }
@@ -31,11 +31,11 @@ fn running(agent: &Agent) -> Vec<(String, PathBuf)> {
     all
 }
 
-pub async fn run(agent: Arc<Agent>, size: u64) {
+pub async fn run(handles: Arc<Handles>, size: u64) {
     let mut complaint = Complaint::default();
     loop {
-        tokio::time::sleep(agent.settings.housekeeping.log_interval).await;
-        let mut logs = running(&agent);
+        tokio::time::sleep(handles.settings.housekeeping.log_interval).await;
+        let mut logs = running(&handles);
         if logs.is_empty() {
             continue;
         }
@@ -48,8 +48,8 @@ pub async fn run(agent: Arc<Agent>, size: u64) {
         });
         for (id, log) in due.await.unwrap_or_default() {
             // It is no fault that a container has ended meanwhile.
-            if let Err(why) = Box::pin(rotate(&agent, &id, &log)).await
-                && running(&agent).iter().any(|(other, _)| *other == id)
+            if let Err(why) = Box::pin(rotate(&handles, &id, &log)).await
+                && running(&handles).iter().any(|(other, _)| *other == id)
             {
                 complaint.raise(format!("cannot rotate {}: {why}", log.display()));
             }
@@ -57,8 +57,8 @@ pub async fn run(agent: Arc<Agent>, size: u64) {
     }
 }
 
-async fn rotate(agent: &Agent, id: &str, log: &Path) -> Result<(), String> {
-    let (log, most, runtime) = (log.to_owned(), agent.settings.housekeeping.log_files, &agent.runtime);
+async fn rotate(handles: &Handles, id: &str, log: &Path) -> Result<(), String> {
+    let (log, most, runtime) = (log.to_owned(), handles.settings.housekeeping.log_files, &handles.runtime);
     runtime.state.borrow().health.clone()?;
     let own = log.clone();
     let set_aside = blocking(move || set_aside(&own, most)).await?;

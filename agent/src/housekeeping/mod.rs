@@ -13,43 +13,64 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_core::model::Pod;
+use holdfast_core::settings::Settings;
 use tokio::sync::watch;
 
 use self::eviction::Evictor;
-use crate::agent::Agent;
+use crate::api::events::Events;
+use crate::figures::Stats;
 use crate::figures::counters;
-use crate::node::Facts;
-use crate::pod::board::{Eviction, Post};
+use crate::image::Images;
+use crate::layout::Layout;
+use crate::runtime::Runtime;
+use crate::state::node::Facts;
+use crate::state::node::NodeState;
+use crate::state::pods::Board;
+use crate::state::pods::{Eviction, Post};
+use crate::store::Store;
 
 const LONGEST_PERIOD: Duration = Duration::from_secs(10);
 /// The grace period of a pod that must go at once.
 const AT_ONCE: i64 = 1;
 
+/// The other parts that this one uses.
+pub struct Handles {
+    pub settings: Arc<Settings>,
+    pub node: Arc<NodeState>,
+    pub layout: Layout,
+    pub events: Events,
+    pub store: Arc<Store>,
+    pub runtime: Arc<Runtime>,
+    pub pods: Arc<Board>,
+    pub images: Arc<Images>,
+    pub stats: Arc<Stats>,
+}
+
 /// Returns once `facts` has the first reading, so that a restart never shows as a moment without pressure.
-pub async fn start(agent: &Arc<Agent>, facts: watch::Sender<Facts>) {
-    let mut evictor = Evictor::new(agent.clone(), facts, images::start(agent));
+pub async fn start(handles: &Arc<Handles>, facts: watch::Sender<Facts>) {
+    let mut evictor = Evictor::new(handles.clone(), facts, images::start(handles));
     Box::pin(evictor.look()).await;
     tokio::spawn(evictor.run());
-    tokio::spawn(containers::run(agent.clone()));
-    if agent.settings.housekeeping.storage_limits {
-        tokio::spawn(limits::run(agent.clone()));
+    tokio::spawn(containers::run(handles.clone()));
+    if handles.settings.housekeeping.storage_limits {
+        tokio::spawn(limits::run(handles.clone()));
     }
-    if let Some(size) = agent.settings.housekeeping.log_size {
-        tokio::spawn(logs::run(agent.clone(), size));
+    if let Some(size) = handles.settings.housekeeping.log_size {
+        tokio::spawn(logs::run(handles.clone(), size));
     }
 }
 
-fn period(agent: &Agent) -> Duration {
-    agent.settings.node_status_update_frequency.min(LONGEST_PERIOD)
+fn period(handles: &Handles) -> Duration {
+    handles.settings.node_status_update_frequency.min(LONGEST_PERIOD)
 }
 
 /// The pods that run and have not been told to stop.
-fn unevicted(agent: &Agent) -> impl Iterator<Item = Post> {
-    agent.board.all().into_iter().filter(|it| it.active && agent.board.eviction(it.pod.uid()).is_none())
+fn unevicted(handles: &Handles) -> impl Iterator<Item = Post> {
+    handles.pods.all().into_iter().filter(|it| it.active && handles.pods.eviction(it.pod.uid()).is_none())
 }
 
-fn evict(agent: &Agent, pod: &Pod, signal: &'static str, eviction: Eviction) {
+fn evict(handles: &Handles, pod: &Pod, signal: &'static str, eviction: Eviction) {
     tracing::warn!("evicting pod {}: {}", pod.title(), eviction.message);
     counters::eviction(signal);
-    agent.board.evict(pod.uid(), eviction);
+    handles.pods.evict(pod.uid(), eviction);
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use holdfast_core::housekeeping::pressure::Signal;
 use holdfast_core::node::Supply;
 
-use crate::agent::Agent;
+use super::Handles;
 use crate::figures::cgroup::Group;
 use crate::figures::storage::{self, Space};
 use crate::figures::{census, process};
@@ -25,10 +25,10 @@ pub struct Supplies {
 pub struct ImageFolder(Option<(u64, PathBuf)>);
 
 impl ImageFolder {
-    pub async fn get(&mut self, agent: &Agent) -> Option<&Path> {
-        let connection = agent.runtime.state.borrow().connection;
+    pub async fn get(&mut self, handles: &Handles) -> Option<&Path> {
+        let connection = handles.runtime.state.borrow().connection;
         if self.0.as_ref().is_none_or(|(asked, _)| *asked != connection)
-            && let Some([(folder, _), _]) = storage::runtime_folders(agent).await
+            && let Some([(folder, _), _]) = handles.runtime.folders().await
         {
             self.0 = Some((connection, folder));
         }
@@ -45,10 +45,10 @@ pub fn of_disk(disk: Option<Space>, signal: Signal) -> Option<Supply> {
     if signal.counts_inodes() { supply(it.inodes, it.inodes_free) } else { supply(it.capacity, it.available) }
 }
 
-pub async fn read(agent: &Agent, images: Option<&Path>) -> Supplies {
-    let reserved = [&agent.settings.kube_reserved, &agent.settings.system_reserved];
+pub async fn read(handles: &Handles, images: Option<&Path>) -> Supplies {
+    let reserved = [&handles.settings.kube_reserved, &handles.settings.system_reserved];
     let reserved = reserved.iter().filter_map(|it| it.get("memory")).map(|it| it.value().unsigned_abs());
-    let (reserved, all_pods) = (reserved.fold(0, u64::saturating_add), census::all_pods_cgroup(agent));
+    let (reserved, all_pods) = (reserved.fold(0, u64::saturating_add), census::all_pods_cgroup(&handles.stats));
     let kernel = blocking(move || {
         // Page cache counts as available in both, since the kernel takes it back before it runs short.
         let memory = process::text("/proc/meminfo");
@@ -63,9 +63,9 @@ pub async fn read(agent: &Agent, images: Option<&Path>) -> Supplies {
         ])
     });
     let kernel = kernel.await.into_iter().flatten();
-    let node = storage::filesystem(agent, &agent.layout.root).await;
+    let node = storage::filesystem(&handles.stats, &handles.layout.root).await;
     let images = match images {
-        Some(folder) => storage::filesystem(agent, folder).await,
+        Some(folder) => storage::filesystem(&handles.stats, folder).await,
         None => None,
     };
     let disks = Signal::ALL.into_iter().filter(|it| it.is_disk());

@@ -7,21 +7,21 @@ use std::time::Duration;
 use holdfast_core::housekeeping::pressure::Signal;
 use holdfast_core::model::PodUid;
 
-use crate::agent::Agent;
+use super::Handles;
 use crate::figures::census::{self, PodUsage};
 use crate::figures::cgroup::Usage;
 use crate::figures::storage::{self, Space};
-use crate::pod::board::Post;
+use crate::state::pods::Post;
 
 const SLOW_WALK: Duration = Duration::from_secs(30);
 
 /// A pod that could not be measured is left out.
-pub async fn of(agent: &Arc<Agent>, posts: &[Post], signal: Signal, images_apart: bool) -> BTreeMap<PodUid, u64> {
+pub async fn of(handles: &Arc<Handles>, posts: &[Post], signal: Signal, images_apart: bool) -> BTreeMap<PodUid, u64> {
     if signal.is_disk() {
         // The tree that takes long to measure is likely the very one that filled the disk.
-        let first = on_disk(agent, posts, signal, images_apart).await;
-        let was_late = agent.figures.meter.finish(SLOW_WALK).await;
-        return if was_late { on_disk(agent, posts, signal, images_apart).await } else { first };
+        let first = on_disk(handles, posts, signal, images_apart).await;
+        let was_late = handles.stats.meter.finish(SLOW_WALK).await;
+        return if was_late { on_disk(handles, posts, signal, images_apart).await } else { first };
     }
     let figure = |usage: &Usage| match signal {
         Signal::Pids => usage.detail.as_ref()?.threads,
@@ -32,13 +32,13 @@ pub async fn of(agent: &Arc<Agent>, posts: &[Post], signal: Signal, images_apart
         let whole = it.usage.as_ref().and_then(figure).or_else(parts);
         Some((it.pod.uid().clone(), whole.or(it.processes)?))
     };
-    census::pods(agent, signal == Signal::Pids).await.unwrap_or_default().iter().filter_map(of_pod).collect()
+    census::pods(&handles.stats, signal == Signal::Pids).await.unwrap_or_default().iter().filter_map(of_pod).collect()
 }
 
-async fn on_disk(agent: &Agent, posts: &[Post], signal: Signal, images_apart: bool) -> BTreeMap<PodUid, u64> {
-    let (layers, mut all) = (storage::layers(agent, Space::default()).await, BTreeMap::new());
+async fn on_disk(handles: &Handles, posts: &[Post], signal: Signal, images_apart: bool) -> BTreeMap<PodUid, u64> {
+    let (layers, mut all) = (storage::layers(&handles.stats, Space::default()).await, BTreeMap::new());
     for post in posts {
-        let holdings = storage::holdings(agent, &post.pod, &post.status, &layers).await;
+        let holdings = storage::holdings(&handles.stats, &post.pod, &post.status, &layers).await;
         let on_node = holdings.on_node().filter(|_| !images_apart || !signal.is_of_images());
         let with_images = holdings.layers.values().filter(|_| !images_apart || signal.is_of_images());
         let (bytes, inodes) = storage::total(on_node.chain(with_images));

@@ -6,31 +6,31 @@ use std::time::Duration;
 use holdfast_proto::cri;
 
 use super::Fetch;
-use crate::agent::Agent;
+use super::Images;
 use crate::api::events::Subject;
 use crate::task::Retry;
 
-pub fn pull_ahead(agent: &Arc<Agent>) {
-    for name in &agent.settings.own.images.pinned {
-        tokio::spawn(keep_trying(agent.clone(), name.clone()));
+pub fn pull_ahead(images: &Arc<Images>, pinned: &[String], node: &str) {
+    for name in pinned {
+        tokio::spawn(keep_trying(images.clone(), name.clone(), Subject::node(node)));
     }
 }
 
-async fn keep_trying(agent: Arc<Agent>, name: String) {
+async fn keep_trying(images: Arc<Images>, name: String, about: Subject) {
     let spec = cri::ImageSpec { image: name.clone(), user_specified_image: name, ..Default::default() };
-    let (mut retry, about) = (Retry::new(Duration::from_secs(2), Duration::from_secs(300)), Subject::node(&agent.name));
+    let mut retry = Retry::new(Duration::from_secs(2), Duration::from_secs(300));
     loop {
-        let _ = agent.runtime.state.subscribe().wait_for(|it| it.health.is_ok()).await;
-        if let Ok(Some(image)) = agent.images.find(&agent, &spec).await
-            && agent.images.sync(&agent, &spec.image, &image.id).await.is_ok()
+        let _ = images.runtime.state.subscribe().wait_for(|it| it.health.is_ok()).await;
+        if let Ok(Some(image)) = images.find(&spec).await
+            && images.sync(&spec.image, &image.id).await.is_ok()
         {
             return;
         }
         let (sandbox, logins) = Default::default();
         let fetch =
-            Fetch { agent: agent.clone(), about: about.clone(), spec: spec.clone(), sandbox, logins, always: false };
+            Fetch { images: images.clone(), about: about.clone(), spec: spec.clone(), sandbox, logins, always: false };
         let Err(why) = Box::pin(fetch.run()).await else { return };
-        agent.events.warning(about.clone(), "FailedPinnedImage", why);
+        images.events.warning(about.clone(), "FailedPinnedImage", why);
         retry.pause().await;
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use holdfast_proto::cri;
 
-use crate::agent::Agent;
+use super::Images;
 use crate::store::disk::Shelf;
 use crate::store::unread;
 
@@ -18,26 +18,26 @@ fn spec(name: &str) -> cri::ImageSpec {
 }
 
 /// The names that were imported. An image that has one of them is never collected.
-pub async fn names(agent: &Agent) -> Result<BTreeSet<String>, String> {
-    stored_names(agent).await.map_err(|why| format!("cannot read which images were imported: {why}"))
+pub async fn names(images: &Images) -> Result<BTreeSet<String>, String> {
+    stored_names(images).await.map_err(|why| format!("cannot read which images were imported: {why}"))
 }
 
-async fn stored_names(agent: &Agent) -> Result<BTreeSet<String>, unread::Error> {
-    let record = agent.store.disk.get(Shelf::Node, RECORD).await?;
+async fn stored_names(images: &Images) -> Result<BTreeSet<String>, unread::Error> {
+    let record = images.store.disk.get(Shelf::Node, RECORD).await?;
     Ok(record.and_then(|it| serde_json::from_slice(&it).ok()).unwrap_or_default())
 }
 
-async fn flush(agent: &Agent) -> Result<(), String> {
-    let disk = &agent.store.disk;
+async fn flush(images: &Images) -> Result<(), String> {
+    let disk = &images.store.disk;
     disk.flush_only(&[disk.path(Shelf::Node, RECORD), disk.shelf(Shelf::Pulls)]).await
 }
 
-pub async fn begin(agent: &Agent, new: &[String]) -> Result<(), String> {
-    let Agent { runtime, images, store, .. } = agent;
+pub async fn begin(images: &Images, new: &[String]) -> Result<(), String> {
+    let Images { runtime, store, .. } = images;
     for name in new.iter().chain(images.interrupted().iter().map(|it| &it.name)) {
         // An import finds the layers of a damaged copy in place, and would mend nothing.
         if let Some(old) = runtime.image(&spec(name)).await?
-            && images.may_be_damaged(agent, &old.id).await?
+            && images.may_be_damaged(&old.id).await?
         {
             for image in [&old.id, name] {
                 let request = cri::RemoveImageRequest { image: Some(spec(image)) };
@@ -45,7 +45,7 @@ pub async fn begin(agent: &Agent, new: &[String]) -> Result<(), String> {
             }
         }
     }
-    let mut kept = match stored_names(agent).await {
+    let mut kept = match stored_names(images).await {
         Err(unread::Error::Io(error)) => return Err(format!("cannot read which images were imported: {error}")),
         other => other.unwrap_or_default(),
     };
@@ -54,19 +54,19 @@ pub async fn begin(agent: &Agent, new: &[String]) -> Result<(), String> {
     kept.extend(new.iter().cloned());
     store.disk.set(Shelf::Node, RECORD, Some(&kept));
     for name in new {
-        images.begin(agent, name, present.iter().map(|it| it.id.clone()).collect()).await?;
+        images.begin(name, present.iter().map(|it| it.id.clone()).collect()).await?;
     }
-    flush(agent).await
+    flush(images).await
 }
 
 /// Returns once a power cut would leave the images whole.
-pub async fn finish(agent: &Agent, names: &[String]) -> Result<Vec<cri::Image>, String> {
-    settle(agent, names).await?;
+pub async fn finish(images: &Images, names: &[String]) -> Result<Vec<cri::Image>, String> {
+    settle(images, names).await?;
     let mut found = Vec::new();
     for name in names {
         let listed = async {
             loop {
-                match agent.runtime.image(&spec(name)).await.transpose() {
+                match images.runtime.image(&spec(name)).await.transpose() {
                     Some(outcome) => return outcome,
                     None => tokio::time::sleep(Duration::from_millis(50)).await,
                 }
@@ -76,13 +76,13 @@ pub async fn finish(agent: &Agent, names: &[String]) -> Result<Vec<cri::Image>, 
         found.push(tokio::time::timeout(PATIENCE, listed).await.map_err(lost)??);
         tracing::info!("imported image {name}");
     }
-    agent.runtime.images_changed.send_replace(());
+    images.runtime.images_changed.send_replace(());
     Ok(found)
 }
 
 /// Syncs what an import has left, whole or not, and notes that it is over.
-pub async fn settle(agent: &Agent, names: &[String]) -> Result<(), String> {
-    agent.images.sync_all(agent).await?;
-    names.iter().for_each(|name| agent.images.finish(agent, name, |_| true));
-    flush(agent).await
+pub async fn settle(images: &Images, names: &[String]) -> Result<(), String> {
+    images.sync_all().await?;
+    names.iter().for_each(|name| images.finish(name, |_| true));
+    flush(images).await
 }

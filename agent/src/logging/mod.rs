@@ -18,8 +18,8 @@ use tracing::subscriber::Interest;
 use tracing::{Event, Level, Metadata, span};
 
 use self::sink::Sink;
-use crate::cli::output::safe;
 use crate::task::{lock, until};
+use crate::text::safe;
 
 /// With their syslog priorities.
 pub const LEVELS: [(&str, Level, u8); 4] =

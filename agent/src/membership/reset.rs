@@ -13,7 +13,7 @@ use tokio::net::UnixStream;
 
 use super::{Say, erase, refuse_control_plane, teardown};
 use crate::api::Api;
-use crate::control::places::Places;
+use crate::certificate::places::Places;
 use crate::layout::Layout;
 use crate::service::{self, UNIT};
 

@@ -23,7 +23,7 @@ pub struct Addresses {
 }
 
 impl Addresses {
-    pub(super) fn new(cni: &Cni, runtime: &Arc<Runtime>) -> Self {
+    pub fn new(cni: &Cni, runtime: &Arc<Runtime>) -> Self {
         Self {
             cni: cni.clone(),
             runtime: runtime.clone(),

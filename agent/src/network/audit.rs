@@ -5,14 +5,15 @@ use std::sync::Arc;
 use holdfast_core::pod::roster::Order;
 use tokio::time::{Instant, sleep};
 
-use crate::agent::Agent;
+use super::Network;
 use crate::api::events::Subject;
 use crate::task::{Complaint, blocking};
 
-pub async fn run(agent: &Agent, layout: Arc<holdfast_cni::Layout>) {
-    let (Agent { runtime, settings, .. }, mut network, mut checked) = (agent, agent.network.clone(), None::<Instant>);
+pub async fn run(network: &Network, layout: Arc<holdfast_cni::Layout>) {
+    let (Network { runtime, settings, .. }, mut chain, mut checked) =
+        (network, network.chain_changes(), None::<Instant>);
     let (mut state, mut complaint) = (runtime.state.subscribe(), Complaint::default());
-    while state.wait_for(|state| state.health.is_ok()).await.is_ok() && network.wait_for(Result::is_ok).await.is_ok() {
+    while state.wait_for(|state| state.health.is_ok()).await.is_ok() && chain.wait_for(Result::is_ok).await.is_ok() {
         let (own, lister, handle) = (layout.clone(), runtime.clone(), tokio::runtime::Handle::current());
         // Every sandbox counts as live, whoever made it.
         let live =
@@ -22,14 +23,14 @@ pub async fn run(agent: &Agent, layout: Arc<holdfast_cni::Layout>) {
             Err(why) => complaint.raise(format!("cannot collect the network's leftovers: {why}")),
         }
         if checked.is_none_or(|at| at.elapsed() >= settings.own.cni.check_period) {
-            check_all(agent, &layout).await;
+            check_all(network, &layout).await;
             checked = Some(Instant::now());
         }
         sleep(settings.own.cni.upkeep_period()).await;
     }
 }
 
-async fn check_all(Agent { runtime, store, events, .. }: &Agent, layout: &Arc<holdfast_cni::Layout>) {
+async fn check_all(Network { runtime, store, events, .. }: &Network, layout: &Arc<holdfast_cni::Layout>) {
     for (uid, resident) in runtime.residents().await.unwrap_or_default() {
         for (id, _) in resident.sandboxes.into_iter().filter(|(_, ready)| *ready) {
             let layout = layout.clone();

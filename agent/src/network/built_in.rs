@@ -10,8 +10,8 @@ use tokio::net::UdpSocket;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
+use super::Network;
 use super::peers::{self, Peers};
-use crate::agent::Agent;
 use crate::task::{Complaint, Retry, blocking, changed, publish, until};
 
 /// A link that comes up, like a pod that starts, changes several routes in a row.
@@ -37,13 +37,13 @@ pub enum News {
 }
 
 impl BuiltIn {
-    pub fn start(agent: &Arc<Agent>) -> Self {
-        let cni = &agent.settings.own.cni;
-        let standing = Standing::of(cni.built_in, agent.api.is_none());
-        let (ranges, peers) = match agent.api.as_ref().filter(|_| standing.is_some()) {
-            Some(api) => (ranges_of_node(agent), peers::start(agent, api)),
+    pub fn start(network: &Arc<Network>) -> Self {
+        let cni = &network.settings.own.cni;
+        let standing = Standing::of(cni.built_in, network.api.is_none());
+        let (ranges, peers) = match network.api.as_ref().filter(|_| standing.is_some()) {
+            Some(api) => (ranges_of_node(network), peers::start(network, api)),
             None => {
-                let ranges = agent.settings.pod_cidr.as_deref().unwrap_or(DEFAULT_RANGE).split(',');
+                let ranges = network.settings.pod_cidr.as_deref().unwrap_or(DEFAULT_RANGE).split(',');
                 (watch::channel(ranges.map(|it| it.trim().into()).collect()).1, watch::channel(Peers::default()).1)
             }
         };
@@ -110,9 +110,10 @@ impl BuiltIn {
 }
 
 /// Those of the stored Node, until the API server's is heard. A Node that is deleted leaves them as they were.
-fn ranges_of_node(agent: &Agent) -> watch::Receiver<Vec<String>> {
-    let (sender, ranges) = watch::channel(agent.node().map(|it| it.spec.pod_cidrs.clone()).unwrap_or_default());
-    let mut registered = agent.registered.subscribe();
+fn ranges_of_node(network: &Network) -> watch::Receiver<Vec<String>> {
+    let (sender, ranges) =
+        watch::channel(network.node.object().map(|it| it.spec.pod_cidrs.clone()).unwrap_or_default());
+    let mut registered = network.node.registered.subscribe();
     tokio::spawn(async move {
         while registered.changed().await.is_ok() {
             if let Some(node) = &*registered.borrow() {

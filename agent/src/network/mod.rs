@@ -9,45 +9,71 @@ mod ranges;
 mod ready;
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use holdfast_core::settings::Cni;
+use holdfast_core::settings::Settings;
 use holdfast_proto::cri;
 use serde_json::Value;
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep, sleep_until};
 
 pub use self::addresses::Addresses;
 use self::built_in::BuiltIn;
-use crate::agent::Agent;
+use crate::api::Api;
+use crate::api::events::Events;
 use crate::runtime::Runtime;
-use crate::task::blocking;
+use crate::state::node::NodeState;
+use crate::state::pods::Board;
+use crate::store::Store;
+use crate::task::{blocking, changed, lock};
 
-/// `Err` says why the chain is not ready. The runtime has its own say besides.
-pub type Network = watch::Receiver<Result<(), String>>;
+/// How long the runtime and the network get to prove themselves before the node is called not ready.
+const FIRST_CHECK: Duration = Duration::from_secs(3);
 
-/// Feeds a [`Network`], once there is an agent whose Node it can read.
-pub struct Keeper(watch::Sender<Result<(), String>>);
-
-pub fn open(cni: &Cni, runtime: &Arc<Runtime>) -> (Network, Arc<Addresses>, Keeper) {
-    let (sender, network) =
-        watch::channel(if cni.managed { Err("the network has not been checked yet".into()) } else { Ok(()) });
-    tokio::spawn(drop_damaged_results());
-    (network, Arc::new(Addresses::new(cni, runtime)), Keeper(sender))
+/// The pods' network.
+pub struct Network {
+    pub settings: Arc<Settings>,
+    pub node: Arc<NodeState>,
+    /// `None` when standalone.
+    pub api: Option<Api>,
+    pub events: Events,
+    pub store: Arc<Store>,
+    pub runtime: Arc<Runtime>,
+    pub pods: Arc<Board>,
+    pub addresses: Arc<Addresses>,
+    pub chain: Chain,
 }
 
-impl Keeper {
-    pub fn start(self, agent: &Arc<Agent>) {
-        if agent.api.is_some() {
-            tokio::spawn(ranges::follow(agent.clone()));
-            agent.settings.make_iptables_util_chains.then(|| tokio::spawn(iptables_hint::keep()));
+/// How the selected CNI chain stands.
+pub struct Chain {
+    /// `Err` says why it is not ready. The runtime has its own say besides.
+    state: watch::Sender<Result<(), String>>,
+    /// What was last made of the CNI configuration, in words.
+    summary: Mutex<String>,
+}
+
+impl Chain {
+    pub fn new(cni: &Cni) -> Self {
+        let state = if cni.managed { Err("the network has not been checked yet".into()) } else { Ok(()) };
+        tokio::spawn(drop_damaged_results());
+        Self { state: watch::Sender::new(state), summary: Mutex::new("CNI is left to the runtime".into()) }
+    }
+}
+
+impl Network {
+    pub fn start(self: &Arc<Self>) {
+        if self.api.is_some() {
+            tokio::spawn(ranges::follow(self.clone()));
+            self.settings.make_iptables_util_chains.then(|| tokio::spawn(iptables_hint::keep()));
         }
-        let (agent, mut built_in) = (agent.clone(), BuiltIn::start(agent));
+        let network = self.clone();
+        let mut built_in = BuiltIn::start(self);
         tokio::spawn(async move {
-            let layout = agent.addresses.layout().await;
-            if agent.settings.own.cni.managed {
-                tokio::spawn(ready::keep(agent.clone(), layout.clone(), built_in, self.0));
+            let layout = network.addresses.layout().await;
+            if network.settings.own.cni.managed {
+                tokio::spawn(ready::keep(network.clone(), layout.clone(), built_in, network.chain.state.clone()));
             } else {
                 if let Err(error) = holdfast_cni::withdraw(&layout) {
                     tracing::warn!("cannot leave CNI to the runtime: {error}");
@@ -55,8 +81,35 @@ impl Keeper {
                 built_in.tend(false).await;
             }
             // Records from before CNI was left to the runtime are still ours to collect.
-            audit::run(&agent, layout).await;
+            audit::run(&network, layout).await;
         });
+    }
+
+    /// `Err` says why a pod cannot get a network of its own now.
+    pub fn check(&self) -> Result<(), String> {
+        self.chain.state.borrow().clone().and(self.runtime.state.borrow().network.clone())
+    }
+
+    /// Waits until the network is ready, or has had time to be since the agent's start.
+    pub async fn first_check(&self) {
+        let mut runtime = self.runtime.state.subscribe();
+        let mut chain = self.chain_changes();
+        let deadline = self.node.began + FIRST_CHECK;
+        while self.check().is_err() && Instant::now() < deadline {
+            tokio::select! {
+                () = changed(&mut runtime) => {}
+                () = changed(&mut chain) => {}
+                () = sleep_until(deadline) => {}
+            }
+        }
+    }
+
+    pub fn chain_changes(&self) -> watch::Receiver<Result<(), String>> {
+        self.chain.state.subscribe()
+    }
+
+    pub fn chain_summary(&self) -> String {
+        lock(&self.chain.summary).clone()
     }
 }
 

@@ -11,7 +11,7 @@ use http::StatusCode;
 use serde_json::Value;
 use tokio::sync::{Notify, watch};
 
-use crate::agent::Agent;
+use super::Network;
 use crate::api::Api;
 use crate::api::watch::{Change, follow};
 use crate::net::escape;
@@ -25,11 +25,11 @@ const RECORD: &str = "peers";
 /// A node with this label follows only the Nodes that have it with the same value.
 const LINK_LABEL: &str = "holdfast.local/link";
 
-pub fn start(agent: &Arc<Agent>, api: &Api) -> watch::Receiver<Peers> {
-    let (sender, peers) = watch::channel(agent.store.disk.load_one(Shelf::Node, RECORD).unwrap_or_default());
-    let (agent, api) = (agent.clone(), api.clone());
+pub fn start(network: &Arc<Network>, api: &Api) -> watch::Receiver<Peers> {
+    let (sender, peers) = watch::channel(network.store.disk.load_one(Shelf::Node, RECORD).unwrap_or_default());
+    let (network, api) = (network.clone(), api.clone());
     tokio::spawn(async move {
-        let (mut registered, mut complaint) = (agent.registered.subscribe(), Complaint::default());
+        let (mut registered, mut complaint) = (network.node.registered.subscribe(), Complaint::default());
         loop {
             let own = registered.borrow_and_update().as_ref().map(|it| link_of(&it.0));
             // Until its own Node is heard, it cannot know which others it wants.
@@ -38,7 +38,7 @@ pub fn start(agent: &Arc<Agent>, api: &Api) -> watch::Receiver<Peers> {
                 continue;
             };
             tokio::select! {
-                never = keep_fresh(&agent, &api, link.as_deref(), &sender, &mut complaint) => match never {},
+                never = keep_fresh(&network, &api, link.as_deref(), &sender, &mut complaint) => match never {},
                 _ = registered.wait_for(|it| it.as_ref().is_some_and(|it| link_of(&it.0) != link)) => {}
             }
         }
@@ -52,7 +52,7 @@ fn link_of(node: &Node) -> Option<String> {
 
 /// What is stored stands for as long as the API server refuses, or cannot be reached.
 async fn keep_fresh(
-    agent: &Agent,
+    network: &Network,
     api: &Api,
     link: Option<&str>,
     sender: &watch::Sender<Peers>,
@@ -60,7 +60,7 @@ async fn keep_fresh(
 ) -> Infallible {
     let labels = link.map(|it| format!("?labelSelector={}", escape(&format!("{LINK_LABEL}={it}"))));
     let (path, others) =
-        (format!("/api/v1/nodes{}", labels.unwrap_or_default()), format!("metadata.name!={}", agent.name));
+        (format!("/api/v1/nodes{}", labels.unwrap_or_default()), format!("metadata.name!={}", network.node.name));
     let read = |node: Value| (node["metadata"]["name"].as_str().unwrap_or_default().to_owned(), Peer::of(&node));
     let mut retry = Retry::new(Duration::from_secs(2), Duration::from_secs(300));
     loop {
@@ -78,7 +78,7 @@ async fn keep_fresh(
             change => {
                 complaint.clear();
                 if sender.send_if_modified(|peers| apply(peers, change)) {
-                    agent.store.disk.set(Shelf::Node, RECORD, Some(&*sender.borrow()));
+                    network.store.disk.set(Shelf::Node, RECORD, Some(&*sender.borrow()));
                 }
             }
         };

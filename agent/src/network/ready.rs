@@ -8,8 +8,8 @@ use holdfast_cni::{Layout, Readiness};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 
+use super::Network;
 use super::built_in::{BuiltIn, News};
-use crate::agent::Agent;
 use crate::task::{Retry, blocking, lock, publish};
 use crate::watch::FolderWatch;
 
@@ -17,12 +17,12 @@ use crate::watch::FolderWatch;
 const SETTLE: Duration = Duration::from_millis(50);
 
 pub async fn keep(
-    agent: Arc<Agent>,
+    network: Arc<Network>,
     layout: Arc<Layout>,
     mut built_in: BuiltIn,
     sender: watch::Sender<Result<(), String>>,
 ) {
-    let period = agent.settings.own.cni.upkeep_period();
+    let period = network.settings.own.cni.upkeep_period();
     let folders: Vec<PathBuf> = layout.bin_dirs.iter().chain([&layout.conf_dir]).cloned().collect();
     let (mut watch, mut told) = (FolderWatch::new(&folders, true), String::new());
     let mut retry = Retry::new(Duration::from_secs(1), period.min(Duration::from_secs(10)));
@@ -45,17 +45,17 @@ pub async fn keep(
         };
         if news != told {
             tracing::info!("{news}");
-            lock(&agent.chain).clone_from(&news);
+            lock(&network.chain.summary).clone_from(&news);
             told = news;
             retry.reset();
         }
         // This comes before any pod: a connection that has begun with the host's address keeps it.
         built_in.tend(is_built_in).await;
-        publish(&agent.addresses.served, if is_built_in { offered } else { Vec::new() });
+        publish(&network.addresses.served, if is_built_in { offered } else { Vec::new() });
         // A plugin's STATUS can turn good with no file changing.
         let due = Instant::now() + if state.is_ok() { period } else { retry.next() };
         publish(&sender, state);
-        agent.runtime.recheck.notify_one();
+        network.runtime.recheck.notify_one();
         loop {
             tokio::select! {
                 () = watch.changed() => break sleep(SETTLE).await,

@@ -5,23 +5,23 @@ use std::sync::Arc;
 use k8s_openapi::api::storage::v1::{CSINodeDriver, VolumeNodeResources};
 use serde_json::{Value, json};
 
-use crate::agent::Agent;
+use super::Handles;
 use crate::api::{Api, Error, if_found};
 use crate::registry::{CsiDriver, CsiDrivers};
 use crate::task::{Complaint, Retry, changed};
 
 const CSI_NODES: &str = "/apis/storage.k8s.io/v1/csinodes";
 
-pub async fn run(agent: Arc<Agent>, api: Api, mut drivers: CsiDrivers) {
+pub async fn run(handles: Arc<Handles>, api: Api, mut drivers: CsiDrivers) {
     let (mut registered, mut complaint, mut retry) =
-        (agent.registered.subscribe(), Complaint::default(), Retry::uplink());
+        (handles.node.registered.subscribe(), Complaint::default(), Retry::uplink());
     let mut written = None;
     loop {
-        let owner = registered.borrow_and_update().as_ref().map(|it| it.owner_reference(&agent.name));
+        let owner = registered.borrow_and_update().as_ref().map(|it| it.owner_reference(&handles.node.name));
         let list: Vec<Value> = drivers.borrow_and_update().values().map(entry).collect();
         let (wanted, mut again) = (owner.map(|owner| (owner, list)), None);
         if let Some((owner, list)) = wanted.as_ref().filter(|_| wanted != written) {
-            match write(&api, &agent.name, owner, list).await {
+            match write(&api, &handles.node.name, owner, list).await {
                 Ok(()) => {
                     written = wanted;
                     complaint.clear();

@@ -9,18 +9,18 @@ use k8s_openapi::api::coordination::v1::LeaseSpec;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use serde_json::json;
 
-use crate::agent::Agent;
+use super::Handles;
 use crate::api::{Api, Error, if_found};
 use crate::task::{Complaint, Retry, changed};
 
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 
-pub async fn run(agent: Arc<Agent>, api: Api) {
-    let (name, duration) = (&agent.name, agent.settings.node_lease_duration);
+pub async fn run(handles: Arc<Handles>, api: Api) {
+    let (name, duration) = (&handles.node.name, handles.settings.node_lease_duration);
     let (mut registered, mut complaint, mut retry) =
-        (agent.registered.subscribe(), Complaint::default(), Retry::uplink());
+        (handles.node.registered.subscribe(), Complaint::default(), Retry::uplink());
     let (mut settled_for, mut renewed) = (None, Timestamp::MIN);
-    let (mut votes, mut sent) = (agent.votes.subscribe(), None);
+    let (mut votes, mut sent) = (handles.votes.subscribe(), None);
     loop {
         let Some(node) = registered.wait_for(Option::is_some).await.ok().and_then(|it| it.clone()) else { return };
         let owner = node.owner_reference(name);
@@ -44,7 +44,7 @@ pub async fn run(agent: Arc<Agent>, api: Api) {
             first
         };
         let carried = votes.borrow_and_update().clone();
-        if agent.settings.own.peer_health.enabled && sent.as_ref() != Some(&carried) {
+        if handles.settings.own.peer_health.enabled && sent.as_ref() != Some(&carried) {
             patch["metadata"]["annotations"] = json!({VOTES_ANNOTATION: carried});
         }
         let renew = async {

@@ -4,46 +4,43 @@ mod address;
 mod csi_node;
 pub mod host;
 mod lease;
-pub mod machine;
 mod report;
 
 use std::sync::Arc;
 
-use holdfast_core::model::Amounts;
 use holdfast_core::node::{Node, Pressure};
 use holdfast_core::settings::Settings;
-use serde_json::{Value, json};
 use tokio::sync::watch;
 
-use crate::agent::Agent;
 use crate::api::Api;
+use crate::api::events::Events;
+use crate::device::Devices;
+use crate::hold::Hold;
+use crate::machine;
+use crate::network::Network;
 use crate::registry::CsiDrivers;
+use crate::runtime::Runtime;
+use crate::state::node::Facts;
+use crate::state::node::NodeState;
+use crate::state::pods::Board;
+use crate::store::Store;
 use crate::task::{Complaint, blocking, publish};
+use crate::volume::Volumes;
 
-/// What the machine has, as of the last reading.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Facts {
-    pub addresses: Vec<String>,
-    pub capacity: Amounts,
-    pub allocatable: Amounts,
-    pub pressure: Pressure,
-}
-
-impl Facts {
-    fn after(self, earlier: &Self) -> Self {
-        let addresses = if self.addresses.is_empty() { earlier.addresses.clone() } else { self.addresses };
-        Self { addresses, pressure: earlier.pressure, ..self }
-    }
-}
-
-/// The API server's Node.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Registered(pub Arc<Node>);
-
-impl Registered {
-    pub fn owner_reference(&self, name: &str) -> Value {
-        json!({"apiVersion": "v1", "kind": "Node", "name": name, "uid": self.0.metadata.uid})
-    }
+/// The other parts that this one uses.
+pub struct Handles {
+    pub settings: Arc<Settings>,
+    pub node: Arc<NodeState>,
+    pub events: Events,
+    pub store: Arc<Store>,
+    pub runtime: Arc<Runtime>,
+    pub pods: Arc<Board>,
+    pub network: Arc<Network>,
+    pub volumes: Arc<Volumes>,
+    pub devices: Devices,
+    pub hold: Arc<Hold>,
+    /// What the node's Lease is to carry for peer health.
+    pub votes: watch::Sender<Option<String>>,
 }
 
 /// Reads the machine now, and again at each status period. The pressure is for the evictor to set.
@@ -56,7 +53,7 @@ pub async fn facts(settings: Arc<Settings>, name: &str, last: Option<&Node>) -> 
         blocking(move || {
             let readings = machine::readings(&settings.root_dir)?;
             let (mut capacity, mut allocatable) = readings.amounts(&settings);
-            holdfast_core::pod::huge::add_pools(&mut capacity, &mut allocatable, &crate::cgroup::stock::huge_pages());
+            holdfast_core::pod::huge::add_pools(&mut capacity, &mut allocatable, &crate::machine::huge_pages());
             let addresses =
                 address::choose(&settings.node_ips, &named, has_had_one).iter().map(ToString::to_string).collect();
             Ok::<_, std::io::Error>(Facts { addresses, capacity, allocatable, pressure: Pressure::default() })
@@ -85,8 +82,8 @@ pub async fn facts(settings: Arc<Settings>, name: &str, last: Option<&Node>) -> 
 }
 
 /// Starts everything that speaks to the cluster about this node.
-pub fn join(agent: &Arc<Agent>, api: &Api, drivers: &CsiDrivers) {
-    tokio::spawn(report::run(agent.clone(), api.clone(), drivers.clone()));
-    tokio::spawn(lease::run(agent.clone(), api.clone()));
-    tokio::spawn(csi_node::run(agent.clone(), api.clone(), drivers.clone()));
+pub fn join(handles: &Arc<Handles>, api: &Api, drivers: &CsiDrivers) {
+    tokio::spawn(report::run(handles.clone(), api.clone(), drivers.clone()));
+    tokio::spawn(lease::run(handles.clone(), api.clone()));
+    tokio::spawn(csi_node::run(handles.clone(), api.clone(), drivers.clone()));
 }

@@ -13,12 +13,13 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::{Registered, machine};
-use crate::agent::Agent;
+use super::Handles;
 use crate::api::events::Subject;
 use crate::api::watch::{Change, follow};
 use crate::api::{Api, Error};
+use crate::machine;
 use crate::registry::CsiDrivers;
+use crate::state::node::Registered;
 use crate::task::{Complaint, Retry, changed, publish};
 
 const NODES: &str = "/api/v1/nodes";
@@ -32,7 +33,7 @@ enum Sighting {
 }
 
 struct Reporter {
-    agent: Arc<Agent>,
+    handles: Arc<Handles>,
     api: Api,
     drivers: CsiDrivers,
     system: NodeSystemInfo,
@@ -47,18 +48,19 @@ fn read(value: &Value) -> Arc<Node> {
     Arc::new(Node::deserialize(value).unwrap_or_default())
 }
 
-pub async fn run(agent: Arc<Agent>, api: Api, drivers: CsiDrivers) {
+pub async fn run(handles: Arc<Handles>, api: Api, drivers: CsiDrivers) {
     let (sender, mut sighting) = watch::channel(Sighting::Unheard);
-    tokio::spawn(sight(agent.clone(), api.clone(), sender));
-    let (mut facts, mut network, mut own_drivers) = (agent.facts.clone(), agent.network.clone(), drivers.clone());
-    let (mut runtime, mut images) = (agent.runtime.state.subscribe(), agent.runtime.images_changed.subscribe());
-    let (mut devices, mut in_use) = (agent.devices.capacity(), agent.volumes.in_use.subscribe());
-    let mut shutting_down = agent.shutting_down.subscribe();
+    tokio::spawn(sight(handles.clone(), api.clone(), sender));
+    let (mut facts, mut network, mut own_drivers) =
+        (handles.node.facts.clone(), handles.network.chain_changes(), drivers.clone());
+    let (mut runtime, mut images) = (handles.runtime.state.subscribe(), handles.runtime.images_changed.subscribe());
+    let (mut devices, mut in_use) = (handles.devices.capacity(), handles.volumes.in_use.subscribe());
+    let mut shutting_down = handles.node.shutting_down.subscribe();
     let (system, complaint, mut retry) = (machine::system_info(), Complaint::default(), Retry::uplink());
-    let period = agent.settings.node_status_report_frequency;
+    let period = handles.settings.node_status_report_frequency;
     let mut reporter =
-        Reporter { agent, api, drivers, system, images: None, sent: None, pod_cidr: String::new(), complaint };
-    let mut board = reporter.agent.board.changes.subscribe();
+        Reporter { handles, api, drivers, system, images: None, sent: None, pod_cidr: String::new(), complaint };
+    let mut board = reporter.handles.pods.changes.subscribe();
     let (mut seen, mut complaint) = (Sighting::Unheard, Complaint::default());
     loop {
         if sighting.has_changed().unwrap_or(false) {
@@ -76,9 +78,9 @@ pub async fn run(agent: Arc<Agent>, api: Api, drivers: CsiDrivers) {
                 (retry.next(), true)
             }
         };
-        let has_local_pods = reporter.agent.store.roster.borrow().local_pods().next().is_some();
+        let has_local_pods = reporter.handles.store.roster.borrow().local_pods().next().is_some();
         tokio::select! {
-            () = reporter.agent.node_news.notified() => {}
+            () = reporter.handles.node.outdated.notified() => {}
             () = changed(&mut board), if has_local_pods => {}
             () = changed(&mut sighting) => sighting.mark_changed(),
             () = changed(&mut facts) => {}
@@ -95,7 +97,7 @@ pub async fn run(agent: Arc<Agent>, api: Api, drivers: CsiDrivers) {
     }
 }
 
-async fn sight(agent: Arc<Agent>, api: Api, sender: watch::Sender<Sighting>) {
+async fn sight(handles: Arc<Handles>, api: Api, sender: watch::Sender<Sighting>) {
     let mut complaint = Complaint::default();
     let on = |change: Change<Arc<Node>>| {
         let node = match change {
@@ -104,28 +106,28 @@ async fn sight(agent: Arc<Agent>, api: Api, sender: watch::Sender<Sighting>) {
             Change::Deleted(_) => None,
             Change::Failed(error) => return error.complain(&mut complaint, "follow the Node"),
         };
-        publish(&agent.registered, node.clone().map(Registered));
+        publish(&handles.node.registered, node.clone().map(Registered));
         sender.send_replace(node.map_or(Sighting::Absent, Sighting::Present));
     };
     let keep = |value: Value| {
-        agent.store.keep_node(&value);
+        handles.store.keep_node(&value);
         read(&value)
     };
-    follow(&api, NODES, &format!("metadata.name={}", agent.name), keep, on).await;
+    follow(&api, NODES, &format!("metadata.name={}", handles.node.name), keep, on).await;
 }
 
 impl Reporter {
     /// `seen` is brought up to date with each answer, since the watch may lag behind our own writes.
     async fn pass(&mut self, seen: &mut Sighting) -> Result<(), Error> {
-        let (agent, path) = (self.agent.clone(), format!("{NODES}/{}", self.agent.name));
+        let (handles, path) = (self.handles.clone(), format!("{NODES}/{}", self.handles.node.name));
         let node = match seen {
             Sighting::Present(node) => node.clone(),
-            Sighting::Absent if agent.settings.register_node => match self.register().await {
+            Sighting::Absent if handles.settings.register_node => match self.register().await {
                 Err(error) if error.is(StatusCode::CONFLICT) => return Ok(()),
                 outcome => outcome?,
             },
             _ => {
-                if let Some(node) = agent.node() {
+                if let Some(node) = handles.node.object() {
                     self.pass_on_pod_cidr(&node).await;
                 }
                 return Ok(());
@@ -150,13 +152,13 @@ impl Reporter {
                 .for_each(|it| it["lastHeartbeatTime"] = json!(crate::clock::now()));
             self.sent = None;
             let after = read(&self.api.patch(&format!("{path}/status"), &json!({"status": patch})).await?);
-            agent.volumes.announce(after.status.volumes_in_use.clone());
-            if agent.devices.may_have_forgotten() {
-                publish(&agent.registered, Some(Registered(after.clone())));
-                agent.devices.caught_up().await;
+            handles.volumes.announce(after.status.volumes_in_use.clone());
+            if handles.devices.may_have_forgotten() {
+                publish(&handles.node.registered, Some(Registered(after.clone())));
+                handles.devices.caught_up().await;
             }
             self.tell_of_changes(&node, &after);
-            let due = Instant::now() + agent.settings.node_status_report_frequency;
+            let due = Instant::now() + handles.settings.node_status_report_frequency;
             self.sent = Some((after.metadata.uid.clone(), status, due));
             *seen = Sighting::Present(after);
         }
@@ -166,14 +168,14 @@ impl Reporter {
     fn metadata(&self) -> std::collections::BTreeMap<&'static str, std::collections::BTreeMap<String, Value>> {
         let drivers = self.drivers.borrow();
         let drivers = drivers.values().map(|it| (it.name.as_str(), it.node_id.as_str(), &it.topology));
-        node::metadata(&self.agent.name, &self.agent.settings, drivers)
+        node::metadata(&self.handles.node.name, &self.handles.settings, drivers)
     }
 
     async fn register(&mut self) -> Result<Arc<Node>, Error> {
-        let settings = self.agent.settings.clone();
+        let settings = self.handles.settings.clone();
         let mut metadata =
             node::metadata_patch(self.metadata(), &Node::default()).unwrap_or_default()["metadata"].take();
-        metadata["name"] = json!(self.agent.name);
+        metadata["name"] = json!(self.handles.node.name);
         settings.node_labels.iter().for_each(|(key, value)| metadata["labels"][key] = json!(value));
         let uninitialized =
             json!({"key": "node.cloudprovider.kubernetes.io/uninitialized", "value": "true", "effect": "NoSchedule"});
@@ -181,19 +183,19 @@ impl Reporter {
         let taints: Vec<Value> = taints.chain(settings.cloud_provider_external.then_some(uninitialized)).collect();
         let mut object = json!({"metadata": metadata, "spec": {"taints": taints, "providerID": settings.provider_id}});
         // Written later, these could replace what a cloud controller has written meanwhile.
-        let own = self.agent.facts.borrow().addresses.clone();
+        let own = self.handles.node.facts.borrow().addresses.clone();
         object["status"]["addresses"] =
-            json!(addresses::to_report(&settings, &self.agent.name, &own, &Node::default()));
+            json!(addresses::to_report(&settings, &self.handles.node.name, &own, &Node::default()));
         let node = read(&self.api.create(NODES, &object).await?);
-        tracing::info!("registered node {}", self.agent.name);
+        tracing::info!("registered node {}", self.handles.node.name);
         Ok(node)
     }
 
     /// A runtime may build its network from the node's range.
     async fn pass_on_pod_cidr(&mut self, node: &Node) {
         let pod_cidr = node.spec.pod_cidrs.join(",");
-        if pod_cidr != self.pod_cidr && self.agent.runtime.state.borrow().health.is_ok() {
-            match self.agent.runtime.set_pod_cidr(&pod_cidr).await {
+        if pod_cidr != self.pod_cidr && self.handles.runtime.state.borrow().health.is_ok() {
+            match self.handles.runtime.set_pod_cidr(&pod_cidr).await {
                 Ok(()) => self.pod_cidr = pod_cidr,
                 Err(why) => self.complaint.raise(format!("cannot give the runtime the pod range: {why}")),
             }
@@ -201,37 +203,38 @@ impl Reporter {
     }
 
     async fn status_to_send(&mut self, node: &Node) -> Option<Value> {
-        let agent = self.agent.clone();
+        let handles = self.handles.clone();
         // A restart must not show as a moment of NotReady, which would taint the node.
-        agent.first_look().await;
-        let (facts, runtime) = (agent.facts.borrow().clone(), agent.runtime.state.borrow().clone());
+        handles.network.first_check().await;
+        let (facts, runtime) = (handles.node.facts.borrow().clone(), handles.runtime.state.borrow().clone());
         if self.images.is_none() && runtime.health.is_ok() {
             self.images =
-                agent.runtime.images().await.ok().map(|all| images(all, agent.settings.node_status_max_images));
+                handles.runtime.images().await.ok().map(|all| images(all, handles.settings.node_status_max_images));
         }
-        let ready = runtime.health.clone().and(agent.network_ready());
-        let ready = if *agent.shutting_down.borrow() { Err(holdfast_core::shutdown::NOT_READY.into()) } else { ready };
+        let ready = runtime.health.clone().and(handles.network.check());
+        let ready =
+            if *handles.node.shutting_down.borrow() { Err(holdfast_core::shutdown::NOT_READY.into()) } else { ready };
         let mut conditions = node::conditions(
             facts.pressure,
             ready.as_ref().map(drop).map_err(String::as_str),
             &node.status.conditions,
             crate::clock::now(),
         );
-        let hold = agent.hold.current();
+        let hold = handles.hold.current();
         let hold = hold.as_ref().map(|(term, until)| (term.reason.as_str(), *until));
         conditions.extend(holdfast_core::hold::condition(hold, &node.status.conditions, crate::clock::now()));
         let (mut capacity, mut allocatable) = (facts.capacity, facts.allocatable);
         let unknown =
-            node.status.capacity.keys().filter(|it| is_extended_resource(it) && agent.devices.may_have_forgotten());
+            node.status.capacity.keys().filter(|it| is_extended_resource(it) && handles.devices.may_have_forgotten());
         let devices =
-            unknown.map(|name| (name.clone(), (0, 0))).chain(agent.devices.capacity().borrow().clone()).collect();
+            unknown.map(|name| (name.clone(), (0, 0))).chain(handles.devices.capacity().borrow().clone()).collect();
         node::add_extended(&mut capacity, &mut allocatable, &devices, node);
-        for pod in agent.store.roster.borrow().local_pods() {
-            if !agent.board.all().iter().any(|it| it.pod.uid() == pod.uid() && it.status.phase.is_terminal()) {
+        for pod in handles.store.roster.borrow().local_pods() {
+            if !handles.pods.all().iter().any(|it| it.pod.uid() == pod.uid() && it.status.phase.is_terminal()) {
                 holdfast_core::local::check::reserve(&mut allocatable, pod);
             }
         }
-        let in_use = agent.volumes.propose(&node.status.volumes_in_use);
+        let in_use = handles.volumes.propose(&node.status.volumes_in_use);
         let handler = |(name, it): (&String, &holdfast_core::pod::support::Handler)| json!({"name": name, "features": {"recursiveReadOnlyMounts": it.recursive_read_only, "userNamespaces": it.user_namespaces}});
         let version =
             if runtime.name.is_empty() { "Unknown".into() } else { format!("{}://{}", runtime.name, runtime.version) };
@@ -249,7 +252,7 @@ impl Reporter {
             "allocatable": allocatable,
             "conditions": conditions,
             "nodeInfo": NodeSystemInfo { container_runtime_version: version, ..self.system.clone() },
-            "daemonEndpoints": {"kubeletEndpoint": {"Port": agent.settings.server.https.map_or(0, |it| it.port())}},
+            "daemonEndpoints": {"kubeletEndpoint": {"Port": handles.settings.server.https.map_or(0, |it| it.port())}},
             "volumesInUse": in_use,
             "runtimeHandlers": runtime.offer.handlers.iter().map(handler).collect::<Value>(),
             "features": {"supplementalGroupsPolicy": runtime.offer.strict_groups},
@@ -257,7 +260,7 @@ impl Reporter {
         if let Some(images) = &self.images {
             status["images"] = images.clone();
         }
-        if let Some(all) = addresses::to_report(&agent.settings, &agent.name, &facts.addresses, node) {
+        if let Some(all) = addresses::to_report(&handles.settings, &handles.node.name, &facts.addresses, node) {
             status["addresses"] = all.into_iter().chain([json!({"$patch": "replace"})]).collect();
         }
         let fresh = |(uid, sent, due): &(String, Value, Instant)| {
@@ -279,10 +282,10 @@ impl Reporter {
                 ("PIDPressure", true) => "NodeHasInsufficientPID",
                 _ => continue,
             };
-            self.agent.events.normal(
-                Subject::node(&self.agent.name),
+            self.handles.events.normal(
+                Subject::node(&self.handles.node.name),
                 reason,
-                format!("Node {} status is now: {reason}", self.agent.name),
+                format!("Node {} status is now: {reason}", self.handles.node.name),
             );
         }
     }

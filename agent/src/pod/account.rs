@@ -9,10 +9,10 @@ use holdfast_core::pod::plan::{Goal, Plan};
 use holdfast_core::pod::status::{self, Facts, Verdict};
 use holdfast_core::pod::support;
 
-use super::board::Post;
 use super::setbacks::Job;
 use super::worker::Worker;
 use crate::api::events::Subject;
+use crate::state::pods::Post;
 
 /// A static pod that the node ended, as at a shutdown, runs again under the next agent.
 pub fn runs_again(pod: &Pod, status: &PodStatus) -> bool {
@@ -38,19 +38,19 @@ impl Worker {
     }
 
     fn adopt_status(&mut self, status: &PodStatus) {
-        self.agent.store.keep_status(&self.uid, Some(status));
+        self.handles.store.keep_status(&self.uid, Some(status));
         self.status = Arc::new(status.clone());
     }
 
     /// Ends the pod for good, with this reason in its status.
     pub(super) fn fail(&mut self, pod: &Pod, reason: &str, message: String) {
-        self.agent.events.warning(Subject::pod(pod), reason, message.clone());
+        self.handles.events.warning(Subject::pod(pod), reason, message.clone());
         self.verdict = Some(Verdict::Failed { reason: reason.into(), message });
     }
 
     pub(super) fn tell(&mut self, pod: &Pod, reason: &str, why: Option<String>) {
         if let Some(message) = why.as_ref().filter(|_| why != self.told) {
-            self.agent.events.warning(Subject::pod(pod), reason, message.clone());
+            self.handles.events.warning(Subject::pod(pod), reason, message.clone());
         }
         self.told = why;
     }
@@ -59,7 +59,7 @@ impl Worker {
         let (active, leaving) =
             (self.admitted && !self.status.phase.is_terminal(), matches!(goal, Goal::Stop | Goal::Remove));
         let (pod, status, paused) = (pod.clone(), self.status.clone(), self.pause.stopped());
-        self.agent.board.post(Post { pod, status, active, leaving, paused }, &self.wake);
+        self.handles.pods.post(Post { pod, status, active, leaving, paused }, &self.wake);
     }
 
     pub(super) fn report(
@@ -71,7 +71,7 @@ impl Worker {
         place: &Place,
         (goal, hold_up): (Goal, Option<&str>),
     ) {
-        let handler = self.agent.store.read(|objects| support::handler(pod, objects)).unwrap_or_default();
+        let handler = self.handles.store.read(|objects| support::handler(pod, objects)).unwrap_or_default();
         let status = status::status(&Facts {
             pod,
             observed,
@@ -82,9 +82,9 @@ impl Worker {
             waits: &self.waits,
             admitted: self.admitted,
             resize: (self.resizing.pending.as_ref(), self.setback(&Job::Resize).as_deref()),
-            recursive_read_only: self.agent.runtime.state.borrow().offer.handler(&handler).recursive_read_only,
+            recursive_read_only: self.handles.runtime.state.borrow().offer.handler(&handler).recursive_read_only,
             place,
-            runtime: &self.agent.runtime.state.borrow().name,
+            runtime: &self.handles.runtime.state.borrow().name,
             previous: &self.status,
             reported: &target.unwrap_or(pod).status,
             now: crate::clock::now(),
@@ -96,7 +96,7 @@ impl Worker {
                 .is_some_and(|it| it.reason == "CrashLoopBackOff")
         };
         for name in plan.back_offs.keys().filter(|name| !backing_off(&self.status, name)) {
-            self.agent.events.warning(
+            self.handles.events.warning(
                 Subject::container(pod, name),
                 "BackOff",
                 format!("Back-off restarting failed container {name}"),
@@ -106,13 +106,13 @@ impl Worker {
             self.wake.notify_one();
         }
         if status != *self.status {
-            self.agent.store.keep_status(&self.uid, Some(&status));
+            self.handles.store.keep_status(&self.uid, Some(&status));
         }
         self.status = Arc::new(status);
         self.post(pod, goal);
         let Some(target) = target else { return };
         // The control plane hands an ended pod's devices on, so it hears of the end only once they are free.
-        if self.status.phase.is_terminal() && !self.agent.claims.of_pod(&self.uid).is_empty() {
+        if self.status.phase.is_terminal() && !self.handles.claims.of_pod(&self.uid).is_empty() {
             let PodStatus { phase, reason, message, .. } = target.status.clone();
             return self.reporter.offer(target, &PodStatus { phase, reason, message, ..(*self.status).clone() });
         }

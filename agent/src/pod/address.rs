@@ -14,7 +14,7 @@ impl Worker {
     pub(super) async fn keep_addresses(&mut self, pod: &Pod, observed: &Observed) {
         let fresh = observed.current().filter(|it| !it.ips.is_empty() && self.reserved.as_ref() != Some(&it.id));
         let Some(sandbox) = fresh.filter(|_| self.is_due(&Job::Addresses)) else { return };
-        let outcome = self.agent.addresses.keep(&self.uid, &sandbox.id, &sandbox.ips).await;
+        let outcome = self.handles.network.addresses.keep(&self.uid, &sandbox.id, &sandbox.ips).await;
         match self.settle(Job::Addresses, outcome) {
             Err(why) => self.complaint.raise(format!("pod {}: cannot reserve its addresses: {why}", pod.title())),
             Ok(lost) => {
@@ -23,7 +23,7 @@ impl Worker {
                     let lost: Vec<_> = lost.iter().map(ToString::to_string).collect();
                     let (lost, now) = (lost.join(", "), sandbox.ips.join(", "));
                     let message = format!("The network no longer offers {lost}, so the pod now has {now}");
-                    self.agent.events.warning(Subject::pod(pod), "PodAddressChanged", message);
+                    self.handles.events.warning(Subject::pod(pod), "PodAddressChanged", message);
                 }
             }
         }
@@ -31,14 +31,14 @@ impl Worker {
 
     /// Has a sandbox count as dead once the node has lost its address, so that the plan replaces it.
     pub(super) fn drop_lost_sandbox(&mut self, sandboxes: &mut [Sandbox], runs: &[Run]) {
-        if let Some(lost) = self.agent.board.take_lost_address(&self.uid).map(|it| it.to_string())
+        if let Some(lost) = self.handles.pods.take_lost_address(&self.uid).map(|it| it.to_string())
             && let Some(sandbox) = sandboxes.iter().find(|it| it.ready && it.ips.contains(&lost))
         {
             let message =
                 format!("The node has lost the range of {lost}, so the pod is made again with another address");
             self.pod
                 .iter()
-                .for_each(|pod| self.agent.events.warning(Subject::pod(pod), "SandboxChanged", message.clone()));
+                .for_each(|pod| self.handles.events.warning(Subject::pod(pod), "SandboxChanged", message.clone()));
             self.lost_sandbox = Some(sandbox.id.clone());
             runs.iter()
                 .filter(|it| it.is_live())
@@ -52,7 +52,7 @@ impl Worker {
     pub(super) async fn release_addresses(&mut self, goal: Goal) -> bool {
         let has_ended = goal == Goal::Remove || self.pod.as_ref().is_some_and(|pod| pod.status.phase.is_terminal());
         if has_ended && !self.cleaned.has_no_addresses {
-            let outcome = self.agent.addresses.release(&self.uid).await;
+            let outcome = self.handles.network.addresses.release(&self.uid).await;
             self.cleaned.has_no_addresses = self.settle(Job::Cleanup, outcome).is_ok();
         }
         !has_ended || self.cleaned.has_no_addresses

@@ -11,8 +11,8 @@ use holdfast_core::pod::pause::Cause;
 use holdfast_core::pod::resize;
 use tokio::time::Instant;
 
-use super::board::{Eviction, Post};
 use super::worker::Worker;
+use crate::state::pods::{Eviction, Post};
 
 /// The scheduler may have seen a change to the Node that our watch has yet to bring, and a static pod's predecessor
 /// may be about to go.
@@ -28,7 +28,7 @@ impl Worker {
     /// The other pods that hold resources, and whether each is leaving. Just after a start, some are known
     /// only by their status.
     fn tenants(&self) -> Vec<(Arc<Pod>, bool)> {
-        let (posts, roster) = (self.agent.board.all(), self.agent.store.roster.borrow());
+        let (posts, roster) = (self.handles.pods.all(), self.handles.store.roster.borrow());
         let unposted = roster.api.values().filter(|pod| {
             let holds = pod.status.start_time.is_some() && !pod.status.phase.is_terminal() && pod.mirror_of().is_none();
             holds && posts.iter().all(|it| it.pod.uid() != pod.uid())
@@ -47,49 +47,49 @@ impl Worker {
 
     /// Devices are left out: a pod waits for those, since their plugin may come late.
     fn allocatable(&self, node: Option<&Node>) -> Amounts {
-        let mut allocatable = self.agent.facts.borrow().allocatable.clone();
+        let mut allocatable = self.handles.node.facts.borrow().allocatable.clone();
         node.inspect(|node| node::add_extended(&mut Amounts::new(), &mut allocatable, &Default::default(), node));
-        allocatable.retain(|name, _| !self.agent.devices.knows(name));
+        allocatable.retain(|name, _| !self.handles.devices.knows(name));
         allocatable
     }
 
     /// The caller must post the pod before it next waits, so that no other is admitted into the same room.
     pub(super) fn admit(&mut self, pod: &Pod) -> Standing {
-        let agent = self.agent.clone();
-        if *agent.shutting_down.borrow() {
+        let handles = self.handles.clone();
+        if *handles.node.shutting_down.borrow() {
             let (reason, message) = holdfast_core::shutdown::REJECTED;
             self.fail(pod, reason, message.into());
             return Standing::Rejected;
         }
-        let node = agent.registered.borrow().as_ref().map(|it| it.0.clone());
-        let labels = agent.labels();
+        let node = handles.node.registered.borrow().as_ref().map(|it| it.0.clone());
+        let labels = handles.node.labels();
         let tenants = self.tenants();
         let room = Room {
-            name: &agent.name,
+            name: &handles.node.name,
             labels: &labels,
             taints: node.as_ref().map_or(&[], |it| &it.spec.taints),
             allocatable: &self.allocatable(node.as_deref()),
-            pressure: agent.facts.borrow().pressure,
+            pressure: handles.node.facts.borrow().pressure,
             tenants: &tenants.iter().map(|(pod, leaving)| Tenant { pod, leaving: *leaving }).collect::<Vec<_>>(),
         };
         match self.place_new(pod, admission::decide(pod, &room), room.tenants) {
             Err(why) => Standing::Waiting(why),
             Ok(Decision::Admit) => Standing::Admitted,
             Ok(Decision::Await { preempt, why }) => {
-                let is_held = |uid| agent.store.roster.borrow().held.contains_key(uid);
+                let is_held = |uid| handles.store.roster.borrow().held.contains_key(uid);
                 if !pod.is_static() && preempt.iter().any(is_held) {
                     return Standing::Waiting(format!("waiting for the hold on running pods to end: {why}"));
                 }
                 for uid in preempt {
                     let message = format!("Preempted in order to admit critical pod {}", pod.title());
-                    agent.board.evict(&uid, Eviction { cause: Cause::Preemption, message, grace_seconds: None });
+                    handles.pods.evict(&uid, Eviction { cause: Cause::Preemption, message, grace_seconds: None });
                 }
                 Standing::Waiting(format!("waiting for other pods to stop: {why}"))
             }
             Ok(Decision::Reject { reason, why }) => {
                 let by_node = matches!(reason.as_str(), "NodeAffinity" | "TaintToleration") || reason.contains('/');
                 let sure = *self.doubted.get_or_insert_with(Instant::now) + NODE_LAG;
-                let may_lag = by_node && agent.api.is_some();
+                let may_lag = by_node && handles.api.is_some();
                 if (may_lag && node.is_none()) || ((may_lag || pod.is_static()) && Instant::now() < sure) {
                     self.ring_at(Instant::now() + NODE_LAG);
                     return Standing::Waiting(why);
@@ -107,7 +107,7 @@ impl Worker {
             return pod;
         };
         let tenants = self.tenants();
-        let settings = &self.agent.settings;
+        let settings = &self.handles.settings;
         let swaps = settings.cgroups.limited_swap && crate::cgroup::tree::version() == Version::V2;
         let pending = resize::permit(&pod, &earlier, &settings.policies, swaps)
             .and_then(|()| resize::judge(&pod, &self.allocatable(None), tenants.iter().map(|(pod, _)| &**pod)))
@@ -115,7 +115,7 @@ impl Worker {
         if let Some(new) =
             pending.as_ref().filter(|it| self.resizing.pending.as_ref().is_none_or(|old| old.reason != it.reason))
         {
-            self.agent.events.warning(
+            self.handles.events.warning(
                 crate::api::events::Subject::pod(&pod),
                 &format!("Resize{}", new.reason),
                 new.message.clone(),

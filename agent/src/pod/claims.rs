@@ -31,14 +31,14 @@ impl Worker {
     }
 
     pub(super) fn prepare_claims(&mut self, needs: Vec<Claim>) -> Result<(), Lack> {
-        let (agent, may_call) = (self.agent.clone(), self.may_call());
-        if agent.claims.are_ready(&self.uid, &needs) {
+        let (handles, may_call) = (self.handles.clone(), self.may_call());
+        if handles.claims.are_ready(&self.uid, &needs) {
             return Ok(());
         }
         if may_call {
             self.call(async move {
                 for need in &needs {
-                    agent.claims.prepare(need).await?;
+                    handles.claims.prepare(need).await?;
                 }
                 Ok(())
             });
@@ -50,8 +50,8 @@ impl Worker {
 
     /// Returns whether the pod has none left.
     pub(super) fn release_claims(&mut self) -> bool {
-        let (agent, uid, may_call) = (self.agent.clone(), self.uid.clone(), self.may_call());
-        if self.claiming.is_none() && agent.claims.of_pod(&uid).is_empty() {
+        let (handles, uid, may_call) = (self.handles.clone(), self.uid.clone(), self.may_call());
+        if self.claiming.is_none() && handles.claims.of_pod(&uid).is_empty() {
             return true;
         }
         match (self.setback(&Job::Claims), self.pod.clone()) {
@@ -60,7 +60,7 @@ impl Worker {
             (None, _) => {}
         }
         if may_call {
-            self.call(async move { agent.claims.release(&uid).await });
+            self.call(async move { handles.claims.release(&uid).await });
         }
         false
     }

@@ -27,24 +27,24 @@ pub struct Progress {
 impl Worker {
     /// For a pod of which nothing runs. Returns whether it holds nothing that another pod could want.
     pub(super) async fn release(&mut self, goal: Goal) -> bool {
-        let (agent, uid) = (self.agent.clone(), self.uid.clone());
+        let (handles, uid) = (self.handles.clone(), self.uid.clone());
         if !self.is_due(&Job::Cleanup) {
             return false;
         }
         if !self.cleaned.is_released {
-            agent.devices.release(uid.as_str()).await;
-            let cgroup = crate::cgroup::remove_pod(&agent, &uid).await;
+            handles.devices.release(uid.as_str()).await;
+            let cgroup = crate::cgroup::remove_pod(&handles.cgroups, &uid).await;
             if !self.unmount_sub_paths().await || self.settle(Job::Cleanup, cgroup).is_err() {
                 return false;
             }
-            crate::policy::release(&agent, &uid).await;
+            handles.policies.release(&uid).await;
             self.cleaned.is_released = true;
         }
         if !self.release_addresses(goal).await {
             return false;
         }
-        agent.store.forget(&uid);
-        let unmounted = agent.volumes.demand(&uid, Demand::Released, &self.wake);
+        handles.store.forget(&uid);
+        let unmounted = handles.volumes.demand(&uid, Demand::Released, &self.wake);
         if !self.release_claims() {
             return false;
         }
@@ -60,10 +60,10 @@ impl Worker {
     /// For a released pod of which the runtime has no trace. Returns whether the disk has none either.
     pub(super) async fn erase(&mut self) -> bool {
         if !self.cleaned.is_erased && self.is_due(&Job::Cleanup) {
-            let (agent, uid) = (self.agent.clone(), self.uid.clone());
+            let (handles, uid) = (self.handles.clone(), self.uid.clone());
             // Removing its sandboxes may have left more to free.
-            let outcome = match agent.addresses.release(&uid).await {
-                Ok(()) => blocking(move || erase(&agent.layout, &uid)).await,
+            let outcome = match handles.network.addresses.release(&uid).await {
+                Ok(()) => blocking(move || erase(&handles.layout, &uid)).await,
                 failed => failed,
             };
             self.cleaned.is_erased = self.settle(Job::Cleanup, outcome).is_ok();
@@ -73,7 +73,7 @@ impl Worker {
 
     /// They hold on to the volumes that they are parts of.
     pub(super) async fn unmount_sub_paths(&mut self) -> bool {
-        let sub_paths = self.agent.layout.sub_paths(&self.uid);
+        let sub_paths = self.handles.layout.sub_paths(&self.uid);
         let outcome = blocking(move || mount::remove_tree(&sub_paths)).await;
         outcome.or_else(|why| self.settle(Job::Cleanup, Err(why))).is_ok()
     }
@@ -83,7 +83,7 @@ impl Worker {
         if let Some((pod, run)) = self.pod.as_ref().zip(observed.runs.iter().find(|run| run.id == *id))
             && pod.container(&run.name).is_some()
         {
-            let layout = &self.agent.layout;
+            let layout = &self.handles.layout;
             let log = layout.pod_logs(&pod.metadata).join(config::log_path(&run.name, run.attempt));
             let mut files = vec![Layout::log_link(&pod.metadata, &run.name, id)];
             // A run that was only created shares its attempt number with the one that replaces it.
@@ -100,7 +100,7 @@ impl Worker {
             })
             .await?;
         }
-        self.agent.runtime.remove_container(id).await
+        self.handles.runtime.remove_container(id).await
     }
 }
 

@@ -18,7 +18,7 @@ use holdfast_proto::cri;
 use holdfast_proto::cri::NamespaceMode;
 use holdfast_proto::cri::security_profile::ProfileType;
 
-use crate::agent::Agent;
+use super::Handles;
 use crate::cgroup::resources;
 use crate::device::Grant;
 use crate::runtime::{self, label};
@@ -42,7 +42,7 @@ const READ_ONLY: &[&str] = &["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", 
 
 #[derive(Clone, Copy)]
 pub struct Context<'a> {
-    pub agent: &'a std::sync::Arc<Agent>,
+    pub handles: &'a std::sync::Arc<Handles>,
     pub runtime: &'a runtime::State,
     pub pod: &'a Pod,
     pub place: &'a Place,
@@ -137,12 +137,12 @@ fn profile(profile: &Profile, folder: &Path) -> cri::SecurityProfile {
     cri::SecurityProfile { profile_type: kind.into(), localhost_ref }
 }
 
-fn seccomp(agent: &Agent, named: Option<&Profile>, default: bool) -> Option<cri::SecurityProfile> {
+fn seccomp(handles: &Handles, named: Option<&Profile>, default: bool) -> Option<cri::SecurityProfile> {
     let unnamed = Profile {
         kind: if default { ProfileKind::RuntimeDefault } else { ProfileKind::Unconfined },
         ..Profile::default()
     };
-    Some(profile(named.unwrap_or(&unnamed), &agent.layout.root.join("seccomp")))
+    Some(profile(named.unwrap_or(&unnamed), &handles.layout.root.join("seccomp")))
 }
 
 fn se_linux(options: Option<&SeLinux>) -> Option<cri::SeLinuxOption> {
@@ -168,9 +168,9 @@ pub fn sandbox(
     attempt: u32,
     host_resolver: Option<Resolver>,
 ) -> Result<cri::PodSandboxConfig, String> {
-    let Context { agent, pod, .. } = *context;
-    let (settings, meta, security) = (&agent.settings, &pod.metadata, &pod.spec.security_context);
-    let cluster_dns = agent.local_dns.get().map_or(&settings.cluster_dns[..], std::slice::from_ref);
+    let Context { handles, pod, .. } = *context;
+    let (settings, meta, security) = (&handles.settings, &pod.metadata, &pod.spec.security_context);
+    let cluster_dns = handles.local_dns.get().map_or(&settings.cluster_dns[..], std::slice::from_ref);
     let Resolver { servers, searches, options } =
         dns::resolver(pod, host_resolver, cluster_dns, &settings.cluster_domain);
     let mapping = |port: &holdfast_core::model::Port| cri::PortMapping {
@@ -193,7 +193,7 @@ pub fn sandbox(
         run_as_group: number(security.run_as_user.and(security.run_as_group)),
         supplemental_groups,
         supplemental_groups_policy,
-        seccomp: seccomp(agent, None, true),
+        seccomp: seccomp(handles, None, true),
         selinux_options: se_linux(security.se_linux_options.as_ref()),
         ..Default::default()
     };
@@ -205,7 +205,7 @@ pub fn sandbox(
             attempt,
         }),
         hostname: dns::hostname(pod, &settings.cluster_domain)?,
-        log_directory: agent.layout.pod_logs(meta).to_string_lossy().into_owned(),
+        log_directory: handles.layout.pod_logs(meta).to_string_lossy().into_owned(),
         dns_config: Some(cri::DnsConfig { servers, searches, options }),
         port_mappings: pod.serving_containers().flat_map(|it| &it.ports).map(mapping).collect(),
         labels: meta.labels.clone().into_iter().chain(identity(pod)).collect(),
@@ -219,7 +219,7 @@ pub fn sandbox(
         linux: Some(cri::LinuxPodSandboxConfig {
             security_context: Some(security_context),
             sysctls: security.sysctls.iter().map(|it| (support::dotted(&it.name), it.value.clone())).collect(),
-            ..resources::sandbox(agent, pod)
+            ..resources::sandbox(&handles.cgroups, pod)
         }),
     })
 }
@@ -230,7 +230,7 @@ fn security(
     attempt: &Attempt<'_>,
     image: &cri::Image,
 ) -> Result<cri::LinuxContainerSecurityContext, String> {
-    let Context { agent, pod, .. } = *context;
+    let Context { handles, pod, .. } = *context;
     let (shared, own) = (&pod.spec.security_context, container.security_context.clone().unwrap_or_default());
     let user = own.run_as_user.or(shared.run_as_user);
     if own.run_as_non_root.or(shared.run_as_non_root) == Some(true) {
@@ -267,9 +267,9 @@ fn security(
         masked_paths: if masked { masked_paths() } else { Vec::new() },
         readonly_paths: READ_ONLY.iter().filter(|_| masked).map(|path| path.to_string()).collect(),
         seccomp: seccomp(
-            agent,
+            handles,
             own.seccomp_profile.as_ref().or(shared.seccomp_profile.as_ref()),
-            agent.settings.seccomp_default,
+            handles.settings.seccomp_default,
         ),
         ..Default::default()
     })
@@ -303,7 +303,7 @@ pub fn container(
         [(label::PRE_STOP, serde_json::json!(hook)), (label::PORTS, serde_json::json!(container.ports))]
     });
     let annotations = annotations.into_iter().chain(on_stop.map(|(name, value)| (name, value.to_string())));
-    let pins = context.agent.policies.pins(pod.uid(), &container.name);
+    let pins = context.handles.policies.pins(pod.uid(), &container.name);
     Ok(cri::ContainerConfig {
         metadata: Some(cri::ContainerMetadata { name: container.name.clone(), attempt: attempt.number }),
         // By id, so that the image which was checked is the one that runs, even if the tag moves.
@@ -324,7 +324,10 @@ pub fn container(
         stdin_once: container.stdin_once,
         tty: container.tty,
         linux: Some(cri::LinuxContainerConfig {
-            resources: Some(resources::pinned(&pins, resources::container(context.agent, pod, container))),
+            resources: Some(crate::policy::pinned(
+                &pins,
+                resources::container(&context.handles.cgroups, pod, container),
+            )),
             security_context: Some(security(context, container, attempt, image)?),
         }),
         ..Default::default()
@@ -342,7 +345,7 @@ pub fn add_devices(config: &mut cri::ContainerConfig, grant: Grant) {
 
 /// The devices of the container's resource claims.
 pub fn claimed(context: &Context<'_>, container: &Container) -> Vec<cri::CdiDevice> {
-    let claims = context.agent.claims.of_pod(context.pod.uid());
+    let claims = context.handles.claims.of_pod(context.pod.uid());
     let devices = dra::of_container(context.pod, container, &claims).into_iter().flat_map(|(_, devices)| devices);
     let names: BTreeSet<&String> = devices.flat_map(|(_, it)| it.cdi.iter().flatten()).collect();
     names.into_iter().map(|name| cri::CdiDevice { name: name.clone() }).collect()

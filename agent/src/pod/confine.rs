@@ -51,14 +51,14 @@ impl Confinement {
 impl Trial {
     /// The profile for the next sandbox. `None` leaves it the runtime's default.
     pub async fn begin(&mut self, context: &Context<'_>) -> Option<cri::SecurityProfile> {
-        let Context { agent, pod, runtime, handler, .. } = *context;
-        let node = &agent.confinement;
+        let Context { handles, pod, runtime, handler, .. } = *context;
+        let node = &handles.confinement;
         if self.0.take().is_some_and(|at| at.elapsed() < TRIAL) {
             node.give_up(pod);
         }
-        let is_wanted = agent.settings.own.sandbox.tight_seccomp && !node.is_given_up.load(Relaxed);
+        let is_wanted = handles.settings.own.sandbox.tight_seccomp && !node.is_given_up.load(Relaxed);
         (is_wanted && seccomp::suits(&runtime.name, handler)).then_some(())?;
-        let (file, turn) = (agent.layout.own().join(FILE), node.writing.take(FILE).await);
+        let (file, turn) = (handles.layout.own().join(FILE), node.writing.take(FILE).await);
         let localhost_ref = file.to_str()?.into();
         blocking(move || keep(&file).inspect(|()| drop(turn))).await.ok()?;
         self.0 = Some(Instant::now());
@@ -69,7 +69,7 @@ impl Trial {
     pub fn note(&mut self, context: &Context<'_>, outcome: &Result<(), String>) {
         match (self.0.take(), outcome) {
             (Some(_), Ok(())) => self.0 = Some(Instant::now()),
-            (Some(_), Err(why)) if seccomp::may_explain(why) => context.agent.confinement.give_up(context.pod),
+            (Some(_), Err(why)) if seccomp::may_explain(why) => context.handles.confinement.give_up(context.pod),
             _ => {}
         }
     }

@@ -154,10 +154,10 @@ impl Target<'_> {
     }
 }
 
-fn headers(get: &HttpGet, agent: &'static str) -> Result<HeaderMap, String> {
+fn headers(get: &HttpGet, handles: &'static str) -> Result<HeaderMap, String> {
     let mut headers = fetch::headers(Vec::from_iter(get.http_headers.iter().map(|it| (&*it.name, &*it.value))))?;
     // An empty value takes the default away.
-    for (name, default) in [(USER_AGENT, agent), (ACCEPT, "*/*")] {
+    for (name, default) in [(USER_AGENT, handles), (ACCEPT, "*/*")] {
         if headers.entry(&name).or_insert(HeaderValue::from_static(default)).is_empty() {
             headers.remove(name);
         }

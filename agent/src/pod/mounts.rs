@@ -45,7 +45,7 @@ pub async fn prepare(
     images: &BTreeMap<&str, cri::ImageSpec>,
     variables: &Strings,
 ) -> Result<Vec<cri::Mount>, String> {
-    let Context { agent, pod, place, .. } = *context;
+    let Context { handles, pod, place, .. } = *context;
     let mut mounts = Vec::new();
     for (index, it) in container.volume_mounts.iter().enumerate() {
         let mount = volume(context, container, (index, it), images.get(it.name.as_str()), variables).await;
@@ -63,10 +63,10 @@ pub async fn prepare(
                 .extend(below.map(|below| (Path::new(&outer.host_path).join(below), PathBuf::from(&inner.host_path))));
         }
     }
-    let hosts = agent.layout.pod(pod.uid()).join("etc-hosts");
+    let hosts = handles.layout.pod(pod.uid()).join("etc-hosts");
     let managed = !mounts.iter().any(|it| it.container_path == HOSTS);
     mounts.extend(managed.then(|| plain(&hosts, HOSTS)));
-    let message = message_file(&agent.layout, pod.uid(), &container.name, attempt);
+    let message = message_file(&handles.layout, pod.uid(), &container.name, attempt);
     mounts.extend(Some(container.message_path()).filter(|it| !it.is_empty()).map(|path| plain(&message, path)));
 
     let node_file = match pod.spec.host_network {
@@ -74,8 +74,8 @@ pub async fn prepare(
         false => Vec::new(),
     };
     let text =
-        dns::hosts_file(pod, &place.pod_ips, &agent.settings.cluster_domain, &String::from_utf8_lossy(&node_file));
-    let logs = agent.layout.pod_logs(&pod.metadata).join(&container.name);
+        dns::hosts_file(pod, &place.pod_ips, &handles.settings.cluster_domain, &String::from_utf8_lossy(&node_file));
+    let logs = handles.layout.pod_logs(&pod.metadata).join(&container.name);
     blocking(move || -> io::Result<()> {
         for (point, source) in nested.iter().filter(|(point, _)| !point.exists()) {
             make_folder(if source.is_file() { point.parent().unwrap_or(point) } else { point }, 0o755)?;
@@ -108,7 +108,7 @@ fn spot<'a>(context: &Context<'a>, volume: &str) -> Result<&'a Spot, String> {
 fn path(context: &Context<'_>, spot: &Spot) -> PathBuf {
     match &spot.at {
         Lies::Host(host) => PathBuf::from(&host.path),
-        Lies::Slot(slot) => context.agent.layout.content(slot),
+        Lies::Slot(slot) => context.handles.layout.content(slot),
     }
 }
 
@@ -131,7 +131,7 @@ async fn volume(
     image: Option<&cri::ImageSpec>,
     variables: &Strings,
 ) -> Result<cri::Mount, String> {
-    let Context { agent, pod, .. } = *context;
+    let Context { handles, pod, .. } = *context;
     let relative = match mount.sub_path_expr.as_str() {
         "" => mount.sub_path.clone(),
         expression => env::expand_sub_path(expression, variables)?,
@@ -153,7 +153,7 @@ async fn volume(
     let (slot, mut path) = (spot.slot(), path(context, spot));
     if !relative.is_empty() {
         let name = slot.map_or(&mount.name, |slot| &slot.name);
-        let target = agent.layout.sub_paths(pod.uid()).join(name).join(&container.name).join(index.to_string());
+        let target = handles.layout.sub_paths(pod.uid()).join(name).join(&container.name).join(index.to_string());
         let (within, shown) = (std::mem::replace(&mut path, target.clone()), relative.clone());
         blocking(move || sub_path::prepare(&within, &relative, &target))
             .await
@@ -169,7 +169,7 @@ async fn volume(
     let selinux_relabel = match slot {
         // A network filesystem may have one label for all.
         Some(slot) if slot.kind.is_driven() => {
-            let point = agent.layout.content(slot);
+            let point = handles.layout.content(slot);
             spot.relabel
                 && Path::new(SELINUX).exists()
                 && blocking(move || Table::read().map(|it| it.is_labelled(&point))).await?

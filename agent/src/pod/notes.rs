@@ -36,7 +36,7 @@ impl Worker {
             now,
             skew: holdfast_core::report::diary::skew(now, Timestamp::now()),
         };
-        self.agent.diaries.write(&self.uid, &mut |it| it.follow(&pass));
+        self.handles.worklogs.write(&self.uid, &mut |it| it.follow(&pass));
     }
 
     /// Comes after a pass, for what it has left failed or under way.
@@ -51,18 +51,18 @@ impl Worker {
             };
             Some(Obstacle::new(topic, None, "", &self.setback(job)?, now))
         });
-        let down = self.agent.runtime.state.borrow().health.clone().err();
+        let down = self.handles.runtime.state.borrow().health.clone().err();
         let down = down.map(|why| Obstacle::new(Topic::Runtime, None, "", &why, now));
         let pulls = (self.pulls.under_way()).map(|(name, image)| {
             Obstacle::new(Topic::Image, Some(name), "Pulling", &format!("{image:?} is being pulled"), now)
         });
         let mut calls = down.into_iter().chain(failed).chain(pulls).collect();
-        self.agent.diaries.write(&self.uid, &mut |it| it.follow_calls(std::mem::take(&mut calls), now));
+        self.handles.worklogs.write(&self.uid, &mut |it| it.follow_calls(std::mem::take(&mut calls), now));
     }
 
     /// Comes before a wait in the middle of a pass, of which no plan tells.
     pub(super) fn note_busy(&self, topic: Topic, container: Option<&str>) {
         let now = clock::now();
-        self.agent.diaries.write(&self.uid, &mut |it| it.busy = Some(Obstacle::new(topic, container, "", "", now)));
+        self.handles.worklogs.write(&self.uid, &mut |it| it.busy = Some(Obstacle::new(topic, container, "", "", now)));
     }
 }

@@ -28,7 +28,7 @@ impl Pause {
 impl Worker {
     /// The goal of a pod that has been told to stop, with what to show while it is paused.
     pub(super) fn goal_if_evicted(&mut self, pod: &Pod, observed: &Observed) -> Option<(Goal, Option<String>)> {
-        let eviction = self.agent.board.eviction(&self.uid)?;
+        let eviction = self.handles.pods.eviction(&self.uid)?;
         let (cause, fate) = (eviction.cause, eviction.cause.fate(pod));
         if fate == Fate::Fail || (fate == Fate::FailIfOnline && self.is_online()) {
             self.pause = Pause::default();
@@ -40,9 +40,9 @@ impl Worker {
             let since = self.pause.stopped.map_or_else(Instant::now, |(_, since)| since);
             self.pause.stopped = Some((cause, since));
             self.tell(pod, cause.reason(), Some(message.clone()));
-            let pressure = self.agent.facts.borrow().pressure;
-            if cause.is_over(since.elapsed(), pressure, *self.agent.shutting_down.borrow()) {
-                self.agent.board.lift(&self.uid);
+            let pressure = self.handles.node.facts.borrow().pressure;
+            if cause.is_over(since.elapsed(), pressure, *self.handles.node.shutting_down.borrow()) {
+                self.handles.pods.lift(&self.uid);
                 self.stops.call_off();
                 self.pause = Pause::default();
                 return None;
@@ -56,7 +56,7 @@ impl Worker {
 
     /// A link that has dropped in silence still counts as up, so only a fresh answer will do.
     fn is_online(&mut self) -> bool {
-        let (api, wake) = (self.agent.api.clone().filter(|api| !api.is_down()), self.wake.clone());
+        let (api, wake) = (self.handles.api.clone().filter(|api| !api.is_down()), self.wake.clone());
         let (answered, _) = self.pause.asking.get_or_insert_with(|| {
             let (sender, answered) = oneshot::channel();
             let ask = async move {
@@ -76,7 +76,7 @@ impl Worker {
     pub(super) async fn set_down(&mut self) {
         let Some(cause) = self.pause.stopped() else { return };
         if self.unmount_sub_paths().await {
-            let _ = self.agent.volumes.demand(&self.uid, Demand::Paused(cause.gives_up()), &self.wake);
+            let _ = self.handles.volumes.demand(&self.uid, Demand::Paused(cause.gives_up()), &self.wake);
         }
     }
 }

@@ -7,12 +7,11 @@ use holdfast_core::policy::Refusal;
 
 use super::worker::Worker;
 use crate::api::events::Subject;
-use crate::policy;
 
 impl Worker {
     /// What the pod asks of device plugins. `Err` names a resource that may be a device whose plugin is yet to come.
     pub(super) fn device_requests(&self, pod: &Pod) -> Result<Vec<Request>, String> {
-        let (devices, node) = (&self.agent.devices, self.agent.node());
+        let (devices, node) = (&self.handles.devices, self.handles.node.object());
         let (served, others): (Vec<_>, _) =
             device::requests(pod).into_iter().partition(|it| devices.knows(&it.resource));
         let counted = |it: &Request| {
@@ -36,14 +35,14 @@ impl Worker {
         };
         let refusal = match &decision {
             Decision::Admit => {
-                if self.agent.settings.policies.topology.is_some() {
+                if self.handles.settings.policies.topology.is_some() {
                     self.device_requests(pod)?;
                 }
-                policy::place(&self.agent, pod, false, staying).err()
+                self.handles.policies.place(pod, false, staying).err()
             }
             // The kubelet asks the policies after pressure, and before all else, so it gives their reason.
             Decision::Reject { reason, .. } if reason == "Evicted" => None,
-            _ => policy::judge(&self.agent, pod, false, staying).err(),
+            _ => self.handles.policies.judge(pod, false, staying).err(),
         };
         match refusal {
             Some(Refusal::Reject { reason, why }) => Ok(Decision::Reject { reason: reason.into(), why }),
@@ -54,18 +53,20 @@ impl Worker {
 
     /// An admitted pod lacks something only where a record was lost or a policy is new.
     async fn place_admitted(&self, pod: &Pod) -> Result<(), String> {
-        self.agent.policies.recovered().await;
+        self.handles.policies.recovered().await;
         let has_run = |name: &str| self.status.container(name).is_some_and(|it| !it.container_id.is_empty());
         let initialized = pod.spec.containers.iter().any(|it| has_run(&it.name));
-        policy::place(&self.agent, pod, initialized, |_| true)
+        self.handles
+            .policies
+            .place(pod, initialized, |_| true)
             .map_err(|(Refusal::Wait(why) | Refusal::Reject { why, .. })| why)
     }
 
     /// Before a start. A pod that has begun goes on even with no place or no record of it.
     pub(super) async fn claim_place(&self, pod: &Pod) -> Result<(), String> {
         let mut outcome = self.place_admitted(pod).await;
-        if outcome.is_ok() && !self.agent.policies.holding(&self.uid).is_empty() {
-            outcome = self.agent.policies.save().await;
+        if outcome.is_ok() && !self.handles.policies.holding(&self.uid).is_empty() {
+            outcome = self.handles.policies.save().await;
         }
         outcome.or_else(|why| if self.observer.has_runs() { Ok(()) } else { Err(why) })
     }
@@ -74,7 +75,7 @@ impl Worker {
     pub(super) async fn keep_place(&mut self, pod: &Pod) {
         let why = self.place_admitted(pod).await.err();
         if let Some(why) = why.as_ref().filter(|_| !self.resizing.unplaced) {
-            self.agent.events.warning(
+            self.handles.events.warning(
                 Subject::pod(pod),
                 "FailedAllocation",
                 format!("The pod runs on unpinned: {why}"),

@@ -48,11 +48,11 @@ impl Worker {
         place: &Place,
     ) -> bool {
         let Some(hook) = container.post_start() else { return true };
-        let (agent, ending) = (self.agent.clone(), ending(self.orders.clone()));
-        let target = Target { runtime: &agent.runtime, container, id, pod_ip: place.pod_ips.first() };
+        let (handles, ending) = (self.handles.clone(), ending(self.orders.clone()));
+        let target = Target { runtime: &handles.runtime, container, id, pod_ip: place.pod_ips.first() };
         self.note_busy(Topic::Hook, Some(&container.name));
         let overruled = async {
-            while agent.board.eviction(pod.uid()).is_none() && !self.is_overdue(pod) {
+            while handles.pods.eviction(pod.uid()).is_none() && !self.is_overdue(pod) {
                 tokio::time::sleep(CHECK_PERIOD).await;
             }
         };
@@ -69,8 +69,8 @@ impl Worker {
             }
             Err(HookError::Failed(why)) => {
                 let message = format!("PostStartHook failed: {why}");
-                agent.events.warning(Subject::container(pod, &container.name), "FailedPostStartHook", message);
-                agent.diaries.write(pod.uid(), &mut |it| it.hear(id, None, &why));
+                handles.events.warning(Subject::container(pod, &container.name), "FailedPostStartHook", message);
+                handles.worklogs.write(pod.uid(), &mut |it| it.hear(id, None, &why));
                 self.probes.condemn(id.clone(), Failure::PostStartHook);
             }
         }

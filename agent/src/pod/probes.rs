@@ -15,8 +15,8 @@ use jiff::Timestamp;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep_until};
 
+use super::Handles;
 use super::handler::{Outcome, Target};
-use crate::agent::Agent;
 use crate::api::events::Subject;
 use crate::figures::counters;
 use crate::task::Task;
@@ -33,7 +33,7 @@ pub struct Probes {
 }
 
 struct Prober {
-    agent: Arc<Agent>,
+    handles: Arc<Handles>,
     pod: Arc<Pod>,
     name: String,
     id: ContainerId,
@@ -59,7 +59,7 @@ impl Probes {
     /// Probes what runs, and nothing else. A verdict outlives its run, since it decides the restart.
     pub fn follow(
         &mut self,
-        agent: &Arc<Agent>,
+        handles: &Arc<Handles>,
         pod: Option<&Arc<Pod>>,
         observed: &Observed,
         place: &Place,
@@ -84,7 +84,7 @@ impl Probes {
             let age = run.started_at.and_then(|at| Duration::try_from(Timestamp::now().duration_since(at)).ok());
             let health = watch::Sender::new(run.health);
             let prober = Prober {
-                agent: agent.clone(),
+                handles: handles.clone(),
                 pod: pod.clone(),
                 name: run.name.clone(),
                 id: run.id.clone(),
@@ -133,27 +133,27 @@ impl Prober {
             }
             let (began, pod_ip) = (Instant::now(), self.pod_ip.borrow().clone());
             let pod_ip = pod_ip.map(|ip| if self.pod.spec.host_network { own_or_loopback(ip) } else { ip });
-            let target = Target { runtime: &self.agent.runtime, container, id: &self.id, pod_ip: pod_ip.as_ref() };
+            let target = Target { runtime: &self.handles.runtime, container, id: &self.id, pod_ip: pod_ip.as_ref() };
             let outcome = Box::pin(target.probe(probe)).await;
             let succeeded = match outcome {
                 Outcome::Success => Some(true),
                 Outcome::Failure(_) => Some(false),
                 Outcome::Error(_) | Outcome::NoCommonCipher(_) => None,
             };
-            counters::probe(&self.agent, (self.pod.uid(), &self.name), kind, succeeded, began.elapsed());
+            counters::probe(&self.handles.pods, (self.pod.uid(), &self.name), kind, succeeded, began.elapsed());
             if let Outcome::Failure(why) | Outcome::Error(why) | Outcome::NoCommonCipher(why) = &outcome {
-                self.agent.diaries.write(self.pod.uid(), &mut |it| it.hear(&self.id, Some(kind), why));
+                self.handles.worklogs.write(self.pod.uid(), &mut |it| it.hear(&self.id, Some(kind), why));
             }
             if std::mem::replace(&mut lacks_cipher, matches!(outcome, Outcome::NoCommonCipher(_))) != lacks_cipher {
                 let since = lacks_cipher.then(crate::clock::now);
-                self.agent.diaries.write(self.pod.uid(), &mut |it| it.note_cipher(&self.id, kind, since));
+                self.handles.worklogs.write(self.pod.uid(), &mut |it| it.note_cipher(&self.id, kind, since));
             }
             early = early.filter(|_| !matches!(outcome, Outcome::Success)).map(|count: u32| count.saturating_add(1));
             due = began + early.map_or(period, |count| holdfast_core::doubled(FIRST_RETRY, count - 1, period));
             let quiet = std::mem::take(&mut forgiven) || (early.is_some() && due < began + period);
             let warn = |what: &str, why: String| {
                 let about = Subject::container(&self.pod, &self.name);
-                self.agent.events.warning(about, "Unhealthy", format!("{kind:?} probe {what}: {why}"));
+                self.handles.events.warning(about, "Unhealthy", format!("{kind:?} probe {what}: {why}"));
             };
             let verdict = match outcome {
                 Outcome::Success => tally.add(probe, true),

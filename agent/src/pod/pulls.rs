@@ -11,8 +11,8 @@ use holdfast_proto::cri;
 use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::Instant;
 
+use super::Handles;
 use super::config::Context;
-use crate::agent::Agent;
 use crate::api::events::Subject;
 use crate::api::{self, Api};
 use crate::image::Fetch;
@@ -105,7 +105,7 @@ impl Pulls {
         sandbox: &cri::PodSandboxConfig,
         wake: &Arc<Notify>,
     ) -> Progress {
-        let Context { agent, pod, .. } = *context;
+        let Context { handles, pod, .. } = *context;
         let failed = |reason, why: String, seconds| {
             Progress::Failed(Waiting::new(reason, why), Instant::now() + Duration::from_secs(seconds))
         };
@@ -143,11 +143,11 @@ impl Pulls {
         let (policy, about) =
             (image::pull_policy(need.image, need.policy), Subject::container(pod, &need.container.name));
         if policy != PullPolicy::Always || matches!(pull.stage, Stage::Done) {
-            match agent.images.find(agent, &spec).await {
+            match handles.images.find(&spec).await {
                 Err(why) => return failed("ImageInspectError", why, 2),
                 Ok(Some(found)) => {
                     if !matches!(std::mem::replace(&mut pull.stage, Stage::Done), Stage::Done) {
-                        agent.events.normal(
+                        handles.events.normal(
                             about,
                             "Pulled",
                             format!("Container image {:?} already present on machine", need.image),
@@ -165,11 +165,11 @@ impl Pulls {
                 Ok(None) => {}
             }
         }
-        let spare = if policy == PullPolicy::Always { last_used(agent, need, &spec).await } else { None };
+        let spare = if policy == PullPolicy::Always { last_used(handles, need, &spec).await } else { None };
         if let (Stage::Failed { why, .. }, Some(image)) = (&pull.stage, &spare)
             && !image::is_refusal(why)
         {
-            agent.events.warning(
+            handles.events.warning(
                 about,
                 "PulledBefore",
                 format!("Starting with the image that the pod last ran: {why}"),
@@ -189,15 +189,16 @@ impl Pulls {
         }
         let secrets = pod.spec.image_pull_secrets.iter().filter(|it| !it.name.is_empty());
         let mut secrets = secrets.map(|it| Key::Secret(Name::new(&pod.metadata.namespace, &it.name)));
-        let logins = agent.store.read(|objects| {
+        let logins = handles.store.read(|objects| {
             let awaited = secrets.any(|key| matches!(objects.optional(&key), Err(Lack::Awaited(_))));
             (!awaited).then(|| image::logins(pod, &name, objects))
         });
         let Some(logins) = logins else { return Progress::UnderWay };
         let ((sender, outcome), wake) = (oneshot::channel(), wake.clone());
         let always = policy == PullPolicy::Always;
-        let work = Fetch { agent: agent.clone(), about, spec, sandbox: sandbox.clone(), logins, always }.run();
-        let uplink = agent.api.as_ref().map(Api::state).filter(|_| spare.is_some());
+        let work =
+            Fetch { images: handles.images.clone(), about, spec, sandbox: sandbox.clone(), logins, always }.run();
+        let uplink = handles.api.as_ref().map(Api::state).filter(|_| spare.is_some());
         let task = Task::spawn(async move {
             let outcome = tokio::select! {
                 outcome = work => outcome,
@@ -220,15 +221,15 @@ async fn long_offline(uplink: Option<watch::Receiver<api::State>>) -> Option<()>
 
 /// What this pod's container last ran, for when the registry cannot say what is newest. The pod has shown its right to
 /// that image, which another pod's copy would not prove.
-async fn last_used(agent: &Agent, need: Need<'_>, spec: &cri::ImageSpec) -> Option<cri::Image> {
+async fn last_used(handles: &Handles, need: Need<'_>, spec: &cri::ImageSpec) -> Option<cri::Image> {
     // A volume's reference cannot be edited, so any run has had it.
     if need.volume.is_some() {
         need.earlier?;
-        return agent.images.find(agent, spec).await.ok()?;
+        return handles.images.find(spec).await.ok()?;
     }
     let run = need.earlier.filter(|run| !run.is_outdated(need.container) && !run.image_ref.is_empty())?;
     let by_reference = cri::ImageSpec { image: run.image_ref.clone(), ..spec.clone() };
-    let used = agent.runtime.image(&by_reference).await.ok()??;
+    let used = handles.runtime.image(&by_reference).await.ok()??;
     // A run that only the status remembers may be of an image that the pod has since been edited away from.
-    (run.hash.is_some() || agent.runtime.image(spec).await.ok()??.id == used.id).then_some(used)
+    (run.hash.is_some() || handles.runtime.image(spec).await.ok()??.id == used.id).then_some(used)
 }

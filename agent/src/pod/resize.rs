@@ -37,15 +37,15 @@ impl Worker {
         self.resizing.applied.retain(|id, _| observed.runs.iter().any(|run| run.id == *id));
         let mut changes = resize::changes(pod, observed);
         if observed.current().is_some_and(|it| it.ready)
-            && !self.resizing.cgroup.suits(&self.agent, pod)
+            && !self.resizing.cgroup.suits(&self.handles.cgroups, pod)
             && self.is_due(&Job::Resize)
         {
-            let outcome = self.resizing.cgroup.resize(&self.agent, pod, changes.is_empty()).await;
+            let outcome = self.resizing.cgroup.resize(&self.handles.cgroups, pod, changes.is_empty()).await;
             // While containers are still to change, their outcome sets the pace.
             if (changes.is_empty() || outcome.is_err())
                 && let Err(why) = self.settle(Job::Resize, outcome)
             {
-                self.agent.events.warning(Subject::pod(pod), "ResizeError", why);
+                self.handles.events.warning(Subject::pod(pod), "ResizeError", why);
                 return true;
             }
         }
@@ -62,14 +62,14 @@ impl Worker {
             }
         }
         match self.settle(Job::Resize, outcome) {
-            Ok(()) => self.agent.events.normal(Subject::pod(pod), "ResizeCompleted", "Pod resize completed"),
-            Err(why) => self.agent.events.warning(Subject::pod(pod), "ResizeError", why),
+            Ok(()) => self.handles.events.normal(Subject::pod(pod), "ResizeCompleted", "Pod resize completed"),
+            Err(why) => self.handles.events.warning(Subject::pod(pod), "ResizeError", why),
         }
         true
     }
 
     async fn update(&mut self, pod: &Pod, Change { container, run, .. }: &Change<'_>) -> Result<(), String> {
-        let (runtime, container_id) = (&self.agent.runtime, run.id.to_string());
+        let (runtime, container_id) = (&self.handles.runtime, run.id.to_string());
         let limit = container.resources.limit("memory").value();
         // On cgroup v2 the kernel would meet a limit below the usage by killing the container.
         if limit > 0 && run.resources.as_ref().is_some_and(|old| old.limit("memory").value() != limit) {
@@ -83,7 +83,7 @@ impl Worker {
                 ));
             }
         }
-        let linux = Some(resources::container(&self.agent, pod, container));
+        let linux = Some(resources::container(&self.handles.cgroups, pod, container));
         let request = cri::UpdateContainerResourcesRequest { container_id, linux, ..Default::default() };
         runtime.ask("UpdateContainerResources", runtime.client().update_container_resources(request)).await?;
         self.resizing.applied.insert(run.id.clone(), container.resources.clone());

@@ -26,7 +26,7 @@ pub struct Sentence {
 impl Worker {
     /// Takes up what an earlier agent decided.
     pub(super) async fn recall_sentence(&mut self) {
-        let (disk, uid) = (self.agent.store.disk.clone(), self.uid.clone());
+        let (disk, uid) = (self.handles.store.disk.clone(), self.uid.clone());
         self.sentence =
             blocking(move || disk.load_one(Shelf::Sentences, uid.as_str()).ok_or("none")).await.unwrap_or_default();
         self.sentence.runs.iter().for_each(|(id, failure)| self.probes.condemn(id.clone(), *failure));
@@ -58,7 +58,7 @@ impl Worker {
 
     async fn store_sentence(&mut self, sentence: Sentence) {
         if sentence != self.sentence {
-            let disk = &self.agent.store.disk;
+            let disk = &self.handles.store.disk;
             disk.set(Shelf::Sentences, self.uid.as_str(), Some(&sentence).filter(|it| **it != Sentence::default()));
             // A disk that takes no more must not keep a pod from stopping.
             disk.flush_briefly().await;
@@ -67,6 +67,6 @@ impl Worker {
     }
 
     pub(super) fn drop_sentence(&self) {
-        self.agent.store.disk.remove(Shelf::Sentences, self.uid.as_str());
+        self.handles.store.disk.remove(Shelf::Sentences, self.uid.as_str());
     }
 }

@@ -63,14 +63,14 @@ impl Worker {
         place: &Place,
         supplies: &Supplies,
     ) -> bool {
-        let (agent, mut moved, mut queued) = (self.agent.clone(), false, false);
+        let (handles, mut moved, mut queued) = (self.handles.clone(), false, false);
         for step in &plan.steps {
             if !matches!(step, Step::RunSandbox { .. } | Step::Start { .. }) {
                 continue;
             }
-            let state = agent.runtime.state.borrow().clone();
+            let state = handles.runtime.state.borrow().clone();
             let context = Context {
-                agent: &agent,
+                handles: &handles,
                 runtime: &state,
                 pod,
                 place,
@@ -84,7 +84,7 @@ impl Worker {
                     let ending = ending(self.orders.clone());
                     let run = Box::pin(self.run_sandbox(&context, *attempt));
                     let outcome =
-                        if pod.is_critical() { Some(run.await) } else { agent.crowd.in_turn(ending, run).await };
+                        if pod.is_critical() { Some(run.await) } else { handles.crowd.in_turn(ending, run).await };
                     let Some(outcome) = outcome else { return true };
                     let outcome = outcome.map_err(|why| format!("Failed to create pod sandbox: {why}"));
                     if outcome.is_ok() {
@@ -118,7 +118,7 @@ impl Worker {
                         Err(Halt::Waits(wait)) if self.waits.get(name) == Some(&wait) => {}
                         Err(Halt::Waits(wait)) => {
                             let reason = if wait.reason == "ImagePullBackOff" { "BackOff" } else { "Failed" };
-                            agent.events.warning(Subject::container(pod, name), reason, wait.message.clone());
+                            handles.events.warning(Subject::container(pod, name), reason, wait.message.clone());
                             self.waits.insert(name.clone(), wait);
                             moved = true;
                         }
@@ -131,7 +131,7 @@ impl Worker {
     }
 
     async fn sandbox_config(&self, context: &Context<'_>, attempt: u32) -> Result<cri::PodSandboxConfig, String> {
-        let file = self.agent.settings.resolv_conf.clone();
+        let file = self.handles.settings.resolv_conf.clone();
         let read = move || file.map(|path| read_bounded(&path, 1 << 20)).transpose();
         let host = blocking(read).await?.map(|bytes| Resolver::parse(&String::from_utf8_lossy(&bytes)));
         config::sandbox(context, attempt, host)
@@ -140,14 +140,14 @@ impl Worker {
     async fn run_sandbox(&mut self, context: &Context<'_>, attempt: u32) -> Result<(), String> {
         let mut config = self.sandbox_config(context, attempt).await?;
         // The pod's folder comes first: it is how a pod is found again after a crash, even with no sandbox.
-        let (own, logs) = (self.agent.layout.pod(&self.uid), self.agent.layout.pod_logs(&context.pod.metadata));
+        let (own, logs) = (self.handles.layout.pod(&self.uid), self.handles.layout.pod_logs(&context.pod.metadata));
         blocking(move || make_folder(&own, 0o750).and_then(|()| make_folder(&logs, 0o755))).await?;
-        self.resizing.cgroup.make(&self.agent, context.pod).await?;
+        self.resizing.cgroup.make(&self.handles.cgroups, context.pod).await?;
         if let Some(security) = config.linux.as_mut().and_then(|it| it.security_context.as_mut()) {
             security.seccomp = self.trial.begin(context).await.or(security.seccomp.take());
         }
         self.observer.expect_sandbox();
-        let outcome = self.agent.runtime.run_sandbox(config, context.handler.into()).await;
+        let outcome = self.handles.runtime.run_sandbox(config, context.handler.into()).await;
         self.trial.note(context, &outcome);
         outcome
     }
@@ -175,7 +175,7 @@ impl Worker {
         attempt: &Attempt<'_>,
         Turn { queued, is_first, earlier }: Turn<'_>,
     ) -> Result<(), Halt> {
-        let Context { agent, pod, place, .. } = *context;
+        let Context { handles, pod, place, .. } = *context;
         let waits = |reason: &'static str| move |why: String| Halt::Waits(Waiting::new(reason, why));
         container.refusal.clone().map_or(Ok(()), Err).map_err(waits("Unsupported"))?;
         let job = Job::Container(container.name.clone());
@@ -195,25 +195,25 @@ impl Worker {
         if queued {
             return Err(Halt::Soon);
         }
-        let variables = agent.store.read(|objects| env::environment(pod, container, place, objects)).map_err(
+        let variables = handles.store.read(|objects| env::environment(pod, container, place, objects)).map_err(
             |lack| match lack {
                 Lack::Awaited(_) => Halt::Soon,
                 Lack::Fault(why) => waits("CreateContainerConfigError")(why),
             },
         )?;
         if is_first
-            && !agent.store.read(|objects| needs::keys(pod, objects).iter().all(|key| objects.0.contains_key(key)))
+            && !handles.store.read(|objects| needs::keys(pod, objects).iter().all(|key| objects.0.contains_key(key)))
         {
             return Err(Halt::Soon);
         }
         // A pod that starts must be able to come back from a power cut. One that has run is not held up by a full disk.
-        let mut synced = agent.images.sync(agent, &spec.image, &image.id).await;
+        let mut synced = handles.images.sync(&spec.image, &image.id).await;
         for (_, (spec, image)) in &of_volumes {
-            synced = synced.and(agent.images.sync(agent, &spec.image, &image.id).await);
+            synced = synced.and(handles.images.sync(&spec.image, &image.id).await);
         }
         let by_id = |(name, (spec, it)): (_, Found)| (name, cri::ImageSpec { image: it.id, ..spec });
         let images = of_volumes.into_iter().map(by_id).collect();
-        if let Some(why) = synced.and(agent.store.flush_pod(pod).await).err().filter(|_| is_first) {
+        if let Some(why) = synced.and(handles.store.flush_pod(pod).await).err().filter(|_| is_first) {
             return self.settle(job, Err(why)).map_err(waits("CreateContainerError"));
         }
         let mut reason = "CreateContainerConfigError";
@@ -222,35 +222,35 @@ impl Worker {
             config.mounts = mounts::prepare(context, container, attempt.number, &images, &variables).await?;
             (config.devices, config.cdi_devices) =
                 (mounts::devices(context, container)?, config::claimed(context, container));
-            config::add_devices(&mut config, agent.devices.grant(pod.uid().as_str(), &container.name).await?);
+            config::add_devices(&mut config, handles.devices.grant(pod.uid().as_str(), &container.name).await?);
             reason = "CreateContainerError";
             let request = cri::CreateContainerRequest {
                 pod_sandbox_id: attempt.sandbox.to_string(),
                 config: Some(config),
                 sandbox_config: Some(sandbox),
             };
-            let id = agent.runtime.create_container(request).await?;
+            let id = handles.runtime.create_container(request).await?;
             if container.post_start().is_some() {
                 self.record_hook(&id, true).await;
             }
             let about = || Subject::container(pod, &container.name);
-            agent.events.normal(about(), "Created", format!("Created container: {}", container.name));
-            let log = agent.layout.pod_logs(&pod.metadata).join(config::log_path(&container.name, attempt.number));
+            handles.events.normal(about(), "Created", format!("Created container: {}", container.name));
+            let log = handles.layout.pod_logs(&pod.metadata).join(config::log_path(&container.name, attempt.number));
             let link = Layout::log_link(&pod.metadata, &container.name, &id);
             reason = "RunContainerError";
             let linked = blocking(move || {
                 make_folder(CONTAINER_LOGS.as_ref(), 0o755)
                     .and_then(|()| std::os::unix::fs::symlink(log, &link).at(&link))
             });
-            let (started, linked) = tokio::join!(agent.runtime.start_container(&id), linked);
+            let (started, linked) = tokio::join!(handles.runtime.start_container(&id), linked);
             linked.unwrap_or_else(|why| tracing::warn!("cannot link a container's log: {why}"));
             started?;
-            agent.events.normal(about(), "Started", format!("Started container {}", container.name));
+            handles.events.normal(about(), "Started", format!("Started container {}", container.name));
             Ok(id)
         }
         .await;
         self.pulls.used(&container.name);
-        agent.policies.recheck();
+        handles.policies.recheck();
         let id = self.settle(job, created).map_err(waits(reason))?;
         self.resizing.applied.insert(id.clone(), container.resources.clone());
         if Box::pin(self.post_start(pod, container, &id, place)).await { Ok(()) } else { Err(Halt::Soon) }

@@ -13,8 +13,8 @@ use holdfast_core::pod::probe::Failure;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout_at};
 
+use super::Handles;
 use super::handler::Target;
-use crate::agent::Agent;
 use crate::api::events::Subject;
 use crate::task::{Complaint, Retry, Task};
 
@@ -48,7 +48,7 @@ impl Stops {
 
     pub fn follow(
         &mut self,
-        agent: &Arc<Agent>,
+        handles: &Arc<Handles>,
         pod: Option<&Arc<Pod>>,
         plan: &Plan,
         observed: &Observed,
@@ -71,13 +71,17 @@ impl Stops {
             for run in told {
                 self.hooks.entry(run.id.clone()).or_insert_with(|| {
                     if let Some(pod) = pod {
-                        agent.events.normal(Subject::container(pod, &run.name), "Killing", message(&run.name, *cause));
+                        handles.events.normal(
+                            Subject::container(pod, &run.name),
+                            "Killing",
+                            message(&run.name, *cause),
+                        );
                     }
-                    let (agent, pod, run, pod_ip) =
-                        (agent.clone(), pod.cloned(), run.clone(), place.pod_ips.first().cloned());
+                    let (handles, pod, run, pod_ip) =
+                        (handles.clone(), pod.cloned(), run.clone(), place.pod_ips.first().cloned());
                     let (running, ended) = watch::channel(());
                     let hook = async move {
-                        pre_stop(&agent, pod.as_deref(), &run, pod_ip, deadline).await;
+                        pre_stop(&handles, pod.as_deref(), &run, pod_ip, deadline).await;
                         drop(running);
                     };
                     (ended, Task::spawn(hook))
@@ -86,13 +90,13 @@ impl Stops {
             if self.runs.get(id).is_some_and(|(earlier, _)| *earlier <= deadline) {
                 continue;
             }
-            let (agent, run, wake) = (agent.clone(), run.clone(), wake.clone());
+            let (handles, run, wake) = (handles.clone(), run.clone(), wake.clone());
             let hook = self.hooks.get(id).map(|(ended, _)| ended.clone());
             let task = Task::spawn(async move {
                 if let Some(mut ended) = hook {
                     let _ = timeout_at(deadline, ended.changed()).await;
                 }
-                stop(&agent, &run, deadline).await;
+                stop(&handles, &run, deadline).await;
                 wake.notify_one();
             });
             self.runs.insert(id.clone(), (deadline, task));
@@ -128,24 +132,26 @@ fn message(name: &str, cause: StopCause) -> String {
     }
 }
 
-async fn pre_stop(agent: &Agent, pod: Option<&Pod>, run: &Run, pod_ip: Option<String>, deadline: Instant) {
+async fn pre_stop(handles: &Handles, pod: Option<&Pod>, run: &Run, pod_ip: Option<String>, deadline: Instant) {
     let container = pod.and_then(|it| it.container(&run.name)).or(run.on_stop.as_deref());
     let Some(container) = container.filter(|_| deadline > Instant::now()) else { return };
     let Some(hook) = container.pre_stop() else { return };
-    let target = Target { runtime: &agent.runtime, container, id: &run.id, pod_ip: pod_ip.as_ref() };
+    let target = Target { runtime: &handles.runtime, container, id: &run.id, pod_ip: pod_ip.as_ref() };
     let Ok(Err(why)) = timeout_at(deadline, target.hook(hook)).await else { return };
     let message = format!("PreStopHook failed: {why}");
     match pod {
-        Some(pod) => agent.events.warning(Subject::container(pod, &run.name), "FailedPreStopHook", message),
+        Some(pod) => handles.events.warning(Subject::container(pod, &run.name), "FailedPreStopHook", message),
         None => tracing::warn!("container {}: {message}", run.id),
     }
 }
 
-async fn stop(agent: &Agent, run: &Run, deadline: Instant) {
+async fn stop(handles: &Handles, run: &Run, deadline: Instant) {
     let (mut retry, mut complaint) =
         (Retry::new(Duration::from_millis(250), Duration::from_secs(15)), Complaint::default());
-    while let Err(why) =
-        agent.runtime.stop_container(&run.id, deadline.saturating_duration_since(Instant::now()).max(LEAST_GRACE)).await
+    while let Err(why) = handles
+        .runtime
+        .stop_container(&run.id, deadline.saturating_duration_since(Instant::now()).max(LEAST_GRACE))
+        .await
     {
         complaint.raise(format!("container {}: {why}", run.id));
         sleep(retry.next()).await;

@@ -34,16 +34,16 @@ pub type HoldUp = (&'static str, Lack);
 impl Worker {
     /// Why this pod must not start here, if there is a reason.
     pub(super) fn refusal(&self, pod: &Pod) -> Option<String> {
-        let handler = self.agent.store.read(|objects| support::handler(pod, objects)).unwrap_or_default();
-        let offer = &self.agent.runtime.state.borrow().offer;
-        let all = support::refusals(pod, &handler, offer, &self.agent.settings.allowed_unsafe_sysctls);
+        let handler = self.handles.store.read(|objects| support::handler(pod, objects)).unwrap_or_default();
+        let offer = &self.handles.runtime.state.borrow().offer;
+        let all = support::refusals(pod, &handler, offer, &self.handles.settings.allowed_unsafe_sysctls);
         (!all.is_empty()).then(|| all.join("; "))
     }
 
     /// The reason and message with which this pod fails, if it is new here.
     pub(super) fn rejection(&self, pod: &Pod) -> Option<(&'static str, String)> {
-        let offer = &self.agent.runtime.state.borrow().offer;
-        support::rejections(pod, offer, &self.agent.settings.allowed_unsafe_sysctls).into_iter().next()
+        let offer = &self.handles.runtime.state.borrow().offer;
+        support::rejections(pod, offer, &self.handles.settings.allowed_unsafe_sysctls).into_iter().next()
     }
 
     /// Gathers what a start needs. `Err` holds what to show meanwhile, if anything.
@@ -84,35 +84,35 @@ impl Worker {
     }
 
     async fn gather(&mut self, pod: &Pod, place: &Place, plan: &Plan, observed: &Observed) -> Result<Supplies, HoldUp> {
-        let agent = self.agent.clone();
+        let handles = self.handles.clone();
         // Volumes are asked for on every pass, which is how their content follows the cluster's.
-        let labels = agent.labels();
-        let (Wishes { mut wants, spots }, handler, claims) = agent.store.read(|objects| {
+        let labels = handles.node.labels();
+        let (Wishes { mut wants, spots }, handler, claims) = handles.store.read(|objects| {
             (want::wishes(pod, place, &labels, objects), support::handler(pod, objects), dra::needs(pod, objects))
         });
-        agent.local_api.iter().for_each(|it| it.extend_bundles(pod, &mut wants));
-        let mounted = agent.volumes.demand(&self.uid, Demand::Needs(wants), &self.wake);
+        handles.local_api.iter().for_each(|it| it.extend_bundles(pod, &mut wants));
+        let mounted = handles.volumes.demand(&self.uid, Demand::Needs(wants), &self.wake);
         let mut supplies = Supplies { handler: handler.clone().unwrap_or_default(), spots, users: None };
         // From here on, only starts are held up: what runs is never disturbed by what has gone missing.
         if !plan.steps.iter().any(|step| matches!(step, Step::RunSandbox { .. } | Step::Start { .. })) {
             // Should their record have been lost, the claims are still given back at the end.
             for claim in claims.iter().flatten().filter(|_| self.observer.has_runs()) {
-                let _ = agent.claims.enter(claim).await;
+                let _ = handles.claims.enter(claim).await;
             }
             return Ok(supplies);
         }
         if let Err(Lack::Fault(why)) = &mounted
             && self.is_due(&Job::Attachments)
         {
-            agent.store.refresh_attachments(&self.uid);
+            handles.store.refresh_attachments(&self.uid);
             let _ = self.settle::<()>(Job::Attachments, Err(why.clone()));
         }
         mounted.map_err(|lack| ("FailedMount", lack))?;
         handler.map_err(|lack| ("FailedCreatePodSandBox", lack))?;
         claims.and_then(|all| self.prepare_claims(all)).map_err(|lack| ("FailedPrepareDynamicResources", lack))?;
         if !pod.spec.host_network && plan.steps.iter().any(|step| matches!(step, Step::RunSandbox { .. })) {
-            agent.first_look().await;
-            agent.network_ready().map_err(|why| ("NetworkNotReady", Lack::Fault(why)))?;
+            handles.network.first_check().await;
+            handles.network.check().map_err(|why| ("NetworkNotReady", Lack::Fault(why)))?;
         }
         let claimed = match self.setback(&Job::Supplies).filter(|_| !self.is_due(&Job::Supplies)) {
             Some(why) => Err(why),
@@ -134,7 +134,7 @@ impl Worker {
                 host_path::ensure(path.clone()).await.map_err(|why| format!("volume {name:?}: {why}"))?;
             }
         }
-        let (devices, requests) = (&self.agent.devices, self.device_requests(pod)?);
+        let (devices, requests) = (&self.handles.devices, self.device_requests(pod)?);
         self.claim_place(pod).await?;
         if !requests.is_empty() {
             let runs = |name: &str| observed.runs.iter().any(|it| it.name == name && it.is_live());
@@ -144,7 +144,7 @@ impl Worker {
         if !pod.has_own_users() {
             return Ok(None);
         }
-        let (layout, uid) = (self.agent.layout.clone(), self.uid.clone());
+        let (layout, uid) = (self.handles.layout.clone(), self.uid.clone());
         blocking(move || users::block(&layout, &uid)).await.map(Some)
     }
 }

@@ -16,6 +16,7 @@ use holdfast_core::pod::status::Verdict;
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
+use super::Handles;
 use super::account::runs_again;
 use super::admit::Standing;
 use super::pause::Pause;
@@ -27,12 +28,11 @@ use super::sentence::Sentence;
 use super::setbacks::{Job, Setback};
 use super::stop::Stops;
 use super::supplies::Supplies;
-use crate::agent::Agent;
 use crate::runtime::observe::Observer;
 use crate::task::{Complaint, Retry, changed, until};
 
 pub struct Worker {
-    pub(super) agent: Arc<Agent>,
+    pub(super) handles: Arc<Handles>,
     pub(super) uid: PodUid,
     pub(super) orders: watch::Receiver<Order>,
     pub(super) wake: Arc<Notify>,
@@ -86,13 +86,13 @@ enum Next {
 }
 
 impl Worker {
-    pub fn new(agent: Arc<Agent>, uid: PodUid, orders: watch::Receiver<Order>) -> Box<Self> {
+    pub fn new(handles: Arc<Handles>, uid: PodUid, orders: watch::Receiver<Order>) -> Box<Self> {
         let is_current =
             |status: &PodStatus| !matches!(&*orders.borrow(), Order::Run { pod, .. } if runs_again(pod, status));
-        let status = agent.store.take_status(&uid).filter(is_current).unwrap_or_default();
+        let status = handles.store.take_status(&uid).filter(is_current).unwrap_or_default();
         Box::new(Self {
-            reporter: Reporter::new(agent.api.clone(), agent.store.disk.clone(), agent.crowd.clone()),
-            agent,
+            reporter: Reporter::new(handles.api.clone(), handles.store.disk.clone(), handles.crowd.clone()),
+            handles,
             uid,
             orders,
             wake: Arc::default(),
@@ -128,12 +128,13 @@ impl Worker {
 
     /// Returns once the pod is unwanted and has left no trace.
     pub async fn run(mut self: Box<Self>) {
-        let (mut runtime, mut network) = (self.agent.runtime.state.subscribe(), self.agent.network.clone());
-        let (mut devices, mut facts) = (self.agent.devices.changes(), self.agent.facts.clone());
-        let (mut registered, mut board) = (self.agent.registered.subscribe(), self.agent.board.changes.subscribe());
+        let (mut runtime, mut network) = (self.handles.runtime.state.subscribe(), self.handles.network.chain_changes());
+        let (mut devices, mut facts) = (self.handles.devices.changes(), self.handles.node.facts.clone());
+        let (mut registered, mut board) =
+            (self.handles.node.registered.subscribe(), self.handles.pods.changes.subscribe());
         let (mut shutting_down, mut dra_drivers) =
-            (self.agent.shutting_down.subscribe(), self.agent.claims.drivers.clone());
-        self.agent.diaries.open(&self.uid);
+            (self.handles.node.shutting_down.subscribe(), self.handles.claims.drivers.clone());
+        self.handles.worklogs.open(&self.uid);
         self.recall_sentence().await;
         loop {
             self.alarm = None;
@@ -154,18 +155,18 @@ impl Worker {
                 () = changed(&mut network), if held_up => {}
                 () = changed(&mut devices), if held_up => drop(self.setbacks.remove(&Job::Supplies)),
                 () = changed(&mut dra_drivers), if held_up => drop(self.setbacks.remove(&Job::Claims)),
-                () = changed(&mut registered), if held_up || self.agent.settings.cloud_provider_external => {}
+                () = changed(&mut registered), if held_up || self.handles.settings.cloud_provider_external => {}
                 () = changed(&mut board), if !self.admitted || self.resizing.awaits_room() => {}
                 () = changed(&mut shutting_down), if self.pause.stopped().is_some() => {}
                 () = until(self.alarm) => {}
             }
         }
-        self.agent.runtime.exits.follow(&self.uid, Vec::new(), &self.wake);
-        self.agent.store.keep_status(&self.uid, None);
+        self.handles.runtime.exits.follow(&self.uid, Vec::new(), &self.wake);
+        self.handles.store.keep_status(&self.uid, None);
         self.drop_sentence();
-        self.agent.volumes.forget(&self.uid);
-        self.agent.board.remove(&self.uid);
-        self.agent.diaries.close(&self.uid);
+        self.handles.volumes.forget(&self.uid);
+        self.handles.pods.remove(&self.uid);
+        self.handles.worklogs.close(&self.uid);
     }
 
     async fn pass(&mut self) -> Next {
@@ -185,9 +186,9 @@ impl Worker {
                 && !it.status.phase.is_terminal()
                 && !self.status.phase.is_terminal()
         }) {
-            self.agent.store.need(pod, &self.wake);
+            self.handles.store.need(pod, &self.wake);
         }
-        for id in self.agent.board.take_restarts(&self.uid) {
+        for id in self.handles.pods.take_restarts(&self.uid) {
             self.probes.condemn(id, Failure::Requested);
         }
         let Some(observed) = self.look(target.as_deref()).await else { return Next::Wait };
@@ -200,11 +201,11 @@ impl Worker {
             Some(pod) => self.goal_while_wanted(pod, &observed),
             None => {
                 // Were the deletion not on the disk first, a power cut could bring the pod back.
-                self.agent.store.disk.flush_briefly().await;
+                self.handles.store.disk.flush_briefly().await;
                 (Goal::Remove, None)
             }
         };
-        let (place, most) = (self.place(&observed), self.agent.settings.max_container_restart_period);
+        let (place, most) = (self.place(&observed), self.handles.settings.max_container_restart_period);
         // A refused pod that already runs, as under the kubelet, keeps its containers and has its volumes kept fresh.
         let is_held = goal == Goal::Run && hold_up.is_some();
         let mut plan = if is_held { Plan::default() } else { plan::plan(pod.as_deref(), goal, &observed, most) };
@@ -225,7 +226,7 @@ impl Worker {
         }
         // The runtime may lose an exit in a power cut, and what has finished must not run again.
         if self.status.is_ahead_of(&before) {
-            let disk = self.agent.store.disk.clone();
+            let disk = self.handles.store.disk.clone();
             tokio::spawn(async move { disk.flush().await });
         }
         self.follow(pod.as_ref(), goal, &plan, &observed, &place).await;
@@ -234,9 +235,9 @@ impl Worker {
         {
             return Next::Again;
         }
-        if let Some(local) = &self.agent.local_api {
+        if let Some(local) = &self.handles.local_api {
             let (seen, starts) = (pod.as_deref().map(|pod| (pod, &self.status)), supplies.is_ok().then_some(&plan));
-            Box::pin(local.follow(&self.agent, &self.uid, seen, &observed, starts)).await;
+            Box::pin(local.follow(&self.uid, seen, &observed, starts)).await;
         }
         let is_released = plan.release && goal != Goal::Pause && self.release(goal).await;
         // As under the kubelet, the cluster does not wait for ended containers to be removed, and has their logs till then.
@@ -258,7 +259,7 @@ impl Worker {
 
     /// Brings what goes on beside the worker into line with the plan: probes, back-offs and stops.
     async fn follow(&mut self, pod: Option<&Arc<Pod>>, goal: Goal, plan: &Plan, observed: &Observed, place: &Place) {
-        self.probes.follow(&self.agent, pod, observed, place, goal != Goal::Run, &self.wake);
+        self.probes.follow(&self.handles, pod, observed, place, goal != Goal::Run, &self.wake);
         plan.back_offs.values().for_each(|it| self.ring_at(Instant::now() + it.left));
         // Whatever its exit code, a run that is stopped for a new image or for a pause has a successor.
         for step in &plan.steps {
@@ -271,8 +272,8 @@ impl Worker {
         }
         self.record_sentence(observed).await;
         // An eviction also hurries a pod that is being deleted.
-        self.stops.hurry(self.agent.board.eviction(&self.uid).and_then(|it| it.grace_seconds));
-        self.stops.follow(&self.agent, pod, plan, observed, place, &self.wake);
+        self.stops.hurry(self.handles.pods.eviction(&self.uid).and_then(|it| it.grace_seconds));
+        self.stops.follow(&self.handles, pod, plan, observed, place, &self.wake);
     }
 
     /// With `Goal::Run` may come the reason why nothing at all is to be done for the pod yet, and with a pause, its cause.
@@ -319,7 +320,7 @@ impl Worker {
     }
 
     async fn look(&mut self, target: Option<&Pod>) -> Option<Observed> {
-        let runtime = self.agent.runtime.clone();
+        let runtime = self.handles.runtime.clone();
         if runtime.state.borrow().health.is_err() {
             self.observer.interrupt();
             return None;
@@ -351,10 +352,10 @@ impl Worker {
     }
 
     fn place(&self, observed: &Observed) -> Place {
-        let (facts, node) = (self.agent.facts.borrow(), self.agent.registered.borrow());
+        let (facts, node) = (self.handles.node.facts.borrow(), self.handles.node.registered.borrow());
         let before = self.status.host_ips.iter().map(|it| it.ip.clone()).collect();
         let host_ips =
-            addresses::of_host(&self.agent.settings, &facts.addresses, node.as_ref().map(|it| &*it.0), before);
+            addresses::of_host(&self.handles.settings, &facts.addresses, node.as_ref().map(|it| &*it.0), before);
         let pod_ips = match self.pod.as_ref().is_some_and(|pod| pod.spec.host_network) {
             true => host_ips.clone(),
             false => observed.current().map(|it| it.ips.clone()).unwrap_or_default(),
@@ -371,7 +372,7 @@ impl Worker {
         place: &Place,
         supplies: Option<&Supplies>,
     ) -> bool {
-        let runtime = self.agent.runtime.clone();
+        let runtime = self.handles.runtime.clone();
         let starting: Vec<&str> = plan
             .steps
             .iter()

@@ -10,8 +10,8 @@ use holdfast_core::policy::{Live, Pins, ids};
 use holdfast_proto::cri;
 use tokio::time::Instant;
 
-use super::Inner;
-use crate::agent::Agent;
+use super::Policies;
+use super::{Inner, pinned};
 use crate::grpc::ask;
 use crate::runtime::label;
 use crate::task::{Complaint, Retry, changed, lock, until};
@@ -21,15 +21,15 @@ const CALL_LIMIT: Duration = Duration::from_secs(10);
 const AT_ONCE: usize = 4;
 
 /// Runs when a holding changes, a container starts or the runtime returns. It has a timer only while something fails.
-pub async fn keep(agent: Arc<Agent>) {
-    let Some(inner) = agent.policies.0.clone() else { return };
-    let (mut runtime, mut known) = (agent.runtime.state.subscribe(), BTreeMap::new());
+pub async fn keep(policies: Arc<Policies>) {
+    let Some(inner) = policies.inner.clone() else { return };
+    let (mut runtime, mut known) = (policies.runtime.state.subscribe(), BTreeMap::new());
     let (mut retry, mut complaint) =
         (Retry::new(Duration::from_millis(250), Duration::from_secs(15)), Complaint::default());
     let mut again = None;
     loop {
         let is_up = runtime.borrow_and_update().health.is_ok();
-        match if is_up { pass(&agent, &inner, &mut known).await } else { Ok(()) } {
+        match if is_up { pass(&policies, &inner, &mut known).await } else { Ok(()) } {
             Ok(()) => {
                 complaint.clear();
                 retry.reset();
@@ -51,13 +51,13 @@ pub async fn keep(agent: Arc<Agent>) {
 }
 
 /// `known` is what each running container was last seen or made to have. It goes on after a failure, and gives the first.
-async fn pass(agent: &Agent, inner: &Arc<Inner>, known: &mut BTreeMap<String, Live>) -> Result<(), String> {
-    let mut running = agent.runtime.containers(BTreeMap::new()).await?;
+async fn pass(policies: &Policies, inner: &Arc<Inner>, known: &mut BTreeMap<String, Live>) -> Result<(), String> {
+    let mut running = policies.runtime.containers(BTreeMap::new()).await?;
     running.retain(|it| it.state() == cri::ContainerState::ContainerRunning && it.labels.contains_key(label::POD_UID));
     known.retain(|id, _| running.iter().any(|it| it.id == *id));
     running.retain(|it| !known.contains_key(&it.id));
     let mut outcome = Ok(());
-    for seen in stream::iter(running).map(|it| look(agent, it)).buffer_unordered(AT_ONCE).collect::<Vec<_>>().await {
+    for seen in stream::iter(running).map(|it| look(policies, it)).buffer_unordered(AT_ONCE).collect::<Vec<_>>().await {
         outcome = outcome.and(seen.map(|(id, live)| drop(known.insert(id, live))));
     }
     for file in inner.lost.borrow().iter() {
@@ -67,11 +67,11 @@ async fn pass(agent: &Agent, inner: &Arc<Inner>, known: &mut BTreeMap<String, Li
         }
     }
     if !inner.lost.send_replace(Vec::new()).is_empty() {
-        agent.board.changes.send_replace(());
+        policies.pods.changes.send_replace(());
     }
     // An update that fails may still have happened, so such a container is read again.
     let strays: Vec<_> = known.extract_if(.., |_, it| it.strays_from(&inner.pins(&it.pod, &it.container))).collect();
-    let updates = stream::iter(strays).map(|(id, live)| update(agent, inner, id, live)).buffer_unordered(AT_ONCE);
+    let updates = stream::iter(strays).map(|(id, live)| update(policies, inner, id, live)).buffer_unordered(AT_ONCE);
     let (updates, saved) = tokio::join!(updates.collect::<Vec<_>>(), inner.save());
     for updated in updates {
         outcome = outcome.and(updated.map(|(id, live)| drop(known.insert(id, live))));
@@ -79,9 +79,9 @@ async fn pass(agent: &Agent, inner: &Arc<Inner>, known: &mut BTreeMap<String, Li
     outcome.and(saved)
 }
 
-async fn look(agent: &Agent, listed: cri::Container) -> Result<(String, Live), String> {
+async fn look(policies: &Policies, listed: cri::Container) -> Result<(String, Live), String> {
     let request = cri::ContainerStatusRequest { container_id: listed.id.clone(), verbose: false };
-    let status = ask("ContainerStatus", CALL_LIMIT, agent.runtime.client().container_status(request)).await?.status;
+    let status = ask("ContainerStatus", CALL_LIMIT, policies.runtime.client().container_status(request)).await?.status;
     let it = status.and_then(|it| it.resources?.linux).unwrap_or_default();
     let set = |text: &str| ids::parse(text).unwrap_or_default();
     let live = Live {
@@ -95,12 +95,13 @@ async fn look(agent: &Agent, listed: cri::Container) -> Result<(String, Live), S
 }
 
 /// Names only the sets and the quota. The runtime leaves the rest as it is, so this cannot undo a resize.
-async fn update(agent: &Agent, inner: &Inner, id: String, live: Live) -> Result<(String, Live), String> {
+async fn update(policies: &Policies, inner: &Inner, id: String, live: Live) -> Result<(String, Live), String> {
     let pins = inner.pins(&live.pod, &live.container);
-    let linux = Some(crate::cgroup::resources::pinned(&pins, Default::default()));
+    let linux = Some(pinned(&pins, Default::default()));
     let request = cri::UpdateContainerResourcesRequest { container_id: id.clone(), linux, ..Default::default() };
     let outcome =
-        ask("UpdateContainerResources", CALL_LIMIT, agent.runtime.client().update_container_resources(request)).await;
+        ask("UpdateContainerResources", CALL_LIMIT, policies.runtime.client().update_container_resources(request))
+            .await;
     outcome
         .map_err(|why| format!("pod {}: cannot move container {:?} to its CPUs: {why}", live.pod, live.container))?;
     Ok((id, Live { pins, ..live }))

@@ -6,8 +6,8 @@ use holdfast_core::policy::ids::{self, Ids};
 use holdfast_core::policy::{Cpu, Machine, NumaNode};
 use holdfast_sys::file::children;
 
-use crate::cgroup::stock;
 use crate::layout::file_name;
+use crate::machine;
 
 fn text(file: &Path) -> String {
     std::fs::read_to_string(file).unwrap_or_default().trim().to_owned()
@@ -18,7 +18,7 @@ fn list(file: &Path) -> Result<Ids, String> {
 }
 
 fn pools(folder: &Path) -> std::collections::BTreeMap<i64, u64> {
-    stock::pools(folder).into_iter().map(|(size, bytes)| (size, bytes.unsigned_abs())).collect()
+    machine::pools(folder).into_iter().map(|(size, bytes)| (size, bytes.unsigned_abs())).collect()
 }
 
 /// Blocks. A kernel without NUMA is taken to have one node, with all of the `memory`.

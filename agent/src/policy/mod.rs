@@ -12,17 +12,41 @@ use std::sync::{Arc, Mutex};
 
 use holdfast_core::model::{Pod, PodUid};
 use holdfast_core::policy::state::File;
-use holdfast_core::policy::{Holding, Holdings, Pins, Placement, Policy, Refusal};
+use holdfast_core::policy::{Holding, Holdings, Pins, Placement, Policy, Refusal, ids};
 use holdfast_core::settings::Settings;
+use holdfast_proto::cri;
 use tokio::sync::{Notify, watch};
 
 pub use self::enforce::keep;
 use self::record::Record;
-use crate::agent::Agent;
+use crate::device::Devices;
+use crate::runtime::Runtime;
+use crate::state::pods::Board;
 use crate::task::{blocking, lock};
 
-/// Empty where every policy is off.
-pub struct Policies(Option<Arc<Inner>>);
+/// To a runtime, zero would mean to leave the quota as it is.
+pub const NO_QUOTA: i64 = -1;
+
+/// The CPU, memory and topology managers.
+pub struct Policies {
+    pub settings: Arc<Settings>,
+    pub runtime: Arc<Runtime>,
+    pub pods: Arc<Board>,
+    pub devices: Devices,
+    /// `None` where every policy is off.
+    inner: Option<Arc<Inner>>,
+}
+
+/// Adds where a container may run.
+pub fn pinned(pins: &Pins, it: cri::LinuxContainerResources) -> cri::LinuxContainerResources {
+    let cpu_quota = if pins.exclusive { NO_QUOTA } else { it.cpu_quota };
+    cri::LinuxContainerResources {
+        cpuset_cpus: ids::spell(&pins.cpus),
+        cpuset_mems: ids::spell(&pins.mems),
+        cpu_quota,
+        ..it
+    }
+}
 
 struct Inner {
     policy: Policy,
@@ -38,7 +62,13 @@ struct Inner {
 
 impl Policies {
     /// Fails only for settings that do not suit the machine, whose `memory` is in bytes.
-    pub async fn start(settings: Arc<Settings>, memory: i64) -> Result<Self, String> {
+    pub async fn start(
+        settings: Arc<Settings>,
+        memory: i64,
+        runtime: Arc<Runtime>,
+        pods: Arc<Board>,
+        devices: Devices,
+    ) -> Result<Self, String> {
         blocking(move || {
             let own = &settings.policies;
             let apply = || Policy::new(&settings, machine::read(Path::new("/sys"), memory)?, memory);
@@ -51,44 +81,96 @@ impl Policies {
                 lost: watch::Sender::new(loaded.lost),
                 wake: Notify::new(),
             };
-            Ok::<_, String>(Self(policy.map(inner).map(Arc::new)))
+            let inner = policy.map(inner).map(Arc::new);
+            Ok::<_, String>(Self { settings, runtime, pods, devices, inner })
         })
         .await
     }
 
     pub fn policy(&self) -> Option<&Policy> {
-        self.0.as_ref().map(|it| &it.policy)
+        self.inner.as_ref().map(|it| &it.policy)
     }
 
     pub fn pins(&self, pod: &PodUid, container: &str) -> Pins {
-        self.0.as_ref().map(|it| it.pins(pod.as_str(), container)).unwrap_or_default()
+        self.inner.as_ref().map(|it| it.pins(pod.as_str(), container)).unwrap_or_default()
     }
 
     pub fn holding(&self, pod: &PodUid) -> Holding {
-        self.0.as_ref().and_then(|it| lock(&it.holdings).get(pod.as_str()).cloned()).unwrap_or_default()
+        self.inner.as_ref().and_then(|it| lock(&it.holdings).get(pod.as_str()).cloned()).unwrap_or_default()
     }
 
     pub fn holders(&self) -> Vec<String> {
-        self.0.as_ref().map(|it| lock(&it.holdings).keys().cloned().collect()).unwrap_or_default()
+        self.inner.as_ref().map(|it| lock(&it.holdings).keys().cloned().collect()).unwrap_or_default()
     }
 
     /// To be called after each attempt to start a container, since the shared pool may have changed meanwhile.
     pub fn recheck(&self) {
-        self.0.iter().for_each(|it| it.wake.notify_one());
+        self.inner.iter().for_each(|it| it.wake.notify_one());
     }
 
     /// Waits until what running containers hold is known, which takes an answer from the runtime.
     pub async fn recovered(&self) {
-        if let Some(inner) = &self.0 {
+        if let Some(inner) = &self.inner {
             let _ = inner.lost.subscribe().wait_for(Vec::is_empty).await;
         }
     }
 
     /// Returns once what pods hold now is on disk.
     pub async fn save(&self) -> Result<(), String> {
-        match &self.0 {
+        match &self.inner {
             Some(inner) => inner.save().await,
             None => Ok(()),
+        }
+    }
+
+    /// What the pod would get, or `None` if it lacks nothing. Where only pods that are not `staying` are in the way, it is
+    /// told to wait.
+    pub fn judge(
+        &self,
+        pod: &Pod,
+        initialized: bool,
+        staying: impl Fn(&str) -> bool,
+    ) -> Result<Option<Placement>, Refusal> {
+        let Some(inner) = &self.inner else { return Ok(None) };
+        let (policy, uid) = (&inner.policy, pod.uid().as_str());
+        let mut shelf = self.settings.policies.topology.as_ref().map(|_| self.devices.shelf(pod)).unwrap_or_default();
+        if !policy.lacks(&lock(&inner.holdings), pod, initialized, &shelf) {
+            return Ok(None);
+        }
+        if !inner.lost.borrow().is_empty() {
+            return Err(Refusal::Wait("waiting to learn which CPUs and memory the running containers hold".into()));
+        }
+        let mut all = lock(&inner.holdings).clone();
+        match policy.place(&all, pod, initialized, &shelf) {
+            Err(Refusal::Reject { reason, why }) => {
+                all.retain(|holder, _| holder == uid || staying(holder));
+                shelf.held.retain(|it| it.pod == uid || staying(&it.pod));
+                Err(match policy.place(&all, pod, initialized, &shelf) {
+                    Ok(_) => Refusal::Wait(format!("waiting for other pods to stop: {why}")),
+                    Err(_) => Refusal::Reject { reason, why },
+                })
+            }
+            other => other.map(Some),
+        }
+    }
+
+    /// Frees what the pod's spec does not ask for, and gives it what [`Self::judge`] finds.
+    pub fn place(&self, pod: &Pod, initialized: bool, staying: impl Fn(&str) -> bool) -> Result<(), Refusal> {
+        let Some(inner) = &self.inner else { return Ok(()) };
+        inner.set(pod.uid(), inner.policy.confirm(&self.holding(pod.uid()), pod, initialized));
+        if let Some(Placement { holding, earmarks }) = self.judge(pod, initialized, staying)? {
+            self.devices.earmark(pod.uid().as_str(), earmarks);
+            inner.set(pod.uid(), holding);
+        }
+        Ok(())
+    }
+
+    /// Frees what a pod held. If that cannot be recorded, the pod is a holder again after a restart.
+    pub async fn release(&self, pod: &PodUid) {
+        // A recovery that is under way may have seen the pod still running.
+        self.recovered().await;
+        if self.inner.as_ref().is_some_and(|it| it.set(pod, Holding::default())) {
+            self.pods.changes.send_replace(());
         }
     }
 }
@@ -116,56 +198,5 @@ impl Inner {
             records.iter_mut().try_for_each(|it| it.save(&inner.policy, &holdings))
         });
         saved.await.map_err(|why| format!("cannot record the CPUs and memory that pods hold: {why}"))
-    }
-}
-
-/// What the pod would get, or `None` if it lacks nothing. Where only pods that are not `staying` are in the way, it is
-/// told to wait.
-pub fn judge(
-    agent: &Agent,
-    pod: &Pod,
-    initialized: bool,
-    staying: impl Fn(&str) -> bool,
-) -> Result<Option<Placement>, Refusal> {
-    let Some(inner) = &agent.policies.0 else { return Ok(None) };
-    let (policy, uid) = (&inner.policy, pod.uid().as_str());
-    let mut shelf = agent.settings.policies.topology.as_ref().map(|_| agent.devices.shelf(pod)).unwrap_or_default();
-    if !policy.lacks(&lock(&inner.holdings), pod, initialized, &shelf) {
-        return Ok(None);
-    }
-    if !inner.lost.borrow().is_empty() {
-        return Err(Refusal::Wait("waiting to learn which CPUs and memory the running containers hold".into()));
-    }
-    let mut all = lock(&inner.holdings).clone();
-    match policy.place(&all, pod, initialized, &shelf) {
-        Err(Refusal::Reject { reason, why }) => {
-            all.retain(|holder, _| holder == uid || staying(holder));
-            shelf.held.retain(|it| it.pod == uid || staying(&it.pod));
-            Err(match policy.place(&all, pod, initialized, &shelf) {
-                Ok(_) => Refusal::Wait(format!("waiting for other pods to stop: {why}")),
-                Err(_) => Refusal::Reject { reason, why },
-            })
-        }
-        other => other.map(Some),
-    }
-}
-
-/// Frees what the pod's spec does not ask for, and gives it what [`judge`] finds.
-pub fn place(agent: &Agent, pod: &Pod, initialized: bool, staying: impl Fn(&str) -> bool) -> Result<(), Refusal> {
-    let Some(inner) = &agent.policies.0 else { return Ok(()) };
-    inner.set(pod.uid(), inner.policy.confirm(&agent.policies.holding(pod.uid()), pod, initialized));
-    if let Some(Placement { holding, earmarks }) = judge(agent, pod, initialized, staying)? {
-        agent.devices.earmark(pod.uid().as_str(), earmarks);
-        inner.set(pod.uid(), holding);
-    }
-    Ok(())
-}
-
-/// Frees what a pod held. If that cannot be recorded, the pod is a holder again after a restart.
-pub async fn release(agent: &Agent, pod: &PodUid) {
-    // A recovery that is under way may have seen the pod still running.
-    agent.policies.recovered().await;
-    if agent.policies.0.as_ref().is_some_and(|it| it.set(pod, Holding::default())) {
-        agent.board.changes.send_replace(());
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod exec;
 mod exits;
+mod folders;
 mod leases;
 mod logins;
 mod monitor;

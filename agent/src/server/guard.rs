@@ -14,10 +14,10 @@ use serde_json::Value;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
+use super::Handles;
 use super::reply::Refusal;
 use super::streams::{is_websocket, protocols};
 use super::tls::Tls;
-use crate::agent::Agent;
 use crate::api::Error;
 use crate::task::{Complaint, Retry, lock};
 
@@ -55,11 +55,11 @@ impl Guard {
 
     pub async fn authenticate(
         &self,
-        agent: &Agent,
+        handles: &Handles,
         chain: &[CertificateDer<'static>],
         headers: &HeaderMap,
     ) -> Result<User, Refusal> {
-        let settings = &agent.settings.server;
+        let settings = &handles.settings.server;
         // One who offers a credential that fails is not anonymous.
         let mut fault = match self.tls.holder(chain).await {
             Ok(Some(user)) => return Ok(user.authenticated()),
@@ -75,7 +75,7 @@ impl Guard {
                     fault = Some("the token is too long".into());
                     continue;
                 }
-                match self.tokens.ask(agent, &access::token_review(&token), life, life.min(REFUSED_TOKEN)).await {
+                match self.tokens.ask(handles, &access::token_review(&token), life, life.min(REFUSED_TOKEN)).await {
                     Ok(Some(user)) => return Ok(user.authenticated()),
                     outcome => fault = outcome.err().or(Some("the token is not valid".into())),
                 }
@@ -88,14 +88,14 @@ impl Guard {
         Err(Refusal(StatusCode::UNAUTHORIZED, "Unauthorized".into()))
     }
 
-    pub async fn authorize(&self, agent: &Agent, user: &User, method: &str, path: &Path) -> Result<(), Refusal> {
-        let Authorization::Webhook { allowed, denied } = agent.settings.server.authorization else { return Ok(()) };
-        let subresources = path.subresources(agent.settings.server.fine_grained);
+    pub async fn authorize(&self, handles: &Handles, user: &User, method: &str, path: &Path) -> Result<(), Refusal> {
+        let Authorization::Webhook { allowed, denied } = handles.settings.server.authorization else { return Ok(()) };
+        let subresources = path.subresources(handles.settings.server.fine_grained);
         let who = format!("user={}, verb={}, resource=nodes", user.name, access::verb(method));
         for subresource in subresources {
-            let review = user.access_review(method, &agent.name, subresource);
+            let review = user.access_review(method, &handles.node.name, subresource);
             let failed = |_| Refusal::internal(format!("Authorization error ({who}, subresource={subresource})"));
-            if self.rights.ask(agent, &review, allowed, denied).await.map_err(failed)? {
+            if self.rights.ask(handles, &review, allowed, denied).await.map_err(failed)? {
                 return Ok(());
             }
         }
@@ -110,7 +110,7 @@ impl<T: Clone + Default> Reviews<T> {
     }
 
     /// A grant and a refusal are each remembered for their time, and a failure to ask is not.
-    async fn ask(&self, agent: &Agent, review: &Value, granted: Duration, refused: Duration) -> Result<T, String> {
+    async fn ask(&self, handles: &Handles, review: &Value, granted: Duration, refused: Duration) -> Result<T, String> {
         let question = review.to_string();
         let remembered = || lock(&self.cache).get(&question, Instant::now());
         if let Some(answer) = remembered() {
@@ -121,7 +121,7 @@ impl<T: Clone + Default> Reviews<T> {
             if let Some(answer) = remembered() {
                 return Ok(answer);
             }
-            let answer = (self.read)(&self.send(agent, review).await?);
+            let answer = (self.read)(&self.send(handles, review).await?);
             let life = if (self.is_grant)(&answer) { granted } else { refused };
             lock(&self.cache).put(&question, answer.clone(), life, Instant::now(), self.is_grant);
             Ok(answer)
@@ -129,8 +129,8 @@ impl<T: Clone + Default> Reviews<T> {
         timeout(REVIEW_TIME, Box::pin(asking)).await.unwrap_or_else(|_| Err("the review took too long".into()))
     }
 
-    async fn send(&self, agent: &Agent, review: &Value) -> Result<Value, String> {
-        let Some(api) = &agent.api else {
+    async fn send(&self, handles: &Handles, review: &Value) -> Result<Value, String> {
+        let Some(api) = &handles.api else {
             let why = "cannot review a caller: the node is standalone, and the settings ask for a webhook";
             lock(&self.complaint).raise(why.into());
             return Err(why.into());

@@ -17,6 +17,7 @@ use holdfast_core::server::log::Options;
 use holdfast_core::server::route::{Miss, Path, Port, Route};
 use holdfast_core::server::{Query, accepts_gzip};
 use holdfast_core::settings::Authorization;
+use holdfast_core::settings::Settings;
 use http::header::ACCEPT_ENCODING;
 use http::{Request, StatusCode};
 use hyper::body::Incoming;
@@ -26,9 +27,26 @@ use self::guard::Guard;
 use self::listen::Caller;
 use self::reply::{JSON, Refusal, Reply, TEXT};
 use self::tls::Tls;
-use crate::agent::Agent;
+use crate::api::Api;
 use crate::figures;
+use crate::figures::Stats;
+use crate::runtime::Runtime;
+use crate::state::node::NodeState;
+use crate::state::pods::Board;
+use crate::store::Store;
 use crate::task::blocking;
+
+/// The other parts that this one uses.
+pub struct Handles {
+    pub settings: Arc<Settings>,
+    pub node: Arc<NodeState>,
+    /// `None` when standalone.
+    pub api: Option<Api>,
+    pub store: Arc<Store>,
+    pub runtime: Arc<Runtime>,
+    pub pods: Arc<Board>,
+    pub stats: Arc<Stats>,
+}
 
 /// Opens the health port, which needs nothing else of the agent.
 pub async fn health(address: SocketAddr) -> Result<(), String> {
@@ -41,23 +59,23 @@ pub async fn health(address: SocketAddr) -> Result<(), String> {
 }
 
 /// Opens the HTTPS port and the read-only one, where the settings ask for them.
-pub async fn start(agent: &Arc<Agent>) -> Result<(), String> {
-    let settings = &agent.settings.server;
+pub async fn start(handles: &Arc<Handles>) -> Result<(), String> {
+    let settings = &handles.settings.server;
     if let Some(address) = settings.https {
-        let (all, name) = (agent.settings.clone(), agent.name.clone());
+        let (all, name) = (handles.settings.clone(), handles.node.name.clone());
         let tls = blocking(move || Tls::open(&all, &name)).await.map_err(|why| format!("cannot serve HTTPS: {why}"))?;
         let listener = listen::bind(address, "HTTPS").await?;
         if settings.anonymous && settings.authorization == Authorization::AlwaysAllow {
             tracing::warn!("anyone who reaches {address} may do anything there: anonymous callers are always allowed");
         }
-        let (agent, guard) = (agent.clone(), Arc::new(Guard::new(tls.clone())));
-        let answer = move |caller, request| answer(agent.clone(), Some(guard.clone()), caller, request);
+        let (handles, guard) = (handles.clone(), Arc::new(Guard::new(tls.clone())));
+        let answer = move |caller, request| answer(handles.clone(), Some(guard.clone()), caller, request);
         tokio::spawn(listen::serve(listener, Some(tls), answer));
     }
     if let Some(address) = settings.read_only {
-        let (agent, listener) = (agent.clone(), listen::bind(address, "read-only requests").await?);
+        let (handles, listener) = (handles.clone(), listen::bind(address, "read-only requests").await?);
         tokio::spawn(listen::serve(listener, None, move |caller, request| {
-            answer(agent.clone(), None, caller, request)
+            answer(handles.clone(), None, caller, request)
         }));
     }
     Ok(())
@@ -65,7 +83,7 @@ pub async fn start(agent: &Arc<Agent>) -> Result<(), String> {
 
 /// Without a guard, the port is the read-only one.
 async fn answer(
-    agent: Arc<Agent>,
+    handles: Arc<Handles>,
     guard: Option<Arc<Guard>>,
     caller: Arc<Caller>,
     request: Request<Incoming>,
@@ -73,20 +91,22 @@ async fn answer(
     let (path, method) = (Path::parse(request.uri().path()), request.method().clone());
     let port = match guard {
         Some(guard) => {
-            let user = guard.authenticate(&agent, &caller.chain, request.headers()).await?;
-            guard.authorize(&agent, &user, method.as_str(), &path).await?;
-            Port::Secure { debugging: agent.settings.server.debugging_handlers }
+            let user = guard.authenticate(&handles, &caller.chain, request.headers()).await?;
+            guard.authorize(&handles, &user, method.as_str(), &path).await?;
+            Port::Secure { debugging: handles.settings.server.debugging_handlers }
         }
         None => Port::ReadOnly,
     };
     let query = request.uri().query().unwrap_or_default().to_owned();
     match path.route(method.as_str(), port).map_err(missed)? {
         Route::Health => Ok(reply::whole(TEXT, "ok")),
-        Route::Config => Ok(reply::whole(JSON, json!({"kubeletconfig": agent.settings.effective}).to_string())),
-        Route::Pods => pods::wanted(&agent).await,
-        Route::RunningPods => pods::running(&agent).await,
+        Route::Config => Ok(reply::whole(JSON, json!({"kubeletconfig": handles.settings.effective}).to_string())),
+        Route::Pods => pods::wanted(&handles).await,
+        Route::RunningPods => pods::running(&handles).await,
         Route::Figures => {
-            let page = figures::answer(&agent, &path.absolute(), &query).await.ok_or_else(|| missed(Miss::NotFound))?;
+            let page = figures::answer(&handles.stats, &path.absolute(), &query)
+                .await
+                .ok_or_else(|| missed(Miss::NotFound))?;
             let (kind, bytes) = page.map_err(Refusal::internal)?;
             if request.headers().get_all(ACCEPT_ENCODING).iter().flat_map(|it| it.to_str()).any(accepts_gzip) {
                 reply::gzipped(kind, bytes).await
@@ -99,11 +119,11 @@ async fn answer(
             if Options::parse(&query, jiff::Timestamp::now()).is_ok_and(|it| it.follow) {
                 caller.stay(&listen::FOLLOWERS)?;
             }
-            logs::answer(&agent, pod, container, &query).await
+            logs::answer(&handles, pod, container, &query).await
         }
         Route::Stream(pod, stream) => {
             caller.stay(&listen::STREAMS)?;
-            streams::answer(&agent, pod, stream, &Query::parse(&query), request, Some(caller)).await
+            streams::answer(&handles, pod, stream, &Query::parse(&query), request, Some(caller)).await
         }
     }
 }

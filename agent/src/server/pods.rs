@@ -7,15 +7,15 @@ use holdfast_core::server::route::PodName;
 use holdfast_proto::cri;
 use serde_json::{Value, json};
 
+use super::Handles;
 use super::reply::{self, JSON, Refusal, Reply};
-use crate::agent::Agent;
-use crate::pod::board::Post;
 use crate::runtime::label;
+use crate::state::pods::Post;
 use crate::store::disk::Shelf;
 
 /// The pod of this name. While one replaces another, that is the one which a source still lists.
-pub fn find(agent: &Agent, wanted: PodName) -> Result<Post, Refusal> {
-    let roster = agent.store.roster.borrow();
+pub fn find(handles: &Handles, wanted: PodName) -> Result<Post, Refusal> {
+    let roster = handles.store.roster.borrow();
     let fits = |Post { pod, .. }: &Post| {
         // The cluster knows a static pod by its mirror's UID.
         let has = |uid| pod.uid().as_str() == uid || roster.mirror(pod).is_some_and(|it| it.uid().as_str() == uid);
@@ -23,14 +23,14 @@ pub fn find(agent: &Agent, wanted: PodName) -> Result<Post, Refusal> {
     };
     let is_listed = |uid| roster.api.contains_key(&uid) || roster.static_pods().iter().any(|it| *it.pod.uid() == uid);
     let found =
-        agent.board.all().into_iter().filter(fits).max_by_key(|it| (is_listed(it.pod.uid().clone()), it.active));
+        handles.pods.all().into_iter().filter(fits).max_by_key(|it| (is_listed(it.pod.uid().clone()), it.active));
     found.ok_or_else(|| Refusal::not_found(format!("pod {:?} does not exist", wanted.name)))
 }
 
 /// Every pod that a source lists, whole, with the status that the node sees.
-pub async fn wanted(agent: &Agent) -> Result<Reply, Refusal> {
-    let roster = agent.store.roster.borrow().clone();
-    let posts: BTreeMap<_, _> = agent.board.all().into_iter().map(|it| (it.pod.uid().clone(), it.status)).collect();
+pub async fn wanted(handles: &Handles) -> Result<Reply, Refusal> {
+    let roster = handles.store.roster.borrow().clone();
+    let posts: BTreeMap<_, _> = handles.pods.all().into_iter().map(|it| (it.pod.uid().clone(), it.status)).collect();
     let mut list = List::default();
     let mut add = |uid: &PodUid, bytes: &[u8]| {
         let Ok(Value::Object(mut pod)) = serde_json::from_slice(bytes) else { return };
@@ -42,7 +42,7 @@ pub async fn wanted(agent: &Agent) -> Result<Reply, Refusal> {
     roster.static_pods().iter().for_each(|it| add(it.pod.uid(), it.manifest.as_bytes()));
     for (uid, _) in roster.api.iter().filter(|(_, pod)| pod.mirror_of().is_none()) {
         // One that has no record was deleted a moment ago.
-        if let Some(bytes) = agent
+        if let Some(bytes) = handles
             .store
             .disk
             .get(Shelf::Pods, uid.as_str())
@@ -56,8 +56,9 @@ pub async fn wanted(agent: &Agent) -> Result<Reply, Refusal> {
 }
 
 /// What runs by the runtime's word, which knows only names and images.
-pub async fn running(agent: &Agent) -> Result<Reply, Refusal> {
-    let lists = tokio::try_join!(agent.runtime.sandboxes(BTreeMap::new()), agent.runtime.containers(BTreeMap::new()));
+pub async fn running(handles: &Handles) -> Result<Reply, Refusal> {
+    let lists =
+        tokio::try_join!(handles.runtime.sandboxes(BTreeMap::new()), handles.runtime.containers(BTreeMap::new()));
     let ((sandboxes, containers), mut list) = (lists.map_err(Refusal::internal)?, List::default());
     for sandbox in sandboxes.iter().filter(|it| it.labels.contains_key(label::POD_UID)) {
         let runs = containers.iter().filter(|it| it.pod_sandbox_id == sandbox.id);

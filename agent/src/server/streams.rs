@@ -22,10 +22,10 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
+use super::Handles;
 use super::listen::Caller;
 use super::pods;
 use super::reply::{Body, Refusal, Reply};
-use crate::agent::Agent;
 use crate::net::{dial, explain};
 use crate::runtime::{Runtime, label};
 
@@ -43,25 +43,25 @@ pub fn protocols(headers: &HeaderMap) -> Vec<&str> {
 }
 
 pub async fn answer(
-    agent: &Agent,
+    handles: &Handles,
     pod: PodName<'_>,
     stream: Stream<'_>,
     query: &Query,
     mut request: Request<Incoming>,
     caller: Option<Arc<Caller>>,
 ) -> Result<Reply, Refusal> {
-    let pod = pods::find(agent, pod)?.pod;
+    let pod = pods::find(handles, pod)?.pod;
     if !request.headers().contains_key(UPGRADE) {
         return Err(Refusal::bad("Upgrade request required".into()));
     }
-    let url = prepare(&agent.runtime, &pod, stream, query, is_websocket(request.headers())).await?;
+    let url = prepare(&handles.runtime, &pod, stream, query, is_websocket(request.headers())).await?;
     let unreachable = |why| Refusal(StatusCode::BAD_GATEWAY, format!("the runtime's streaming server: {why}"));
     let mut response = forward(&url, &request).await.map_err(unreachable)?;
     if response.status() != StatusCode::SWITCHING_PROTOCOLS {
         return Ok(response.map(|body| body.map_err(|error| explain(&error)).boxed_unsync()));
     }
     let (outer, inner) = (hyper::upgrade::on(&mut request), hyper::upgrade::on(&mut response));
-    let idle = agent.settings.server.stream_idle_timeout.unwrap_or(Duration::MAX);
+    let idle = handles.settings.server.stream_idle_timeout.unwrap_or(Duration::MAX);
     tokio::spawn(async move {
         let _place = caller;
         if let Ok((outer, inner)) = tokio::try_join!(outer, inner) {

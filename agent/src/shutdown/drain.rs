@@ -9,19 +9,19 @@ use holdfast_core::pod::status;
 use holdfast_core::shutdown::{TERMINATED, stage_of, whole_period};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::agent::Agent;
-use crate::pod::board::Eviction;
+use super::Handles;
+use crate::state::pods::Eviction;
 
 /// Nothing announces an unmount or a status that has arrived, and this loop runs once in a boot.
 const LOOK_PERIOD: Duration = Duration::from_millis(100);
 /// An uplink that is slow must not use up a stage's time.
 const LONGEST_REPORT: Duration = Duration::from_secs(3);
 
-pub async fn drain(agent: &Agent) {
-    let stages = &agent.settings.shutdown;
+pub async fn drain(handles: &Handles) {
+    let stages = &handles.settings.shutdown;
     let end = Instant::now() + whole_period(stages);
     for (index, stage) in stages.iter().enumerate() {
-        let posts = agent.board.all().into_iter().filter(|it| it.active && stage_of(stages, &it.pod) == index);
+        let posts = handles.pods.all().into_iter().filter(|it| it.active && stage_of(stages, &it.pod) == index);
         let pods: Vec<PodUid> = posts.map(|it| it.pod.uid().clone()).collect();
         if pods.is_empty() {
             continue;
@@ -34,15 +34,15 @@ pub async fn drain(agent: &Agent) {
         );
         let (message, grace_seconds) = (TERMINATED.1, Some(stage.seconds.into()));
         for uid in &pods {
-            agent.board.evict(uid, Eviction { cause: Cause::Shutdown, message: message.into(), grace_seconds });
+            handles.pods.evict(uid, Eviction { cause: Cause::Shutdown, message: message.into(), grace_seconds });
         }
         let finish = async {
-            while is_running(agent, &pods) || has_mounts(agent, &pods) {
+            while is_running(handles, &pods) || has_mounts(handles, &pods) {
                 sleep(LOOK_PERIOD).await;
             }
             // The way to the API server may lead through a pod of the next stage.
             let told = async {
-                while agent.api.as_ref().is_some_and(|api| !api.is_down()) && !is_reported(agent, &pods) {
+                while handles.api.as_ref().is_some_and(|api| !api.is_down()) && !is_reported(handles, &pods) {
                     sleep(LOOK_PERIOD).await;
                 }
             };
@@ -52,24 +52,24 @@ pub async fn drain(agent: &Agent) {
             tracing::warn!("shutdown: the time for pods from priority {} is up", stage.priority);
         }
     }
-    agent.store.disk.flush_briefly().await;
+    handles.store.disk.flush_briefly().await;
     tracing::info!("shutdown: letting the host go on");
 }
 
-fn is_running(agent: &Agent, pods: &[PodUid]) -> bool {
-    agent.board.all().iter().any(|it| it.runs() && pods.contains(it.pod.uid()))
+fn is_running(handles: &Handles, pods: &[PodUid]) -> bool {
+    handles.pods.all().iter().any(|it| it.runs() && pods.contains(it.pod.uid()))
 }
 
 /// A volume's driver may be a pod of the next stage.
-fn has_mounts(agent: &Agent, pods: &[PodUid]) -> bool {
-    pods.iter().any(|uid| agent.volumes.has_driven(uid))
+fn has_mounts(handles: &Handles, pods: &[PodUid]) -> bool {
+    pods.iter().any(|uid| handles.volumes.has_driven(uid))
 }
 
-fn is_reported(agent: &Agent, pods: &[PodUid]) -> bool {
-    let orders = agent.store.roster.borrow().orders();
+fn is_reported(handles: &Handles, pods: &[PodUid]) -> bool {
+    let orders = handles.store.roster.borrow().orders();
     pods.iter().all(|uid| match orders.get(uid) {
         Some(Order::Run { pod, target: Some(target) }) if !pod.is_static() => {
-            agent.board.all().iter().all(|it| it.pod.uid() != uid || status::is_reported(&it.status, &target.status))
+            handles.pods.all().iter().all(|it| it.pod.uid() != uid || status::is_reported(&it.status, &target.status))
         }
         _ => true,
     })

@@ -7,46 +7,64 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use holdfast_core::settings::Settings;
 use holdfast_core::shutdown::whole_period;
 
 use self::logind::Logind;
-use crate::agent::Agent;
+use crate::api::Api;
+use crate::api::events::Events;
 use crate::api::events::Subject;
 use crate::dbus::{Descriptor, Error};
+use crate::state::node::NodeState;
+use crate::state::pods::Board;
+use crate::store::Store;
 use crate::task::{Complaint, Retry, publish};
+use crate::volume::Volumes;
+
+/// The other parts that this one uses.
+pub struct Handles {
+    pub settings: Arc<Settings>,
+    pub node: Arc<NodeState>,
+    /// `None` when standalone.
+    pub api: Option<Api>,
+    pub events: Events,
+    pub store: Arc<Store>,
+    pub pods: Arc<Board>,
+    pub volumes: Arc<Volumes>,
+}
 
 /// With no grace period set there is no task and no connection.
-pub fn start(agent: &Arc<Agent>) {
-    if !agent.settings.shutdown.is_empty() {
-        tokio::spawn(run(agent.clone()));
+pub fn start(handles: &Arc<Handles>) {
+    if !handles.settings.shutdown.is_empty() {
+        tokio::spawn(run(handles.clone()));
     }
 }
 
-async fn run(agent: Arc<Agent>) {
+async fn run(handles: Arc<Handles>) {
     let (mut retry, mut complaint) =
         (Retry::new(Duration::from_secs(1), Duration::from_secs(60)), Complaint::default());
     // The lock is good for as long as it is open, so it outlives a connection.
     let mut lock = None;
     loop {
-        let Err(error) = follow(&agent, &mut lock, &mut retry).await;
+        let Err(error) = follow(&handles, &mut lock, &mut retry).await;
         // The bus goes away in the course of every shutdown.
-        if !*agent.shutting_down.borrow() {
+        if !*handles.node.shutting_down.borrow() {
             complaint.raise(format!("pods get no time to stop at a shutdown until logind answers: {error}"));
         }
         retry.pause().await;
     }
 }
 
-async fn follow(agent: &Agent, lock: &mut Option<Descriptor>, retry: &mut Retry) -> Result<Infallible, Error> {
+async fn follow(handles: &Handles, lock: &mut Option<Descriptor>, retry: &mut Retry) -> Result<Infallible, Error> {
     let mut logind = Logind::connect().await?;
-    let (period, mut asked) = (whole_period(&agent.settings.shutdown), false);
+    let (period, mut asked) = (whole_period(&handles.settings.shutdown), false);
     loop {
         let going_down = logind.is_shutting_down().await?;
-        if publish(&agent.shutting_down, going_down) {
+        if publish(&handles.node.shutting_down, going_down) {
             let news = if going_down { "The node is shutting down" } else { "The shutdown was called off" };
-            agent.events.normal(Subject::node(&agent.name), "Shutdown", news);
+            handles.events.normal(Subject::node(&handles.node.name), "Shutdown", news);
             if going_down {
-                drain::drain(agent).await;
+                drain::drain(handles).await;
                 *lock = None;
             }
         }

@@ -13,19 +13,19 @@ use holdfast_sys::file::{children, read_bounded};
 use holdfast_sys::writer::is_being_written;
 use tokio::time::{sleep, timeout};
 
+use super::Handles;
 use super::manifests::{Manifests, Reading};
 use super::takeover::Predecessors;
-use crate::agent::Agent;
 use crate::layout::file_name;
-use crate::pod::board::Eviction;
+use crate::state::pods::Eviction;
 use crate::task::{Complaint, blocking};
 use crate::watch::FolderWatch;
 
 /// An editor saves in several moves, and between two of them the file may be missing.
 const SETTLE: Duration = Duration::from_millis(100);
 
-pub async fn follow(path: PathBuf, recheck: Duration, mut manifests: Manifests, agent: Arc<Agent>) {
-    manifests.predecessors = Predecessors::find(&agent.runtime).await;
+pub async fn follow(path: PathBuf, recheck: Duration, mut manifests: Manifests, handles: Arc<Handles>) {
+    manifests.predecessors = Predecessors::find(&handles.runtime).await;
     let watched = if path.is_file() { path.parent().unwrap_or(&path) } else { &path };
     let (mut watch, mut complaint) = (FolderWatch::new(&[watched.to_owned()], false), Complaint::default());
     let mut has_changed = true;
@@ -47,7 +47,7 @@ pub async fn follow(path: PathBuf, recheck: Duration, mut manifests: Manifests, 
                 // Operators restart a static pod this way. An editor renames, and deletes nothing.
                 for uid in before.intersection(&manifests.uids(was_deleted)) {
                     let message = "Its manifest was removed and put back.".into();
-                    agent.board.evict(uid, Eviction { cause: Cause::Reissue, message, grace_seconds: None });
+                    handles.pods.evict(uid, Eviction { cause: Cause::Reissue, message, grace_seconds: None });
                 }
             }
             Err(why) => {

@@ -9,18 +9,18 @@ use holdfast_core::pod::manifest::StaticPod;
 use http::StatusCode;
 use serde_json::{Value, json};
 
-use crate::agent::Agent;
+use super::Handles;
 use crate::api::{Api, Error, core_path};
 use crate::task::{Complaint, Retry, changed};
 
-pub async fn keep(api: Api, agent: Arc<Agent>) {
-    let (mut registered, mut board) = (agent.registered.subscribe(), agent.board.changes.subscribe());
-    let (mut roster, mut complaints) = (agent.store.roster.subscribe(), BTreeMap::<String, Complaint>::new());
+pub async fn keep(api: Api, handles: Arc<Handles>) {
+    let (mut registered, mut board) = (handles.node.registered.subscribe(), handles.pods.changes.subscribe());
+    let (mut roster, mut complaints) = (handles.store.roster.subscribe(), BTreeMap::<String, Complaint>::new());
     let mut retry = Retry::new(Duration::from_millis(250), Duration::from_secs(30));
     loop {
-        let present: Vec<_> = agent.board.all().iter().map(|it| it.pod.uid().clone()).collect();
+        let present: Vec<_> = handles.pods.all().iter().map(|it| it.pod.uid().clone()).collect();
         let (missing, stale) = roster.borrow_and_update().mirror_work(&present);
-        let owner = registered.borrow_and_update().as_ref().map(|it| it.owner_reference(&agent.name));
+        let owner = registered.borrow_and_update().as_ref().map(|it| it.owner_reference(&handles.node.name));
         let mut failures = Vec::new();
         for pod in stale {
             let path = core_path(&pod.metadata.namespace, "pods", Some(&pod.metadata.name));

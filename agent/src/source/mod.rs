@@ -1,8 +1,7 @@
-//! What fills the store: the API server, a manifest folder, a manifest URL and `holdfast apply`.
+//! What fills the store: the API server, a manifest folder and a manifest URL.
 
 mod declared;
 mod folder;
-pub mod local;
 mod manifests;
 mod mirror;
 mod objects;
@@ -15,23 +14,42 @@ use std::sync::Arc;
 use holdfast_core::model::Origin;
 use holdfast_core::pod::manifest::Host;
 use holdfast_core::pod::roster::Trust;
+use holdfast_core::settings::Settings;
 
 use self::manifests::Manifests;
-use crate::agent::Agent;
+use crate::api::Api;
+use crate::runtime::Runtime;
+use crate::state::node::NodeState;
+use crate::state::pods::Board;
+use crate::store::Store;
+use crate::volume::Volumes;
 
-pub fn start(agent: &Arc<Agent>) {
-    let Agent { settings, name, store, api, .. } = &**agent;
+/// The other parts that this one uses.
+pub struct Handles {
+    pub settings: Arc<Settings>,
+    pub node: Arc<NodeState>,
+    /// `None` when standalone.
+    pub api: Option<Api>,
+    pub store: Arc<Store>,
+    pub runtime: Arc<Runtime>,
+    pub pods: Arc<Board>,
+    pub volumes: Arc<Volumes>,
+}
+
+pub fn start(handles: &Arc<Handles>) {
+    let Handles { settings, store, api, .. } = &**handles;
+    let name = &handles.node.name;
     let unused = |origin| store.roster.send_modify(|roster| roster.trust.extend([(origin, Trust::Synced)]));
     // With no API server, the supervisor settles that source's trust, once it has seen that no cluster's pod is here.
     if let Some(api) = api {
         tokio::spawn(pods::follow(api.clone(), name.clone(), store.clone()));
-        tokio::spawn(mirror::keep(api.clone(), agent.clone()));
+        tokio::spawn(mirror::keep(api.clone(), handles.clone()));
     }
-    tokio::spawn(objects::keep(agent.clone()));
+    tokio::spawn(objects::keep(handles.clone()));
     let manifests = |origin| Manifests::open(origin, Host { node: name, standalone: api.is_none() }, store.clone());
     match settings.static_pod_path.clone() {
         Some(path) => {
-            tokio::spawn(folder::follow(path, settings.file_check_frequency, manifests(Origin::File), agent.clone()));
+            tokio::spawn(folder::follow(path, settings.file_check_frequency, manifests(Origin::File), handles.clone()));
         }
         None => unused(Origin::File),
     }

@@ -10,8 +10,8 @@ use k8s_openapi::api::authentication::v1::{BoundObjectReference, TokenRequest, T
 use serde_json::Value;
 use tokio::time::Instant;
 
+use super::Handles;
 use super::declared;
-use crate::agent::Agent;
 use crate::api::watch::{self, Change};
 use crate::api::{Api, Error, core_path, if_found};
 use crate::net::escape;
@@ -26,27 +26,27 @@ const AUTHORIZER_LAG: Duration = Duration::from_secs(1);
 const MARK_PERIODS: u32 = 5;
 const LONGEST_TOKEN_AGE: Duration = Duration::from_secs(24 * 3600);
 
-pub async fn keep(agent: Arc<Agent>) {
-    let (mut wanted, mut tasks) = (agent.store.wanted.subscribe(), BTreeMap::<(Key, u64), Task>::new());
+pub async fn keep(handles: Arc<Handles>) {
+    let (mut wanted, mut tasks) = (handles.store.wanted.subscribe(), BTreeMap::<(Key, u64), Task>::new());
     loop {
         let keys = wanted.borrow_and_update().clone();
         tasks.retain(|(key, number), _| keys.get(key) == Some(number));
         for (key, number) in keys {
-            tasks.entry((key.clone(), number)).or_insert_with(|| Task::spawn(fetch(agent.clone(), key)));
+            tasks.entry((key.clone(), number)).or_insert_with(|| Task::spawn(fetch(handles.clone(), key)));
         }
         changed(&mut wanted).await;
     }
 }
 
-async fn fetch(agent: Arc<Agent>, key: Key) {
-    let (store, settings) = (agent.store.clone(), &agent.settings);
-    match (&key, agent.api.clone().filter(|_| !key.is_local())) {
+async fn fetch(handles: Arc<Handles>, key: Key) {
+    let (store, settings) = (handles.store.clone(), &handles.settings);
+    match (&key, handles.api.clone().filter(|_| !key.is_local())) {
         (Key::FlexDriver(name), _) => Box::pin(flex::follow(&settings.volume_plugin_dir, name, &store)).await,
         (Key::Attachment(_) | Key::Attached(_), api) if api.is_none() || !settings.enable_controller_attach_detach => {
             store.put(&key, Entry::Found(Object::Attachment(Attachment::up_to_node())));
         }
-        (_, Some(api)) => Box::pin(Fetcher { api, store, key, began: Instant::now() }.run(&agent)).await,
-        (_, None) => Box::pin(declared::follow(&agent, &key)).await,
+        (_, Some(api)) => Box::pin(Fetcher { api, store, key, began: Instant::now() }.run(&handles)).await,
+        (_, None) => Box::pin(declared::follow(&handles, &key)).await,
     }
 }
 
@@ -58,7 +58,7 @@ struct Fetcher {
 }
 
 impl Fetcher {
-    async fn run(self, agent: &Agent) {
+    async fn run(self, handles: &Handles) {
         let named = |name: &str| format!("metadata.name={name}");
         let (path, selector) = match &self.key {
             Key::ConfigMap(it) => (core_path(&it.namespace, "configmaps", None), named(&it.name)),
@@ -71,7 +71,7 @@ impl Fetcher {
             Key::Claim(it) => {
                 let path = core_path(&it.namespace, "persistentvolumeclaims", Some(&it.name));
                 self.poll(&path).await;
-                return self.follow_size(&path, agent.settings.sync_frequency).await;
+                return self.follow_size(&path, handles.settings.sync_frequency).await;
             }
             Key::ResourceClaim(it, _) => {
                 let (namespace, name) = (escape(&it.namespace), escape(&it.name));
@@ -79,13 +79,17 @@ impl Fetcher {
                     .poll(&format!("/apis/resource.k8s.io/v1/namespaces/{namespace}/resourceclaims/{name}"))
                     .await;
             }
-            Key::Attached(_) => return self.poll(&format!("/api/v1/nodes/{}", escape(&agent.name))).await,
+            Key::Attached(_) => return self.poll(&format!("/api/v1/nodes/{}", escape(&handles.node.name))).await,
             Key::FlexDriver(_) => return,
             Key::Volume(name) => {
                 let path = format!("/api/v1/persistentvolumes/{}", escape(name));
                 self.poll(&path).await;
                 return self
-                    .follow_mark(&path, &agent.name, agent.settings.sync_frequency.saturating_mul(MARK_PERIODS))
+                    .follow_mark(
+                        &path,
+                        &handles.node.name,
+                        handles.settings.sync_frequency.saturating_mul(MARK_PERIODS),
+                    )
                     .await;
             }
             Key::Attachment(name) => return self.poll(&format!("{STORAGE}/volumeattachments/{name}")).await,

@@ -2,6 +2,7 @@
 
 pub mod disk;
 mod hold;
+pub mod local;
 mod objects;
 mod record;
 pub mod recovery;

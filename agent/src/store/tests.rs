@@ -6,7 +6,7 @@ use holdfast_core::model::{Data, Name, Object};
 use super::unread::Broken;
 use super::vault::Lock;
 use super::*;
-use crate::source::local::{self, Applied, Record};
+use crate::store::local::{self, Applied, Record};
 
 fn pod() -> Value {
     let sources = json!([{"secretRef": {"name": "s"}}, {"configMapRef": {"name": "c"}}]);

@@ -6,7 +6,8 @@ use holdfast_core::volume::plan::Step;
 use holdfast_core::volume::slot::{Kind, Slot};
 use holdfast_sys::mount::{self, Table};
 
-use super::{Volumes, confirmed, csi, flex, iscsi, local, nfs, own, points};
+use super::{Volumes, csi, flex, iscsi, local, nfs, own, points};
+use crate::confirmed;
 use crate::task::{blocking, lock};
 
 impl Volumes {

@@ -12,7 +12,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::time::timeout;
 
-use super::{confirmed, disk, points};
+use super::{disk, points};
+use crate::confirmed;
 use crate::layout::{Layout, file_name};
 use crate::program::{self, Command};
 use crate::store::Store;

@@ -1,7 +1,6 @@
 //! The volume reconciler: one task that owns every stage and mount on the node.
 
 mod act;
-pub mod confirmed;
 pub mod csi;
 mod disk;
 mod files;

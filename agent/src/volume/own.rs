@@ -9,7 +9,8 @@ use holdfast_core::volume::want::Local;
 use holdfast_sys::file::{At, make_folder};
 use holdfast_sys::mount;
 
-use super::{confirmed, files};
+use super::files;
+use crate::confirmed;
 use crate::layout::file_name;
 
 /// Makes the volume or brings it up to date. One that is right is not written to, and what a
@@ -35,7 +36,7 @@ pub fn fill(folder: &Path, volume: &Local) -> io::Result<()> {
         let size = if bytes > 0 { format!(",size={bytes}") } else { String::new() };
         let options = format!("{owner}{size}");
         // Secrets must not reach the disk by way of swap. Kernels before 6.4 cannot promise that.
-        if crate::cgroup::stock::swap() == 0 || mount::tmpfs(folder, &format!("{options},noswap")).is_err() {
+        if crate::machine::swap() == 0 || mount::tmpfs(folder, &format!("{options},noswap")).is_err() {
             mount::tmpfs(folder, &options)?;
         }
     }

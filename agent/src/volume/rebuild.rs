@@ -11,7 +11,8 @@ use holdfast_sys::file::children;
 use holdfast_sys::mount::Table;
 
 use super::csi::folders;
-use super::{confirmed, flex, iscsi, local};
+use super::{flex, iscsi, local};
+use crate::confirmed;
 use crate::layout::{Layout, file_name};
 use crate::store::unread;
 

@@ -30,12 +30,12 @@ api_struct! {
     #[derive(Serialize)]
     pub struct Notes {
         #[serde(rename = "pv.beta.kubernetes.io/gid")]
-        pub group: Option<String>,
+        pub group: Option<Box<str>>,
         /// The older form of `mountOptions`, which wins over it.
         #[serde(rename = "volume.beta.kubernetes.io/mount-options")]
         pub mount_options: Option<String>,
         #[serde(rename = "volume.kubernetes.io/node-expansion-not-required")]
-        pub grows_without_node: Option<String>,
+        pub grows_without_node: Option<Box<str>>,
         #[serde(rename = "holdfast.local/mount-offline", skip_serializing_if = "Option::is_none")]
         pub mount_offline: Option<Box<str>>,
     }

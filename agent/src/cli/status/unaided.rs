@@ -14,8 +14,8 @@ use holdfast_proto::cri::runtime_service_client::RuntimeServiceClient;
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::certificate::places::Places;
 use crate::cli::client::Client;
-use crate::control::places::Places;
 use crate::control::survey::{self, RUNTIME_PATIENCE};
 use crate::figures::storage::statvfs;
 use crate::grpc::{self, ask};

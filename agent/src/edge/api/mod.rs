@@ -28,16 +28,33 @@ use self::authority::Authority;
 use self::cache::Cache;
 use self::tenants::Tenants;
 use self::uplink::Uplink;
-use crate::agent::Agent;
 use crate::api::Api;
+use crate::api::events::Events;
 use crate::layout::{Layout, RUN};
+use crate::runtime::Runtime;
+use crate::state::node::NodeState;
+use crate::state::pods::Board;
 use crate::store::Store;
 use crate::task::blocking;
 
 const FOLDER: &str = "local-api";
 const SWEEP: Duration = Duration::from_secs(60);
 
+/// The other parts that this one uses.
+pub struct Handles {
+    pub settings: Arc<Settings>,
+    pub node: Arc<NodeState>,
+    pub layout: Layout,
+    /// `None` when standalone.
+    pub api: Option<Api>,
+    pub events: Events,
+    pub store: Arc<Store>,
+    pub runtime: Arc<Runtime>,
+    pub pods: Arc<Board>,
+}
+
 pub struct LocalApi {
+    handles: Arc<Handles>,
     authority: Authority,
     tenants: Tenants,
     cache: Cache,
@@ -55,12 +72,9 @@ fn run_folder() -> PathBuf {
 
 impl LocalApi {
     /// `None` where it is off. What an earlier start left is then removed.
-    pub async fn open(
-        settings: &Settings,
-        layout: &Layout,
-        api: Option<&Api>,
-        store: &Arc<Store>,
-    ) -> Option<Arc<Self>> {
+    pub async fn open(handles: Arc<Handles>) -> Option<Arc<Self>> {
+        let Handles { settings, layout, store, .. } = &*handles;
+        let api = handles.api.as_ref();
         let (own, folder) = (&settings.own.local_api, layout.own().join(FOLDER));
         let why = match api.filter(|_| own.enabled).map(|api| (api, Authority::open(&run_folder()))) {
             Some((api, Ok(authority))) => {
@@ -74,6 +88,7 @@ impl LocalApi {
                     steering: steer::Orders::default(),
                     has_sites: settings.own.sites.enabled,
                     view: Default::default(),
+                    handles: handles.clone(),
                 }));
             }
             Some((_, Err(why))) => Some(why),
@@ -91,18 +106,19 @@ impl LocalApi {
         None
     }
 
-    pub fn start(self: &Arc<Self>, agent: &Arc<Agent>) {
-        self.learn_service(agent);
-        let (local, other) = (self.clone(), agent.clone());
+    pub fn start(self: &Arc<Self>) {
+        let handles = &self.handles;
+        self.learn_service(handles);
+        let (local, other) = (self.clone(), handles.clone());
         tokio::spawn(async move { tokio::join!(local.uplink.keep(), local.keep_cache(&other)) });
-        tokio::spawn(steer::keep(self.clone(), agent.clone()));
+        tokio::spawn(steer::keep(self.clone(), handles.clone()));
     }
 
-    async fn keep_cache(&self, agent: &Agent) {
+    async fn keep_cache(&self, handles: &Handles) {
         let sweep = async {
             loop {
                 tokio::time::sleep(SWEEP).await;
-                let roster = agent.store.roster.borrow();
+                let roster = handles.store.roster.borrow();
                 let is_synced = roster.trust.get(&Origin::Api) == Some(&Trust::Synced);
                 let pods = roster.api.values().chain(roster.held.values());
                 let owners = pods.map(|it| owner(&it.metadata.namespace, &it.spec.service_account_name));
@@ -110,7 +126,7 @@ impl LocalApi {
                 if is_synced
                     && self
                         .tenants
-                        .sweep(|uid| roster.api.contains_key(uid) || roster.held.contains_key(uid), &agent.board.all())
+                        .sweep(|uid| roster.api.contains_key(uid) || roster.held.contains_key(uid), &handles.pods.all())
                 {
                     self.steering.ask();
                 }

@@ -11,8 +11,8 @@ use tokio::net::{TcpListener, lookup_host};
 use tokio::sync::{Mutex, watch};
 use tokio::time::timeout;
 
+use super::Handles;
 use super::{LocalApi, host, listen};
-use crate::agent::Agent;
 use crate::api::events::Subject;
 use crate::task::{Retry, Task, changed, publish};
 
@@ -60,12 +60,12 @@ struct ControlPlane {
 }
 
 /// What cannot be learnt now stays as it was last known.
-async fn locate(agent: Arc<Agent>, found: watch::Sender<ControlPlane>) {
-    let (Some(api), mut retry) = (&agent.api, Retry::new(Duration::from_secs(1), RESYNC)) else { return };
+async fn locate(handles: Arc<Handles>, found: watch::Sender<ControlPlane>) {
+    let (Some(api), mut retry) = (&handles.api, Retry::new(Duration::from_secs(1), RESYNC)) else { return };
     loop {
         let server = api.server().await.ok();
         let mut now = found.borrow().clone();
-        let mut places = agent.settings.own.local_api.addresses.clone();
+        let mut places = handles.settings.own.local_api.addresses.clone();
         let mut is_whole = server.is_some();
         if let Some((place, alias)) = server {
             places.push(place);
@@ -95,9 +95,9 @@ struct Applied {
     lack: Option<&'static str>,
 }
 
-pub async fn keep(local: Arc<LocalApi>, agent: Arc<Agent>) {
+pub async fn keep(local: Arc<LocalApi>, handles: Arc<Handles>) {
     let (found, mut control_plane) = watch::channel(ControlPlane::default());
-    let _locating = Task::spawn(locate(agent.clone(), found));
+    let _locating = Task::spawn(locate(handles.clone(), found));
     // Rules that an earlier agent left are better than rules with no target.
     let _ = timeout(PATIENCE / 2, control_plane.changed()).await;
     let (orders, mut applied, mut told) = (&local.steering, Applied::default(), None);
@@ -108,7 +108,7 @@ pub async fn keep(local: Arc<LocalApi>, agent: Arc<Agent>) {
         if *ended {
             return;
         }
-        let outcome = Box::pin(applied.bring_in_line(&local, &agent, control)).await;
+        let outcome = Box::pin(applied.bring_in_line(&local, &handles, control)).await;
         drop(ended);
         orders.done.send_replace(number);
         let pause = if outcome.is_ok() { RESYNC } else { retry.next() };
@@ -116,7 +116,9 @@ pub async fn keep(local: Arc<LocalApi>, agent: Arc<Agent>) {
             applied.lack.map(|why| format!("pods on the host's network are not steered to the node-local API: {why}"));
         let trouble = outcome.err().map(|why| format!("cannot steer pods to the node-local API: {why}")).or(lack);
         match &trouble {
-            Some(why) if trouble != told => agent.events.warning(Subject::node(&agent.name), "LocalAPIFailed", why),
+            Some(why) if trouble != told => {
+                handles.events.warning(Subject::node(&handles.node.name), "LocalAPIFailed", why)
+            }
             Some(_) => {}
             None => retry.reset(),
         }
@@ -135,7 +137,7 @@ impl Applied {
     async fn bring_in_line(
         &mut self,
         local: &Arc<LocalApi>,
-        agent: &Agent,
+        handles: &Handles,
         control: ControlPlane,
     ) -> Result<(), String> {
         let service = local.steering.service.borrow().clone();
@@ -143,9 +145,9 @@ impl Applied {
         let mut steering = Steering {
             sources: local.tenants.sources(),
             targets: service.chain(control.addresses.values().flatten().copied()).collect(),
-            port: agent.settings.own.local_api.port.get(),
+            port: handles.settings.own.local_api.port.get(),
         };
-        let domain = Some(agent.settings.cluster_domain.trim_end_matches('.')).filter(|it| !it.is_empty());
+        let domain = Some(handles.settings.cluster_domain.trim_end_matches('.')).filter(|it| !it.is_empty());
         let domain = format!(".default.svc.{}", domain.unwrap_or("cluster.local"));
         let names = ["", ".default", ".default.svc", &domain].map(|it| format!("kubernetes{it}"));
         let hosts = names.into_iter().chain(steering.targets.iter().map(|it| it.ip().to_string()));

@@ -16,10 +16,10 @@ use holdfast_core::volume::slot::{Kind, Slot};
 use holdfast_sys::file::{cause, children, make_folder, read_bounded, remove_durably, write_durably};
 use tokio::sync::watch;
 
+use super::Handles;
 use super::LocalApi;
-use crate::agent::Agent;
 use crate::layout::file_name;
-use crate::pod::board::Post;
+use crate::state::pods::Post;
 use crate::task::{Complaint, blocking, lock, publish};
 
 /// Above any ConfigMap.
@@ -107,12 +107,12 @@ impl LocalApi {
     /// `plan` is given where its starts are about to be made.
     pub async fn follow(
         &self,
-        agent: &Agent,
         uid: &PodUid,
         pod: Option<(&Pod, &Arc<PodStatus>)>,
         observed: &Observed,
         plan: Option<&Plan>,
     ) {
+        let handles = &self.handles;
         pod.inspect(|(pod, status)| self.tenants.see(pod, status));
         let mut is_news = match (pod, observed.current()) {
             (_, None) => self.tenants.change(uid, |_| None),
@@ -123,34 +123,34 @@ impl LocalApi {
                     _ => None,
                 };
                 let mut starting: Vec<_> = plan.iter().flat_map(|it| &it.steps).filter_map(start).collect();
-                if !starting.is_empty() && !self.is_in_bundles(agent, pod).await {
+                if !starting.is_empty() && !self.is_in_bundles(handles, pod).await {
                     starting.clear();
                 }
                 let sources = if bundles(pod).is_empty() {
                     Vec::new()
                 } else if pod.spec.host_network {
-                    let name = Name::of_pod(&agent.settings.cgroup_root, uid, pod.qos());
-                    let path = name.path(agent.runtime.state.borrow().cgroup_driver);
+                    let name = Name::of_pod(&handles.settings.cgroup_root, uid, pod.qos());
+                    let path = name.path(handles.runtime.state.borrow().cgroup_driver);
                     vec![Source::Cgroup { path, sandbox: sandbox.attempt }]
                 } else {
                     sandbox.ips.iter().filter_map(|it| it.parse().ok()).map(Source::Address).collect()
                 };
                 self.tenants.change(uid, |mut tenant| {
                     tenant.follow(observed, starting, sources);
-                    agent.store.read(|objects| tenant.learn_tokens(pod, objects));
+                    handles.store.read(|objects| tenant.learn_tokens(pod, objects));
                     Some(tenant)
                 })
             }
         };
-        is_news |= self.learn_service(agent);
+        is_news |= self.learn_service(handles);
         if is_news {
             self.steering.ask_and_wait().await;
         }
     }
 
     /// Returns whether the `kubernetes` Service has changed.
-    pub(super) fn learn_service(&self, agent: &Agent) -> bool {
-        let found = agent.store.read(|it| it.required(&Key::ApiService).ok().cloned());
+    pub(super) fn learn_service(&self, handles: &Handles) -> bool {
+        let found = handles.store.read(|it| it.required(&Key::ApiService).ok().cloned());
         let Some(Object::Services(all)) = found else { return false };
         let specs = all.values().map(|it| &it.spec).filter(|it| !it.cluster_ip.is_empty());
         let addresses = specs.flat_map(|it| it.ports.iter().map(|port| (it.cluster_ip.clone(), port.port)));
@@ -158,9 +158,9 @@ impl LocalApi {
     }
 
     /// Volumes follow their sources a moment behind, so only the files tell what a container will read.
-    async fn is_in_bundles(&self, agent: &Agent, pod: &Pod) -> bool {
+    async fn is_in_bundles(&self, handles: &Handles, pod: &Pod) -> bool {
         let file = |(volume, path): (&str, &str)| {
-            agent.layout.content(&Slot::folder(pod.uid(), Kind::Projected, volume)).join(path)
+            handles.layout.content(&Slot::folder(pod.uid(), Kind::Projected, volume)).join(path)
         };
         let (files, own): (Vec<_>, _) =
             (bundles(pod).into_iter().map(file).collect(), self.authority.certificate.clone());

@@ -32,7 +32,7 @@ pub fn open(server: &Arc<Server>) -> io::Result<()> {
     let (udp, tcp) = (UdpSocket::from_std(udp)?, tcp.listen(128)?);
     tokio::spawn(serve_udp(server.clone(), Arc::new(udp)));
     tokio::spawn(serve_tcp(server.clone(), tcp));
-    let _ = server.agent.local_dns.set(server.address.into());
+    let _ = server.handles.local_dns.set(server.address.into());
     Ok(())
 }
 

@@ -5,17 +5,21 @@ mod listen;
 mod quota;
 
 use std::net::{IpAddr, Ipv4Addr};
+use std::sync::OnceLock;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use holdfast_core::edge::dns::lookup::{Answer, Outcome, Rcode, lookup};
 use holdfast_core::edge::dns::message::{self, Query};
 use holdfast_core::model::PodStatus;
+use holdfast_core::settings::Settings;
 
 use self::forward::Resolvers;
 use self::quota::Quota;
 use super::feed::Feed;
-use crate::agent::Agent;
+use crate::state::node::NodeState;
+use crate::state::pods::Board;
+use crate::store::Store;
 use crate::task::{Complaint, Retry, lock};
 
 /// The zone where `clusterDomain` is not set.
@@ -23,8 +27,18 @@ const USUAL_DOMAIN: &str = "cluster.local";
 /// Queries that wait for a resolver: in all, and of one client.
 const MAX_FORWARDED: (usize, usize) = (256, 64);
 
+/// The other parts that this one uses.
+pub struct Handles {
+    pub settings: Arc<Settings>,
+    pub node: Arc<NodeState>,
+    pub store: Arc<Store>,
+    pub pods: Arc<Board>,
+    /// The address of the node's own DNS server, once that listens.
+    pub local_dns: Arc<OnceLock<IpAddr>>,
+}
+
 struct Server {
-    agent: Arc<Agent>,
+    handles: Arc<Handles>,
     address: Ipv4Addr,
     domain: String,
     feed: Arc<Mutex<Feed>>,
@@ -34,13 +48,13 @@ struct Server {
 }
 
 /// Comes before any pod starts. Until the server listens, new pods get the cluster's DNS.
-pub fn start(agent: &Arc<Agent>, feed: Option<Arc<Mutex<Feed>>>) {
-    let settings = &agent.settings;
+pub fn start(handles: &Arc<Handles>, feed: Option<Arc<Mutex<Feed>>>) {
+    let settings = &handles.settings;
     let Some(feed) = feed.filter(|_| settings.own.dns.enabled) else { return };
     let address = settings.own.dns.address;
     let domain = Some(settings.cluster_domain.trim_matches('.')).filter(|it| !it.is_empty()).unwrap_or(USUAL_DOMAIN);
     let server = Arc::new(Server {
-        agent: agent.clone(),
+        handles: handles.clone(),
         address,
         domain: domain.to_ascii_lowercase(),
         feed,
@@ -68,10 +82,10 @@ impl Server {
         let has_it = |status: &PodStatus| status.pod_ips.iter().any(|it| it.ip == text);
         client == self.address
             || client.is_loopback()
-            || self.agent.board.all().iter().any(|post| has_it(&post.status))
+            || self.handles.pods.all().iter().any(|post| has_it(&post.status))
             // Pods run on while the runtime is down, when nothing is on the board.
-            || self.agent.store.roster.borrow().api.values().any(|pod| has_it(&pod.status))
-            || self.agent.facts.borrow().addresses.contains(&text)
+            || self.handles.store.roster.borrow().api.values().any(|pod| has_it(&pod.status))
+            || self.handles.node.facts.borrow().addresses.contains(&text)
     }
 
     fn look_up(&self, query: &Query) -> Outcome {

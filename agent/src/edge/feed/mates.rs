@@ -9,7 +9,7 @@ use serde_json::Value;
 use tokio::sync::Notify;
 
 use super::Feed;
-use crate::agent::Agent;
+use super::Handles;
 use crate::api::Api;
 use crate::api::watch::{Change, follow};
 use crate::net::escape;
@@ -32,17 +32,18 @@ fn change(feed: &Mutex<Feed>, edit: impl FnOnce(&mut Mates)) {
     }
 }
 
-pub async fn keep(agent: Arc<Agent>, api: Api, feed: Arc<Mutex<Feed>>, news: Arc<Notify>) {
-    let (mut registered, mut watches) = (agent.registered.subscribe(), BTreeMap::<(String, String), Task>::new());
+pub async fn keep(handles: Arc<Handles>, api: Api, feed: Arc<Mutex<Feed>>, news: Arc<Notify>) {
+    let (mut registered, mut watches) =
+        (handles.node.registered.subscribe(), BTreeMap::<(String, String), Task>::new());
     loop {
-        let mut wanted = agent.labels();
+        let mut wanted = handles.node.labels();
         {
             let feed = lock(&feed);
             let keys: BTreeSet<_> =
                 feed.zone.services().values().flat_map(|it| &it.siting).flat_map(|it| it.keys()).collect();
             wanted.retain(|key, value| keys.contains(key) && !value.is_empty());
         }
-        change(&feed, |mates| mates.want(&agent.name, &wanted));
+        change(&feed, |mates| mates.want(&handles.node.name, &wanted));
         watches.retain(|(key, value), _| wanted.get(key) == Some(value));
         for label in wanted {
             let start = || Task::spawn(follow_unit(api.clone(), feed.clone(), label.clone()));

@@ -7,16 +7,30 @@ use std::sync::{Arc, Mutex};
 
 use holdfast_core::edge::api::confine::{self, View};
 use holdfast_core::edge::dns::zone::{ServiceName, Zone, read_service, read_slice};
+use holdfast_core::settings::Settings;
 use http::StatusCode;
 use tokio::sync::{Notify, watch};
 
-use crate::agent::Agent;
+use crate::api::Api;
 use crate::api::Error;
 use crate::api::watch::{Change, follow};
+use crate::edge::api::LocalApi;
+use crate::state::node::NodeState;
+use crate::store::Store;
 use crate::store::disk::{Disk, Shelf};
 use crate::task::{Complaint, lock};
 
 const GENERATION: &str = "site-generation";
+
+/// The other parts that this one uses.
+pub struct Handles {
+    pub settings: Arc<Settings>,
+    pub node: Arc<NodeState>,
+    /// `None` when standalone.
+    pub api: Option<Api>,
+    pub store: Arc<Store>,
+    pub local_api: Option<Arc<LocalApi>>,
+}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Source {
@@ -51,24 +65,24 @@ struct Sites {
 }
 
 /// `None` where nothing that is on needs it.
-pub fn start(agent: &Arc<Agent>) -> Option<Arc<Mutex<Feed>>> {
-    let (disk, is_sited) = (agent.store.disk.clone(), agent.settings.own.sites.enabled && agent.api.is_some());
-    (is_sited || agent.settings.own.dns.enabled).then_some(())?;
-    let mut zone = agent.api.as_ref().map(|_| Zone::restore(disk.load(Shelf::Dns))).unwrap_or_default();
+pub fn start(handles: &Arc<Handles>) -> Option<Arc<Mutex<Feed>>> {
+    let (disk, is_sited) = (handles.store.disk.clone(), handles.settings.own.sites.enabled && handles.api.is_some());
+    (is_sited || handles.settings.own.dns.enabled).then_some(())?;
+    let mut zone = handles.api.as_ref().map(|_| Zone::restore(disk.load(Shelf::Dns))).unwrap_or_default();
     let sites = is_sited.then(|| {
         zone.mates = mates::stored(&disk);
-        let view = agent.local_api.as_ref().map(|it| it.view.clone()).unwrap_or_default();
+        let view = handles.local_api.as_ref().map(|it| it.view.clone()).unwrap_or_default();
         Sites { view, generation: disk.load_one(Shelf::Node, GENERATION).unwrap_or_default(), news: Arc::default() }
     });
     // Every cluster has a Service, and a node with no cluster and nobody to ask has none.
-    let is_held = !zone.services().is_empty() || (agent.api.is_none() && agent.settings.cluster_dns.is_empty());
+    let is_held = !zone.services().is_empty() || (handles.api.is_none() && handles.settings.cluster_dns.is_empty());
     let sources = [if is_held { Source::Held } else { Source::Unheard }; 2];
     let (unwritten, complaint) = Default::default();
     let news = sites.as_ref().map(|it| it.news.clone());
     let feed = Arc::new(Mutex::new(Feed { zone, disk, sources, unwritten, complaint, sites }));
     lock(&feed).show();
-    if let Some(api) = agent.api.clone() {
-        news.map(|news| tokio::spawn(mates::keep(agent.clone(), api.clone(), feed.clone(), news)));
+    if let Some(api) = handles.api.clone() {
+        news.map(|news| tokio::spawn(mates::keep(handles.clone(), api.clone(), feed.clone(), news)));
         let feed = feed.clone();
         let read_service = move |object| {
             let (name, mut service) = read_service(object);

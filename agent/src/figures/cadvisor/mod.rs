@@ -11,12 +11,12 @@ use holdfast_core::figures::network::Interface;
 use jiff::Timestamp;
 
 use self::series::{DETAIL, DISK, FILESYSTEM, MEMORY, NETWORK, TASKS, TRANSFERS, kind};
+use super::Stats;
 use super::cgroup::{Group, Usage};
 use super::process::Tasks;
 use super::storage;
 use super::{census, process, seconds};
-use crate::agent::Agent;
-use crate::node::machine;
+use crate::machine;
 use crate::task::blocking;
 
 struct Row<'a> {
@@ -47,8 +47,8 @@ impl<'a> Row<'a> {
     }
 }
 
-pub async fn page(agent: &Arc<Agent>) -> Result<Page, String> {
-    let (pods, all_pods) = (census::pods(agent, true).await?, census::all_pods_cgroup(agent));
+pub async fn page(stats: &Arc<Stats>) -> Result<Page, String> {
+    let (pods, all_pods) = (census::pods(stats, true).await?, census::all_pods_cgroup(stats));
     let (root, all_pods, network, disks, info) = blocking(move || {
         let (root, all_pods) = (Group("/").usage(true), Group(&all_pods).usage(true));
         Ok::<_, Infallible>((root, all_pods, census::network("self"), disk_names(), machine::system_info()))
@@ -78,9 +78,9 @@ pub async fn page(agent: &Arc<Agent>) -> Result<Page, String> {
     let mut page = Page::default();
     add_cgroups(&mut page, &rows, &disks);
     if let Some(row) = rows.first().filter(|_| root.is_some()) {
-        add_disk(agent, &mut page, row, &disks).await;
+        add_disk(stats, &mut page, row, &disks).await;
     }
-    let capacity = agent.facts.borrow().capacity.clone();
+    let capacity = stats.node.facts.borrow().capacity.clone();
     let labels =
         [("boot_id", info.boot_id.as_str()), ("machine_id", &info.machine_id), ("system_uuid", &info.system_uuid)];
     for (name, help, resource) in
@@ -94,9 +94,9 @@ pub async fn page(agent: &Arc<Agent>) -> Result<Page, String> {
 }
 
 /// The filesystem that holds the root folder, and its disk where it has one.
-async fn add_disk(agent: &Agent, page: &mut Page, root: &Row<'_>, disks: &BTreeMap<String, String>) {
-    let folder = agent.layout.root.clone();
-    let Some(space) = storage::filesystem(agent, &folder).await else { return };
+async fn add_disk(stats: &Stats, page: &mut Page, root: &Row<'_>, disks: &BTreeMap<String, String>) {
+    let folder = stats.layout.root.clone();
+    let Some(space) = storage::filesystem(stats, &folder).await else { return };
     let read = move || device_of(&folder).map(|it| (process::text(&format!("/sys/dev/block/{it}/stat")), it));
     let Ok((stat, number)) = blocking(read).await else { return };
     let device = [("device", disks.get(&number).unwrap_or(&number).as_str())];

@@ -12,8 +12,8 @@ use holdfast_core::pod::roster::{Order, Roster, Trust};
 use holdfast_sys::file::children;
 use tokio::sync::{mpsc, watch};
 
+use super::Handles;
 use super::worker::Worker;
-use crate::agent::Agent;
 use crate::faults::Fault;
 use crate::layout::file_name;
 use crate::notify::SUPERVISOR;
@@ -25,7 +25,7 @@ use crate::task::{blocking, changed, publish};
 const SEARCH_PERIOD: Duration = Duration::from_secs(300);
 
 struct Supervisor {
-    agent: Arc<Agent>,
+    handles: Arc<Handles>,
     /// With the pod's `namespace/name`.
     workers: BTreeMap<PodUid, (watch::Sender<Order>, String)>,
     /// Pods with traces on the node, that have had no worker yet.
@@ -35,19 +35,19 @@ struct Supervisor {
     done: mpsc::UnboundedSender<PodUid>,
 }
 
-pub async fn supervise(agent: Arc<Agent>) {
+pub async fn supervise(handles: Arc<Handles>) {
     let (done, mut finished) = mpsc::unbounded_channel();
-    let (mut roster, mut runtime) = (agent.store.roster.subscribe(), agent.runtime.state.subscribe());
+    let (mut roster, mut runtime) = (handles.store.roster.subscribe(), handles.runtime.state.subscribe());
     let mut supervisor =
-        Supervisor { agent, workers: BTreeMap::new(), strays: BTreeMap::new(), spared: BTreeMap::new(), done };
+        Supervisor { handles, workers: BTreeMap::new(), strays: BTreeMap::new(), spared: BTreeMap::new(), done };
     let (mut searched, mut timer) = (None, tokio::time::interval(SEARCH_PERIOD));
     loop {
         let connection =
             Some(runtime.borrow_and_update().clone()).filter(|it| it.health.is_ok()).map(|it| it.connection);
         if connection.is_some() && connection != searched {
             // A runtime that hangs takes half of this. What takes longer is the node's own disk, or the blocking pool.
-            let allowance = supervisor.agent.settings.runtime_request_timeout.saturating_mul(2);
-            match SUPERVISOR.during(allowance, Box::pin(search(&supervisor.agent))).await {
+            let allowance = supervisor.handles.settings.runtime_request_timeout.saturating_mul(2);
+            match SUPERVISOR.during(allowance, Box::pin(search(&supervisor.handles))).await {
                 Ok((found, of_a_cluster)) => {
                     (supervisor.strays, searched) = (found, connection);
                     supervisor.spare(of_a_cluster);
@@ -56,7 +56,7 @@ pub async fn supervise(agent: Arc<Agent>) {
             }
         }
         let current = roster.borrow_and_update().clone();
-        supervisor.agent.store.roster.send_if_modified(|it| {
+        supervisor.handles.store.roster.send_if_modified(|it| {
             it.forced.clear();
             false
         });
@@ -74,23 +74,26 @@ pub async fn supervise(agent: Arc<Agent>) {
 
 /// Every pod that has a sandbox, a folder, a cgroup, an address, a device, a resource claim or a stored status here.
 /// On a standalone node, also those of them that may be a cluster's.
-async fn search(agent: &Agent) -> Result<(BTreeMap<PodUid, Resident>, Vec<PodUid>), String> {
-    let mut found = agent.runtime.residents().await?;
-    let layout = agent.layout.clone();
+async fn search(handles: &Handles) -> Result<(BTreeMap<PodUid, Resident>, Vec<PodUid>), String> {
+    let mut found = handles.runtime.residents().await?;
+    let layout = handles.layout.clone();
     let folders = blocking(move || {
         children(&layout.pods()).map(|all| all.into_iter().filter(|it| it.is_dir()).collect::<Vec<_>>())
     })
     .await?;
-    let uids =
-        folders.iter().map(|it| file_name(it).to_owned()).chain(agent.devices.holders()).chain(agent.claims.holders());
-    let uids = uids.chain(agent.policies.holders()).chain(agent.addresses.holders().await);
+    let uids = folders
+        .iter()
+        .map(|it| file_name(it).to_owned())
+        .chain(handles.devices.holders())
+        .chain(handles.claims.holders());
+    let uids = uids.chain(handles.policies.holders()).chain(handles.network.addresses.holders().await);
     for uid in uids.filter(|uid| is_uid(uid)) {
         found.entry(uid.as_str().into()).or_default();
     }
-    for uid in crate::cgroup::holders(agent).await.into_iter().chain(agent.store.untaken_statuses()) {
+    for uid in crate::cgroup::holders(&handles.cgroups).await.into_iter().chain(handles.store.untaken_statuses()) {
         found.entry(uid).or_default();
     }
-    let of_a_cluster = if agent.api.is_none() { unclaimed::find(agent, &found).await? } else { Vec::new() };
+    let of_a_cluster = if handles.api.is_none() { unclaimed::find(handles, &found).await? } else { Vec::new() };
     Ok((found, of_a_cluster))
 }
 
@@ -98,14 +101,14 @@ impl Supervisor {
     /// An agent with no kubeconfig cannot know what a cluster wants. Where one has been here, the flags that name the
     /// other sources may be missing too, so it removes no pod that it has not run itself.
     fn spare(&mut self, mut of_a_cluster: Vec<PodUid>) {
-        if self.agent.api.is_some() {
+        if self.handles.api.is_some() {
             return;
         }
-        let (roster, orders) = (&self.agent.store.roster, self.agent.store.roster.borrow().orders());
+        let (roster, orders) = (&self.handles.store.roster, self.handles.store.roster.borrow().orders());
         of_a_cluster.retain(|uid| !orders.contains_key(uid) && !self.workers.contains_key(uid));
         let trust = if of_a_cluster.is_empty() { Trust::Synced } else { Trust::Partial };
         roster.send_if_modified(|it| it.trust.insert(Origin::Api, trust) != Some(trust));
-        self.agent.faults.set(Fault::Kubeconfig, unclaimed::advice(of_a_cluster.len()));
+        self.handles.faults.set(Fault::Kubeconfig, unclaimed::advice(of_a_cluster.len()));
         if trust == Trust::Partial {
             self.spared = std::mem::take(&mut self.strays);
         } else {
@@ -119,7 +122,7 @@ impl Supervisor {
             |(uid, it): (&PodUid, &Resident)| it.is_static() && uid != pod.uid() && it.title == pod.title();
         // It may have finished, and its status may be the only record of that.
         let may_have_ended = pod.spec.restart_policy != RestartPolicy::Always
-            && self.agent.store.disk.check_loaded(Shelf::Statuses, pod.uid().as_str()).is_err();
+            && self.handles.store.disk.check_loaded(Shelf::Statuses, pod.uid().as_str()).is_err();
         (may_have_ended && !is_confirmed)
             || (pod.is_static() && self.spared.iter().chain(&self.strays).any(is_namesake))
     }
@@ -139,7 +142,7 @@ impl Supervisor {
         }
         let statics: Vec<String> = roster.static_pods().iter().map(|it| it.pod.title()).collect();
         // A manifest's record holds the UID that its pod had under the kubelet.
-        let knows_uids = !self.agent.store.disk.is_partial(&[Shelf::Manifests]);
+        let knows_uids = !self.handles.store.disk.is_partial(&[Shelf::Manifests]);
         let unwanted = |uid: &PodUid, it: &mut Resident| {
             roster.may_remove(uid, it.origin) || (knows_uids && it.is_static() && statics.contains(&it.title))
         };
@@ -162,7 +165,7 @@ impl Supervisor {
 
     fn hire(&mut self, uid: PodUid, title: String, order: Order) {
         let (sender, orders) = watch::channel(order);
-        let (worker, done) = (Worker::new(self.agent.clone(), uid.clone(), orders), self.done.clone());
+        let (worker, done) = (Worker::new(self.handles.clone(), uid.clone(), orders), self.done.clone());
         self.workers.insert(uid.clone(), (sender, title));
         tokio::spawn(async move {
             worker.run().await;

@@ -5,17 +5,17 @@ use std::path::Path;
 
 use holdfast_core::model::{Origin, PodUid};
 
-use crate::agent::Agent;
+use super::super::Handles;
+use crate::kubeadm::{DEFAULTS, KUBECONFIG, cluster_flags};
 use crate::runtime::Resident;
-use crate::service::{DEFAULTS, KUBECONFIG, cluster_flags};
 use crate::store::disk::Shelf;
 use crate::task::blocking;
 
 /// Which of these pods are a cluster's, or may be.
-pub async fn find(agent: &Agent, pods: &BTreeMap<PodUid, Resident>) -> Result<Vec<PodUid>, String> {
+pub async fn find(handles: &Handles, pods: &BTreeMap<PodUid, Resident>) -> Result<Vec<PodUid>, String> {
     let pods = Vec::from_iter(pods.iter().map(|(uid, it)| (uid.clone(), it.origin)));
     let (disk, renewed) =
-        (agent.store.disk.clone(), agent.settings.certificates.folder.join("kubelet-client-current.pem"));
+        (handles.store.disk.clone(), handles.settings.certificates.folder.join("kubelet-client-current.pem"));
     blocking(move || {
         let may_exist = |path: &Path| path.try_exists().unwrap_or(true);
         let has_credentials = may_exist(KUBECONFIG.as_ref()) || may_exist(&renewed);

@@ -18,9 +18,9 @@ use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
 
 use self::files::{Reader, Step};
+use super::Handles;
 use super::pods;
 use super::reply::{self, Refusal, Reply, TEXT};
-use crate::agent::Agent;
 use crate::task::blocking;
 use crate::watch::FolderWatch;
 
@@ -31,14 +31,19 @@ const HANDOVER: Duration = Duration::from_millis(200);
 
 /// The run of a container, for as long as its log may grow.
 struct Followed {
-    agent: Arc<Agent>,
+    handles: Arc<Handles>,
     run: String,
     watch: FolderWatch,
 }
 
-pub async fn answer(agent: &Arc<Agent>, pod: PodName<'_>, container: &str, query: &Query) -> Result<Reply, Refusal> {
+pub async fn answer(
+    handles: &Arc<Handles>,
+    pod: PodName<'_>,
+    container: &str,
+    query: &Query,
+) -> Result<Reply, Refusal> {
     let options = Options::parse(query, Timestamp::now()).map_err(Refusal::bad)?;
-    let post = pods::find(agent, pod)?;
+    let post = pods::find(handles, pod)?;
     if post.pod.container(container).is_none() {
         return Err(Refusal::not_found(format!("container {container:?} not found in pod {:?}", pod.name)));
     }
@@ -46,7 +51,7 @@ pub async fn answer(agent: &Arc<Agent>, pod: PodName<'_>, container: &str, query
     let lost = |why| Refusal::bad(format!("unable to retrieve container logs for {run}: {why}"));
     let container_id = run.rsplit('/').next().unwrap_or_default().into();
     let request = cri::ContainerStatusRequest { container_id, verbose: false };
-    let status = agent.runtime.ask("ContainerStatus", agent.runtime.client().container_status(request)).await;
+    let status = handles.runtime.ask("ContainerStatus", handles.runtime.client().container_status(request)).await;
     let path = PathBuf::from(status.map_err(lost)?.status.unwrap_or_default().log_path);
     let open = move || {
         let folder = Vec::from_iter(path.parent().map(PathBuf::from));
@@ -54,7 +59,7 @@ pub async fn answer(agent: &Arc<Agent>, pod: PodName<'_>, container: &str, query
         Reader::open(path, options).map(|reader| (reader, watch))
     };
     let (reader, watch) = blocking(open).await.map_err(lost)?;
-    let followed = watch.map(|watch| Followed { agent: agent.clone(), run, watch });
+    let followed = watch.map(|watch| Followed { handles: handles.clone(), run, watch });
     let frames = try_unfold((Some(reader), followed), async |(reader, mut followed)| {
         let Some(reader) = reader else { return Ok(None) };
         let (bytes, reader) = next(reader, &mut followed).await?;
@@ -82,7 +87,7 @@ async fn next(mut reader: Reader, followed: &mut Option<Followed>) -> Result<(Ve
 
 impl Followed {
     fn is_running(&self) -> bool {
-        let posts = self.agent.board.all();
+        let posts = self.handles.pods.all();
         let mut runs = posts.iter().flat_map(|post| post.status.all_containers());
         runs.any(|it| it.container_id == self.run && it.state.running.is_some())
     }

@@ -10,10 +10,11 @@ use holdfast_sys::file::{At, children, if_present, make_folder_durably, write_du
 use holdfast_sys::mount::Table;
 use serde_json::{Value, json};
 
+use crate::confirmed;
 use crate::layout::{Layout, file_name};
 use crate::store::unread;
 use crate::task::blocking;
-use crate::volume::{confirmed, points};
+use crate::volume::points;
 
 const RECORD: &str = "vol_data.json";
 const STAGE_POINT: &str = "globalmount";

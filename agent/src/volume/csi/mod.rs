@@ -23,7 +23,8 @@ use tonic::transport::Channel;
 use tonic::{Code, Response, Status};
 
 pub use self::controller::provision;
-use super::{confirmed, disk, points};
+use super::{disk, points};
+use crate::confirmed;
 use crate::grpc::ask;
 use crate::layout::Layout;
 use crate::registry::CsiDriver;

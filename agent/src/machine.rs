@@ -1,13 +1,16 @@
-//! Facts and figures of the machine.
+//! What the machine is, and what it has.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 use std::sync::OnceLock;
 
 use holdfast_core::node::{Readings, Supply, architecture};
-use holdfast_sys::file::At;
+use holdfast_sys::file::{At, children};
 use k8s_openapi::api::core::v1::{NodeSwapStatus, NodeSystemInfo};
 use nix::unistd::{SysconfVar, sysconf};
+
+use crate::layout::file_name;
 
 /// The Kubernetes release whose kubelet this agent stands in for, and our own version.
 pub const VERSION: &str = concat!("v1.34.3+holdfast.", env!("CARGO_PKG_VERSION"));
@@ -38,7 +41,7 @@ pub fn system_info() -> NodeSystemInfo {
         machine_id: first(&["/etc/machine-id", "/var/lib/dbus/machine-id"]),
         operating_system: "linux".into(),
         os_image: os_image.trim_matches(['"', '\'']).into(),
-        swap: Some(crate::cgroup::stock::swap()).filter(|it| *it > 0).map(|it| NodeSwapStatus { capacity: Some(it) }),
+        swap: Some(swap()).filter(|it| *it > 0).map(|it| NodeSwapStatus { capacity: Some(it) }),
         system_uuid: uuid.trim_end_matches('\0').into(),
         ..Default::default()
     }
@@ -64,4 +67,34 @@ pub fn readings(root: &Path) -> io::Result<Readings> {
         disk: Supply { total: size(disk.blocks()), available: size(disk.blocks_available()) },
         pids: Supply { total: pids, available: pids - tasks },
     })
+}
+
+fn number(file: impl AsRef<Path>) -> Option<i64> {
+    std::fs::read_to_string(file).ok()?.trim().parse().ok()
+}
+
+/// Bytes by page size, for every size that the kernel offers.
+pub fn huge_pages() -> BTreeMap<i64, i64> {
+    pools(Path::new("/sys/kernel/mm/hugepages"))
+}
+
+/// The same from one of sysfs's `hugepages` folders, of which each NUMA node has its own.
+pub fn pools(parent: &Path) -> BTreeMap<i64, i64> {
+    let pool = |folder: &Path| {
+        let size = file_name(folder).strip_prefix("hugepages-")?.strip_suffix("kB")?.parse::<i64>().ok()? << 10;
+        Some((size, size.saturating_mul(number(folder.join("nr_hugepages"))?)))
+    };
+    children(parent).unwrap_or_default().iter().filter_map(|it| pool(it)).collect()
+}
+
+/// In bytes.
+pub fn swap() -> i64 {
+    let all = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    let kibibytes = all.lines().find_map(|it| it.strip_prefix("SwapTotal:")?.split_whitespace().next()?.parse().ok());
+    kibibytes.unwrap_or(0_i64).saturating_mul(1024)
+}
+
+/// How many tasks there can be; zero if the kernel does not say.
+pub fn pids() -> i64 {
+    ["/proc/sys/kernel/pid_max", "/proc/sys/kernel/threads-max"].into_iter().filter_map(number).min().unwrap_or(0)
 }

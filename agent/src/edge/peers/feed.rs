@@ -10,8 +10,8 @@ use holdfast_core::peers::{self, NAMESPACE, QUESTION, ROSTER, Roster, SITE_ID};
 use http::StatusCode;
 use serde_json::Value;
 
+use super::Handles;
 use super::Peers;
-use crate::agent::Agent;
 use crate::api::watch::{Change, follow};
 use crate::api::{Api, core_path};
 use crate::net::escape;
@@ -25,14 +25,14 @@ enum Item {
     Question(Question),
 }
 
-pub fn stored(agent: &Agent) -> Arc<Roster> {
-    Arc::new(agent.store.disk.load_one(Shelf::Node, RECORD).unwrap_or_default())
+pub fn stored(handles: &Handles) -> Arc<Roster> {
+    Arc::new(handles.store.disk.load_one(Shelf::Node, RECORD).unwrap_or_default())
 }
 
 pub async fn keep(peers: &Peers, api: &Api) {
-    let (agent, mut registered) = (&peers.agent, peers.agent.registered.subscribe());
-    let label = &agent.settings.own.peer_health.site_label;
-    let site = || agent.labels().remove(label).filter(|it| !it.is_empty());
+    let (handles, mut registered) = (&peers.handles, peers.handles.node.registered.subscribe());
+    let label = &handles.settings.own.peer_health.site_label;
+    let site = || handles.node.labels().remove(label).filter(|it| !it.is_empty());
     loop {
         let own = site();
         let moved = async {
@@ -67,13 +67,13 @@ async fn follow_site(peers: &Peers, api: &Api, site: &str) -> Infallible {
         (format!("{}?labelSelector={selector}", core_path(NAMESPACE, "configmaps", None)), Complaint::default());
     let show = || {
         let roster = lock(&peers.roster).clone();
-        peers.show(match roster.get(&peers.agent.name) {
+        peers.show(match roster.get(&peers.handles.node.name) {
             Some(own) if own.key == peers.key.public() => Ok(format!("site {site}, where {} take part", roster.len())),
             _ => Err(format!("not in the roster of site {site}; is `holdfast-cloud peer-health` running?")),
         });
     };
     let set_roster = |roster: Roster| {
-        peers.agent.store.disk.set(Shelf::Node, RECORD, Some(&roster));
+        peers.handles.store.disk.set(Shelf::Node, RECORD, Some(&roster));
         *lock(&peers.roster) = Arc::new(roster);
     };
     show();

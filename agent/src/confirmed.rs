@@ -14,7 +14,7 @@ use holdfast_core::model::sha256_hex;
 use holdfast_sys::file::{At, if_present, make_folder};
 
 use crate::layout::RUN;
-use crate::node::machine::boot_id;
+use crate::machine::boot_id;
 use crate::task::lock;
 
 fn mark(folder: &Path) -> PathBuf {

@@ -88,7 +88,7 @@ impl Board {
         }
     }
 
-    pub(super) fn take_restarts(&self, uid: &PodUid) -> Vec<ContainerId> {
+    pub fn take_restarts(&self, uid: &PodUid) -> Vec<ContainerId> {
         lock(&self.posts).get_mut(uid).map(|slot| std::mem::take(&mut slot.restarts)).unwrap_or_default()
     }
 
@@ -100,15 +100,15 @@ impl Board {
         }
     }
 
-    pub(super) fn take_lost_address(&self, uid: &PodUid) -> Option<IpAddr> {
+    pub fn take_lost_address(&self, uid: &PodUid) -> Option<IpAddr> {
         lock(&self.posts).get_mut(uid)?.lost_address.take()
     }
 
-    pub(super) fn lift(&self, uid: &PodUid) {
+    pub fn lift(&self, uid: &PodUid) {
         lock(&self.posts).get_mut(uid).and_then(|slot| slot.eviction.take());
     }
 
-    pub(super) fn post(&self, post: Post, wake: &Arc<Notify>) {
+    pub fn post(&self, post: Post, wake: &Arc<Notify>) {
         let mut posts = lock(&self.posts);
         let old = posts.remove(post.pod.uid());
         if old.as_ref().is_none_or(|old| {
@@ -125,7 +125,7 @@ impl Board {
         posts.insert(post.pod.uid().clone(), Slot { post, wake: wake.clone(), eviction, restarts, lost_address });
     }
 
-    pub(super) fn remove(&self, uid: &PodUid) {
+    pub fn remove(&self, uid: &PodUid) {
         lock(&self.posts).remove(uid);
         self.activity.send_replace(());
         self.changes.send_replace(());

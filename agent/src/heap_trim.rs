@@ -1,24 +1,22 @@
 //! Gives back what a burst of work took, once the node is quiet again.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_sys::memory;
+use tokio::sync::watch;
 use tokio::time::timeout;
 
-use crate::agent::Agent;
 use crate::task::changed;
 
 const QUIET: Duration = Duration::from_secs(5);
 /// For work that changes no pod, and for a node that is never quiet.
 const PERIOD: Duration = Duration::from_secs(300);
 
-pub async fn keep(agent: Arc<Agent>) {
-    let mut changes = agent.board.activity.subscribe();
+/// `changes` tells of work on pods.
+pub async fn run(mut changes: watch::Receiver<()>) {
     loop {
         let _ = timeout(PERIOD, async { while timeout(QUIET, changed(&mut changes)).await.is_ok() {} }).await;
         memory::trim_heap();
-        memory::release_code();
         let _ = timeout(PERIOD, changed(&mut changes)).await;
     }
 }

@@ -2,10 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
+use holdfast_core::settings::Settings;
 use holdfast_sys::file::{read_bounded, write_durably};
 use serde::{Deserialize, Serialize};
 
-use crate::agent::Agent;
 use crate::certificate::pair::{Purpose, self_signed_files};
 
 const FILE: &str = "places.json";
@@ -23,15 +23,15 @@ pub struct Places {
 }
 
 impl Places {
-    pub fn of(agent: &Agent) -> Self {
-        let (settings, certificates) = (&agent.settings, &agent.settings.certificates);
+    pub fn of(settings: &Settings, node: &str) -> Self {
+        let certificates = &settings.certificates;
         let (folder, whole) = (&certificates.folder, |path: &PathBuf| std::path::absolute(path).ok());
-        let issued =
-            Some(Purpose::Server.current(folder)).filter(|_| certificates.request_serving && agent.api.is_some());
+        let issued = Some(Purpose::Server.current(folder))
+            .filter(|_| certificates.request_serving && settings.kubeconfig.is_some());
         let given = settings.server.tls_files.as_ref().map(|(chain, _)| chain.clone());
         let served = issued.or(given).unwrap_or_else(|| self_signed_files(folder).0);
         Self {
-            node: agent.name.clone(),
+            node: node.into(),
             runtime: settings.runtime_endpoint.clone(),
             kubeconfig: settings.kubeconfig.as_ref().and_then(whole),
             renewed_certificate: whole(&Purpose::Client.current(folder)).filter(|_| certificates.rotate_client),
@@ -44,7 +44,7 @@ impl Places {
     }
 
     /// Blocks. It is no record of the store, since a disk that cannot take it must hold nothing up.
-    pub(super) fn leave(&self, own: &Path) -> std::io::Result<()> {
+    pub fn leave(&self, own: &Path) -> std::io::Result<()> {
         if Self::read(own).as_ref() == Some(self) {
             return Ok(());
         }

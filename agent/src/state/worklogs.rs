@@ -16,17 +16,17 @@ impl Diaries {
         lock(&self.0).get(uid).cloned()
     }
 
-    pub(super) fn open(&self, uid: &PodUid) {
+    pub fn open(&self, uid: &PodUid) {
         lock(&self.0).insert(uid.clone(), Box::new(Diary::open(crate::clock::now())));
     }
 
-    pub(super) fn write(&self, uid: &PodUid, entry: &mut dyn FnMut(&mut Diary)) {
+    pub fn write(&self, uid: &PodUid, entry: &mut dyn FnMut(&mut Diary)) {
         if let Some(diary) = lock(&self.0).get_mut(uid) {
             entry(diary);
         }
     }
 
-    pub(super) fn close(&self, uid: &PodUid) {
+    pub fn close(&self, uid: &PodUid) {
         lock(&self.0).remove(uid);
     }
 }

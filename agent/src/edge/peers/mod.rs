@@ -13,12 +13,15 @@ use holdfast_core::peers::sight::Sight;
 use holdfast_core::peers::vote::{self, Key, Question, Vote};
 use holdfast_core::peers::{KEY_ANNOTATION, Roster};
 use holdfast_core::report::status::Part;
+use holdfast_core::settings::Settings;
 use ring::rand::{SecureRandom, SystemRandom};
 use serde_json::json;
 use tokio::sync::watch;
 
-use crate::agent::Agent;
 use crate::api::Api;
+use crate::state::node::NodeState;
+use crate::state::pods::Board;
+use crate::store::Store;
 use crate::store::disk::Shelf;
 use crate::task::{Complaint, Retry, changed, lock, publish};
 
@@ -27,8 +30,22 @@ const AT_ONCE: usize = 64;
 /// The least time between two sweeps, however often strangers ask.
 const REST: Duration = Duration::from_secs(2);
 
+/// The other parts that this one uses.
+pub struct Handles {
+    pub settings: Arc<Settings>,
+    pub node: Arc<NodeState>,
+    /// `None` when standalone.
+    pub api: Option<Api>,
+    pub store: Arc<Store>,
+    pub pods: Arc<Board>,
+    /// What the node's Lease is to carry for peer health.
+    pub votes: watch::Sender<Option<String>>,
+    /// How peer health stands, where it is on.
+    pub peer_health: watch::Sender<Option<Part>>,
+}
+
 struct Peers {
-    agent: Arc<Agent>,
+    handles: Arc<Handles>,
     key: Key,
     roster: Mutex<Arc<Roster>>,
     sight: Mutex<Sight>,
@@ -38,15 +55,15 @@ struct Peers {
     overheard: watch::Sender<Option<Question>>,
 }
 
-pub async fn start(agent: &Arc<Agent>) -> Result<(), String> {
-    let settings = &agent.settings.own.peer_health;
-    let Some(api) = agent.api.clone().filter(|_| settings.enabled) else {
+pub async fn start(handles: &Arc<Handles>) -> Result<(), String> {
+    let settings = &handles.settings.own.peer_health;
+    let Some(api) = handles.api.clone().filter(|_| settings.enabled) else {
         settings.enabled.then(|| tracing::warn!("peer health stays off: the node is standalone"));
         return Ok(());
     };
     let listener = exchange::bind(settings.port.get()).await?;
-    let (roster, (sight, asked, overheard)) = (Mutex::new(feed::stored(agent)), Default::default());
-    let peers = Arc::new(Peers { agent: agent.clone(), key: own_key(agent)?, roster, sight, asked, overheard });
+    let (roster, (sight, asked, overheard)) = (Mutex::new(feed::stored(handles)), Default::default());
+    let peers = Arc::new(Peers { handles: handles.clone(), key: own_key(handles)?, roster, sight, asked, overheard });
     tokio::spawn(async move {
         tokio::join!(
             exchange::serve(&peers, listener),
@@ -59,8 +76,8 @@ pub async fn start(agent: &Arc<Agent>) -> Result<(), String> {
 }
 
 /// It is kept, so that a node which boots with no uplink is still known to its peers.
-fn own_key(agent: &Agent) -> Result<Key, String> {
-    let (store, mut seed) = (&agent.store, [0; 32]);
+fn own_key(handles: &Handles) -> Result<Key, String> {
+    let (store, mut seed) = (&handles.store, [0; 32]);
     let sealed = store.disk.load_one::<String>(Shelf::Node, KEY_RECORD).and_then(|it| BASE64_STANDARD.decode(it).ok());
     if let Some(key) = sealed.and_then(|it| Key::of_seed(&store.vault.unseal(KEY_RECORD, &it)?)) {
         return Ok(key);
@@ -74,16 +91,18 @@ fn own_key(agent: &Agent) -> Result<Key, String> {
 
 impl Peers {
     fn show(&self, state: Result<String, String>) {
-        *lock(&self.agent.peer_health) = Some(Part::new(state.clone().unwrap_or_default(), state.err()));
+        self.handles.peer_health.send_replace(Some(Part::new(state.clone().unwrap_or_default(), state.err())));
     }
 
     /// Keeps the port and the key on the Node, which no other node can write.
     async fn announce(&self, api: &Api) {
-        let own = format!("{} {}", self.agent.settings.own.peer_health.port, self.key.public());
-        let (path, patch) =
-            (format!("/api/v1/nodes/{}", self.agent.name), json!({"metadata": {"annotations": {KEY_ANNOTATION: own}}}));
+        let own = format!("{} {}", self.handles.settings.own.peer_health.port, self.key.public());
+        let (path, patch) = (
+            format!("/api/v1/nodes/{}", self.handles.node.name),
+            json!({"metadata": {"annotations": {KEY_ANNOTATION: own}}}),
+        );
         let (mut registered, mut retry, mut complaint) =
-            (self.agent.registered.subscribe(), Retry::uplink(), Complaint::default());
+            (self.handles.node.registered.subscribe(), Retry::uplink(), Complaint::default());
         loop {
             let node = registered.borrow_and_update().clone();
             if node.is_some_and(|it| it.0.metadata.annotations.get(KEY_ANNOTATION) != Some(&own))
@@ -109,7 +128,7 @@ impl Peers {
                         let (others, members) = (self.sweep(&question).await, lock(&self.roster).len());
                         votes = Some(vote::carried(self.vote(&question, ""), others, members, question.subjects.len()));
                     }
-                    publish(&self.agent.votes, votes);
+                    publish(&self.handles.votes, votes);
                 }
                 () = changed(&mut overheard) => {
                     let question = overheard.borrow_and_update().clone();
@@ -129,9 +148,9 @@ impl Peers {
         let mut probes = Vec::new();
         for (name, member) in roster.iter().filter(|(name, _)| question.subjects.contains(name)) {
             probes.push(async move {
-                let (passed, vote) = probe::run(&self.agent.settings.own.peer_health, name, member, question).await;
-                lock(&self.sight).note(name, passed, self.agent.began.elapsed());
-                vote.filter(|_| *name != self.agent.name)
+                let (passed, vote) = probe::run(&self.handles.settings.own.peer_health, name, member, question).await;
+                lock(&self.sight).note(name, passed, self.handles.node.began.elapsed());
+                vote.filter(|_| *name != self.handles.node.name)
             });
         }
         fastrand::shuffle(&mut probes);
@@ -141,18 +160,18 @@ impl Peers {
     }
 
     fn vote(&self, question: &Question, challenge: &str) -> Vote {
-        let (agent, now) = (&self.agent, self.agent.began.elapsed());
+        let (handles, now) = (&self.handles, self.handles.node.began.elapsed());
         let is_ready = |it: &holdfast_core::model::Condition| it.kind == "ContainersReady" && it.status == "True";
         let ready =
-            Vec::from_iter(agent.board.all().into_iter().filter(|it| it.status.conditions.iter().any(is_ready)));
+            Vec::from_iter(handles.pods.all().into_iter().filter(|it| it.status.conditions.iter().any(is_ready)));
         let mut unready = Vec::new();
         // The cloud hears of the pods of any other node from that node itself.
-        if question.subjects.contains(&agent.name) {
-            let roster = agent.store.roster.borrow();
+        if question.subjects.contains(&handles.node.name) {
+            let roster = handles.store.roster.borrow();
             let others = roster.api.keys().filter(|uid| ready.iter().all(|it| it.pod.uid() != *uid));
             unready.extend(others.map(|uid| vote::short(&uid.to_string())));
         }
-        let rest = Vote { voter: agent.name.clone(), unready, challenge: challenge.into(), ..Vote::default() };
+        let rest = Vote { voter: handles.node.name.clone(), unready, challenge: challenge.into(), ..Vote::default() };
         self.key.sign(question, |name| lock(&self.sight).is_alive(name, now), rest)
     }
 }
