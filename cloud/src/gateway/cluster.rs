@@ -9,8 +9,8 @@ use http::request::Parts;
 use http::{Request, Response, StatusCode};
 
 use super::config::Config;
-use super::figures::Figures;
 use super::limit::Meter;
+use super::metrics::Metrics;
 use super::refusal::Refusal;
 use super::review::Reviews;
 use super::server::Server;
@@ -33,7 +33,7 @@ pub struct Cluster {
     /// One for each schema.
     pub meters: Vec<Arc<Meter>>,
     pub reviews: Arc<Reviews>,
-    pub figures: Arc<Mutex<Figures>>,
+    pub metrics: Arc<Mutex<Metrics>>,
 }
 
 /// Servers that take turns.
@@ -86,7 +86,7 @@ impl Cluster {
                 .map(|it| meter(&it.name).unwrap_or_default())
                 .collect(),
             reviews: reviews.unwrap_or_default(),
-            figures: old.map(|it| it.figures.clone()).unwrap_or_default(),
+            metrics: old.map(|it| it.metrics.clone()).unwrap_or_default(),
             config: config.clone(),
         }
     }

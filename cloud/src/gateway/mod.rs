@@ -5,8 +5,8 @@ mod cache;
 mod caller;
 mod cluster;
 mod config;
-mod figures;
 mod limit;
+mod metrics;
 mod refusal;
 mod review;
 mod rule;
@@ -143,7 +143,7 @@ impl Gateway {
             }
         };
         tokio::select! {
-            () = presence.keep(part) => Ok(()),
+            () = presence.renew_until_stopped(part) => Ok(()),
             never = count => never,
         }
     }

@@ -91,7 +91,7 @@ async fn answer(gateway: Arc<Gateway>, caller: Arc<Caller>, request: Request<Bod
     if cluster.config.gates.closes_connections && status != StatusCode::SWITCHING_PROTOCOLS {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     }
-    lock(&cluster.figures).add(&asked.verb, status, took);
+    lock(&cluster.metrics).add(&asked.verb, status, took);
     if trail.is_logged {
         trail.log(&cluster, &caller, &asked, status, took);
     }

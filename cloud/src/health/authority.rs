@@ -26,7 +26,7 @@ const WEBHOOKS: Kind =
 const PERIOD: Duration = Duration::from_secs(10);
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
-pub async fn keep(part: &Part, acceptor: &Mutex<Result<TlsAcceptor, String>>) -> Infallible {
+pub async fn maintain(part: &Part, acceptor: &Mutex<Result<TlsAcceptor, String>>) -> Infallible {
     let mut complaints = Complaints::default();
     loop {
         let outcome =

@@ -17,14 +17,14 @@ use std::time::{Duration, Instant};
 use clap::{ArgMatches, Command};
 use holdfast_controller::api::{CONFIG_MAP, LEASE, NODE, name, text};
 use holdfast_controller::flags::{flag, value};
-use holdfast_controller::leader::Office;
+use holdfast_controller::leader::Leadership;
 use holdfast_controller::listen;
 use holdfast_controller::mirror::{EVERYTHING, Mirror, Scope, slim_node};
 use holdfast_controller::monitor::Subject;
 use holdfast_controller::part::{Part, lock};
-use holdfast_core::figures::exposition::Page;
 use holdfast_core::names::is_label_key;
 use holdfast_core::peers::{NAMESPACE, QUESTION, SITE_ID, SITE_LABEL, VOTES_ANNOTATION};
+use holdfast_core::stats::exposition::Page;
 use serde_json::{Value, json};
 use tokio_rustls::TlsAcceptor;
 
@@ -46,7 +46,7 @@ struct Health {
     /// Votes that were not counted, by the cause.
     refused: Mutex<BTreeMap<&'static str, u64>>,
     acceptor: Mutex<Result<TlsAcceptor, String>>,
-    office: Office,
+    leadership: Leadership,
 }
 
 struct Count {
@@ -83,14 +83,14 @@ pub async fn run(matches: &ArgMatches) -> Result<(), String> {
         count: Mutex::new(Err("starting".into())),
         refused: Mutex::default(),
         acceptor: Mutex::new(Err("the webhooks have no certificate yet".into())),
-        office: Office::default(),
+        leadership: Leadership::default(),
     });
     part.monitor.show(health.clone());
     tokio::spawn(webhook::serve(health.clone(), listener));
     tokio::spawn(health.clone().keep_count());
     tokio::select! {
-        never = authority::keep(&part, &health.acceptor) => match never {},
-        outcome = health.office.hold(&part, NAME, async || duties::perform(&health, &part.api).await) => outcome,
+        never = authority::maintain(&part, &health.acceptor) => match never {},
+        outcome = health.leadership.hold(&part, NAME, async || duties::perform(&health, &part.api).await) => outcome,
     }
 }
 
@@ -151,7 +151,7 @@ impl Subject for Health {
     }
 
     fn metrics(&self, page: &mut Page) {
-        self.office.metrics(page);
+        self.leadership.metrics(page);
         let count = self.count().ok();
         page.family("holdfast_peer_sites", "gauge", "Sites.").sample(&[], count.as_ref().map(|it| it.sites.len()));
         page.family("holdfast_peer_missed_nodes", "gauge", "Nodes that the cloud misses, by their peers' verdict.");

@@ -16,12 +16,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clap::{ArgMatches, Command};
-use holdfast_controller::leader::Office;
+use holdfast_controller::leader::Leadership;
 use holdfast_controller::mirror::{Mirror, values};
 use holdfast_controller::monitor::Subject;
 use holdfast_controller::part::{Complaints, Part};
 use holdfast_controller::status;
-use holdfast_core::figures::exposition::Page;
+use holdfast_core::stats::exposition::Page;
 use tokio::sync::Notify;
 
 use self::children::Grids;
@@ -36,7 +36,7 @@ const RETRY: Duration = Duration::from_secs(5);
 struct Sites {
     grids: Grids,
     members: Members,
-    office: Office,
+    leadership: Leadership,
 }
 
 pub fn command() -> Command {
@@ -47,8 +47,11 @@ pub fn command() -> Command {
 
 pub async fn run(matches: &ArgMatches) -> Result<(), String> {
     let part = Part::start(matches).await?;
-    let sites =
-        Arc::new(Sites { grids: Grids::follow(&part), members: Members::follow(&part), office: Office::default() });
+    let sites = Arc::new(Sites {
+        grids: Grids::follow(&part),
+        members: Members::follow(&part),
+        leadership: Leadership::default(),
+    });
     part.monitor.show(sites.clone());
     let work = async || {
         let (mut written, on_time) = (children::Written::default(), Notify::new());
@@ -58,7 +61,7 @@ pub async fn run(matches: &ArgMatches) -> Result<(), String> {
             never = repeat(&on_time, async || guard::pass(&sites, &part).await) => never,
         }
     };
-    sites.office.hold(&part, NAME, work).await
+    sites.leadership.hold(&part, NAME, work).await
 }
 
 async fn repeat(wake: &Notify, mut pass: impl AsyncFnMut() -> Result<Vec<String>, String>) -> Infallible {
@@ -86,7 +89,7 @@ impl Subject for Sites {
     }
 
     fn metrics(&self, page: &mut Page) {
-        self.office.metrics(page);
+        self.leadership.metrics(page);
         page.family("holdfast_sites_objects", "gauge", "Grids, units and groups, by whether they are accepted.");
         for (kind, mirror) in self.served() {
             for (word, is_refused) in [("true", false), ("false", true)] {

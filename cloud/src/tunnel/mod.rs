@@ -22,7 +22,7 @@ use holdfast_controller::flags::{address, file, flag, value};
 use holdfast_controller::listen;
 use holdfast_controller::monitor::Subject;
 use holdfast_controller::part::{Part, lock};
-use holdfast_core::figures::exposition::Page;
+use holdfast_core::stats::exposition::Page;
 use holdfast_http::Traffic;
 use holdfast_http::tls::Files;
 use ipnet::IpNet;
@@ -109,7 +109,7 @@ pub async fn run(matches: &ArgMatches) -> Result<(), String> {
     tracing::info!("taking tunnels");
     let until_stopped = async {
         match &tunnel.replicas {
-            Some(replicas) => replicas.presence.keep(&part).await,
+            Some(replicas) => replicas.presence.renew_until_stopped(&part).await,
             None => part.stop.asked().await,
         }
     };

@@ -142,7 +142,7 @@ pub async fn run(matches: &ArgMatches) -> Result<(), String> {
     part.monitor.show(report.clone());
     let (accepted, changes) = watch::channel(Arc::default());
     let restoring = restore(store.clone(), &proxy, accepted.clone());
-    let keeping = tokio::spawn(store.keep(changes, part.stop.clone()));
+    let keeping = tokio::spawn(store.write_changes(changes, part.stop.clone()));
     let follower = Follower::start(settings(matches)?, Watcher { api: part.api.clone(), wake: Arc::default() }, report);
     // This runs on the main thread, so a large table is built while the others serve.
     let outcome = tokio::select! {

@@ -154,7 +154,7 @@ impl Store {
     }
 
     /// Writes each change, until the sender has gone and the last is written.
-    pub async fn keep(self, mut changes: watch::Receiver<Arc<Accepted>>, stop: Stop) {
+    pub async fn write_changes(self, mut changes: watch::Receiver<Arc<Accepted>>, stop: Stop) {
         let (mut complaints, mut has_failed, mut has_written) = (Complaints::default(), false, false);
         loop {
             if !has_failed || stop.is_asked() {

@@ -1,8 +1,8 @@
 //! The two ports: from a connection to HTTP, or to a stream that is passed on whole.
 
 mod endpoint;
-mod figures;
 mod forward;
+mod metrics;
 mod request;
 mod routing;
 

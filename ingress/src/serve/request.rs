@@ -44,7 +44,7 @@ pub async fn answer(caller: Arc<Caller>, mut request: Request<Body>) -> Response
         false => Err((StatusCode::MISDIRECTED_REQUEST, "this connection is for another host")),
     };
     let response = outcome.unwrap_or_else(|(status, why)| plain(status, why));
-    routing.figures.get(key).inspect(|it| lock(it).add(response.status(), began.elapsed()));
+    routing.metrics.get(key).inspect(|it| lock(it).add(response.status(), began.elapsed()));
     response
 }
 

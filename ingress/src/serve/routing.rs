@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use super::endpoint::Endpoint;
-use super::figures::Figures;
+use super::metrics::Metrics;
 use crate::control::store::Accepted;
 use crate::objects::route::Strategy;
 use crate::table::{Link, Target};
@@ -21,7 +21,7 @@ pub struct Routing {
     /// One for each of the table's backends.
     balancers: Vec<Balancer>,
     /// For each of its hosts.
-    pub figures: HashMap<String, Arc<Mutex<Figures>>>,
+    pub metrics: HashMap<String, Arc<Mutex<Metrics>>>,
 }
 
 struct Balancer {
@@ -56,13 +56,13 @@ impl Routing {
             );
             balancers.push(Balancer { strategy: backend.strategy, endpoints, turn, spin });
         }
-        let figures = accepted
+        let metrics = accepted
             .table
             .hosts
             .keys()
-            .map(|it| (it.clone(), self.figures.get(it).cloned().unwrap_or_default()))
+            .map(|it| (it.clone(), self.metrics.get(it).cloned().unwrap_or_default()))
             .collect();
-        Self { accepted, balancers, figures }
+        Self { accepted, balancers, metrics }
     }
 
     pub fn trim(&self) {

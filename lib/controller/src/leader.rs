@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use holdfast_core::figures::exposition::Page;
+use holdfast_core::stats::exposition::Page;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout_at};
 
@@ -18,7 +18,7 @@ const TERM: Duration = Duration::from_secs(10);
 const VACANCY: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
-pub struct Office(AtomicBool);
+pub struct Leadership(AtomicBool);
 
 struct Candidate<'a> {
     part: &'a Part,
@@ -28,7 +28,7 @@ struct Candidate<'a> {
     seen: Option<(Value, Instant)>,
 }
 
-impl Office {
+impl Leadership {
     pub fn metrics(&self, page: &mut Page) {
         let is_held = u8::from(self.0.load(Relaxed));
         page.family("holdfast_cloud_leader", "gauge", "Whether this replica acts.").sample(&[], Some(is_held));

@@ -49,7 +49,7 @@ impl Presence {
     }
 
     /// Keeps the Lease until the part is asked to stop, and then deletes it.
-    pub async fn keep(&self, part: &Part) {
+    pub async fn renew_until_stopped(&self, part: &Part) {
         let (mut complaints, mut heard_since) = (Complaints::default(), Instant::now());
         let renew = async {
             loop {

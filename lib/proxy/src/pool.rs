@@ -78,10 +78,12 @@ impl Drop for Lease {
     fn drop(&mut self) {
         self.pool.active.fetch_sub(1, Relaxed);
         match self.own.take() {
-            Some(own) if own.sender.is_ready() => self.pool.keep(own),
+            Some(own) if own.sender.is_ready() => self.pool.put_back(own),
             Some(mut own) if !own.sender.is_closed() => {
                 let pool: Weak<Pool> = Arc::downgrade(&self.pool);
-                tokio::spawn(async move { own.sender.ready().await.ok().and(pool.upgrade()).map(|it| it.keep(own)) });
+                tokio::spawn(
+                    async move { own.sender.ready().await.ok().and(pool.upgrade()).map(|it| it.put_back(own)) },
+                );
             }
             _ => {}
         }
@@ -131,7 +133,7 @@ impl Pool {
             .retain(|it| !it.sender.is_closed() && (Arc::strong_count(&it.streams) > 1 || it.used.elapsed() < SPARE));
     }
 
-    fn keep(&self, own: Own) {
+    fn put_back(&self, own: Own) {
         let mut idle = lock(&self.idle);
         if idle.len() == MAX_IDLE {
             idle.remove(0);

@@ -38,7 +38,7 @@ pub use config::judge;
 pub use error::Error;
 pub use front::FILES as OWN_LISTS;
 pub use prepare::{Readiness, prepare, withdraw};
-pub use reservation::{Kept, keep, release, reserved_pods};
+pub use reservation::{Kept, release, reserve, reserved_pods};
 pub use serve::serve;
 
 /// The name of the binary, which is also its plugin type.

@@ -87,7 +87,7 @@ impl Builder {
             None => text.into(),
         };
         self.size.add(usize::from(!is_key), text.len())?;
-        self.keep(anchor, &value, Size { values: 1, bytes: text.len() }, 0)?;
+        self.note_anchor(anchor, &value, Size { values: 1, bytes: text.len() }, 0)?;
         self.place(value, 0)
     }
 
@@ -118,11 +118,11 @@ impl Builder {
             }
         };
         let size = Size { values: self.size.values - size_before.values, bytes: self.size.bytes - size_before.bytes };
-        self.keep(anchor, &value, size, height + 1)?;
+        self.note_anchor(anchor, &value, size, height + 1)?;
         self.place(value, height + 1)
     }
 
-    fn keep(&mut self, anchor: usize, value: &Value, size: Size, height: usize) -> Result<(), String> {
+    fn note_anchor(&mut self, anchor: usize, value: &Value, size: Size, height: usize) -> Result<(), String> {
         // The parser numbers anchors from 1.
         if anchor != 0 {
             self.kept.add(size.values, size.bytes).map_err(|cause| format!("anchors hold {cause}"))?;

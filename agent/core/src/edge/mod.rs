@@ -1,6 +1,6 @@
 //! Decisions of the optional services that keep a site working offline.
 
-pub mod api;
 pub mod dns;
+pub mod local_api;
 pub mod site;
 pub mod tunnel;

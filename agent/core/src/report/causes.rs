@@ -3,8 +3,8 @@
 //! Where the node knows a cause as a fact, the fact is used. CRI and CNI give only text, and that is read for
 //! well-known words. What a pod itself has written is shown, and never read for a cause.
 
-use super::diary::{Diary, Obstacle, Topic};
 use super::why::{Reading, Surroundings};
+use super::worklog::{Obstacle, Topic, Worklog};
 use super::{VolumeRow, exits};
 use crate::model::{Entry, Key, Object, Origin, Pod, PodStatus};
 use crate::pod::probe::Kind;
@@ -15,20 +15,20 @@ const DOCTOR: &str = "`holdfast doctor` checks the host, and `journalctl -u cont
 const WAIT: &str = "Wait a moment, and ask again.";
 const FREE_SPACE: &str = "Free some space: look for large files with `du -xh --max-depth=2 /var | sort -h`.";
 
-pub(super) fn read(pod: &Pod, status: &PodStatus, diary: &Diary, it: &Obstacle, around: &Surroundings) -> Reading {
+pub(super) fn read(pod: &Pod, status: &PodStatus, worklog: &Worklog, it: &Obstacle, around: &Surroundings) -> Reading {
     let (message, name) = (it.message.as_str(), it.container.as_deref().unwrap_or_default());
     let said = |cause, advice: &str| Reading::new(cause, advice).because(message);
     let logs = format!("`holdfast logs {} -c {name}`", pod.title());
     match it.topic {
         Topic::Exit => {
-            let end = diary.ends.iter().find(|end| end.container == name);
-            end.map_or(Reading::new("Crashed", WAIT), |end| exits::read(pod, end, diary, around)).after(message)
+            let end = worklog.ends.iter().find(|end| end.container == name);
+            end.map_or(Reading::new("Crashed", WAIT), |end| exits::read(pod, end, worklog, around)).after(message)
         }
         Topic::Probe(kind) => {
             let id = status.container(name).and_then(|it| it.container_id.rsplit('/').next()).unwrap_or_default();
             let cause = if kind == Kind::Startup { "StartupProbe" } else { "ReadinessProbe" };
-            match diary.output(id, Some(kind)) {
-                Some(output) if diary.lacks_cipher(id, kind).is_some() => {
+            match worklog.output(id, Some(kind)) {
+                Some(output) if worklog.lacks_cipher(id, kind).is_some() => {
                     Reading::new("ProbeCipher", "Let the server offer one of those, or probe it by tcpSocket or exec.")
                         .because("the probe cannot be made, so it neither passes nor fails")
                         .because(output)

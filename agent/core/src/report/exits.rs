@@ -1,16 +1,16 @@
 //! Why a container's run ended.
 
-use super::diary::{Diary, End};
 use super::why::{Reading, Surroundings};
 use super::words::clip;
+use super::worklog::{End, Worklog};
 use crate::model::Pod;
 use crate::pod::probe::{Failure, Kind};
 
-pub(super) fn read(pod: &Pod, end: &End, diary: &Diary, around: &Surroundings) -> Reading {
+pub(super) fn read(pod: &Pod, end: &End, worklog: &Worklog, around: &Surroundings) -> Reading {
     let logs = format!("holdfast logs {} -c {}", pod.title(), end.container);
     let logs = if end.is_followed { format!("`{logs} --previous`") } else { format!("`{logs}`") };
     let told = |cause, what: &str, kind| {
-        let output = diary.output(end.id.as_str(), kind).map(String::from);
+        let output = worklog.output(end.id.as_str(), kind).map(String::from);
         let advice =
             format!("Read what the program said with {logs}. If it is only slow, give it more time in the spec.");
         Reading::new(cause, &advice).because(what).because_of(output)

@@ -1,13 +1,13 @@
 //! What the node tells the person beside it. These types are also the JSON of the `holdfast` command.
 
 mod causes;
-pub mod diary;
 pub mod events;
 mod exits;
 pub mod plugins;
 pub mod status;
 pub mod why;
 pub mod words;
+pub mod worklog;
 
 #[cfg(test)]
 mod tests;

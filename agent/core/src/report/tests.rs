@@ -3,9 +3,9 @@ use std::collections::BTreeMap;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
-use super::diary::{Diary, Pass};
 use super::status::{Certificate, Health, Status};
 use super::why::{Case, Surroundings, Why, explain};
+use super::worklog::{Pass, Worklog};
 use super::*;
 use crate::model::{Lack, Objects, Pod, PodStatus};
 use crate::pod::fixture::{exited, pod, run, sandbox};
@@ -17,11 +17,11 @@ fn at(second: i64) -> Timestamp {
 }
 
 /// One pod, whose passes are planned by the real planner.
-struct Life(Pod, Diary);
+struct Life(Pod, Worklog);
 
 impl Life {
     fn new() -> Self {
-        Self(pod(json!({})), Diary::open(at(0)))
+        Self(pod(json!({})), Worklog::open(at(0)))
     }
 
     fn run(&self, attempt: u32, started: i64, state: RunState) -> Run {
@@ -29,10 +29,10 @@ impl Life {
     }
 
     fn pass(&mut self, now: i64, lack: Option<&str>, runs: Option<Vec<Run>>) -> Why {
-        let (Self(pod, diary), status) = (self, &PodStatus::default());
+        let (Self(pod, worklog), status) = (self, &PodStatus::default());
         let observed =
             &Observed::new(runs.iter().map(|_| sandbox(0, true)).collect(), runs.unwrap_or_default(), status);
-        diary.follow(&Pass {
+        worklog.follow(&Pass {
             pod,
             goal: Goal::Run,
             admitted: true,
@@ -51,7 +51,7 @@ impl Life {
         let (uplink, objects) = (&Uplink::default(), &Objects::default());
         let around =
             Surroundings { now: at(now), uplink, runtime: None, objects, plugins: &[], disks: &[], listening: &[] };
-        explain(&Case { pod, status, diary: Some(diary), volumes: &[] }, &around)
+        explain(&Case { pod, status, worklog: Some(worklog), volumes: &[] }, &around)
     }
 }
 

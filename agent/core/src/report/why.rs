@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::diary::{Diary, Moment, NOTABLE, Obstacle, Topic};
+use super::worklog::{Moment, NOTABLE, Obstacle, Topic, Worklog};
 use super::{Disk, Plugin, PodRow, Uplink, VolumeRow, causes, exits};
 use crate::model::{Objects, Pod, PodStatus};
 use crate::pod::plan::Goal;
@@ -57,7 +57,7 @@ pub struct Case<'a> {
     pub pod: &'a Pod,
     pub status: &'a PodStatus,
     /// `None` while it has no worker.
-    pub diary: Option<&'a Diary>,
+    pub worklog: Option<&'a Worklog>,
     pub volumes: &'a [VolumeRow],
 }
 
@@ -106,19 +106,19 @@ impl Reading {
 }
 
 pub fn explain(case: &Case, around: &Surroundings) -> Why {
-    let (findings, unopened) = (findings(case, around), Diary::default());
-    let diary = case.diary.unwrap_or(&unopened);
-    let restart = diary.ends.iter().filter(|it| it.is_followed).max_by_key(|it| it.at).map(|end| {
-        let Reading { cause, because, .. } = exits::read(case.pod, end, diary, around);
+    let (findings, unopened) = (findings(case, around), Worklog::default());
+    let worklog = case.worklog.unwrap_or(&unopened);
+    let restart = worklog.ends.iter().filter(|it| it.is_followed).max_by_key(|it| it.at).map(|end| {
+        let Reading { cause, because, .. } = exits::read(case.pod, end, worklog, around);
         Restart { cause: cause.into(), container: end.container.clone(), because, at: end.at }
     });
     Why {
         time: around.now,
-        pod: PodRow { cause: findings.first().map(|it| it.cause.clone()), ..row(case.pod, case.status, diary.goal) },
+        pod: PodRow { cause: findings.first().map(|it| it.cause.clone()), ..row(case.pod, case.status, worklog.goal) },
         findings,
         last_restart: restart,
-        timeline: diary.timeline.clone(),
-        adopted: diary.is_adopted,
+        timeline: worklog.timeline.clone(),
+        adopted: worklog.is_adopted,
     }
 }
 
@@ -148,19 +148,19 @@ pub fn row(pod: &Pod, status: &PodStatus, goal: Option<Goal>) -> PodRow {
 }
 
 fn findings(case: &Case, around: &Surroundings) -> Vec<Finding> {
-    let (&Case { pod, status, .. }, unopened) = (case, Diary::open(around.now));
-    let diary = case.diary.unwrap_or(&unopened);
-    let mut all = diary.obstacles.clone();
+    let (&Case { pod, status, .. }, unopened) = (case, Worklog::open(around.now));
+    let worklog = case.worklog.unwrap_or(&unopened);
+    let mut all = worklog.obstacles.clone();
     // No plan tells of a liveness probe that gives no verdict, as it holds nothing up.
     all.extend(status.all_containers().filter_map(|it| {
-        let since = diary.lacks_cipher(it.container_id.rsplit('/').next()?, Kind::Liveness)?;
+        let since = worklog.lacks_cipher(it.container_id.rsplit('/').next()?, Kind::Liveness)?;
         Some(Obstacle::new(Topic::Probe(Kind::Liveness), Some(&it.name), "", "no common cipher", since))
     }));
     // A call says more than the plan that led to it, unless that has failed before.
     let has_lasted = |it: &&Obstacle| around.now.duration_since(it.since) >= NOTABLE;
     // A first look that fails is usually a container that went meanwhile.
-    let calls = diary.calls.iter().filter(|it| it.topic != Topic::Runtime || has_lasted(it));
-    for call in calls.chain(diary.busy.iter().filter(has_lasted)) {
+    let calls = worklog.calls.iter().filter(|it| it.topic != Topic::Runtime || has_lasted(it));
+    for call in calls.chain(worklog.busy.iter().filter(has_lasted)) {
         let has_failed = |it: &Obstacle| it.is_like(call) && !it.message.is_empty();
         if !all.iter().any(has_failed) {
             all.retain(|it| it.container != call.container || (!it.message.is_empty() && it.topic != Topic::Volumes));
@@ -170,15 +170,15 @@ fn findings(case: &Case, around: &Surroundings) -> Vec<Finding> {
     if let Some(why) = around.runtime.filter(|_| !status.phase.is_terminal()) {
         // A worker that has lost the runtime makes no plan, so its last may be long out of date. One that has not
         // noticed may only have a slow runtime, which must not hide what it knows.
-        let noticed = diary.calls.iter().find(|it| it.topic == Topic::Runtime);
+        let noticed = worklog.calls.iter().find(|it| it.topic == Topic::Runtime);
         all.retain(|_| noticed.is_none());
         all.push(Obstacle::new(Topic::Runtime, None, "", why, noticed.map_or(around.now, |it| it.since)));
-    } else if diary.goal.is_none() && all.is_empty() {
-        let why = match case.diary {
+    } else if worklog.goal.is_none() && all.is_empty() {
+        let why = match case.worklog {
             Some(_) => "the node has only just taken it up",
             None => "an earlier pod of this name has yet to go",
         };
-        let it = Obstacle::new(Topic::Admission, None, "", why, diary.opened);
+        let it = Obstacle::new(Topic::Admission, None, "", why, worklog.opened);
         return vec![
             Reading::new("Starting", "Wait a moment, and ask again.").because(why).about(&it, "its turn".into()),
         ];
@@ -198,7 +198,7 @@ fn findings(case: &Case, around: &Surroundings) -> Vec<Finding> {
             } else {
                 it.subject()
             };
-            findings.push(causes::read(pod, status, diary, it, around).about(it, waits_for));
+            findings.push(causes::read(pod, status, worklog, it, around).about(it, waits_for));
         }
         for row in volumes {
             let release = if it.topic == Topic::Cleanup { "the release of " } else { "" };

@@ -28,7 +28,7 @@ pub enum Route<'a> {
     Pods,
     RunningPods,
     Config,
-    Figures,
+    Stats,
     Logs(PodName<'a>, &'a str),
     Stream(PodName<'a>, Stream<'a>),
 }
@@ -83,7 +83,7 @@ impl Path {
             ["pods"] => Route::Pods,
             ["runningpods"] => Route::RunningPods,
             ["configz"] => Route::Config,
-            ["stats" | "metrics", ..] => Route::Figures,
+            ["stats" | "metrics", ..] => Route::Stats,
             ["containerLogs", space, name, container] => Route::Logs(pod(space, name, None), container),
             [kind @ ("exec" | "attach"), space, name, container] => {
                 Route::Stream(pod(space, name, None), stream(kind, container))
@@ -97,12 +97,12 @@ impl Path {
         };
         match (route, port) {
             (Route::Health, _) | (_, Port::Secure { debugging: true }) => {}
-            (Route::Pods | Route::Figures, Port::ReadOnly | Port::Secure { .. }) => {}
+            (Route::Pods | Route::Stats, Port::ReadOnly | Port::Secure { .. }) => {}
             (Route::Config, _) | (_, Port::Health) => return Err(Miss::NotFound),
             _ => return Err(Miss::Disabled),
         }
         match (method, route) {
-            ("GET", _) | ("HEAD", Route::Health) | ("POST", Route::Stream(..) | Route::Figures) => Ok(route),
+            ("GET", _) | ("HEAD", Route::Health) | ("POST", Route::Stream(..) | Route::Stats) => Ok(route),
             _ => Err(Miss::WrongMethod),
         }
     }

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::net::IpAddr;
 use std::path::PathBuf;
 
-use holdfast_cni::{Kept, keep, release};
+use holdfast_cni::{Kept, release, reserve};
 use serde_json::{Value, json};
 
 use crate::host::*;
@@ -25,7 +25,7 @@ impl Host {
     fn run(&self, id: &str) -> (String, Kept) {
         sh(&format!("ip netns add {id}"));
         let ips = ips(&self.call("ADD", id).unwrap());
-        let kept = keep(&self.layout, id.split('.').next().unwrap(), id, &ips).unwrap();
+        let kept = reserve(&self.layout, id.split('.').next().unwrap(), id, &ips).unwrap();
         (ips.iter().map(IpAddr::to_string).collect::<Vec<_>>().join(" "), kept)
     }
 
@@ -241,11 +241,11 @@ fn a_damaged_reservation_stops_nothing_and_is_made_anew() {
     for (number, damage) in ["", &whole[..whole.len() / 2], "\0\0\0", &whole.replace(":1,", ":2,")].iter().enumerate() {
         fs::write("/run/state/addresses/till", damage).unwrap();
         assert_ne!(host.address(&format!("other{number}.1")), "10.9.0.2");
-        assert!(matches!(keep(&host.layout, "till", "till.1", &[ip]).unwrap(), Kept::Rebuilt(_)));
+        assert!(matches!(reserve(&host.layout, "till", "till.1", &[ip]).unwrap(), Kept::Rebuilt(_)));
         assert_eq!(fs::read_to_string("/run/state/damaged-reservation").unwrap(), *damage);
         assert_eq!(fs::read_to_string("/run/state/addresses/till").unwrap(), whole);
     }
     sh("mount -o remount,bind,ro /run");
-    assert_eq!(keep(&host.layout, "till", "till.1", &[ip]).unwrap(), Kept::Quietly);
+    assert_eq!(reserve(&host.layout, "till", "till.1", &[ip]).unwrap(), Kept::Quietly);
     release(&host.layout.state_dir, "unknown").unwrap();
 }

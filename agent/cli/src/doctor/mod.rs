@@ -1,0 +1,126 @@
+//! Looks a host over, with or without a running agent. It runs in the `holdfast` command, and changes nothing.
+
+pub mod bundle;
+mod cluster;
+mod host;
+mod network;
+mod runtime;
+mod secrets;
+
+use std::path::Path;
+use std::time::Duration;
+
+use holdfast_core::host::defaults;
+use holdfast_core::host::findings::{self, Finding, failure, ok, warning};
+use holdfast_core::report::VolumeRow;
+use holdfast_core::settings::Settings;
+use holdfast_daemon::control::socket;
+use holdfast_host::layout;
+use holdfast_host::task::blocking;
+use serde::Serialize;
+use serde_json::Value;
+
+use self::runtime::Sight;
+use crate::service;
+use crate::service::DEFAULTS;
+
+/// For each thing that may hang.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Serialize)]
+pub struct Check {
+    pub area: &'static str,
+    #[serde(flatten)]
+    pub found: Finding,
+}
+
+/// The node as the doctor finds it.
+pub struct Patient {
+    pub flags: Vec<String>,
+    /// Where the flags cannot be used, the defaults.
+    pub settings: Settings,
+    about_settings: Vec<Finding>,
+    sight: Result<Sight, String>,
+}
+
+/// The flags of the agent that runs on a root folder. This process moves to its working folder, so that they mean the same.
+pub async fn flags_of_agent(root: &Path) -> Option<Vec<String>> {
+    let pid = socket::connect(&layout::own(root)).await.ok()?.peer_cred().ok()?.pid()?;
+    let line = std::fs::read_to_string(format!("/proc/{pid}/cmdline")).ok()?;
+    std::env::set_current_dir(format!("/proc/{pid}/cwd")).ok()?;
+    let mut words = line.strip_suffix('\0')?.split('\0').skip(1).peekable();
+    words.next_if_eq(&"agent");
+    Some(words.map(String::from).collect())
+}
+
+async fn in_time<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, String> {
+    let done = tokio::time::timeout(PATIENCE, blocking(|| Ok::<_, String>(work()))).await;
+    done.unwrap_or_else(|_| Err(format!("no answer within {PATIENCE:?}")))
+}
+
+impl Patient {
+    /// `root` is the folder to look at if the flags cannot be used.
+    pub async fn admit(flags: Result<(Vec<String>, &str), String>, root: &Path) -> Self {
+        let loaded = flags.as_ref().map_err(String::clone).and_then(|(flags, source)| {
+            Ok((service::settings(flags).map_err(|why| format!("with the flags from {source}: {why}"))?, source))
+        });
+        let (settings, mut about_settings): (_, Vec<_>) = match loaded {
+            Ok(((settings, warnings), source)) => {
+                let mode = if settings.kubeconfig.is_some() { "a node of a cluster" } else { "a standalone node" };
+                let warnings = warnings.iter().map(|it| warning(it, "remove the setting, or do without its effect"));
+                (settings, [ok(&format!("{mode}, by the flags from {source}"))].into_iter().chain(warnings).collect())
+            }
+            Err(why) => {
+                let fix = "mend it: the agent cannot start so, and the checks below go by the defaults";
+                (Settings { root_dir: root.into(), ..Settings::default() }, vec![failure(&why, fix)])
+            }
+        };
+        about_settings.extend(defaults::misread(&service::read_variables(DEFAULTS).unwrap_or_default()).map(
+            |(why, fix)| failure(&format!("systemd would not give the agent the flags in {DEFAULTS}: {why}"), fix),
+        ));
+        let sight = Sight::of(&settings).await;
+        Self { flags: flags.map(|it| it.0).unwrap_or_default(), settings, about_settings, sight }
+    }
+
+    /// `status` is the agent's own report, or why there is none, and `volumes` are those that it has.
+    pub async fn examine(&self, status: &Result<Value, String>, volumes: &[VolumeRow]) -> Vec<Check> {
+        let (settings, sight) = (&self.settings, self.sight.as_ref().ok());
+        let (cluster, disk) = tokio::join!(cluster::Contact::make(settings), host::disk(settings, sight));
+        let areas = [
+            ("agent", agent(settings, status).await),
+            ("settings", self.about_settings.clone()),
+            ("kernel", host::kernel(settings)),
+            ("cgroups", host::cgroups(settings, sight)),
+            ("runtime", runtime::judge(settings, &self.sight)),
+            ("network", network::judge(settings, sight, status.as_ref().ok())),
+            ("disk", disk),
+            ("volumes", Vec::from_iter(findings::offline_volumes(volumes))),
+            ("clock", vec![cluster.clock(settings)]),
+            ("uplink", cluster.uplink().into_iter().collect()),
+            ("certificates", cluster.certificates(settings)),
+        ];
+        areas.into_iter().flat_map(|(area, all)| all.into_iter().map(move |found| Check { area, found })).collect()
+    }
+}
+
+async fn agent(settings: &Settings, status: &Result<Value, String>) -> Vec<Finding> {
+    let mut found = vec![match status {
+        Ok(_) => ok("it runs, and answers"),
+        Err(_) if !layout::own(&settings.root_dir).exists() => warning(
+            &format!("it has not run on {} yet", settings.root_dir.display()),
+            "run `holdfast join`, or with no cluster `systemctl enable --now holdfast`",
+        ),
+        Err(why) => failure(
+            why.split("; see").next().unwrap_or(why),
+            "run `systemctl restart holdfast`; `journalctl -u holdfast` says why it stopped",
+        ),
+    }];
+    if status.is_err() && service::is_active("kubelet.service").await {
+        found.push(warning("kubelet.service is active", "run `systemctl disable --now kubelet` first; pods run on"));
+    }
+    let is_enabled = async || service::systemctl(&["is-enabled", service::UNIT]).await.is_ok();
+    if service::is_active(service::UNIT).await && !is_enabled().await {
+        found.push(warning("it will not start at the next boot", "run `systemctl enable holdfast`"));
+    }
+    found
+}

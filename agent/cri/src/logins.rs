@@ -1,0 +1,84 @@
+//! The node's own logins for registries: a Docker configuration file, and credential provider plugins.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use holdfast_core::document;
+use holdfast_core::pod::image::{self, Login};
+use holdfast_core::pod::provider::{self, Answer, Provider};
+use holdfast_core::settings::Settings;
+use holdfast_host::program::{self, Command};
+use holdfast_host::task::blocking;
+use holdfast_sys::file::{children, read_bounded};
+use tokio::sync::Mutex;
+use tokio::time::Instant;
+
+const TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_BYTES: usize = 1 << 20;
+
+pub struct Logins {
+    root: PathBuf,
+    programs: PathBuf,
+    providers: Vec<(Provider, Answers)>,
+}
+
+/// The answers that still serve, and until when. The lock makes pulls share one run.
+type Answers = Mutex<Vec<(Answer, Instant)>>;
+
+impl Logins {
+    pub fn open(settings: &Settings) -> Result<Self, String> {
+        let programs = settings.credential_provider_programs.clone();
+        let mut providers = Vec::new();
+        for path in settings.credential_provider_config.iter().flat_map(|it| config_files(it)) {
+            let in_file = |why: String| format!("{}: {why}", path.display());
+            let bytes = read_bounded(&path, document::MAX_BYTES).map_err(|error| error.to_string())?;
+            for document in document::read(&bytes).map_err(|error| in_file(error.to_string()))? {
+                providers.extend(provider::read(&document).map_err(in_file)?);
+            }
+        }
+        if let Some(missing) = providers.iter().map(|it| programs.join(&it.name)).find(|it| !it.is_file()) {
+            return Err(format!("credential provider {} does not exist", missing.display()));
+        }
+        providers.iter().flat_map(Provider::lack).for_each(|lack| tracing::warn!("{lack}"));
+        let providers = providers.into_iter().map(|it| (it, Mutex::default())).collect();
+        Ok(Self { root: settings.root_dir.clone(), programs, providers })
+    }
+
+    /// A plugin that fails is logged, and the pull goes on with the other logins.
+    pub async fn find(&self, image: &str) -> Vec<Login> {
+        let home = std::env::home_dir().unwrap_or_default();
+        let files = [self.root.join("config.json"), home.join(".docker/config.json"), "/.docker/config.json".into()];
+        let file = blocking(move || files.iter().find_map(|it| read_bounded(it, MAX_BYTES).ok()).ok_or("none")).await;
+        let mut all = image::logins_in(file.iter().map(Vec::as_slice), image);
+        for (provider, answers) in self.providers.iter().filter(|(it, _)| it.serves(image)) {
+            let mut answers = answers.lock().await;
+            answers.retain(|(_, until)| *until > Instant::now());
+            if !answers.iter().any(|(it, _)| it.covers(image)) {
+                match self.ask(provider, image).await {
+                    Ok(answer) => answers.extend(Instant::now().checked_add(answer.lasts).map(|until| (answer, until))),
+                    Err(why) => tracing::warn!("credential provider {}: {why}", provider.name),
+                }
+            }
+            all.extend(answers.iter().filter(|(it, _)| it.covers(image)).flat_map(|(it, _)| it.logins(image)));
+        }
+        all
+    }
+
+    async fn ask(&self, provider: &Provider, image: &str) -> Result<Answer, String> {
+        let mut command = Command::new(self.programs.join(&provider.name));
+        command.args(&provider.args).envs(provider.env.iter().map(|it| (&it.name, &it.value)));
+        let done = program::run(&mut command, format!("{}\n", provider.request(image)).as_bytes(), TIMEOUT).await?;
+        match done.status.success() {
+            true => provider.answer(image, &done.stdout),
+            false => Err(format!("{}: {:.400}", done.status, String::from_utf8_lossy(&done.stderr).trim())),
+        }
+    }
+}
+
+fn config_files(path: &Path) -> Vec<PathBuf> {
+    if !path.is_dir() {
+        return vec![path.to_owned()];
+    }
+    let is_config = |it: &PathBuf| it.extension().is_some_and(|it| it == "json" || it == "yaml" || it == "yml");
+    children(path).unwrap_or_default().into_iter().filter(is_config).collect()
+}

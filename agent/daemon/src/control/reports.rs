@@ -1,0 +1,131 @@
+//! The routes that only read: status, lists, and why.
+
+use holdfast_core::pod::lookup::{self, Name};
+use holdfast_core::report::status::{Part, Status};
+use holdfast_core::report::words::age;
+use holdfast_core::report::{List, PodRow};
+use holdfast_core::server::Query;
+use holdfast_host::task::{blocking, lock};
+use holdfast_node::certificate::places::Places;
+use holdfast_server::reply::{Refusal, Reply};
+use holdfast_store::clock;
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::Handles;
+use super::json;
+use super::survey::{Known, Survey};
+
+type Answer = Result<Reply, Refusal>;
+
+fn list(items: Vec<impl Serialize>) -> Answer {
+    json(&List { time: clock::now(), items })
+}
+
+/// Whether a `namespace/name` is in the namespace that the query asks for, if it asks for one.
+fn is_within(query: &Query, title: &str) -> bool {
+    let own = title.split_once('/').map_or("", |(own, _)| own);
+    query.first("namespace").is_none_or(|it| it == own || it == holdfast_core::local::plain(own))
+}
+
+fn rows(handles: &Handles, survey: &Survey) -> Vec<PodRow> {
+    survey.pods.iter().map(|it| survey.explain(handles, it).pod).collect()
+}
+
+fn manifests(handles: &Handles) -> Vec<String> {
+    lock(&handles.store.faults).values().flatten().cloned().collect()
+}
+
+fn hold(handles: &Handles, now: Timestamp) -> Option<String> {
+    let it = super::hold::report(handles);
+    let reason = if it.reason.is_empty() { String::new() } else { format!(" ({})", it.reason) };
+    Some(format!("for another {}{reason}; deferred changes: {}", age(now, it.until?), it.deferred.len()))
+}
+
+/// The `namespace/name` that the query means, among these.
+fn meant<'a>(handles: &Handles, query: &Query, titles: &'a [String]) -> Result<String, String> {
+    let name = |title: &'a String| title.split_once('/').map(|(namespace, name)| Name { namespace, name });
+    let (typed, known) = (query.first("pod").unwrap_or_default(), Vec::from_iter(titles.iter().filter_map(name)));
+    lookup::find(typed, query.first("namespace"), &handles.node.name, &known)
+        .map(|it| format!("{}/{}", it.namespace, it.name))
+}
+
+pub async fn status(handles: &Handles) -> Answer {
+    let (survey, places) = (Survey::take(handles).await, Places::of(&handles.settings, &handles.node.name));
+    let certificates = blocking(move || Ok::<_, String>(holdfast_node::certificate::survey(&places))).await;
+    let (time, runtime, pressure) =
+        (clock::now(), handles.runtime.state.borrow().clone(), handles.node.facts.borrow().pressure);
+    let pressure =
+        [("MemoryPressure", pressure.memory), ("DiskPressure", pressure.disk), ("PIDPressure", pressure.pids)];
+    let lasted = age(time.checked_sub(handles.node.began.elapsed()).unwrap_or(time), time);
+    let status = Status {
+        node: handles.node.name.clone(),
+        time,
+        checks: Vec::new(),
+        pods: rows(handles, &survey),
+        agent: Part::new(format!("holdfast {}, running for {lasted}", env!("CARGO_PKG_VERSION")), None),
+        uplink: survey.uplink,
+        runtime: Part::new(format!("{} {}", runtime.name, runtime.version), survey.runtime),
+        network: Some(Part::new(handles.network.chain_summary(), handles.network.check().err())),
+        plugins: Some(survey.plugins),
+        certificates: certificates.map_err(Refusal::internal)?,
+        disks: survey.disks,
+        pressure: pressure.into_iter().filter(|(_, holds)| *holds).map(|(name, _)| name.into()).collect(),
+        manifests: manifests(handles),
+        faults: handles.faults.report(),
+        hold: hold(handles, time),
+        tunnel: handles.tunnel.borrow().clone(),
+        peer_health: handles.peer_health.borrow().clone(),
+    };
+    json(&status.judged())
+}
+
+pub async fn pods(handles: &Handles, query: &Query) -> Answer {
+    let mut rows = rows(handles, &Survey::take(handles).await);
+    rows.retain(|it| is_within(query, &it.title()));
+    list(rows)
+}
+
+pub async fn volumes(handles: &Handles, query: &Query) -> Answer {
+    let Survey { pods, strays, .. } = Survey::take(handles).await;
+    list(pods.into_iter().flat_map(|it| it.volumes).chain(strays).filter(|it| is_within(query, &it.pod)).collect())
+}
+
+pub async fn plugins(handles: &Handles) -> Answer {
+    list(Survey::take(handles).await.plugins)
+}
+
+/// A pod that has gone is still known here, while it has events.
+pub fn events(handles: &Handles, query: &Query) -> Answer {
+    let mut events = handles.events.recent();
+    if query.first("pod").is_some() {
+        let present = handles.pods.all().into_iter().map(|it| it.pod.title());
+        let titles = Vec::from_iter(events.iter().filter_map(|it| it.pod.clone()).chain(present));
+        let title = meant(handles, query, &titles).map_err(Refusal::not_found)?;
+        events.retain(|it| it.pod.as_ref() == Some(&title));
+    }
+    events.retain(|it| is_within(query, it.pod.as_deref().unwrap_or_default()));
+    list(events)
+}
+
+pub async fn why(handles: &Handles, query: &Query) -> Answer {
+    let survey = Survey::take(handles).await;
+    // A pod that is not here at all may have been lost on its way.
+    let unknown = |why: String| {
+        let outage = survey.uplink.outage(clock::now()).map(|it| format!("no new pod can arrive, as {it}"));
+        Refusal::not_found(Vec::from_iter([why].into_iter().chain(manifests(handles)).chain(outage)).join("\n"))
+    };
+    let title = meant(handles, query, &Vec::from_iter(survey.pods.iter().map(|it| it.pod.title()))).map_err(unknown)?;
+    // While one pod replaces another, the new one is meant, and what holds the old one up is what it waits for.
+    let (listed, leaving): (Vec<&Known>, _) =
+        survey.pods.iter().filter(|it| it.pod.title() == title).partition(|it| it.is_listed);
+    let mut all = listed.into_iter().chain(leaving).map(|it| survey.explain(handles, it));
+    let mut why = all.next().unwrap_or_default();
+    if !why.findings.is_empty() {
+        for mut finding in all.flat_map(|it| it.findings) {
+            finding.waits_for = format!("the earlier pod of this name, which waits for {}", finding.waits_for);
+            why.findings.push(finding);
+        }
+    }
+    json(&why)
+}

@@ -1,0 +1,57 @@
+//! The two calls to a DRA driver, each for one claim.
+
+use std::time::Duration;
+
+use holdfast_core::dra::{Claim, Device};
+use holdfast_host::grpc::ask;
+use holdfast_proto::dra::dra_plugin_client::DraPluginClient;
+use holdfast_proto::dra::{self, NodePrepareResourcesRequest, NodeUnprepareResourcesRequest};
+use tonic::body::Body;
+use tonic::transport::Channel;
+use tower::util::MapRequest;
+
+use crate::registration::DraDriver;
+
+type Request = http::Request<Body>;
+
+/// Versions differ in the package's name alone.
+fn client(driver: &DraDriver) -> DraPluginClient<MapRequest<Channel, impl FnMut(Request) -> Request + use<>>> {
+    let package = format!(".{}.", driver.version);
+    DraPluginClient::new(MapRequest::new(driver.channel.clone(), move |mut request: Request| {
+        if let Ok(uri) = request.uri().path().replace(".v1.", &package).parse() {
+            *request.uri_mut() = uri;
+        }
+        request
+    }))
+}
+
+fn named(claim: &Claim) -> Vec<dra::Claim> {
+    vec![dra::Claim { namespace: claim.namespace.clone(), uid: claim.uid.clone(), name: claim.claim_name.clone() }]
+}
+
+fn verdict(method: &str, error: Option<&String>) -> Result<(), String> {
+    match error {
+        Some(why) if why.is_empty() => Ok(()),
+        Some(why) => Err(format!("{method} failed: {why}")),
+        None => Err(format!("{method} said nothing of the claim")),
+    }
+}
+
+pub async fn prepare(driver: &DraDriver, claim: &Claim, limit: Duration) -> Result<Vec<Device>, String> {
+    let (method, request) = ("NodePrepareResources", NodePrepareResourcesRequest { claims: named(claim) });
+    let answer = ask(method, limit, client(driver).node_prepare_resources(request)).await?.claims.remove(&claim.uid);
+    verdict(method, answer.as_ref().map(|it| &it.error))?;
+    let device = |it: dra::Device| Device {
+        pool_name: it.pool_name,
+        device_name: it.device_name,
+        request_names: Some(it.request_names),
+        cdi: Some(it.cdi_device_ids),
+    };
+    Ok(answer.into_iter().flat_map(|it| it.devices).map(device).collect())
+}
+
+pub async fn unprepare(driver: &DraDriver, claim: &Claim, limit: Duration) -> Result<(), String> {
+    let (method, request) = ("NodeUnprepareResources", NodeUnprepareResourcesRequest { claims: named(claim) });
+    let answer = ask(method, limit, client(driver).node_unprepare_resources(request)).await?;
+    verdict(method, answer.claims.get(&claim.uid).map(|it| &it.error))
+}

@@ -1,0 +1,63 @@
+//! The server's answers.
+
+use std::io::Write;
+
+use bytes::Bytes;
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use holdfast_host::task::blocking;
+use http::header::{CONTENT_ENCODING, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use http::{HeaderValue, Response, StatusCode};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full};
+
+pub const TEXT: &str = "text/plain; charset=utf-8";
+pub const JSON: &str = "application/json";
+
+/// A body that fails breaks the connection off, so that the caller does not take a part for the whole.
+pub type Body = UnsyncBoxBody<Bytes, String>;
+pub type Reply = Response<Body>;
+
+/// A status, and its cause for the caller to read.
+pub struct Refusal(pub StatusCode, pub String);
+
+impl Refusal {
+    pub fn bad(why: String) -> Self {
+        Self(StatusCode::BAD_REQUEST, why)
+    }
+
+    pub fn not_found(why: impl Into<String>) -> Self {
+        Self(StatusCode::NOT_FOUND, why.into())
+    }
+
+    pub fn internal(why: String) -> Self {
+        Self(StatusCode::INTERNAL_SERVER_ERROR, why)
+    }
+
+    pub fn into_reply(self) -> Reply {
+        let mut reply = whole(TEXT, self.1);
+        *reply.status_mut() = self.0;
+        reply
+    }
+}
+
+pub fn whole(kind: &'static str, bytes: impl Into<Bytes>) -> Reply {
+    streamed(kind, Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync())
+}
+
+pub async fn gzipped(kind: &'static str, bytes: Vec<u8>) -> Result<Reply, Refusal> {
+    let zipped = blocking(move || {
+        let mut encoder = GzEncoder::new(Vec::new(), Compression::new(3));
+        encoder.write_all(&bytes).and_then(|()| encoder.finish())
+    });
+    let mut reply = whole(kind, zipped.await.map_err(Refusal::internal)?);
+    reply.headers_mut().insert(CONTENT_ENCODING, HeaderValue::from_static("gzip"));
+    Ok(reply)
+}
+
+pub fn streamed(kind: &'static str, body: Body) -> Reply {
+    let mut reply = Response::new(body);
+    reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+    reply.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    reply
+}

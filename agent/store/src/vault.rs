@@ -1,0 +1,162 @@
+//! Encrypts what must not lie on the disk in the clear.
+//!
+//! One random key seals every record. Where systemd or the TPM supplies a credential, that key is itself stored sealed
+//! under it, so taking up or changing to a credential rewrites one file.
+
+use std::path::Path;
+
+use holdfast_core::model::Bytes;
+use holdfast_host::layout::RUN;
+use holdfast_seal::{CREDENTIAL, Cipher, Error, random_key};
+use holdfast_sys::file::{make_folder, write_durably};
+use serde::{Deserialize, Serialize};
+
+use super::disk::{Disk, Shelf};
+use super::tpm;
+
+pub(super) const RECORD: &str = "key";
+
+pub struct Vault {
+    cipher: Cipher,
+    /// Why the stored key is not in use. What it sealed must then be left as it is, and what is sealed now cannot be
+    /// opened by the next process.
+    pub lock: Option<Lock>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+pub enum Lock {
+    #[error("the store's key could not be read")]
+    Unread,
+    #[error("the store's key needs the systemd credential {CREDENTIAL}")]
+    NoCredential,
+    #[error("the systemd credential {CREDENTIAL} does not open the store's key")]
+    WrongCredential,
+    #[error("the store's key is missing or damaged")]
+    Lost,
+}
+
+impl Lock {
+    /// Whether a new key is made once nothing that the old one sealed is left.
+    pub fn gives_way(self) -> bool {
+        matches!(self, Self::WrongCredential | Self::Lost)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum StoredKey {
+    Bare(Bytes),
+    UnderCredential(Bytes),
+}
+
+/// Blocks. The operator's own goes before the one that `join` made. A TPM that fails leaves the store locked, and the
+/// node runs what needs no Secret.
+pub fn credentials(own: &Path) -> Result<Vec<Vec<u8>>, Error> {
+    let supplied = std::env::var_os("CREDENTIALS_DIRECTORY").map(|folder| holdfast_seal::credential(folder.as_ref()));
+    let sealed = tpm::secret(own).inspect_err(|error| tracing::warn!("the TPM does not open its secret: {error}"));
+    Ok(supplied.transpose()?.flatten().into_iter().chain(sealed.ok().flatten()).collect())
+}
+
+impl Vault {
+    /// Any of the credentials may open the key, and it is then kept under the first. `has_sealed` tells whether any
+    /// record may be sealed under an earlier key. While one is, no key takes its place.
+    pub fn open(disk: &Disk, credentials: &[Vec<u8>], has_sealed: impl FnOnce() -> bool) -> Result<Self, Error> {
+        let outers = credentials.iter().map(|it| Cipher::new(it)).collect::<Result<Vec<_>, _>>()?;
+        let outer = outers.first();
+        let fresh = random_key()?.to_vec();
+        let stored = match (disk.load_one(Shelf::Node, RECORD), outer) {
+            (Some(StoredKey::Bare(key)), _) => Ok(key.0.to_vec()),
+            (Some(StoredKey::UnderCredential(sealed)), Some(_)) => {
+                outers.iter().find_map(|it| it.unseal(RECORD, &sealed.0)).ok_or(Lock::WrongCredential)
+            }
+            (Some(StoredKey::UnderCredential(_)), None) => Err(Lock::NoCredential),
+            (None, _) if disk.check_loaded(Shelf::Node, RECORD).is_err() => Err(Lock::Unread),
+            (None, _) => Err(Lock::Lost),
+        };
+        let key = match stored {
+            Ok(key) => key,
+            Err(lock) if lock.gives_way() && !has_sealed() => {
+                if lock == Lock::WrongCredential {
+                    disk.set_aside(Shelf::Node, RECORD, &lock.to_string());
+                }
+                fresh
+            }
+            Err(lock) => return Ok(Self { cipher: Cipher::new(&fresh)?, lock: Some(lock) }),
+        };
+        let stored = match outer {
+            Some(outer) => StoredKey::UnderCredential(Bytes(outer.seal(RECORD, &key).into())),
+            None => StoredKey::Bare(Bytes(key.as_slice().into())),
+        };
+        disk.set(Shelf::Node, RECORD, Some(&stored));
+        Ok(Self { cipher: Cipher::new(&key)?, lock: None })
+    }
+
+    /// Blocks. For another process than the agent. `None` where the key is missing, or is under systemd's credential.
+    pub fn peek(own: &Path) -> Option<Self> {
+        let key = match serde_json::from_value(super::disk::peek_one(own, RECORD)?).ok()? {
+            StoredKey::Bare(key) => key.0.to_vec(),
+            StoredKey::UnderCredential(sealed) => {
+                Cipher::new(&tpm::secret(own).ok()??).ok()?.unseal(RECORD, &sealed.0)?
+            }
+        };
+        Some(Self { cipher: Cipher::new(&key).ok()?, lock: None })
+    }
+
+    /// Puts a secret in memory for the ingress's pod, whose keys on disk are then as safe as the store's. It follows from
+    /// the store's key, and does not give that away.
+    pub fn lend_to_ingress(&self) -> std::io::Result<()> {
+        if self.lock.is_some() {
+            return Ok(());
+        }
+        let folder = Path::new(RUN).join("ingress");
+        make_folder(Path::new(RUN), 0o755)?;
+        make_folder(&folder, 0o700)?;
+        let secret = holdfast_core::base64::encode(&self.seal("the ingress's credential", &[0; 32]));
+        write_durably(&folder.join(CREDENTIAL), secret.as_bytes(), 0o600)
+    }
+
+    /// The same name and content give the same bytes, so a record that has not changed is not written again.
+    pub fn seal(&self, name: &str, bytes: &[u8]) -> Vec<u8> {
+        self.cipher.seal(name, bytes)
+    }
+
+    /// `None` for what is damaged, or was sealed under another name or key.
+    pub fn unseal(&self, name: &str, bytes: &[u8]) -> Option<Vec<u8>> {
+        self.cipher.unseal(name, bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    async fn opened(folder: &Path, credential: Option<&str>, has_sealed: bool) -> Vault {
+        let disk = Disk::open(folder);
+        let vault =
+            Vault::open(&disk, &Vec::from_iter(credential.iter().flat_map(|it| it.split(',')).map(Vec::from)), || {
+                has_sealed
+            })
+            .unwrap();
+        disk.flush().await.unwrap();
+        vault
+    }
+
+    #[tokio::test]
+    async fn a_credential_takes_the_key_over_and_a_start_without_it_loses_nothing() {
+        let folder = tempfile::tempdir().unwrap();
+        let sealed = opened(folder.path(), None, false).await.seal("a", b"x");
+        for (credential, has_sealed, opens, lock) in [
+            (Some("one"), true, true, None),
+            (None, true, false, Some(Lock::NoCredential)),
+            (Some("two"), true, false, Some(Lock::WrongCredential)),
+            (Some("one"), true, true, None),
+            (Some("three,one"), true, true, None),
+            (Some("three"), true, true, None),
+            (Some("two"), false, false, None),
+        ] {
+            let vault = opened(folder.path(), credential, has_sealed).await;
+            assert_eq!((vault.unseal("a", &sealed).is_some(), vault.lock), (opens, lock), "{credential:?}");
+        }
+        assert!(folder.path().join("store/v1/node/key.damaged").exists());
+    }
+}
