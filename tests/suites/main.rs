@@ -51,6 +51,7 @@ mod probes;
 mod reconnection;
 mod refusal;
 mod registry;
+mod released;
 mod renewal;
 mod reports;
 mod restore;
@@ -129,6 +130,7 @@ fn main() {
         probes::tests(),
         refusal::tests(),
         registry::tests(),
+        released::tests(),
         sandbox::tests(),
         reports::status::tests(),
         reports::stuck::tests(),
