@@ -1,4 +1,4 @@
-//! `holdfast-ingress`: a controller and a proxy in one process. See `docs/ingress.md`.
+//! `holdfast-ingress`: a controller and a proxy in one process. See `docs/tasks/ingress.md`.
 
 mod certificates;
 mod control;

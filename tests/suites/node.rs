@@ -132,7 +132,11 @@ fn no_proxy_exempts_the_api_server(t: &Scope) {
 }
 
 fn the_agent_sets_its_allocator_and_keeps_its_name_and_the_users_tunables(t: &Scope) {
-    let node = t.boot(NodeSpec { subcommand: false, ..t.spec().env("GLIBC_TUNABLES", "glibc.malloc.perturb=0") });
+    let spec = t.spec().env("GLIBC_TUNABLES", "glibc.malloc.perturb=0").env("PATH", "/opt/double:/usr/sbin:/usr/bin");
+    let node = t.prepare(NodeSpec { subcommand: false, ..spec });
+    node.write("/opt/double/iptables", "#!/bin/sh\necho $GLIBC_TUNABLES >/run/inherited");
+    node.start_agent();
+    until("a child with only the user's tunables", || node.read("/run/inherited") == "glibc.malloc.perturb=0\n");
     let read = |file| std::fs::read_to_string(format!("/proc/{}/{file}", node.with_agent(|it| it.pid()))).unwrap();
     assert_eq!(read("comm"), "kubelet\n");
     // The loader may end each setting in place with a null.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 use holdfast_core::report::status::Problem;
-use holdfast_core::stats::exposition::Page;
+use holdfast_formats::exposition::Page;
 use holdfast_host::task::lock;
 
 use crate::events::{Events, Subject};

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_core::base64;
+use holdfast_formats::base64;
 use holdfast_host::http_client::{dial, explain};
 use holdfast_host::task::{lock, urgent};
 use http::Uri;

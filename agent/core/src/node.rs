@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use holdfast_formats::names::is_extended_resource;
+use holdfast_formats::quantity::Quantity;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use crate::housekeeping::pressure::Signal;
 use crate::model::{Amounts, Condition, Strings, api_struct, whole_seconds};
-use crate::names::is_extended_resource;
-use crate::quantity::Quantity;
 use crate::settings::Settings;
 
 const CSI_NODE_IDS: &str = "csi.volume.kubernetes.io/nodeid";

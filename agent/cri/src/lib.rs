@@ -152,7 +152,8 @@ impl Runtime {
     pub async fn residents(&self) -> Result<BTreeMap<PodUid, Resident>, String> {
         let mut all = BTreeMap::<PodUid, Resident>::new();
         for sandbox in self.sandboxes(BTreeMap::new()).await? {
-            let Some(uid) = sandbox.labels.get(label::POD_UID).filter(|uid| holdfast_core::names::is_uid(uid)) else {
+            let Some(uid) = sandbox.labels.get(label::POD_UID).filter(|uid| holdfast_formats::names::is_uid(uid))
+            else {
                 continue;
             };
             let resident = all.entry(uid.as_str().into()).or_default();

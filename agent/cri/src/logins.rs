@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use holdfast_core::document;
 use holdfast_core::pod::image::{self, Login};
 use holdfast_core::pod::provider::{self, Answer, Provider};
 use holdfast_core::settings::Settings;
+use holdfast_formats::document;
 use holdfast_host::program::{self, Command};
 use holdfast_host::task::blocking;
 use holdfast_sys::file::{children, read_bounded};

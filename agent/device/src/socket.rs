@@ -6,7 +6,7 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
-use holdfast_core::plugin::{admit_device, endpoint_within};
+use holdfast_formats::plugin::{admit_device, endpoint_within};
 use holdfast_host::grpc;
 use holdfast_proto::device::registration_server::{Registration, RegistrationServer};
 use holdfast_proto::device::{Empty, RegisterRequest};

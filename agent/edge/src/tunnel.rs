@@ -1,14 +1,15 @@
 //! The node's end of the tunnel: one connection out, through which the cloud reaches what the node allows.
-//! See `docs/tunnel.md`.
+//! See `docs/tasks/tunnel.md`.
 
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_apiserver::Api;
-use holdfast_core::edge::tunnel::{Target, permit};
+use holdfast_core::edge::tunnel::permit;
 use holdfast_core::report::status::Part;
 use holdfast_core::settings::Settings;
+use holdfast_formats::tunnel::Target;
 use holdfast_host::http_client::dial::{self, Io};
 use holdfast_host::http_client::{explain, url_host};
 use holdfast_host::task::{Complaint, blocking};

@@ -10,7 +10,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use holdfast_core::model::sha256_hex;
+use holdfast_formats::sha256_hex;
 use holdfast_sys::file::{At, if_present, make_folder};
 
 use crate::layout::RUN;

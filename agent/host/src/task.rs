@@ -124,7 +124,7 @@ impl Retry {
     }
 
     pub fn next_pause(&mut self) -> Duration {
-        let pause = holdfast_core::doubled(self.first, self.failures, self.most);
+        let pause = holdfast_formats::doubled(self.first, self.failures, self.most);
         self.failures = self.failures.saturating_add(1);
         pause.mul_f32(1.0 + fastrand::f32() / 5.0)
     }

@@ -27,7 +27,7 @@ pub fn name(settings: &Settings) -> Result<String, String> {
         .clone()
         .map_or_else(own, Ok)
         .map_err(|error| format!("cannot read the host name: {error}"))?;
-    match holdfast_core::names::is_subdomain(&name) {
+    match holdfast_formats::names::is_subdomain(&name) {
         true => Ok(name),
         false => Err(format!("{name:?} cannot be a node's name; give another with --hostname-override")),
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_apiserver::{Api, Error, if_found};
-use holdfast_core::peers::VOTES_ANNOTATION;
+use holdfast_formats::peers::VOTES_ANNOTATION;
 use holdfast_host::task::{Complaint, Retry, changed};
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::LeaseSpec;

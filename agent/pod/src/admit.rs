@@ -29,20 +29,20 @@ impl Worker {
     /// only by their status.
     fn tenants(&self) -> Vec<(Arc<Pod>, bool)> {
         let (views, roster) = (self.handles.pods.all(), self.handles.store.roster.borrow());
-        let unposted = roster.api.values().filter(|pod| {
+        let unpublished = roster.api.values().filter(|pod| {
             let holds = pod.status.start_time.is_some() && !pod.status.phase.is_terminal() && pod.mirror_of().is_none();
             holds && views.iter().all(|it| it.pod.uid() != pod.uid())
         });
-        let unposted = unposted.map(|pod| (pod.clone(), pod.metadata.deletion_timestamp.is_some()));
+        let unpublished = unpublished.map(|pod| (pod.clone(), pod.metadata.deletion_timestamp.is_some()));
         // A deletion and the pod that replaces it can arrive together, before the first one's worker has woken.
         let statics = roster.static_pods();
         let deleted = |pod: &Pod| match pod.is_static() {
             true => statics.iter().all(|it| it.pod.uid() != pod.uid()),
             false => roster.api.get(pod.uid()).is_none_or(|it| it.metadata.deletion_timestamp.is_some()),
         };
-        let posted =
+        let published =
             views.iter().filter(|it| it.active).map(|it: &PodView| (it.pod.clone(), it.leaving || deleted(&it.pod)));
-        posted.chain(unposted).filter(|(pod, _)| *pod.uid() != self.uid).collect()
+        published.chain(unpublished).filter(|(pod, _)| *pod.uid() != self.uid).collect()
     }
 
     /// Devices are left out: a pod waits for those, since their plugin may come late.

@@ -7,9 +7,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use holdfast_core::model::{Container, PodUid, Propagation, RecursiveReadOnly, Strings, VolumeDevice, VolumeMount};
-use holdfast_core::names::is_inside;
 use holdfast_core::pod::{dns, env};
 use holdfast_core::volume::want::{At as Lies, Spot};
+use holdfast_formats::names::is_inside;
 use holdfast_host::layout::Layout;
 use holdfast_host::task::blocking;
 use holdfast_proto::cri;

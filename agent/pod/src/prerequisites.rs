@@ -31,6 +31,15 @@ pub struct Supplies {
 /// An event's reason, and the cause.
 pub type HoldUp = (&'static str, Lack);
 
+async fn ensure_host_paths(spots: &Spots) -> Result<(), String> {
+    for (name, spot) in &spots.by_name {
+        if let At::Host(path) = &spot.at {
+            host_path::ensure(path.clone()).await.map_err(|why| format!("volume {name:?}: {why}"))?;
+        }
+    }
+    Ok(())
+}
+
 impl Worker {
     /// Why this pod must not start here, if there is a reason.
     pub(super) fn refusal(&self, pod: &Pod) -> Option<String> {
@@ -114,26 +123,25 @@ impl Worker {
             handles.network.first_check().await;
             handles.network.check().map_err(|why| ("NetworkNotReady", Lack::Fault(why)))?;
         }
-        let claimed = match self.setback(&Job::Supplies).filter(|_| !self.is_due(&Job::Supplies)) {
-            Some(why) => Err(why),
-            None => {
-                self.note_busy(Topic::Allocation, None);
-                let outcome = self.claim_from_host(pod, &supplies.spots, observed).await;
-                self.settle(Job::Supplies, outcome)
-            }
-        };
-        let reason = |why: &str| if why.starts_with("volume") { "FailedMount" } else { "FailedAllocation" };
-        supplies.users = claimed.map_err(|why| (reason(&why), Lack::Fault(why)))?;
+        let paths = self.attempt(Job::HostPaths, async |_| ensure_host_paths(&supplies.spots).await).await;
+        paths.map_err(|why| ("FailedMount", Lack::Fault(why)))?;
+        let claimed = self.attempt(Job::Supplies, async |it| it.claim_from_host(pod, observed).await).await;
+        supplies.users = claimed.map_err(|why| ("FailedAllocation", Lack::Fault(why)))?;
         Ok(supplies)
     }
 
-    /// Host paths, CPUs and memory, devices and user ids.
-    async fn claim_from_host(&self, pod: &Pod, spots: &Spots, observed: &Observed) -> Result<Option<Block>, String> {
-        for (name, spot) in &spots.by_name {
-            if let At::Host(path) = &spot.at {
-                host_path::ensure(path.clone()).await.map_err(|why| format!("volume {name:?}: {why}"))?;
-            }
+    /// Until a job that has failed is due again, its last failure stands.
+    async fn attempt<T>(&mut self, job: Job, work: impl AsyncFnOnce(&Self) -> Result<T, String>) -> Result<T, String> {
+        if let Some(why) = self.setback(&job).filter(|_| !self.is_due(&job)) {
+            return Err(why);
         }
+        self.note_busy(Topic::Allocation, None);
+        let outcome = work(self).await;
+        self.settle(job, outcome)
+    }
+
+    /// CPUs and memory, devices and user ids.
+    async fn claim_from_host(&self, pod: &Pod, observed: &Observed) -> Result<Option<Block>, String> {
         let (devices, requests) = (&self.handles.devices, self.device_requests(pod)?);
         self.claim_place(pod).await?;
         if !requests.is_empty() {

@@ -149,7 +149,7 @@ impl Prober {
                 self.handles.worklogs.write(self.pod.uid(), &mut |it| it.note_cipher(&self.id, kind, since));
             }
             early = early.filter(|_| !matches!(outcome, Outcome::Success)).map(|count: u32| count.saturating_add(1));
-            due = began + early.map_or(period, |count| holdfast_core::doubled(FIRST_RETRY, count - 1, period));
+            due = began + early.map_or(period, |count| holdfast_formats::doubled(FIRST_RETRY, count - 1, period));
             let quiet = std::mem::take(&mut forgiven) || (early.is_some() && due < began + period);
             let warn = |what: &str, why: String| {
                 let about = Subject::container(&self.pod, &self.name);

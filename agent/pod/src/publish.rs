@@ -55,7 +55,7 @@ impl Worker {
         self.told = why;
     }
 
-    pub(super) fn view(&self, pod: &Arc<Pod>, goal: Goal) {
+    pub(super) fn publish(&self, pod: &Arc<Pod>, goal: Goal) {
         let (active, leaving) =
             (self.admitted && !self.status.phase.is_terminal(), matches!(goal, Goal::Stop | Goal::Remove));
         let (pod, status, paused) = (pod.clone(), self.status.clone(), self.pause.stopped());
@@ -109,7 +109,7 @@ impl Worker {
             self.handles.store.keep_status(&self.uid, Some(&status));
         }
         self.status = Arc::new(status);
-        self.view(pod, goal);
+        self.publish(pod, goal);
         let Some(target) = target else { return };
         // The control plane hands an ended pod's devices on, so it hears of the end only once they are free.
         if self.status.phase.is_terminal() && !self.handles.claims.of_pod(&self.uid).is_empty() {

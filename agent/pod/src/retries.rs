@@ -11,6 +11,7 @@ use super::worker::Worker;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Job {
     Look,
+    HostPaths,
     Supplies,
     /// Looking whether a volume that does not mount has been attached anew.
     Attachments,

@@ -211,7 +211,7 @@ impl Worker {
         let mut plan = if is_held { Plan::default() } else { plan::plan(pod.as_deref(), goal, &observed, most) };
         let supplies = match pod.as_ref().filter(|_| goal == Goal::Run && self.admitted) {
             Some(pod) => {
-                self.view(pod, goal);
+                self.publish(pod, goal);
                 self.keep_addresses(pod, &observed).await;
                 let supplies = self.supply(pod, &place, &plan, &observed).await;
                 hold_up.map_or(supplies, |why| Err(Some(why)))

@@ -4,10 +4,11 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use holdfast_apiserver::Error;
-use holdfast_core::server::access::{self, User};
 use holdfast_core::server::cache::Cache;
 use holdfast_core::server::route::Path;
 use holdfast_core::settings::Authorization;
+use holdfast_formats::access;
+use holdfast_formats::access::User;
 use holdfast_host::task::{Complaint, Retry, lock};
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, StatusCode};

@@ -1,4 +1,4 @@
-//! The node's ports: HTTPS, the read-only one, and health. See `docs/server.md`.
+//! The node's ports: HTTPS, the read-only one, and health. See `docs/reference/server.md`.
 //!
 //! All run on the agent's one event loop, so an answer about health shows that loop to be turning.
 

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use holdfast_core::model::sha256_hex;
-use holdfast_core::server::access::User;
 use holdfast_core::settings::Settings;
+use holdfast_formats::access::User;
+use holdfast_formats::sha256_hex;
 use holdfast_host::task::{Complaint, lock};
 use holdfast_node::certificate::pair::{self, Pair, Purpose};
 use holdfast_node::certificate::x509::{self, Certificate};

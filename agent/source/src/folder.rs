@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_core::document;
 use holdfast_core::pod::pause::Cause;
 use holdfast_core::pod::roster::Trust;
+use holdfast_formats::document;
 use holdfast_host::folder_watch::FolderWatch;
 use holdfast_host::layout::file_name;
 use holdfast_host::task::{Complaint, blocking};

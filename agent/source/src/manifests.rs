@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use holdfast_core::document;
 use holdfast_core::model::{Origin, Pod, PodUid};
 use holdfast_core::pod::manifest::{Host, StaticPod, as_static, declarations};
 use holdfast_core::pod::roster::{Trust, clash};
 use holdfast_core::volume::declared::Declaration;
+use holdfast_formats::document;
 use holdfast_host::task::{Complaint, lock};
 use holdfast_store::Store;
 use holdfast_store::disk::Shelf;

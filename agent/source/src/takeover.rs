@@ -9,8 +9,8 @@ use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use holdfast_core::model::{CONFIG_SOURCE, Origin, PodUid};
-use holdfast_core::names::is_uid;
 use holdfast_cri::Runtime;
+use holdfast_formats::names::is_uid;
 use holdfast_proto::cri;
 
 /// The kubelet puts this on its sandboxes, and we do not.

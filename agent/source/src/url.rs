@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_core::document;
 use holdfast_core::settings::Settings;
+use holdfast_formats::document;
 use holdfast_host::http_client::fetch::{self, Peer};
 use http::{StatusCode, Uri};
 use tokio::time::{sleep, timeout};

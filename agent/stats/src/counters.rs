@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use holdfast_core::model::PodUid;
 use holdfast_core::pod::probe::Kind;
-use holdfast_core::stats::exposition::{Histogram, Page};
+use holdfast_formats::exposition::{Histogram, Page};
 use holdfast_host::task::lock;
 use holdfast_state::pods::PodRegistry;
 

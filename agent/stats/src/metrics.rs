@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use holdfast_core::node::architecture;
-use holdfast_core::stats::exposition::Page;
 use holdfast_cri::label;
+use holdfast_formats::exposition::Page;
 use holdfast_host::machine::VERSION;
 use holdfast_host::task::blocking;
 use holdfast_proto::cri::{ContainerState, PodSandboxState};

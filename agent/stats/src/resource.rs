@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use holdfast_core::stats::exposition::Page;
+use holdfast_formats::exposition::Page;
 use holdfast_host::task::blocking;
 
 use super::Stats;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use holdfast_core::model::sha256_hex;
+use holdfast_formats::sha256_hex;
 use holdfast_host::layout::file_name;
 use holdfast_host::task::{Complaint, Retry, blocking, lock};
 use holdfast_sys::file::children;

@@ -99,7 +99,7 @@ impl Store {
         if clustered {
             let pods = disk.load::<Value>(Shelf::Pods).map(|mut value| Arc::new(decode_from_api(&mut value)));
             roster.api = pods
-                .filter(|pod| holdfast_core::names::is_uid(pod.uid().as_str()))
+                .filter(|pod| holdfast_formats::names::is_uid(pod.uid().as_str()))
                 .map(|pod| (pod.uid().clone(), pod))
                 .collect();
             roster.held = hold::load(&disk);

@@ -5,9 +5,10 @@ use std::path::Path;
 
 use holdfast_core::local::check::declarations;
 use holdfast_core::local::item::{Content, Id, Item, Kind};
-use holdfast_core::model::{Bytes, Entry, Object, Origin, sha256_hex};
+use holdfast_core::model::{Bytes, Entry, Object, Origin};
 use holdfast_core::pod::roster::Trust;
 use holdfast_core::volume::declared::Declaration;
+use holdfast_formats::sha256_hex;
 use holdfast_host::task::blocking;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;

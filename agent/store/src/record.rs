@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use holdfast_core::model::sha256_hex;
+use holdfast_formats::sha256_hex;
 use holdfast_sys::file::{Draft, cause, if_present, make_folder_durably, sync_parent};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;

@@ -52,7 +52,7 @@ pub fn enrol(own: &Path) -> io::Result<()> {
         return Ok(());
     }
     make_folder_durably(own, 0o700)?;
-    let secret = holdfast_core::base64::encode(&random_key().map_err(io::Error::other)?);
+    let secret = holdfast_formats::base64::encode(&random_key().map_err(io::Error::other)?);
     let [encrypt, key, registers, input] = ["encrypt", "--with-key=tpm2", REGISTERS, "-"].map(OsStr::new);
     let opened = systemd_creds(&[encrypt, key, registers, input, trial.as_ref()], Some(&mut secret.as_bytes()))
         .and_then(|_| std::fs::set_permissions(&trial, PermissionsExt::from_mode(0o600)))

@@ -111,7 +111,7 @@ impl Vault {
         let folder = Path::new(RUN).join("ingress");
         make_folder(Path::new(RUN), 0o755)?;
         make_folder(&folder, 0o700)?;
-        let secret = holdfast_core::base64::encode(&self.seal("the ingress's credential", &[0; 32]));
+        let secret = holdfast_formats::base64::encode(&self.seal("the ingress's credential", &[0; 32]));
         write_durably(&folder.join(CREDENTIAL), secret.as_bytes(), 0o600)
     }
 

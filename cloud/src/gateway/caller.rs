@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use holdfast_controller::part::lock;
-use holdfast_core::model::sha256_hex;
-use holdfast_core::server::access::{self, TOKEN_PROTOCOL, User};
-use holdfast_core::x509::{COMMON_NAME, Certificate, ORGANIZATION, USER_UID};
+use holdfast_formats::access;
+use holdfast_formats::access::{TOKEN_PROTOCOL, User};
+use holdfast_formats::sha256_hex;
+use holdfast_formats::x509::{COMMON_NAME, Certificate, ORGANIZATION, USER_UID};
 use holdfast_proxy::front::Seat;
 use http::header::{AUTHORIZATION, SEC_WEBSOCKET_PROTOCOL};
 use http::request::Parts;

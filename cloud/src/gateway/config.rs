@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use holdfast_controller::api::{name, text};
 use holdfast_controller::spec;
-use holdfast_core::names::is_subdomain;
+use holdfast_formats::names::is_subdomain;
 use holdfast_http::pem::authorities;
 use holdfast_http::tls::{Identity, provider};
 use holdfast_proxy::front::host_name;
@@ -130,7 +130,7 @@ pub fn require(holds: bool, field: &str, why: &str) -> Result<(), String> {
 
 /// `None` where it is empty.
 fn data<T>(field: &str, encoded: &str, read: impl FnOnce(Vec<u8>) -> Result<T, String>) -> Result<Option<T>, String> {
-    let bytes = holdfast_core::base64::decode(encoded).map_err(|_| format!("{field}: expected base64"))?;
+    let bytes = holdfast_formats::base64::decode(encoded).map_err(|_| format!("{field}: expected base64"))?;
     (!bytes.is_empty()).then(|| read(bytes).map_err(|why| format!("{field}: {why}"))).transpose()
 }
 

@@ -1,4 +1,4 @@
-//! `holdfast-cloud gateway`: a proxy for kube-apiservers. See `docs/gateway.md`.
+//! `holdfast-cloud gateway`: a proxy for kube-apiservers. See `docs/tasks/gateway.md`.
 
 mod attributes;
 mod cache;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use holdfast_controller::api::text;
 use holdfast_controller::listen::within;
-use holdfast_core::server::access::{User, is_allowed, token_holder};
+use holdfast_formats::access::{User, is_allowed, token_holder};
 use http::header::CONTENT_TYPE;
 use http::{Request, StatusCode};
 use serde_json::{Value, json};

@@ -1,6 +1,6 @@
 //! Which requests a rule matches.
 
-use holdfast_core::server::access::User;
+use holdfast_formats::access::User;
 use serde::Deserialize;
 
 use super::attributes::Attributes;

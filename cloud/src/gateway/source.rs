@@ -11,7 +11,7 @@ use holdfast_controller::mirror::{EVERYTHING, Mirror, Scope, values};
 use holdfast_controller::part::{Complaints, Part, lock};
 use holdfast_controller::schema;
 use holdfast_controller::status::{self, Fault};
-use holdfast_core::document;
+use holdfast_formats::document;
 use holdfast_sys::file::read_bounded;
 use serde_json::{Value, json};
 use tokio::sync::{Notify, oneshot};

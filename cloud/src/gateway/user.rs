@@ -1,7 +1,7 @@
 //! Impersonation: the caller's own, and the gateway's.
 
-use holdfast_core::names::{is_label, is_subdomain};
-use holdfast_core::server::access::{ANONYMOUS, AUTHENTICATED, UNAUTHENTICATED, User};
+use holdfast_formats::access::{ANONYMOUS, AUTHENTICATED, UNAUTHENTICATED, User};
+use holdfast_formats::names::{is_label, is_subdomain};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode_byte, utf8_percent_encode};
 use serde_json::{Value, json};

@@ -9,7 +9,7 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use holdfast_controller::api::{Kind, items, text};
 use holdfast_controller::part::{Complaints, Part, lock};
-use holdfast_core::x509::Certificate;
+use holdfast_formats::x509::Certificate;
 use holdfast_http::pem::certificates;
 use holdfast_http::tls::Identity;
 use jiff::Timestamp;

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use holdfast_controller::api::{condition, name, of_type, text};
 use holdfast_controller::mirror::{Objects, values};
-use holdfast_core::peers::{self, KEY_ANNOTATION, MAX_MEMBERS, Member, Roster};
+use holdfast_formats::peers;
+use holdfast_formats::peers::{KEY_ANNOTATION, MAX_MEMBERS, Member, Roster};
 use serde_json::Value;
 
 /// By their ids.

@@ -8,8 +8,8 @@ use futures_util::{StreamExt, stream};
 use holdfast_controller::api::{Api, CONFIG_MAP, Error, NODE, POD, condition, items, name, text};
 use holdfast_controller::mirror::values;
 use holdfast_controller::part::{Complaints, random_name};
-use holdfast_core::peers::vote::Question;
-use holdfast_core::peers::{MAX_MEMBERS, NAMESPACE, QUESTION, ROSTER, ROUND, SITE_ID};
+use holdfast_formats::peers::vote::Question;
+use holdfast_formats::peers::{MAX_MEMBERS, NAMESPACE, QUESTION, ROSTER, ROUND, SITE_ID};
 use serde_json::{Value, json};
 
 use super::shield::{self, VERDICT_ANNOTATION};

@@ -1,5 +1,5 @@
 //! `holdfast-cloud peer-health`: asks a site about the nodes that the cloud misses, counts the votes, and shields those
-//! that their peers see. See `docs/peer-health.md`.
+//! that their peers see. See `docs/tasks/peer-health.md`.
 //!
 //! Every replica counts for itself, so a verdict lives in memory and ends with its votes. Only the leader writes.
 
@@ -22,9 +22,9 @@ use holdfast_controller::listen;
 use holdfast_controller::mirror::{EVERYTHING, Mirror, Scope, slim_node};
 use holdfast_controller::monitor::Subject;
 use holdfast_controller::part::{Part, lock};
-use holdfast_core::names::is_label_key;
-use holdfast_core::peers::{NAMESPACE, QUESTION, SITE_ID, SITE_LABEL, VOTES_ANNOTATION};
-use holdfast_core::stats::exposition::Page;
+use holdfast_formats::exposition::Page;
+use holdfast_formats::names::is_label_key;
+use holdfast_formats::peers::{NAMESPACE, QUESTION, SITE_ID, SITE_LABEL, VOTES_ANNOTATION};
 use serde_json::{Value, json};
 use tokio_rustls::TlsAcceptor;
 

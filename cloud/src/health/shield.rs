@@ -1,7 +1,7 @@
 //! What a verdict means for a lost Node and its pods.
 
 use holdfast_controller::api::{condition, is_leaving, items, of_type, text};
-use holdfast_core::peers::vote::short;
+use holdfast_formats::peers::vote::short;
 use serde_json::{Value, json};
 
 use super::tally::{Standing, Verdict};

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use holdfast_core::peers::vote::{Question, Vote};
-use holdfast_core::peers::{MAX_MEMBERS, ROUND, Roster};
+use holdfast_formats::peers::vote::{Question, Vote};
+use holdfast_formats::peers::{MAX_MEMBERS, ROUND, Roster};
 
 use super::census::Site;
 
@@ -120,8 +120,8 @@ impl Tally {
 
 #[cfg(test)]
 mod tests {
-    use holdfast_core::peers::Member;
-    use holdfast_core::peers::vote::Key;
+    use holdfast_formats::peers::Member;
+    use holdfast_formats::peers::vote::Key;
 
     use super::*;
 

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use holdfast_controller::api::{Kind, items, name, namespace, text};
 use holdfast_controller::status::Fault;
-use holdfast_core::edge::site::{GRID_KEY, TOPOLOGY_KEYS};
-use holdfast_core::names::is_label_key;
+use holdfast_formats::names::is_label_key;
+use holdfast_formats::site::{GRID_KEY, TOPOLOGY_KEYS};
 use serde_json::{Map, Value, json};
 
 use super::crds::{DEPLOYMENT_GRID, SERVICE_GRID, STATEFUL_SET_GRID};

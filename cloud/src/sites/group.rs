@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use holdfast_controller::api::{items, name, text};
 use holdfast_controller::status::Fault;
-use holdfast_core::names::is_label_key;
-use holdfast_core::peers;
+use holdfast_formats::names::is_label_key;
+use holdfast_formats::peers;
 use serde_json::{Value, json};
 
 use super::crds::{GROUP, NO_WORKLOAD};

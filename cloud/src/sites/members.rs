@@ -7,7 +7,7 @@ use holdfast_controller::api::{CONFIG_MAP, Error, Kind, NODE, is_leaving, name, 
 use holdfast_controller::mirror::{EVERYTHING, Mirror, Objects, Scope, slim_node, values};
 use holdfast_controller::part::Part;
 use holdfast_controller::status::{self, Fault};
-use holdfast_core::peers;
+use holdfast_formats::peers;
 use serde_json::{Value, json};
 use tokio::sync::Notify;
 

@@ -1,4 +1,4 @@
-//! `holdfast-cloud sites`: SuperEdge's grids, units and groups. See `docs/sites.md`.
+//! `holdfast-cloud sites`: SuperEdge's grids, units and groups. See `docs/tasks/sites.md`.
 //!
 //! Each pass works from the whole state, so nothing depends on having seen an event.
 
@@ -21,7 +21,7 @@ use holdfast_controller::mirror::{Mirror, values};
 use holdfast_controller::monitor::Subject;
 use holdfast_controller::part::{Complaints, Part};
 use holdfast_controller::status;
-use holdfast_core::stats::exposition::Page;
+use holdfast_formats::exposition::Page;
 use tokio::sync::Notify;
 
 use self::children::Grids;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use holdfast_controller::api::{condition, items, name, text};
 use holdfast_controller::status::Fault;
-use holdfast_core::names::{is_label_key, is_label_value};
+use holdfast_formats::names::{is_label_key, is_label_value};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::SelectorExt;
 use serde::Deserialize;

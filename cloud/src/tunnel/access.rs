@@ -1,7 +1,7 @@
 //! Who a certificate's holder is, and what the cluster lets a caller reach.
 
 use holdfast_controller::api::{Api, Kind};
-use holdfast_core::x509::{COMMON_NAME, Certificate, ORGANIZATION};
+use holdfast_formats::x509::{COMMON_NAME, Certificate, ORGANIZATION};
 use holdfast_http::tunnel::Refusal;
 use http::StatusCode;
 use jiff::Timestamp;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_controller::listen;
-use holdfast_core::edge::tunnel::Target;
+use holdfast_formats::tunnel::Target;
 use holdfast_http::tunnel::Refusal;
 use holdfast_http::{Io, splice};
 use http::{Method, Request, Response, StatusCode};

@@ -1,4 +1,4 @@
-//! `holdfast-cloud tunnel`: takes the nodes' tunnels, and joins callers to them. See `docs/tunnel.md`.
+//! `holdfast-cloud tunnel`: takes the nodes' tunnels, and joins callers to them. See `docs/tasks/tunnel.md`.
 
 mod access;
 mod callers;
@@ -22,7 +22,7 @@ use holdfast_controller::flags::{address, file, flag, value};
 use holdfast_controller::listen;
 use holdfast_controller::monitor::Subject;
 use holdfast_controller::part::{Part, lock};
-use holdfast_core::stats::exposition::Page;
+use holdfast_formats::exposition::Page;
 use holdfast_http::Traffic;
 use holdfast_http::tls::Files;
 use ipnet::IpNet;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use holdfast_controller::listen::{self, within};
 use holdfast_controller::part::lock;
-use holdfast_core::stats::exposition::Page;
+use holdfast_formats::exposition::Page;
 use holdfast_http::tunnel::PROTOCOL;
 use holdfast_http::tunnel::cloud::{Opener, admit};
 use tokio::net::{TcpListener, TcpStream};

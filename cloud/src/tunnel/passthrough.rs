@@ -5,8 +5,8 @@ use std::num::NonZeroU16;
 use std::sync::Arc;
 
 use holdfast_controller::listen::{self, within};
-use holdfast_core::edge::tunnel::Target;
-use holdfast_core::names::is_subdomain;
+use holdfast_formats::names::is_subdomain;
+use holdfast_formats::tunnel::Target;
 use holdfast_http::splice;
 use holdfast_http::tls::server_name;
 use tokio::io::AsyncWriteExt;

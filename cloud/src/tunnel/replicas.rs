@@ -11,7 +11,7 @@ use holdfast_controller::api::text;
 use holdfast_controller::listen::{self, within};
 use holdfast_controller::part::{Part, random_name};
 use holdfast_controller::presence::Presence;
-use holdfast_core::edge::tunnel::Target;
+use holdfast_formats::tunnel::Target;
 use holdfast_http::tls::Identity;
 use http::{Request, StatusCode};
 use rustls::RootCertStore;

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use holdfast_controller::api::text;
-use holdfast_core::x509::Certificate;
+use holdfast_formats::x509::Certificate;
 use holdfast_http::pem::{certificates, tidy};
 use holdfast_http::tls::Identity;
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
@@ -78,7 +78,7 @@ impl Pair {
 impl Secret {
     pub fn read(object: Value) -> Self {
         let file = |name: &str| {
-            let decoded = holdfast_core::base64::decode(text(&object["data"][name])).unwrap_or_default();
+            let decoded = holdfast_formats::base64::decode(text(&object["data"][name])).unwrap_or_default();
             object["stringData"][name].as_str().map_or_else(|| String::from_utf8_lossy(&decoded).into(), String::from)
         };
         let pair = Pair::try_from(Pem { chain: file("tls.crt"), key: file("tls.key") });

@@ -8,8 +8,8 @@ use clap::{Arg, ArgMatches, Command, value_parser};
 use holdfast_controller::api::{Api, items, name, namespace, title};
 use holdfast_controller::flags::{file, flag, value};
 use holdfast_controller::{part, program};
-use holdfast_core::document;
-use holdfast_core::names::{is_label, is_subdomain};
+use holdfast_formats::document;
+use holdfast_formats::names::{is_label, is_subdomain};
 use holdfast_sys::file::read_bounded;
 use serde_json::{Value, json};
 

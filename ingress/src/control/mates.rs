@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use holdfast_controller::api::NODE;
 use holdfast_controller::watch::Selection;
-use holdfast_core::edge::site::{Mates, Unit};
+use holdfast_formats::site::{Mates, Unit};
 
 use super::collection::{Collection, Watcher};
 use crate::objects::{All, Service};

@@ -16,7 +16,7 @@ use clap::{ArgAction, ArgMatches, Command, value_parser};
 use holdfast_controller::flags::{address, file, flag, seconds, switch, value};
 use holdfast_controller::part::{Complaints, Part};
 use holdfast_controller::{listen, program};
-use holdfast_core::names::{is_label, is_subdomain};
+use holdfast_formats::names::{is_label, is_subdomain};
 use ipnet::IpNet;
 use tokio::sync::watch;
 

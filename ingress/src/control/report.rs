@@ -8,7 +8,7 @@ use std::time::Duration;
 use holdfast_controller::api::Api;
 use holdfast_controller::monitor::Subject;
 use holdfast_controller::part::{Complaints, Stop, lock};
-use holdfast_core::stats::exposition::Page;
+use holdfast_formats::exposition::Page;
 use serde_json::json;
 use tokio::sync::watch;
 

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_controller::part::{Complaints, Stop};
-use holdfast_core::base64;
+use holdfast_formats::base64;
 use holdfast_seal::{Cipher, random_key};
 use holdfast_sys::file::{At, if_present, make_folder_durably, read_bounded, remove_durably, write_durably};
 use serde::de::DeserializeOwned;

@@ -9,7 +9,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use holdfast_controller::api::{items, name, namespace, text};
-use holdfast_core::edge::site::Siting;
+use holdfast_formats::site::Siting;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 

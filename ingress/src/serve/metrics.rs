@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use holdfast_controller::part::lock;
-use holdfast_core::stats::exposition::{Histogram, Page};
+use holdfast_formats::exposition::{Histogram, Page};
 use http::StatusCode;
 
 use super::Routing;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
 
-use holdfast_core::edge::site::Mates;
+use holdfast_formats::site::Mates;
 
 use super::{Backend, Link, Table};
 use crate::objects::route::Strategy;

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use holdfast_core::edge::site::Mates;
-use holdfast_core::names::is_subdomain;
+use holdfast_formats::names::is_subdomain;
+use holdfast_formats::site::Mates;
 
 use super::backends::Backends;
 use super::check::{Checked, Checker, Step};

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use holdfast_core::stats::exposition::Page;
+use holdfast_formats::exposition::Page;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout_at};
 

@@ -13,10 +13,11 @@ const THREAD_CACHE: &str = "glibc.malloc.tcache_count=";
 /// Starts this program anew in the same process, with no cache of freed blocks in each thread. To the heap such blocks are
 /// in use, so after a burst they keep pages all over it, and glibc takes this setting only at a program's start.
 /// It gets these arguments, its name first. Returns where they and the setting are so already, or cannot be made so.
+/// It must be called before the program has a second thread.
 pub fn restart_without_thread_caches(arguments: Vec<OsString>) {
     let tunables = match without_thread_caches(std::env::var_os(TUNABLES)) {
         Some(tunables) => tunables,
-        None if std::env::args_os().eq(arguments.iter().cloned()) => return,
+        None if std::env::args_os().eq(arguments.iter().cloned()) => return hide_from_children(),
         None => std::env::var_os(TUNABLES).unwrap_or_default(),
     };
     // SAFETY: it takes a number, and gives zero for one that it does not know.
@@ -38,6 +39,19 @@ pub fn restart_without_thread_caches(arguments: Vec<OsString>) {
     let (arguments, variables): (Vec<_>, Vec<_>) =
         (arguments.into_iter().filter_map(in_c).collect(), variables.filter_map(in_c).collect());
     let _ = nix::unistd::execve(path, &arguments, &variables);
+}
+
+/// Takes our setting out of the environment, now that glibc has read it.
+fn hide_from_children() {
+    let Ok(tunables) = std::env::var(TUNABLES) else { return };
+    let Some(given) = tunables.strip_suffix(&format!("{THREAD_CACHE}0")) else { return };
+    // SAFETY: the program has one thread, so nobody reads the environment meanwhile.
+    unsafe {
+        match given.trim_end_matches(':') {
+            "" => std::env::remove_var(TUNABLES),
+            given => std::env::set_var(TUNABLES, given),
+        }
+    }
 }
 
 /// `None` where the cache's size has been chosen.

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
-use holdfast_core::plugin::{admit, admit_node_info};
+use holdfast_formats::plugin::{admit, admit_node_info};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
@@ -33,7 +33,7 @@ fn driver_command() -> Command {
         flag("name", "The driver's name").default_value("csi.holdfast.local"),
         flag("endpoint", "The socket [default: /var/lib/kubelet/plugins/NAME/csi.sock]").value_parser(socket::path_of),
         flag("pool", "The folder of volumes")
-            .default_value(holdfast_core::volume::pool::USUAL_ROOT)
+            .default_value(holdfast_formats::pool::USUAL_ROOT)
             .value_parser(value_parser!(PathBuf)),
         flag("capacity", "The most that the pool may hold, such as 50Gi").value_parser(size),
         flag("reserve", "The percentage of the disk to leave free")

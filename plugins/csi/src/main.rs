@@ -1,4 +1,4 @@
-//! `holdfast-csi`: a CSI driver for local volumes, and a registrar for any driver. See `docs/bundled-driver.md`.
+//! `holdfast-csi`: a CSI driver for local volumes, and a registrar for any driver. See `docs/tasks/bundled-driver.md`.
 
 mod cli;
 mod driver;

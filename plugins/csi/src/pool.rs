@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::SystemTime;
 
-use holdfast_core::volume::pool::{DRAFTS, IMAGE, INLINE, SHELVES, SNAPSHOTS, VOLUMES};
+use holdfast_formats::pool::{DRAFTS, IMAGE, INLINE, SHELVES, SNAPSHOTS, VOLUMES};
 use holdfast_sys::file::{At, children, if_present, make_folder_durably, read_bounded, sync_parent, write_durably};
 use holdfast_sys::mount::remove_tree;
 use nix::sys::statvfs::statvfs;

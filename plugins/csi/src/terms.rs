@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Component, Path, PathBuf};
 
-use holdfast_core::quantity::Quantity;
+use holdfast_formats::quantity::Quantity;
 use holdfast_proto::csi::volume_capability::{AccessType, access_mode::Mode};
 use holdfast_proto::csi::{CapacityRange, VolumeCapability};
 use serde::{Deserialize, Serialize};

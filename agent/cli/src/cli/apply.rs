@@ -4,10 +4,10 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
-use holdfast_core::document;
 use holdfast_core::local::item::Id;
 use holdfast_daemon::control::MAX_BODY;
 use holdfast_daemon::control::apply::{Order, Receipt};
+use holdfast_formats::document;
 use holdfast_host::layout::file_name;
 use holdfast_sys::file::{children, read_bounded};
 use http::Method;

@@ -8,8 +8,9 @@ use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use holdfast_core::local::item::{Content, Id};
 use holdfast_core::model::Origin;
 use holdfast_core::pod::manifest::{self, Host};
+use holdfast_core::settings;
 use holdfast_core::volume::declared::Declaration;
-use holdfast_core::{document, settings};
+use holdfast_formats::document;
 use serde_json::Value;
 
 use super::apply;

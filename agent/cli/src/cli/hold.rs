@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use clap::{Arg, ArgMatches, Command};
-use holdfast_core::settings::{parse_duration, spell_duration};
 use holdfast_daemon::control::hold::Report;
+use holdfast_formats::duration::{parse as parse_duration, spell as spell_duration};
 use http::Method;
 
 use super::client::{self, Client};

@@ -2,7 +2,7 @@
 
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use holdfast_core::host::token::{Token, parse_endpoint, parse_pin};
-use holdfast_core::settings::parse_duration;
+use holdfast_formats::duration::parse as parse_duration;
 
 use super::client::block_on;
 use super::exit::{Exit, Failure, Outcome};
@@ -43,7 +43,7 @@ fn order(matches: &ArgMatches) -> Result<Order, String> {
         pins: pins.collect::<Result<_, _>>().map_err(|why| format!("--{HASH}: {why}"))?,
     };
     let name = given("node-name").map(|it| it.trim().to_ascii_lowercase());
-    if let Some(name) = name.as_ref().filter(|it| !holdfast_core::names::is_subdomain(it)) {
+    if let Some(name) = name.as_ref().filter(|it| !holdfast_formats::names::is_subdomain(it)) {
         return Err(format!("--node-name: {name:?} is not letters, digits, dashes and dots, as a node's name must be"));
     }
     let cri_socket = given("cri-socket").map(|it| format!("unix://{}", it.trim_start_matches("unix://")));

@@ -4,8 +4,8 @@ use std::io::{ErrorKind, IsTerminal, Write};
 use std::time::Duration;
 
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
-use holdfast_core::settings::parse_duration;
 use holdfast_daemon::control::containers::Chosen;
+use holdfast_formats::duration::parse as parse_duration;
 use holdfast_host::http_client::explain;
 use holdfast_server::reply::Body;
 use http::Request;

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
-use holdfast_core::volume::pool::USUAL_ROOT;
+use holdfast_formats::pool::USUAL_ROOT;
 
 use super::client::block_on;
 use super::exit::{Exit, Failure, Outcome};

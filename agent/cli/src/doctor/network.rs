@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use holdfast_cni::Layout;
 use holdfast_cni::built_in::Standing;
-use holdfast_core::document;
 use holdfast_core::host::findings::{Finding, Verdict, failure, ok, warning};
 use holdfast_core::settings::Settings;
+use holdfast_formats::document;
 use holdfast_host::layout::file_name;
 use holdfast_sys::file::{children, read_bounded};
 use serde_json::Value;

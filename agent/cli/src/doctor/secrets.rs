@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use holdfast_core::document;
 use holdfast_core::host::redact::Redactor;
 use holdfast_core::settings::Settings;
 use holdfast_core::volume::slot::Kind;
 use holdfast_cri::{Runtime, label};
+use holdfast_formats::document;
 use holdfast_node::certificate::kubeconfig::Context;
 use holdfast_proto::cri;
 use holdfast_store::disk::{Shelf, peek};

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use holdfast_apiserver::Api;
-use holdfast_core::document;
 use holdfast_core::host::findings::WRONG_CLOCK;
 use holdfast_core::host::token::{Token, pin_of};
+use holdfast_formats::document;
 use holdfast_host::http_client::fetch::{self, Peer};
 use holdfast_node::certificate::pair::certificates;
 use holdfast_node::certificate::x509::Certificate;
@@ -108,7 +108,7 @@ async fn hearsay(Invitation { endpoint, token, .. }: &Invitation) -> Result<(Str
 fn cluster_in(content: &str) -> Option<Cluster> {
     let documents = document::read(content.as_bytes()).ok()?;
     let cluster = &documents.first()?["clusters"][0]["cluster"];
-    let authorities = holdfast_core::base64::decode(cluster["certificate-authority-data"].as_str()?).ok()?;
+    let authorities = holdfast_formats::base64::decode(cluster["certificate-authority-data"].as_str()?).ok()?;
     Some(Cluster { server: cluster["server"].as_str().filter(|it| it.starts_with("https://"))?.into(), authorities })
 }
 

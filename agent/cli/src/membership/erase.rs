@@ -6,11 +6,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use holdfast_core::host::defaults;
-use holdfast_core::names::is_uid;
 use holdfast_core::policy::state;
-use holdfast_core::volume::pool::{DRAFTS, IMAGE, SHELVES};
 use holdfast_core::volume::slot::Kind;
 use holdfast_device::dra;
+use holdfast_formats::names::is_uid;
+use holdfast_formats::pool::{DRAFTS, IMAGE, SHELVES};
 use holdfast_host::layout::{Layout, RUN, file_name, unlink_logs};
 use holdfast_sys::block::Loop;
 use holdfast_sys::file::{At, children, if_present, make_folder_durably, remove_durably, sync_parent, write_durably};

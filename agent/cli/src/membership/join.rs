@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use holdfast_apiserver::{Api, core_path, if_found};
 use holdfast_core::host::defaults;
+use holdfast_core::settings;
 use holdfast_core::settings::Settings;
-use holdfast_core::{document, settings};
+use holdfast_formats::document;
 use holdfast_store::tpm;
 use holdfast_sys::file::{At, if_present, make_folder_durably, remove_durably, write_durably};
 use http::StatusCode;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use holdfast_apiserver::Api;
 use holdfast_core::settings::Settings;
-use holdfast_core::volume::pool::{DRAFTS, USUAL_ROOT};
+use holdfast_formats::pool::{DRAFTS, USUAL_ROOT};
 use holdfast_host::layout::Layout;
 use holdfast_node::certificate::places::Places;
 use holdfast_sys::file::{At, if_present};

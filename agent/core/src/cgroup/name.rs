@@ -1,7 +1,8 @@
 //! The kubelet's names for cgroups, under either driver.
 
+use holdfast_formats::names::is_uid;
+
 use crate::model::{PodUid, Qos};
-use crate::names::is_uid;
 use crate::settings::CgroupDriver;
 
 /// A cgroup as its ancestors' names and its own, before a driver spells it.

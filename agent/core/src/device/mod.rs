@@ -4,8 +4,9 @@ pub mod checkpoint;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use holdfast_formats::names::is_extended_resource;
+
 use crate::model::Pod;
-use crate::names::is_extended_resource;
 use crate::policy::ids::Ids;
 
 /// What one container asks of one resource.

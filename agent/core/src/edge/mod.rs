@@ -2,5 +2,4 @@
 
 pub mod dns;
 pub mod local_api;
-pub mod site;
 pub mod tunnel;

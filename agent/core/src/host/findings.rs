@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
+use holdfast_formats::renewal::Life;
 use jiff::Timestamp;
 use serde::Serialize;
 
 use crate::cgroup::Version;
 use crate::housekeeping::pressure::{Signal, Threshold};
 use crate::node::Supply;
-use crate::renewal::Life;
 use crate::report::VolumeRow;
 use crate::volume::custody;
 

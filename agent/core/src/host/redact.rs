@@ -5,10 +5,10 @@ use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
+use holdfast_formats::names::{is_subdomain, is_uid};
 use serde_json::Value;
 
 use super::token::Token;
-use crate::names::{is_subdomain, is_uid};
 
 pub const MARK: &str = "[redacted]";
 /// Anything shorter is found all over an innocent text, and so counts only as a whole word.
@@ -59,7 +59,7 @@ impl Redactor {
             Value::Array(all) => all.iter().for_each(|it| self.learn_leaves(it)),
             Value::Object(all) => {
                 // A registry's login, as `NAME:PASSWORD`.
-                let login = all.get("auth").and_then(|it| crate::base64::decode(it.as_str()?).ok());
+                let login = all.get("auth").and_then(|it| holdfast_formats::base64::decode(it.as_str()?).ok());
                 login.inspect(|it| self.learn(it));
                 all.values().for_each(|it| self.learn_leaves(it));
             }
@@ -212,7 +212,8 @@ mod tests {
     #[test]
     fn a_secret_goes_in_each_spelling_and_the_rest_stays() {
         let mut redactor = Redactor::default();
-        let login = json!({"auths": {"registry.test": {"auth": crate::base64::encode(b"clerk:beaver")}}}).to_string();
+        let login = json!({"auths": {"registry.test": {"auth": holdfast_formats::base64::encode(b"clerk:beaver")}}})
+            .to_string();
         let secrets = ["otter\n", "terrier", "a\"bc\"d", "[db]\npass = 'marten'", "pg://me:weasel@db/x", &login, "on"];
         secrets.iter().chain(&["tcp://10.0.0.1:443", "till-1"]).for_each(|it| redactor.learn(it.as_bytes()));
         redactor.spare("till-1");

@@ -3,10 +3,9 @@
 use std::net::Ipv6Addr;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use holdfast_formats::names::is_subdomain;
+use holdfast_formats::sha256_hex;
 use ring::hmac;
-
-use crate::model::sha256_hex;
-use crate::names::is_subdomain;
 
 /// A bootstrap token. It has no `Debug`, and no error quotes it.
 pub struct Token {

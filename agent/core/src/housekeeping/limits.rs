@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use holdfast_formats::quantity::Quantity;
+
 use crate::model::{Medium, Pod, Volume};
-use crate::quantity::Quantity;
 
 const STORAGE: &str = "ephemeral-storage";
 

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use holdfast_formats::quantity::Quantity;
+
 use crate::node::{Pressure, Supply};
-use crate::quantity::Quantity;
 
 pub(super) const NODE_IS_LOW: &str = "The node was low on resource";
 

@@ -2,9 +2,10 @@
 
 use std::cmp::Reverse;
 
+use holdfast_formats::quantity::Quantity;
+
 use super::pressure::{Breach, Signal};
 use crate::model::Pod;
-use crate::quantity::Quantity;
 
 /// A pod, and how much it uses of what is short, if that could be measured.
 pub type Candidate<'a> = (&'a Pod, Option<u64>);

@@ -1,11 +1,12 @@
 //! Whether a change to the local objects leaves every local pod able to start, and what local pods take of the node.
 
+use holdfast_formats::quantity::Quantity;
+
 use super::item::{Content, Id, Item, Kind};
 use crate::model::{Amounts, Lack, Objects, Pod, Strings};
 use crate::pod::admission::requests;
 use crate::pod::field::Place;
 use crate::pod::{env, needs, support};
-use crate::quantity::Quantity;
 use crate::volume::declared::{Answer, Declaration, Declared, History};
 use crate::volume::want;
 

@@ -3,11 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 
+use holdfast_formats::names::{is_label, is_subdomain};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::model::{Bytes, Data, Entry, Key, Name, Object, Origin, Pod, RuntimeClass};
-use crate::names::{is_label, is_subdomain};
 use crate::pod::decode::drop_nulls;
 use crate::pod::manifest::{Host, StaticPod, as_static};
 use crate::volume::declared::Declaration;

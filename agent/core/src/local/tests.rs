@@ -1,8 +1,9 @@
+use holdfast_formats::sha256_hex;
 use serde_json::{Value, json};
 
 use super::check::{self, Ground};
 use super::item::{Content, Id, Item, Kind};
-use crate::model::{Amounts, Key, sha256_hex};
+use crate::model::{Amounts, Key};
 use crate::pod::fixture::{pod_json, pod_with};
 use crate::volume::declared::{Declared, History};
 

@@ -1,7 +1,8 @@
 //! What a pod as a whole asks for and may use: its own `spec.resources` where that speaks, and else its containers' sum.
 
+use holdfast_formats::quantity::Quantity;
+
 use super::{Container, Pod, Qos};
-use crate::quantity::Quantity;
 
 /// Whether `spec.resources` may name it.
 pub fn is_pod_level(resource: &str) -> bool {

@@ -1,9 +1,9 @@
 //! One container of a pod.
 
+use holdfast_formats::quantity::Quantity;
 use serde::{Deserialize, Serialize};
 
 use super::{Amounts, ContainerSecurity, RestartPolicy, api_enum, api_struct};
-use crate::quantity::Quantity;
 
 api_struct! {
     pub struct Container {

@@ -40,8 +40,3 @@ identifier! {
     /// The runtime's name for one run of a container.
     ContainerId;
 }
-
-/// The SHA-256 of some bytes, in hexadecimal.
-pub fn sha256_hex(bytes: &[u8]) -> String {
-    ring::digest::digest(&ring::digest::SHA256, bytes).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
-}

@@ -11,8 +11,11 @@ mod status;
 mod storage;
 mod volume;
 
+use std::collections::BTreeMap;
+
 pub use budget::*;
 pub use container::*;
+use holdfast_formats::quantity::Quantity;
 pub use id::*;
 pub use object::*;
 pub use placement::*;
@@ -21,10 +24,6 @@ pub use security::*;
 pub use status::*;
 pub use storage::*;
 pub use volume::*;
-
-use std::collections::BTreeMap;
-
-use crate::quantity::Quantity;
 
 /// Labels, annotations and the like.
 pub type Strings = BTreeMap<String, String>;

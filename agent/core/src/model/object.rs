@@ -286,7 +286,7 @@ impl fmt::Debug for Bytes {
 
 impl Serialize for Bytes {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(&crate::base64::encode(&self.0))
+        serializer.serialize_str(&holdfast_formats::base64::encode(&self.0))
     }
 }
 
@@ -294,6 +294,6 @@ impl<'de> Deserialize<'de> for Bytes {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         // The API writes an empty value as null.
         let text = Option::<String>::deserialize(deserializer)?.unwrap_or_default();
-        crate::base64::decode(&text).map(|bytes| Self(bytes.into())).map_err(serde::de::Error::custom)
+        holdfast_formats::base64::decode(&text).map(|bytes| Self(bytes.into())).map_err(serde::de::Error::custom)
     }
 }

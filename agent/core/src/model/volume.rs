@@ -1,10 +1,10 @@
 //! The volumes that a pod declares.
 
+use holdfast_formats::quantity::Quantity;
 use serde::Serialize;
 
 use super::{FieldRef, PullPolicy, Reference, ResourceRef, Strings, api_enum, api_struct};
 pub use crate::pod::huge::Medium;
-use crate::quantity::Quantity;
 
 api_struct! {
     /// With no kind set, a volume is an `emptyDir`.

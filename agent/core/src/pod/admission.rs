@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use holdfast_formats::quantity::Quantity;
+
 use crate::model::{Amounts, Container, NodeTaint, Pod, PodUid, Port, Qos, Strings};
 use crate::node::Pressure;
-use crate::quantity::Quantity;
 
 pub struct Room<'a> {
     pub name: &'a str,

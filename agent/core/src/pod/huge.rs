@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use holdfast_formats::quantity::Quantity;
 use serde::Deserialize;
 
 use crate::model::{Amounts, Pod};
-use crate::quantity::Quantity;
 
 /// What an `emptyDir` is made of.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]

@@ -83,7 +83,8 @@ pub fn logins_in<'a>(files: impl Iterator<Item = &'a [u8]>, image: &str) -> Vec<
         for (pattern, entry) in file.get("auths").unwrap_or(&file).as_object().into_iter().flatten() {
             // Go matches the names of fields whatever their case, and credential helpers print `Username`.
             let field = |name: &str| entry.as_object()?.iter().find(|it| it.0.eq_ignore_ascii_case(name))?.1.as_str();
-            let packed = field("auth").and_then(|auth| String::from_utf8(crate::base64::decode(auth).ok()?).ok());
+            let packed =
+                field("auth").and_then(|auth| String::from_utf8(holdfast_formats::base64::decode(auth).ok()?).ok());
             let pair = packed.as_deref().and_then(|auth| auth.split_once(':'));
             let pair = pair.or(field("username").zip(field("password")));
             if let Some((username, password)) = pair.filter(|_| fits(pattern, image)) {

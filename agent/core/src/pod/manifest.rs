@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use holdfast_formats::sha256_hex;
 use serde_json::{Value, json};
 
 use super::decode::decode;
 use super::needs;
-use crate::model::{CONFIG_HASH, CONFIG_MIRROR, CONFIG_SOURCE, Key, Objects, Origin, Pod, sha256_hex};
+use crate::model::{CONFIG_HASH, CONFIG_MIRROR, CONFIG_SOURCE, Key, Objects, Origin, Pod};
 use crate::volume::declared::Declaration;
 
 /// A pod from a manifest folder or URL, or a local one.

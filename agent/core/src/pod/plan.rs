@@ -199,7 +199,9 @@ fn back_off(container: &Container, role: Role, last: &Run, most: Duration) -> (u
     };
     let lasted = exit.finished_at.zip(last.started_at).map_or(0, |(end, start)| end.as_second() - start.as_second());
     let streak = if lasted >= LONG_RUN_SECONDS { 0 } else { last.streak };
-    let whole = streak.checked_sub(1).map_or(Duration::ZERO, |earlier| crate::doubled(FIRST_BACK_OFF, earlier, most));
+    let whole = streak
+        .checked_sub(1)
+        .map_or(Duration::ZERO, |earlier| holdfast_formats::doubled(FIRST_BACK_OFF, earlier, most));
     (streak.saturating_add(1), BackOff { whole, left: whole.saturating_sub(ago) })
 }
 

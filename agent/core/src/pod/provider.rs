@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
+use holdfast_formats::duration::parse as parse_duration;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::image::{self, Login};
 use crate::model::Header;
-use crate::settings::parse_duration;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -41,7 +41,7 @@ pub fn read(document: &Value) -> Result<Vec<Provider>, String> {
     let all: Vec<Provider> = serde_path_to_error::deserialize(&document["providers"])
         .map_err(|error| format!("providers{}: {}", error.path().to_string().trim_start_matches('.'), error.inner()))?;
     for (index, it) in all.iter().enumerate() {
-        if it.name.contains('/') || !crate::names::is_inside(&it.name) {
+        if it.name.contains('/') || !holdfast_formats::names::is_inside(&it.name) {
             return Err(format!("providers[{index}].name: must be a file's name"));
         }
         parse_duration(&it.default_cache_duration)

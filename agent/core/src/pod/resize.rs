@@ -109,7 +109,7 @@ mod tests {
 
     use super::*;
     use crate::pod::fixture::{pod_with, run};
-    use crate::quantity::Quantity;
+    use holdfast_formats::quantity::Quantity;
 
     fn asking(cpu: &str) -> Pod {
         let policy = json!([{"resourceName": "memory", "restartPolicy": "RestartContainer"}]);

@@ -4,13 +4,14 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
+use holdfast_formats::names::{is_inside, is_label, is_subdomain, is_uid, is_word};
+use holdfast_formats::quantity::Quantity;
+
 use super::{field, huge, image};
 use crate::model::{
     APP_ARMOR, Container, DnsPolicy, Downward, Hook, KeyFiles, Medium, Pod, Probe, ProcMount, Profile, ProfileKind,
     Resources, Volume, is_pod_level,
 };
-use crate::names::{is_inside, is_label, is_subdomain, is_uid, is_word};
-use crate::quantity::Quantity;
 use crate::volume::backing::Backing;
 
 const LABEL: &str = "must be up to 63 lower-case letters, digits and '-'";

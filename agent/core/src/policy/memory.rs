@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 
+use holdfast_formats::quantity::Quantity;
 use serde::{Deserialize, Serialize};
 
 use super::hint::{self, Affinity, Hint};
@@ -14,7 +15,6 @@ use super::{Holding, Holdings, Policy, Refusal, is_eligible, is_transient};
 use crate::housekeeping::pressure::Signal;
 use crate::model::{Container, Pod};
 use crate::pod::huge;
-use crate::quantity::Quantity;
 use crate::settings::Settings;
 
 /// Memory of one kind that a container holds. The field names here and below are those of the state file.

@@ -1,11 +1,11 @@
 //! The answer to `holdfast status`: the node's parts, and a verdict on each.
 
+use holdfast_formats::renewal::Life;
 use jiff::Timestamp;
 
 use super::words::{age, when};
 use super::{Disk, Plugin, PodRow, Uplink};
 use crate::model::api_enum;
-use crate::renewal::Life;
 
 /// How many names a summary gives.
 const NAMED: usize = 3;

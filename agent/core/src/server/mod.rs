@@ -1,6 +1,5 @@
 //! What the node's server decides: what a request asks for, who may ask it, and what a log shows.
 
-pub mod access;
 pub mod cache;
 pub mod log;
 pub mod route;

@@ -3,16 +3,17 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
+use holdfast_formats::duration;
+use holdfast_formats::names::is_subdomain;
+use holdfast_formats::names::{is_label_key, is_label_value};
+use holdfast_formats::quantity::Quantity;
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::kind::Kind;
 use super::layers::Values;
 use super::table::FIELDS;
-use super::{Error, Taint, duration};
-use crate::names::is_subdomain;
-use crate::names::{is_label_key, is_label_value};
-use crate::quantity::Quantity;
+use super::{Error, Taint};
 
 type Verdict = Result<(), String>;
 

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use holdfast_formats::duration;
+use holdfast_formats::quantity::Quantity;
 use serde::Deserialize;
 
+use super::Error;
 use super::layers::Values;
-use super::{Error, duration};
 use crate::housekeeping::images::ImagePolicy;
 use crate::housekeeping::pressure::{Amount, Signal, Threshold};
-use crate::quantity::Quantity;
 
 /// The kubelet takes these and then goes by the filesystem that holds the containers.
 const FOLLOWERS: [&str; 2] = ["containerfs.available", "containerfs.inodesFree"];

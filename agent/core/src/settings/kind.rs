@@ -1,10 +1,9 @@
 //! The kinds of value that settings take. Flags and files are both read into one JSON form for each kind.
 
+use holdfast_formats::document::{integer, sort_of};
+use holdfast_formats::duration;
+use holdfast_formats::quantity::Quantity;
 use serde_json::{Map as Object, Value, json};
-
-use super::duration;
-use crate::document::{integer, sort_of};
-use crate::quantity::Quantity;
 
 pub(super) type Check = fn(&str) -> Result<(), String>;
 

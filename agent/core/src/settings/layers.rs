@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 
+use holdfast_formats::document::sort_of;
 use serde_json::{Map, Value, json};
 
 use super::Error;
 use super::field::Field;
 use super::table::FIELDS;
-use crate::document::sort_of;
 
 const TYPE: [(&str, &str); 2] = [("kind", "KubeletConfiguration"), ("apiVersion", "kubelet.config.k8s.io/v1beta1")];
 

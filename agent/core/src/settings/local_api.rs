@@ -3,10 +3,9 @@
 use std::net::Ipv6Addr;
 use std::num::NonZeroU16;
 
+use holdfast_formats::names::is_subdomain;
+use holdfast_formats::quantity::Quantity;
 use serde::{Deserialize, Deserializer, de};
-
-use crate::names::is_subdomain;
-use crate::quantity::Quantity;
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase", expecting = "a map")]

@@ -3,7 +3,6 @@
 //! `table` lists every setting. To honour one more, change the first word of its row and read it in `typed`.
 
 mod checks;
-mod duration;
 mod field;
 mod gates;
 mod housekeeping;
@@ -24,9 +23,9 @@ mod typed;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use holdfast_formats::document;
 use serde_json::Value;
 
-pub use self::duration::{parse as parse_duration, spell as spell_duration};
 pub use self::field::{Flag, flags};
 pub use self::housekeeping::Housekeeping;
 use self::layers::Values;
@@ -37,7 +36,6 @@ pub use self::resources::{Cgroups, Enforce};
 pub use self::server::{Authorization, Certificates, Server};
 pub use self::tunnel::Tunnel;
 pub use self::typed::{CgroupDriver, Settings, Taint};
-use crate::document;
 
 /// Where holdfast's own settings are, unless `--holdfast-config` says otherwise.
 pub const OWN_FILE: &str = "/etc/holdfast/holdfast.yaml";

@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use holdfast_formats::duration;
 use serde::{Deserialize, Deserializer, de};
 
-use super::{Error, File, duration};
+use super::{Error, File};
 
 /// How the agent takes part in pod networking.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -67,7 +68,7 @@ pub struct Own {
     #[serde(deserialize_with = "section")]
     pub tunnel: super::Tunnel,
     #[serde(deserialize_with = "section")]
-    pub peer_health: crate::peers::Settings,
+    pub peer_health: holdfast_formats::peers::Settings,
     #[serde(deserialize_with = "section")]
     pub sites: Sites,
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use holdfast_formats::quantity::Quantity;
 use serde::Deserialize;
 
 use super::Error;
@@ -10,7 +11,6 @@ use super::layers::Values;
 use crate::model::Amounts;
 use crate::pod::huge;
 use crate::policy::ids::{self, Ids};
-use crate::quantity::Quantity;
 
 const CPU_OPTIONS: &str = "cpuManagerPolicyOptions";
 const TOPOLOGY_OPTIONS: &str = "topologyManagerPolicyOptions";

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use holdfast_formats::duration;
 use serde::Deserialize;
 
+use super::Error;
 use super::layers::Values;
-use super::{Error, duration};
 use crate::model::CRITICAL_PRIORITY;
 use crate::shutdown::Stage;
 

@@ -4,7 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::duration;
+use holdfast_formats::duration;
+
 use super::layers::Values;
 
 /// The TLS 1.2 suites that can be offered, by Go's names and their numbers.

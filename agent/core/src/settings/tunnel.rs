@@ -3,11 +3,11 @@
 use std::num::NonZeroU16;
 use std::path::PathBuf;
 
+use holdfast_formats::names::is_label;
 use serde::{Deserialize, Deserializer, de};
 
 use super::local_api::addresses;
 use super::own::section;
-use crate::names::is_label;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase", expecting = "a map")]

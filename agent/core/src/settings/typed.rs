@@ -5,14 +5,15 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use holdfast_formats::duration;
+use holdfast_formats::quantity::Quantity;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::Own;
 use super::layers::Values;
-use super::{Own, duration};
 use crate::model::Amounts;
-use crate::quantity::Quantity;
 
 /// What the agent acts on. Every duration is longer than zero.
 #[derive(Clone, Debug, PartialEq)]

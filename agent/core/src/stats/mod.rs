@@ -1,7 +1,6 @@
 //! The kernel's figures as it writes them, and Prometheus' as it reads them.
 
 pub mod cgroup;
-pub mod exposition;
 pub mod network;
 
 /// The number that follows `key` on its line, as in `memory.stat` or `/proc/meminfo`.

@@ -4,10 +4,11 @@
 
 use std::net::Ipv6Addr;
 
+use holdfast_formats::names::{is_subdomain, is_word};
+
 use super::id::ISCSI_PORT;
 use super::slot::Kind;
 use crate::model::{CsiSource, Flex, HostPath, InlineCsi, Iscsi, LocalSource, Nfs, PersistentVolumeSpec, Volume};
-use crate::names::{is_subdomain, is_word};
 
 /// The fields that a PersistentVolume's spec may have beside those of the model, and that are not a source.
 const NOT_A_SOURCE: &[&str] =

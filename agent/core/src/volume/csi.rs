@@ -2,6 +2,7 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use holdfast_formats::sha256_hex;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
@@ -10,7 +11,7 @@ use super::driven::{Attach, Detail, Driven, Secrets, Use};
 use super::growth::Growth;
 use super::id::{CsiId, Form, VolumeId};
 use crate::model::{
-    AccessMode, Bytes, CsiDriverSpec, CsiSource, FsGroupPolicy, InlineCsi, Key, Lack, Name, Object, Strings, sha256_hex,
+    AccessMode, Bytes, CsiDriverSpec, CsiSource, FsGroupPolicy, InlineCsi, Key, Lack, Name, Object, Strings,
 };
 use crate::pod::needs::token_for;
 

@@ -3,6 +3,9 @@
 
 use std::collections::BTreeMap;
 
+use holdfast_formats::names::is_subdomain;
+use holdfast_formats::quantity::Quantity;
+use holdfast_formats::sha256_hex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -10,10 +13,7 @@ use super::backing::Backing;
 use crate::local;
 use crate::model::{
     AccessMode, Claim, CsiDriver, Entry, Key, Name, Object, PersistentVolume, Strings, VolumeMode, api_struct,
-    sha256_hex,
 };
-use crate::names::is_subdomain;
-use crate::quantity::Quantity;
 
 const DEFAULT_CLASS: &str = "storageclass.kubernetes.io/is-default-class";
 /// Parameters under this name are for whoever provisions, and not for the driver.

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use holdfast_formats::names::is_inside;
+
 use crate::model::{Bytes, Downward, Key, KeyFiles, Lack, Name, Object, Objects, Pod, TokenFile, Volume};
-use crate::names::is_inside;
 use crate::pod::field::{self, Place};
 use crate::pod::needs;
 

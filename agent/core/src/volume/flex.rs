@@ -1,10 +1,11 @@
 //! What a FlexVolume driver is told of a volume, and what it answers.
 
+use holdfast_formats::sha256_hex;
 use serde_json::{Value, json};
 
 use super::driven::{Attach, Detail, Driven, Use};
 use super::id::VolumeId;
-use crate::model::{self, Bytes, FlexDriver, Key, Lack, Object, Strings, sha256_hex};
+use crate::model::{self, Bytes, FlexDriver, Key, Lack, Object, Strings};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Flex {
@@ -53,7 +54,7 @@ pub(super) fn resolve(it: &Use<'_>, source: &model::Flex) -> Result<Driven, Lack
     for_mount.extend(identity.map(own));
     for_mount.extend(pod.spec.security_context.fs_group.map(|group| own(("mounterArgs.FsGroup", &group.to_string()))));
     for (key, value) in it.secrets(it.secret_key(source.secret_ref.as_ref()))? {
-        for_mount.extend([own((&format!("secret/{key}"), &crate::base64::encode(&value.0)))]);
+        for_mount.extend([own((&format!("secret/{key}"), &holdfast_formats::base64::encode(&value.0)))]);
     }
     let (options, mount_options) = (json!(options).to_string(), json!(for_mount).to_string().as_str().into());
     let identity = sha256_hex(json!([source.fs_type, source.options]).to_string().as_bytes());

@@ -1,9 +1,9 @@
 //! The node's part in enlarging a claim, which follows the controller's.
 
+use holdfast_formats::quantity::Quantity;
 use serde_json::{Value, json};
 
 use crate::model::{AccessMode, Amounts, Claim, Name, PersistentVolume};
-use crate::quantity::Quantity;
 
 const STORAGE: &str = "storage";
 const PENDING: &str = "FileSystemResizePending";

@@ -2,9 +2,10 @@
 
 use std::fmt;
 
+use holdfast_formats::sha256_hex;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{PodUid, sha256_hex};
+use crate::model::PodUid;
 
 pub const ISCSI_PORT: &str = "3260";
 

@@ -11,6 +11,5 @@ pub mod flex;
 pub mod growth;
 pub mod id;
 pub mod plan;
-pub mod pool;
 pub mod slot;
 pub mod want;

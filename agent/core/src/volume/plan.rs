@@ -6,6 +6,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::hash::Hash;
 use std::sync::Arc;
 
+use holdfast_formats::quantity::Quantity;
+
 use super::custody;
 use super::driven::{Attach, Driven};
 use super::growth::Growth;
@@ -13,7 +15,6 @@ use super::id::{CsiId, Form, VolumeId};
 use super::slot::{Kind, Share, Slot};
 use super::want::{Local, Source, Want};
 use crate::model::{AccessMode, Lack, PodUid};
-use crate::quantity::Quantity;
 
 /// What a pod's worker has said. A pod that has said nothing keeps what it has.
 #[derive(Clone, Debug, PartialEq)]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
-use holdfast_core::plugin::admit_node_info;
+use holdfast_formats::plugin::admit_node_info;
 use holdfast_host::grpc::{self, ask, once_listening};
 use holdfast_proto::csi::node_client::NodeClient;
 use holdfast_proto::csi::node_service_capability::{self, rpc};

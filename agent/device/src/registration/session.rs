@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use holdfast_core::plugin::{Kind, admit, announced_endpoint};
+use holdfast_formats::plugin::{Kind, admit, announced_endpoint};
 use holdfast_host::grpc::{self, ask};
 use holdfast_proto::registration::registration_client::RegistrationClient;
 use holdfast_proto::registration::{InfoRequest, RegistrationStatus};

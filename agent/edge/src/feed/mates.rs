@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use holdfast_apiserver::Api;
 use holdfast_apiserver::watch::{Change, follow};
-use holdfast_core::edge::site::Mates;
+use holdfast_formats::site::Mates;
 use holdfast_host::http_client::escape;
 use holdfast_host::task::{Complaint, Task, changed, lock};
 use holdfast_store::disk::{Disk, Shelf};

@@ -1,5 +1,5 @@
 //! The node-local API: pods' requests pass through it to the API server, and are answered from a cache when that
-//! cannot be reached. See `docs/local-api.md`.
+//! cannot be reached. See `docs/tasks/local-api.md`.
 
 mod authority;
 mod cache;

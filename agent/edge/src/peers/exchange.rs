@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_core::peers::vote::{Ask, Vote};
+use holdfast_formats::peers::vote::{Ask, Vote};
 use holdfast_host::task::{lock, publish};
 use serde::Serialize;
 use serde::de::DeserializeOwned;

@@ -7,8 +7,9 @@ use std::sync::Arc;
 
 use holdfast_apiserver::watch::{Change, follow};
 use holdfast_apiserver::{Api, core_path};
-use holdfast_core::peers::vote::Question;
-use holdfast_core::peers::{self, NAMESPACE, QUESTION, ROSTER, Roster, SITE_ID};
+use holdfast_formats::peers;
+use holdfast_formats::peers::vote::Question;
+use holdfast_formats::peers::{NAMESPACE, QUESTION, ROSTER, Roster, SITE_ID};
 use holdfast_host::http_client::escape;
 use holdfast_host::task::{Complaint, changed, lock, publish};
 use holdfast_store::disk::Shelf;

@@ -1,4 +1,4 @@
-//! Peer health: when the cloud misses a node of this site, the others probe it and vote. See `docs/peer-health.md`.
+//! Peer health: when the cloud misses a node of this site, the others probe it and vote. See `docs/tasks/peer-health.md`.
 
 mod exchange;
 mod feed;
@@ -10,11 +10,12 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::{StreamExt, stream};
 use holdfast_apiserver::Api;
-use holdfast_core::peers::sight::Sight;
-use holdfast_core::peers::vote::{self, Key, Question, Vote};
-use holdfast_core::peers::{KEY_ANNOTATION, Roster};
 use holdfast_core::report::status::Part;
 use holdfast_core::settings::Settings;
+use holdfast_formats::peers::sight::Sight;
+use holdfast_formats::peers::vote;
+use holdfast_formats::peers::vote::{Key, Question, Vote};
+use holdfast_formats::peers::{KEY_ANNOTATION, Roster};
 use holdfast_host::task::{Complaint, Retry, changed, lock, publish};
 use holdfast_state::node::NodeState;
 use holdfast_state::pods::PodRegistry;

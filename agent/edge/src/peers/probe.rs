@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::future::join_all;
-use holdfast_core::peers::vote::{Ask, Question, Vote};
-use holdfast_core::peers::{Kind, Member, Settings};
+use holdfast_formats::peers::vote::{Ask, Question, Vote};
+use holdfast_formats::peers::{Kind, Member, Settings};
 use holdfast_host::http_client::fetch::{self, Peer};
 use http::HeaderMap;
 use ring::rand::{SecureRandom, SystemRandom};

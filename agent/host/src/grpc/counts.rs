@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use holdfast_core::stats::exposition::{Histogram, Page};
+use holdfast_formats::exposition::{Histogram, Page};
 
 use crate::task::lock;
 

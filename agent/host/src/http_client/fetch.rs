@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use holdfast_core::base64;
 use holdfast_core::url::redirect;
+use holdfast_formats::base64;
 use http::header::{AUTHORIZATION, CONNECTION, DATE, HOST, LOCATION, PROXY_AUTHORIZATION};
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, Uri};
 use http_body_util::{BodyExt, Empty};

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_apiserver::Api;
-use holdfast_core::renewal::{self, Credential, Step};
 use holdfast_core::settings::Certificates;
+use holdfast_formats::renewal;
+use holdfast_formats::renewal::{Credential, Step};
 use holdfast_host::task::{Complaint, blocking, changed};
 use holdfast_store::clock;
 use http::StatusCode;

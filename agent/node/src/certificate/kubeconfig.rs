@@ -39,7 +39,7 @@ impl Context {
     pub fn certificate(&self) -> Result<Option<Texts>, String> {
         let pem = |field: &str| match (self.user[format!("{field}-data")].as_str(), self.user[field].as_str()) {
             (Some(data), _) => {
-                holdfast_core::base64::decode(data).map(Some).map_err(|_| format!("{field}-data: not base64"))
+                holdfast_formats::base64::decode(data).map(Some).map_err(|_| format!("{field}-data: not base64"))
             }
             (None, path) => path.map(|path| read_pem(Path::new(path))).transpose(),
         };

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use holdfast_apiserver::Api;
 use holdfast_core::settings::Settings;
-pub use holdfast_core::x509;
+pub use holdfast_formats::x509;
 use holdfast_host::task::Retry;
 use holdfast_state::node::NodeState;
 

@@ -9,7 +9,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use holdfast_apiserver::watch::{Change, follow};
 use holdfast_apiserver::{Api, Error};
-use holdfast_core::renewal;
+use holdfast_formats::renewal;
 use holdfast_host::task::{Complaint, Retry, blocking};
 use holdfast_sys::file::{At, if_present, make_folder, write_durably};
 use jiff::Timestamp;

@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use holdfast_apiserver::faults::Fault;
 use holdfast_core::model::{Origin, Pod, PodUid, RestartPolicy};
-use holdfast_core::names::is_uid;
 use holdfast_core::pod::roster::{Order, Roster, Trust};
 use holdfast_cri::Resident;
+use holdfast_formats::names::is_uid;
 use holdfast_host::layout::file_name;
 use holdfast_host::sd_notify::SUPERVISOR;
 use holdfast_host::task::{blocking, changed, publish};

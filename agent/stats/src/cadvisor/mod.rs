@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use holdfast_core::stats::exposition::{Labels, Page};
 use holdfast_core::stats::network::Interface;
+use holdfast_formats::exposition::{Labels, Page};
 use holdfast_host::machine;
 use holdfast_host::task::blocking;
 use jiff::Timestamp;

@@ -4,8 +4,8 @@ use std::fs;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use holdfast_core::document::MAX_BYTES;
 use holdfast_core::settings::{Error, File};
+use holdfast_formats::document::MAX_BYTES;
 
 pub(super) fn absolute(path: &Path) -> Result<PathBuf, Error> {
     let absolute = std::path::absolute(path).map_err(|error| Error::new(path.display(), error))?;

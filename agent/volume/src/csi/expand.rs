@@ -3,11 +3,11 @@
 use futures_util::TryFutureExt;
 use holdfast_apiserver::{Api, core_path};
 use holdfast_core::model::{Claim, Key, Lack, Name, Object, PersistentVolume};
-use holdfast_core::quantity::Quantity;
 use holdfast_core::volume::csi::Csi;
 use holdfast_core::volume::driven::Driven;
 use holdfast_core::volume::growth::{self, Growth};
 use holdfast_core::volume::slot::Slot;
+use holdfast_formats::quantity::Quantity;
 use holdfast_host::grpc::ask;
 use holdfast_host::http_client::escape;
 use holdfast_proto::csi;

@@ -205,8 +205,9 @@ pub async fn unstage(layout: &Layout, lun: &Lun) -> Result<(), String> {
     let (stage, own) = (stage_of(layout, lun), layout.clone());
     disk::unmount(&stage).await?;
     let folder = stage.clone();
-    let holds =
-        move || children(&folder).map(|all| all.into_iter().filter(|it| holdfast_core::names::is_uid(file_name(it))));
+    let holds = move || {
+        children(&folder).map(|all| all.into_iter().filter(|it| holdfast_formats::names::is_uid(file_name(it))))
+    };
     blocking(move || holds()?.try_for_each(|it| points::release_kubelets_hold(&it))).await?;
     let mut others = blocking(move || Ok::<_, String>(staged(&own))).await?;
     others.retain(|it| it != lun && (&it.target, &it.interface) == (&lun.target, &lun.interface));

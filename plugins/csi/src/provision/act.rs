@@ -98,7 +98,7 @@ impl Actor<'_> {
     async fn origin(&self, claim: &Value) -> Result<Option<crate::pool::Origin>> {
         let Some(source) = plan::source_claim(claim)? else { return Ok(None) };
         // The API server does not check this name, and it becomes part of a path.
-        if !holdfast_core::names::is_subdomain(source) {
+        if !holdfast_formats::names::is_subdomain(source) {
             return fail(Code::InvalidArgument, format!("{source:?} is not the name of a claim"));
         }
         let source = self.call(Method::GET, &format!("{}/{source}", claims_beside(claim)), Value::Null).await?;

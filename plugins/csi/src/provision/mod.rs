@@ -12,7 +12,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_core::doubled;
+use holdfast_formats::doubled;
 use tokio::time::sleep;
 
 use self::act::{Actor, VOLUMES};

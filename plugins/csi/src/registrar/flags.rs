@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Arg, ArgMatches, Command, value_parser};
-use holdfast_core::settings::parse_duration;
+use holdfast_formats::duration::parse as parse_duration;
 
 use crate::cli::{flag, value};
 use crate::socket;

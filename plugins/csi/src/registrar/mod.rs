@@ -76,7 +76,7 @@ pub async fn run(matches: &ArgMatches) -> Result<(), String> {
     }
     let (name, supported_versions) = (driver_name(&flags).await?, vec![CSI_VERSION.to_owned()]);
     // The name becomes part of a path.
-    holdfast_core::plugin::admit("CSIPlugin", &name, &supported_versions)?;
+    holdfast_formats::plugin::admit("CSIPlugin", &name, &supported_versions)?;
     let path = flags.registry.join(format!("{name}-reg.sock"));
     let checks = flags.health.as_deref().map(health::listen).transpose()?;
     let (_socket, listener) = socket::listen(&path).map_err(|error| error.to_string())?;

@@ -3,10 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use holdfast_formats::site::{Mates, Scope, Siting};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-
-use crate::edge::site::{Mates, Scope, Siting};
 
 /// A Service's namespace and name.
 pub type ServiceName = (String, String);

@@ -6,6 +6,7 @@
 
 use std::collections::BTreeMap;
 
+use holdfast_formats::site::Scope;
 use serde_json::Value;
 
 use super::encoding::Encoding;
@@ -14,7 +15,6 @@ use super::offline::Failure;
 use super::request::{Request, Verb};
 use super::{Piece, proto};
 use crate::edge::dns::zone::{ServiceName, Zone};
-use crate::edge::site::Scope;
 
 const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 const VERSION: &str = "resourceVersion";

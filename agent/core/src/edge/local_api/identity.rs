@@ -5,11 +5,12 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use holdfast_formats::sha256_hex;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::model::{TokenKey, sha256_hex};
+use crate::model::TokenKey;
 
 /// The one owner of all that was given for credentials that the node did not obtain.
 pub const STRANGERS: &str = "strangers";

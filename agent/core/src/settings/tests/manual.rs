@@ -1,11 +1,11 @@
-//! Holds docs/settings.md to the code.
+//! Holds docs/reference/settings.md to the code.
 
 use super::super::field::{Field, Stance};
 use super::super::neglect::GUARDS;
 use super::super::table::FIELDS;
 use super::*;
 
-const MANUAL: &str = include_str!("../../../../../docs/settings.md");
+const MANUAL: &str = include_str!("../../../../../docs/reference/settings.md");
 
 fn section(heading: &str) -> &'static str {
     MANUAL.split("\n## ").find(|section| section.starts_with(heading)).unwrap()

@@ -1,9 +1,9 @@
 use std::time::Duration;
 
+use holdfast_formats::quantity::Quantity;
 use serde_json::json;
 
 use super::*;
-use crate::quantity::Quantity;
 
 fn seconds(count: u64) -> Duration {
     Duration::from_secs(count)

@@ -1,7 +1,7 @@
+use holdfast_formats::sha256_hex;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::model::sha256_hex;
 use crate::pod::fixture::{name, objects, pod};
 use crate::volume::plan::{Demand, State};
 use crate::volume::want::{At, Source, Wishes, wishes};

@@ -1,4 +1,4 @@
-//! Peer health: what the nodes of a site and the cloud say to each other. See `docs/peer-health.md`.
+//! Peer health: what the nodes of a site and the cloud say to each other. See `docs/tasks/peer-health.md`.
 
 mod settings;
 pub mod sight;
@@ -11,7 +11,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub use self::settings::{Check, Kind, Settings};
-use crate::model::sha256_hex;
+use crate::sha256_hex;
 
 /// Holds two ConfigMaps for each site, which the cloud writes and the nodes read.
 pub const NAMESPACE: &str = "holdfast-peers";

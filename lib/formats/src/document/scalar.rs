@@ -54,7 +54,7 @@ fn number(text: &str) -> Option<Value> {
 }
 
 /// An integer of up to 64 bits as Go reads one: `0x`, `0o` and `0b` name a base, and a leading zero means octal.
-pub(crate) fn integer(text: &str) -> Option<i128> {
+pub fn integer(text: &str) -> Option<i128> {
     let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);
     let (radix, digits) = match unsigned.split_at_checked(2) {
         Some(("0x" | "0X", digits)) => (16, digits),

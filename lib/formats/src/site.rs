@@ -1,4 +1,4 @@
-//! Which endpoints of a Service are within this node's site. See `docs/sites.md`.
+//! Which endpoints of a Service are within this node's site. See `docs/tasks/sites.md`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

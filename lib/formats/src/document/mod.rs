@@ -9,7 +9,7 @@ mod yaml;
 
 use serde_json::Value;
 
-pub(crate) use self::scalar::integer;
+pub use self::scalar::integer;
 
 /// The largest file, which is also the largest request that the API server takes.
 pub const MAX_BYTES: usize = 3 << 20;
@@ -46,7 +46,7 @@ pub fn read(bytes: &[u8]) -> Result<Vec<Value>, Error> {
 }
 
 /// What sort of value this is, for a message that must not quote it.
-pub(crate) fn sort_of(value: &Value) -> &'static str {
+pub fn sort_of(value: &Value) -> &'static str {
     match value {
         Value::Null => "null",
         Value::Bool(_) => "a boolean",
