@@ -1,4 +1,4 @@
-//! A real cluster in namespaces, for the suites, the demonstration and the benchmark. See `docs/testing.md`.
+//! A real cluster in namespaces, for the suites, the demonstration and the benchmark. See `docs/internals/testing.md`.
 
 // A panic is how a test fails, and all of this crate runs as part of one.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]

@@ -1,4 +1,4 @@
-//! Power cuts, kills and disk faults at seeded random moments, under pod churn and a flapping uplink. See `docs/chaos.md`.
+//! Power cuts, kills and disk faults at seeded random moments, under pod churn and a flapping uplink. See `docs/internals/chaos.md`.
 
 mod disk;
 mod driver;

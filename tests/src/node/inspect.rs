@@ -189,9 +189,9 @@ impl Node {
         serde_json::json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata})
     }
 
-    /// The resident bytes of the agent and of every process below it.
-    pub fn agent_memory(&self) -> u64 {
-        family(self.with_agent(|agent| agent.pid())).into_iter().map(resident).sum()
+    /// The sum of these sizes in `/proc/PID/status`, in bytes, over the agent and every process below it.
+    pub fn agent_memory(&self, fields: &[&str]) -> u64 {
+        family(self.with_agent(|agent| agent.pid())).into_iter().map(|pid| sizes(pid, fields)).sum()
     }
 
     /// A live process of this name below the runtime. Shims leave its family, so no pod's process is among them.
@@ -207,11 +207,10 @@ fn selector(pod: &Value) -> BTreeMap<String, String> {
     ["namespace", "name"].map(|key| (format!("io.kubernetes.pod.{key}"), text(&pod["metadata"][key]).into())).into()
 }
 
-fn resident(pid: Pid) -> u64 {
+fn sizes(pid: Pid, fields: &[&str]) -> u64 {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
-    let kibibytes =
-        status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next()?.parse().ok());
-    kibibytes.unwrap_or(0_u64) * 1024
+    let wanted = status.lines().filter_map(|line| line.split_once(':')).filter(|it| fields.contains(&it.0));
+    wanted.filter_map(|it| it.1.split_whitespace().next()?.parse::<u64>().ok()).sum::<u64>() * 1024
 }
 
 /// A process and all below it, parents first.

@@ -18,13 +18,13 @@ const BURST: usize = 100;
 /// trims a quiet heap every five minutes.
 const EBB: Duration = Duration::from_secs(600);
 
-/// Prints a row, and returns the anonymous memory, the descriptors and the threads.
+/// Prints a row, and returns the memory held, the descriptors and the threads.
 fn rest(node: &Node, after: &str) -> (f64, usize, usize) {
     sleep(SETTLING);
-    let (memory, anonymous) = (gauge::memory(node), gauge::anonymous(node));
+    let (held, peak) = (gauge::memory(node), gauge::peak(node));
     let [descriptors, threads] = ["fd", "task"].map(|it| gauge::count(node, it));
-    println!("| {after} | {memory:.1} | {anonymous:.1} | {descriptors} | {threads} |");
-    (anonymous, descriptors, threads)
+    println!("| {after} | {held:.1} | {peak:.1} | {descriptors} | {threads} |");
+    (held, descriptors, threads)
 }
 
 pub fn run(t: &Scope) -> bool {
@@ -34,7 +34,7 @@ pub fn run(t: &Scope) -> bool {
         let each = |n| server(&format!("pod-{n}"), json!({"configMap": {"name": "settings"}}), json!({}));
         pods.delete(&pods.start(&node, (first..first + count).map(each)).0);
     };
-    head("After | Resident (MiB) | Anonymous (MiB) | Descriptors | Threads");
+    head("After | Held (MiB) | Resident peak (MiB) | Descriptors | Threads");
     (0..WARM).step_by(AT_ONCE).for_each(|first| live(first, AT_ONCE));
     let level = rest(&node, &format!("{WARM} lifecycles"));
     (WARM..LIFECYCLES).step_by(AT_ONCE).for_each(|first| live(first, AT_ONCE));

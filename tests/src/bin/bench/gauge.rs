@@ -68,15 +68,15 @@ impl Reading {
     }
 }
 
-/// Resident MiB.
+/// The MiB that the kernel cannot take back: anonymous and shared pages, and page tables.
 pub fn memory(node: &Node) -> f64 {
     node.assert_no_crash();
-    node.agent_memory() as f64 / MIB
+    node.agent_memory(&["RssAnon", "RssShmem", "VmPTE", "VmSwap"]) as f64 / MIB
 }
 
-/// The resident MiB that are not pages of files, which the kernel cannot take back.
-pub fn anonymous(node: &Node) -> f64 {
-    field(agent(node), "RssAnon")
+/// The most MiB that have been resident, with the mapped pages of programs.
+pub fn peak(node: &Node) -> f64 {
+    node.agent_memory(&["VmHWM"]) as f64 / MIB
 }
 
 /// One of the sizes in a process's status, in MiB.

@@ -1,4 +1,4 @@
-//! What `hack/bench` runs. See `docs/performance.md`.
+//! What `hack/bench` runs. See `docs/reference/performance.md`.
 
 // A panic is how a run fails.
 #![allow(clippy::unwrap_used, clippy::panic)]

@@ -24,7 +24,7 @@ const IDLE_TIME: Duration = Duration::from_secs(300);
 enum Row {
     Empty,
     Full,
-    Anonymous,
+    Peak,
     Cpu,
     AllCpu,
     Start,
@@ -48,9 +48,9 @@ enum Bound {
 }
 
 const ROWS: [(Row, &str, Bound); 15] = [
-    (Row::Empty, "Resident memory, no pods (MiB)", Bound::OfKubelet(0.17)),
-    (Row::Full, "Resident memory, 30 pods (MiB)", Bound::OfKubelet(0.17)),
-    (Row::Anonymous, "Of that, anonymous (MiB)", Bound::None),
+    (Row::Empty, "Memory held, no pods (MiB)", Bound::OfKubelet(0.17)),
+    (Row::Full, "Memory held, 30 pods (MiB)", Bound::OfKubelet(0.17)),
+    (Row::Peak, "Resident peak (MiB)", Bound::None),
     (Row::Cpu, "Idle CPU, the agent (% of a core)", Bound::OfKubelet(0.03)),
     (Row::AllCpu, "Idle CPU, with the runtime (%)", Bound::OfKubelet(0.10)),
     (Row::Start, "Pod created to Ready (ms)", Bound::OfFloor(1.6)),
@@ -150,7 +150,7 @@ impl Side {
         ];
         rows.into_iter().for_each(|(row, value)| self.row(row).add(value));
         self.weigh(Row::Full, gauge::memory);
-        self.weigh(Row::Anonymous, gauge::anonymous);
+        self.weigh(Row::Peak, gauge::peak);
     }
 
     fn change_settings(&mut self, t: &Scope) {
@@ -205,23 +205,25 @@ fn measure(t: &Scope, agent: Agent) -> Measured {
 
 /// Prints the table. Returns each row's share of the kubelet's, and whether all are within their bounds.
 fn report(first: &str, ([ours, theirs], [floors, bursts]): Measured) -> (Vec<(&'static str, f64)>, bool) {
-    head(&format!("Median (p99, spread) | {first} | kubelet | Ratio | At most"));
+    head(&format!("Median (p99, spread) | {first} | kubelet | Ratio | Limit"));
     let (mut shares, mut holds) = (Vec::new(), true);
     for (row, title, bound) in ROWS {
         let (value, other, floor) = (ours[&row].median(), theirs[&row].median(), floors.median());
         let share = (other > 0.0).then(|| value / other);
         let (most, said) = match bound {
             Bound::None => (f64::INFINITY, String::new()),
-            Bound::OfKubelet(most) => (most * other, most.to_string()),
-            Bound::OfFloor(most) => (most * floor, format!("{most} floors; it is {:.2}", value / floor)),
-            Bound::Itself(most) => (most, format!("{most} itself")),
+            Bound::OfKubelet(most) => (most * other, format!("A ratio of {most}")),
+            Bound::OfFloor(most) => {
+                (most * floor, format!("{most} times the runtime alone; this is {:.2} times", value / floor))
+            }
+            Bound::Itself(most) => (most, format!("{most}, in this row's unit")),
         };
         let (ratio, mark) = (share.map(short).unwrap_or_default(), if value > most { ", missed" } else { "" });
         println!("| {title} | {} | {} | {ratio} | {said}{mark} |", ours[&row].summary(), theirs[&row].summary());
         shares.extend(share.map(|share| (title.split(" (").next().unwrap_or(title), share)));
         holds &= value <= most;
     }
-    println!("| The floor: the runtime alone starts a pod (ms) | {} | | | |", floors.summary());
+    println!("| The runtime alone starts a pod (ms) | {} | | | |", floors.summary());
     let least = short(bursts.median() / theirs[&Row::Burst].median());
     println!("| The runtime alone starts 30 pods (ms) | {} | | {least} | |", bursts.summary());
     (shares, holds)
@@ -229,7 +231,7 @@ fn report(first: &str, ([ours, theirs], [floors, bursts]): Measured) -> (Vec<(&'
 
 pub fn beside_kubelet(t: &Scope) -> bool {
     let (shares, holds) = report("holdfast", measure(t, Agent::chosen()));
-    std::fs::write(checkout("docs/performance.svg"), chart::bars(&shares)).unwrap();
+    std::fs::write(checkout("docs/reference/performance.svg"), chart::bars(&shares)).unwrap();
     holds
 }
 
