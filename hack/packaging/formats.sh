@@ -14,7 +14,8 @@ lay_out() {
     run "$agent" completions bash >"$share/bash-completion/completions/holdfast"
     run "$agent" completions zsh >"$share/zsh/site-functions/_holdfast"
     run "$agent" completions fish >"$share/fish/vendor_completions.d/holdfast.fish"
-    cp -r --no-preserve=mode README.md CHANGELOG.md LICENSE docs "$share/doc/holdfast"
+    cp -r --no-preserve=mode README.md CHANGELOG.md CONTRIBUTING.md SECURITY.md LICENSE docs "$share/doc/holdfast"
+    crate_licenses holdfast holdfast-cni holdfast-csi >"$share/doc/holdfast/CRATE-LICENSES"
     cp -r --no-preserve=mode deploy "$share/holdfast"
     sed -i "s|\(image: localhost/holdfast-[a-z]*\):.*|\1:$release|" "$share"/holdfast/deploy/*/*.yaml
 }

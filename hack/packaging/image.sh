@@ -8,6 +8,7 @@ image_tree() {
     image_parts "$arch"
     install -D -t "$1/usr/bin" "$work/bin/$2"
     install -D -m 644 -t "$1/usr/share/doc/holdfast" LICENSE
+    crate_licenses "$2" >"$1/usr/share/doc/holdfast/CRATE-LICENSES"
     (
         cd "$HOLDFAST_TOOLS/image-$arch" || exit
         shopt -s nullglob
@@ -65,7 +66,8 @@ make_proxy() {
     make_image "$1" 65532:65532
     install -D -t "$work/$1" "$work/bin/$1"
     install -m 644 -t "$work/$1" LICENSE
-    archive "$work/$1" "$1" LICENSE | xz "-$level" >"$work/out/$1-$release-linux-$arch.tar.xz"
+    crate_licenses "$1" >"$work/$1/CRATE-LICENSES"
+    archive "$work/$1" "$1" LICENSE CRATE-LICENSES | xz "-$level" >"$work/out/$1-$release-linux-$arch.tar.xz"
 }
 
 make_cloud() { make_proxy holdfast-cloud; }

@@ -62,6 +62,9 @@ fn the_three_formats_hold_the_same_and_the_tarballs_agent_runs_a_pod(t: &Scope) 
     for file in ["bin/holdfast-csi 755", "share/man/man1/holdfast.1.gz 644", "share/zsh/site-functions/_holdfast 644"] {
         assert!(packaged.contains(&format!("{file} root")), "{file}: {packaged:?}");
     }
+    let licenses = in_folder("cat tar/usr/share/doc/holdfast/CRATE-LICENSES");
+    let of_tokio = licenses.split("==== ").find(|it| it.starts_with("tokio 1")).unwrap();
+    assert!(of_tokio.contains("Permission is hereby granted") && !licenses.contains("==== tempfile "), "{of_tokio}");
     for (format, prefix) in [("deb", "/usr"), ("rpm", "/usr"), ("tar", "/usr/local")] {
         in_folder(&format!("grep ^ExecStart={prefix}/bin/holdfast {format}/usr/lib/systemd/system/holdfast.service"));
         in_folder(&format!("grep holdfast-csi:1.2.3-rc.1 {format}/usr/share/holdfast/deploy/csi/daemonset.yaml"));
