@@ -1,4 +1,4 @@
-# Lets every node read what its local DNS server answers from. See docs/dns.md.
+# Lets every node read what its local DNS server answers from. See docs/tasks/dns.md.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

@@ -1,5 +1,5 @@
 # What a cluster with holdfast nodes usually wants: kubectl apply -k deploy. Nothing here can write, or read a Secret.
-# The storage driver, re-enrolment, the tolerations and the fleet's parts are opt-in. See docs/install.md.
+# The storage driver, re-enrolment, the tolerations and the fleet's parts are opt-in. See docs/start/install.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

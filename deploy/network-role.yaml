@@ -1,4 +1,4 @@
-# Lets every node read the other Nodes, for the built-in network's routes to their pods. See docs/network.md.
+# Lets every node read the other Nodes, for the built-in network's routes to their pods. See docs/reference/network.md.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

@@ -1,4 +1,4 @@
-# Lets a node whose certificate has run out enrol again with no site visit. docs/offline.md says how to give a node its
+# Lets a node whose certificate has run out enrol again with no site visit. docs/tasks/offline.md says how to give a node its
 # token, and how to revoke it.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -1,5 +1,5 @@
 # Has each new pod in a namespace labelled holdfast/edge=true stay on its node through any outage.
-# See docs/tolerations.md. On Kubernetes 1.34 the API server needs:
+# See docs/tasks/tolerations.md. On Kubernetes 1.34 the API server needs:
 #   --feature-gates=MutatingAdmissionPolicy=true
 #   --runtime-config=admissionregistration.k8s.io/v1beta1=true
 apiVersion: admissionregistration.k8s.io/v1beta1

@@ -1,4 +1,4 @@
-# The bundled driver, and a class of its volumes. See docs/bundled-driver.md.
+# The bundled driver, and a class of its volumes. See docs/tasks/bundled-driver.md.
 apiVersion: storage.k8s.io/v1
 kind: CSIDriver
 metadata:

@@ -1,4 +1,4 @@
-# The bundled driver and its registrar on every node. docs/bundled-driver.md says what the image must hold.
+# The bundled driver and its registrar on every node. docs/tasks/bundled-driver.md says what the image must hold.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:

@@ -1,4 +1,4 @@
-# What `holdfast-csi driver --provision` needs. See docs/bundled-driver.md.
+# What `holdfast-csi driver --provision` needs. See docs/tasks/bundled-driver.md.
 apiVersion: v1
 kind: ServiceAccount
 metadata:

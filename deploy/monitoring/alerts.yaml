@@ -1,4 +1,4 @@
-# Prometheus rules for holdfast nodes. `groups` also serves as the spec of a PrometheusRule. See docs/monitoring.md.
+# Prometheus rules for holdfast nodes. `groups` also serves as the spec of a PrometheusRule. See docs/tasks/monitoring.md.
 groups:
   - name: holdfast
     rules:

@@ -1,4 +1,4 @@
-# The rules and the dashboard as ConfigMaps, and the role to scrape with. See docs/monitoring.md.
+# The rules and the dashboard as ConfigMaps, and the role to scrape with. See docs/tasks/monitoring.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: kube-system

@@ -1,4 +1,4 @@
-# Keeps the pods of a node that its peers still see. See docs/peer-health.md.
+# Keeps the pods of a node that its peers still see. See docs/tasks/peer-health.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

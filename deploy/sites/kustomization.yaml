@@ -1,4 +1,4 @@
-# Grids, NodeUnits and NodeGroups. `holdfast-cloud crds` prints their definitions. See docs/sites.md.
+# Grids, NodeUnits and NodeGroups. `holdfast-cloud crds` prints their definitions. See docs/tasks/sites.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

@@ -1,4 +1,4 @@
-# Has every workload of a kustomization stay on its node through any outage. See docs/tolerations.md.
+# Has every workload of a kustomization stay on its node through any outage. See docs/tasks/tolerations.md.
 #
 # A merge patch would replace a workload's own tolerations, and a JSON patch fails where it has none.
 # A replacement sets these two and leaves the rest.

@@ -1,4 +1,4 @@
-//! Sandboxes and containers that a deadline, a crash or a clock catches at a bad moment. See `docs/faults.md`.
+//! Sandboxes and containers that a deadline, a crash or a clock catches at a bad moment. See `docs/internals/faults.md`.
 
 use holdfast_proto::cri;
 use holdfast_tests::parts::tool;

@@ -1,4 +1,4 @@
-//! A runtime that answers every call but one. See `docs/faults.md`.
+//! A runtime that answers every call but one. See `docs/internals/faults.md`.
 
 use std::collections::BTreeSet;
 use std::io::{self, Read, Write};

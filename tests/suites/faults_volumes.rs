@@ -1,4 +1,4 @@
-//! Claims that a crash or a power cut catches between two calls. See `docs/faults.md`.
+//! Claims that a crash or a power cut catches between two calls. See `docs/internals/faults.md`.
 
 use std::sync::Arc;
 

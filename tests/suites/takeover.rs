@@ -96,7 +96,7 @@ fn the_manuals_commands_move_a_node_to_holdfast_and_back(t: &Scope) {
     let node = t.boot(NodeSpec { agent: Agent::Kubelet, ..t.spec() });
     let pod = t.start(&node, idle_pod("till"));
     let (container, program) = (node.await_running(&pod), Agent::chosen().program());
-    let manual = std::fs::read_to_string(checkout("docs/moving.md")).unwrap().replace("sudo ", "");
+    let manual = std::fs::read_to_string(checkout("docs/start/moving.md")).unwrap().replace("sudo ", "");
     let follow = |words: &str| {
         let block = manual.split("```sh").skip(1).flat_map(|it| it.split("```").next()).find(|it| it.contains(words));
         let folders = format!("{}:{}", quote(program.parent().unwrap()), quote(tool("k8s/bin")));
