@@ -214,7 +214,9 @@ fn anonymous_callers_and_revoked_tokens_get_no_further_than_at_the_api_server(t:
     let [certificate, key] = ["admin.crt", "admin.key"].map(fleet::encoded);
     for client in [json!({}), json!({"bearerToken": null, "certData": certificate, "keyData": key})] {
         let gateway = Gateway::start(&[merge(shipped(t, &[port]), json!({"spec": {"clientConfig": client}}))], &[]);
-        until("the second server", || gateway.call(ADMIN, "/version").0 == 200);
+        // A server that is starting answers some requests before it is healthy.
+        until("the second server", || gateway.replica.metric("holdfast_gateway_server_healthy") == 1.0);
+        assert_eq!(gateway.call(ADMIN, "/version").0, 200);
         assert_eq!([&open, &gateway].map(|it| it.call("", "/version").0), [200, 401]);
     }
 
