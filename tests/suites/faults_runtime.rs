@@ -12,7 +12,10 @@ use std::time::Duration;
 
 use holdfast_tests::prelude::*;
 
-suite!(; holdfast_only: a_status_call_that_hangs_holds_up_only_its_own_pod);
+suite!(; holdfast_only:
+    a_status_call_that_hangs_holds_up_only_its_own_pod,
+    a_task_that_containerd_has_lost_track_of_keeps_no_pod,
+);
 
 const SOCKET: &str = "/run/relay.sock";
 /// HTTP/2's opening words, and its type of frame for a body.
@@ -104,4 +107,16 @@ fn a_status_call_that_hangs_holds_up_only_its_own_pod(t: &Scope) {
     t.await_node(&node, "Ready", is_ready);
     assert!(is_ready(&t.current(&stuck)));
     assert_eq!(node.running(&stuck), Some(container));
+}
+
+fn a_task_that_containerd_has_lost_track_of_keeps_no_pod(t: &Scope) {
+    let node = t.boot(t.spec());
+    let once = container("once", &format!("[ -e /again ] || exec touch /again; {IDLE}"), json!({}));
+    let pod = t.start(&node, pod("till", IDLE, json!({}), json!({"initContainers": [once]})));
+    let ended = text(&pod["status"]["initContainerStatuses"][0]["containerID"]).trim_start_matches("containerd://");
+    node.sh(&format!("ctr -n k8s.io tasks start --detach --null-io {ended}"));
+    assert_eq!(node.sh(&format!("ctr -n k8s.io tasks list | grep -c '^{ended} .*RUNNING'")), "1");
+    t.delete(&pod);
+    node.await_no_remains(&pod);
+    assert_eq!(node.sh("ctr -n k8s.io tasks list --quiet"), "");
 }

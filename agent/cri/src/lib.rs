@@ -17,6 +17,7 @@ use holdfast_core::pod::image::Login;
 use holdfast_core::pod::support::Offer;
 use holdfast_core::settings::{CgroupDriver, Settings};
 use holdfast_host::grpc::{self, ask};
+use holdfast_host::program::{self, Command};
 use holdfast_proto::cri;
 use holdfast_proto::cri::image_service_client::ImageServiceClient;
 use holdfast_proto::cri::runtime_service_client::RuntimeServiceClient;
@@ -25,6 +26,8 @@ use tonic::transport::Channel;
 
 pub use self::exits::Exits;
 use self::logins::Logins;
+
+const TASK_DELETION: Duration = Duration::from_secs(30);
 
 /// The kubelet's labels, by which either agent finds what the other made.
 pub mod label {
@@ -46,6 +49,7 @@ pub mod label {
 const MAX_MESSAGE: usize = 16 << 20;
 
 pub struct Runtime {
+    socket: std::path::PathBuf,
     channel: Channel,
     image_channel: Channel,
     timeout: Duration,
@@ -92,6 +96,7 @@ impl Runtime {
     pub fn start(settings: &Settings) -> Result<Arc<Self>, String> {
         let unheard = Err("the container runtime has not answered yet".to_owned());
         let runtime = Arc::new(Self {
+            socket: settings.runtime_endpoint.clone(),
             channel: grpc::channel(&settings.runtime_endpoint),
             image_channel: grpc::channel(&settings.image_endpoint),
             timeout: settings.runtime_request_timeout,
@@ -220,7 +225,20 @@ impl Runtime {
 
     pub async fn remove_container(&self, id: &ContainerId) -> Result<(), String> {
         let request = cri::RemoveContainerRequest { container_id: id.to_string() };
-        self.ask("RemoveContainer", self.client().remove_container(request)).await.map(drop)
+        let remove = async || self.ask("RemoveContainer", self.client().remove_container(request.clone())).await;
+        match remove().await {
+            // containerd loses track of a task whose start was cancelled half-way, as by the agent's death. CRI then calls
+            // the container exited, and can neither stop nor remove it.
+            Err(why) if why.contains("cannot delete running task") => {
+                let mut ctr = Command::new("ctr");
+                ctr.arg("--address").arg(&self.socket);
+                ctr.args(["--namespace=k8s.io", "tasks", "delete", "--force", id.as_str()]);
+                // It exits with the task's own code.
+                program::run(&mut ctr, b"", TASK_DELETION).await.map_err(|cause| format!("{why}; {cause}"))?;
+                remove().await.map(drop)
+            }
+            outcome => outcome.map(drop),
+        }
     }
 
     pub async fn image(&self, spec: &cri::ImageSpec) -> Result<Option<cri::Image>, String> {
