@@ -60,6 +60,8 @@ fn a_link_that_flaps_or_crawls_restarts_nothing_and_still_brings_pods(t: &Scope)
     };
     Vec::from_iter((0..6).map(flap)).iter().for_each(|pod| drop(t.await_ready(pod)));
 
+    // A bridge sends frames for a machine that has gone to all of its ports, and other tests' would fill this link.
+    sh(&format!("ip link set {} type bridge_slave flood off mcast_flood off", node.name));
     let shaper = "root tbf rate 32kbit burst 4kb latency 5s";
     sh(&format!("tc qdisc add dev {} {shaper}", node.name));
     node.sh(&format!("tc qdisc add dev eth0 {shaper}"));
