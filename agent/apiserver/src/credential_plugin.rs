@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
+use holdfast_formats::base64;
 use holdfast_host::program::{self, Command};
 use jiff::Timestamp;
 use kube::config::AuthInfo;
@@ -14,7 +14,7 @@ const LIMIT: Duration = Duration::from_secs(60);
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("the credential plugin: {0}")]
-    Run(String),
+    Run(#[source] program::Error),
     #[error("the credential plugin {0} ended with {1}: {2:.400}")]
     Failed(String, std::process::ExitStatus, String),
     /// What it printed may be a secret.
@@ -58,8 +58,8 @@ pub async fn run(user: &mut AuthInfo) -> Result<Option<Timestamp>, Error> {
     let Ok(ExecCredential { status }) = serde_json::from_slice(&done.stdout) else { return Err(Error::Unusable(name)) };
     match status.client_certificate_data.zip(status.client_key_data) {
         Some((chain, key)) => {
-            user.client_certificate_data = Some(BASE64_STANDARD.encode(chain));
-            user.client_key_data = Some(BASE64_STANDARD.encode(key).into());
+            user.client_certificate_data = Some(base64::encode(chain.as_bytes()));
+            user.client_key_data = Some(base64::encode(key.as_bytes()).into());
         }
         None if status.token.is_none() => return Err(Error::Unusable(name)),
         None => {}

@@ -135,12 +135,12 @@ impl Events {
         lock(&self.recent).all()
     }
 
-    pub fn normal(&self, subject: Subject, reason: &str, message: impl Into<String>) {
-        self.add(Report { subject, warning: false, reason: reason.into(), message: message.into() });
+    pub fn normal(&self, subject: Subject, reason: &str, message: impl ToString) {
+        self.add(Report { subject, warning: false, reason: reason.into(), message: message.to_string() });
     }
 
-    pub fn warning(&self, subject: Subject, reason: &str, message: impl Into<String>) {
-        self.add(Report { subject, warning: true, reason: reason.into(), message: message.into() });
+    pub fn warning(&self, subject: Subject, reason: &str, message: impl ToString) {
+        self.add(Report { subject, warning: true, reason: reason.into(), message: message.to_string() });
     }
 
     fn add(&self, mut report: Report) {

@@ -12,13 +12,12 @@ pub mod start_limiter;
 mod trust;
 pub mod watch;
 
-use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_core::report::Uplink;
-use holdfast_host::http_client::{dial, escape, explain};
+use holdfast_host::http_client::{self, dial, escape, explain};
 use holdfast_host::task::{Complaint, Retry, lock};
 use http::{Method, StatusCode};
 use http_body_util::BodyExt;
@@ -39,10 +38,29 @@ const JSON: &str = "application/json";
 #[derive(Clone)]
 pub struct Api(Arc<Link>);
 
-#[derive(Clone, Debug, PartialEq)]
+/// Why no answer came.
+#[derive(Debug, thiserror::Error)]
+pub enum LinkError {
+    #[error(transparent)]
+    Transport(#[from] http_client::Error),
+    #[error("{}: {}", .0.display(), explain(&**.1))]
+    Kubeconfig(PathBuf, #[source] tower::BoxError),
+    #[error("the answer stalled")]
+    Stalled,
+}
+
+impl From<hyper::Error> for LinkError {
+    fn from(error: hyper::Error) -> Self {
+        Self::Transport(error.into())
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// No answer came. The link has logged it.
-    Unreachable(String),
+    /// The link has logged it.
+    #[error("the API server cannot be reached: {0}")]
+    Unreachable(#[from] LinkError),
+    #[error("{1} ({0})")]
     Refused(StatusCode, String),
 }
 
@@ -51,19 +69,15 @@ impl Error {
         matches!(self, Self::Refused(code, _) if *code == status)
     }
 
+    /// What went wrong in the handshake, if that is why no answer came.
+    pub fn tls(&self) -> Option<&rustls::Error> {
+        if let Self::Unreachable(LinkError::Transport(error)) = self { error.tls() } else { None }
+    }
+
     /// Logs a refusal once. An outage is logged by the link, not by everyone who meets it.
     pub fn complain(&self, complaint: &mut Complaint, doing: &str) {
         if let Self::Refused(..) = self {
             complaint.raise(format!("cannot {doing}: {self}"));
-        }
-    }
-}
-
-impl fmt::Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Unreachable(why) => write!(f, "the API server cannot be reached: {why}"),
-            Self::Refused(status, why) => write!(f, "{why} ({status})"),
         }
     }
 }
@@ -118,14 +132,14 @@ impl Api {
     }
 
     /// The server's host and port, and the kubeconfig's `tls-server-name`.
-    pub async fn server(&self) -> Result<((String, u16), Option<String>), String> {
+    pub async fn server(&self) -> Result<((String, u16), Option<String>), LinkError> {
         let route = self.0.anonymous().await?;
         let (host, port) = dial::host_and_port(&route.server);
         Ok(((host.into(), port), route.server_name.clone()))
     }
 
     /// A connection with none of the node's credentials, whether it speaks HTTP/2, and the server's URL.
-    pub async fn dial_as_nobody(&self, multiplex: bool) -> Result<(dial::Io, bool, http::Uri), String> {
+    pub async fn dial_as_nobody(&self, multiplex: bool) -> Result<(dial::Io, bool, http::Uri), LinkError> {
         let route = self.0.anonymous().await?;
         let (io, multiplexed) = route.dial(multiplex).await?;
         Ok((io, multiplexed, route.server.clone()))
@@ -136,7 +150,7 @@ impl Api {
     pub async fn own_tls(
         &self,
         authorities: Option<Vec<Vec<u8>>>,
-    ) -> Result<(rustls::ClientConfig, Option<String>), String> {
+    ) -> Result<(rustls::ClientConfig, Option<String>), LinkError> {
         self.0.own_tls(authorities).await
     }
 
@@ -177,7 +191,7 @@ impl Api {
 
     /// Sends a request, and returns a successful reply with its body unread.
     async fn open(&self, method: Method, path: &str, kind: &'static str, body: Vec<u8>) -> Result<Reply, Error> {
-        let reply = self.0.send(method, path, kind, body).await.map_err(Error::Unreachable)?;
+        let reply = self.0.send(method, path, kind, body).await?;
         let (status, retry_after) = (reply.status, reply.retry_after);
         if status.is_success() {
             return Ok(reply);
@@ -213,11 +227,9 @@ fn too_large() -> Error {
 }
 
 async fn whole_body(mut reply: Reply) -> Result<Vec<u8>, Error> {
-    let (mut bytes, stalled) = (Vec::new(), |_| Error::Unreachable("the answer stalled".into()));
+    let (mut bytes, stalled) = (Vec::new(), |_| LinkError::Stalled);
     while let Some(frame) = tokio::time::timeout(PATIENCE, reply.body.frame()).await.map_err(stalled)? {
-        bytes.extend_from_slice(
-            &frame.map_err(|error| Error::Unreachable(explain(&error)))?.into_data().unwrap_or_default(),
-        );
+        bytes.extend_from_slice(&frame.map_err(LinkError::from)?.into_data().unwrap_or_default());
         if bytes.len() > MAX_BODY {
             return Err(too_large());
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use holdfast_core::report::Uplink;
-use holdfast_host::http_client::explain;
+use holdfast_host::http_client::Error;
 use holdfast_host::task::{Retry, Task, lock, publish};
 use http::header::{ACCEPT, CONTENT_TYPE, DATE, HOST, RETRY_AFTER, USER_AGENT};
 use http::{Method, Request, Response, StatusCode};
@@ -22,7 +22,7 @@ use tokio::time::{Instant, timeout};
 use tower::{BoxError, Layer, ServiceExt};
 
 use super::route::{self, Route, Routes};
-use super::{JSON, PATIENCE};
+use super::{JSON, LinkError, PATIENCE};
 
 /// kube-apiserver allows 100 streams on a connection by default, and one more would wait for a watch to end.
 const MAX_STREAMS: usize = 90;
@@ -105,7 +105,10 @@ impl Link {
         self.shared.lock().await.clear();
     }
 
-    pub async fn own_tls(&self, authorities: Option<Vec<Vec<u8>>>) -> Result<(ClientConfig, Option<String>), String> {
+    pub async fn own_tls(
+        &self,
+        authorities: Option<Vec<Vec<u8>>>,
+    ) -> Result<(ClientConfig, Option<String>), LinkError> {
         let identity = lock(&self.identity).clone();
         let edit = |config: &mut kube::Config| {
             route::identify(config, identity);
@@ -116,7 +119,7 @@ impl Link {
     }
 
     /// The route with none of the node's credentials.
-    pub async fn anonymous(&self) -> Result<Arc<Route>, String> {
+    pub async fn anonymous(&self) -> Result<Arc<Route>, LinkError> {
         self.anonymous.current(Box::new(|config| config.auth_info = Default::default())).await
     }
 
@@ -143,10 +146,16 @@ impl Link {
     }
 
     /// `kind` is the body's media type, or for a GET the one that is asked for.
-    pub async fn send(&self, method: Method, path: &str, kind: &'static str, body: Vec<u8>) -> Result<Reply, String> {
+    pub async fn send(
+        &self,
+        method: Method,
+        path: &str,
+        kind: &'static str,
+        body: Vec<u8>,
+    ) -> Result<Reply, LinkError> {
         let began = Instant::now();
         let exchange = async { self.connection().await?.send(method, path, kind, body).await };
-        let reply = timeout(PATIENCE, exchange).await.unwrap_or_else(|_| Err(format!("no answer within {PATIENCE:?}")));
+        let reply = timeout(PATIENCE, exchange).await.unwrap_or_else(|_| Err(Error::NoAnswer(PATIENCE).into()));
         // A proxy's own answer may be by a clock that is no better than ours.
         if let Ok(Reply { status, date: Some(date), .. }) = &reply
             && (status.is_success() || *status == StatusCode::UNAUTHORIZED)
@@ -155,7 +164,7 @@ impl Link {
         }
         let trouble = match &reply {
             Ok(it) => matches!(it.status.as_u16(), 401 | 502..=504).then(|| format!("it answers {}", it.status)),
-            Err(why) => Some(why.clone()),
+            Err(why) => Some(why.to_string()),
         };
         let was_down = *self.state.borrow() == State::Down;
         let is_news = publish(&self.state, if trouble.is_some() { State::Down } else { State::Up });
@@ -179,7 +188,7 @@ impl Link {
         contact.problem.clone_from(trouble);
     }
 
-    async fn connection(&self) -> Result<Arc<Connection>, String> {
+    async fn connection(&self) -> Result<Arc<Connection>, LinkError> {
         let mut shared = self.shared.lock().await;
         shared.retain(|it| matches!(&it.sender, Sender::Shared(sender) if !sender.is_closed()));
         shared.retain(|it| !it.route.has_expired());
@@ -189,7 +198,7 @@ impl Link {
         let identity = lock(&self.identity).clone();
         let route = Box::pin(self.own.current(Box::new(|config| route::identify(config, identity)))).await?;
         let made = timeout(CONNECT_TIMEOUT, Box::pin(Connection::open(route, self.quiet))).await;
-        let made = Arc::new(made.map_err(|_| format!("no connection within {CONNECT_TIMEOUT:?}"))??);
+        let made = Arc::new(made.map_err(|_| Error::NoConnection(CONNECT_TIMEOUT))??);
         if let Sender::Shared(_) = made.sender {
             shared.push(made.clone());
         }
@@ -198,7 +207,7 @@ impl Link {
 }
 
 impl Connection {
-    async fn open(route: Arc<Route>, quiet: Duration) -> Result<Self, String> {
+    async fn open(route: Arc<Route>, quiet: Duration) -> Result<Self, LinkError> {
         let (io, multiplexed) = route.dial(true).await?;
         let (sender, _driver) = if multiplexed {
             let mut builder = http2::Builder::new(TokioExecutor::new());
@@ -207,10 +216,10 @@ impl Connection {
                 .keep_alive_interval(quiet)
                 .keep_alive_timeout(SILENCE)
                 .keep_alive_while_idle(true);
-            let (sender, driver) = builder.handshake(TokioIo::new(io)).await.map_err(|error| explain(&error))?;
+            let (sender, driver) = builder.handshake(TokioIo::new(io)).await?;
             (Sender::Shared(sender), Task::spawn(async { drop(driver.await) }))
         } else {
-            let (sender, driver) = http1::handshake(TokioIo::new(io)).await.map_err(|error| explain(&error))?;
+            let (sender, driver) = http1::handshake(TokioIo::new(io)).await?;
             (Sender::Single(Mutex::new(sender)), Task::spawn(async { drop(driver.await) }))
         };
         Ok(Self { sender, route, _driver })
@@ -222,7 +231,7 @@ impl Connection {
         path: &str,
         kind: &'static str,
         body: Vec<u8>,
-    ) -> Result<Reply, String> {
+    ) -> Result<Reply, LinkError> {
         let (server, accepted) = (&self.route.server, if method == Method::GET { kind } else { JSON });
         let request = Request::builder()
             .method(method)
@@ -235,15 +244,15 @@ impl Connection {
                 .uri(format!("{}{path}", server.path().trim_end_matches('/')))
                 .header(HOST, server.authority().map_or("", |it| it.as_str())),
         };
-        let mut request = request.body(Body::from(body)).map_err(|error| explain(&error))?;
+        let mut request = request.body(Body::from(body)).map_err(Error::setup)?;
         if let Some(auth) = &self.route.auth {
-            request = authorize(auth, request).await.map_err(|error| explain(&*error))?.into_body();
+            request = authorize(auth, request).await.map_err(Error::Setup)?.into_body();
         }
         let response = match &self.sender {
             Sender::Shared(sender) => sender.clone().send_request(request).await,
             Sender::Single(sender) => sender.lock().await.send_request(request).await,
         };
-        let (head, body) = response.map_err(|error| explain(&error))?.into_parts();
+        let (head, body) = response?.into_parts();
         let retry_after = head.headers.get(RETRY_AFTER).and_then(|it| it.to_str().ok()?.parse().ok());
         Ok(Reply { status: head.status, body, retry_after, date: head.headers.get(DATE).cloned(), _connection: self })
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_formats::base64;
-use holdfast_host::http_client::{dial, explain};
+use holdfast_host::http_client::{Error, dial};
 use holdfast_host::task::{lock, urgent};
 use http::Uri;
 use jiff::Timestamp;
@@ -14,8 +14,9 @@ use kube::client::middleware::AuthLayer;
 use kube::config::Kubeconfig;
 use rustls::ClientConfig;
 use tokio::sync::Mutex;
+use tower::BoxError;
 
-use super::{credential_plugin, trust};
+use super::{LinkError, credential_plugin, trust};
 
 /// How long a new connection waits for the kubeconfig before it goes by the last reading.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -48,7 +49,7 @@ impl Routes {
     }
 
     /// The route as the files have it now, or as they had it last if they cannot be read.
-    pub async fn current(&self, edit: Edit) -> Result<Arc<Route>, String> {
+    pub async fn current(&self, edit: Edit) -> Result<Arc<Route>, LinkError> {
         let earlier = lock(&self.last).clone().filter(|it| !it.has_expired());
         let turn = match (self.turn.clone().try_lock_owned(), &earlier) {
             (Ok(turn), _) => turn,
@@ -58,14 +59,15 @@ impl Routes {
         let (kubeconfig, last) = (self.kubeconfig.clone(), self.last.clone());
         // A task of its own, so that a slow reading still serves the next connection.
         let reading = tokio::spawn(async move {
-            let route = read(&kubeconfig, edit).await.map_err(|why| format!("{}: {why}", kubeconfig.display()))?;
+            let route = read(&kubeconfig, edit).await.map_err(|why| LinkError::Kubeconfig(kubeconfig, why))?;
             let route = lock(&last).insert(Arc::new(route)).clone();
             drop(turn);
             Ok(route)
         });
-        let reading = async { reading.await.map_err(|error| error.to_string())? };
+        let unread = |why: BoxError| LinkError::Kubeconfig(self.kubeconfig.clone(), why);
+        let reading = async { reading.await.map_err(|error| unread(error.into()))? };
         let Some(earlier) = earlier else { return reading.await };
-        let late = |_| Err(format!("{} was not read within {PATIENCE:?}", self.kubeconfig.display()));
+        let late = |_| Err(unread(format!("it was not read within {PATIENCE:?}").into()));
         Ok(tokio::time::timeout(PATIENCE, reading).await.unwrap_or_else(late).unwrap_or_else(|why| {
             tracing::warn!("connecting with the kubeconfig as it was last read: {why}");
             earlier
@@ -82,25 +84,25 @@ pub fn identify(config: &mut kube::Config, pem: Option<PathBuf>) {
     }
 }
 
-async fn read(path: &Path, edit: Edit) -> Result<Route, String> {
+async fn read(path: &Path, edit: Edit) -> Result<Route, BoxError> {
     let path = path.to_owned();
     let (mut config, proxy) = urgent(move || {
-        let mut file = Kubeconfig::read_from(path).map_err(|error| explain(&error))?;
+        let mut file = Kubeconfig::read_from(path)?;
         respell_data(&mut file);
         let proxy = named_proxy(&file);
-        Ok((kube::Config::try_from(file).map_err(|error| explain(&error))?, proxy))
+        Ok::<_, BoxError>((kube::Config::try_from(file)?, proxy))
     })
     .await?;
     edit(&mut config);
-    let expiry = credential_plugin::run(&mut config.auth_info).await.map_err(|error| error.to_string())?;
+    let expiry = credential_plugin::run(&mut config.auth_info).await?;
     urgent(move || {
-        let mut tls = config.rustls_client_config().map_err(|error| explain(&error))?;
-        let auth = config.auth_layer().map_err(|error| explain(&error))?;
+        let mut tls = config.rustls_client_config()?;
+        let auth = config.auth_layer()?;
         // kube passes over a file that it cannot read, and the node would then call as nobody.
         if let Some(file) = config.auth_info.client_certificate.filter(|_| !tls.client_auth_cert_resolver.has_certs()) {
-            return Err(format!("cannot read the client certificate {file}, or its key"));
+            return Err(format!("cannot read the client certificate {file}, or its key").into());
         }
-        trust::keep_time(&mut tls, config.root_cert.as_deref().filter(|_| !config.accept_invalid_certs))?;
+        trust::use_best_guess_of_time(&mut tls, config.root_cert.as_deref().filter(|_| !config.accept_invalid_certs))?;
         Ok(Route { server: config.cluster_url, server_name: config.tls_server_name, proxy, tls, auth, expiry })
     })
     .await
@@ -124,7 +126,7 @@ impl Route {
     }
 
     /// A stream to the server. The flag says whether it speaks HTTP/2, which is offered only with `multiplex`.
-    pub async fn dial(&self, multiplex: bool) -> Result<(dial::Io, bool), String> {
+    pub async fn dial(&self, multiplex: bool) -> Result<(dial::Io, bool), Error> {
         let mut tls = self.tls.clone();
         tls.alpn_protocols = [b"h2".to_vec(), b"http/1.1".to_vec()].into_iter().skip(usize::from(!multiplex)).collect();
         let proxy = dial::proxy_for(&self.server, self.proxy.as_deref(), dial::environment)?;
@@ -171,7 +173,7 @@ mod tests {
         let (file, host) = (folder.path().join("config"), |it: Arc<Route>| it.server.host().unwrap().to_owned());
         let routes = Routes::new(file.clone());
         let current = async || routes.current(Box::new(|_| ())).await.map(host);
-        assert!(current().await.unwrap_err().contains("No such file"));
+        assert!(current().await.unwrap_err().to_string().contains("No such file"));
         for name in ["one.test", "two.test"] {
             let config = json!({"clusters": [{"name": "c", "cluster": {"server": format!("http://{name}")}}],
                 "current-context": "x", "contexts": [{"name": "x", "context": {"cluster": "c"}}]});

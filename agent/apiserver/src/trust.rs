@@ -3,20 +3,20 @@
 use std::sync::Arc;
 
 use holdfast_store::clock;
-use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{VerifierBuilderError, WebPkiServerVerifier};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::time_provider::TimeProvider;
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 
 /// Has `tls` go by the cluster's time. `roots` are the kubeconfig's authorities, if it names any.
-pub fn keep_time(tls: &mut ClientConfig, roots: Option<&[Vec<u8>]>) -> Result<(), String> {
+pub fn use_best_guess_of_time(tls: &mut ClientConfig, roots: Option<&[Vec<u8>]>) -> Result<(), VerifierBuilderError> {
     tls.time_provider = Arc::new(BestGuess);
     let Some(roots) = roots else { return Ok(()) };
     let mut store = RootCertStore::empty();
     store.add_parsable_certificates(roots.iter().map(|it| CertificateDer::from(it.as_slice())));
     let usual = WebPkiServerVerifier::builder_with_provider(store.into(), tls.crypto_provider().clone()).build();
-    tls.dangerous().set_certificate_verifier(Arc::new(Verifier(usual.map_err(|error| error.to_string())?)));
+    tls.dangerous().set_certificate_verifier(Arc::new(Verifier(usual?)));
     Ok(())
 }
 

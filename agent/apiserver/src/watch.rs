@@ -8,7 +8,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use holdfast_core::digest;
-use holdfast_host::http_client::{escape, explain};
+use holdfast_host::http_client::escape;
 use holdfast_host::task::Retry;
 use http::{Method, StatusCode};
 use http_body_util::BodyExt;
@@ -17,7 +17,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use tokio::time::{Instant, timeout_at};
 
-use super::{Api, Error, JSON, MAX_BODY, too_large, unreadable, wait_as_told, whole_body};
+use super::{Api, Error, JSON, LinkError, MAX_BODY, too_large, unreadable, wait_as_told, whole_body};
 
 const PAGE: usize = 250;
 /// The least time that one watch is asked to last. Each takes up to twice this, so nodes drift apart.
@@ -174,7 +174,7 @@ async fn watch<T>(
     let overdue = Instant::now() + Duration::from_secs(seconds + 30);
     let mut line = Vec::new();
     while let Ok(Some(frame)) = timeout_at(overdue, reply.body.frame()).await {
-        let data = frame.map_err(|error| Error::Unreachable(explain(&error)))?.into_data().unwrap_or_default();
+        let data = frame.map_err(LinkError::from)?.into_data().unwrap_or_default();
         for piece in data.split_inclusive(|byte| *byte == b'\n') {
             line.extend_from_slice(piece);
             if line.len() > MAX_BODY {

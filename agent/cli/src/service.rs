@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
+use anyhow::anyhow;
 use holdfast_core::host::defaults;
 use holdfast_core::settings::Settings;
 pub use holdfast_host::kubeadm::{AUTHORITY, BOOTSTRAP, CONFIG, DEFAULTS, KUBEADM_FLAGS, KUBECONFIG, cluster_flags};
@@ -11,13 +12,13 @@ use holdfast_sys::file::{if_present, read_bounded};
 
 pub const UNIT: &str = "holdfast.service";
 /// The text of an `EnvironmentFile`. One that is missing is empty.
-pub fn read_variables(file: &str) -> Result<String, String> {
-    let bytes = if_present(read_bounded(Path::new(file), 1 << 20)).map_err(|error| error.to_string())?;
-    String::from_utf8(bytes.unwrap_or_default()).map_err(|_| format!("{file}: not UTF-8, as systemd needs"))
+pub fn read_variables(file: &str) -> anyhow::Result<String> {
+    let bytes = if_present(read_bounded(Path::new(file), 1 << 20))?;
+    String::from_utf8(bytes.unwrap_or_default()).map_err(|_| anyhow!("{file}: not UTF-8, as systemd needs"))
 }
 
 /// The flags that the agent is started with, under its own unit or kubeadm's, and where they were found.
-pub fn flags() -> Result<(Vec<String>, &'static str), String> {
+pub fn flags() -> anyhow::Result<(Vec<String>, &'static str)> {
     if let Some(flags) = defaults::words(&read_variables(DEFAULTS)?, defaults::VARIABLE) {
         return Ok((flags, DEFAULTS));
     }
@@ -28,11 +29,13 @@ pub fn flags() -> Result<(Vec<String>, &'static str), String> {
 }
 
 /// What an agent with these flags would act on, and warn of.
-pub fn settings(flags: &[String]) -> Result<(Settings, Vec<String>), String> {
+pub fn settings(flags: &[String]) -> anyhow::Result<(Settings, Vec<String>)> {
     let command = clap::Command::new("agent").no_binary_name(true).args(holdfast_store::settings::flags());
     let first_line = |error: clap::Error| error.to_string().lines().next().unwrap_or_default().replace("error: ", "");
-    holdfast_store::settings::load(&command.try_get_matches_from(flags).map_err(first_line)?)
-        .map_err(|error| error.to_string())
+    holdfast_store::settings::load(
+        &command.try_get_matches_from(flags).map_err(first_line).map_err(anyhow::Error::msg)?,
+    )
+    .map_err(anyhow::Error::from)
 }
 
 /// Whether systemd runs this host.
@@ -40,7 +43,7 @@ pub fn is_managed() -> bool {
     Path::new("/run/systemd/system").is_dir()
 }
 
-pub async fn systemctl(arguments: &[&str]) -> Result<String, String> {
+pub async fn systemctl(arguments: &[&str]) -> anyhow::Result<String> {
     // Longer than systemd's own limits on a stop and a start together.
     let limit = Duration::from_secs(900);
     Ok(program::check(Command::new("systemctl").args(arguments), limit, &[]).await?.1.trim().into())

@@ -1,5 +1,6 @@
 //! The names of the images in an archive, as containerd will give them.
 
+use holdfast_formats::{Invalid, invalid};
 use serde_json::Value;
 
 use crate::pod::image::in_full;
@@ -15,10 +16,10 @@ pub struct Name {
 }
 
 /// From the content of [`LISTS`], of which OCI's wins.
-pub fn names(lists: &[Option<Vec<u8>>; 2]) -> Result<Vec<Name>, String> {
+pub fn names(lists: &[Option<Vec<u8>>; 2]) -> Result<Vec<Name>, Invalid> {
     let (file, bytes) = (LISTS.into_iter().zip(lists).find_map(|(file, bytes)| Some((file, bytes.as_ref()?))))
         .ok_or("it is no image archive: it has neither index.json nor manifest.json")?;
-    let list: Value = serde_json::from_slice(bytes).map_err(|error| format!("its {file} is damaged: {error}"))?;
+    let list: Value = serde_json::from_slice(bytes).map_err(|error| invalid!("its {file} is damaged: {error}"))?;
     fn items(value: &Value) -> impl Iterator<Item = &Value> {
         value.as_array().into_iter().flatten()
     }

@@ -1,5 +1,7 @@
 //! As much of D-Bus's wire format as the calls to systemd and logind need.
 
+use holdfast_formats::Invalid;
+
 /// Their answers and signals are a few hundred bytes, or some thousands.
 const MOST_BYTES: usize = 1 << 20;
 const FIXED_HEADER: usize = 16;
@@ -197,12 +199,12 @@ pub struct Message {
 
 impl Message {
     /// Takes the first message off what has arrived, once it is whole.
-    pub fn take(arrived: &mut Vec<u8>) -> Result<Option<Self>, &'static str> {
+    pub fn take(arrived: &mut Vec<u8>) -> Result<Option<Self>, Invalid> {
         let Some(&[order, kind, ..]) = arrived.get(..FIXED_HEADER) else { return Ok(None) };
         let mut reader = Reader { bytes: arrived, at: 4, big_endian: order == b'B' };
         let [body, _serial, fields] = [(); 3].map(|()| reader.u32().map_or(usize::MAX, |it| it as usize));
         if !matches!(order, b'l' | b'B') || body.max(fields) > MOST_BYTES {
-            return Err("a message is not D-Bus, or is larger than 1 MiB");
+            return Err("a message is not D-Bus, or is larger than 1 MiB".into());
         }
         let start = (FIXED_HEADER + fields).next_multiple_of(8);
         let Some(body) = arrived.get(start..start + body) else { return Ok(None) };

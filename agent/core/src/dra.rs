@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Container, Key, Lack, Name, Object, Objects, Pod, PodClaim};
+use crate::blocker::{Blocker, Flaw};
+use crate::model::{Container, Key, Name, Object, Objects, Pod, PodClaim};
 
 /// The field names are those of the kubelet's checkpoint.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -41,14 +42,11 @@ pub struct Device {
 }
 
 /// Each of the pod's entries that has a claim, with that claim's key. A template may turn out to need none.
-pub fn keys(pod: &Pod) -> impl Iterator<Item = Result<(&PodClaim, Key), Lack>> {
+pub fn keys(pod: &Pod) -> impl Iterator<Item = Result<(&PodClaim, Key), Blocker>> {
     pod.spec.resource_claims.iter().filter_map(|entry| {
         let made = pod.made_claims.iter().find(|it| it.name == entry.name);
         let Some(named) = entry.resource_claim_name.as_ref().map(|_| entry).or(made) else {
-            return Some(Err(Lack::Awaited(format!(
-                "waiting for the control plane to make resource claim {:?}",
-                entry.name
-            ))));
+            return Some(Err(Blocker::ClaimNotMade(entry.name.clone())));
         };
         let name = Name::new(&pod.metadata.namespace, named.resource_claim_name.as_ref()?);
         Some(Ok((entry, Key::ResourceClaim(name, pod.uid().clone()))))
@@ -56,13 +54,13 @@ pub fn keys(pod: &Pod) -> impl Iterator<Item = Result<(&PodClaim, Key), Lack>> {
 }
 
 /// What must be prepared before the pod starts, as it would be recorded if no other pod had it.
-pub fn needs(pod: &Pod, objects: &Objects) -> Result<Vec<Claim>, Lack> {
+pub fn needs(pod: &Pod, objects: &Objects) -> Result<Vec<Claim>, Blocker> {
     let claim = |(entry, key): (&PodClaim, Key)| match (objects.required(&key)?, &key) {
         (Object::ResourceClaim(it), _) if entry.resource_claim_name.is_none() && !it.is_owned => {
-            Err(Lack::Fault(format!("{key} was not made for this pod")))
+            Err(Blocker::object(&key, Flaw::Unfit("was not made for this pod")))
         }
         (Object::ResourceClaim(it), _) if !it.is_reserved => {
-            Err(Lack::Fault(format!("{key} is not allocated and reserved for this pod")))
+            Err(Blocker::object(&key, Flaw::Unfit("is not allocated and reserved for this pod")))
         }
         (Object::ResourceClaim(it), Key::ResourceClaim(name, _)) => Ok(Claim {
             uid: it.uid.clone(),
@@ -71,7 +69,7 @@ pub fn needs(pod: &Pod, objects: &Objects) -> Result<Vec<Claim>, Lack> {
             pods: [(pod.uid().to_string(), Nothing {})].into(),
             driver_state: it.drivers.iter().map(|name| (name.clone(), Share::default())).collect(),
         }),
-        _ => Err(Lack::mismatch(&key)),
+        _ => Err(Blocker::object(&key, Flaw::Damaged)),
     };
     keys(pod).map(|it| it.and_then(claim)).collect()
 }
@@ -136,9 +134,13 @@ mod tests {
                 .map(|all| all.into_iter().flat_map(|it| it.driver_state.into_keys()).collect::<Vec<_>>())
         };
         assert_eq!((&made.refusals, needed(&made, "u1", "u1")), (&vec![], Ok(vec!["d".into()])));
-        assert!(matches!(needed(&made, "u2", "u1"), Err(Lack::Fault(why)) if why.contains("not made for")));
-        assert!(matches!(needed(&made, "u1", "u2"), Err(Lack::Fault(why)) if why.contains("reserved")));
-        assert!(matches!(needed(&pod(json!([])), "u1", "u1"), Err(Lack::Awaited(_))));
+        assert!(
+            matches!(needed(&made, "u2", "u1"), Err(why) if !why.is_awaited() && why.to_string().contains("not made for"))
+        );
+        assert!(
+            matches!(needed(&made, "u1", "u2"), Err(why) if !why.is_awaited() && why.to_string().contains("reserved"))
+        );
+        assert!(matches!(needed(&pod(json!([])), "u1", "u1"), Err(why) if why.is_awaited()));
         assert_eq!(needed(&pod(json!([{"name": "gpu"}])), "u1", "u1"), Ok(vec![]));
     }
 

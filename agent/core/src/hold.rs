@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use holdfast_formats::{Invalid, invalid};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -26,12 +27,12 @@ pub struct Term {
 }
 
 impl Term {
-    pub fn new(length: Duration, reason: &str, boot: &str, uptime: Duration) -> Result<Self, String> {
+    pub fn new(length: Duration, reason: &str, boot: &str, uptime: Duration) -> Result<Self, Invalid> {
         if length < Duration::from_secs(1) || length > LONGEST {
-            return Err(format!("a hold lasts from 1s to {}h", LONGEST.as_secs() / 3600));
+            return Err(invalid!("a hold lasts from 1s to {}h", LONGEST.as_secs() / 3600));
         }
         if reason.len() > MAX_REASON || reason.contains(char::is_control) {
-            return Err(format!("the reason must be one line of at most {MAX_REASON} bytes"));
+            return Err(invalid!("the reason must be one line of at most {MAX_REASON} bytes"));
         }
         Ok(Self { reason: reason.into(), boot: boot.into(), end: uptime + length, noted: length })
     }
@@ -96,6 +97,7 @@ pub fn condition(hold: Option<(&str, Timestamp)>, previous: &[Condition], now: T
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::blocker::Blocker;
     use crate::model::{Data, Object};
     use crate::pod::fixture::name;
 
@@ -133,7 +135,7 @@ mod tests {
             (Key::Claim(name("data")), &found, false),
             (Key::ConfigMap(name(ROOT_CA)), &found, false),
             (Key::Attachment("a".into()), &Entry::Absent, false),
-            (Key::Secret(name("login")), &Entry::Unknown(String::new()), false),
+            (Key::Secret(name("login")), &Entry::Unknown(Blocker::UnderWay), false),
         ] {
             assert_eq!(defers(&key, news), waits, "{key}");
         }

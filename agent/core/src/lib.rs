@@ -2,6 +2,7 @@
 
 pub mod addresses;
 pub mod archive;
+pub mod blocker;
 pub mod cgroup;
 pub mod clock;
 pub mod dbus;

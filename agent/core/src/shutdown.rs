@@ -5,8 +5,8 @@ use std::time::Duration;
 use crate::model::Pod;
 
 /// The kubelet's words, which tools match on: in the status of a pod that was ended, and of one that came too late.
-pub const TERMINATED: (&str, &str) = ("Terminated", "Pod was terminated in response to imminent node shutdown.");
-pub const REJECTED: (&str, &str) = ("NodeShutdown", "Pod was rejected as the node is shutting down.");
+pub const TERMINATED: &str = "Pod was terminated in response to imminent node shutdown.";
+pub const REJECTED: &str = "Pod was rejected as the node is shutting down.";
 pub const NOT_READY: &str = "node is shutting down";
 
 /// The time given to pods of this priority and above, up to the next stage's.

@@ -41,7 +41,7 @@ impl Exits {
     }
 
     /// Wakes every pod that follows something which is not among these.
-    pub(super) fn keep_only(&self, running: &std::collections::BTreeSet<String>) {
+    pub(super) fn retain(&self, running: &std::collections::BTreeSet<String>) {
         let inner = lock(&self.0);
         inner
             .owners

@@ -7,6 +7,7 @@ use tonic::Request;
 use tonic::metadata::MetadataValue;
 
 use super::Runtime;
+use crate::Error;
 
 /// The leases of sandboxes do not expire.
 const EXPIRING: &str = r#"labels."containerd.io/gc.expire""#;
@@ -19,7 +20,7 @@ fn for_pods<T>(message: T) -> Request<T> {
 
 impl Runtime {
     /// A pull that is under way loses its lease too, and is tried again.
-    pub async fn drop_unfinished_layers(&self) -> Result<(), String> {
+    pub async fn drop_unfinished_layers(&self) -> Result<(), Error> {
         let state = self.state.borrow().clone();
         state.health?;
         if state.name != "containerd" {

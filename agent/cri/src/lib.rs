@@ -1,5 +1,6 @@
 //! The container runtime, over CRI.
 
+mod error;
 pub mod exec;
 mod exits;
 mod folders;
@@ -16,6 +17,7 @@ use holdfast_core::model::{ContainerId, Origin, PodUid, SandboxId};
 use holdfast_core::pod::image::Login;
 use holdfast_core::pod::support::Offer;
 use holdfast_core::settings::{CgroupDriver, Settings};
+use holdfast_formats::Invalid;
 use holdfast_host::grpc::{self, ask};
 use holdfast_host::program::{self, Command};
 use holdfast_proto::cri;
@@ -24,6 +26,7 @@ use holdfast_proto::cri::runtime_service_client::RuntimeServiceClient;
 use tokio::sync::{Notify, Semaphore, watch};
 use tonic::transport::Channel;
 
+pub use self::error::{Error, NotReady};
 pub use self::exits::Exits;
 use self::logins::Logins;
 
@@ -68,8 +71,8 @@ pub struct Runtime {
 #[derive(Clone, Debug, PartialEq)]
 pub struct State {
     /// `Err` says why the runtime cannot be used.
-    pub health: Result<(), String>,
-    pub network: Result<(), String>,
+    pub health: Result<(), NotReady>,
+    pub network: Result<(), NotReady>,
     pub name: String,
     pub version: String,
     pub offer: Offer,
@@ -86,6 +89,13 @@ pub struct Resident {
     pub sandboxes: Vec<(SandboxId, bool)>,
 }
 
+/// containerd's own command, for what CRI cannot do, aimed at the namespace of pods.
+pub fn ctr(socket: &std::path::Path) -> std::process::Command {
+    let mut command = std::process::Command::new("ctr");
+    command.arg("--address").arg(socket).arg("--namespace=k8s.io");
+    command
+}
+
 impl Resident {
     pub fn is_static(&self) -> bool {
         self.origin.is_some_and(|origin| origin != Origin::Api)
@@ -93,8 +103,8 @@ impl Resident {
 }
 
 impl Runtime {
-    pub fn start(settings: &Settings) -> Result<Arc<Self>, String> {
-        let unheard = Err("the container runtime has not answered yet".to_owned());
+    pub fn start(settings: &Settings) -> Result<Arc<Self>, Invalid> {
+        let unheard = Err(NotReady::Unheard);
         let runtime = Arc::new(Self {
             socket: settings.runtime_endpoint.clone(),
             channel: grpc::channel(&settings.runtime_endpoint),
@@ -131,13 +141,13 @@ impl Runtime {
     /// Makes a call within the request timeout. It is boxed, or each pod's worker would hold room for all of them.
     pub async fn ask<T>(
         &self,
-        method: &str,
+        method: &'static str,
         call: impl Future<Output = Result<tonic::Response<T>, tonic::Status>>,
-    ) -> Result<T, String> {
-        ask(method, self.timeout, Box::pin(call)).await
+    ) -> Result<T, Error> {
+        Ok(ask(method, self.timeout, Box::pin(call)).await?)
     }
 
-    pub async fn sandboxes(&self, label_selector: BTreeMap<String, String>) -> Result<Vec<cri::PodSandbox>, String> {
+    pub async fn sandboxes(&self, label_selector: BTreeMap<String, String>) -> Result<Vec<cri::PodSandbox>, Error> {
         let filter = Some(cri::PodSandboxFilter { label_selector, ..Default::default() });
         Ok(self
             .ask("ListPodSandbox", self.client().list_pod_sandbox(cri::ListPodSandboxRequest { filter }))
@@ -145,7 +155,7 @@ impl Runtime {
             .items)
     }
 
-    pub async fn containers(&self, label_selector: BTreeMap<String, String>) -> Result<Vec<cri::Container>, String> {
+    pub async fn containers(&self, label_selector: BTreeMap<String, String>) -> Result<Vec<cri::Container>, Error> {
         let filter = Some(cri::ContainerFilter { label_selector, ..Default::default() });
         Ok(self
             .ask("ListContainers", self.client().list_containers(cri::ListContainersRequest { filter }))
@@ -154,7 +164,7 @@ impl Runtime {
     }
 
     /// The pods in the runtime. A sandbox that no node agent made has no UID label, and is left alone.
-    pub async fn residents(&self) -> Result<BTreeMap<PodUid, Resident>, String> {
+    pub async fn residents(&self) -> Result<BTreeMap<PodUid, Resident>, Error> {
         let mut all = BTreeMap::<PodUid, Resident>::new();
         for sandbox in self.sandboxes(BTreeMap::new()).await? {
             let Some(uid) = sandbox.labels.get(label::POD_UID).filter(|uid| holdfast_formats::names::is_uid(uid))
@@ -173,7 +183,7 @@ impl Runtime {
         Ok(all)
     }
 
-    pub async fn set_pod_cidr(&self, pod_cidr: &str) -> Result<(), String> {
+    pub async fn set_pod_cidr(&self, pod_cidr: &str) -> Result<(), Error> {
         let network_config = Some(cri::NetworkConfig { pod_cidr: pod_cidr.into() });
         let request = cri::UpdateRuntimeConfigRequest { runtime_config: Some(cri::RuntimeConfig { network_config }) };
         self.ask("UpdateRuntimeConfig", self.client().update_runtime_config(request)).await.map(drop)
@@ -190,63 +200,68 @@ impl Runtime {
         }
     }
 
-    pub async fn run_sandbox(&self, config: cri::PodSandboxConfig, runtime_handler: String) -> Result<(), String> {
+    pub async fn run_sandbox(&self, config: cri::PodSandboxConfig, runtime_handler: String) -> Result<(), Error> {
         let request = cri::RunPodSandboxRequest { config: Some(config), runtime_handler };
         // It may have to pull the sandbox's image.
         ask("RunPodSandbox", self.timeout.saturating_mul(2), Box::pin(self.client().run_pod_sandbox(request)))
             .await
             .map(drop)
+            .map_err(Error::Sandbox)
     }
 
-    pub async fn stop_sandbox(&self, id: &SandboxId) -> Result<(), String> {
+    pub async fn stop_sandbox(&self, id: &SandboxId) -> Result<(), Error> {
         let request = cri::StopPodSandboxRequest { pod_sandbox_id: id.to_string() };
         self.ask("StopPodSandbox", self.client().stop_pod_sandbox(request)).await.map(drop)
     }
 
-    pub async fn remove_sandbox(&self, id: &SandboxId) -> Result<(), String> {
+    pub async fn remove_sandbox(&self, id: &SandboxId) -> Result<(), Error> {
         let request = cri::RemovePodSandboxRequest { pod_sandbox_id: id.to_string() };
         self.ask("RemovePodSandbox", self.client().remove_pod_sandbox(request)).await.map(drop)
     }
 
-    pub async fn create_container(&self, request: cri::CreateContainerRequest) -> Result<ContainerId, String> {
-        Ok(self.ask("CreateContainer", self.client().create_container(request)).await?.container_id.as_str().into())
+    pub async fn create_container(&self, request: cri::CreateContainerRequest) -> Result<ContainerId, Error> {
+        let made = ask("CreateContainer", self.timeout, Box::pin(self.client().create_container(request))).await;
+        Ok(made.map_err(Error::Start)?.container_id.as_str().into())
     }
 
-    pub async fn start_container(&self, id: &ContainerId) -> Result<(), String> {
+    pub async fn start_container(&self, id: &ContainerId) -> Result<(), Error> {
         let request = cri::StartContainerRequest { container_id: id.to_string() };
-        self.ask("StartContainer", self.client().start_container(request)).await.map(drop)
+        ask("StartContainer", self.timeout, Box::pin(self.client().start_container(request)))
+            .await
+            .map(drop)
+            .map_err(Error::Start)
     }
 
-    pub async fn stop_container(&self, id: &ContainerId, grace: Duration) -> Result<(), String> {
+    pub async fn stop_container(&self, id: &ContainerId, grace: Duration) -> Result<(), Error> {
         let timeout = grace.as_secs_f64().round() as i64;
         let request = cri::StopContainerRequest { container_id: id.to_string(), timeout };
-        ask("StopContainer", self.timeout.saturating_add(grace), self.client().stop_container(request)).await.map(drop)
+        ask("StopContainer", self.timeout.saturating_add(grace), self.client().stop_container(request)).await?;
+        Ok(())
     }
 
-    pub async fn remove_container(&self, id: &ContainerId) -> Result<(), String> {
+    pub async fn remove_container(&self, id: &ContainerId) -> Result<(), Error> {
         let request = cri::RemoveContainerRequest { container_id: id.to_string() };
         let remove = async || self.ask("RemoveContainer", self.client().remove_container(request.clone())).await;
         match remove().await {
             // containerd loses track of a task whose start was cancelled half-way, as by the agent's death. CRI then calls
             // the container exited, and can neither stop nor remove it.
-            Err(why) if why.contains("cannot delete running task") => {
-                let mut ctr = Command::new("ctr");
-                ctr.arg("--address").arg(&self.socket);
-                ctr.args(["--namespace=k8s.io", "tasks", "delete", "--force", id.as_str()]);
+            Err(Error::Call(why)) if why.said().contains("cannot delete running task") => {
+                let mut ctr = Command::from(ctr(&self.socket));
+                ctr.args(["tasks", "delete", "--force", id.as_str()]);
                 // It exits with the task's own code.
-                program::run(&mut ctr, b"", TASK_DELETION).await.map_err(|cause| format!("{why}; {cause}"))?;
+                program::run(&mut ctr, b"", TASK_DELETION).await.map_err(|cause| Error::LostTask(why, cause))?;
                 remove().await.map(drop)
             }
             outcome => outcome.map(drop),
         }
     }
 
-    pub async fn image(&self, spec: &cri::ImageSpec) -> Result<Option<cri::Image>, String> {
+    pub async fn image(&self, spec: &cri::ImageSpec) -> Result<Option<cri::Image>, Error> {
         let request = cri::ImageStatusRequest { image: Some(spec.clone()), verbose: false };
         Ok(self.ask("ImageStatus", self.image_client().image_status(request)).await?.image)
     }
 
-    pub async fn images(&self) -> Result<Vec<cri::Image>, String> {
+    pub async fn images(&self) -> Result<Vec<cri::Image>, Error> {
         Ok(self.ask("ListImages", self.image_client().list_images(cri::ListImagesRequest::default())).await?.images)
     }
 
@@ -256,11 +271,11 @@ impl Runtime {
         spec: &cri::ImageSpec,
         login: Option<Login>,
         sandbox: &cri::PodSandboxConfig,
-    ) -> Result<(), String> {
+    ) -> Result<(), Error> {
         let auth =
             login.map(|it| cri::AuthConfig { username: it.username, password: it.password, ..Default::default() });
         let request = cri::PullImageRequest { image: Some(spec.clone()), auth, sandbox_config: Some(sandbox.clone()) };
-        self.image_client().pull_image(request).await.map_err(|status| grpc::cause(&status))?;
+        self.image_client().pull_image(request).await.map_err(|status| Error::Pull(status.into()))?;
         self.images_changed.send_replace(());
         Ok(())
     }

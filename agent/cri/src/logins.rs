@@ -6,7 +6,7 @@ use std::time::Duration;
 use holdfast_core::pod::image::{self, Login};
 use holdfast_core::pod::provider::{self, Answer, Provider};
 use holdfast_core::settings::Settings;
-use holdfast_formats::document;
+use holdfast_formats::{Invalid, document, invalid};
 use holdfast_host::program::{self, Command};
 use holdfast_host::task::blocking;
 use holdfast_sys::file::{children, read_bounded};
@@ -26,18 +26,18 @@ pub struct Logins {
 type Answers = Mutex<Vec<(Answer, Instant)>>;
 
 impl Logins {
-    pub fn open(settings: &Settings) -> Result<Self, String> {
+    pub fn open(settings: &Settings) -> Result<Self, Invalid> {
         let programs = settings.credential_provider_programs.clone();
         let mut providers = Vec::new();
         for path in settings.credential_provider_config.iter().flat_map(|it| config_files(it)) {
-            let in_file = |why: String| format!("{}: {why}", path.display());
-            let bytes = read_bounded(&path, document::MAX_BYTES).map_err(|error| error.to_string())?;
-            for document in document::read(&bytes).map_err(|error| in_file(error.to_string()))? {
+            let in_file = |why: Invalid| why.at(path.display());
+            let bytes = read_bounded(&path, document::MAX_BYTES).map_err(Invalid::of)?;
+            for document in document::read(&bytes).map_err(|error| in_file(Invalid::of(error)))? {
                 providers.extend(provider::read(&document).map_err(in_file)?);
             }
         }
         if let Some(missing) = providers.iter().map(|it| programs.join(&it.name)).find(|it| !it.is_file()) {
-            return Err(format!("credential provider {} does not exist", missing.display()));
+            return Err(invalid!("credential provider {} does not exist", missing.display()));
         }
         providers.iter().flat_map(Provider::lack).for_each(|lack| tracing::warn!("{lack}"));
         let providers = providers.into_iter().map(|it| (it, Mutex::default())).collect();
@@ -48,7 +48,7 @@ impl Logins {
     pub async fn find(&self, image: &str) -> Vec<Login> {
         let home = std::env::home_dir().unwrap_or_default();
         let files = [self.root.join("config.json"), home.join(".docker/config.json"), "/.docker/config.json".into()];
-        let file = blocking(move || files.iter().find_map(|it| read_bounded(it, MAX_BYTES).ok()).ok_or("none")).await;
+        let file = blocking(move || files.iter().find_map(|it| read_bounded(it, MAX_BYTES).ok())).await;
         let mut all = image::logins_in(file.iter().map(Vec::as_slice), image);
         for (provider, answers) in self.providers.iter().filter(|(it, _)| it.serves(image)) {
             let mut answers = answers.lock().await;
@@ -64,13 +64,15 @@ impl Logins {
         all
     }
 
-    async fn ask(&self, provider: &Provider, image: &str) -> Result<Answer, String> {
+    async fn ask(&self, provider: &Provider, image: &str) -> Result<Answer, Invalid> {
         let mut command = Command::new(self.programs.join(&provider.name));
         command.args(&provider.args).envs(provider.env.iter().map(|it| (&it.name, &it.value)));
-        let done = program::run(&mut command, format!("{}\n", provider.request(image)).as_bytes(), TIMEOUT).await?;
+        let done = program::run(&mut command, format!("{}\n", provider.request(image)).as_bytes(), TIMEOUT)
+            .await
+            .map_err(Invalid::of)?;
         match done.status.success() {
             true => provider.answer(image, &done.stdout),
-            false => Err(format!("{}: {:.400}", done.status, String::from_utf8_lossy(&done.stderr).trim())),
+            false => Err(invalid!("{}: {:.400}", done.status, String::from_utf8_lossy(&done.stderr).trim())),
         }
     }
 }

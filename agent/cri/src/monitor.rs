@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use holdfast_core::pod::support::{Handler, ImageVolumes, Offer};
 use holdfast_core::settings::CgroupDriver;
-use holdfast_host::grpc::{ask, cause};
+use holdfast_host::grpc::ask;
 use holdfast_host::task::{Retry, publish};
 use holdfast_proto::containerd::events_client::EventsClient;
 use holdfast_proto::containerd::{SubscribeRequest, TaskExit};
@@ -17,6 +17,7 @@ use prost::Message;
 use tokio::time::{sleep, timeout};
 
 use super::{Runtime, State};
+use crate::{Error, NotReady};
 
 /// A healthy runtime is asked this often, to notice one that hangs and an exit that was missed.
 const SAFETY_PERIOD: Duration = Duration::from_secs(60);
@@ -36,13 +37,13 @@ pub async fn run(runtime: Arc<Runtime>, endpoint: PathBuf) {
         }
         if told.replace(connection) != Some(connection) {
             tracing::warn!("waiting for the container runtime at {}: {why}", endpoint.display());
-            runtime.state.send_modify(|state| state.health = Err(format!("container runtime is down: {why}")));
+            runtime.state.send_modify(|state| state.health = Err(NotReady::Down(why.to_string())));
         }
         retry.pause().await;
     }
 }
 
-async fn connection(runtime: &Runtime) -> Result<Infallible, String> {
+async fn connection(runtime: &Runtime) -> Result<Infallible, Error> {
     let request = cri::VersionRequest { version: "0.1.0".into() };
     let version = ask("Version", STATUS_TIMEOUT, runtime.client().version(request)).await?;
     let mut state = runtime.state.borrow().clone();
@@ -67,9 +68,9 @@ async fn connection(runtime: &Runtime) -> Result<Infallible, String> {
 }
 
 /// containerd's own stream works alike in every version; its CRI one is missing, lossy or blocking.
-async fn events(runtime: &Runtime) -> Result<Infallible, String> {
+async fn events(runtime: &Runtime) -> Result<Infallible, Error> {
     let request = SubscribeRequest { filters: vec![r#"namespace=="k8s.io",topic=="/tasks/exit""#.into()] };
-    let broken = |status| format!("its event stream broke: {}", cause(&status));
+    let broken = |status| Error::EventsBroke(Box::new(status));
     let mut stream = EventsClient::new(runtime.channel.clone()).subscribe(request).await.map_err(broken)?.into_inner();
     while let Some(envelope) = stream.message().await.map_err(broken)? {
         let exit = envelope.event.and_then(|event| TaskExit::decode(event.value.as_slice()).ok());
@@ -78,35 +79,33 @@ async fn events(runtime: &Runtime) -> Result<Infallible, String> {
             runtime.exits.ended(exit.container_id);
         }
     }
-    Err("its event stream ended".into())
+    Err(Error::EventsEnded)
 }
 
-async fn relist(runtime: &Runtime, period: Duration) -> Result<Infallible, String> {
+async fn relist(runtime: &Runtime, period: Duration) -> Result<Infallible, Error> {
     loop {
         sleep(period).await;
         let sandboxes = runtime.sandboxes(BTreeMap::new()).await?.into_iter();
         let ready = sandboxes.filter(|it| it.state() == cri::PodSandboxState::SandboxReady).map(|it| it.id);
         let containers = runtime.containers(BTreeMap::new()).await?.into_iter();
         let running = containers.filter(|it| it.state() == cri::ContainerState::ContainerRunning).map(|it| it.id);
-        runtime.exits.keep_only(&ready.chain(running).collect());
+        runtime.exits.retain(&ready.chain(running).collect());
     }
 }
 
-async fn status(runtime: &Runtime, mut state: State) -> Result<Infallible, String> {
+async fn status(runtime: &Runtime, mut state: State) -> Result<Infallible, Error> {
     let mut retry = Retry::new(Duration::from_millis(20), Duration::from_secs(5));
     loop {
         let answer =
             ask("Status", STATUS_TIMEOUT, runtime.client().status(cri::StatusRequest { verbose: false })).await?;
         let conditions = answer.status.unwrap_or_default().conditions;
-        let condition = |kind: &str, what: &str| match conditions.iter().find(|it| it.r#type == kind) {
+        let condition = |kind: &str| match conditions.iter().find(|it| it.r#type == kind) {
             Some(it) if it.status => Ok(()),
-            Some(it) => Err(format!(
-                "container runtime {what}not ready: {kind}=false reason:{} message:{}",
-                it.reason, it.message
-            )),
-            None => Err(format!("container runtime {what}not ready: it does not report {kind}")),
+            Some(it) => Err(format!("{kind}=false reason:{} message:{}", it.reason, it.message)),
+            None => Err(format!("it does not report {kind}")),
         };
-        (state.health, state.network) = (condition("RuntimeReady", ""), condition("NetworkReady", "network "));
+        state.health = condition("RuntimeReady").map_err(NotReady::Runtime);
+        state.network = condition("NetworkReady").map_err(NotReady::Network);
         let handler = |it: cri::RuntimeHandler| {
             let features = it.features.unwrap_or_default();
             (

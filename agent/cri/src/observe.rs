@@ -14,6 +14,7 @@ use jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::{Runtime, label};
+use crate::Error;
 
 /// The API's limits on a termination message, and on the log lines that stand in for one.
 const MAX_MESSAGE: u64 = 4096;
@@ -40,7 +41,7 @@ impl Observer {
         runtime: &Runtime,
         uid: &PodUid,
         host_network: bool,
-    ) -> Result<(Vec<Sandbox>, Vec<Run>), String> {
+    ) -> Result<(Vec<Sandbox>, Vec<Run>), Error> {
         if self.vacant_at.is_some_and(|at| at.elapsed() < VACANCY) {
             return Ok(Default::default());
         }
@@ -96,7 +97,7 @@ impl Observer {
     }
 }
 
-async fn sandbox(runtime: &Runtime, listed: cri::PodSandbox, host_network: bool) -> Result<Sandbox, String> {
+async fn sandbox(runtime: &Runtime, listed: cri::PodSandbox, host_network: bool) -> Result<Sandbox, Error> {
     let mut ready = listed.state() == cri::PodSandboxState::SandboxReady;
     let mut ips = Vec::new();
     if ready && !host_network {
@@ -120,7 +121,7 @@ async fn sandbox(runtime: &Runtime, listed: cri::PodSandbox, host_network: bool)
     })
 }
 
-async fn run(runtime: &Runtime, listed: cri::Container, watched: bool) -> Result<(i32, Run), String> {
+async fn run(runtime: &Runtime, listed: cri::Container, watched: bool) -> Result<(i32, Run), Error> {
     let request = cri::ContainerStatusRequest { container_id: listed.id.clone(), verbose: false };
     let status =
         runtime.ask("ContainerStatus", runtime.client().container_status(request)).await?.status.unwrap_or_default();

@@ -57,16 +57,16 @@ pub struct Start {
 /// Pods keep running after either.
 pub enum Ending {
     /// By a signal. It holds the outcome of the store's last write.
-    Stopped(Result<(), String>),
+    Stopped(anyhow::Result<()>),
     /// A new start would find records that this one could not read.
     Restart,
 }
 
 /// Runs the agent. An error means that it could not start, and has touched no pod.
-pub async fn run(settings: Settings, Start { named, files, rejected }: Start) -> Result<Ending, String> {
+pub async fn run(settings: Settings, Start { named, files, rejected }: Start) -> anyhow::Result<Ending> {
     let settings = Arc::new(settings);
-    let mut terminate = signal(SignalKind::terminate()).map_err(|error| error.to_string())?;
-    let mut interrupt = signal(SignalKind::interrupt()).map_err(|error| error.to_string())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let layout = Layout { root: settings.root_dir.clone(), logs: settings.pod_logs_dir.clone() };
     let name = holdfast_node::host::name(&settings)?;
     let _alone = holdfast_node::host::prepare(&settings, &layout)?;
@@ -91,7 +91,7 @@ pub async fn run(settings: Settings, Start { named, files, rejected }: Start) ->
     if let Some(local) = &local_api {
         local.stop().await;
     }
-    let outcome = store.disk.flush().await;
+    let outcome = store.disk.flush().await.map_err(anyhow::Error::from);
     Ok(if is_restart { Ending::Restart } else { Ending::Stopped(outcome) })
 }
 
@@ -102,8 +102,8 @@ struct Running {
     local_api: Option<Arc<LocalApi>>,
 }
 
-fn open_store(layout: &Layout, is_clustered: bool) -> Result<Arc<Store>, String> {
-    let credentials = vault::credentials(&layout.own()).map_err(|error| error.to_string())?;
+fn open_store(layout: &Layout, is_clustered: bool) -> anyhow::Result<Arc<Store>> {
+    let credentials = vault::credentials(&layout.own())?;
     let store = Store::open(&layout.own(), is_clustered, &credentials)?;
     if let Err(error) = store.vault.lend_to_ingress() {
         tracing::warn!("the ingress gets no key from the store: {error}");
@@ -112,7 +112,7 @@ fn open_store(layout: &Layout, is_clustered: bool) -> Result<Arc<Store>, String>
     Ok(Arc::new(store))
 }
 
-async fn start(settings: Arc<Settings>, layout: Layout, name: String) -> Result<Running, String> {
+async fn start(settings: Arc<Settings>, layout: Layout, name: String) -> anyhow::Result<Running> {
     // The edges of the process.
     let api = settings.kubeconfig.clone().map(|file| Api::new(file, settings.node_lease_duration / 2));
     let start_limiter = StartLimiter::default();
@@ -121,13 +121,13 @@ async fn start(settings: Arc<Settings>, layout: Layout, name: String) -> Result<
     let store = open_store(&layout, api.is_some())?;
     let runtime = Runtime::start(&settings)?;
     let chain = Chain::new(&settings.own.cni);
-    let devices = Devices::start(&layout.root).await.map_err(|error| error.to_string())?;
+    let devices = Devices::start(&layout.root).await?;
     let (drivers, dra_drivers, unregistered) = registration::start(&layout.root, devices.clone());
 
     // What pods are supplied with.
     let pods = Arc::new(PodRegistry::default());
     let worklogs = Arc::new(Worklogs::default());
-    let claims = Arc::new(Claims::start(&layout, &name, dra_drivers, api.as_ref()).await?);
+    let claims = Arc::new(Claims::start(&layout, &name, dra_drivers, api.as_ref()).await);
     let volumes =
         Volumes::start(layout.clone(), &name, settings.clone(), drivers.clone(), api.as_ref(), Some(&store)).await?;
     let facts = holdfast_node::facts(settings.clone(), &name, store.last_node.as_deref()).await?;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use holdfast_core::blocker::Blocker;
 use holdfast_core::device::{self, Assignment, Inventory, Offer, Request};
 use tokio::task::spawn_blocking;
 
@@ -15,7 +16,7 @@ impl Devices {
     /// Meets all of a pod's requests, given in container order, or none. The assignments are on disk
     /// when this returns, and calling again changes nothing. The error says what the pod waits for.
     /// Cancel-safe.
-    pub async fn allocate(&self, pod_uid: &str, requests: &[Request]) -> Result<(), String> {
+    pub async fn allocate(&self, pod_uid: &str, requests: &[Request]) -> Result<(), Blocker> {
         let reservation = Reservation::open(&self.ledger, pod_uid)?;
         let mut new = Vec::new();
         while let Some(assignment) = reservation.extend(requests).await? {
@@ -32,8 +33,7 @@ impl Devices {
             assignment.answer = plugin.allocate(assignment.ids()).await?;
         }
         // The reservation moves along, to last until the write ends even if this call is cancelled.
-        let commit = spawn_blocking(move || reservation.commit(new));
-        commit.await.map_err(|error| format!("cannot record the pod's devices: {error}"))?
+        holdfast_host::task::urgent(move || reservation.commit(new)).await
     }
 
     /// Comes before [`Self::allocate`], which then gives other devices in place of those that have gone.
@@ -52,7 +52,7 @@ impl Devices {
     }
 
     /// Calls Allocate again for those of the `chosen` assignments that were not answered in this boot.
-    pub(super) async fn renew(&self, chosen: impl Fn(&Assignment) -> bool) -> Result<(), String> {
+    pub(super) async fn renew(&self, chosen: impl Fn(&Assignment) -> bool) -> Result<(), Blocker> {
         let boot = Some(self.ledger.boot.clone());
         let is_stale = |one: &&Assignment| one.boot != boot && chosen(one);
         let stale: Vec<_> = self.ledger.state().assignments.iter().filter(is_stale).cloned().collect();
@@ -78,17 +78,17 @@ struct Reservation {
 }
 
 impl Reservation {
-    fn open(ledger: &Arc<Ledger>, pod: &str) -> Result<Self, String> {
+    fn open(ledger: &Arc<Ledger>, pod: &str) -> Result<Self, Blocker> {
         let mut state = ledger.state();
         if state.reserved.contains_key(pod) {
-            return Err("waiting for an earlier attempt to assign the pod's devices".into());
+            return Err(Blocker::failed("waiting for an earlier attempt to assign the pod's devices"));
         }
         state.reserved.insert(pod.to_owned(), Reserved::default());
         Ok(Self { ledger: ledger.clone(), pod: pod.to_owned() })
     }
 
     /// Reserves devices for the next request that has none.
-    async fn extend(&self, requests: &[Request]) -> Result<Option<Assignment>, String> {
+    async fn extend(&self, requests: &[Request]) -> Result<Option<Assignment>, Blocker> {
         let mut preference: Option<(Offer, Vec<String>)> = None;
         let mut tries = 0;
         loop {
@@ -131,7 +131,7 @@ impl Reservation {
         assignment
     }
 
-    fn commit(self, new: Vec<Assignment>) -> Result<(), String> {
+    fn commit(self, new: Vec<Assignment>) -> Result<(), Blocker> {
         self.ledger.commit(&self.pod, new)
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use holdfast_core::blocker::Blocker;
 use holdfast_core::device::Assignment;
 use holdfast_proto::cri;
 use holdfast_proto::device::ContainerAllocateResponse;
@@ -21,7 +22,7 @@ pub struct Grant {
 impl Devices {
     /// To be called before each creation of a container, after `allocate`. Fails while one of the
     /// container's plugins is away: what the record names may not exist until the plugin has run.
-    pub async fn grant(&self, pod_uid: &str, container: &str) -> Result<Grant, String> {
+    pub async fn grant(&self, pod_uid: &str, container: &str) -> Result<Grant, Blocker> {
         let is_ours = |one: &Assignment| one.pod == pod_uid && one.container == container;
         self.renew(is_ours).await?;
         let mut held: Vec<_> = self.ledger.state().assignments.iter().filter(|one| is_ours(one)).cloned().collect();
@@ -32,7 +33,7 @@ impl Devices {
             let plugin = self.ledger.state().plugin(resource)?;
             plugin.pre_start(assignment.ids()).await?;
             let answer = ContainerAllocateResponse::decode(&*assignment.answer).map_err(|error| {
-                format!("the recorded answer of the device plugin of {resource} is broken: {error}")
+                Blocker::failed(format!("the recorded answer of the device plugin of {resource} is broken: {error}"))
             })?;
             for name in grant.merge(answer) {
                 tracing::warn!("pod {pod_uid}: container {container:?}: {name} is set twice; ignoring {resource}'s");

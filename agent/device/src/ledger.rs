@@ -1,13 +1,15 @@
 //! What is known of devices and their holders, and the file that outlives the agent.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use holdfast_core::blocker::{Blocker, Shortfall};
 use holdfast_core::device::checkpoint::Checkpoint;
-use holdfast_core::device::{Assignment, Inventory, plugin_away};
+use holdfast_core::device::{Assignment, Inventory};
 use holdfast_core::policy::Earmark;
 use holdfast_store::unread;
 use holdfast_sys::file::write_durably;
@@ -92,9 +94,9 @@ impl State {
         Some(&self.resources.get(resource)?.current()?.1)
     }
 
-    pub fn plugin(&self, resource: &str) -> Result<Plugin, String> {
+    pub fn plugin(&self, resource: &str) -> Result<Plugin, Blocker> {
         let current = self.resources.get(resource).and_then(Resource::current);
-        current.map(|(plugin, _)| plugin.clone()).ok_or_else(|| plugin_away(resource))
+        current.map(|(plugin, _)| plugin.clone()).ok_or_else(|| Blocker::Device(resource.into(), Shortfall::PluginAway))
     }
 
     fn checkpoint(&self) -> Checkpoint {
@@ -111,7 +113,7 @@ impl Ledger {
             Ok(Some(bytes)) => Checkpoint::decode(&bytes).map(Some),
             // A file that could not be read is never written, so no device is given until it has been.
             Ok(None) | Err(unread::Error::Io(_)) => Ok(None),
-            Err(unread::Error::Damaged(why)) => Err(why),
+            Err(unread::Error::Damaged(why)) => Err(why.into()),
         };
         let (lost, read) = (AtomicBool::new(!matches!(read, Ok(Some(_)))), read.map(Option::unwrap_or_default));
         let Checkpoint { assignments, resources } = read.unwrap_or_else(|cause| {
@@ -198,15 +200,19 @@ impl Ledger {
     }
 
     /// Blocks. Turns a reservation into assignments, which count only once they are on disk.
-    pub fn commit(&self, pod: &str, new: Vec<Assignment>) -> Result<(), String> {
+    pub fn commit(&self, pod: &str, new: Vec<Assignment>) -> Result<(), Blocker> {
         let file = self.file();
         let mut checkpoint = {
             let state = self.state();
-            state.reserved.get(pod).filter(|reserved| !reserved.released).ok_or("the pod was released meanwhile")?;
+            state
+                .reserved
+                .get(pod)
+                .filter(|reserved| !reserved.released)
+                .ok_or_else(|| Blocker::failed("the pod was released meanwhile"))?;
             state.checkpoint()
         };
         checkpoint.assignments.extend(new);
-        write(&file, &checkpoint).map_err(|cause| format!("cannot record the pod's devices: {cause}"))?;
+        write(&file, &checkpoint).map_err(|cause| Blocker::from(cause).within("cannot record the pod's devices"))?;
         self.state().assignments = checkpoint.assignments;
         Ok(())
     }
@@ -231,9 +237,9 @@ impl Ledger {
     }
 }
 
-fn write(file: &Path, checkpoint: &Checkpoint) -> Result<(), String> {
-    unread::guard(file).map_err(|error| error.to_string())?;
-    write_durably(file, &checkpoint.encode()?, 0o600).map_err(|error| error.to_string())
+fn write(file: &Path, checkpoint: &Checkpoint) -> io::Result<()> {
+    unread::guard(file)?;
+    write_durably(file, &checkpoint.encode().map_err(io::Error::other)?, 0o600)
 }
 
 #[cfg(test)]
@@ -248,7 +254,7 @@ mod tests {
         let broken = holdfast_store::broken::Broken::new(&folder.path().join(FILE));
         let ledger = Ledger::load(folder.path(), "boot".into());
         ledger.state().reserved.insert("q".into(), Reserved::default());
-        assert!(ledger.commit("q", Vec::new()).unwrap_err().contains("could not be read"));
+        assert!(ledger.commit("q", Vec::new()).unwrap_err().to_string().contains("could not be read"));
         ledger.release("p");
         assert!(broken.stands());
         drop(broken);

@@ -5,6 +5,7 @@
 
 mod allocate;
 pub mod dra;
+mod error;
 mod grant;
 mod ledger;
 mod plugin;
@@ -26,6 +27,7 @@ use holdfast_sys::file::make_folder;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
+pub use self::error::Error;
 pub use self::grant::Grant;
 use self::ledger::Ledger;
 

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use holdfast_core::blocker::{Blocker, Shortfall};
 use holdfast_core::device::{Device, Inventory, Offer};
 use holdfast_host::grpc::{self, ask, once_listening};
 use holdfast_proto::device::device_plugin_client::DevicePluginClient;
@@ -14,6 +15,7 @@ use tonic::transport::Channel;
 
 use super::Devices;
 use super::ledger::Ledger;
+use crate::Error;
 
 const QUESTION_LIMIT: Duration = Duration::from_secs(10);
 /// Allocate may reset or program a device.
@@ -35,12 +37,12 @@ impl Devices {
         &self,
         resource: &str,
         socket: &Path,
-    ) -> Result<impl Future<Output = String> + Send + use<>, String> {
+    ) -> Result<impl Future<Output = String> + Send + use<>, Error> {
         let serial = self.ledger.state().next_serial();
         let client = DevicePluginClient::new(grpc::channel(socket));
         let call = once_listening(|| async { client.clone().get_device_plugin_options(Empty {}).await });
         let options = ask("GetDevicePluginOptions", QUESTION_LIMIT, call).await;
-        let options = options.map_err(|cause| format!("failed to get device plugin options: {cause}"))?;
+        let options = options.map_err(Error::NoOptions)?;
         let plugin = Plugin { resource: resource.into(), client, options };
         let mut stream = Stream { ledger: self.ledger.clone(), plugin, serial };
         Ok(async move {
@@ -91,7 +93,7 @@ fn inventory(list: api::ListAndWatchResponse) -> Inventory {
 
 impl Plugin {
     /// The devices that the plugin would rather give, if it cares and there is a choice.
-    pub async fn preferred(mut self, offer: &Offer) -> Result<Vec<String>, String> {
+    pub async fn preferred(mut self, offer: &Offer) -> Result<Vec<String>, Blocker> {
         if !self.options.get_preferred_allocation_available || offer.reused.len() == offer.count {
             return Ok(Vec::new());
         }
@@ -101,29 +103,29 @@ impl Plugin {
             allocation_size: offer.count.try_into().unwrap_or(i32::MAX),
         }];
         let call = self.client.get_preferred_allocation(api::PreferredAllocationRequest { container_requests });
-        let answer = ask("GetPreferredAllocation", QUESTION_LIMIT, call).await.map_err(|cause| self.blame(&cause))?;
+        let answer = ask("GetPreferredAllocation", QUESTION_LIMIT, call).await.map_err(|cause| self.blame(cause))?;
         Ok(answer.container_responses.into_iter().next().unwrap_or_default().device_i_ds)
     }
 
     /// Has the devices made ready for one container, and returns the encoded answer.
-    pub async fn allocate(mut self, devices_ids: Vec<String>) -> Result<Vec<u8>, String> {
+    pub async fn allocate(mut self, devices_ids: Vec<String>) -> Result<Vec<u8>, Blocker> {
         let container_requests = vec![api::ContainerAllocateRequest { devices_ids }];
         let call = self.client.allocate(api::AllocateRequest { container_requests });
-        let answer = ask("Allocate", ALLOCATE_LIMIT, call).await.map_err(|cause| self.blame(&cause))?;
+        let answer = ask("Allocate", ALLOCATE_LIMIT, call).await.map_err(|cause| self.blame(cause))?;
         let first =
             answer.container_responses.first().ok_or_else(|| self.blame("Allocate answered for no container"))?;
         Ok(first.encode_to_vec())
     }
 
-    pub async fn pre_start(mut self, devices_ids: Vec<String>) -> Result<(), String> {
+    pub async fn pre_start(mut self, devices_ids: Vec<String>) -> Result<(), Blocker> {
         if self.options.pre_start_required {
             let call = self.client.pre_start_container(api::PreStartContainerRequest { devices_ids });
-            ask("PreStartContainer", PRE_START_LIMIT, call).await.map_err(|cause| self.blame(&cause))?;
+            ask("PreStartContainer", PRE_START_LIMIT, call).await.map_err(|cause| self.blame(cause))?;
         }
         Ok(())
     }
 
-    fn blame(&self, cause: &str) -> String {
-        format!("waiting for the device plugin of {}: {cause}", self.resource)
+    fn blame(&self, cause: impl std::fmt::Display) -> Blocker {
+        Blocker::Device(self.resource.to_string(), Shortfall::PluginFailed(cause.to_string()))
     }
 }

@@ -60,8 +60,9 @@ impl Registration for Desk {
 impl Desk {
     async fn enrol(&self, request: RegisterRequest) -> Result<(), Status> {
         let RegisterRequest { version, endpoint, resource_name: resource, .. } = request;
-        admit_device(&resource, &[version]).map_err(Status::invalid_argument)?;
-        let socket = endpoint_within(&self.folder, &endpoint).map_err(Status::invalid_argument)?;
+        admit_device(&resource, &[version]).map_err(|why| Status::invalid_argument(why.to_string()))?;
+        let socket =
+            endpoint_within(&self.folder, &endpoint).map_err(|why| Status::invalid_argument(why.to_string()))?;
         let connected = self.devices.connect(&resource, &socket).await;
         let following = connected.map_err(|cause| Status::unavailable(format!("{resource}: {cause}")))?;
         tracing::info!("the device plugin of {resource} registered at {}", socket.display());

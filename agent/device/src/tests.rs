@@ -1,8 +1,9 @@
 use std::fs;
 use std::path::PathBuf;
 
+use holdfast_core::blocker::{Blocker, Shortfall};
+use holdfast_core::device::Request;
 use holdfast_core::device::checkpoint::Checkpoint;
-use holdfast_core::device::{Request, plugin_away};
 use holdfast_proto::cri;
 use holdfast_proto::device::RegisterRequest;
 use holdfast_proto::device::registration_client::RegistrationClient;
@@ -63,7 +64,7 @@ impl Node {
     }
 
     /// The ids that the pod's one container gets.
-    async fn run(&self, pod: &str, resource: &str, count: usize) -> Result<String, String> {
+    async fn run(&self, pod: &str, resource: &str, count: usize) -> Result<String, Blocker> {
         self.devices.allocate(pod, &[wants(resource, count)]).await?;
         Ok(self.devices.grant(pod, "app").await?.envs["IDS"].clone())
     }
@@ -118,7 +119,7 @@ async fn a_waiting_pod_is_woken_by_health_and_by_a_release() {
     node.counts(GPU, (2, 1)).await;
     assert_eq!(node.run("p", GPU, 1).await.unwrap(), "a");
     let mut changes = node.devices.changes();
-    assert!(node.run("q", GPU, 2).await.unwrap_err().contains("healthy and free: 0"));
+    assert!(node.run("q", GPU, 2).await.unwrap_err().to_string().contains("healthy and free: 0"));
     assert!(!changes.has_changed().unwrap());
     plugin.list.send_replace(Some("ab"));
     until("a change", || changes.has_changed().unwrap()).await;
@@ -145,11 +146,14 @@ async fn a_failed_call_or_write_leaves_the_pod_with_nothing() {
     let both = [wants(GPU, 1), wants(NIC, 1)];
     nic.mood.send_replace(Mood::Failing);
     let error = node.devices.allocate("p", &both).await.unwrap_err();
-    assert_eq!(error, "waiting for the device plugin of a.example/nic: Allocate failed: the device is jammed");
+    assert_eq!(
+        error.to_string(),
+        "waiting for the device plugin of a.example/nic: Allocate failed: the device is jammed"
+    );
     nic.mood.send_replace(Mood::Willing);
     let obstacle = node.path(&format!(".{}.draft", ledger::FILE));
     fs::create_dir(&obstacle).unwrap();
-    assert!(node.devices.allocate("p", &both).await.unwrap_err().starts_with("cannot record"));
+    assert!(node.devices.allocate("p", &both).await.unwrap_err().to_string().starts_with("cannot record"));
     fs::remove_dir(obstacle).unwrap();
     node.devices.allocate("q", &both).await.unwrap();
     assert_eq!(node.devices.holders(), ["q"]);
@@ -179,7 +183,7 @@ async fn a_pod_released_while_its_plugin_is_asked_ends_with_nothing() {
         node.devices.release("p").await;
         plugin.mood.send_replace(Mood::Willing);
     });
-    assert_eq!((outcome, node.devices.holders()), (Err("the pod was released meanwhile".into()), vec![]));
+    assert_eq!((outcome, node.devices.holders()), (Err(Blocker::failed("the pod was released meanwhile")), vec![]));
 }
 
 #[tokio::test]
@@ -191,8 +195,11 @@ async fn after_a_restart_the_record_stands_but_starts_nothing_until_the_plugin_i
     assert!(!node.path("ab").exists(), "the plugin's socket is its sign to register again");
     assert!(node.devices.knows(GPU) && !node.devices.knows(NIC));
     assert_eq!((node.devices.capacity().borrow()[GPU], node.devices.holders()), ((2, 0), vec!["p".into()]));
-    assert_eq!(node.devices.allocate("p", &[wants(GPU, 1)]).await, Err(plugin_away(GPU)));
-    assert_eq!(node.devices.grant("p", "app").await, Err(plugin_away(GPU)));
+    assert_eq!(
+        node.devices.allocate("p", &[wants(GPU, 1)]).await,
+        Err(Blocker::Device(GPU.into(), Shortfall::PluginAway))
+    );
+    assert_eq!(node.devices.grant("p", "app").await, Err(Blocker::Device(GPU.into(), Shortfall::PluginAway)));
     let plugin = node.plugin(GPU, "ab").await;
     assert_eq!(node.run("q", GPU, 1).await.unwrap(), "a");
     assert_eq!(node.run("p", GPU, 1).await.unwrap(), "b");

@@ -10,8 +10,9 @@ use holdfast_core::edge::tunnel::permit;
 use holdfast_core::report::status::Part;
 use holdfast_core::settings::Settings;
 use holdfast_formats::tunnel::Target;
+use holdfast_formats::{Invalid, invalid};
 use holdfast_host::http_client::dial::{self, Io};
-use holdfast_host::http_client::{explain, url_host};
+use holdfast_host::http_client::url_host;
 use holdfast_host::task::{Complaint, blocking};
 use holdfast_http::tunnel::{PROTOCOL, Refusal, node, pause};
 use holdfast_node::certificate::pair::{certificates, read_pem};
@@ -21,6 +22,8 @@ use http::{StatusCode, Uri};
 use tokio::net::{TcpStream, lookup_host};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
+
+use crate::Error;
 
 /// For each address of a server, from dialling to its welcome.
 const GREETING: Duration = Duration::from_secs(15);
@@ -63,7 +66,7 @@ async fn run(handles: Arc<Handles>, api: Api) {
                 failures = if began.elapsed() > STEADY { 0 } else { failures };
                 format!("{server}: {why}")
             }
-            Err(why) => why,
+            Err(why) => why.to_string(),
         };
         complaint.raise(format!("the tunnel is down: {why}"));
         show(Part::new(String::new(), Some(format!("down: {why}"))));
@@ -73,16 +76,16 @@ async fn run(handles: Arc<Handles>, api: Api) {
 }
 
 /// Servers and their addresses are tried in any order, which spreads the nodes over them.
-async fn reach_any(handles: &Handles, api: &Api) -> Result<(Io, String), String> {
+async fn reach_any(handles: &Handles, api: &Api) -> Result<(Io, String), Error> {
     let settings = &handles.settings.own.tunnel;
     let file = settings.ca_file.clone();
     let read = |path: std::path::PathBuf| {
-        let all = certificates(&read_pem(&path)?).map_err(|why| format!("{}: {why}", path.display()))?;
-        Ok::<_, String>(all.iter().map(|it| it.to_vec()).collect())
+        let all = certificates(&read_pem(&path)?).map_err(|why| why.at(path.display()))?;
+        Ok::<_, Error>(all.iter().map(|it| it.to_vec()).collect())
     };
     let (mut tls, named_proxy) = api.own_tls(blocking(move || file.map(read).transpose()).await?).await?;
     if !tls.client_auth_cert_resolver.has_certs() {
-        return Err("the node has no client certificate".into());
+        return Err(Error::NoClientCertificate);
     }
     tls.alpn_protocols = vec![PROTOCOL.to_vec()];
     let (tls, mut servers, mut causes) = (Arc::new(tls), settings.servers.clone(), Vec::new());
@@ -96,24 +99,28 @@ async fn reach_any(handles: &Handles, api: &Api) -> Result<(Io, String), String>
             let attempt = async {
                 let io = dial::connect(&route, proxy.as_ref()).await?;
                 let (mut io, _) = dial::secure(io, &url, settings.server_name.as_deref(), tls.clone()).await?;
-                node::greet(&mut io, &handles.node.name).await.map(|()| io)
+                node::greet(&mut io, &handles.node.name).await?;
+                Ok::<_, Error>(io)
             };
-            match timeout(GREETING, attempt).await.unwrap_or_else(|_| Err(format!("no answer within {GREETING:?}"))) {
+            match timeout(GREETING, attempt)
+                .await
+                .unwrap_or_else(|_| Err(holdfast_host::http_client::Error::NoAnswer(GREETING).into()))
+            {
                 Ok(io) => return Ok((io, server)),
                 Err(why) => causes.push(format!("{server}: {why}")),
             }
         }
     }
     causes.sort();
-    Err(causes.join("; "))
+    Err(Error::NoServer(causes))
 }
 
-fn url_of(host: &str, port: u16) -> Result<Uri, String> {
-    format!("https://{}:{port}", url_host(host)).parse().map_err(|error| explain(&error))
+fn url_of(host: &str, port: u16) -> Result<Uri, Error> {
+    format!("https://{}:{port}", url_host(host)).parse().map_err(Error::setup)
 }
 
-async fn addresses(host: &str, port: u16) -> Result<Vec<Uri>, String> {
-    let mut all = Vec::from_iter(lookup_host((host, port)).await.map_err(|error| error.to_string())?);
+async fn addresses(host: &str, port: u16) -> Result<Vec<Uri>, Error> {
+    let mut all = Vec::from_iter(lookup_host((host, port)).await?);
     fastrand::shuffle(&mut all);
     all.iter().map(|it| url_of(&it.ip().to_string(), port)).collect()
 }
@@ -123,7 +130,7 @@ async fn open(handles: Arc<Handles>, target: String) -> Result<Io, Refusal> {
         Target::parse(&target).ok_or_else(|| Refusal::new(StatusCode::BAD_REQUEST, "unknown kind of target"))?;
     let (settings, pod) = (&handles.settings, |namespace: &str, name: &str| pod_address(&handles, namespace, name));
     let address = permit(&target, &settings.own.tunnel, settings.server.https, pod)
-        .map_err(|why| Refusal::new(StatusCode::FORBIDDEN, why))?;
+        .map_err(|why| Refusal::new(StatusCode::FORBIDDEN, why.to_string()))?;
     let stream = timeout(CONNECTING, TcpStream::connect(address)).await.unwrap_or_else(|late| Err(late.into()));
     match stream.and_then(|it| it.set_nodelay(true).map(|()| it)) {
         Ok(stream) => Ok(Box::new(stream)),
@@ -131,13 +138,13 @@ async fn open(handles: Arc<Handles>, target: String) -> Result<Io, Refusal> {
     }
 }
 
-fn pod_address(handles: &Handles, namespace: &str, name: &str) -> Result<IpAddr, String> {
+fn pod_address(handles: &Handles, namespace: &str, name: &str) -> Result<IpAddr, Invalid> {
     let title = format!("{namespace}/{name}");
     let view = handles.pods.all().into_iter().find(|it| it.runs() && it.pod.title() == title);
-    let view = view.ok_or_else(|| format!("pod {title} does not run there"))?;
+    let view = view.ok_or_else(|| invalid!("pod {title} does not run there"))?;
     // Its address is the host's, and would open every port of that.
     if view.pod.spec.host_network {
-        return Err(format!("pod {title} is on the host's network, so ask for the node's port"));
+        return Err(invalid!("pod {title} is on the host's network, so ask for the node's port"));
     }
-    view.status.pod_ips.first().and_then(|it| it.ip.parse().ok()).ok_or_else(|| format!("pod {title} has no address"))
+    view.status.pod_ips.first().and_then(|it| it.ip.parse().ok()).ok_or_else(|| invalid!("pod {title} has no address"))
 }

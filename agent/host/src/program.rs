@@ -3,6 +3,7 @@
 use std::process::{Output, Stdio};
 use std::time::Duration;
 
+use holdfast_core::blocker::Symptom;
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
@@ -15,6 +16,23 @@ const MAX_OUTPUT: u64 = 1 << 20;
 /// A daemon that the program leaves behind may keep its streams open for ever.
 const LINGER: Duration = Duration::from_millis(500);
 
+/// Each has the program's name, and none quotes an argument.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot run {0}: {1}")]
+    Unrunnable(String, #[source] std::io::Error),
+    #[error("{0} gave no answer within {1:?}")]
+    TimedOut(String, Duration),
+    #[error("{name} failed ({status}): {said}")]
+    Failed { name: String, status: std::process::ExitStatus, said: String },
+}
+
+impl Error {
+    pub fn symptom(&self) -> Symptom {
+        if let Self::Failed { said, .. } = self { Symptom::of_words(said) } else { Symptom::Unknown }
+    }
+}
+
 async fn drain(stream: Option<impl AsyncRead + Unpin>, into: &mut Vec<u8>) {
     let Some(mut stream) = stream else { return };
     let _ = (&mut stream).take(MAX_OUTPUT).read_to_end(into).await;
@@ -25,16 +43,17 @@ fn name(command: &Command) -> String {
     command.as_std().get_program().to_string_lossy().into_owned()
 }
 
-/// Whatever its exit code. Past the limit it is killed, with all that it started. No error quotes an argument.
-pub async fn run(command: &mut Command, input: &[u8], limit: Duration) -> Result<Output, String> {
+/// Whatever its exit code. Past the limit it is killed, with all that it started.
+pub async fn run(command: &mut Command, input: &[u8], limit: Duration) -> Result<Output, Error> {
     let name = name(command);
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
-    let child = command.spawn().map_err(|error| format!("cannot run {name}: {error}"))?;
+    let child = command.spawn().map_err(|error| Error::Unrunnable(name.clone(), error))?;
     // A task of its own, so that the limit holds for a program whose caller has gone.
-    tokio::spawn(supervise(child, name, input.to_vec(), limit)).await.map_err(|error| error.to_string())?
+    let supervised = tokio::spawn(supervise(child, name.clone(), input.to_vec(), limit));
+    supervised.await.map_err(|error| Error::Unrunnable(name, error.into()))?
 }
 
-async fn supervise(mut child: Child, name: String, input: Vec<u8>, limit: Duration) -> Result<Output, String> {
+async fn supervise(mut child: Child, name: String, input: Vec<u8>, limit: Duration) -> Result<Output, Error> {
     let (group, mut stdout, mut stderr) = (child.id(), Vec::new(), Vec::new());
     let (to, from, errors) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
     let ended = async {
@@ -49,13 +68,13 @@ async fn supervise(mut child: Child, name: String, input: Vec<u8>, limit: Durati
     };
     let Ok(status) = timeout(limit, ended).await else {
         let _ = group.map(|id| killpg(Pid::from_raw(id.cast_signed()), Signal::SIGKILL));
-        return Err(format!("{name} gave no answer within {limit:?}"));
+        return Err(Error::TimedOut(name, limit));
     };
-    Ok(Output { status: status.map_err(|error| format!("{name}: {error}"))?, stdout, stderr })
+    Ok(Output { status: status.map_err(|error| Error::Unrunnable(name, error))?, stdout, stderr })
 }
 
 /// Its exit code and what it printed. A code that is neither zero nor `tolerated` is an error.
-pub async fn check(command: &mut Command, limit: Duration, tolerated: &[i32]) -> Result<(i32, String), String> {
+pub async fn check(command: &mut Command, limit: Duration, tolerated: &[i32]) -> Result<(i32, String), Error> {
     let Output { status, stdout, stderr } = run(command, b"", limit).await?;
     match status.code() {
         Some(code) if code == 0 || tolerated.contains(&code) => {
@@ -64,7 +83,7 @@ pub async fn check(command: &mut Command, limit: Duration, tolerated: &[i32]) ->
         _ => {
             let said = String::from_utf8_lossy(if stderr.is_empty() { &stdout } else { &stderr }).into_owned();
             let said: String = said.split_whitespace().collect::<Vec<_>>().join(" ").chars().take(400).collect();
-            Err(format!("{} failed ({status}): {said}", name(command)))
+            Err(Error::Failed { name: name(command), status, said })
         }
     }
 }
@@ -74,7 +93,9 @@ mod tests {
     use super::*;
 
     async fn sh(script: &str, seconds: f32) -> Result<(i32, String), String> {
-        check(Command::new("sh").args(["-c", script]), Duration::from_secs_f32(seconds), &[2]).await
+        check(Command::new("sh").args(["-c", script]), Duration::from_secs_f32(seconds), &[2])
+            .await
+            .map_err(|it| it.to_string())
     }
 
     #[tokio::test]
@@ -86,6 +107,6 @@ mod tests {
         );
         assert_eq!(sh("head -c 3000000 /dev/zero", 60.0).await.unwrap().1.len() as u64, MAX_OUTPUT);
         assert_eq!(sh("echo up; while echo >&2; do sleep 0.1; done &", 60.0).await, Ok((0, "up\n".into())));
-        assert_eq!(sh("sleep 600", 0.1).await.map_err(|why| why.contains("no answer")), Err(true));
+        assert_eq!(sh("sleep 600", 0.1).await.map_err(|why| why.to_string().contains("no answer")), Err(true));
     }
 }

@@ -1,7 +1,6 @@
 //! Tasks, retries and blocking work.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -34,12 +33,18 @@ pub const THREADS: usize = 96;
 static DISK_THREADS: Semaphore = Semaphore::const_new(64);
 
 /// Runs work that may block on the bounded pool. Dropping the future does not stop the work.
-pub async fn blocking<T: Send + 'static, E: Display + Send + 'static>(
-    work: impl FnOnce() -> Result<T, E> + Send + 'static,
-) -> Result<T, String> {
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     let (sender, outcome) = oneshot::channel();
     queue(Box::new(move || drop(sender.send(work()))));
-    outcome.await.map_err(|error| error.to_string())?.map_err(|error| error.to_string())
+    finished(outcome.await).await
+}
+
+/// Work is lost only to a panic or to the end of the event loop, and both end the process.
+async fn finished<T, E>(outcome: Result<T, E>) -> T {
+    match outcome.ok() {
+        Some(value) => value,
+        None => std::future::pending().await,
+    }
 }
 
 fn queue(work: Box<dyn FnOnce() + Send>) {
@@ -52,8 +57,8 @@ fn queue(work: Box<dyn FnOnce() + Send>) {
 
 /// The same for the little that the uplink needs, which must not queue behind a stalled disk. The caller sees to it that
 /// such work does not pile up.
-pub async fn urgent<T: Send + 'static>(work: impl FnOnce() -> Result<T, String> + Send + 'static) -> Result<T, String> {
-    spawn_blocking(work).await.map_err(|error| error.to_string())?
+pub async fn urgent<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    finished(spawn_blocking(work).await).await
 }
 
 /// Whether work on the disk has to wait for a thread.

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use holdfast_core::blocker::Ground;
 use holdfast_core::model::{ContainerId, Pod, PodUid};
 use holdfast_core::pod::pause::Cause;
 use holdfast_cri::label;
@@ -17,10 +18,12 @@ use holdfast_sys::mount;
 use tokio::time::Instant;
 
 use super::Handles;
+use crate::Error;
 
 fn is_evicted(view: &PodView) -> bool {
-    let has_failed = view.status.phase.is_terminal() && view.status.reason.as_deref() == Some(Cause::Shortage.reason());
-    has_failed || view.paused == Some(Cause::Shortage)
+    let has_failed =
+        view.status.phase.is_terminal() && view.status.reason.as_deref() == Some(&Ground::PastOwnLimit.reason());
+    has_failed || view.paused.is_some_and(Cause::is_shortage)
 }
 
 /// An evicted pod gives back its disk at once, as that may be what it was evicted for.
@@ -62,12 +65,12 @@ pub async fn remove_all_ended(handles: &Handles) {
     }
 }
 
-pub async fn of_pod(handles: &Handles, uid: &PodUid) -> Result<Vec<cri::Container>, String> {
-    handles.runtime.containers([(label::POD_UID.to_owned(), uid.to_string())].into()).await
+pub async fn of_pod(handles: &Handles, uid: &PodUid) -> Result<Vec<cri::Container>, Error> {
+    Ok(handles.runtime.containers([(label::POD_UID.to_owned(), uid.to_string())].into()).await?)
 }
 
 /// The files go first, since nothing would lead to them afterwards.
-async fn remove(handles: &Handles, pod: &Pod) -> Result<(), String> {
+async fn remove(handles: &Handles, pod: &Pod) -> Result<(), Error> {
     let mut all = of_pod(handles, pod.uid()).await?;
     all.retain(|it| matches!(it.state(), cri::ContainerState::ContainerExited | cri::ContainerState::ContainerCreated));
     for it in &all {

@@ -7,11 +7,11 @@ use holdfast_apiserver::events::Subject;
 use holdfast_core::housekeeping::pressure::{Breach, Signal, Watch};
 use holdfast_core::housekeeping::ranking;
 use holdfast_core::model::PodUid;
-use holdfast_core::pod::pause::Cause;
+use holdfast_core::pod::pause::{Cause, Eviction};
 use holdfast_core::volume::slot::Kind;
 use holdfast_host::task::blocking;
 use holdfast_state::node::Facts;
-use holdfast_state::pods::{Eviction, PodView};
+use holdfast_state::pods::PodView;
 use holdfast_sys::file::children;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
@@ -88,7 +88,11 @@ impl Evictor {
         };
         // A hard threshold cuts short the grace period that a soft one gave.
         if let Some((uid, was_soft @ true, give_up)) = self.leaving.as_mut().filter(|_| !breach.is_soft) {
-            let eviction = Eviction { cause: Cause::Shortage, message: breach.message(), grace_seconds: Some(AT_ONCE) };
+            let eviction = Eviction {
+                cause: Cause::Shortage(Some(breach.signal.resource())),
+                message: breach.message(),
+                grace_seconds: Some(AT_ONCE),
+            };
             self.handles.pods.evict(uid, eviction);
             (*was_soft, *give_up) = (false, Instant::now() + PATIENCE);
         }
@@ -96,7 +100,7 @@ impl Evictor {
             return;
         }
         if self.told.replace(breach.signal) != Some(breach.signal) {
-            let message = format!("Attempting to reclaim {}", breach.signal.resource());
+            let message = format!("Attempting to reclaim {}", breach.signal.resource().name());
             self.handles.events.warning(Subject::node(&self.handles.node.name), "EvictionThresholdMet", message);
         }
         // A reclaim always buys another look, since the collector may have been at work meanwhile, and more looks
@@ -167,6 +171,11 @@ impl Evictor {
         let give_up = Instant::now() + Duration::from_secs(grace.unsigned_abs()) + PATIENCE;
         self.leaving = Some((pod.uid().clone(), breach.is_soft, give_up));
         let message = ranking::message(breach, victim);
-        super::evict(&handles, pod, breach.signal.name(), Eviction { cause: Cause::Shortage, message, grace_seconds });
+        super::evict(
+            &handles,
+            pod,
+            breach.signal.name(),
+            Eviction { cause: Cause::Shortage(Some(breach.signal.resource())), message, grace_seconds },
+        );
     }
 }

@@ -20,6 +20,7 @@ use tokio::time::Instant;
 
 use super::Handles;
 use super::signals::{ImageFolder, of_disk};
+use crate::Error;
 
 /// Holds the images that pods have stopped using, a line each and the latest last.
 const RETIRED_FILE: &str = "retired-images";
@@ -146,7 +147,7 @@ impl Books {
         }
     }
 
-    async fn list(&mut self) -> Result<Vec<cri::Image>, String> {
+    async fn list(&mut self) -> Result<Vec<cri::Image>, Error> {
         let (all, now) = (self.handles.runtime.images().await?, Instant::now());
         let times = |id: &String| match &self.known {
             Some(known) => known.get(id).copied().unwrap_or((Some(now), now)),
@@ -157,9 +158,9 @@ impl Books {
     }
 
     /// The images that are pinned, or that listed pods name. A list that may lack pods proves nothing.
-    fn named(&self) -> Result<BTreeSet<String>, String> {
+    fn named(&self) -> Result<BTreeSet<String>, Error> {
         if !self.handles.store.knows_every_pod() {
-            return Err("not every source of pods has been read, so any image may be wanted".into());
+            return Err(Error::SourcesUnread);
         }
         let roster = self.handles.store.roster.borrow();
         let pods = roster.api.values().chain(roster.held.values());
@@ -168,7 +169,7 @@ impl Books {
         Ok(named.chain(self.handles.settings.own.images.pinned.clone()).collect())
     }
 
-    async fn survey(&mut self, named: &BTreeSet<String>) -> Result<Vec<Image>, String> {
+    async fn survey(&mut self, named: &BTreeSet<String>) -> Result<Vec<Image>, Error> {
         let (runtime, listed) = (self.handles.runtime.clone(), self.list().await?);
         let mut wanted = BTreeSet::new();
         // Only the runtime knows what a short name stands for.
@@ -200,7 +201,7 @@ impl Books {
     }
 
     /// containerd 1.6 does not pin it.
-    async fn sandbox_image(&self) -> Result<Option<String>, String> {
+    async fn sandbox_image(&self) -> Result<Option<String>, Error> {
         let runtime = &self.handles.runtime;
         let status = runtime.ask("Status", runtime.client().status(cri::StatusRequest { verbose: true })).await?;
         let config: Option<Value> = status.info.get("config").and_then(|text| serde_json::from_str(text).ok());
@@ -214,7 +215,7 @@ impl Books {
             Ok(()) => self.told = None,
             Err(why) => {
                 let message = format!("cannot free space for images: {why}");
-                if self.told.replace(why) != self.told {
+                if self.told.replace(why.to_string()) != self.told {
                     self.handles.events.warning(Subject::node(&self.handles.node.name), "ImageGCFailed", message);
                 }
             }
@@ -229,7 +230,7 @@ impl Books {
         &mut self,
         enough: Option<(Signal, &(dyn Fn(Supply) -> bool + Sync))>,
         removed: &mut usize,
-    ) -> Result<(), String> {
+    ) -> Result<(), Error> {
         let (handles, named) = (self.handles.clone(), self.named()?);
         let (policy, all) = (handles.settings.housekeeping.images, self.survey(&named).await?);
         let folder = self.folder.get(&handles).await.map(PathBuf::from);
@@ -265,7 +266,7 @@ impl Books {
         }
         outcome?;
         match is_short().await {
-            true => Err("each image that is left is in use, pinned, preloaded, new or kept for a rollback".into()),
+            true => Err(Error::NoSpareImage),
             false => Ok(()),
         }
     }

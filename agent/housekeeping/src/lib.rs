@@ -2,6 +2,7 @@
 //! numbers from the kernel at each period, calls nobody and writes nothing.
 
 mod containers;
+mod error;
 mod eviction;
 mod images;
 mod limits;
@@ -14,6 +15,7 @@ use std::time::Duration;
 
 use holdfast_apiserver::events::Events;
 use holdfast_core::model::Pod;
+use holdfast_core::pod::pause::Eviction;
 use holdfast_core::settings::Settings;
 use holdfast_cri::Runtime;
 use holdfast_host::layout::Layout;
@@ -21,12 +23,13 @@ use holdfast_image::Images;
 use holdfast_state::node::Facts;
 use holdfast_state::node::NodeState;
 use holdfast_state::pods::PodRegistry;
-use holdfast_state::pods::{Eviction, PodView};
+use holdfast_state::pods::PodView;
 use holdfast_stats::Stats;
 use holdfast_stats::counters;
 use holdfast_store::Store;
 use tokio::sync::watch;
 
+pub use self::error::Error;
 use self::eviction::Evictor;
 
 const LONGEST_PERIOD: Duration = Duration::from_secs(10);

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use holdfast_core::housekeeping::limits::{self, Used};
-use holdfast_core::pod::pause::Cause;
+use holdfast_core::pod::pause::{Cause, Eviction};
 use holdfast_host::task::changed;
-use holdfast_state::pods::{Eviction, PodView};
+use holdfast_state::pods::PodView;
 use holdfast_stats::storage::{self, Holdings, Space};
 use tokio::time::{Instant, sleep};
 
@@ -50,7 +50,8 @@ async fn check(handles: &Handles, views: Vec<PodView>) {
             holdings.volumes.into_iter().filter(|it| it.ephemeral).filter_map(|it| Some((it.name, it.space.used?))),
         );
         if let Some(excess) = limits::excess(pod, &used) {
-            let eviction = Eviction { cause: Cause::Shortage, message: excess.message, grace_seconds: Some(AT_ONCE) };
+            let eviction =
+                Eviction { cause: Cause::Shortage(None), message: excess.message, grace_seconds: Some(AT_ONCE) };
             super::evict(handles, pod, excess.signal, eviction);
         }
     }

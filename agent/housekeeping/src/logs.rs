@@ -1,6 +1,5 @@
 //! Rotates the logs of running containers.
 
-use std::convert::Infallible;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
@@ -18,6 +17,7 @@ use holdfast_sys::file::{At, children, if_present};
 use jiff::Timestamp;
 
 use super::Handles;
+use crate::Error;
 
 /// Each running container's id and log.
 fn running(handles: &Handles) -> Vec<(String, PathBuf)> {
@@ -44,9 +44,9 @@ pub async fn run(handles: Arc<Handles>, size: u64) {
             logs.retain(|(_, log)| {
                 if_present(log.metadata()).is_ok_and(|it| it.is_none_or(|it| it.len() >= size.max(1)))
             });
-            Ok::<_, Infallible>(logs)
+            logs
         });
-        for (id, log) in due.await.unwrap_or_default() {
+        for (id, log) in due.await {
             // It is no fault that a container has ended meanwhile.
             if let Err(why) = Box::pin(rotate(&handles, &id, &log)).await
                 && running(&handles).iter().any(|(other, _)| *other == id)
@@ -57,21 +57,21 @@ pub async fn run(handles: Arc<Handles>, size: u64) {
     }
 }
 
-async fn rotate(handles: &Handles, id: &str, log: &Path) -> Result<(), String> {
+async fn rotate(handles: &Handles, id: &str, log: &Path) -> Result<(), Error> {
     let (log, most, runtime) = (log.to_owned(), handles.settings.housekeeping.log_files, &handles.runtime);
     runtime.state.borrow().health.clone()?;
     let own = log.clone();
     let set_aside = blocking(move || set_aside(&own, most)).await?;
     let request = cri::ReopenContainerLogRequest { container_id: id.into() };
     let reopened = runtime.ask("ReopenContainerLog", runtime.client().reopen_container_log(request)).await;
-    let Some((rotated, older)) = set_aside else { return reopened.map(drop) };
+    let Some((rotated, older)) = set_aside else { return Ok(reopened.map(drop)?) };
     if let Err(why) = reopened {
         // A link fails where the name is taken, as it is if the call went through after all.
         let _ = blocking(move || fs::hard_link(&rotated, &log).and_then(|()| fs::remove_file(&rotated))).await;
-        return Err(why);
+        return Err(why.into());
     }
     // This comes last, since it is the one step that needs room on the disk.
-    blocking(move || older.iter().try_for_each(|it| compress(it))).await
+    Ok(blocking(move || older.iter().try_for_each(|it| compress(it))).await?)
 }
 
 /// Renames the log, if there is one. Returns its new name, and the earlier ones that are still plain.

@@ -1,7 +1,6 @@
 //! How much is left of each thing that has a threshold.
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 
 use holdfast_core::housekeeping::pressure::Signal;
@@ -56,13 +55,13 @@ pub async fn read(handles: &Handles, images: Option<&Path>) -> Supplies {
         let for_pods = total.map(|total| total.saturating_sub(reserved));
         let left = for_pods.zip(Group(&all_pods).memory()).map(|(total, used)| total.saturating_sub(used.held));
         let pids = process::tasks().and_then(|(most, count)| supply(Some(most), Some(most.saturating_sub(count))));
-        Ok::<_, Infallible>([
+        [
             (Signal::Memory, supply(total, process::bytes(&memory, "MemAvailable:"))),
             (Signal::PodMemory, supply(for_pods, left)),
             (Signal::Pids, pids),
-        ])
+        ]
     });
-    let kernel = kernel.await.into_iter().flatten();
+    let kernel = kernel.await.into_iter();
     let node = storage::filesystem(&handles.stats, &handles.layout.root).await;
     let images = match images {
         Some(folder) => storage::filesystem(&handles.stats, folder).await,

@@ -8,8 +8,8 @@ use holdfast_proto::cri;
 use tokio::time::Instant;
 
 use super::Images;
-
-const DAMAGED: &str = "the copy on this node may be damaged, as the power went while it was being unpacked";
+use crate::Error;
+use crate::error::DAMAGED;
 
 pub struct Fetch {
     pub images: Arc<Images>,
@@ -22,23 +22,23 @@ pub struct Fetch {
 }
 
 impl Fetch {
-    pub async fn run(mut self) -> Result<(), String> {
+    pub async fn run(mut self) -> Result<(), Error> {
         let (images, name) = (self.images.clone(), self.spec.user_specified_image.clone());
         images.events.normal(self.about.clone(), "Pulling", format!("Pulling image {name:?}"));
-        let _turn = images.runtime.pulls.acquire().await.map_err(|error| error.to_string())?;
+        let _turn = images.runtime.pulls.acquire().await;
         // Another pod may have pulled it while this one queued.
         if images.find(&self.spec).await?.is_some() && !self.always {
             return Ok(());
         }
         self.logins.extend(images.runtime.logins.find(&self.spec.image).await);
         let began = Instant::now();
-        self.pull_and_sync().await.map_err(|why| format!("Failed to pull image {name:?}: {why}"))?;
+        self.pull_and_sync().await.map_err(|why| Error::Pull(name.clone(), why.into()))?;
         let message = format!("Successfully pulled image {name:?} in {:.3?}", began.elapsed());
         images.events.normal(self.about, "Pulled", message);
         Ok(())
     }
 
-    async fn pull_and_sync(&self) -> Result<(), String> {
+    async fn pull_and_sync(&self) -> Result<(), Error> {
         let (images, name) = (&*self.images, &self.spec.image);
         let Images { runtime, events, .. } = images;
         if let Some(damaged) = runtime.image(&self.spec).await?
@@ -46,7 +46,7 @@ impl Fetch {
         {
             events.warning(self.about.clone(), "ImageDamaged", format!("Image {name:?} is fetched again: {DAMAGED}"));
             // This pull finds every layer in place and mends nothing, but shows that the image can be had again.
-            self.pull().await.map_err(|why| format!("{DAMAGED}; {why}"))?;
+            self.pull().await.map_err(|why| Error::Damaged(why.into()))?;
             for image in [damaged.id, name.clone()] {
                 let request = cri::RemoveImageRequest { image: Some(cri::ImageSpec { image, ..Default::default() }) };
                 runtime.ask("RemoveImage", runtime.image_client().remove_image(request)).await?;
@@ -60,19 +60,18 @@ impl Fetch {
     }
 
     /// Returns the image's id.
-    async fn pull(&self) -> Result<String, String> {
+    async fn pull(&self) -> Result<String, Error> {
         let (runtime, mut failures) = (&self.images.runtime, Vec::new());
         let anonymous = self.logins.is_empty().then_some(None);
         for login in self.logins.iter().cloned().map(Some).chain(anonymous) {
             match runtime.pull(&self.spec, login, &self.sandbox).await {
                 Ok(()) => match runtime.image(&self.spec).await? {
                     Some(image) => return Ok(image.id),
-                    None => failures.push("the runtime does not have the image that it pulled".into()),
+                    None => failures.push(Error::Vanished),
                 },
-                Err(why) => failures.push(why),
+                Err(why) => failures.push(why.into()),
             }
         }
-        failures.dedup();
-        Err(failures.join("; "))
+        Err(Error::Tries(failures))
     }
 }

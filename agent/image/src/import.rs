@@ -8,6 +8,7 @@ use holdfast_store::disk::Shelf;
 use holdfast_store::unread;
 
 use super::Images;
+use crate::Error;
 
 const RECORD: &str = "imported";
 /// The runtime's CRI side hears of an import by an event.
@@ -18,8 +19,8 @@ fn spec(name: &str) -> cri::ImageSpec {
 }
 
 /// The names that were imported. An image that has one of them is never collected.
-pub async fn names(images: &Images) -> Result<BTreeSet<String>, String> {
-    stored_names(images).await.map_err(|why| format!("cannot read which images were imported: {why}"))
+pub async fn names(images: &Images) -> Result<BTreeSet<String>, Error> {
+    Ok(stored_names(images).await?)
 }
 
 async fn stored_names(images: &Images) -> Result<BTreeSet<String>, unread::Error> {
@@ -27,12 +28,12 @@ async fn stored_names(images: &Images) -> Result<BTreeSet<String>, unread::Error
     Ok(record.and_then(|it| serde_json::from_slice(&it).ok()).unwrap_or_default())
 }
 
-async fn flush(images: &Images) -> Result<(), String> {
+async fn flush(images: &Images) -> Result<(), Error> {
     let disk = &images.store.disk;
-    disk.flush_only(&[disk.path(Shelf::Node, RECORD), disk.shelf(Shelf::Pulls)]).await
+    Ok(disk.flush_only(&[disk.path(Shelf::Node, RECORD), disk.shelf(Shelf::Pulls)]).await?)
 }
 
-pub async fn begin(images: &Images, new: &[String]) -> Result<(), String> {
+pub async fn begin(images: &Images, new: &[String]) -> Result<(), Error> {
     let Images { runtime, store, .. } = images;
     for name in new.iter().chain(images.interrupted().iter().map(|it| &it.name)) {
         // An import finds the layers of a damaged copy in place, and would mend nothing.
@@ -46,7 +47,7 @@ pub async fn begin(images: &Images, new: &[String]) -> Result<(), String> {
         }
     }
     let mut kept = match stored_names(images).await {
-        Err(unread::Error::Io(error)) => return Err(format!("cannot read which images were imported: {error}")),
+        Err(error @ unread::Error::Io(_)) => return Err(error.into()),
         other => other.unwrap_or_default(),
     };
     let present = runtime.images().await?;
@@ -60,7 +61,7 @@ pub async fn begin(images: &Images, new: &[String]) -> Result<(), String> {
 }
 
 /// Returns once a power cut would leave the images whole.
-pub async fn finish(images: &Images, names: &[String]) -> Result<Vec<cri::Image>, String> {
+pub async fn finish(images: &Images, names: &[String]) -> Result<Vec<cri::Image>, Error> {
     settle(images, names).await?;
     let mut found = Vec::new();
     for name in names {
@@ -72,7 +73,7 @@ pub async fn finish(images: &Images, names: &[String]) -> Result<Vec<cri::Image>
                 }
             }
         };
-        let lost = |_| format!("the runtime does not list {name}; is the archive for this machine's architecture?");
+        let lost = |_| Error::NotListed(name.clone());
         found.push(tokio::time::timeout(PATIENCE, listed).await.map_err(lost)??);
         tracing::info!("imported image {name}");
     }
@@ -81,7 +82,7 @@ pub async fn finish(images: &Images, names: &[String]) -> Result<Vec<cri::Image>
 }
 
 /// Syncs what an import has left, whole or not, and notes that it is over.
-pub async fn settle(images: &Images, names: &[String]) -> Result<(), String> {
+pub async fn settle(images: &Images, names: &[String]) -> Result<(), Error> {
     images.sync_all().await?;
     names.iter().for_each(|name| images.finish(name, |_| true));
     flush(images).await

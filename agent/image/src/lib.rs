@@ -1,6 +1,7 @@
 //! Getting images onto the node, and onto its disk: a runtime unpacks them without a sync.
 
 mod ahead;
+mod error;
 mod fetch;
 pub mod import;
 
@@ -21,6 +22,7 @@ use nix::unistd::syncfs;
 use serde::{Deserialize, Serialize};
 
 pub use self::ahead::pull_ahead;
+pub use self::error::Error;
 pub use self::fetch::Fetch;
 
 /// Finds, pulls and imports images.
@@ -67,7 +69,7 @@ impl Images {
     }
 
     /// Comes before any pull or import, and before the note of an interrupted one is dropped.
-    async fn clear_debris(&self) -> Result<(), String> {
+    async fn clear_debris(&self) -> Result<(), Error> {
         let mut has_debris = self.has_debris.lock().await;
         if *has_debris {
             self.runtime.drop_unfinished_layers().await?;
@@ -78,7 +80,7 @@ impl Images {
 
     /// Whether the power went between this image's pull and its sync. The runtime then lists it as whole, though any of its
     /// files may be empty.
-    async fn may_be_damaged(&self, id: &str) -> Result<bool, String> {
+    async fn may_be_damaged(&self, id: &str) -> Result<bool, Error> {
         // It may be asked for under another name than the pull's.
         for Intent { name: image, .. } in self.interrupted().into_iter().filter(|it| !it.before.contains(id)) {
             if self.runtime.image(&cri::ImageSpec { image, ..Default::default() }).await?.is_some_and(|it| it.id == id)
@@ -90,7 +92,7 @@ impl Images {
     }
 
     /// The image of this name, unless it may be damaged.
-    pub async fn find(&self, spec: &cri::ImageSpec) -> Result<Option<cri::Image>, String> {
+    pub async fn find(&self, spec: &cri::ImageSpec) -> Result<Option<cri::Image>, Error> {
         let Some(found) = self.runtime.image(spec).await? else {
             self.clear_debris().await?;
             // One that comes later, as from a USB stick, is not what a power cut left.
@@ -101,7 +103,7 @@ impl Images {
     }
 
     /// Comes before each use of an image, whoever put it there, and does the work at the first.
-    pub async fn sync(&self, name: &str, id: &str) -> Result<(), String> {
+    pub async fn sync(&self, name: &str, id: &str) -> Result<(), Error> {
         let is_ours = |it: &Intent| it.boot == boot_id();
         let is_unfinished = lock(&self.unfinished).get(name).is_some_and(is_ours);
         let is_synced = !is_unfinished && lock(&self.synced).contains(id);
@@ -115,19 +117,19 @@ impl Images {
         Ok(())
     }
 
-    async fn sync_all(&self) -> Result<(), String> {
-        let failed = |why: &str| format!("cannot sync images to the disk: {why}");
+    async fn sync_all(&self) -> Result<(), Error> {
+        let failed = |why| Error::Sync(std::io::Error::other(why));
         let [(folder, _), _] =
             self.runtime.folders().await.ok_or_else(|| failed("the runtime does not say where they are"))?;
         let sync = move || if_present(File::open(&folder))?.map(syncfs).transpose().at(&folder);
         // A separate image service may keep them where this host cannot see.
-        if blocking(sync).await.map_err(|why| failed(&why))?.is_none() {
-            lock(&self.complaint).raise(failed("their folder is not on this host"));
+        if blocking(sync).await.map_err(Error::Sync)?.is_none() {
+            lock(&self.complaint).raise(failed("their folder is not on this host").to_string());
         }
         Ok(())
     }
 
-    async fn begin(&self, name: &str, before: BTreeSet<String>) -> Result<(), String> {
+    async fn begin(&self, name: &str, before: BTreeSet<String>) -> Result<(), Error> {
         self.clear_debris().await?;
         let intent = Intent { name: name.into(), boot: boot_id().into(), before };
         self.store.disk.set(Shelf::Pulls, name, Some(&intent));

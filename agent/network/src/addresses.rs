@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 
 use holdfast_cni::Kept;
+use holdfast_core::blocker::{Blocker, Symptom};
 use holdfast_core::model::{PodUid, SandboxId};
 use holdfast_core::settings::Cni;
 use holdfast_cri::Runtime;
@@ -38,13 +39,16 @@ impl Addresses {
     }
 
     /// Reserves a sandbox's addresses for its pod, on disk. Returns those that the pod had and has lost.
-    pub async fn reserve(&self, uid: &PodUid, sandbox: &SandboxId, ips: &[String]) -> Result<Vec<IpAddr>, String> {
+    pub async fn reserve(&self, uid: &PodUid, sandbox: &SandboxId, ips: &[String]) -> Result<Vec<IpAddr>, Blocker> {
         if !self.cni.managed {
             return self.release(uid).await.map(|()| Vec::new());
         }
         let ips: Vec<IpAddr> = ips.iter().flat_map(|ip| ip.parse()).collect();
         let (layout, uid, sandbox) = (self.layout().await, uid.clone(), sandbox.clone());
-        match blocking(move || holdfast_cni::reserve(&layout, uid.as_str(), sandbox.as_str(), &ips)).await? {
+        match blocking(move || holdfast_cni::reserve(&layout, uid.as_str(), sandbox.as_str(), &ips))
+            .await
+            .map_err(blocker)?
+        {
             Kept::Lost(addresses) => return Ok(addresses),
             Kept::Quietly => {}
             Kept::Rebuilt(damage) => tracing::warn!("set a damaged reservation aside, and made it anew: {damage}"),
@@ -56,9 +60,9 @@ impl Addresses {
         Ok(Vec::new())
     }
 
-    pub async fn release(&self, uid: &PodUid) -> Result<(), String> {
+    pub async fn release(&self, uid: &PodUid) -> Result<(), Blocker> {
         let (folder, uid) = (self.cni.state_dir.clone(), uid.clone());
-        blocking(move || holdfast_cni::release(&folder, uid.as_str())).await
+        blocking(move || holdfast_cni::release(&folder, uid.as_str())).await.map_err(blocker)
     }
 
     /// The UIDs of the pods that have a reservation.
@@ -66,4 +70,10 @@ impl Addresses {
         let folder = self.cni.state_dir.clone();
         blocking(move || holdfast_cni::reserved_pods(&folder)).await.unwrap_or_default()
     }
+}
+
+/// The library gives the system's errors as text.
+fn blocker(error: holdfast_cni::Error) -> Blocker {
+    let said = error.to_string();
+    Blocker::Failed(Symptom::of_words(&said), said)
 }

@@ -16,8 +16,14 @@ pub async fn run(network: &Network, layout: Arc<holdfast_cni::Layout>) {
     while state.wait_for(|state| state.health.is_ok()).await.is_ok() && chain.wait_for(Result::is_ok).await.is_ok() {
         let (own, lister, handle) = (layout.clone(), runtime.clone(), tokio::runtime::Handle::current());
         // Every sandbox counts as live, whoever made it.
-        let live =
-            move || Ok(handle.block_on(lister.sandboxes(Default::default()))?.into_iter().map(|it| it.id).collect());
+        let live = move || {
+            Ok(handle
+                .block_on(lister.sandboxes(Default::default()))
+                .map_err(std::io::Error::other)?
+                .into_iter()
+                .map(|it| it.id)
+                .collect())
+        };
         match blocking(move || holdfast_cni::collect(&own, &live)).await {
             Ok(()) => drop(complaint.clear()),
             Err(why) => complaint.raise(format!("cannot collect the network's leftovers: {why}")),

@@ -67,7 +67,7 @@ impl BuiltIn {
         let (state_dir, peers) = (self.state_dir.clone(), self.peers.borrow_and_update().clone());
         let tended =
             blocking(move || built_in::tend(&state_dir, &offer.map(|it| it.ranges).unwrap_or_default(), &peers));
-        match tended.await.and(listening) {
+        match tended.await.map_err(std::io::Error::other).and(listening) {
             Ok(()) => {
                 self.complaint.clear();
                 self.retry.reset();
@@ -80,11 +80,13 @@ impl BuiltIn {
         }
     }
 
-    fn listen(&mut self, is_wanted: bool) -> Result<(), String> {
+    fn listen(&mut self, is_wanted: bool) -> std::io::Result<()> {
         self.routes.take_if(|_| !is_wanted);
         if is_wanted && self.routes.is_none() {
             let opened = built_in::route_news().and_then(|it| UdpSocket::from_std(it.into()));
-            self.routes = Some(opened.map_err(|error| format!("cannot follow the host's routes: {error}"))?);
+            self.routes = Some(opened.map_err(|error| {
+                std::io::Error::new(error.kind(), format!("cannot follow the host's routes: {error}"))
+            })?);
         }
         Ok(())
     }

@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use holdfast_apiserver::Api;
 use holdfast_apiserver::events::Events;
+use holdfast_core::blocker::Blocker;
 use holdfast_core::settings::Cni;
 use holdfast_core::settings::Settings;
 use holdfast_cri::Runtime;
@@ -49,14 +50,14 @@ pub struct Network {
 /// How the selected CNI chain stands.
 pub struct Chain {
     /// `Err` says why it is not ready. The runtime has its own say besides.
-    state: watch::Sender<Result<(), String>>,
+    state: watch::Sender<Result<(), Blocker>>,
     /// What was last made of the CNI configuration, in words.
     summary: Mutex<String>,
 }
 
 impl Chain {
     pub fn new(cni: &Cni) -> Self {
-        let state = if cni.managed { Err("the network has not been checked yet".into()) } else { Ok(()) };
+        let state = if cni.managed { Err(Blocker::failed("the network has not been checked yet")) } else { Ok(()) };
         tokio::spawn(drop_damaged_results());
         Self { state: watch::Sender::new(state), summary: Mutex::new("CNI is left to the runtime".into()) }
     }
@@ -86,8 +87,8 @@ impl Network {
     }
 
     /// `Err` says why a pod cannot get a network of its own now.
-    pub fn check(&self) -> Result<(), String> {
-        self.chain.state.borrow().clone().and(self.runtime.state.borrow().network.clone())
+    pub fn check(&self) -> Result<(), Blocker> {
+        self.chain.state.borrow().clone().and(self.runtime.state.borrow().network.clone().map_err(Blocker::failed))
     }
 
     /// Waits until the network is ready, or has had time to be since the agent's start.
@@ -104,7 +105,7 @@ impl Network {
         }
     }
 
-    pub fn chain_changes(&self) -> watch::Receiver<Result<(), String>> {
+    pub fn chain_changes(&self) -> watch::Receiver<Result<(), Blocker>> {
         self.chain.state.subscribe()
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_cni::{Layout, Readiness};
+use holdfast_core::blocker::{Blocker, Symptom};
 use holdfast_host::folder_watch::FolderWatch;
 use holdfast_host::task::{Retry, blocking, lock, publish};
 use tokio::sync::watch;
@@ -20,7 +21,7 @@ pub async fn monitor(
     network: Arc<Network>,
     layout: Arc<Layout>,
     mut built_in: BuiltIn,
-    sender: watch::Sender<Result<(), String>>,
+    sender: watch::Sender<Result<(), Blocker>>,
 ) {
     let period = network.settings.own.cni.upkeep_period();
     let folders: Vec<PathBuf> = layout.bin_dirs.iter().chain([&layout.conf_dir]).cloned().collect();
@@ -33,14 +34,15 @@ pub async fn monitor(
     loop {
         let (layout, companion, offer) = (layout.clone(), companion.clone(), built_in.offer());
         let offered = offer.iter().flat_map(|it| &it.ranges).map(ToString::to_string).collect();
-        let prepare = move || Ok::<_, String>(holdfast_cni::prepare(&layout, &companion, offer.as_ref()));
-        let readiness = blocking(prepare).await.unwrap_or_else(|reason| Readiness::NotReady { reason });
+        let prepare = move || holdfast_cni::prepare(&layout, &companion, offer.as_ref());
+        let readiness = blocking(prepare).await;
         let is_built_in = matches!(&readiness, Readiness::Ready { network } if network == holdfast_cni::built_in::NAME);
         let (state, news) = match readiness {
             Readiness::Ready { network } => (Ok(()), format!("using network {network:?}")),
             Readiness::SteppedAside { reason } => (Ok(()), format!("leaving CNI to the runtime: {reason}")),
             Readiness::NotReady { reason } => {
-                (Err(format!("network is not ready: {reason}")), format!("network is not ready: {reason}"))
+                let blocker = Blocker::Failed(Symptom::of_words(&reason), reason).within("network is not ready");
+                (Err(blocker.clone()), blocker.to_string())
             }
         };
         if news != told {

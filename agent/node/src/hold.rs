@@ -16,6 +16,8 @@ use holdfast_store::clock::{self, uptime};
 use jiff::Timestamp;
 use tokio::sync::{Mutex, watch};
 
+use crate::Error;
+
 /// The end that is shown follows the clock only when it is this far out, so that the Node is seldom written.
 const DRIFT: Duration = Duration::from_secs(60);
 
@@ -56,9 +58,9 @@ pub fn start(hold: &Arc<Hold>) {
 }
 
 /// Begins a hold, or gives the present one a new term. Returns once a power cut would keep it.
-pub async fn begin(hold: &Hold, length: Duration, reason: &str) -> Result<(), String> {
+pub async fn begin(hold: &Hold, length: Duration, reason: &str) -> Result<(), Error> {
     if !hold.is_clustered {
-        return Err("this node has no cluster, so there is nothing to hold".into());
+        return Err(Error::NothingToHold);
     }
     let (_turn, earlier) = (hold.turn.lock().await, hold.current());
     let reason = earlier.as_ref().filter(|_| reason.is_empty()).map_or(reason, |(term, _)| &term.reason);
@@ -68,7 +70,7 @@ pub async fn begin(hold: &Hold, length: Duration, reason: &str) -> Result<(), St
     let message = format!("Changes to running pods are deferred for {}s. {reason}", length.as_secs());
     hold.events.normal(Subject::node(&hold.node.name), "ChangesHeld", message.trim_end());
     let kept = follow_pods(hold).await.and(hold.store.disk.flush_only(&hold.store.hold_records()).await);
-    kept.map_err(|why| format!("the hold is in force, but may not outlast the agent: {why}"))
+    kept.map_err(Error::HoldNotStored)
 }
 
 pub async fn release(hold: &Hold) {
@@ -102,7 +104,7 @@ fn note(hold: &Hold, term: Term) {
 }
 
 /// A pod that has yet to start may need the very change that the cluster brings, and one that has ended loses nothing.
-async fn follow_pods(hold: &Hold) -> Result<(), String> {
+async fn follow_pods(hold: &Hold) -> Result<(), holdfast_store::Error> {
     let (views, roster) = (hold.pods.all(), hold.store.roster.borrow().clone());
     let view = |pod: &Pod| views.iter().find(|it| it.pod.uid() == pod.uid());
     let runs = |pod: &Pod| match view(pod) {

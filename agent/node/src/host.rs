@@ -10,6 +10,8 @@ use nix::fcntl::{Flock, FlockArg};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::{Mode, umask};
 
+use crate::Error;
+
 /// What `protectKernelDefaults` holds the kernel to. The agent never sets them itself.
 const KERNEL_DEFAULTS: [(&str, &str); 6] = [
     ("vm/overcommit_memory", "1"),
@@ -20,16 +22,12 @@ const KERNEL_DEFAULTS: [(&str, &str); 6] = [
     ("kernel/keys/root_maxbytes", "25000000"),
 ];
 
-pub fn name(settings: &Settings) -> Result<String, String> {
+pub fn name(settings: &Settings) -> Result<String, Error> {
     let own = || nix::unistd::gethostname().map(|name| name.to_string_lossy().trim().to_lowercase());
-    let name = settings
-        .hostname_override
-        .clone()
-        .map_or_else(own, Ok)
-        .map_err(|error| format!("cannot read the host name: {error}"))?;
+    let name = settings.hostname_override.clone().map_or_else(own, Ok).map_err(Error::NoHostName)?;
     match holdfast_formats::names::is_subdomain(&name) {
         true => Ok(name),
-        false => Err(format!("{name:?} cannot be a node's name; give another with --hostname-override")),
+        false => Err(Error::BadName(name)),
     }
 }
 
@@ -50,12 +48,12 @@ pub fn objections(settings: &Settings) -> Vec<(String, String)> {
 }
 
 /// Checks the host and makes the agent's folders. The lock that it returns keeps a second agent out.
-pub fn prepare(settings: &Settings, layout: &Layout) -> Result<Flock<File>, String> {
+pub fn prepare(settings: &Settings, layout: &Layout) -> Result<Flock<File>, Error> {
     if !nix::unistd::geteuid().is_root() {
-        return Err("the agent must run as root".into());
+        return Err(Error::NotRoot);
     }
     if let Some((why, fix)) = objections(settings).first() {
-        return Err(format!("{why}: {fix}"));
+        return Err(Error::UnfitHost(why.to_string(), fix.to_string()));
     }
     if let Err(error) = std::fs::write("/proc/self/oom_score_adj", settings.oom_score_adj.to_string()) {
         tracing::warn!("oomScoreAdj: cannot set it to {}: {error}", settings.oom_score_adj);
@@ -68,7 +66,7 @@ pub fn prepare(settings: &Settings, layout: &Layout) -> Result<Flock<File>, Stri
     }
     // Pods must be able to enter the folders made for their volumes, whatever the service's umask.
     umask(Mode::from_bits_truncate(0o022));
-    folders(layout).map_err(|error| error.to_string())
+    folders(layout).map_err(Error::from)
 }
 
 fn folders(layout: &Layout) -> std::io::Result<Flock<File>> {

@@ -3,6 +3,7 @@
 mod address;
 pub mod certificate;
 mod csi_node;
+mod error;
 pub mod hold;
 pub mod host;
 mod lease;
@@ -28,6 +29,7 @@ use holdfast_store::Store;
 use holdfast_volume::Volumes;
 use tokio::sync::watch;
 
+pub use self::error::Error;
 use crate::hold::Hold;
 
 /// The other parts that this one uses.
@@ -48,7 +50,7 @@ pub struct Handles {
 
 /// Reads the machine now, and again at each status period. The pressure is for the evictor to set.
 /// While the host has no address, as with no uplink and no DHCP, pods go on seeing its last.
-pub async fn facts(settings: Arc<Settings>, name: &str, last: Option<&Node>) -> Result<watch::Sender<Facts>, String> {
+pub async fn facts(settings: Arc<Settings>, name: &str, last: Option<&Node>) -> Result<watch::Sender<Facts>, Error> {
     let (named, period) = (address::of_name(name, &settings).await, settings.node_status_update_frequency);
     let read = move |earlier: &Facts| {
         let has_had_one = !earlier.addresses.is_empty();

@@ -6,6 +6,7 @@ use holdfast_apiserver::events::Subject;
 use holdfast_apiserver::watch::{Change, follow};
 use holdfast_apiserver::{Api, Error};
 use holdfast_core::addresses;
+use holdfast_core::blocker::Blocker;
 use holdfast_core::node::{self, Node};
 use holdfast_device::registration::CsiDrivers;
 use holdfast_formats::names::is_extended_resource;
@@ -211,7 +212,8 @@ impl Reporter {
             self.images =
                 handles.runtime.images().await.ok().map(|all| images(all, handles.settings.node_status_max_images));
         }
-        let ready = runtime.health.clone().and(handles.network.check());
+        let ready =
+            runtime.health.clone().map_err(Blocker::failed).and(handles.network.check()).map_err(|why| why.to_string());
         let ready =
             if *handles.node.shutting_down.borrow() { Err(holdfast_core::shutdown::NOT_READY.into()) } else { ready };
         let mut conditions = node::conditions(

@@ -11,14 +11,15 @@ use super::worker::Worker;
 
 impl Worker {
     /// Comes before any container starts in a sandbox. A disk that cannot take it holds no container back.
-    pub(super) async fn keep_addresses(&mut self, pod: &Pod, observed: &Observed) {
-        let fresh = observed.current().filter(|it| !it.ips.is_empty() && self.reserved.as_ref() != Some(&it.id));
-        let Some(sandbox) = fresh.filter(|_| self.is_due(&Job::Addresses)) else { return };
+    pub(super) async fn reserve_addresses(&mut self, pod: &Pod, observed: &Observed) {
+        let fresh =
+            observed.current().filter(|it| !it.ips.is_empty() && self.sandbox.reserved.as_ref() != Some(&it.id));
+        let Some(sandbox) = fresh.filter(|_| self.retries.is_due(&Job::Addresses)) else { return };
         let outcome = self.handles.network.addresses.reserve(&self.uid, &sandbox.id, &sandbox.ips).await;
         match self.settle(Job::Addresses, outcome) {
             Err(why) => self.complaint.raise(format!("pod {}: cannot reserve its addresses: {why}", pod.title())),
             Ok(lost) => {
-                self.reserved = Some(sandbox.id.clone());
+                self.sandbox.reserved = Some(sandbox.id.clone());
                 if !lost.is_empty() {
                     let lost: Vec<_> = lost.iter().map(ToString::to_string).collect();
                     let (lost, now) = (lost.join(", "), sandbox.ips.join(", "));
@@ -39,12 +40,12 @@ impl Worker {
             self.pod
                 .iter()
                 .for_each(|pod| self.handles.events.warning(Subject::pod(pod), "SandboxChanged", message.clone()));
-            self.lost_sandbox = Some(sandbox.id.clone());
+            self.sandbox.lost = Some(sandbox.id.clone());
             runs.iter()
                 .filter(|it| it.is_live())
                 .for_each(|it| self.probes.condemn(it.id.clone(), Failure::Interrupted));
         }
-        sandboxes.iter_mut().filter(|it| self.lost_sandbox.as_ref() == Some(&it.id)).for_each(|it| it.ready = false);
+        sandboxes.iter_mut().filter(|it| self.sandbox.lost.as_ref() == Some(&it.id)).for_each(|it| it.ready = false);
     }
 
     /// For a pod of which nothing runs. One that has ended for the cluster too never runs again, and finished

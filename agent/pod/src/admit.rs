@@ -3,45 +3,29 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use holdfast_core::blocker::{Blocker, Stage};
 use holdfast_core::cgroup::Version;
 use holdfast_core::model::{Amounts, Pod};
 use holdfast_core::node::{self, Node};
-use holdfast_core::pod::admission::{self, Decision, Room, Tenant};
-use holdfast_core::pod::pause::Cause;
+use holdfast_core::pod::admission::{self, Circumstances, Decision, NODE_LAG, Room, Standing, Tenant};
+use holdfast_core::pod::pause::{Cause, Eviction};
+use holdfast_core::pod::plan::Goal;
 use holdfast_core::pod::resize;
-use holdfast_state::pods::{Eviction, PodView};
 use tokio::time::Instant;
 
 use super::worker::Worker;
-
-/// The scheduler may have seen a change to the Node that our watch has yet to bring, and a static pod's predecessor
-/// may be about to go.
-const NODE_LAG: Duration = Duration::from_secs(1);
-
-pub enum Standing {
-    Admitted,
-    Waiting(String),
-    Rejected,
-}
 
 impl Worker {
     /// The other pods that hold resources, and whether each is leaving. Just after a start, some are known
     /// only by their status.
     fn tenants(&self) -> Vec<(Arc<Pod>, bool)> {
-        let (views, roster) = (self.handles.pods.all(), self.handles.store.roster.borrow());
-        let unpublished = roster.api.values().filter(|pod| {
-            let holds = pod.status.start_time.is_some() && !pod.status.phase.is_terminal() && pod.mirror_of().is_none();
-            holds && views.iter().all(|it| it.pod.uid() != pod.uid())
-        });
+        let views = self.handles.pods.all();
+        let roster = self.handles.store.roster.borrow();
+        let unpublished = roster.admitted().filter(|pod| views.iter().all(|it| it.pod.uid() != pod.uid()));
         let unpublished = unpublished.map(|pod| (pod.clone(), pod.metadata.deletion_timestamp.is_some()));
         // A deletion and the pod that replaces it can arrive together, before the first one's worker has woken.
-        let statics = roster.static_pods();
-        let deleted = |pod: &Pod| match pod.is_static() {
-            true => statics.iter().all(|it| it.pod.uid() != pod.uid()),
-            false => roster.api.get(pod.uid()).is_none_or(|it| it.metadata.deletion_timestamp.is_some()),
-        };
-        let published =
-            views.iter().filter(|it| it.active).map(|it: &PodView| (it.pod.clone(), it.leaving || deleted(&it.pod)));
+        let published = views.iter().filter(|it| it.active);
+        let published = published.map(|it| (it.pod.clone(), it.leaving || roster.has_dropped(&it.pod)));
         published.chain(unpublished).filter(|(pod, _)| *pod.uid() != self.uid).collect()
     }
 
@@ -54,55 +38,60 @@ impl Worker {
     }
 
     /// The caller must publish the pod before it next waits, so that no other is admitted into the same room.
-    pub(super) fn admit(&mut self, pod: &Pod) -> Standing {
-        let handles = self.handles.clone();
-        if *handles.node.shutting_down.borrow() {
-            let (reason, message) = holdfast_core::shutdown::REJECTED;
-            self.fail(pod, reason, message.into());
-            return Standing::Rejected;
-        }
+    pub(super) fn admit(&mut self, pod: &Pod) -> (Goal, Option<Blocker>) {
+        let blocker = match self.judge(pod) {
+            Standing::Admitted => {
+                self.standing.is_admitted = true;
+                return (Goal::Run, None);
+            }
+            Standing::Rejected(ruling) => {
+                self.fail(pod, ruling);
+                return (Goal::Stop, None);
+            }
+            Standing::InDoubt(blocker) => {
+                self.standing.doubted.get_or_insert_with(Instant::now);
+                self.retries.ring_in(NODE_LAG);
+                blocker
+            }
+            Standing::Waiting(blocker, victims) => {
+                for uid in victims {
+                    let message = format!("Preempted in order to admit critical pod {}", pod.title());
+                    self.handles.pods.evict(&uid, Eviction { cause: Cause::Preemption, message, grace_seconds: None });
+                }
+                blocker
+            }
+        };
+        (Goal::Run, Some(self.tell(pod, Stage::Admission, blocker)))
+    }
+
+    fn judge(&self, pod: &Pod) -> Standing {
+        let handles = &self.handles;
         let node = handles.node.registered.borrow().as_ref().map(|it| it.0.clone());
-        let labels = handles.node.labels();
         let tenants = self.tenants();
+        let tenants = Vec::from_iter(tenants.iter().map(|(pod, leaving)| Tenant { pod, leaving: *leaving }));
+        let pressure = handles.node.facts.borrow().pressure;
         let room = Room {
             name: &handles.node.name,
-            labels: &labels,
+            labels: &handles.node.labels(),
             taints: node.as_ref().map_or(&[], |it| &it.spec.taints),
             allocatable: &self.allocatable(node.as_deref()),
-            pressure: handles.node.facts.borrow().pressure,
-            tenants: &tenants.iter().map(|(pod, leaving)| Tenant { pod, leaving: *leaving }).collect::<Vec<_>>(),
+            pressure,
+            tenants: &tenants,
         };
-        match self.place_new(pod, admission::decide(pod, &room), room.tenants) {
-            Err(why) => Standing::Waiting(why),
-            Ok(Decision::Admit) => Standing::Admitted,
-            Ok(Decision::Await { preempt, why }) => {
-                let is_held = |uid| handles.store.roster.borrow().held.contains_key(uid);
-                if !pod.is_static() && preempt.iter().any(is_held) {
-                    return Standing::Waiting(format!("waiting for the hold on running pods to end: {why}"));
-                }
-                for uid in preempt {
-                    let message = format!("Preempted in order to admit critical pod {}", pod.title());
-                    handles.pods.evict(&uid, Eviction { cause: Cause::Preemption, message, grace_seconds: None });
-                }
-                Standing::Waiting(format!("waiting for other pods to stop: {why}"))
-            }
-            Ok(Decision::Reject { reason, why }) => {
-                let by_node = matches!(reason.as_str(), "NodeAffinity" | "TaintToleration") || reason.contains('/');
-                let sure = *self.doubted.get_or_insert_with(Instant::now) + NODE_LAG;
-                let may_lag = by_node && handles.api.is_some();
-                if (may_lag && node.is_none()) || ((may_lag || pod.is_static()) && Instant::now() < sure) {
-                    self.ring_at(Instant::now() + NODE_LAG);
-                    return Standing::Waiting(why);
-                }
-                self.fail(pod, &reason, format!("Pod was rejected: {why}"));
-                Standing::Rejected
-            }
-        }
+        let circumstances = Circumstances {
+            is_clustered: handles.api.is_some(),
+            knows_node: node.is_some(),
+            doubted_for: self.standing.doubted.map_or(Duration::ZERO, |since| since.elapsed()),
+            is_held: &|uid| handles.store.roster.borrow().held.contains_key(uid),
+        };
+        let waiting = |blocker| Standing::Waiting(blocker, Vec::new());
+        let standing = |decision: Decision| admission::standing(pod, decision, &circumstances);
+        self.place_new(pod, admission::decide(pod, &room), &tenants).map_or_else(waiting, standing)
     }
 
     /// The pod with the resources that the node grants it, which are the earlier ones while new ones do not fit.
     pub(super) fn granted(&mut self, pod: Arc<Pod>) -> Arc<Pod> {
-        let Some(earlier) = resize::as_granted(&pod, &self.status).filter(|_| self.admitted) else {
+        let Some(earlier) = resize::as_granted(&pod, &self.status).filter(|_| self.standing.is_admitted) else {
             self.resizing.pending = None;
             return pod;
         };
@@ -115,11 +104,7 @@ impl Worker {
         if let Some(new) =
             pending.as_ref().filter(|it| self.resizing.pending.as_ref().is_none_or(|old| old.reason != it.reason))
         {
-            self.handles.events.warning(
-                holdfast_apiserver::events::Subject::pod(&pod),
-                &format!("Resize{}", new.reason),
-                new.message.clone(),
-            );
+            self.warn(&pod, &format!("Resize{}", new.reason), new.message.clone());
         }
         self.resizing.pending = pending;
         if self.resizing.pending.is_some() { Arc::new(earlier) } else { pod }

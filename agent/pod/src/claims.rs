@@ -1,14 +1,14 @@
 //! One pod's resource claims. Drivers are called beside the worker, so a slow one holds up neither status nor stops.
 
+use holdfast_core::blocker::{Blocker, Stage};
 use holdfast_core::dra::Claim;
-use holdfast_core::model::Lack;
 use tokio::sync::oneshot;
 
 use super::retries::Job;
 use super::worker::Worker;
 
 /// Calls that are under way. They are never cut short, so that the record always says what a driver was asked.
-pub type Calls = Option<oneshot::Receiver<Result<(), String>>>;
+pub type Calls = Option<oneshot::Receiver<Result<(), Blocker>>>;
 
 impl Worker {
     /// Takes in the outcome of calls that have ended. Returns whether new ones may begin.
@@ -18,10 +18,10 @@ impl Worker {
             let _ = self.settle(Job::Claims, outcome);
             self.claiming = None;
         }
-        self.is_due(&Job::Claims)
+        self.retries.is_due(&Job::Claims)
     }
 
-    fn call(&mut self, work: impl Future<Output = Result<(), String>> + Send + 'static) {
+    fn call(&mut self, work: impl Future<Output = Result<(), Blocker>> + Send + 'static) {
         let ((sender, outcome), wake) = (oneshot::channel(), self.wake.clone());
         tokio::spawn(async move {
             let _ = sender.send(work.await);
@@ -30,7 +30,7 @@ impl Worker {
         self.claiming = Some(outcome);
     }
 
-    pub(super) fn prepare_claims(&mut self, needs: Vec<Claim>) -> Result<(), Lack> {
+    pub(super) fn prepare_claims(&mut self, needs: Vec<Claim>) -> Result<(), Blocker> {
         let (handles, may_call) = (self.handles.clone(), self.may_call());
         if handles.claims.are_ready(&self.uid, &needs) {
             return Ok(());
@@ -43,9 +43,7 @@ impl Worker {
                 Ok(())
             });
         }
-        Err(self
-            .setback(&Job::Claims)
-            .map_or(Lack::Awaited("waiting for its resource claims to be prepared".into()), Lack::Fault))
+        Err(self.retries.failure(&Job::Claims).cloned().unwrap_or(Blocker::ClaimsUnprepared))
     }
 
     /// Returns whether the pod has none left.
@@ -54,8 +52,8 @@ impl Worker {
         if self.claiming.is_none() && handles.claims.of_pod(&uid).is_empty() {
             return true;
         }
-        match (self.setback(&Job::Claims), self.pod.clone()) {
-            (Some(why), Some(pod)) => self.tell(&pod, "FailedUnprepareDynamicResources", Some(why)),
+        match (self.retries.failure(&Job::Claims).cloned(), self.pod.clone()) {
+            (Some(why), Some(pod)) => drop(self.tell(&pod, Stage::Unprepare, why)),
             (Some(why), None) => self.complaint.raise(format!("pod {uid}: {why}")),
             (None, _) => {}
         }

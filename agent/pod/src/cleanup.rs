@@ -2,7 +2,8 @@
 
 use std::io;
 
-use holdfast_core::model::{ContainerId, Lack, PodUid};
+use holdfast_core::blocker::{Blocker, Stage};
+use holdfast_core::model::{ContainerId, PodUid};
 use holdfast_core::pod::observed::Observed;
 use holdfast_core::pod::plan::Goal;
 use holdfast_core::volume::plan::Demand;
@@ -28,7 +29,7 @@ impl Worker {
     /// For a pod of which nothing runs. Returns whether it holds nothing that another pod could want.
     pub(super) async fn release(&mut self, goal: Goal) -> bool {
         let (handles, uid) = (self.handles.clone(), self.uid.clone());
-        if !self.is_due(&Job::Cleanup) {
+        if !self.retries.is_due(&Job::Cleanup) {
             return false;
         }
         if !self.cleaned.is_released {
@@ -49,8 +50,8 @@ impl Worker {
             return false;
         }
         if let Err(lack) = unmounted {
-            if let (Lack::Fault(why), Some(pod)) = (lack, self.pod.clone()) {
-                self.tell(&pod, "FailedUnmount", Some(why));
+            if let Some(pod) = self.pod.clone().filter(|_| !lack.is_awaited()) {
+                self.tell(&pod, Stage::Unmount, lack);
             }
             return false;
         }
@@ -59,12 +60,12 @@ impl Worker {
 
     /// For a released pod of which the runtime has no trace. Returns whether the disk has none either.
     pub(super) async fn erase(&mut self) -> bool {
-        if !self.cleaned.is_erased && self.is_due(&Job::Cleanup) {
+        if !self.cleaned.is_erased && self.retries.is_due(&Job::Cleanup) {
             let (handles, uid) = (self.handles.clone(), self.uid.clone());
             // Removing its sandboxes may have left more to free.
             let outcome = match handles.network.addresses.release(&uid).await {
-                Ok(()) => blocking(move || erase(&handles.layout, &uid)).await,
-                failed => failed,
+                Ok(()) => blocking(move || erase(&handles.layout, &uid)).await.map_err(Blocker::from),
+                Err(error) => Err(error),
             };
             self.cleaned.is_erased = self.settle(Job::Cleanup, outcome).is_ok();
         }
@@ -79,7 +80,7 @@ impl Worker {
     }
 
     /// Removes one run with its log. The files go first, since nothing would lead to them afterwards.
-    pub(super) async fn remove_run(&self, observed: &Observed, id: &ContainerId) -> Result<(), String> {
+    pub(super) async fn remove_run(&self, observed: &Observed, id: &ContainerId) -> Result<(), Blocker> {
         if let Some((pod, run)) = self.pod.as_ref().zip(observed.runs.iter().find(|run| run.id == *id))
             && pod.container(&run.name).is_some()
         {
@@ -100,7 +101,7 @@ impl Worker {
             })
             .await?;
         }
-        self.handles.runtime.remove_container(id).await
+        Ok(self.handles.runtime.remove_container(id).await?)
     }
 }
 

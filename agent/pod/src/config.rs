@@ -16,6 +16,7 @@ use holdfast_core::pod::{env, support};
 use holdfast_core::volume::want::Spots;
 use holdfast_cri::label;
 use holdfast_device::Grant;
+use holdfast_formats::{Invalid, invalid};
 use holdfast_proto::cri;
 use holdfast_proto::cri::NamespaceMode;
 use holdfast_proto::cri::security_profile::ProfileType;
@@ -167,7 +168,7 @@ pub fn sandbox(
     context: &Context<'_>,
     attempt: u32,
     host_resolver: Option<Resolver>,
-) -> Result<cri::PodSandboxConfig, String> {
+) -> Result<cri::PodSandboxConfig, Invalid> {
     let Context { handles, pod, .. } = *context;
     let (settings, meta, security) = (&handles.settings, &pod.metadata, &pod.spec.security_context);
     let cluster_dns = handles.local_dns.get().map_or(&settings.cluster_dns[..], std::slice::from_ref);
@@ -229,7 +230,7 @@ fn security(
     container: &Container,
     attempt: &Attempt<'_>,
     image: &cri::Image,
-) -> Result<cri::LinuxContainerSecurityContext, String> {
+) -> Result<cri::LinuxContainerSecurityContext, Invalid> {
     let Context { handles, pod, .. } = *context;
     let (shared, own) = (&pod.spec.security_context, container.security_context.clone().unwrap_or_default());
     let user = own.run_as_user.or(shared.run_as_user);
@@ -242,7 +243,7 @@ fn security(
     if !container.target_container_name.is_empty() {
         let target = attempt
             .target
-            .ok_or_else(|| format!("target container {:?} is not running", container.target_container_name))?;
+            .ok_or_else(|| invalid!("target container {:?} is not running", container.target_container_name))?;
         (namespace_options.pid, namespace_options.target_id) = (NamespaceMode::Target.into(), target.to_string());
     }
     let (supplemental_groups, supplemental_groups_policy) = groups(context);
@@ -282,7 +283,7 @@ pub fn container(
     attempt: &Attempt<'_>,
     (spec, image): (cri::ImageSpec, &cri::Image),
     variables: &Strings,
-) -> Result<cri::ContainerConfig, String> {
+) -> Result<cri::ContainerConfig, Invalid> {
     let (pod, mut room) = (context.pod, env::MAX_BYTES);
     let mut expand =
         |words: &[String]| words.iter().map(|it| env::expand(it, variables, &mut room)).collect::<Result<Vec<_>, _>>();

@@ -8,8 +8,9 @@ use holdfast_core::model::{Container, ContainerId, Grpc, Hook, HttpGet, Probe, S
 use holdfast_core::pod::{env, probe};
 use holdfast_core::url::request_target;
 use holdfast_cri::{Runtime, exec};
+use holdfast_formats::{Invalid, invalid};
 use holdfast_host::http_client::fetch::{self, Peer};
-use holdfast_host::http_client::{explain, url_host};
+use holdfast_host::http_client::{self, explain, url_host};
 use holdfast_proto::health::health_check_response::ServingStatus;
 use holdfast_proto::health::{HealthCheckRequest, health_client::HealthClient};
 use http::header::{ACCEPT, AUTHORIZATION, USER_AGENT};
@@ -63,7 +64,7 @@ impl Target<'_> {
         } else {
             Err("the probe has no action".into())
         };
-        outcome.unwrap_or_else(Outcome::Error)
+        outcome.unwrap_or_else(|why| Outcome::Error(why.to_string()))
     }
 
     /// The caller sets the time limit.
@@ -72,7 +73,7 @@ impl Target<'_> {
             sleep(Duration::from_secs(pause.seconds)).await;
             Ok(())
         } else if let Some(get) = &hook.http_get {
-            self.deliver(get).await.map_err(HookError::Failed)
+            self.deliver(get).await.map_err(|why| HookError::Failed(why.to_string()))
         } else if let Some(exec) = &hook.exec {
             match self.runtime.exec(self.id, exec.command.clone(), None).await {
                 Ok(done) => complaint(done).map(HookError::Failed).map_or(Ok(()), Err),
@@ -85,19 +86,19 @@ impl Target<'_> {
     }
 
     /// Any answer counts. As under the kubelet, a server that turns out not to speak TLS is asked again in the clear.
-    async fn deliver(&self, get: &HttpGet) -> Result<(), String> {
+    async fn deliver(&self, get: &HttpGet) -> Result<(), Invalid> {
         let (url, mut headers) = (self.url(get, get.scheme)?, headers(get, HOOK_AGENT)?);
         let mut outcome = fetch::open(url.clone(), &headers, Peer::Pod).await;
-        if matches!(outcome, Err(fetch::Error::NotTls)) {
+        if matches!(outcome, Err(http_client::Error::NotTls)) {
             headers.remove(AUTHORIZATION);
             outcome = fetch::open(self.url(get, Scheme::Http)?, &headers, Peer::Pod).await;
         }
         // A server may stop its work when the caller hangs up.
-        let _ = outcome.map_err(|why| format!("Get \"{url}\": {why}"))?.read(MAX_OUTPUT).await;
+        let _ = outcome.map_err(|why| invalid!("Get \"{url}\": {why}"))?.read(MAX_OUTPUT).await;
         Ok(())
     }
 
-    async fn probe_exec(&self, command: &[String], limit: Duration) -> Result<Outcome, String> {
+    async fn probe_exec(&self, command: &[String], limit: Duration) -> Result<Outcome, Invalid> {
         // Only variables with a literal value are expanded, as for the kubelet.
         let literal: Strings = self.container.env.iter().map(|it| (it.name.clone(), it.value.clone())).collect();
         let mut room = env::MAX_BYTES;
@@ -105,17 +106,17 @@ impl Target<'_> {
         match self.runtime.exec(self.id, command, Some(limit)).await {
             Ok(done) => Ok(complaint(done).map_or(Outcome::Success, Outcome::Failure)),
             Err(error @ exec::Error::TimedOut(_)) => Ok(Outcome::Failure(error.to_string())),
-            Err(error) => Err(error.to_string()),
+            Err(error) => Err(Invalid::of(error)),
         }
     }
 
-    async fn probe_http(&self, get: &HttpGet, limit: Duration) -> Result<Outcome, String> {
+    async fn probe_http(&self, get: &HttpGet, limit: Duration) -> Result<Outcome, Invalid> {
         let (url, headers) = (self.url(get, get.scheme)?, headers(get, PROBE_AGENT)?);
         look_up(&get.host, limit).await?;
         Ok(get_within(url, &headers, limit).await)
     }
 
-    async fn probe_tcp(&self, host: &str, port: Result<u16, String>, limit: Duration) -> Result<Outcome, String> {
+    async fn probe_tcp(&self, host: &str, port: Result<u16, Invalid>, limit: Duration) -> Result<Outcome, Invalid> {
         look_up(host, limit).await?;
         let (host, port) = (self.host(host)?, port?);
         let failed = |error| blame(&error, format!("dial {}:{port}: {error}", url_host(host)));
@@ -123,10 +124,11 @@ impl Target<'_> {
         Ok(within(limit, connect).await.unwrap_or_else(|| silence(limit)))
     }
 
-    async fn probe_grpc(&self, grpc: &Grpc, limit: Duration) -> Result<Outcome, String> {
+    async fn probe_grpc(&self, grpc: &Grpc, limit: Duration) -> Result<Outcome, Invalid> {
         let endpoint =
             tonic::transport::Endpoint::from_shared(format!("http://{}:{}", url_host(self.host("")?), grpc.port));
-        let endpoint = endpoint.and_then(|it| it.user_agent(PROBE_AGENT)).map_err(|error| explain(&error))?;
+        let endpoint =
+            endpoint.and_then(|it| it.user_agent(PROBE_AGENT)).map_err(|error| Invalid::of(explain(&error)))?;
         let mut client = HealthClient::new(endpoint.connect_lazy());
         let answer = within(limit, client.check(HealthCheckRequest { service: grpc.service.clone() })).await;
         Ok(match answer.map(|it| it.map(|it| it.into_inner().status())) {
@@ -137,7 +139,7 @@ impl Target<'_> {
         })
     }
 
-    fn host<'a>(&'a self, named: &'a str) -> Result<&'a str, String> {
+    fn host<'a>(&'a self, named: &'a str) -> Result<&'a str, Invalid> {
         if named.is_empty() {
             self.pod_ip.map(String::as_str).ok_or("the pod has no address".into())
         } else {
@@ -145,15 +147,15 @@ impl Target<'_> {
         }
     }
 
-    fn url(&self, get: &HttpGet, scheme: Scheme) -> Result<Uri, String> {
+    fn url(&self, get: &HttpGet, scheme: Scheme) -> Result<Uri, Invalid> {
         let scheme = if scheme == Scheme::Https { "https" } else { "http" };
         let (host, port) = (url_host(self.host(&get.host)?), self.container.port_number(&get.port)?);
         let url = format!("{scheme}://{host}:{port}{}", request_target(&get.path));
-        url.parse().map_err(|error| format!("{url:?}: {error}"))
+        url.parse().map_err(|error| invalid!("{url:?}: {error}"))
     }
 }
 
-fn headers(get: &HttpGet, handles: &'static str) -> Result<HeaderMap, String> {
+fn headers(get: &HttpGet, handles: &'static str) -> Result<HeaderMap, Invalid> {
     let mut headers = fetch::headers(Vec::from_iter(get.http_headers.iter().map(|it| (&*it.name, &*it.value))))?;
     // An empty value takes the default away.
     for (name, default) in [(USER_AGENT, handles), (ACCEPT, "*/*")] {
@@ -183,7 +185,7 @@ async fn get_within(url: Uri, headers: &HeaderMap, limit: Duration) -> Outcome {
         Some(Ok(200..400)) => Outcome::Success,
         Some(Ok(status)) => Outcome::Failure(format!("HTTP probe failed with statuscode: {status}")),
         Some(Err(why)) if has_begun => Outcome::Error(said(&why)),
-        Some(Err(why @ fetch::Error::NoCommonCipher)) => Outcome::NoCommonCipher(said(&why)),
+        Some(Err(why @ http_client::Error::NoCommonCipher)) => Outcome::NoCommonCipher(said(&why)),
         Some(Err(why)) => blame(&why, said(&why)),
         None if has_begun => Outcome::Error(said(&format!("the answer did not end within {limit:?}"))),
         None => silence(limit),
@@ -191,12 +193,12 @@ async fn get_within(url: Uri, headers: &HeaderMap, limit: Duration) -> Outcome {
 }
 
 /// A name server that is slow, or behind a dead uplink, must not use up the container's time.
-async fn look_up(host: &str, limit: Duration) -> Result<(), String> {
+async fn look_up(host: &str, limit: Duration) -> Result<(), Invalid> {
     if host.is_empty() {
         return Ok(());
     }
     let found = timeout(limit, lookup_host((host, 0))).await.unwrap_or(Err(ErrorKind::TimedOut.into()));
-    found.map(drop).map_err(|error| format!("look up {host}: {error}"))
+    found.map(drop).map_err(|error| invalid!("look up {host}: {error}"))
 }
 
 /// A time limit that runs only while the agent does. It passes in ten steps, and a pause of the agent costs one of them.

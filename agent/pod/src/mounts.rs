@@ -6,9 +6,11 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use holdfast_core::blocker::Blocker;
 use holdfast_core::model::{Container, PodUid, Propagation, RecursiveReadOnly, Strings, VolumeDevice, VolumeMount};
 use holdfast_core::pod::{dns, env};
 use holdfast_core::volume::want::{At as Lies, Spot};
+use holdfast_formats::invalid;
 use holdfast_formats::names::is_inside;
 use holdfast_host::layout::Layout;
 use holdfast_host::task::blocking;
@@ -44,12 +46,12 @@ pub async fn prepare(
     attempt: u32,
     images: &BTreeMap<&str, cri::ImageSpec>,
     variables: &Strings,
-) -> Result<Vec<cri::Mount>, String> {
+) -> Result<Vec<cri::Mount>, Blocker> {
     let Context { handles, pod, place, .. } = *context;
     let mut mounts = Vec::new();
     for (index, it) in container.volume_mounts.iter().enumerate() {
         let mount = volume(context, container, (index, it), images.get(it.name.as_str()), variables).await;
-        mounts.push(mount.map_err(|why| format!("volume {:?}: {why}", it.name))?);
+        mounts.push(mount.map_err(|why| why.within(format!("volume {:?}", it.name)))?);
     }
     // The runtime cannot make a mount point inside a read-only mount, so those in our own volumes are made here.
     let mut nested = Vec::new();
@@ -101,8 +103,8 @@ pub async fn prepare(
     Ok(mounts)
 }
 
-fn spot<'a>(context: &Context<'a>, volume: &str) -> Result<&'a Spot, String> {
-    context.spots.by_name.get(volume).ok_or_else(|| "its claim is not known yet".into())
+fn spot<'a>(context: &Context<'a>, volume: &str) -> Result<&'a Spot, Blocker> {
+    context.spots.by_name.get(volume).ok_or_else(|| Blocker::failed("its claim is not known yet"))
 }
 
 fn path(context: &Context<'_>, spot: &Spot) -> PathBuf {
@@ -112,9 +114,9 @@ fn path(context: &Context<'_>, spot: &Spot) -> PathBuf {
     }
 }
 
-pub fn devices(context: &Context<'_>, container: &Container) -> Result<Vec<cri::Device>, String> {
+pub fn devices(context: &Context<'_>, container: &Container) -> Result<Vec<cri::Device>, Blocker> {
     let device = |it: &VolumeDevice| {
-        let spot = spot(context, &it.name).map_err(|why| format!("volume {:?}: {why}", it.name))?;
+        let spot = spot(context, &it.name).map_err(|why| why.within(format!("volume {:?}", it.name)))?;
         Ok(cri::Device {
             container_path: it.device_path.clone(),
             host_path: path(context, spot).to_string_lossy().into_owned(),
@@ -130,14 +132,14 @@ async fn volume(
     (index, mount): (usize, &VolumeMount),
     image: Option<&cri::ImageSpec>,
     variables: &Strings,
-) -> Result<cri::Mount, String> {
+) -> Result<cri::Mount, Blocker> {
     let Context { handles, pod, .. } = *context;
     let relative = match mount.sub_path_expr.as_str() {
         "" => mount.sub_path.clone(),
         expression => env::expand_sub_path(expression, variables)?,
     };
     if !is_inside(&relative) {
-        return Err(format!("subPath {relative:?} must be a relative path with no '..'"));
+        return Err(invalid!("subPath {relative:?} must be a relative path with no '..'").into());
     }
     if let Some(image) = image {
         let (image, image_sub_path) = (Some(image.clone()), relative);
@@ -157,7 +159,7 @@ async fn volume(
         let (within, shown) = (std::mem::replace(&mut path, target.clone()), relative.clone());
         blocking(move || sub_path::prepare(&within, &relative, &target))
             .await
-            .map_err(|why| format!("subPath {shown:?}: {why}"))?;
+            .map_err(|why| Blocker::from(why).within(format!("subPath {shown:?}")))?;
     }
     let readonly = mount.read_only || spot.read_only;
     let recursive = mount.recursive_read_only.is_some_and(|it| it != RecursiveReadOnly::Disabled);

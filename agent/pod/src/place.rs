@@ -1,16 +1,17 @@
 //! A worker's dealings with the CPU, memory and topology policies.
 
 use holdfast_apiserver::events::Subject;
+use holdfast_core::blocker::{Blocker, Shortfall};
 use holdfast_core::device::{self, Request};
 use holdfast_core::model::Pod;
-use holdfast_core::pod::admission::{Decision, Tenant};
+use holdfast_core::pod::admission::{self, Decision, Tenant};
 use holdfast_core::policy::Refusal;
 
 use super::worker::Worker;
 
 impl Worker {
     /// What the pod asks of device plugins. `Err` names a resource that may be a device whose plugin is yet to come.
-    pub(super) fn device_requests(&self, pod: &Pod) -> Result<Vec<Request>, String> {
+    pub(super) fn device_requests(&self, pod: &Pod) -> Result<Vec<Request>, Blocker> {
         let (devices, node) = (&self.handles.devices, self.handles.node.object());
         let (served, others): (Vec<_>, _) =
             device::requests(pod).into_iter().partition(|it| devices.knows(&it.resource));
@@ -19,16 +20,13 @@ impl Worker {
             amount.is_some_and(|amount| usize::try_from(amount.value()).is_ok_and(|amount| amount >= it.count))
         };
         match others.iter().find(|it| devices.may_have_forgotten() || !counted(it)) {
-            Some(it) => Err(format!(
-                "resource {}: no device plugin has registered it, and the Node does not list it",
-                it.resource
-            )),
+            Some(it) => Err(Blocker::Device(it.resource.clone(), Shortfall::Unknown)),
             None => Ok(served),
         }
     }
 
     /// Adds the policies' word to the rest of admission, and places a pod that both admit. `Err` is what it waits for.
-    pub(super) fn place_new(&self, pod: &Pod, decision: Decision, tenants: &[Tenant<'_>]) -> Result<Decision, String> {
+    pub(super) fn place_new(&self, pod: &Pod, decision: Decision, tenants: &[Tenant<'_>]) -> Result<Decision, Blocker> {
         let victims = if let Decision::Await { preempt, .. } = &decision { &preempt[..] } else { &[] };
         let staying = |uid: &str| {
             tenants.iter().any(|it| it.pod.uid().as_str() == uid && !it.leaving && !victims.contains(it.pod.uid()))
@@ -40,39 +38,33 @@ impl Worker {
                 }
                 self.handles.policies.place(pod, false, staying).err()
             }
-            // The kubelet asks the policies after pressure, and before all else, so it gives their reason.
-            Decision::Reject { reason, .. } if reason == "Evicted" => None,
             _ => self.handles.policies.judge(pod, false, staying).err(),
         };
-        match refusal {
-            Some(Refusal::Reject { reason, why }) => Ok(Decision::Reject { reason: reason.into(), why }),
-            Some(Refusal::Wait(why)) if decision == Decision::Admit => Err(why),
-            _ => Ok(decision),
-        }
+        admission::with_policies(decision, refusal)
     }
 
     /// An admitted pod lacks something only where a record was lost or a policy is new.
-    async fn place_admitted(&self, pod: &Pod) -> Result<(), String> {
+    async fn place_admitted(&self, pod: &Pod) -> Result<(), Blocker> {
         self.handles.policies.recovered().await;
         let has_run = |name: &str| self.status.container(name).is_some_and(|it| !it.container_id.is_empty());
         let initialized = pod.spec.containers.iter().any(|it| has_run(&it.name));
-        self.handles
-            .policies
-            .place(pod, initialized, |_| true)
-            .map_err(|(Refusal::Wait(why) | Refusal::Reject { why, .. })| why)
+        self.handles.policies.place(pod, initialized, |_| true).map_err(|refusal| match refusal {
+            Refusal::Wait(blocker) => blocker,
+            Refusal::Reject(ruling) => Blocker::failed(ruling.message),
+        })
     }
 
     /// Before a start. A pod that has begun goes on even with no place or no record of it.
-    pub(super) async fn claim_place(&self, pod: &Pod) -> Result<(), String> {
+    pub(super) async fn claim_place(&self, pod: &Pod) -> Result<(), Blocker> {
         let mut outcome = self.place_admitted(pod).await;
         if outcome.is_ok() && !self.handles.policies.holding(&self.uid).is_empty() {
-            outcome = self.handles.policies.save().await;
+            outcome = self.handles.policies.save().await.map_err(Blocker::from);
         }
         outcome.or_else(|why| if self.observer.has_runs() { Ok(()) } else { Err(why) })
     }
 
     /// On every pass, so that a running pod which has no place gets one when there is room.
-    pub(super) async fn keep_place(&mut self, pod: &Pod) {
+    pub(super) async fn retry_place(&mut self, pod: &Pod) {
         let why = self.place_admitted(pod).await.err();
         if let Some(why) = why.as_ref().filter(|_| !self.resizing.unplaced) {
             self.handles.events.warning(

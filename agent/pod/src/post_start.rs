@@ -6,14 +6,16 @@
 use std::time::Duration;
 
 use holdfast_apiserver::events::Subject;
+use holdfast_core::blocker::Blocker;
 use holdfast_core::model::{Container, ContainerId, Pod};
 use holdfast_core::pod::field::Place;
-use holdfast_core::pod::observed::{Observed, RunState};
-use holdfast_core::pod::plan::{Plan, Step};
+use holdfast_core::pod::observed::RunState;
+use holdfast_core::pod::plan::{Goal, Step};
 use holdfast_core::pod::probe::Failure;
 use holdfast_core::report::worklog::Topic;
 
 use super::handler::{HookError, Target};
+use super::pass::Pass;
 use super::retries::Job;
 use super::start::ending;
 use super::worker::Worker;
@@ -24,18 +26,13 @@ const CHECK_PERIOD: Duration = Duration::from_millis(500);
 impl Worker {
     /// Runs a hook that was cut short, and takes the starts that must wait for it out of the plan. Returns whether the next
     /// pass has something new to see.
-    pub(super) async fn resume_post_start(
-        &mut self,
-        pod: &Pod,
-        observed: &Observed,
-        place: &Place,
-        plan: &mut Plan,
-    ) -> bool {
+    pub(super) async fn resume_post_start(&mut self, pass: &mut Pass) -> bool {
+        let Pass { pod: Some(pod), goal: Goal::Run, observed, place, plan, .. } = pass else { return false };
         let mut runs = observed.runs.iter().filter(|it| it.state == RunState::Running && observed.is_current(it));
         let Some(run) = runs.find(|it| it.awaits_hook && it.health.failed.is_none()) else { return false };
         let Some(container) = pod.container(&run.name) else { return false };
         plan.steps.retain(|step| !matches!(step, Step::Start { .. }));
-        self.is_due(&Job::Container(run.name.clone()))
+        self.retries.is_due(&Job::Container(run.name.clone()))
             && Box::pin(self.post_start(pod, container, &run.id, place)).await
     }
 
@@ -52,7 +49,7 @@ impl Worker {
         let target = Target { runtime: &handles.runtime, container, id, pod_ip: place.pod_ips.first() };
         self.note_busy(Topic::Hook, Some(&container.name));
         let overruled = async {
-            while handles.pods.eviction(pod.uid()).is_none() && !self.is_overdue(pod) {
+            while handles.pods.eviction(pod.uid()).is_none() && self.time_left(pod) != Some(Duration::ZERO) {
                 tokio::time::sleep(CHECK_PERIOD).await;
             }
         };
@@ -65,7 +62,8 @@ impl Worker {
         match outcome {
             Ok(()) => {}
             Err(HookError::Unanswered(why)) => {
-                return self.settle(Job::Container(container.name.clone()), Err(why)).unwrap_or(false);
+                self.retries.fail(Job::Container(container.name.clone()), Blocker::failed(why));
+                return false;
             }
             Err(HookError::Failed(why)) => {
                 let message = format!("PostStartHook failed: {why}");

@@ -6,9 +6,11 @@ use std::time::Duration;
 
 use holdfast_apiserver::Api;
 use holdfast_apiserver::events::Subject;
-use holdfast_core::model::{Container, Key, Lack, Name, Pod, PullPolicy, Volume, Waiting};
+use holdfast_core::blocker::{Blocker, HoldUp, Stage, Symptom};
+use holdfast_core::model::{Container, Key, Name, Pod, PullPolicy, Volume};
 use holdfast_core::pod::image;
 use holdfast_core::pod::observed::Run;
+use holdfast_formats::invalid;
 use holdfast_host::task::{Retry, Task};
 use holdfast_image::Fetch;
 use holdfast_proto::cri;
@@ -27,7 +29,7 @@ pub enum Progress {
     Present(cri::ImageSpec, Box<cri::Image>),
     UnderWay,
     /// With the moment to look again.
-    Failed(Waiting, Instant),
+    Failed(Box<HoldUp>, Instant),
 }
 
 /// An image that one start of a container needs.
@@ -70,26 +72,26 @@ pub struct Pulls(BTreeMap<(String, Option<String>), Pull>);
 
 struct Pull {
     image: String,
-    stage: Stage,
+    phase: Phase,
     retry: Retry,
 }
 
-enum Stage {
+enum Phase {
     Idle,
-    UnderWay(oneshot::Receiver<Result<(), String>>, #[expect(dead_code, reason = "dropping it ends the pull")] Task),
+    UnderWay(oneshot::Receiver<Result<(), Blocker>>, #[expect(dead_code, reason = "dropping it ends the pull")] Task),
     Done,
-    Failed { why: String, at: Instant, again: Instant },
+    Failed { why: Blocker, at: Instant, again: Instant },
 }
 
 impl Pulls {
     /// Gives up the pulls of containers that are not about to start.
-    pub fn keep_only(&mut self, containers: &[&str]) {
+    pub fn retain(&mut self, containers: &[&str]) {
         self.0.retain(|(name, _), _| containers.contains(&name.as_str()));
     }
 
     /// The container and the image of each pull that has begun and has not been seen to end.
     pub fn under_way(&self) -> impl Iterator<Item = (&str, &str)> {
-        let begun = self.0.iter().filter(|(_, it)| matches!(it.stage, Stage::UnderWay(..)));
+        let begun = self.0.iter().filter(|(_, it)| matches!(it.phase, Phase::UnderWay(..)));
         begun.map(|((name, _), it)| (name.as_str(), it.image.as_str()))
     }
 
@@ -106,12 +108,10 @@ impl Pulls {
         wake: &Arc<Notify>,
     ) -> Progress {
         let Context { handles, pod, .. } = *context;
-        let failed = |reason, why: String, seconds| {
-            Progress::Failed(Waiting::new(reason, why), Instant::now() + Duration::from_secs(seconds))
-        };
+        let failed = |hold_up, seconds| Progress::Failed(hold_up, Instant::now() + Duration::from_secs(seconds));
         let name = match image::with_default_tag(need.image) {
             Ok(name) => name,
-            Err(why) => return failed("InvalidImageName", why, 3600),
+            Err(why) => return failed(Stage::ImageName.held_by(why), 3600),
         };
         let spec = cri::ImageSpec {
             image: name.clone(),
@@ -121,7 +121,7 @@ impl Pulls {
         };
         let fresh = || Pull {
             image: name.clone(),
-            stage: Stage::Idle,
+            phase: Phase::Idle,
             retry: Retry::new(Duration::from_secs(10), Duration::from_secs(300)),
         };
         let pull = self
@@ -133,22 +133,22 @@ impl Pulls {
                 }
             })
             .or_insert_with(fresh);
-        if let Stage::UnderWay(outcome, _) = &mut pull.stage {
-            pull.stage = match outcome.try_recv() {
+        if let Phase::UnderWay(outcome, _) = &mut pull.phase {
+            pull.phase = match outcome.try_recv() {
                 Err(_) => return Progress::UnderWay,
-                Ok(Ok(())) => Stage::Done,
+                Ok(Ok(())) => Phase::Done,
                 Ok(Err(why)) => {
-                    Stage::Failed { why, at: Instant::now(), again: Instant::now() + pull.retry.next_pause() }
+                    Phase::Failed { why, at: Instant::now(), again: Instant::now() + pull.retry.next_pause() }
                 }
             };
         }
         let (policy, about) =
             (image::pull_policy(need.image, need.policy), Subject::container(pod, &need.container.name));
-        if policy != PullPolicy::Always || matches!(pull.stage, Stage::Done) {
+        if policy != PullPolicy::Always || matches!(pull.phase, Phase::Done) {
             match handles.images.find(&spec).await {
-                Err(why) => return failed("ImageInspectError", why, 2),
+                Err(why) => return failed(Stage::ImageLookup.held_by(why), 2),
                 Ok(Some(found)) => {
-                    if !matches!(std::mem::replace(&mut pull.stage, Stage::Done), Stage::Done) {
+                    if !matches!(std::mem::replace(&mut pull.phase, Phase::Done), Phase::Done) {
                         handles.events.normal(
                             about,
                             "Pulled",
@@ -159,8 +159,10 @@ impl Pulls {
                 }
                 Ok(None) if policy == PullPolicy::Never => {
                     return failed(
-                        "ErrImageNeverPull",
-                        format!("Container image {:?} is not present with pull policy of Never", need.image),
+                        Stage::ImageAbsent.held_by(invalid!(
+                            "Container image {:?} is not present with pull policy of Never",
+                            need.image
+                        )),
                         10,
                     );
                 }
@@ -168,8 +170,8 @@ impl Pulls {
             }
         }
         let spare = if policy == PullPolicy::Always { last_used(handles, need, &spec).await } else { None };
-        if let (Stage::Failed { why, .. }, Some(image)) = (&pull.stage, &spare)
-            && !image::is_refusal(why)
+        if let (Phase::Failed { why, .. }, Some(image)) = (&pull.phase, &spare)
+            && why.symptom() != Symptom::RegistryRefusal
         {
             handles.events.warning(
                 about,
@@ -178,13 +180,13 @@ impl Pulls {
             );
             return Progress::Present(spec, Box::new(image.clone()));
         }
-        match &pull.stage {
-            Stage::Failed { why, at, .. } if at.elapsed() < ERROR_SHOWN => {
-                return Progress::Failed(Waiting::new("ErrImagePull", why), *at + ERROR_SHOWN);
+        match &pull.phase {
+            Phase::Failed { why, at, .. } if at.elapsed() < ERROR_SHOWN => {
+                return Progress::Failed(Stage::Pull.held_by(why.clone()), *at + ERROR_SHOWN);
             }
             // An image that is loaded by hand meanwhile is found without waiting the back-off out.
-            Stage::Failed { why, again, .. } if *again > Instant::now() => {
-                let wait = Waiting::new("ImagePullBackOff", format!("Back-off pulling image {:?}: {why}", need.image));
+            Phase::Failed { why, again, .. } if *again > Instant::now() => {
+                let wait = Stage::PullBackOff(need.image.into()).held_by(why.clone());
                 return Progress::Failed(wait, (*again).min(Instant::now() + Duration::from_secs(10)));
             }
             _ => {}
@@ -192,7 +194,7 @@ impl Pulls {
         let secrets = pod.spec.image_pull_secrets.iter().filter(|it| !it.name.is_empty());
         let mut secrets = secrets.map(|it| Key::Secret(Name::new(&pod.metadata.namespace, &it.name)));
         let logins = handles.store.read(|objects| {
-            let awaited = secrets.any(|key| matches!(objects.optional(&key), Err(Lack::Awaited(_))));
+            let awaited = secrets.any(|key| objects.optional(&key).is_err_and(|it| it.is_awaited()));
             (!awaited).then(|| image::logins(pod, &name, objects))
         });
         let Some(logins) = logins else { return Progress::UnderWay };
@@ -203,13 +205,15 @@ impl Pulls {
         let uplink = handles.api.as_ref().map(Api::state).filter(|_| spare.is_some());
         let task = Task::spawn(async move {
             let outcome = tokio::select! {
-                outcome = work => outcome,
-                Some(()) = long_offline(uplink) => Err(format!("the uplink is down, and the pull took over {OFFLINE_PULL:?}")),
+                outcome = work => outcome.map_err(Blocker::from),
+                Some(()) = long_offline(uplink) => {
+                    Err(Blocker::failed(format!("the uplink is down, and the pull took over {OFFLINE_PULL:?}")))
+                }
             };
             let _ = sender.send(outcome);
             wake.notify_one();
         });
-        pull.stage = Stage::UnderWay(outcome, task);
+        pull.phase = Phase::UnderWay(outcome, task);
         Progress::UnderWay
     }
 }

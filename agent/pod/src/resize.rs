@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use holdfast_apiserver::events::Subject;
+use holdfast_core::blocker::Blocker;
 use holdfast_core::model::{ContainerId, Pod, Resources};
 use holdfast_core::pod::observed::Observed;
 use holdfast_core::pod::probe::Failure;
@@ -33,24 +34,24 @@ impl Resizing {
 impl Worker {
     /// Returns whether the next pass has something new to see.
     pub(super) async fn resize(&mut self, pod: &Pod, observed: &Observed) -> bool {
-        self.keep_place(pod).await;
+        self.retry_place(pod).await;
         self.resizing.applied.retain(|id, _| observed.runs.iter().any(|run| run.id == *id));
         let mut changes = resize::changes(pod, observed);
         if observed.current().is_some_and(|it| it.ready)
             && !self.resizing.cgroup.suits(&self.handles.cgroups, pod)
-            && self.is_due(&Job::Resize)
+            && self.retries.is_due(&Job::Resize)
         {
             let outcome = self.resizing.cgroup.resize(&self.handles.cgroups, pod, changes.is_empty()).await;
             // While containers are still to change, their outcome sets the pace.
             if (changes.is_empty() || outcome.is_err())
                 && let Err(why) = self.settle(Job::Resize, outcome)
             {
-                self.handles.events.warning(Subject::pod(pod), "ResizeError", why);
+                self.warn(pod, "ResizeError", why);
                 return true;
             }
         }
         changes.retain(|it| it.run.health.failed.is_none());
-        if changes.is_empty() || !self.is_due(&Job::Resize) {
+        if changes.is_empty() || !self.retries.is_due(&Job::Resize) {
             return false;
         }
         let mut outcome = Ok(());
@@ -63,12 +64,12 @@ impl Worker {
         }
         match self.settle(Job::Resize, outcome) {
             Ok(()) => self.handles.events.normal(Subject::pod(pod), "ResizeCompleted", "Pod resize completed"),
-            Err(why) => self.handles.events.warning(Subject::pod(pod), "ResizeError", why),
+            Err(why) => self.warn(pod, "ResizeError", why),
         }
         true
     }
 
-    async fn update(&mut self, pod: &Pod, Change { container, run, .. }: &Change<'_>) -> Result<(), String> {
+    async fn update(&mut self, pod: &Pod, Change { container, run, .. }: &Change<'_>) -> Result<(), Blocker> {
         let (runtime, container_id) = (&self.handles.runtime, run.id.to_string());
         let limit = container.resources.limit("memory").value();
         // On cgroup v2 the kernel would meet a limit below the usage by killing the container.
@@ -77,10 +78,10 @@ impl Worker {
             let stats = runtime.ask("ContainerStats", runtime.client().container_stats(request)).await?.stats;
             let used = stats.and_then(|it| it.memory?.working_set_bytes).map_or(0, |it| it.value);
             if used >= limit.unsigned_abs() {
-                return Err(format!(
+                return Err(Blocker::failed(format!(
                     "container {:?} uses more memory than its new limit of {limit} bytes",
                     container.name
-                ));
+                )));
             }
         }
         let linux = Some(resources::container(&self.handles.cgroups, pod, container));

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use holdfast_core::blocker::Blocker;
 use holdfast_core::model::Pod;
 use holdfast_core::pod::seccomp;
 use holdfast_host::task::{Turns, blocking};
@@ -66,10 +67,12 @@ impl Trial {
     }
 
     /// Takes the runtime's answer, from which the trial runs.
-    pub fn note(&mut self, context: &Context<'_>, outcome: &Result<(), String>) {
+    pub fn note(&mut self, context: &Context<'_>, outcome: &Result<(), Blocker>) {
         match (self.0.take(), outcome) {
             (Some(_), Ok(())) => self.0 = Some(Instant::now()),
-            (Some(_), Err(why)) if seccomp::may_explain(why) => context.handles.sandbox_seccomp.give_up(context.pod),
+            (Some(_), Err(why)) if seccomp::may_explain(why.symptom()) => {
+                context.handles.sandbox_seccomp.give_up(context.pod)
+            }
             _ => {}
         }
     }

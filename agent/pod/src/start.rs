@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_apiserver::events::Subject;
-use holdfast_core::model::{Container, Lack, Pod, Waiting};
+use holdfast_core::blocker::{Blocker, HoldUp, Stage};
+use holdfast_core::model::{Container, Pod};
 use holdfast_core::pod::dns::Resolver;
 use holdfast_core::pod::field::Place;
 use holdfast_core::pod::observed::{Observed, Run};
@@ -20,7 +21,7 @@ use tokio::time::Instant;
 
 use super::config::{self, Attempt, Context};
 use super::mounts;
-use super::prerequisites::Supplies;
+use super::prerequisites::Prerequisites;
 use super::pulls::{Need, Progress};
 use super::retries::Job;
 use super::worker::Worker;
@@ -34,7 +35,7 @@ type Found = (cri::ImageSpec, Box<cri::Image>);
 enum Halt {
     /// It will soon, so the containers after it keep their turn.
     Soon,
-    Waits(Waiting),
+    Waits(Box<HoldUp>),
 }
 
 /// Where one start stands among the pod's others.
@@ -61,7 +62,7 @@ impl Worker {
         plan: &Plan,
         observed: &Observed,
         place: &Place,
-        supplies: &Supplies,
+        prerequisites: &Prerequisites,
     ) -> bool {
         let (handles, mut moved, mut queued) = (self.handles.clone(), false, false);
         for step in &plan.steps {
@@ -74,13 +75,16 @@ impl Worker {
                 runtime: &state,
                 pod,
                 place,
-                handler: &supplies.handler,
-                users: supplies.users,
-                spots: &supplies.spots,
+                handler: &prerequisites.handler,
+                users: prerequisites.users,
+                spots: &prerequisites.spots,
             };
             match step {
-                Step::RunSandbox { .. } if self.next_sandbox > Instant::now() => self.ring_at(self.next_sandbox),
                 Step::RunSandbox { attempt } => {
+                    if let Some(moment) = self.sandbox.not_before.filter(|it| *it > Instant::now()) {
+                        self.retries.ring_at(moment);
+                        continue;
+                    }
                     let ending = ending(self.orders.clone());
                     let run = Box::pin(self.run_sandbox(&context, *attempt));
                     let outcome = if pod.is_critical() {
@@ -89,12 +93,14 @@ impl Worker {
                         handles.start_limiter.in_turn(ending, run).await
                     };
                     let Some(outcome) = outcome else { return true };
-                    let outcome = outcome.map_err(|why| format!("Failed to create pod sandbox: {why}"));
-                    if outcome.is_ok() {
-                        self.next_sandbox = Instant::now() + LEAST_SANDBOX_LIFE;
+                    let outcome = outcome.map_err(|why| why.within("Failed to create pod sandbox"));
+                    match self.settle(Job::Sandbox, outcome) {
+                        Ok(()) => {
+                            self.sandbox.not_before = Some(Instant::now() + LEAST_SANDBOX_LIFE);
+                            self.told = None;
+                        }
+                        Err(why) => drop(self.tell(pod, Stage::Sandbox, why)),
                     }
-                    let why = self.settle(Job::Sandbox, outcome).err();
-                    self.tell(pod, "FailedCreatePodSandBox", why);
                     moved = true;
                 }
                 Step::Start { name, attempt, streak, sandbox } => {
@@ -120,8 +126,11 @@ impl Worker {
                         Err(Halt::Soon) => queued = true,
                         Err(Halt::Waits(wait)) if self.waits.get(name) == Some(&wait) => {}
                         Err(Halt::Waits(wait)) => {
-                            let reason = if wait.reason == "ImagePullBackOff" { "BackOff" } else { "Failed" };
-                            handles.events.warning(Subject::container(pod, name), reason, wait.message.clone());
+                            handles.events.warning(
+                                Subject::container(pod, name),
+                                wait.container_event(),
+                                wait.waiting().message,
+                            );
                             self.waits.insert(name.clone(), wait);
                             moved = true;
                         }
@@ -133,25 +142,25 @@ impl Worker {
         moved
     }
 
-    async fn sandbox_config(&self, context: &Context<'_>, attempt: u32) -> Result<cri::PodSandboxConfig, String> {
+    async fn sandbox_config(&self, context: &Context<'_>, attempt: u32) -> Result<cri::PodSandboxConfig, Blocker> {
         let file = self.handles.settings.resolv_conf.clone();
         let read = move || file.map(|path| read_bounded(&path, 1 << 20)).transpose();
         let host = blocking(read).await?.map(|bytes| Resolver::parse(&String::from_utf8_lossy(&bytes)));
-        config::sandbox(context, attempt, host)
+        Ok(config::sandbox(context, attempt, host)?)
     }
 
-    async fn run_sandbox(&mut self, context: &Context<'_>, attempt: u32) -> Result<(), String> {
+    async fn run_sandbox(&mut self, context: &Context<'_>, attempt: u32) -> Result<(), Blocker> {
         let mut config = self.sandbox_config(context, attempt).await?;
         // The pod's folder comes first: it is how a pod is found again after a crash, even with no sandbox.
         let (own, logs) = (self.handles.layout.pod(&self.uid), self.handles.layout.pod_logs(&context.pod.metadata));
         blocking(move || make_folder(&own, 0o750).and_then(|()| make_folder(&logs, 0o755))).await?;
         self.resizing.cgroup.make(&self.handles.cgroups, context.pod).await?;
         if let Some(security) = config.linux.as_mut().and_then(|it| it.security_context.as_mut()) {
-            security.seccomp = self.trial.begin(context).await.or(security.seccomp.take());
+            security.seccomp = self.sandbox.seccomp.begin(context).await.or(security.seccomp.take());
         }
         self.observer.expect_sandbox();
-        let outcome = self.handles.runtime.run_sandbox(config, context.handler.into()).await;
-        self.trial.note(context, &outcome);
+        let outcome = self.handles.runtime.run_sandbox(config, context.handler.into()).await.map_err(Blocker::from);
+        self.sandbox.seccomp.note(context, &outcome);
         outcome
     }
 
@@ -165,7 +174,7 @@ impl Worker {
             Progress::Present(spec, image) => Ok((spec, image)),
             Progress::UnderWay => Err(Halt::Soon),
             Progress::Failed(wait, again) => {
-                self.ring_at(again);
+                self.retries.ring_at(again);
                 Err(Halt::Waits(wait))
             }
         }
@@ -179,15 +188,16 @@ impl Worker {
         Turn { queued, is_first, earlier }: Turn<'_>,
     ) -> Result<(), Halt> {
         let Context { handles, pod, place, .. } = *context;
-        let waits = |reason: &'static str| move |why: String| Halt::Waits(Waiting::new(reason, why));
-        container.refusal.clone().map_or(Ok(()), Err).map_err(waits("Unsupported"))?;
+        let waits = |stage: Stage| move |why: Blocker| Halt::Waits(stage.held_by(why));
+        if let Some(why) = container.refusal.clone() {
+            return Err(waits(Stage::Refusal)(Blocker::Spec(why.into())));
+        }
         let job = Job::Container(container.name.clone());
-        if !self.is_due(&job) {
+        if !self.retries.is_due(&job) {
             return Err(self.waits.get(&container.name).cloned().map_or(Halt::Soon, Halt::Waits));
         }
         let sandbox = self.sandbox_config(context, attempt.sandbox_attempt).await;
-        let sandbox =
-            sandbox.or_else(|why| self.settle(job.clone(), Err(why))).map_err(waits("CreateContainerConfigError"))?;
+        let sandbox = sandbox.or_else(|why| self.settle(job.clone(), Err(why))).map_err(waits(Stage::Config))?;
         let own = self.image(context, Need::of(container, earlier), &sandbox).await;
         let mut of_volumes = Vec::new();
         for need in Need::of_volumes(pod, container, earlier) {
@@ -198,12 +208,10 @@ impl Worker {
         if queued {
             return Err(Halt::Soon);
         }
-        let variables = handles.store.read(|objects| env::environment(pod, container, place, objects)).map_err(
-            |lack| match lack {
-                Lack::Awaited(_) => Halt::Soon,
-                Lack::Fault(why) => waits("CreateContainerConfigError")(why),
-            },
-        )?;
+        let variables = handles
+            .store
+            .read(|objects| env::environment(pod, container, place, objects))
+            .map_err(|why| if why.is_awaited() { Halt::Soon } else { waits(Stage::Config)(why) })?;
         if is_first
             && !handles.store.read(|objects| needs::keys(pod, objects).iter().all(|key| objects.0.contains_key(key)))
         {
@@ -216,17 +224,22 @@ impl Worker {
         }
         let by_id = |(name, (spec, it)): (_, Found)| (name, cri::ImageSpec { image: it.id, ..spec });
         let images = of_volumes.into_iter().map(by_id).collect();
-        if let Some(why) = synced.and(handles.store.flush_pod(pod).await).err().filter(|_| is_first) {
-            return self.settle(job, Err(why)).map_err(waits("CreateContainerError"));
+        if let Some(why) = synced
+            .map_err(Blocker::from)
+            .and(handles.store.flush_pod(pod).await.map_err(Blocker::from))
+            .err()
+            .filter(|_| is_first)
+        {
+            return self.settle(job, Err(why)).map_err(waits(Stage::Creation));
         }
-        let mut reason = "CreateContainerConfigError";
+        let mut stage = Stage::Config;
         let created = async {
             let mut config = config::container(context, container, attempt, (spec, &image), &variables)?;
             config.mounts = mounts::prepare(context, container, attempt.number, &images, &variables).await?;
             (config.devices, config.cdi_devices) =
                 (mounts::devices(context, container)?, config::claimed(context, container));
             config::add_devices(&mut config, handles.devices.grant(pod.uid().as_str(), &container.name).await?);
-            reason = "CreateContainerError";
+            stage = Stage::Creation;
             let request = cri::CreateContainerRequest {
                 pod_sandbox_id: attempt.sandbox.to_string(),
                 config: Some(config),
@@ -240,7 +253,7 @@ impl Worker {
             handles.events.normal(about(), "Created", format!("Created container: {}", container.name));
             let log = handles.layout.pod_logs(&pod.metadata).join(config::log_path(&container.name, attempt.number));
             let link = Layout::log_link(&pod.metadata, &container.name, &id);
-            reason = "RunContainerError";
+            stage = Stage::Start;
             let linked = blocking(move || {
                 make_folder(CONTAINER_LOGS.as_ref(), 0o755)
                     .and_then(|()| std::os::unix::fs::symlink(log, &link).at(&link))
@@ -249,12 +262,12 @@ impl Worker {
             linked.unwrap_or_else(|why| tracing::warn!("cannot link a container's log: {why}"));
             started?;
             handles.events.normal(about(), "Started", format!("Started container {}", container.name));
-            Ok(id)
+            Ok::<_, Blocker>(id)
         }
         .await;
         self.pulls.used(&container.name);
         handles.policies.recheck();
-        let id = self.settle(job, created).map_err(waits(reason))?;
+        let id = self.settle(job, created).map_err(waits(stage))?;
         self.resizing.applied.insert(id.clone(), container.resources.clone());
         if Box::pin(self.post_start(pod, container, &id, place)).await { Ok(()) } else { Err(Halt::Soon) }
     }

@@ -27,16 +27,16 @@ impl Worker {
     /// Takes up what an earlier agent decided.
     pub(super) async fn recall_stop_record(&mut self) {
         let (disk, uid) = (self.handles.store.disk.clone(), self.uid.clone());
-        self.stop_record =
-            blocking(move || disk.load_one(Shelf::StopRecords, uid.as_str()).ok_or("none")).await.unwrap_or_default();
+        self.stop_record = blocking(move || disk.load_one(Shelf::StopRecords, uid.as_str())).await.unwrap_or_default();
         self.stop_record.runs.iter().for_each(|(id, failure)| self.probes.condemn(id.clone(), *failure));
-        self.verdict = self.stop_record.failure.clone().map(|(reason, message)| Verdict::Failed { reason, message });
+        self.standing.verdict =
+            self.stop_record.failure.clone().map(|(reason, message)| Verdict::Failed { reason, message });
     }
 
     pub(super) async fn update_stop_record(&mut self, observed: &Observed) {
         let runs = observed.runs.iter().filter_map(|run| Some((run.id.clone(), self.probes.health(&run.id).failed?)));
         // A static pod that the node ended runs again under the next agent.
-        let failure = match (&self.verdict, &self.pod) {
+        let failure = match (&self.standing.verdict, &self.pod) {
             (Some(Verdict::Failed { reason, message }), Some(pod)) if !pod.is_static() && !observed.runs.is_empty() => {
                 Some((reason.clone(), message.clone()))
             }

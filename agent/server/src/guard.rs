@@ -7,8 +7,8 @@ use holdfast_apiserver::Error;
 use holdfast_core::server::cache::Cache;
 use holdfast_core::server::route::Path;
 use holdfast_core::settings::Authorization;
-use holdfast_formats::access;
 use holdfast_formats::access::User;
+use holdfast_formats::{Invalid, access};
 use holdfast_host::task::{Complaint, Retry, lock};
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, StatusCode};
@@ -69,7 +69,7 @@ impl Guard {
         if let Some(life) = settings.token_ttl {
             let header = headers.get(AUTHORIZATION).map(|it| String::from_utf8_lossy(it.as_bytes()));
             let offered = if is_websocket(headers) { access::protocol_token(&protocols(headers)) } else { Ok(None) };
-            fault = fault.or(offered.clone().err().map(String::from));
+            fault = fault.or(offered.clone().err());
             for token in [header.as_deref().and_then(access::bearer).map(String::from), offered.ok().flatten()] {
                 let Some(token) = token else { continue };
                 if token.len() > MAX_TOKEN {
@@ -78,14 +78,14 @@ impl Guard {
                 }
                 match self.tokens.ask(handles, &access::token_review(&token), life, life.min(REFUSED_TOKEN)).await {
                     Ok(Some(user)) => return Ok(user.authenticated()),
-                    outcome => fault = outcome.err().or(Some("the token is not valid".into())),
+                    outcome => fault = outcome.err().map(Invalid::of).or(Some("the token is not valid".into())),
                 }
             }
         }
         if fault.is_none() && settings.anonymous {
             return Ok(User::anonymous());
         }
-        tracing::debug!("refused a caller: {}", fault.as_deref().unwrap_or("it has no credentials"));
+        tracing::debug!("refused a caller: {}", fault.as_ref().unwrap_or(&"it has no credentials".into()));
         Err(Refusal(StatusCode::UNAUTHORIZED, "Unauthorized".into()))
     }
 
@@ -111,7 +111,13 @@ impl<T: Clone + Default> Reviews<T> {
     }
 
     /// A grant and a refusal are each remembered for their time, and a failure to ask is not.
-    async fn ask(&self, handles: &Handles, review: &Value, granted: Duration, refused: Duration) -> Result<T, String> {
+    async fn ask(
+        &self,
+        handles: &Handles,
+        review: &Value,
+        granted: Duration,
+        refused: Duration,
+    ) -> Result<T, crate::Error> {
         let question = review.to_string();
         let remembered = || lock(&self.cache).get(&question, Instant::now());
         if let Some(answer) = remembered() {
@@ -127,14 +133,13 @@ impl<T: Clone + Default> Reviews<T> {
             lock(&self.cache).put(&question, answer.clone(), life, Instant::now(), self.is_grant);
             Ok(answer)
         };
-        timeout(REVIEW_TIME, Box::pin(asking)).await.unwrap_or_else(|_| Err("the review took too long".into()))
+        timeout(REVIEW_TIME, Box::pin(asking)).await.unwrap_or_else(|_| Err(crate::Error::SlowReview))
     }
 
-    async fn send(&self, handles: &Handles, review: &Value) -> Result<Value, String> {
+    async fn send(&self, handles: &Handles, review: &Value) -> Result<Value, crate::Error> {
         let Some(api) = &handles.api else {
-            let why = "cannot review a caller: the node is standalone, and the settings ask for a webhook";
-            lock(&self.complaint).raise(why.into());
-            return Err(why.into());
+            lock(&self.complaint).raise(crate::Error::NoReviewer.to_string());
+            return Err(crate::Error::NoReviewer);
         };
         let (mut retry, mut tries) = (Retry::new(Duration::from_millis(250), REVIEW_TIME), 1);
         loop {
@@ -145,7 +150,7 @@ impl<T: Clone + Default> Reviews<T> {
             let is_final = matches!(&error, Error::Refused(status, _) if matches!(status.as_u16(), 400 | 403 | 422));
             if is_final || tries == TRIES {
                 error.complain(&mut lock(&self.complaint), "review a caller");
-                return Err(error.to_string());
+                return Err(error.into());
             }
             tries += 1;
             retry.pause().await;

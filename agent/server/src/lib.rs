@@ -2,6 +2,7 @@
 //!
 //! All run on the agent's one event loop, so an answer about health shows that loop to be turning.
 
+mod error;
 mod guard;
 pub mod listen;
 pub mod logs;
@@ -30,6 +31,7 @@ use http::{Request, StatusCode};
 use hyper::body::Incoming;
 use serde_json::json;
 
+pub use self::error::Error;
 use self::guard::Guard;
 use self::listen::Caller;
 use self::reply::{JSON, Refusal, Reply, TEXT};
@@ -48,7 +50,7 @@ pub struct Handles {
 }
 
 /// Opens the health port, which needs nothing else of the agent.
-pub async fn health(address: SocketAddr) -> Result<(), String> {
+pub async fn health(address: SocketAddr) -> Result<(), Error> {
     let listener = listen::bind(address, "health checks").await?;
     tokio::spawn(listen::serve(listener, None, async |_, request: Request<Incoming>| {
         Path::parse(request.uri().path()).route(request.method().as_str(), Port::Health).map_err(missed)?;
@@ -58,11 +60,11 @@ pub async fn health(address: SocketAddr) -> Result<(), String> {
 }
 
 /// Opens the HTTPS port and the read-only one, where the settings ask for them.
-pub async fn start(handles: &Arc<Handles>) -> Result<(), String> {
+pub async fn start(handles: &Arc<Handles>) -> Result<(), Error> {
     let settings = &handles.settings.server;
     if let Some(address) = settings.https {
         let (all, name) = (handles.settings.clone(), handles.node.name.clone());
-        let tls = blocking(move || Tls::open(&all, &name)).await.map_err(|why| format!("cannot serve HTTPS: {why}"))?;
+        let tls = blocking(move || Tls::open(&all, &name)).await.map_err(Error::Https)?;
         let listener = listen::bind(address, "HTTPS").await?;
         if settings.anonymous && settings.authorization == Authorization::AlwaysAllow {
             tracing::warn!("anyone who reaches {address} may do anything there: anonymous callers are always allowed");

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
+use std::io;
 use std::net::{Ipv6Addr, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -74,13 +75,18 @@ impl Caller {
     }
 }
 
-pub async fn bind(address: SocketAddr, purpose: &str) -> Result<TcpListener, String> {
+pub async fn bind(address: SocketAddr, purpose: &str) -> io::Result<TcpListener> {
     // As in Go, either family's wildcard stands for both, where the host has both.
     let listener = match address.ip().is_unspecified().then(|| both_families(address.port())) {
         Some(Ok(listener)) => TcpListener::from_std(listener),
         _ => TcpListener::bind(address).await,
     };
-    listener.map_err(|error| format!("cannot listen on {address} for {purpose}: {error}; is a kubelet running?"))
+    listener.map_err(|error| {
+        io::Error::new(
+            error.kind(),
+            format!("cannot listen on {address} for {purpose}: {error}; is a kubelet running?"),
+        )
+    })
 }
 
 fn both_families(port: u16) -> nix::Result<std::net::TcpListener> {

@@ -15,23 +15,25 @@ pub const TEXT: &str = "text/plain; charset=utf-8";
 pub const JSON: &str = "application/json";
 
 /// A body that fails breaks the connection off, so that the caller does not take a part for the whole.
-pub type Body = UnsyncBoxBody<Bytes, String>;
+pub type Body = UnsyncBoxBody<Bytes, BodyError>;
+/// Whatever breaks a stream off.
+pub type BodyError = Box<dyn std::error::Error + Send + Sync>;
 pub type Reply = Response<Body>;
 
 /// A status, and its cause for the caller to read.
 pub struct Refusal(pub StatusCode, pub String);
 
 impl Refusal {
-    pub fn bad(why: String) -> Self {
-        Self(StatusCode::BAD_REQUEST, why)
+    pub fn bad(why: impl ToString) -> Self {
+        Self(StatusCode::BAD_REQUEST, why.to_string())
     }
 
-    pub fn not_found(why: impl Into<String>) -> Self {
-        Self(StatusCode::NOT_FOUND, why.into())
+    pub fn not_found(why: impl ToString) -> Self {
+        Self(StatusCode::NOT_FOUND, why.to_string())
     }
 
-    pub fn internal(why: String) -> Self {
-        Self(StatusCode::INTERNAL_SERVER_ERROR, why)
+    pub fn internal(why: impl ToString) -> Self {
+        Self(StatusCode::INTERNAL_SERVER_ERROR, why.to_string())
     }
 
     pub fn into_reply(self) -> Reply {

@@ -12,7 +12,7 @@ use holdfast_core::server::Query;
 use holdfast_core::server::route::{self, Channels, PodName, Stream};
 use holdfast_cri::{Runtime, label};
 use holdfast_formats::access::TOKEN_PROTOCOL;
-use holdfast_host::http_client::{dial, explain};
+use holdfast_host::http_client::{Error, dial};
 use holdfast_proto::cri;
 use http::header::{CONNECTION, HOST, ORIGIN, SEC_WEBSOCKET_PROTOCOL, UPGRADE};
 use http::{HeaderMap, Request, Response, StatusCode, Uri};
@@ -52,13 +52,13 @@ pub async fn answer(
 ) -> Result<Reply, Refusal> {
     let pod = pods::find(handles, pod)?.pod;
     if !request.headers().contains_key(UPGRADE) {
-        return Err(Refusal::bad("Upgrade request required".into()));
+        return Err(Refusal::bad("Upgrade request required"));
     }
     let url = prepare(&handles.runtime, &pod, stream, query, is_websocket(request.headers())).await?;
     let unreachable = |why| Refusal(StatusCode::BAD_GATEWAY, format!("the runtime's streaming server: {why}"));
     let mut response = forward(&url, &request).await.map_err(unreachable)?;
     if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-        return Ok(response.map(|body| body.map_err(|error| explain(&error)).boxed_unsync()));
+        return Ok(response.map(|body| body.map_err(Into::into).boxed_unsync()));
     }
     let (outer, inner) = (hyper::upgrade::on(&mut request), hyper::upgrade::on(&mut response));
     let idle = handles.settings.server.stream_idle_timeout.unwrap_or(Duration::MAX);
@@ -108,8 +108,8 @@ async fn prepare(
 }
 
 /// Repeats the request to the runtime, with the headers of the upgrade and none of the caller's credentials.
-async fn forward(url: &str, request: &Request<Incoming>) -> Result<Response<Incoming>, String> {
-    let url: Uri = url.parse().map_err(|error| explain(&error))?;
+async fn forward(url: &str, request: &Request<Incoming>) -> Result<Response<Incoming>, Error> {
+    let url: Uri = url.parse().map_err(Error::setup)?;
     let mut repeated = Request::builder()
         .method(request.method())
         .uri(url.path_and_query().map_or("/", |it| it.as_str()))
@@ -125,17 +125,16 @@ async fn forward(url: &str, request: &Request<Incoming>) -> Result<Response<Inco
     if !offered.is_empty() {
         repeated = repeated.header(SEC_WEBSOCKET_PROTOCOL, offered.join(","));
     }
-    let repeated = repeated.body(Empty::<Bytes>::new()).map_err(|error| explain(&error))?;
+    let repeated = repeated.body(Empty::<Bytes>::new()).map_err(Error::setup)?;
 
     let mut io = dial::connect(&url, None).await?;
     if url.scheme_str() == Some("https") {
         // The runtime signs its own certificate, and named this address over its own socket.
         io = dial::secure(io, &url, None, dial::client_tls(false)?).await?.0;
     }
-    let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(io)).await.map_err(|error| explain(&error))?;
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(io)).await?;
     tokio::spawn(connection.with_upgrades());
-    sender.send_request(repeated).await.map_err(|error| explain(&error))
+    sender.send_request(repeated).await.map_err(Error::from)
 }
 
 pub async fn splice(caller: Upgraded, runtime: Upgraded, idle: Duration) {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use holdfast_core::settings::Settings;
 use holdfast_formats::access::User;
-use holdfast_formats::sha256_hex;
+use holdfast_formats::{Invalid, invalid, sha256_hex};
 use holdfast_host::task::{Complaint, lock};
 use holdfast_node::certificate::pair::{self, Pair, Purpose};
 use holdfast_node::certificate::x509::{self, Certificate};
@@ -48,7 +48,7 @@ struct Held {
 
 impl Tls {
     /// Blocks. A file that the settings name must be good.
-    pub fn open(settings: &Settings, host: &str) -> Result<Arc<Self>, String> {
+    pub fn open(settings: &Settings, host: &str) -> Result<Arc<Self>, Invalid> {
         let (server, folder) = (&settings.server, &settings.certificates.folder);
         #[expect(deprecated, reason = "the provider with post-quantum algorithms is far larger")]
         let mut provider = rustls::crypto::ring::default_provider();
@@ -118,11 +118,11 @@ impl Tls {
     }
 
     /// Whose chain this is. It is judged at each request, as it may expire or lose its authority meanwhile.
-    pub async fn holder(self: &Arc<Self>, chain: &[CertificateDer<'static>]) -> Result<Option<User>, String> {
+    pub async fn holder(self: &Arc<Self>, chain: &[CertificateDer<'static>]) -> Result<Option<User>, Invalid> {
         let Some((leaf, rest)) = chain.split_first() else { return Ok(None) };
         self.refresh().await;
         let Some(authority) = lock(&self.held).authority.clone() else { return Ok(None) };
-        authority.verify_client_cert(leaf, rest, clock::for_tls(clock::now())).map_err(|error| error.to_string())?;
+        authority.verify_client_cert(leaf, rest, clock::for_tls(clock::now())).map_err(Invalid::of)?;
         let certificate = Certificate::parse(leaf)?;
         let Some(name) = certificate.subject(x509::COMMON_NAME).pop().filter(|it| !it.is_empty()) else {
             return Ok(None);
@@ -138,10 +138,12 @@ impl Tls {
     }
 }
 
-fn authority(path: &Path, provider: &Arc<CryptoProvider>) -> Result<Authority, String> {
-    let builder =
-        WebPkiClientVerifier::builder_with_provider(holdfast_http::pem::roots(path)?.into(), provider.clone());
-    builder.build().map_err(|error| format!("{}: {error}", path.display()))
+fn authority(path: &Path, provider: &Arc<CryptoProvider>) -> Result<Authority, Invalid> {
+    let builder = WebPkiClientVerifier::builder_with_provider(
+        holdfast_http::pem::roots(path).map_err(Invalid::of)?.into(),
+        provider.clone(),
+    );
+    builder.build().map_err(|error| invalid!("{}: {error}", path.display()))
 }
 
 /// Has a caller prove that it holds its certificate's key, and leaves the chain to [`Tls::holder`]: one from

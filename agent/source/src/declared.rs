@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use holdfast_core::blocker::Blocker;
 use holdfast_core::model::{Entry, Key, Object, Origin};
 use holdfast_core::volume::declared::{Answer, Declared, Order};
 use holdfast_host::task::{Retry, changed, lock};
@@ -12,7 +13,7 @@ use super::Handles;
 
 pub async fn follow(handles: &Handles, key: &Key) {
     if let (Key::Claim(_) | Key::Volume(_), Err(error)) = (key, handles.store.check_history()) {
-        return handles.store.put_own(key, Entry::Unknown(error.to_string()));
+        return handles.store.put_own(key, Entry::Unknown(Blocker::failed(error)));
     }
     let (mut declared, mut drivers) = (handles.store.declared.subscribe(), handles.volumes.drivers.clone());
     let mut retry = Retry::new(Duration::from_secs(1), Duration::from_secs(60));
@@ -25,7 +26,7 @@ pub async fn follow(handles: &Handles, key: &Key) {
         let (entry, has_failed) = match answer {
             // A pod must not start without an optional object that may be there.
             Answer::Known(Entry::Absent) if may_lack_it => {
-                (Entry::Unknown("some local objects could not be read".into()), true)
+                (Entry::Unknown(Blocker::failed("some local objects could not be read")), true)
             }
             Answer::Known(entry) => (entry, false),
             Answer::Make(order) => match make(handles, &order).await {
@@ -49,10 +50,10 @@ pub async fn follow(handles: &Handles, key: &Key) {
     }
 }
 
-async fn make(handles: &Handles, order: &Order) -> Result<(), String> {
+async fn make(handles: &Handles, order: &Order) -> Result<(), Blocker> {
     let name = &order.class.provisioner;
     let driver = handles.volumes.drivers.borrow().get(name).cloned();
-    let volume = csi::provision(&driver.ok_or(format!("driver {name} is not registered"))?, order).await?;
+    let volume = csi::provision(&driver.ok_or_else(|| handles.volumes.unregistered(name))?, order).await?;
     handles.store.remember(|it| it.made.extend([(order.name.clone(), volume)]));
     Ok(())
 }

@@ -6,13 +6,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_core::pod::pause::Cause;
+use holdfast_core::pod::pause::{Cause, Eviction};
 use holdfast_core::pod::roster::Trust;
 use holdfast_formats::document;
 use holdfast_host::folder_watch::FolderWatch;
 use holdfast_host::layout::file_name;
 use holdfast_host::task::{Complaint, blocking};
-use holdfast_state::pods::Eviction;
 use holdfast_sys::file::{children, read_bounded};
 use holdfast_sys::writer::is_being_written;
 use tokio::time::{sleep, timeout};

@@ -7,7 +7,7 @@ use holdfast_core::model::{Origin, Pod, PodUid};
 use holdfast_core::pod::manifest::{Host, StaticPod, as_static, declarations};
 use holdfast_core::pod::roster::{Trust, clash};
 use holdfast_core::volume::declared::Declaration;
-use holdfast_formats::document;
+use holdfast_formats::{Invalid, document};
 use holdfast_host::task::{Complaint, lock};
 use holdfast_store::Store;
 use holdfast_store::disk::Shelf;
@@ -64,7 +64,7 @@ fn read(
     origin: Origin,
     node: Host<'_>,
     mut adopt: impl FnMut(&Pod) -> Option<PodUid>,
-) -> Result<(Vec<Arc<StaticPod>>, Vec<Declaration>), String> {
+) -> Result<(Vec<Arc<StaticPod>>, Vec<Declaration>), Invalid> {
     let (declared, documents) = declarations(documents, node)?;
     let one = |document: &Value| {
         let (it, mut document) = (as_static(document.clone(), origin, node)?, document.clone());
@@ -123,12 +123,12 @@ impl Manifests {
         let file = self.files.entry(name.clone()).or_insert_with(|| File { seniority, ..File::default() });
         let documents = match reading {
             Reading::Unfinished => return,
-            Reading::Failed(why) => Err(why),
+            Reading::Failed(why) => Err(why.into()),
             // Saving a file empties it first, and a power cut can leave it so. A URL says "no pods" this way.
             Reading::Bytes(bytes) if bytes.iter().all(u8::is_ascii_whitespace) && self.origin == Origin::File => {
                 Err("it is empty".into())
             }
-            Reading::Bytes(bytes) => document::read(&bytes).map_err(|error| error.to_string()),
+            Reading::Bytes(bytes) => document::read(&bytes).map_err(Invalid::of),
         };
         let mut adopted = Adopted::new();
         let adopt = |pod: &Pod| {
@@ -166,7 +166,7 @@ impl Manifests {
                     return;
                 }
             },
-            Err(why) => why,
+            Err(why) => why.to_string(),
         };
         let kept = if has_good { "; its last good version stays in force" } else { "" };
         file.complaint.raise(format!("manifest {name}: {why}{kept}"));

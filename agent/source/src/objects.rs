@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use holdfast_apiserver::watch::{self, Change};
 use holdfast_apiserver::{Api, Error, core_path, if_found};
+use holdfast_core::blocker::Blocker;
 use holdfast_core::model::{Attachment, Entry, Key, Object, TokenKey};
 use holdfast_core::volume::{custody, growth};
 use holdfast_host::http_client::escape;
@@ -99,12 +100,12 @@ impl Fetcher {
     }
 
     fn entry(&self, value: &Value) -> Entry {
-        Object::decode(&self.key, value).map_or_else(Entry::Unknown, Entry::Found)
+        Entry::decode(&self.key, value)
     }
 
     fn failed(&self, error: &Error) {
         if self.began.elapsed() > AUTHORIZER_LAG || self.api.is_down() {
-            self.store.put(&self.key, Entry::Unknown(error.to_string()));
+            self.store.put(&self.key, Entry::Unknown(Blocker::failed(error)));
         }
     }
 

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use holdfast_core::model::{ContainerId, Pod, PodStatus, PodUid};
 use holdfast_core::pod::admission::requests;
-use holdfast_core::pod::pause::Cause;
+use holdfast_core::pod::pause::{Cause, Eviction};
 use holdfast_host::task::lock;
 use tokio::sync::{Notify, watch};
 
@@ -30,15 +30,6 @@ pub struct PodView {
     pub leaving: bool,
     /// Why it has stopped, if it is to run again. It keeps its room meanwhile.
     pub paused: Option<Cause>,
-}
-
-/// An order to stop a pod.
-#[derive(Clone, Debug)]
-pub struct Eviction {
-    pub cause: Cause,
-    pub message: String,
-    /// Shortens the pod's own grace period.
-    pub grace_seconds: Option<i64>,
 }
 
 struct Slot {
@@ -66,11 +57,7 @@ impl PodRegistry {
     /// Its view shows when nothing of it runs.
     pub fn evict(&self, uid: &PodUid, eviction: Eviction) {
         if let Some(slot) = lock(&self.views).get_mut(uid) {
-            // The weightiest cause stands, and the shortest grace period.
-            let held = slot.eviction.take();
-            let grace_seconds = held.iter().chain([&eviction]).filter_map(|it| it.grace_seconds).min();
-            let weightiest = held.filter(|it| it.cause >= eviction.cause).unwrap_or(eviction);
-            slot.eviction = Some(Eviction { grace_seconds, ..weightiest });
+            slot.eviction = Some(eviction.after(slot.eviction.take()));
             slot.view.leaving = true;
             slot.wake.notify_one();
         }

@@ -18,7 +18,7 @@ use std::sync::Arc;
 
 use holdfast_apiserver::faults::Faults;
 use holdfast_core::settings::Settings;
-use holdfast_cri::Runtime;
+use holdfast_cri::{Error, Runtime};
 use holdfast_device::Devices;
 use holdfast_device::dra::Claims;
 use holdfast_host::layout::Layout;
@@ -50,7 +50,7 @@ pub struct Stats {
 }
 
 /// The content type and body for a path, or `None` where the path is not one of the figures'.
-pub async fn answer(stats: &Arc<Stats>, path: &str, query: &str) -> Option<Result<(&'static str, Vec<u8>), String>> {
+pub async fn answer(stats: &Arc<Stats>, path: &str, query: &str) -> Option<Result<(&'static str, Vec<u8>), Error>> {
     // Boxed, so that a connection does not hold room for these while it does something else.
     let page = match path.strip_suffix('/').unwrap_or(path) {
         "/stats/summary" => return Some(Box::pin(summary::answer(stats, query)).await.map(|body| (JSON, body))),

@@ -1,12 +1,11 @@
 //! `/metrics`: the agent's own figures, under the kubelet's names.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::convert::Infallible;
 use std::sync::Arc;
 
 use futures_util::future::join_all;
 use holdfast_core::node::architecture;
-use holdfast_cri::label;
+use holdfast_cri::{Error, label};
 use holdfast_formats::exposition::Page;
 use holdfast_host::machine::VERSION;
 use holdfast_host::task::blocking;
@@ -30,8 +29,8 @@ const CLAIMS: [(&str, &str, Figure); 6] = [
     ("kubelet_volume_stats_inodes_used", "Its inodes in use.", |it| it.inodes_used),
 ];
 
-pub async fn page(stats: &Arc<Stats>) -> Result<Page, String> {
-    let mut page = blocking(|| Ok::<_, Infallible>(own_process())).await?;
+pub async fn page(stats: &Arc<Stats>) -> Result<Page, Error> {
+    let mut page = blocking(own_process).await;
     page.family("kubelet_node_name", "gauge", "The node's name.").sample(&[("node", &stats.node.name)], Some(1));
     let (mut parts, platform) = (VERSION[1..].split('.'), format!("linux/{}", architecture(std::env::consts::ARCH)));
     let (major, minor) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());

@@ -1,7 +1,6 @@
 //! One reading of every running pod. The kernel is asked directly, which needs no call to the runtime.
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,6 +8,7 @@ use holdfast_core::model::{ContainerStatus, Pod, PodStatus, Qos};
 use holdfast_core::pod::cgroup::path;
 use holdfast_core::stats::cgroup::Memory;
 use holdfast_core::stats::network::{Interface, interfaces};
+use holdfast_cri::Error;
 use holdfast_host::grpc::ask;
 use holdfast_host::task::blocking;
 use holdfast_proto::cri;
@@ -57,12 +57,12 @@ pub fn all_pods_cgroup(stats: &Stats) -> String {
 }
 
 /// Reads the pods that have not ended.
-pub async fn pods(stats: &Arc<Stats>, detailed: bool) -> Result<Vec<PodUsage>, String> {
+pub async fn pods(stats: &Arc<Stats>, detailed: bool) -> Result<Vec<PodUsage>, Error> {
     let runs = |view: &PodView| view.active || view.status.all_containers().any(|it| it.state.running.is_some());
     let places: Vec<(String, PodView)> =
         stats.pods.all().into_iter().filter(runs).map(|it| (pod_cgroup(stats, &it.pod, it.pod.qos()), it)).collect();
     let read = move || places.iter().map(|(path, view)| read(Group(path), view, detailed)).collect();
-    let mut pods: Vec<PodUsage> = blocking(move || Ok::<_, Infallible>(read())).await?;
+    let mut pods: Vec<PodUsage> = blocking(read).await;
     let unseen: Vec<_> = pods.iter_mut().flat_map(|it| &mut it.containers).filter(|it| it.usage.is_none()).collect();
     if !unseen.is_empty() {
         let stats = runtime_stats(stats).await;

@@ -1,8 +1,8 @@
 //! `/metrics/resource`, which metrics-server reads.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 
+use holdfast_cri::Error;
 use holdfast_formats::exposition::Page;
 use holdfast_host::task::blocking;
 
@@ -19,8 +19,8 @@ const NAMES: [[&str; 3]; 3] = [
     ["container_cpu_usage_seconds_total", "container_memory_working_set_bytes", "container_swap_usage_bytes"],
 ];
 
-pub async fn page(stats: &Arc<Stats>) -> Result<Page, String> {
-    let (mut node, swap) = blocking(|| Ok::<_, Infallible>((Group("/").usage(false), process::swap()))).await?;
+pub async fn page(stats: &Arc<Stats>) -> Result<Page, Error> {
+    let (mut node, swap) = blocking(|| (Group("/").usage(false), process::swap())).await;
     if let Some(memory) = node.as_mut().and_then(|it| it.memory.as_mut()) {
         memory.swap = swap.map(|(used, _)| used);
     }

@@ -1,12 +1,12 @@
 //! `/stats/summary`, in the shape of the kubelet's `stats/v1alpha1`.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Instant;
 
 use futures_util::future::join_all;
 use holdfast_core::model::whole_seconds;
 use holdfast_core::stats::network::Interface;
+use holdfast_cri::Error;
 use holdfast_host::task::blocking;
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -25,7 +25,7 @@ struct Reading {
 
 const NODE: &str = "node";
 
-pub async fn answer(stats: &Arc<Stats>, query: &str) -> Result<Vec<u8>, String> {
+pub async fn answer(stats: &Arc<Stats>, query: &str) -> Result<Vec<u8>, Error> {
     let brief = query.split('&').any(|pair| pair == "only_cpu_and_memory=true");
     let mut reading = read(stats).await?;
     if !reading.note_rates(stats) {
@@ -33,8 +33,8 @@ pub async fn answer(stats: &Arc<Stats>, query: &str) -> Result<Vec<u8>, String> 
         reading = read(stats).await?;
         reading.note_rates(stats);
     }
-    let host = || Ok::<_, Infallible>((process::swap(), process::tasks(), pod_usage::network("self")));
-    let (swap, tasks, interfaces) = blocking(host).await?;
+    let host = || (process::swap(), process::tasks(), pod_usage::network("self"));
+    let (swap, tasks, interfaces) = blocking(host).await;
     let mut node = node(stats, &reading, swap);
     let (mut own, mut layers, mut claims) = (None, Default::default(), Vec::new());
     if !brief {
@@ -68,7 +68,7 @@ pub async fn answer(stats: &Arc<Stats>, query: &str) -> Result<Vec<u8>, String> 
     Ok((body + "]}").into_bytes())
 }
 
-async fn read(stats: &Arc<Stats>) -> Result<Reading, String> {
+async fn read(stats: &Arc<Stats>) -> Result<Reading, Error> {
     // Whoever listens on the runtime's socket is the runtime.
     let socket = tokio::net::UnixStream::connect(&stats.settings.runtime_endpoint).await.ok();
     let runtime = socket.and_then(|it| it.peer_cred().ok()?.pid()).map(|pid| pid.to_string());
@@ -84,9 +84,9 @@ async fn read(stats: &Arc<Stats>) -> Result<Reading, String> {
             others.and_then(|path| Group(&path).usage(true)).map(|usage| ("misc", usage.created, usage)),
             Group(&all_pods).usage(true).map(|usage| ("pods", usage.created, usage)),
         ];
-        Ok::<_, Infallible>(all.into_iter().flatten().collect())
+        all.into_iter().flatten().collect()
     });
-    Ok(Reading { system: system.await?, pods: pod_usage::pods(stats, true).await? })
+    Ok(Reading { system: system.await, pods: pod_usage::pods(stats, true).await? })
 }
 
 impl Reading {

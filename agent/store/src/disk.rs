@@ -1,6 +1,7 @@
 //! The store's shelves of records, which are written behind the caller.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -16,6 +17,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::record::{self, Content, DAMAGED};
 use super::unread;
+use crate::Error;
 
 /// The format's version is the name of its folder.
 const VERSION: &str = "v1";
@@ -165,8 +167,7 @@ impl Disk {
         if let Some(pending) = lock(&self.0.pending).get(&path) {
             return Ok(pending.content.as_deref().map(Vec::from));
         }
-        let outcome = blocking(move || Ok::<_, String>(record::read(&path))).await;
-        outcome.map_err(std::io::Error::other)?
+        blocking(move || record::read(&path)).await
     }
 
     /// Writes a record, or removes it. Any text can be its key.
@@ -191,12 +192,12 @@ impl Disk {
     }
 
     /// Returns once a power cut would keep all that has been set. What fails stays pending.
-    pub async fn flush(&self) -> Result<(), String> {
+    pub async fn flush(&self) -> Result<(), Error> {
         self.flush_within(PATIENCE, std::slice::from_ref(&self.0.folder)).await
     }
 
     /// The same for these records and shelves. Another record that cannot be written is no failure.
-    pub async fn flush_only(&self, paths: &[PathBuf]) -> Result<(), String> {
+    pub async fn flush_only(&self, paths: &[PathBuf]) -> Result<(), Error> {
         self.flush_within(PATIENCE, paths).await
     }
 
@@ -205,7 +206,7 @@ impl Disk {
         let _ = self.flush_within(SHORT_PATIENCE, std::slice::from_ref(&self.0.folder)).await;
     }
 
-    async fn flush_within(&self, patience: Duration, paths: &[PathBuf]) -> Result<(), String> {
+    async fn flush_within(&self, patience: Duration, paths: &[PathBuf]) -> Result<(), Error> {
         let is_meant = |path: &Path| paths.iter().any(|it| path.starts_with(it));
         let is_done = || !lock(&self.0.pending).keys().any(|it| is_meant(it));
         if is_done() {
@@ -222,15 +223,17 @@ impl Disk {
                 let failures = inner.write_all();
                 *lock(&inner.busy_since) = None;
                 drop(turn);
-                Ok::<_, String>(failures)
+                failures
             });
-            failures.await?.into_iter().find(|(path, _)| is_meant(path)).map_or(Ok(()), |(_, why)| Err(why))
+            failures.await.into_iter().find(|(path, _)| is_meant(path)).map_or(Ok(()), |(_, why)| Err(why))
         };
         // Counted from the write that hangs, so that those who come later do not each wait it out.
         let began = lock(&self.0.busy_since).unwrap_or_else(Instant::now);
         let outcome = timeout_at(began + patience, work).await;
-        let outcome = outcome.unwrap_or_else(|_| Err(format!("the disk has not answered in {patience:?}")));
-        outcome.map_err(|why| format!("cannot write the store in {}: {why}", self.0.folder.display()))
+        let outcome = outcome.unwrap_or_else(|_| {
+            Err(io::Error::new(io::ErrorKind::TimedOut, format!("the disk has not answered in {patience:?}")))
+        });
+        outcome.map_err(|source| Error::Unwritten { folder: self.0.folder.clone(), source })
     }
 
     async fn write_behind(self) {
@@ -243,7 +246,7 @@ impl Disk {
                 () = retry.pause(), if complaint.standing().is_some() => {}
             }
             match self.flush().await {
-                Err(why) => complaint.raise(why),
+                Err(why) => complaint.raise(why.to_string()),
                 Ok(()) if complaint.clear() => {
                     tracing::info!("the store is written again");
                     retry.reset();
@@ -256,7 +259,7 @@ impl Disk {
 
 impl Inner {
     /// Returns the records that failed, each with the cause.
-    fn write_all(&self) -> Vec<(PathBuf, String)> {
+    fn write_all(&self) -> Vec<(PathBuf, io::Error)> {
         let (all, mut batch) = (lock(&self.pending).clone(), Vec::new());
         for (path, Pending { content, has_failed }) in all {
             // A relist hands every record over again, and flash wears out.
@@ -361,9 +364,11 @@ mod tests {
             std::fs::create_dir_all(obstacle).unwrap();
             disk.set(Shelf::Pods, "stuck", record.as_ref());
             disk.set(Shelf::Pods, "other", Some(&round));
-            assert_eq!(disk.flush_only(std::slice::from_ref(&other)).await, Ok(()));
+            disk.flush_only(std::slice::from_ref(&other)).await.unwrap();
             assert_eq!(disk.load_one(Shelf::Pods, "other"), Some(round));
-            assert!(disk.flush_only(std::slice::from_ref(&stuck)).await.unwrap_err().contains("Is a directory"));
+            assert!(
+                disk.flush_only(std::slice::from_ref(&stuck)).await.unwrap_err().to_string().contains("Is a directory")
+            );
             assert!(disk.flush().await.is_err());
             std::fs::remove_dir(obstacle).unwrap();
             disk.flush().await.unwrap();

@@ -13,6 +13,7 @@ use serde_json::value::RawValue;
 
 use super::disk::{Disk, Shelf};
 use super::{Held, Store};
+use crate::Error;
 
 const TERM: &str = "hold";
 
@@ -46,11 +47,11 @@ impl Store {
     }
 
     /// Holds a pod as the cluster lists it now, unless that is as deleted.
-    pub async fn hold_pod(&self, uid: &PodUid) -> Result<(), String> {
+    pub async fn hold_pod(&self, uid: &PodUid) -> Result<(), Error> {
         loop {
             let listed = || self.roster.borrow().api.get(uid).cloned();
             let Some(pod) = listed().filter(|it| it.metadata.deletion_timestamp.is_none()) else { return Ok(()) };
-            let bytes = self.disk.get(Shelf::Pods, uid.as_str()).await.map_err(|error| error.to_string())?;
+            let bytes = self.disk.get(Shelf::Pods, uid.as_str()).await?;
             // Its worker may have acted on a version that came meanwhile.
             if listed().is_some_and(|it| Arc::ptr_eq(&it, &pod)) {
                 let record = bytes.and_then(|it| RawValue::from_string(String::from_utf8(it).ok()?).ok());

@@ -4,6 +4,7 @@
 pub mod broken;
 pub mod clock;
 pub mod disk;
+mod error;
 mod hold;
 pub mod local;
 mod objects;
@@ -33,6 +34,7 @@ use serde_json::{Value, json};
 use tokio::sync::{Notify, watch};
 
 use self::disk::{Disk, Shelf};
+pub use self::error::Error;
 pub use self::objects::secrets_in;
 use self::vault::Vault;
 
@@ -90,9 +92,9 @@ struct Reader {
 
 impl Store {
     /// Opens the store with what it held last. Without a cluster, what came from one is left unread.
-    pub fn open(own: &Path, clustered: bool, credentials: &[Vec<u8>]) -> Result<Self, String> {
+    pub fn open(own: &Path, clustered: bool, credentials: &[Vec<u8>]) -> Result<Self, Error> {
         let disk = Disk::open(own);
-        let vault = Vault::open(&disk, credentials, || has_sealed_records(&disk)).map_err(|it| it.to_string())?;
+        let vault = Vault::open(&disk, credentials, || has_sealed_records(&disk))?;
         let (mut roster, mut held) = (Roster::default(), Held::default());
         held.statuses = disk.load(Shelf::Statuses).collect();
         let last_node = clustered.then(|| disk.load_one(Shelf::Node, NODE)).flatten();
@@ -159,7 +161,7 @@ impl Store {
     }
 
     /// Returns once a power cut would leave all that this pod needs to come back.
-    pub async fn flush_pod(&self, pod: &Pod) -> Result<(), String> {
+    pub async fn flush_pod(&self, pod: &Pod) -> Result<(), Error> {
         let mut records = vec![(Shelf::Pods, pod.uid().to_string()), (Shelf::Statuses, pod.uid().to_string())];
         for key in self.read(|objects| needs::keys(pod, objects)) {
             match key {
@@ -212,7 +214,7 @@ impl Store {
     }
 
     /// The runtime's own records may not outlast a power cut or a collection, and the API server may not hear for long.
-    pub fn keep_status(&self, uid: &PodUid, status: Option<&PodStatus>) {
+    pub fn store_status(&self, uid: &PodUid, status: Option<&PodStatus>) {
         self.disk.set(Shelf::Statuses, uid.as_str(), status.map(|status| (uid, status)).as_ref());
     }
 

@@ -3,6 +3,7 @@
 
 use std::path::Path;
 
+use holdfast_core::blocker::Blocker;
 use holdfast_core::local::check::declarations;
 use holdfast_core::local::item::{Content, Id, Item, Kind};
 use holdfast_core::model::{Bytes, Entry, Object, Origin};
@@ -17,7 +18,7 @@ use tokio::sync::Mutex;
 
 use crate::disk::{Shelf, peek};
 use crate::vault::Vault;
-use crate::{Store, unread};
+use crate::{Error, Store, unread};
 
 /// The senior first. The lock is held from a change's check until it is published.
 pub struct Applied(pub Mutex<Vec<Item>>);
@@ -44,9 +45,9 @@ fn place(id: &Id) -> (Shelf, String) {
 
 impl Record {
     /// `manifest` is from [`Id::tidy`].
-    pub fn new(store: &Store, id: Id, manifest: Value, seniority: u64) -> Result<Self, String> {
+    pub fn new(store: &Store, id: Id, manifest: Value, seniority: u64) -> Result<Self, Error> {
         let manifest = match (id.kind, store.vault.lock) {
-            (Kind::Secret, Some(lock)) => return Err(format!("cannot be kept, as {lock}; see `holdfast status`")),
+            (Kind::Secret, Some(lock)) => return Err(Error::Locked(lock)),
             (Kind::Secret, None) => {
                 Manifest::Sealed(Bytes(store.vault.seal(&place(&id).1, manifest.to_string().as_bytes()).into()))
             }
@@ -55,18 +56,18 @@ impl Record {
         Ok(Self { id, uid: format!("{:032x}", fastrand::u128(..)), seniority, manifest })
     }
 
-    pub fn read(&self, store: &Store, node: &str) -> Result<Item, String> {
+    pub fn read(&self, store: &Store, node: &str) -> Result<Item, Error> {
         let (id, seniority) = (self.id.clone(), self.seniority);
         let manifest = match (&self.manifest, store.vault.lock) {
             (Manifest::Plain(manifest), _) => manifest.clone(),
             (Manifest::Sealed(_), Some(lock)) => {
-                let entry = Entry::Unknown(lock.to_string());
+                let entry = Entry::Unknown(Blocker::failed(lock));
                 let content = Content::Declared(Declaration::Object(id.data_key(), entry));
                 return Ok(Item { id, hash: String::new(), is_immutable: false, seniority, content });
             }
             (Manifest::Sealed(sealed), None) => (store.vault.unseal(&place(&id).1, &sealed.0))
                 .and_then(|bytes| serde_json::from_slice(&bytes).ok())
-                .ok_or("the store's key does not open it")?,
+                .ok_or(Error::WrongKey)?,
         };
         let (hash, is_immutable) = (sha256_hex(manifest.to_string().as_bytes()), manifest["immutable"] == true);
         Ok(Item { content: Content::read(&id, manifest, &self.uid, node)?, id, hash, is_immutable, seniority })
@@ -77,7 +78,7 @@ impl Applied {
     pub fn open(store: &Store, node: &str) -> Self {
         let read = |record: Record| {
             let (shelf, key) = place(&record.id);
-            record.read(store, node).inspect_err(|why| store.disk.set_aside(shelf, &key, why)).ok()
+            record.read(store, node).inspect_err(|why| store.disk.set_aside(shelf, &key, &why.to_string())).ok()
         };
         let records = [Shelf::LocalPods, Shelf::LocalObjects].into_iter().flat_map(|shelf| store.disk.load(shelf));
         let mut items: Vec<Item> = records.filter_map(read).collect();
@@ -109,7 +110,7 @@ pub fn is_damaged(store: &Store, id: &Id) -> bool {
 }
 
 /// Writes or removes records, and then has the node follow `after`. If the disk refuses, all stays as it was.
-pub async fn commit(store: &Store, changes: &[(Id, Option<Record>)], after: &[Item]) -> Result<(), String> {
+pub async fn commit(store: &Store, changes: &[(Id, Option<Record>)], after: &[Item]) -> Result<(), Error> {
     let (disk, mut earlier) = (&store.disk, Vec::new());
     for (id, _) in changes {
         let (shelf, key) = place(id);
@@ -118,7 +119,7 @@ pub async fn commit(store: &Store, changes: &[(Id, Option<Record>)], after: &[It
             // The change is the remedy for a record that is damaged, or that the agent has never read.
             Err(unread::Error::Damaged(_)) => None,
             Err(_) if disk.check_loaded(shelf, &key).is_err() => None,
-            Err(error) => return Err(error.to_string()),
+            Err(error) => return Err(error.into()),
         };
         earlier.push(old);
     }
@@ -139,9 +140,9 @@ pub async fn commit(store: &Store, changes: &[(Id, Option<Record>)], after: &[It
     let disk = disk.clone();
     let has_damage = blocking(move || {
         asides.iter().for_each(|it| drop(std::fs::remove_file(it)));
-        Ok::<_, String>(disk.has_damage(Shelf::LocalPods))
+        disk.has_damage(Shelf::LocalPods)
     });
-    publish(store, after, has_damage.await.unwrap_or(true));
+    publish(store, after, has_damage.await);
     Ok(())
 }
 

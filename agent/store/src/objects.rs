@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use holdfast_core::blocker::Blocker;
 use holdfast_core::model::{Bytes, Entry, Key, Object, Objects};
 
 use super::disk::{Disk, Shelf, peek};
@@ -20,7 +21,7 @@ pub fn load(disk: &Disk, vault: &Vault) -> Objects {
             Some(object) => Some((key, entry(object))),
             None => match vault.lock {
                 // It has an entry so that it is dropped, like any other, once no pod needs it.
-                Some(lock) => Some((key, Entry::Unknown(lock.to_string()))),
+                Some(lock) => Some((key, Entry::Unknown(Blocker::failed(lock)))),
                 None => {
                     disk.set_aside(shelf, &name, "the store's key does not open it");
                     None

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -72,7 +73,7 @@ pub fn stands(path: &Path, content: &Content) -> bool {
 }
 
 /// Takes the records through each step together, so that each folder is synced once. Returns each one's outcome.
-pub fn write(group: &[(PathBuf, Content)]) -> Vec<Result<(), String>> {
+pub fn write(group: &[(PathBuf, Content)]) -> Vec<io::Result<()>> {
     let draft = |path: &Path, record: &[u8]| {
         let head = format!(r#"{{"sha256":"{}","record":"#, sha256_hex(record));
         make_folder_durably(path.parent().unwrap_or(path), 0o700)?;
@@ -87,7 +88,7 @@ pub fn write(group: &[(PathBuf, Content)]) -> Vec<Result<(), String>> {
     let mut folders = BTreeMap::new();
     let each = group.iter().zip(placed).map(|((path, _), placed)| {
         placed.map_err(|error| cause(&error))?;
-        folders.entry(path.parent()).or_insert_with(|| sync_parent(path).map_err(|error| cause(&error))).clone()
+        folders.entry(path.parent()).or_insert_with(|| sync_parent(path)).as_ref().copied().map_err(cause)
     });
     each.collect()
 }

@@ -40,9 +40,9 @@ async fn has_mended(store: &Store, root: &Path) -> bool {
         (store.disk.clone(), unread::concerning(root), store.vault.lock.is_some_and(Lock::gives_way));
     let look = move || {
         let is_readable = all.iter().any(|(path, it)| it.is_readable_now(path));
-        Ok::<_, String>(is_readable || (awaits_key && !has_sealed_records(&disk)))
+        is_readable || (awaits_key && !has_sealed_records(&disk))
     };
-    blocking(look).await.unwrap_or(false)
+    blocking(look).await
 }
 
 fn describe(store: &Store, root: &Path) -> Option<String> {

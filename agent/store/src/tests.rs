@@ -32,7 +32,7 @@ async fn filled() -> tempfile::TempDir {
     store.store_term(Some(
         &holdfast_core::hold::Term::new(holdfast_core::hold::LONGEST, "", "", Default::default()).unwrap(),
     ));
-    store.keep_status(&"u1".into(), Some(&PodStatus::default()));
+    store.store_status(&"u1".into(), Some(&PodStatus::default()));
     store.keep_node(&json!({}));
     store.remember(|it| it.bound.extend([("claim".into(), "volume".into())]));
     store.need(&decode_from_api(&mut pod()), &Arc::default());

@@ -41,7 +41,7 @@ impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         match error.kind() {
             ErrorKind::FileTooLarge | ErrorKind::IsADirectory | ErrorKind::NotADirectory => {
-                Self::Damaged(cause(&error))
+                Self::Damaged(cause(&error).to_string())
             }
             _ => Self::Io(error),
         }
@@ -78,7 +78,7 @@ pub fn list(folder: &Path) -> Result<Vec<PathBuf>, Error> {
 
 fn note(path: &Path, error: &Error, is_folder: bool) {
     if let Error::Io(error) = error {
-        lock(&UNREAD).insert(path.into(), Unread { cause: cause(error), is_folder });
+        lock(&UNREAD).insert(path.into(), Unread { cause: cause(error).to_string(), is_folder });
         CHANGED.notify_one();
     }
 }

@@ -4,15 +4,17 @@ use holdfast_core::volume::driven::{Attach, Detail, Driven};
 use holdfast_core::volume::id::{CsiId, Form, VolumeId};
 use holdfast_core::volume::plan::Step;
 use holdfast_core::volume::slot::{Kind, Slot};
+use holdfast_formats::invalid;
 use holdfast_host::confirmed;
 use holdfast_host::task::{blocking, lock};
 use holdfast_sys::mount::{self, Table};
 
 use super::{Volumes, csi, flex, iscsi, local, nfs, own, points};
+use crate::Error;
 
 impl Volumes {
-    pub fn csi<'a>(&'a self, id: &'a CsiId) -> Result<csi::Driver<'a>, String> {
-        let driver = self.drivers.borrow().get(&id.driver).cloned().ok_or(format!("driver {} has gone", id.driver))?;
+    pub fn csi<'a>(&'a self, id: &'a CsiId) -> Result<csi::Driver<'a>, Error> {
+        let driver = self.drivers.borrow().get(&id.driver).cloned().ok_or_else(|| self.unregistered(&id.driver))?;
         Ok(csi::Driver { driver, id, layout: &self.layout, node: &self.node })
     }
 
@@ -20,11 +22,11 @@ impl Volumes {
         flex::Driver { name, folder: &self.settings.volume_plugin_dir, layout: &self.layout, node: &self.node }
     }
 
-    pub(super) async fn act(&self, step: &Step) -> Result<(), String> {
+    pub(super) async fn act(&self, step: &Step) -> Result<(), Error> {
         match step {
             Step::Fill(slot, volume) => {
                 let (folder, volume) = (self.layout.slot(slot), volume.clone());
-                blocking(move || own::fill(&folder, &volume)).await
+                Ok(blocking(move || own::fill(&folder, &volume)).await?)
             }
             Step::Stage(volume) => match (&volume.id, &volume.detail) {
                 (VolumeId::Csi(id), Detail::Csi(detail)) => self.csi(id)?.stage(volume, detail).await,
@@ -67,14 +69,14 @@ impl Volumes {
     }
 
     /// Whether another pod has the volume now. One that only waits for it has not, and one that is giving it up still has.
-    async fn is_shared(&self, slot: &Slot, id: &VolumeId) -> Result<bool, String> {
+    async fn is_shared(&self, slot: &Slot, id: &VolumeId) -> Result<bool, Error> {
         let others = lock(&self.books).state.other_users(slot, id);
         let points: Vec<_> = others.iter().map(|it| self.layout.slot(it)).collect();
-        blocking(move || Table::read().map(|table| points.iter().any(|it| table.has(it) || confirmed::is_set(it))))
-            .await
+        Ok(blocking(move || Table::read().map(|table| points.iter().any(|it| table.has(it) || confirmed::is_set(it))))
+            .await?)
     }
 
-    async fn publish(&self, slot: &Slot, volume: &Driven) -> Result<(), String> {
+    async fn publish(&self, slot: &Slot, volume: &Driven) -> Result<(), Error> {
         // Each slot of a FlexVolume has its own lane, and those of one device share its mount.
         let is_shared_flex = matches!(volume.detail, Detail::Flex(_)) && volume.attach != Attach::Never;
         let _turn = if is_shared_flex { Some(self.turns.take(&volume.id.to_string()).await) } else { None };
@@ -93,14 +95,14 @@ impl Volumes {
             (VolumeId::Flex { driver, .. }, Detail::Flex(detail)) => {
                 self.flex(driver).publish(&point, volume, detail, self.is_shared(slot, &volume.id).await?).await
             }
-            (id, _) => Err(format!("{id} is of two kinds")),
+            (id, _) => Err(invalid!("{id} is of two kinds").into()),
         }?;
         points::give(point, ownership).await
     }
 
-    async fn undo(&self, slot: &Slot, id: Option<&VolumeId>) -> Result<(), String> {
+    async fn undo(&self, slot: &Slot, id: Option<&VolumeId>) -> Result<(), Error> {
         let (layout, point) = (&self.layout, self.layout.slot(slot));
-        confirmed::unset(&point).map_err(|error| error.to_string())?;
+        confirmed::unset(&point)?;
         match (&slot.kind, id) {
             (Kind::Csi, Some(VolumeId::Csi(id))) => self.csi(id)?.unpublish(slot).await,
             (Kind::Csi, _) => csi::abandon(layout, slot).await,
@@ -109,7 +111,7 @@ impl Volumes {
             (Kind::Iscsi, _) => iscsi::unpublish(layout, slot).await,
             (Kind::Flex(driver), _) => self.flex(driver).unpublish(&point).await,
             (Kind::EmptyDir | Kind::ConfigMap | Kind::Secret | Kind::Downward | Kind::Projected, _) => {
-                blocking(move || mount::remove_tree(&point)).await
+                Ok(blocking(move || mount::remove_tree(&point)).await?)
             }
         }
     }

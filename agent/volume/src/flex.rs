@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use holdfast_core::model::{DEVICE_PATH, Entry, Key, Object};
+use holdfast_core::model::{DEVICE_PATH, Entry, Key};
 use holdfast_core::volume::driven::{Attach, Driven};
 use holdfast_core::volume::flex::{self, Flex};
 use holdfast_core::volume::id::VolumeId;
+use holdfast_formats::invalid;
 use holdfast_host::confirmed;
 use holdfast_host::folder_watch::FolderWatch;
 use holdfast_host::layout::{Layout, file_name};
@@ -19,6 +20,7 @@ use serde_json::Value;
 use tokio::time::timeout;
 
 use super::{disk, points};
+use crate::Error;
 
 /// As long as the kubelet waits for a device to appear.
 const TIMEOUT: Duration = Duration::from_secs(600);
@@ -44,10 +46,11 @@ fn program_of(folder: &Path, driver: &str) -> PathBuf {
 }
 
 /// `None` where the driver does not have this call.
-async fn call(program: &Path, words: &[&str]) -> Result<Option<Value>, String> {
+async fn call(program: &Path, words: &[&str]) -> Result<Option<Value>, Error> {
     let done = program::run(Command::new(program).args(words), b"", TIMEOUT).await?;
     let verb = words.first().unwrap_or(&"");
-    flex::answer(done.status.success(), &done.stdout, &done.stderr).map_err(|why| format!("{verb} failed: {why}"))
+    flex::answer(done.status.success(), &done.stdout, &done.stderr)
+        .map_err(|why| why.at(format!("{verb} failed")).into())
 }
 
 /// Keeps in the store what a driver says of itself, as it comes, changes and goes.
@@ -57,10 +60,12 @@ pub async fn follow(folder: &Path, name: &str, store: &Store) {
     let mut retry = Retry::new(Duration::from_secs(1), Duration::from_secs(60));
     loop {
         let answer = match program.exists() {
-            true => call(&program, &["init"]).await.and_then(|it| it.ok_or("it does not have init".into())),
-            false => Err(format!("there is no {}", program.display())),
+            true => {
+                call(&program, &["init"]).await.and_then(|it| Ok(it.ok_or_else(|| invalid!("it does not have init"))?))
+            }
+            false => Err(invalid!("there is no {}", program.display()).into()),
         };
-        let entry = answer.and_then(|it| Object::decode(&key, &it)).map_or_else(Entry::Unknown, Entry::Found);
+        let entry = answer.map_or_else(|why| Entry::Unknown(why.into()), |it| Entry::decode(&key, &it));
         let pause = if matches!(entry, Entry::Found(_)) { Duration::MAX } else { retry.next_pause() };
         store.put(&key, entry);
         // A driver that writes beside itself must not keep this busy.
@@ -95,7 +100,7 @@ fn text(path: &Path) -> &str {
 }
 
 impl Driver<'_> {
-    async fn call(&self, words: &[&str]) -> Result<Option<Value>, String> {
+    async fn call(&self, words: &[&str]) -> Result<Option<Value>, Error> {
         call(&program_of(self.folder, self.name), words).await
     }
 
@@ -112,14 +117,14 @@ impl Driver<'_> {
         serde_json::from_slice(&blocking(move || read_bounded(&file, 1 << 16)).await.ok()?).ok()
     }
 
-    async fn stage(&self, name: &str, volume: &Driven, detail: &Flex, is_shared: bool) -> Result<(), String> {
+    async fn stage(&self, name: &str, volume: &Driven, detail: &Flex, is_shared: bool) -> Result<(), Error> {
         let (stage, options) = (self.stage_of(name), detail.options.as_str());
         let record = Record { options: detail.identity.clone(), by_node: volume.attach == Attach::ByNode };
         match self.record(name).await {
             Some(old) if old.options == record.options && confirmed::is_set(&stage) => return Ok(()),
             Some(old) if old.options == record.options => {}
             Some(_) if is_shared => {
-                return Err("another pod has a volume of this name and driver, with other options".into());
+                return Err(invalid!("another pod has a volume of this name and driver, with other options").into());
             }
             Some(_) => self.unstage(name, false).await?,
             None => {}
@@ -140,7 +145,9 @@ impl Driver<'_> {
             match device.starts_with('/') {
                 true => disk::mount(device.as_ref(), &stage, volume).await?,
                 false if device.is_empty() => {}
-                false => return Err(format!("the driver named the device {device:?}, which is no absolute path")),
+                false => {
+                    return Err(invalid!("the driver named the device {device:?}, which is no absolute path").into());
+                }
             }
         }
         confirmed::set(&stage);
@@ -148,7 +155,7 @@ impl Driver<'_> {
     }
 
     /// `is_shared` says whether another pod has a volume of this name.
-    pub async fn publish(&self, point: &Path, volume: &Driven, detail: &Flex, is_shared: bool) -> Result<(), String> {
+    pub async fn publish(&self, point: &Path, volume: &Driven, detail: &Flex, is_shared: bool) -> Result<(), Error> {
         let (name, stage) = (file_name(point), self.stage_of(file_name(point)));
         if volume.attach != Attach::Never {
             self.stage(name, volume, detail, is_shared).await?;
@@ -160,11 +167,11 @@ impl Driver<'_> {
         }
         match points::is_mounted(&stage).await? {
             true => points::bind(&stage, point, &[], volume.read_only).await,
-            false => Err("the driver has no mount call, and has mounted no device".into()),
+            false => Err(invalid!("the driver has no mount call, and has mounted no device").into()),
         }
     }
 
-    pub async fn unpublish(&self, point: &Path) -> Result<(), String> {
+    pub async fn unpublish(&self, point: &Path) -> Result<(), Error> {
         // A driver that is no longer there is needed only for what is still mounted.
         let is_needed =
             points::is_mounted(point).await? || (point.exists() && program_of(self.folder, self.name).exists());
@@ -172,22 +179,22 @@ impl Driver<'_> {
             return points::clear(point).await;
         }
         let point = point.to_owned();
-        blocking(move || points::remove(&point)).await
+        Ok(blocking(move || points::remove(&point)).await?)
     }
 
     /// `attaches` says who did so for a volume that the kubelet left, which has no record.
-    pub async fn unstage(&self, name: &str, attaches: bool) -> Result<(), String> {
+    pub async fn unstage(&self, name: &str, attaches: bool) -> Result<(), Error> {
         let (stage, file) = (self.stage_of(name), self.record_of(name));
-        confirmed::unset(&stage).map_err(|error| error.to_string())?;
+        confirmed::unset(&stage)?;
         if points::is_mounted(&stage).await? && self.call(&["unmountdevice", text(&stage)]).await?.is_none() {
             disk::unmount(&stage).await?;
         }
         if points::is_mounted(&stage).await? {
-            return Err(format!("the driver left {} mounted", stage.display()));
+            return Err(invalid!("the driver left {} mounted", stage.display()).into());
         }
         if self.record(name).await.map_or(attaches && stage.exists(), |it| it.by_node) {
             self.call(&["detach", name, self.node]).await?;
         }
-        blocking(move || points::remove(&stage).and_then(|()| remove_durably(&file))).await
+        Ok(blocking(move || points::remove(&stage).and_then(|()| remove_durably(&file))).await?)
     }
 }

@@ -15,14 +15,16 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Holds the path to its type, making it first where the type says so. A path on a dead mount keeps one thread, however
 /// many pods ask, and no pod's worker.
-pub async fn ensure(volume: HostPath) -> Result<(), String> {
+pub async fn ensure(volume: HostPath) -> io::Result<()> {
     static TURNS: Turns = Turns::new();
     let path = volume.path.clone();
     let work = async {
         let turn = TURNS.take(&path).await;
         blocking(move || (check(&volume), turn).0).await
     };
-    timeout(PATIENCE, work).await.unwrap_or_else(|_| Err(format!("{path} has not answered in {PATIENCE:?}")))
+    timeout(PATIENCE, work).await.unwrap_or_else(|_| {
+        Err(io::Error::new(io::ErrorKind::TimedOut, format!("{path} has not answered in {PATIENCE:?}")))
+    })
 }
 
 fn check(volume: &HostPath) -> io::Result<()> {

@@ -3,6 +3,7 @@
 mod act;
 pub mod csi;
 mod disk;
+mod error;
 mod files;
 pub mod flex;
 pub mod host_path;
@@ -19,7 +20,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use holdfast_apiserver::Api;
-use holdfast_core::model::{Lack, PodUid};
+use holdfast_core::blocker::Blocker;
+use holdfast_core::model::PodUid;
 use holdfast_core::report::VolumeRow;
 use holdfast_core::settings::Settings;
 use holdfast_core::volume::id::{Form, VolumeId};
@@ -31,6 +33,8 @@ use holdfast_host::task::{Retry, Turns, blocking, changed, lock, publish, until}
 use holdfast_store::Store;
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
+
+pub use self::error::Error;
 
 pub struct Volumes {
     layout: Layout,
@@ -52,11 +56,11 @@ struct Books {
     /// By the step's subject and aim.
     failures: BTreeMap<(Lane, Aim), Failure>,
     /// Each pod's worker, and the standing that it last saw.
-    workers: BTreeMap<PodUid, (Arc<Notify>, Result<(), Lack>)>,
+    workers: BTreeMap<PodUid, (Arc<Notify>, Result<(), Blocker>)>,
 }
 
 struct Failure {
-    why: String,
+    why: Blocker,
     retry: Retry,
     again: Instant,
 }
@@ -74,7 +78,7 @@ impl Volumes {
         drivers: CsiDrivers,
         api: Option<&Api>,
         store: Option<&Store>,
-    ) -> Result<Arc<Self>, String> {
+    ) -> std::io::Result<Arc<Self>> {
         let (own, stored) = (layout.clone(), store.map(Store::csi_volumes).unwrap_or_default());
         let actual = blocking(move || rebuild::actual(&own, &stored)).await?;
         let confirmed = store.map_or_else(|| watch::channel(BTreeSet::new()).1, |it| it.confirmed.subscribe());
@@ -98,7 +102,7 @@ impl Volumes {
     }
 
     /// Sets a pod's demand, and says whether it is met. `wake` is told when that changes.
-    pub fn demand(&self, pod: &PodUid, demand: Demand, wake: &Arc<Notify>) -> Result<(), Lack> {
+    pub fn demand(&self, pod: &PodUid, demand: Demand, wake: &Arc<Notify>) -> Result<(), Blocker> {
         let mut books = lock(&self.books);
         if books.state.demand(pod, demand) {
             self.dirty.notify_one();
@@ -165,29 +169,31 @@ impl Volumes {
         self.dirty.notify_one();
     }
 
-    fn standing(&self, books: &Books, pod: &PodUid) -> Result<(), Lack> {
-        books.state.standing(pod, |step| self.hindrance(books, step).map(Lack::Fault))
+    fn standing(&self, books: &Books, pod: &PodUid) -> Result<(), Blocker> {
+        books.state.standing(pod, |step| self.hindrance(books, step))
     }
 
     /// Why a step cannot be tried, or last failed.
-    fn hindrance(&self, books: &Books, step: &Step) -> Option<String> {
+    fn hindrance(&self, books: &Books, step: &Step) -> Option<Blocker> {
         self.obstacle(&books.state, step).or_else(|| books.failures.get(&failure_key(step)).map(|it| it.why.clone()))
     }
 
     /// Why a step cannot even be tried.
-    fn obstacle(&self, state: &State, step: &Step) -> Option<String> {
+    fn obstacle(&self, state: &State, step: &Step) -> Option<Blocker> {
         if state.is_taken(step) {
-            return Some("it is ReadWriteOncePod, and another pod has it".into());
+            return Some(Blocker::VolumeInUse);
         }
         let Some(VolumeId::Csi(id)) = step.volume() else { return None };
         (id.form != Form::Nameless).then_some(())?;
-        let (name, folder) = (&id.driver, self.layout.registry());
+        let name = &id.driver;
         match self.drivers.borrow().get(name).map(|it| it.max_volumes) {
-            None => Some(format!("driver {name} is not registered; no socket for it in {}", folder.display())),
-            Some(most) => state
-                .is_past_limit(step, most)
-                .then(|| format!("driver {name} attaches at most {most} volumes to a node")),
+            None => Some(self.unregistered(name)),
+            Some(most) => state.is_past_limit(step, most).then(|| Blocker::AttachLimit { driver: name.clone(), most }),
         }
+    }
+
+    pub fn unregistered(&self, driver: &str) -> Blocker {
+        Blocker::DriverNotRegistered { driver: driver.into(), folder: self.layout.registry() }
     }
 
     async fn run(self: Arc<Self>, mut uplink: watch::Receiver<holdfast_apiserver::State>) {
@@ -238,7 +244,7 @@ impl Volumes {
     }
 
     async fn carry_out(self: Arc<Self>, step: Step) {
-        let outcome = Box::pin(self.act(&step)).await;
+        let outcome = Box::pin(self.act(&step)).await.map_err(Blocker::from);
         let mut books = lock(&self.books);
         books.state.finish(&step, outcome.is_ok());
         let key = failure_key(&step);

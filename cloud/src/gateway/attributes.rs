@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use holdfast_formats::Invalid;
 use percent_encoding::percent_decode_str;
 
 #[derive(Debug, Default, PartialEq)]
@@ -60,7 +61,7 @@ fn pinned_name(selector: &str) -> Option<String> {
 }
 
 impl Attributes {
-    pub fn parse(method: &str, path: &str, query: &str) -> Result<Self, &'static str> {
+    pub fn parse(method: &str, path: &str, query: &str) -> Result<Self, Invalid> {
         let path = decode(path).filter(|it| it.starts_with('/')).ok_or("the path cannot be read")?.into_owned();
         let parts = Vec::from_iter(path.trim_matches('/').split('/'));
         let (group, rest) = match parts[..] {
@@ -69,7 +70,7 @@ impl Attributes {
             _ => return Ok(Self { verb: method.to_ascii_lowercase(), path, resource: None }),
         };
         let (verb, rest) = match (rest, method) {
-            (["watch" | "proxy"], _) => return Err("the path names no resource"),
+            (["watch" | "proxy"], _) => return Err("the path names no resource".into()),
             ([verb @ ("watch" | "proxy"), rest @ ..], _) => (*verb, rest),
             (_, "GET" | "HEAD") => ("get", rest),
             (_, "POST") => ("create", rest),

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use holdfast_controller::part::lock;
-use holdfast_formats::access;
 use holdfast_formats::access::{TOKEN_PROTOCOL, User};
 use holdfast_formats::sha256_hex;
 use holdfast_formats::x509::{COMMON_NAME, Certificate, ORGANIZATION, USER_UID};
+use holdfast_formats::{Invalid, access, invalid};
 use holdfast_proxy::front::Seat;
 use http::header::{AUTHORIZATION, SEC_WEBSOCKET_PROTOCOL};
 use http::request::Parts;
@@ -38,13 +38,13 @@ pub struct Caller {
 pub struct Judged {
     by: Weak<Config>,
     until: Instant,
-    holder: Result<Arc<Known>, String>,
+    holder: Result<Arc<Known>, Invalid>,
 }
 
-fn holder(chain: &[CertificateDer<'_>], config: &Config) -> Result<(Known, Duration), String> {
+fn holder(chain: &[CertificateDer<'_>], config: &Config) -> Result<(Known, Duration), Invalid> {
     let (verifier, (leaf, rest)) =
         config.verifier.as_ref().zip(chain.split_first()).ok_or("this cluster has no clientCAData")?;
-    verifier.verify_client_cert(leaf, rest, UnixTime::now()).map_err(|error| error.to_string())?;
+    verifier.verify_client_cert(leaf, rest, UnixTime::now()).map_err(Invalid::of)?;
     let read = Certificate::parse(leaf)?;
     let mut uids = read.subject(USER_UID);
     (uids.len() < 2).then_some(()).ok_or("the certificate has several UIDs")?;
@@ -75,7 +75,7 @@ fn take_token(headers: &mut HeaderMap) -> Option<String> {
 
 impl Caller {
     /// The handshake has only seen that the caller holds the key. Each cluster judges the certificate for itself.
-    fn certified(&self, config: &Arc<Config>) -> Result<Arc<Known>, String> {
+    fn certified(&self, config: &Arc<Config>) -> Result<Arc<Known>, Invalid> {
         let mut judged = lock(&self.judged);
         judged.take_if(|it| it.by.as_ptr() != Arc::as_ptr(config) || it.until <= Instant::now());
         let judge = || {
@@ -97,7 +97,7 @@ impl Caller {
             (_, Some(token)) => {
                 cluster.holder_of(&token, gateway.token_life).await?.ok_or_else(|| "the token is not accepted".into())
             }
-            (Some(Err(why)), None) => Err(format!("the certificate is not accepted: {why}")),
+            (Some(Err(why)), None) => Err(invalid!("the certificate is not accepted: {why}")),
             (None, None) if gateway.takes_anonymous => known(User::anonymous()).map(Arc::new),
             (None, None) => Err("the request has no credentials".into()),
         };
@@ -131,7 +131,7 @@ impl Caller {
             head.extensions.insert(Anonymous);
         }
         for (name, value) in known.headers.iter().filter(|_| !is_anonymous || by.is_some()) {
-            headers.try_append(name, value.clone()).map_err(|error| bad(error.to_string()))?;
+            headers.try_append(name, value.clone()).map_err(|error| bad(error.to_string().into()))?;
         }
         Ok((known, by))
     }

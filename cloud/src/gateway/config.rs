@@ -5,6 +5,7 @@ use std::sync::Arc;
 use holdfast_controller::api::{name, text};
 use holdfast_controller::spec;
 use holdfast_formats::names::is_subdomain;
+use holdfast_formats::{Invalid, invalid};
 use holdfast_http::pem::authorities;
 use holdfast_http::tls::{Identity, provider};
 use holdfast_proxy::front::host_name;
@@ -124,26 +125,26 @@ impl TryFrom<Value> for Mode {
     }
 }
 
-pub fn require(holds: bool, field: &str, why: &str) -> Result<(), String> {
-    if holds { Ok(()) } else { Err(format!("{field}: {why}")) }
+pub fn require(holds: bool, field: &str, why: &str) -> Result<(), Invalid> {
+    if holds { Ok(()) } else { Err(invalid!("{field}: {why}")) }
 }
 
 /// `None` where it is empty.
-fn data<T>(field: &str, encoded: &str, read: impl FnOnce(Vec<u8>) -> Result<T, String>) -> Result<Option<T>, String> {
-    let bytes = holdfast_formats::base64::decode(encoded).map_err(|_| format!("{field}: expected base64"))?;
-    (!bytes.is_empty()).then(|| read(bytes).map_err(|why| format!("{field}: {why}"))).transpose()
+fn data<T>(field: &str, encoded: &str, read: impl FnOnce(Vec<u8>) -> Result<T, Invalid>) -> Result<Option<T>, Invalid> {
+    let bytes = holdfast_formats::base64::decode(encoded).map_err(|_| invalid!("{field}: expected base64"))?;
+    (!bytes.is_empty()).then(|| read(bytes).map_err(|why| invalid!("{field}: {why}"))).transpose()
 }
 
-fn pair(section: &str, chain: &str, key: &str) -> Result<Option<Identity>, String> {
+fn pair(section: &str, chain: &str, key: &str) -> Result<Option<Identity>, Invalid> {
     match (data(&format!("{section}.certData"), chain, Ok)?, data(&format!("{section}.keyData"), key, Ok)?) {
         (None, None) => Ok(None),
         (chain, key) => Identity::from_pem(&chain.unwrap_or_default(), &key.unwrap_or_default())
             .map(Some)
-            .map_err(|why| format!("{section}.certData and keyData: {why}")),
+            .map_err(|why| invalid!("{section}.certData and keyData: {why}")),
     }
 }
 
-fn gates(annotation: &str) -> Result<Gates, String> {
+fn gates(annotation: &str) -> Result<Gates, Invalid> {
     let mut gates = Gates::default();
     for pair in annotation.split(',').map(str::trim).filter(|it| !it.is_empty()) {
         let (name, value) = pair.split_once('=').unwrap_or((pair, "true"));
@@ -152,14 +153,14 @@ fn gates(annotation: &str) -> Result<Gates, String> {
             ("CloseConnectionWhenIdle", Ok(is_on)) => gates.closes_connections = is_on,
             ("GlobalRateLimiter", Ok(is_on)) => gates.is_local_only = !is_on,
             ("Tracing", Ok(_)) => {}
-            _ => return Err(format!("the annotation {GATES}: {pair:?} is not a known gate with true or false")),
+            _ => return Err(invalid!("the annotation {GATES}: {pair:?} is not a known gate with true or false")),
         }
     }
     Ok(gates)
 }
 
 impl Spec {
-    fn urls(&self) -> Result<Vec<Uri>, String> {
+    fn urls(&self) -> Result<Vec<Uri>, Invalid> {
         require(!self.servers.is_empty(), "spec.servers", "expected at least one")?;
         let mut all = Vec::<Uri>::new();
         for (index, server) in self.servers.iter().enumerate() {
@@ -176,7 +177,7 @@ impl Spec {
                 .parse()
                 .ok()
                 .filter(is_plain)
-                .ok_or(format!("{field}: expected https://HOST:PORT or http://HOST:PORT"))?;
+                .ok_or(invalid!("{field}: expected https://HOST:PORT or http://HOST:PORT"))?;
             require(all.iter().all(|it| it.scheme() == url.scheme()), &field, "all servers must have one scheme")?;
             require(!all.contains(&url), &field, "it is listed twice")?;
             all.push(url);
@@ -184,7 +185,7 @@ impl Spec {
         Ok(all)
     }
 
-    fn check_policies(&self) -> Result<(), String> {
+    fn check_policies(&self) -> Result<(), Invalid> {
         let schemas = &self.flow_control.flow_control_schemas;
         for (index, schema) in schemas.iter().enumerate() {
             let field = format!("spec.flowControl.flowControlSchemas[{index}]");
@@ -222,7 +223,7 @@ impl Spec {
 }
 
 impl Config {
-    pub fn read(object: &Value) -> Result<Self, String> {
+    pub fn read(object: &Value) -> Result<Self, Invalid> {
         let spec: Spec = spec::read(object)?;
         let (client, serving, urls) = (&spec.client_config, &spec.secure_serving, spec.urls()?);
         spec.check_policies()?;
@@ -237,9 +238,9 @@ impl Config {
             )?;
         }
         let verifier = data("spec.secureServing.clientCAData", &serving.client_ca_data, |pem| {
-            WebPkiClientVerifier::builder_with_provider(authorities(&pem)?.into(), provider())
+            WebPkiClientVerifier::builder_with_provider(authorities(&pem).map_err(Invalid::of)?.into(), provider())
                 .build()
-                .map_err(|error| error.to_string())
+                .map_err(Invalid::of)
         })?;
         let authorization = data("spec.clientConfig.bearerToken", &client.bearer_token, |token| {
             let mut value =
@@ -248,7 +249,7 @@ impl Config {
             Ok(value)
         })?;
         require(client.qps == 0 || client.burst >= client.qps, "spec.clientConfig.burst", "must be at least qps")?;
-        let roots = data("spec.clientConfig.caData", &client.ca_data, |pem| authorities(&pem))?;
+        let roots = data("spec.clientConfig.caData", &client.ca_data, |pem| authorities(&pem).map_err(Invalid::of))?;
         let own = pair("spec.clientConfig", &client.cert_data, &client.key_data)?;
         let (mut tls, mut anonymous_tls) = (None, None);
         if urls.iter().any(|it| it.scheme_str() == Some("https")) {
@@ -261,10 +262,11 @@ impl Config {
             let name = ServerName::try_from(
                 if client.server_name.is_empty() { &names[0] } else { &client.server_name }.clone(),
             );
-            let name = name.map_err(|error| format!("spec.clientConfig.serverName: {error}"))?;
+            let name = name.map_err(|error| invalid!("spec.clientConfig.serverName: {error}"))?;
             let roots = roots.filter(|_| !client.insecure);
-            anonymous_tls = Some((holdfast_proxy::tls::client(roots.clone(), None)?, name.clone()));
-            tls = Some((holdfast_proxy::tls::client(roots, own.as_ref())?, name));
+            anonymous_tls =
+                Some((holdfast_proxy::tls::client(roots.clone(), None).map_err(Invalid::of)?, name.clone()));
+            tls = Some((holdfast_proxy::tls::client(roots, own.as_ref()).map_err(Invalid::of)?, name));
         }
         let identity = pair("spec.secureServing", &serving.cert_data, &serving.key_data)?;
         let gates = gates(text(&object["metadata"]["annotations"][GATES]))?;
@@ -345,7 +347,7 @@ mod tests {
             assert!(Config::read(&object).is_ok());
             object["spec"][section] = value;
             let why = Config::read(&object).err().unwrap();
-            assert!(why.starts_with(field) && !why.contains("secret"), "{why}");
+            assert!(why.to_string().starts_with(field) && !why.to_string().contains("secret"), "{why}");
         }
     }
 }

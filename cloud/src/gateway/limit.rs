@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use holdfast_controller::part::lock;
+use holdfast_formats::Invalid;
 use serde::Deserialize;
 
 use super::config::require;
@@ -73,7 +74,7 @@ impl Drop for Permit {
 }
 
 impl Schema {
-    pub fn check(&self, field: &str) -> Result<(), String> {
+    pub fn check(&self, field: &str) -> Result<(), Invalid> {
         let (count, bucket, at) = (self.max_requests_inflight, self.token_bucket, |name| format!("{field}.{name}"));
         require(!self.name.is_empty(), &at("name"), "it is required")?;
         let kinds = [self.exempt.is_some(), count.is_some(), bucket.is_some()].into_iter().filter(|it| *it).count();

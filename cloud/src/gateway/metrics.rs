@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use holdfast_controller::monitor::Subject;
+use holdfast_controller::monitor::{Subject, Unready};
 use holdfast_controller::part::lock;
 use holdfast_formats::exposition::{Histogram, Page};
 use http::StatusCode;
@@ -34,7 +34,7 @@ impl Metrics {
 }
 
 impl Subject for Gateway {
-    fn ready(&self) -> Result<(), String> {
+    fn ready(&self) -> Result<(), Unready> {
         if self.stop.is_asked() { Err("stopping".into()) } else { lock(&self.clusters).clone().map(drop) }
     }
 

@@ -21,9 +21,11 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use anyhow::anyhow;
 use clap::{ArgMatches, Command};
 use holdfast_controller::flags::{address, file, seconds, switch, value};
 use holdfast_controller::listen;
+use holdfast_controller::monitor::Unready;
 use holdfast_controller::part::{Part, Stop, lock};
 use holdfast_controller::presence::Presence;
 use holdfast_http::pem::read_pem;
@@ -42,7 +44,7 @@ const MAX_CONNECTIONS: u32 = 100_000;
 
 struct Gateway {
     /// `Err` says why there are none yet.
-    clusters: Mutex<Result<Arc<Clusters>, String>>,
+    clusters: Mutex<Result<Arc<Clusters>, Unready>>,
     front: Arc<Front>,
     tls: ServerConfig,
     /// For a name that has no certificate of its own.
@@ -73,17 +75,17 @@ pub fn command() -> Command {
         .args(Part::flags(":8143"))
 }
 
-fn fallback(matches: &ArgMatches) -> Result<Identity, String> {
+fn fallback(matches: &ArgMatches) -> anyhow::Result<Identity> {
     if let [Some(chain), Some(key)] = ["tls-cert-file", "tls-private-key-file"].map(|it| matches.get_one::<PathBuf>(it))
     {
-        let named = |why| format!("{} and {}: {why}", chain.display(), key.display());
+        let named = |why| anyhow!("{} and {}: {why}", chain.display(), key.display());
         return Identity::from_pem(&read_pem(chain)?, &read_pem(key)?).map_err(named);
     }
-    let made = rcgen::generate_simple_self_signed(["gateway.invalid".into()]).map_err(|error| error.to_string())?;
-    Identity::from_pem(made.cert.pem().as_bytes(), made.signing_key.serialize_pem().as_bytes())
+    let made = rcgen::generate_simple_self_signed(["gateway.invalid".into()])?;
+    Ok(Identity::from_pem(made.cert.pem().as_bytes(), made.signing_key.serialize_pem().as_bytes())?)
 }
 
-pub async fn run(matches: &ArgMatches) -> Result<(), String> {
+pub async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
     let file = matches.get_one::<PathBuf>("config");
     let part =
         if file.is_none() || matches.contains_id("kubeconfig") { Some(Part::start(matches).await?) } else { None };
@@ -113,7 +115,7 @@ pub async fn run(matches: &ArgMatches) -> Result<(), String> {
     }
     // The port opens only now, so that a balancer which tries it sends nobody too soon.
     let (listener, own) = (listen::bind(value(matches, "listen")?, "callers")?, gateway.clone());
-    tracing::info!("serving at {}", listener.local_addr().map_err(|error| error.to_string())?);
+    tracing::info!("serving at {}", listener.local_addr()?);
     gateway.front.open(listener, move |stream, from, seat| serve::talk(own.clone(), stream, from, seat));
     match &part {
         Some(part) => gateway.count_replicas(part).await?,
@@ -133,7 +135,7 @@ impl Gateway {
     }
 
     /// Until the part is asked to stop.
-    async fn count_replicas(&self, part: &Part) -> Result<(), String> {
+    async fn count_replicas(&self, part: &Part) -> anyhow::Result<()> {
         let host = nix::unistd::gethostname().unwrap_or_default();
         let presence = Presence::start(part, "gateway", &host.to_string_lossy(), json!({}))?;
         let count = async {

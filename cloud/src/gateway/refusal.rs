@@ -14,13 +14,13 @@ pub struct Refusal {
 }
 
 impl Refusal {
-    pub fn new(status: StatusCode, why: impl Into<String>) -> Self {
+    pub fn new(status: StatusCode, why: impl ToString) -> Self {
         let wait = match status {
             StatusCode::TOO_MANY_REQUESTS => Some(1),
             StatusCode::SERVICE_UNAVAILABLE => Some(60),
             _ => None,
         };
-        Self { status, why: why.into(), wait }
+        Self { status, why: why.to_string(), wait }
     }
 
     pub fn response(self) -> Response<Body> {

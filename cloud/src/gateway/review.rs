@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use anyhow::anyhow;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use holdfast_controller::api::text;
 use holdfast_controller::listen::within;
@@ -49,11 +50,11 @@ impl Cluster {
         let request = Request::post(format!("/apis/{group}/v1/{}s", kind.to_lowercase()))
             .header(CONTENT_TYPE, "application/json");
         let exchange = async {
-            let head = request.body(()).map_err(|error| error.to_string())?.into_parts().0;
-            let (mut response, _) = self.everyone.send_safe(head, &body, false).await.map_err(|it| it.why)?;
-            let answer = response.body_mut().whole(1 << 20).await.map_err(|error| error.to_string())?;
+            let head = request.body(())?.into_parts().0;
+            let (mut response, _) = self.everyone.send_safe(head, &body, false).await.map_err(|it| anyhow!(it.why))?;
+            let answer = response.body_mut().whole(1 << 20).await?;
             let answer = serde_json::from_slice::<Value>(&answer).ok().filter(|_| response.status().is_success());
-            answer.ok_or_else(|| format!("the API server answers {}", response.status()))
+            answer.ok_or_else(|| anyhow!("the API server answers {}", response.status()))
         };
         let failed = |why| Refusal {
             wait: Some(1),

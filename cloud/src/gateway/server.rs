@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use anyhow::{anyhow, bail};
 use holdfast_controller::listen::within;
 use holdfast_proxy::{Body, Failure, Place, Pool};
 use http::header::AUTHORIZATION;
@@ -67,10 +68,10 @@ impl Server {
         }
         request.headers_mut().extend(self.authorization.clone().map(|it| (AUTHORIZATION, it)));
         let outcome = self.pool.send(Box::new(request), &self.host).await;
-        outcome.inspect_err(|it| it.unsent.iter().for_each(|_| self.note(Err(it.why.clone()))))
+        outcome.inspect_err(|it| it.unsent.iter().for_each(|_| self.note(Err(anyhow!(it.why.clone())))))
     }
 
-    fn note(&self, outcome: Result<(), String>) {
+    fn note(&self, outcome: anyhow::Result<()>) {
         let health = if outcome.is_ok() { HEALTHY } else { UNHEALTHY };
         match (self.health.swap(health, Relaxed) == health, outcome) {
             (true, _) => {}
@@ -80,13 +81,13 @@ impl Server {
     }
 
     /// A server that is shutting down fails only `/readyz`.
-    async fn check(&self) -> Result<(), String> {
+    async fn check(&self) -> anyhow::Result<()> {
         for path in ["/healthz", "/readyz"] {
-            let request = Request::get(path).body(Body::default()).map_err(|error| error.to_string())?;
-            let mut response = self.send(request).await.map_err(|it| it.why)?;
+            let request = Request::get(path).body(Body::default())?;
+            let mut response = self.send(request).await.map_err(|it| it.why).map_err(anyhow::Error::msg)?;
             let (status, _) = (response.status(), response.body_mut().whole(64 << 10).await);
             if status.is_server_error() || path == "/healthz" && status != StatusCode::OK {
-                return Err(format!("{path} answers {status}"));
+                bail!("{path} answers {status}");
             }
         }
         Ok(())

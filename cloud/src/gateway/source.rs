@@ -11,7 +11,7 @@ use holdfast_controller::mirror::{EVERYTHING, Mirror, Scope, values};
 use holdfast_controller::part::{Complaints, Part, lock};
 use holdfast_controller::schema;
 use holdfast_controller::status::{self, Fault};
-use holdfast_formats::document;
+use holdfast_formats::{Invalid, document, invalid};
 use holdfast_sys::file::read_bounded;
 use serde_json::{Value, json};
 use tokio::sync::{Notify, oneshot};
@@ -50,7 +50,7 @@ fn essence(object: &Value) -> Value {
 }
 
 impl Accepted {
-    fn offer(&mut self, object: &Value, find: Find) -> Result<(), String> {
+    fn offer(&mut self, object: &Value, find: Find) -> Result<(), Invalid> {
         let (own, written) = (name(object), essence(object));
         let filled = secrets::filled(written.clone(), find)?;
         if self.0.get(own).is_some_and(|it| it.written == written && it.filled == filled) {
@@ -60,7 +60,7 @@ impl Accepted {
         for (other, Version { config: theirs, .. }) in self.0.iter().filter(|it| it.0 != own) {
             if let Some(at) = config.names.iter().position(|it| theirs.names.contains(it)) {
                 let field = if at == 0 { "metadata.name" } else { "spec.secureServing.serverNames" };
-                return Err(format!("{field}: {:?} is a name of UpstreamCluster {other}", config.names[at]));
+                return Err(invalid!("{field}: {:?} is a name of UpstreamCluster {other}", config.names[at]));
             }
         }
         self.0.insert(own.into(), Version { written, filled, config: Arc::new(config) });
@@ -72,19 +72,19 @@ impl Accepted {
     }
 
     /// All of a file, or none of it.
-    fn of_file(bytes: &[u8]) -> Result<Self, String> {
-        let (objects, mut new) = (document::read(bytes).map_err(|error| error.to_string())?, Self::default());
+    fn of_file(bytes: &[u8]) -> Result<Self, Invalid> {
+        let (objects, mut new) = (document::read(bytes).map_err(Invalid::of)?, Self::default());
         for object in &objects {
             let own = name(object);
             if object["apiVersion"] != KIND.api_version || object["kind"] != KIND.name {
-                return Err(format!("{own:?}: expected apiVersion {} and kind {}", KIND.api_version, KIND.name));
+                return Err(invalid!("{own:?}: expected apiVersion {} and kind {}", KIND.api_version, KIND.name));
             }
             let outcome = if new.0.contains_key(own) {
                 Err("metadata.name: it is there twice".into())
             } else {
                 new.offer(object, &|_| Err("only an object in a cluster can name a Secret".into()))
             };
-            outcome.map_err(|why| format!("UpstreamCluster {own:?}: {why}"))?;
+            outcome.map_err(|why| invalid!("UpstreamCluster {own:?}: {why}"))?;
         }
         // An editor may empty a file before it writes it.
         if objects.is_empty() { Err("it holds no UpstreamCluster".into()) } else { Ok(new) }
@@ -92,17 +92,17 @@ impl Accepted {
 }
 
 /// Fails unless the file is good now.
-pub fn follow_file(gateway: &Arc<Gateway>, path: &Path) -> Result<(), String> {
+pub fn follow_file(gateway: &Arc<Gateway>, path: &Path) -> Result<(), Invalid> {
     let (gateway, path, mut last) = (gateway.clone(), path.to_owned(), None);
     let own = gateway.clone();
     let mut load = move || {
-        let bytes = read_bounded(&path, document::MAX_BYTES).map_err(|error| error.to_string())?;
+        let bytes = read_bounded(&path, document::MAX_BYTES).map_err(Invalid::of)?;
         if last.as_ref() != Some(&bytes) {
-            Accepted::of_file(&bytes).map_err(|why| format!("{}: {why}", path.display()))?.apply(&own);
+            Accepted::of_file(&bytes).map_err(|why| invalid!("{}: {why}", path.display()))?.apply(&own);
             tracing::info!("{} is in force", path.display());
             last = Some(bytes);
         }
-        Ok::<_, String>(())
+        Ok::<_, Invalid>(())
     };
     load()?;
     tokio::task::spawn_blocking(move || {
@@ -140,11 +140,11 @@ pub async fn follow_objects(gateway: &Arc<Gateway>, part: &Part) {
                 }
             }
             let find = |secret: &str| {
-                let all = followed.as_ref().map_or(Ok(Arc::default()), |it| it.0.objects())?;
+                let all = followed.as_ref().map_or(Ok(Arc::default()), |it| it.0.objects()).map_err(Invalid::of)?;
                 let found = all.get(&format!("{namespace}/{secret}"));
                 found
                     .map(|it| it.object["data"].clone())
-                    .ok_or_else(|| format!("Secret {namespace}/{secret} is missing"))
+                    .ok_or_else(|| invalid!("Secret {namespace}/{secret} is missing"))
             };
             accepted.0.retain(|name, _| objects.contains_key(name));
             for object in all.iter().filter(|it| name(&it["status"]["lastAccepted"]) == name(it)) {

@@ -2,6 +2,7 @@
 
 use holdfast_formats::access::{ANONYMOUS, AUTHENTICATED, UNAUTHENTICATED, User};
 use holdfast_formats::names::{is_label, is_subdomain};
+use holdfast_formats::{Invalid, invalid};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode_byte, utf8_percent_encode};
 use serde_json::{Value, json};
@@ -31,7 +32,7 @@ pub fn account(user: &User) -> Option<(&str, &str)> {
 }
 
 /// Whom the caller asks to be.
-pub fn asked_in(headers: &HeaderMap) -> Result<Option<User>, &'static str> {
+pub fn asked_in(headers: &HeaderMap) -> Result<Option<User>, Invalid> {
     let mut user = User::default();
     for name in headers.keys().filter(|it| it.as_str().starts_with("impersonate-")) {
         let values = headers.get_all(name).iter().map(|it| str::from_utf8(it.as_bytes()).map(String::from));
@@ -48,7 +49,7 @@ pub fn asked_in(headers: &HeaderMap) -> Result<Option<User>, &'static str> {
     }
     match user.name.is_empty() {
         true if user == User::default() => Ok(None),
-        true => Err("groups, extras or a UID are impersonated with no user"),
+        true => Err("groups, extras or a UID are impersonated with no user".into()),
         false => Ok(Some(user)),
     }
 }
@@ -86,7 +87,7 @@ fn completed(mut user: User) -> User {
 }
 
 /// It is refused if any part would not arrive as it is. With no name, the request would run as the gateway.
-pub fn known(mut user: User) -> Result<Known, String> {
+pub fn known(mut user: User) -> Result<Known, Invalid> {
     // The API server checks the gateway's right to each header, so groups that it adds itself are left out.
     let given = user.groups.clone();
     user = completed(user);
@@ -115,7 +116,7 @@ pub fn known(mut user: User) -> Result<Known, String> {
     let header = |(name, value): (String, &String)| {
         let is_whole = value.trim_matches([' ', '\t']) == value && !user.name.is_empty();
         let header = name.parse().ok().zip(HeaderValue::from_bytes(value.as_bytes()).ok());
-        header.filter(|_| is_whole).ok_or_else(|| format!("{value:?} cannot be passed on in a header"))
+        header.filter(|_| is_whole).ok_or_else(|| invalid!("{value:?} cannot be passed on in a header"))
     };
     let headers = pairs.into_iter().map(header).collect::<Result<_, _>>()?;
     Ok(Known { user, headers })

@@ -6,8 +6,10 @@ use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use anyhow::{Context as _, anyhow};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use holdfast_controller::api::{Kind, items, text};
+use holdfast_controller::monitor::Unready;
 use holdfast_controller::part::{Complaints, Part, lock};
 use holdfast_formats::x509::Certificate;
 use holdfast_http::pem::certificates;
@@ -26,12 +28,13 @@ const WEBHOOKS: Kind =
 const PERIOD: Duration = Duration::from_secs(10);
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
-pub async fn maintain(part: &Part, acceptor: &Mutex<Result<TlsAcceptor, String>>) -> Infallible {
+pub async fn maintain(part: &Part, acceptor: &Mutex<Result<TlsAcceptor, Unready>>) -> Infallible {
     let mut complaints = Complaints::default();
     loop {
-        let outcome =
-            Box::pin(renew(part)).await.map_err(|why| format!("cannot set up the webhooks' certificates: {why}"));
-        complaints.set(outcome.as_ref().err().cloned());
+        let outcome = Box::pin(renew(part))
+            .await
+            .map_err(|why| Unready::of(format!("cannot set up the webhooks' certificates: {why}")));
+        complaints.set(outcome.as_ref().err().map(Unready::to_string));
         let pause = if outcome.is_ok() { PERIOD } else { PERIOD / 5 };
         if outcome.is_ok() || lock(acceptor).is_err() {
             *lock(acceptor) = outcome;
@@ -72,36 +75,36 @@ fn names(webhooks: &Value) -> Vec<String> {
 }
 
 /// Mends the Secret and the configuration, and signs a certificate. One that lasts a month rides out any outage.
-async fn renew(part: &Part) -> Result<TlsAcceptor, String> {
-    let (api, said) = (&part.api, |error: holdfast_controller::api::Error| error.why);
-    let mut secret = api.get(&SECRET.path(&part.namespace, NAME)).await.map_err(said)?.unwrap_or_default();
+async fn renew(part: &Part) -> anyhow::Result<TlsAcceptor> {
+    let (api, _said) = (&part.api, |error: holdfast_controller::api::Error| error.why);
+    let mut secret = api.get(&SECRET.path(&part.namespace, NAME)).await?.unwrap_or_default();
     if key_in(&secret).is_none() {
         let make = || {
             KeyPair::generate().and_then(|key| Ok([authority_params()?.self_signed(&key)?.pem(), key.serialize_pem()]))
         };
-        let [certificate, key] = make().map_err(|error| error.to_string())?.map(|it| BASE64_STANDARD.encode(it));
+        let [certificate, key] = make()?.map(|it| BASE64_STANDARD.encode(it));
         let made = json!({"metadata": {"name": NAME, "namespace": part.namespace}, "data": {"ca.crt": certificate, "ca.key": key}});
         let written =
             if secret.is_null() { api.create(SECRET, made).await } else { api.patch(SECRET, &secret, "", made).await };
-        secret = written.map_err(said)?;
+        secret = written?;
         tracing::info!("made an authority for the webhooks");
     }
-    let configuration = api.get(&WEBHOOKS.path("", NAME)).await.map_err(said)?;
-    let configuration = configuration.ok_or_else(|| format!("there is no {} {NAME}", WEBHOOKS.name))?;
+    let configuration = api.get(&WEBHOOKS.path("", NAME)).await?;
+    let configuration = configuration.ok_or_else(|| anyhow!("there is no {} {NAME}", WEBHOOKS.name))?;
     let mut webhooks = configuration["webhooks"].clone();
     for webhook in webhooks.as_array_mut().into_iter().flatten() {
         webhook["clientConfig"]["caBundle"] = secret["data"]["ca.crt"].clone();
     }
     if webhooks != configuration["webhooks"] {
-        api.patch(WEBHOOKS, &configuration, "", json!({"webhooks": webhooks})).await.map_err(said)?;
+        api.patch(WEBHOOKS, &configuration, "", json!({"webhooks": webhooks})).await?;
     }
-    let issuer_key = key_in(&secret).ok_or("the Secret was changed as it was written")?;
+    let issuer_key = key_in(&secret).context("the Secret was changed as it was written")?;
     let sign = || {
         let (mut params, key) = (params(names(&webhooks), "webhooks", 30 * DAY)?, KeyPair::generate()?);
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         let certificate = params.signed_by(&key, &Issuer::new(authority_params()?, issuer_key))?;
         Ok::<_, rcgen::Error>((certificate.der().clone(), key.serialize_der()))
     };
-    let (certificate, key) = sign().map_err(|error| error.to_string())?;
+    let (certificate, key) = sign()?;
     Ok(Arc::new(Identity::new(vec![certificate], PrivateKeyDer::Pkcs8(key.into()))?.server(None)?).into())
 }

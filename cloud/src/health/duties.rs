@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use futures_util::{StreamExt, stream};
 use holdfast_controller::api::{Api, CONFIG_MAP, Error, NODE, POD, condition, items, name, text};
 use holdfast_controller::mirror::values;
+use holdfast_controller::monitor::Unready;
 use holdfast_controller::part::{Complaints, random_name};
 use holdfast_formats::peers::vote::Question;
 use holdfast_formats::peers::{MAX_MEMBERS, NAMESPACE, QUESTION, ROSTER, ROUND, SITE_ID};
@@ -31,7 +32,7 @@ pub async fn perform(health: &Health, api: &Api) -> Infallible {
     }
 }
 
-async fn repeat(mut pass: impl AsyncFnMut() -> Result<Vec<String>, String>) -> Infallible {
+async fn repeat(mut pass: impl AsyncFnMut() -> Result<Vec<String>, Unready>) -> Infallible {
     let mut complaints = Complaints::default();
     loop {
         // What keeps a pass from starting has been logged where it arose.
@@ -44,7 +45,7 @@ fn trouble<T>(doing: &str, outcome: Result<T, Error>) -> Option<String> {
     outcome.err().filter(|it| it.code != 409).map(|error| format!("cannot {doing}: {error}"))
 }
 
-async fn post_notices(health: &Health, api: &Api) -> Result<Vec<String>, String> {
+async fn post_notices(health: &Health, api: &Api) -> Result<Vec<String>, Unready> {
     let (count, mut left) = (health.count()?, BTreeMap::clone(&*health.notices.objects()?));
     let (mut writes, mut problems) = (Vec::new(), Vec::new());
     for (id, site) in &count.sites {
@@ -62,7 +63,8 @@ async fn post_notices(health: &Health, api: &Api) -> Result<Vec<String>, String>
             let new = match key {
                 ROSTER => json!(site.roster).to_string(),
                 _ if age < HASTE || age < ROUND && is_same() => continue,
-                _ => json!(Question { round: random_name()?, subjects: site.missed.clone() }).to_string(),
+                _ => json!(Question { round: random_name().map_err(Unready::of)?, subjects: site.missed.clone() })
+                    .to_string(),
             };
             if new != old {
                 let metadata = json!({"name": format!("{key}-{id}"), "namespace": NAMESPACE, "labels": {SITE_ID: id}});
@@ -90,7 +92,7 @@ async fn settle_nodes(
     health: &Health,
     api: &Api,
     settled: &mut BTreeMap<String, (Standing, Instant)>,
-) -> Result<Vec<String>, String> {
+) -> Result<Vec<String>, Unready> {
     let (nodes, mut problems) = (health.nodes.objects()?, Vec::new());
     settled.retain(|node, _| nodes.get(node).is_some_and(|it| condition(&it.object, "Ready") == "Unknown"));
     for node in values(&nodes) {

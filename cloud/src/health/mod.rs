@@ -20,7 +20,7 @@ use holdfast_controller::flags::{flag, value};
 use holdfast_controller::leader::Leadership;
 use holdfast_controller::listen;
 use holdfast_controller::mirror::{EVERYTHING, Mirror, Scope, slim_node};
-use holdfast_controller::monitor::Subject;
+use holdfast_controller::monitor::{Subject, Unready};
 use holdfast_controller::part::{Part, lock};
 use holdfast_formats::exposition::Page;
 use holdfast_formats::names::is_label_key;
@@ -42,10 +42,10 @@ struct Health {
     leases: Mirror,
     notices: Mirror,
     /// `Err` says why there has been no count yet.
-    count: Mutex<Result<Arc<Count>, String>>,
+    count: Mutex<Result<Arc<Count>, Unready>>,
     /// Votes that were not counted, by the cause.
     refused: Mutex<BTreeMap<&'static str, u64>>,
-    acceptor: Mutex<Result<TlsAcceptor, String>>,
+    acceptor: Mutex<Result<TlsAcceptor, Unready>>,
     leadership: Leadership,
 }
 
@@ -71,7 +71,7 @@ pub fn command() -> Command {
         .args(Part::flags(":8141"))
 }
 
-pub async fn run(matches: &ArgMatches) -> Result<(), String> {
+pub async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
     let part = Part::start(matches).await?;
     let listener = listen::bind(value(matches, "webhook-address")?, "the webhooks")?;
     let follow = |kind, scope| Mirror::follow(&part.api, kind, &scope, &Arc::default());
@@ -105,7 +105,7 @@ fn slim_lease(lease: Value) -> Value {
 
 impl Health {
     /// The last count, unless counting has stalled.
-    fn count(&self) -> Result<Arc<Count>, String> {
+    fn count(&self) -> Result<Arc<Count>, Unready> {
         let count = lock(&self.count).clone()?;
         if count.at.elapsed() < 10 * TICK { Ok(count) } else { Err("the count is out of date".into()) }
     }
@@ -120,7 +120,7 @@ impl Health {
     }
 
     /// `read_until` is the moment up to which the Leases' changes have been read.
-    fn recount(&self, tallies: &mut BTreeMap<String, Tally>, read_until: &mut Instant) -> Result<Count, String> {
+    fn recount(&self, tallies: &mut BTreeMap<String, Tally>, read_until: &mut Instant) -> Result<Count, Unready> {
         let (now, nodes, leases, notices) =
             (Instant::now(), self.nodes.objects()?, self.leases.objects()?, self.notices.objects()?);
         let sites = census::take(&self.site_label, &nodes, &leases, now);
@@ -146,7 +146,7 @@ impl Health {
 }
 
 impl Subject for Health {
-    fn ready(&self) -> Result<(), String> {
+    fn ready(&self) -> Result<(), Unready> {
         self.count().and(lock(&self.acceptor).clone()).map(drop)
     }
 

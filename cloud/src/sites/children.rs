@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use holdfast_controller::api::{Api, Error, NODE, is_leaving, name, namespace, text, title};
 use holdfast_controller::mirror::{EVERYTHING, Mirror, Objects, Scope, values};
+use holdfast_controller::monitor::Unready;
 use holdfast_controller::part::Part;
 use holdfast_controller::status::{self, Fault};
 use serde_json::{Map, Value, json};
@@ -77,7 +78,7 @@ impl Grids {
     }
 
     /// Returns what it could not do.
-    pub async fn pass(&self, api: &Api, written: &mut Written) -> Result<Vec<String>, String> {
+    pub async fn pass(&self, api: &Api, written: &mut Written) -> Result<Vec<String>, Unready> {
         let (nodes, mut problems) = (self.nodes.objects()?, Vec::new());
         for family in &self.families {
             let (Ok(grids), Ok(children)) = (family.grids.objects(), family.children.objects()) else { continue };

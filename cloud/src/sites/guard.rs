@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 
 use holdfast_controller::api::{CONFIG_MAP, items, name, text};
 use holdfast_controller::mirror::values;
+use holdfast_controller::monitor::Unready;
 use holdfast_controller::part::Part;
 use serde_json::{Value, json};
 
@@ -30,7 +31,7 @@ fn of_group(group: &Value) -> impl Iterator<Item = &str> {
 }
 
 /// Returns what it could not do.
-pub async fn pass(sites: &Sites, part: &Part) -> Result<Vec<String>, String> {
+pub async fn pass(sites: &Sites, part: &Part) -> Result<Vec<String>, Unready> {
     let members = &sites.members;
     let grids = sites.grids.families.iter().map(|it| it.grids.objects()).collect::<Result<Vec<_>, _>>()?;
     let (units, groups, stored) = (members.units.objects()?, members.groups.objects()?, members.records.objects()?);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use holdfast_controller::api::{CONFIG_MAP, Error, Kind, NODE, is_leaving, name, text};
 use holdfast_controller::mirror::{EVERYTHING, Mirror, Objects, Scope, slim_node, values};
+use holdfast_controller::monitor::Unready;
 use holdfast_controller::part::Part;
 use holdfast_controller::status::{self, Fault};
 use holdfast_formats::peers;
@@ -122,7 +123,7 @@ impl Members {
     }
 
     /// Returns what it could not do.
-    pub async fn pass(&self, part: &Part) -> Result<Vec<String>, String> {
+    pub async fn pass(&self, part: &Part) -> Result<Vec<String>, Unready> {
         let (nodes, units, groups, stored) =
             (self.nodes.objects()?, self.units.objects()?, self.groups.objects()?, self.records.objects()?);
         let (api, nodes, mut problems) = (&part.api, Vec::from_iter(values(&nodes)), Vec::new());

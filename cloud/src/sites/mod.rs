@@ -18,7 +18,7 @@ use std::time::Duration;
 use clap::{ArgMatches, Command};
 use holdfast_controller::leader::Leadership;
 use holdfast_controller::mirror::{Mirror, values};
-use holdfast_controller::monitor::Subject;
+use holdfast_controller::monitor::{Subject, Unready};
 use holdfast_controller::part::{Complaints, Part};
 use holdfast_controller::status;
 use holdfast_formats::exposition::Page;
@@ -45,7 +45,7 @@ pub fn command() -> Command {
         .args(Part::flags(":8142"))
 }
 
-pub async fn run(matches: &ArgMatches) -> Result<(), String> {
+pub async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
     let part = Part::start(matches).await?;
     let sites = Arc::new(Sites {
         grids: Grids::follow(&part),
@@ -64,7 +64,7 @@ pub async fn run(matches: &ArgMatches) -> Result<(), String> {
     sites.leadership.hold(&part, NAME, work).await
 }
 
-async fn repeat(wake: &Notify, mut pass: impl AsyncFnMut() -> Result<Vec<String>, String>) -> Infallible {
+async fn repeat(wake: &Notify, mut pass: impl AsyncFnMut() -> Result<Vec<String>, Unready>) -> Infallible {
     let mut complaints = Complaints::default();
     loop {
         // What keeps a pass from starting has been logged where it arose.
@@ -82,7 +82,7 @@ impl Sites {
 }
 
 impl Subject for Sites {
-    fn ready(&self) -> Result<(), String> {
+    fn ready(&self) -> Result<(), Unready> {
         let children = self.grids.families.iter().map(|it| &it.children);
         let others = [&self.grids.nodes, &self.members.nodes, &self.members.records];
         self.served().map(|it| it.1).chain(children).chain(others).try_for_each(|it| it.objects().map(drop))

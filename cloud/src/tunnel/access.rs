@@ -2,6 +2,7 @@
 
 use holdfast_controller::api::{Api, Kind};
 use holdfast_formats::x509::{COMMON_NAME, Certificate, ORGANIZATION};
+use holdfast_formats::{Invalid, invalid};
 use holdfast_http::tunnel::Refusal;
 use http::StatusCode;
 use jiff::Timestamp;
@@ -34,18 +35,18 @@ pub enum Right<'a> {
 
 impl User {
     /// The holder of a certificate that the handshake has verified, as the API server would name it.
-    pub fn of(connection: &ServerConnection) -> Result<Self, String> {
+    pub fn of(connection: &ServerConnection) -> Result<Self, Invalid> {
         let leaf = Certificate::parse(connection.peer_certificates().and_then(<[_]>::first).ok_or("no certificate")?)?;
         let name = leaf.subject(COMMON_NAME).pop().filter(|it| !it.is_empty()).ok_or("the certificate names nobody")?;
         Ok(Self { name, groups: leaf.subject(ORGANIZATION), until: leaf.not_after })
     }
 
     /// Whether it may hold the tunnel of the node that it says it is.
-    pub fn may_be(&self, node: &str) -> Result<(), String> {
+    pub fn may_be(&self, node: &str) -> Result<(), Invalid> {
         match self.name.strip_prefix("system:node:").filter(|_| self.groups.iter().any(|it| it == "system:nodes")) {
             Some(own) if own == node => Ok(()),
-            Some(own) => Err(format!("the certificate is that of node {own:?}, and not of {node:?}")),
-            None => Err(format!("the certificate is that of {:?}, which is no node", self.name)),
+            Some(own) => Err(invalid!("the certificate is that of node {own:?}, and not of {node:?}")),
+            None => Err(invalid!("the certificate is that of {:?}, which is no node", self.name)),
         }
     }
 }

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::anyhow;
 use holdfast_controller::listen;
 use holdfast_formats::tunnel::Target;
 use holdfast_http::tunnel::Refusal;
@@ -25,7 +26,7 @@ use super::{GREETING, Tunnel};
 
 const MAX_HEAD: usize = 16 << 10;
 
-pub fn bind_socket(path: &Path) -> Result<UnixListener, String> {
+pub fn bind_socket(path: &Path) -> anyhow::Result<UnixListener> {
     let is_socket = path.symlink_metadata().is_ok_and(|it| it.file_type().is_socket());
     let open = || {
         if is_socket && std::os::unix::net::UnixStream::connect(path).is_err() {
@@ -37,7 +38,7 @@ pub fn bind_socket(path: &Path) -> Result<UnixListener, String> {
         socket.bind(path)?;
         socket.listen(1024)
     };
-    open().map_err(|error: std::io::Error| format!("cannot listen at {}: {error}", path.display()))
+    open().map_err(|error: std::io::Error| anyhow!("cannot listen at {}: {error}", path.display()))
 }
 
 pub async fn serve_socket(tunnel: Arc<Tunnel>, listener: UnixListener) {

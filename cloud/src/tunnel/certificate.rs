@@ -5,6 +5,7 @@ use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use anyhow::{Context as _, anyhow};
 use holdfast_controller::api::{Api, Kind, name};
 use holdfast_controller::listen::within;
 use holdfast_controller::part::{Complaints, lock};
@@ -54,12 +55,12 @@ struct Renewed {
 
 impl Given {
     /// Blocks.
-    pub fn read(files: &Files) -> Result<Self, String> {
+    pub fn read(files: &Files) -> anyhow::Result<Self> {
         let (identity, chain) = files.identity()?;
         Ok(Self { identity, chain, authorities: roots(&files.authorities)? })
     }
 
-    pub fn acceptors(&self, renewed: Option<&Identity>) -> Result<Acceptors, String> {
+    pub fn acceptors(&self, renewed: Option<&Identity>) -> anyhow::Result<Acceptors> {
         let callers = renewed.unwrap_or(&self.identity).server(Some(self.authorities.clone()))?;
         let mut nodes = callers.clone();
         nodes.alpn_protocols = vec![PROTOCOL.to_vec()];
@@ -87,32 +88,32 @@ fn signing_request(old: &Certificate) -> Result<(String, String), rcgen::Error> 
     Ok((params.serialize_request(&key)?.pem()?, key.serialize_pem()))
 }
 
-async fn renew(api: &Api, old: &Certificate, given: &Given) -> Result<Renewed, String> {
-    let (request, key) = signing_request(old).map_err(|error| error.to_string())?;
+async fn renew(api: &Api, old: &Certificate, given: &Given) -> anyhow::Result<Renewed> {
+    let (request, key) = signing_request(old)?;
     let usages = ["digital signature", "server auth"];
     let spec = json!({"request": base64::encode(request.as_bytes()), "signerName": SIGNER, "usages": usages});
     let made = api.create(REQUEST, json!({"metadata": {"generateName": "holdfast-tunnel-"}, "spec": spec})).await;
-    let made = made.map_err(|error| error.why)?;
+    let made = made?;
     let approval =
         json!({"status": {"conditions": [{"type": "Approved", "status": "True", "reason": "TunnelRenewal"}]}});
     // Where this is refused, the cluster's own approver may still act.
     let refusal = api.patch(REQUEST, &made, "/approval", approval).await.err();
     let issued = async {
         loop {
-            let request = api.get(&REQUEST.path_of(&made)).await.map_err(|error| error.why)?.ok_or("it was deleted")?;
+            let request = api.get(&REQUEST.path_of(&made)).await?.context("it was deleted")?;
             match renewal::outcome(&request) {
-                Some(outcome) => return outcome,
+                Some(outcome) => return anyhow::Ok(outcome?),
                 None => sleep(Duration::from_millis(500)).await,
             }
         }
     };
     let issued = within(SIGNING, issued).await;
-    let issued = issued.map_err(|why| format!("request {}: {}", name(&made), refusal.map_or(why, |it| it.why)))?;
-    let pem = base64::decode(&issued).map_err(|error| error.to_string())?;
+    let issued = issued.map_err(|why| anyhow!("request {}: {}", name(&made), refusal.map_or(why, Into::into)))?;
+    let pem = base64::decode(&issued)?;
     let identity = Identity::from_pem(&pem, key.as_bytes())?;
     let new = Given { identity, chain: certificates(&pem)?, authorities: given.authorities.clone() };
     let leaf =
-        new.renewable().ok_or("the cluster signs servers' certificates with another authority than this one's")?;
+        new.renewable().context("the cluster signs servers' certificates with another authority than this one's")?;
     tracing::info!("the new certificate lasts until {}", leaf.not_after);
     Ok(Renewed { identity: new.identity, leaf, of: given.chain.clone() })
 }
@@ -141,7 +142,7 @@ pub async fn maintain(api: &Api, files: &Files, acceptors: &Mutex<Acceptors>) ->
         let outcome = match tokio::task::spawn_blocking(move || Given::read(&files)).await {
             Ok(Ok(given)) => pass(given).await,
             Ok(Err(why)) => Err(why),
-            Err(error) => Err(error.to_string()),
+            Err(error) => Err(error.into()),
         };
         let unread = outcome.err().map(|why| format!("keeping the certificates that are in use: {why}"));
         complaints

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use anyhow::{Context as _, anyhow};
 use clap::{Arg, ArgMatches, Command};
 use holdfast_controller::flags::{file, flag, value};
 use holdfast_controller::listen::{self, within};
@@ -31,8 +32,8 @@ pub fn command() -> Command {
 }
 
 /// The outer error says that no answer came.
-pub async fn connect(io: Io, request: Builder) -> Result<Result<Io, Refusal>, String> {
-    let request = request.body(String::new()).map_err(|error| explain(&error))?;
+pub async fn connect(io: Io, request: Builder) -> anyhow::Result<Result<Io, Refusal>> {
+    let request = request.body(String::new()).map_err(|error| anyhow!(explain(&error)))?;
     let exchange = async {
         let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(io)).await?;
         tokio::spawn(connection.with_upgrades());
@@ -42,28 +43,27 @@ pub async fn connect(io: Io, request: Builder) -> Result<Result<Io, Refusal>, St
         }
         Ok(Ok(Box::new(TokioIo::new(hyper::upgrade::on(response).await?)) as Io))
     };
-    exchange.await.map_err(|error: hyper::Error| explain(&error))
+    exchange.await.map_err(|error: hyper::Error| anyhow!(explain(&error)))
 }
 
-pub async fn run(matches: &ArgMatches) -> Result<(), String> {
+pub async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
     let (server, target) = (value::<String>(matches, "server")?, value::<String>(matches, "target")?);
     let mut config = holdfast_controller::part::config(Some(&value::<PathBuf>(matches, "kubeconfig")?)).await?;
     if let Some(path) = matches.get_one::<PathBuf>("ca-file") {
-        let all = certificates(&read_pem(path)?).map_err(|why| format!("{}: {why}", path.display()))?;
+        let all = certificates(&read_pem(path)?).map_err(|why| anyhow!("{}: {why}", path.display()))?;
         (config.root_cert, config.accept_invalid_certs) = (Some(all.iter().map(|it| it.to_vec()).collect()), false);
     }
-    let tls = config.rustls_client_config().map_err(|error| explain(&error))?;
-    tls.client_auth_cert_resolver.has_certs().then_some(()).ok_or("the kubeconfig holds no client certificate")?;
+    let tls = config.rustls_client_config().map_err(|error| anyhow!(explain(&error)))?;
+    tls.client_auth_cert_resolver.has_certs().then_some(()).context("the kubeconfig holds no client certificate")?;
     let open = async {
-        let host = server.rsplit_once(':').ok_or("expected HOST:PORT")?.0.trim_matches(['[', ']']);
-        let name = ServerName::try_from(host.to_owned()).map_err(|error| error.to_string())?;
-        let stream = TcpStream::connect(&server).await.inspect(listen::tune).map_err(|error| error.to_string())?;
-        let stream =
-            TlsConnector::from(Arc::new(tls)).connect(name, stream).await.map_err(|error| error.to_string())?;
+        let host = server.rsplit_once(':').context("expected HOST:PORT")?.0.trim_matches(['[', ']']);
+        let name = ServerName::try_from(host.to_owned())?;
+        let stream = TcpStream::connect(&server).await.inspect(listen::tune)?;
+        let stream = TlsConnector::from(Arc::new(tls)).connect(name, stream).await?;
         connect(Box::new(stream), Request::connect(&target)).await
     };
-    let io = within(GREETING + OPENING, open).await.map_err(|why| format!("{server}: {why}"))?;
-    let (mut from, mut to) = split(io.map_err(|refusal| refusal.why)?);
+    let io = within(GREETING + OPENING, open).await.map_err(|why| anyhow!("{server}: {why}"))?;
+    let (mut from, mut to) = split(io.map_err(|refusal| refusal.why).map_err(anyhow::Error::msg)?);
     tokio::spawn(async move { copy(&mut stdin(), &mut to).await.and(to.shutdown().await) });
-    copy(&mut from, &mut stdout()).await.map(drop).map_err(|error| format!("{target}: {error}"))
+    copy(&mut from, &mut stdout()).await.map(drop).map_err(|error| anyhow!("{target}: {error}"))
 }

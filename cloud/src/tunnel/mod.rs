@@ -16,11 +16,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use anyhow::{Context as _, bail};
 use clap::{ArgAction, ArgMatches, Command};
 use holdfast_controller::api::Api;
 use holdfast_controller::flags::{address, file, flag, value};
 use holdfast_controller::listen;
-use holdfast_controller::monitor::Subject;
+use holdfast_controller::monitor::{Subject, Unready};
 use holdfast_controller::part::{Part, lock};
 use holdfast_formats::exposition::Page;
 use holdfast_http::Traffic;
@@ -68,20 +69,20 @@ pub fn command() -> Command {
                 .action(ArgAction::Append)
                 .value_delimiter(',')
                 .value_parser(|text: &str| {
-                    text.trim().parse::<IpNet>().map_err(|_| "expected a range, such as 10.96.0.0/12")
+                    text.trim().parse::<IpNet>().ok().context("expected a range, such as 10.96.0.0/12")
                 }),
         ])
         .args(Part::flags(":8140"))
 }
 
-pub async fn run(matches: &ArgMatches) -> Result<(), String> {
+pub async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
     let [chain, key, authorities] =
         ["tls-cert-file", "tls-private-key-file", "client-ca-file"].map(|it| value(matches, it));
     let files = Files { chain: chain?, key: key?, authorities: authorities? };
     let tls = Mutex::new(Given::read(&files)?.acceptors(None)?);
     let address = |name| matches.get_one::<SocketAddr>(name).copied();
     if address("replica-address").is_some_and(|it| it.ip().is_unspecified()) {
-        return Err("--replica-address must name an IP address that the other replicas can reach".into());
+        bail!("--replica-address must name an IP address that the other replicas can reach");
     }
     let part = Part::start(matches).await?;
     let open = |name, purpose| address(name).map(|it| listen::bind(it, purpose)).transpose();
@@ -126,7 +127,7 @@ impl Tunnel {
 }
 
 impl Subject for Tunnel {
-    fn ready(&self) -> Result<(), String> {
+    fn ready(&self) -> Result<(), Unready> {
         self.replicas.as_ref().map_or(Ok(()), |it| it.presence.check())
     }
 

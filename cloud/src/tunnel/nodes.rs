@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use anyhow::{Context as _, anyhow};
 use holdfast_controller::listen::{self, within};
 use holdfast_controller::part::lock;
 use holdfast_formats::exposition::Page;
@@ -44,16 +45,16 @@ pub async fn serve(tunnel: Arc<Tunnel>, listener: TcpListener) {
 async fn hold(tunnel: Arc<Tunnel>, stream: TcpStream, from: SocketAddr) {
     let nodes = &tunnel.nodes;
     let greet = async {
-        let stream = tunnel.acceptors().nodes.accept(stream).await.map_err(|error| format!("TLS: {error}"))?;
+        let stream = tunnel.acceptors().nodes.accept(stream).await.map_err(|error| anyhow!("TLS: {error}"))?;
         let user = User::of(stream.get_ref().1)?;
-        (stream.get_ref().1.alpn_protocol() == Some(PROTOCOL)).then_some(()).ok_or("it asks for no tunnel")?;
+        (stream.get_ref().1.alpn_protocol() == Some(PROTOCOL)).then_some(()).context("it asks for no tunnel")?;
         let judge = |name: &str| {
             user.may_be(name).inspect_err(|why| {
                 nodes.refused.fetch_add(1, Relaxed);
                 tracing::warn!("refusing a tunnel from {from}: {why}");
             })
         };
-        Ok((admit(Box::new(stream), judge).await?, user.until))
+        anyhow::Ok((admit(Box::new(stream), judge).await?, user.until))
     };
     // Boxed, so that a tunnel does not keep the room of its handshake.
     let ((name, opener, driver), until) = match Box::pin(within(GREETING, greet)).await {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use holdfast_controller::listen::{self, within};
 use holdfast_formats::names::is_subdomain;
 use holdfast_formats::tunnel::Target;
+use holdfast_formats::{Invalid, invalid};
 use holdfast_http::splice;
 use holdfast_http::tls::server_name;
 use tokio::io::AsyncWriteExt;
@@ -23,14 +24,14 @@ pub struct Mapping {
 }
 
 impl Mapping {
-    pub fn parse(text: &str) -> Result<Self, String> {
+    pub fn parse(text: &str) -> Result<Self, Invalid> {
         let (address, rest) = text.split_once('=').ok_or("expected ADDRESS=NODE or ADDRESS=NODE:PORT")?;
         let (node, target) = match rest.split_once(':').map(|(node, port)| (node, port.parse::<NonZeroU16>())) {
             Some((node, Ok(port))) => (node, Target::Port(port.get())),
             Some(_) => return Err("the node's port must be from 1 to 65535".into()),
             None => (rest, Target::Server),
         };
-        is_subdomain(node).then_some(()).ok_or_else(|| format!("{node:?} is not a node's name"))?;
+        is_subdomain(node).then_some(()).ok_or_else(|| invalid!("{node:?} is not a node's name"))?;
         Ok(Self { address: listen::address(address)?, node: node.into(), target })
     }
 

@@ -47,7 +47,7 @@ fn roots(others: impl IntoIterator<Item = Other>) -> RootCertStore {
 }
 
 impl Replicas {
-    pub fn start(part: &Part, address: SocketAddr) -> Result<Self, String> {
+    pub fn start(part: &Part, address: SocketAddr) -> anyhow::Result<Self> {
         let name = random_name()?;
         // Its dates are from 1975 to 4096, so no clock matters.
         let make = || {
@@ -55,7 +55,7 @@ impl Replicas {
             params.distinguished_name.push(rcgen::DnType::CommonName, &name);
             Ok::<_, rcgen::Error>((params.self_signed(&key)?.der().clone(), key.serialize_der()))
         };
-        let (certificate, key) = make().map_err(|error| error.to_string())?;
+        let (certificate, key) = make()?;
         let annotations = json!({CERTIFICATE: BASE64_STANDARD.encode(&certificate)});
         Ok(Self {
             identity: Identity::new(vec![certificate], PrivateKeyDer::Pkcs8(key.into()))?,
@@ -79,10 +79,10 @@ impl Replicas {
     pub async fn ask(&self, other: Other, node: &str, target: &Target) -> Answer {
         let address = other.address;
         let reach = async {
-            let stream = TcpStream::connect(address).await.inspect(listen::tune).map_err(|error| error.to_string())?;
+            let stream = TcpStream::connect(address).await.inspect(listen::tune)?;
             let tls = TlsConnector::from(Arc::new(self.identity.client(roots([other]))?));
-            let name = ServerName::try_from(SERVER_NAME).map_err(|error| error.to_string())?;
-            tls.connect(name, stream).await.map_err(|error| error.to_string())
+            let name = ServerName::try_from(SERVER_NAME)?;
+            tls.connect(name, stream).await.map_err(anyhow::Error::from)
         };
         let exchange = async {
             let request = Request::connect(target.to_string()).header(NODE_HEADER, node);

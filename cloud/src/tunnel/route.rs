@@ -136,7 +136,7 @@ impl Tunnel {
             }
             None => {
                 let why = format!("{host} is no node, and has no address in a --direct range");
-                let resolve = async { lookup_host((host, port)).await.map_err(|error| error.to_string()) };
+                let resolve = lookup_host((host, port));
                 let found = if self.direct.is_empty() { None } else { within(DIALLING, resolve).await.ok() };
                 (found.into_iter().flatten().collect(), Refusal::new(StatusCode::NOT_FOUND, why))
             }
@@ -151,7 +151,7 @@ impl Tunnel {
 
     async fn dial(&self, caller: &Caller, addresses: &[SocketAddr]) -> Result<Io, Refusal> {
         caller.needs(&self.api, Right::Direct).await?;
-        let stream = within(DIALLING, async { TcpStream::connect(addresses).await.map_err(|error| error.to_string()) });
+        let stream = within(DIALLING, TcpStream::connect(addresses));
         let failed = |why| Refusal::new(StatusCode::BAD_GATEWAY, format!("dial {addresses:?}: {why}"));
         Ok(Box::new(stream.await.inspect(listen::tune).map_err(failed)?))
     }

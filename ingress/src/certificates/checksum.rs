@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use holdfast_controller::api::{Kind, items, name, text};
+use holdfast_formats::Invalid;
 use md5::{Digest, Md5};
 use serde_json::Value;
 
@@ -39,7 +40,7 @@ pub enum Judgement {
 }
 
 /// `NUMBER-VERSION`
-pub fn stem(secret: &Value) -> Result<String, &'static str> {
+pub fn stem(secret: &Value) -> Result<String, Invalid> {
     let number = name(secret)
         .rsplit('-')
         .next()
@@ -56,7 +57,7 @@ pub fn digest(mut ids: Vec<&str>) -> String {
 }
 
 impl Secret {
-    pub fn id(&self) -> Result<(String, Arc<Pair>), String> {
+    pub fn id(&self) -> Result<(String, Arc<Pair>), Invalid> {
         let (stem, pair) = (self.stem.clone()?, self.pair.clone()?);
         Ok((format!("{stem}-{}", pair.sha), pair))
     }

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use holdfast_controller::api::text;
+use holdfast_formats::Invalid;
 use holdfast_formats::x509::Certificate;
 use holdfast_http::pem::{certificates, tidy};
 use holdfast_http::tls::Identity;
@@ -19,11 +20,11 @@ pub type Certificates = BTreeMap<String, Arc<Pair>>;
 
 #[derive(PartialEq)]
 pub struct Secret {
-    pub pair: Result<Arc<Pair>, String>,
+    pub pair: Result<Arc<Pair>, Invalid>,
     /// `ca.crt`, or nothing.
     pub authorities: Arc<str>,
     /// The start of its ID, or why the checksum skips it.
-    pub stem: Result<String, &'static str>,
+    pub stem: Result<String, Invalid>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -46,10 +47,10 @@ fn hex(bytes: &[u8]) -> String {
 }
 
 impl TryFrom<Pem> for Pair {
-    type Error = String;
+    type Error = Invalid;
 
-    fn try_from(pem: Pem) -> Result<Self, String> {
-        let identity = Identity::from_pem(pem.chain.as_bytes(), pem.key.as_bytes())?;
+    fn try_from(pem: Pem) -> Result<Self, Invalid> {
+        let identity = Identity::from_pem(pem.chain.as_bytes(), pem.key.as_bytes()).map_err(Invalid::of)?;
         let leaf = certificates(&tidy(pem.chain.as_bytes()))?.swap_remove(0);
         let names = Certificate::parse(&leaf)?.names.iter().map(|it| it.to_ascii_lowercase()).collect();
         Ok(Self { pem, identity, names, sha: hex(digest(&SHA1_FOR_LEGACY_USE_ONLY, &leaf).as_ref()) })

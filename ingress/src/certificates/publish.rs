@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::PathBuf;
 
+use anyhow::{Context as _, anyhow, bail};
 use clap::{Arg, ArgMatches, Command, value_parser};
 use holdfast_controller::api::{Api, items, name, namespace, title};
 use holdfast_controller::flags::{file, flag, value};
@@ -36,18 +37,18 @@ pub fn command() -> Command {
     ])
 }
 
-fn in_files<'a>(paths: impl Iterator<Item = &'a PathBuf>) -> Result<Vec<Value>, String> {
+fn in_files<'a>(paths: impl Iterator<Item = &'a PathBuf>) -> anyhow::Result<Vec<Value>> {
     let (mut all, mut titles) = (Vec::new(), BTreeSet::new());
     for path in paths {
-        let bytes = read_bounded(path, document::MAX_BYTES).map_err(|error| error.to_string())?;
-        let objects = document::read(&bytes).map_err(|error| format!("{}: {error}", path.display()))?;
+        let bytes = read_bounded(path, document::MAX_BYTES)?;
+        let objects = document::read(&bytes).map_err(|error| anyhow!("{}: {error}", path.display()))?;
         let secrets = Vec::from_iter(objects.into_iter().filter(|it| it["kind"] == SECRET.name));
         if secrets.is_empty() {
             let _ = writeln!(std::io::stderr(), "skipping {}: it has no object of kind Secret", path.display());
         }
         for secret in secrets {
             if !titles.insert(title(&secret)) {
-                return Err(format!("{}: Secret {:?} is there twice", path.display(), title(&secret)));
+                bail!("{}: Secret {:?} is there twice", path.display(), title(&secret));
             }
             all.push(secret);
         }
@@ -55,13 +56,13 @@ fn in_files<'a>(paths: impl Iterator<Item = &'a PathBuf>) -> Result<Vec<Value>, 
     Ok(all)
 }
 
-async fn in_namespace(matches: &ArgMatches) -> Result<Vec<Value>, String> {
+async fn in_namespace(matches: &ArgMatches) -> anyhow::Result<Vec<Value>> {
     let api = Api::new(part::config(matches.get_one::<PathBuf>("kubeconfig").map(PathBuf::as_path)).await?)?;
-    let list = api.get(&SECRET.path(&value::<String>(matches, "namespace")?, "")).await.map_err(|error| error.why)?;
+    let list = api.get(&SECRET.path(&value::<String>(matches, "namespace")?, "")).await?;
     Ok(items(&list.unwrap_or_default()["items"]).into())
 }
 
-pub async fn run(matches: &ArgMatches) -> Result<(), String> {
+pub async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
     let secrets = match matches.get_many("files") {
         Some(paths) => in_files(paths)?,
         None => in_namespace(matches).await?,
@@ -74,7 +75,7 @@ pub async fn run(matches: &ArgMatches) -> Result<(), String> {
         }
     }
     ids.sort();
-    ids.first().ok_or("there is no Secret that counts")?;
+    ids.first().context("there is no Secret that counts")?;
     let mut metadata = json!({"name": value::<String>(matches, "name")?});
     let own = matches.get_one::<String>("namespace").map(String::as_str).or(secrets.first().map(namespace));
     if let Some(own) = own.filter(|it| !it.is_empty()) {

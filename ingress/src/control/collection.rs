@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use holdfast_controller::api::{Api, Kind};
+use holdfast_controller::monitor::Unready;
 use holdfast_controller::part::{Complaints, lock};
 use holdfast_controller::watch::{self, Change, Failure, Selection};
 use serde_json::Value;
@@ -15,7 +16,7 @@ use crate::objects::crds::SECRET;
 
 pub struct Collection<T> {
     /// `Err` says why no whole list has come yet.
-    all: Arc<Mutex<Result<All<T>, String>>>,
+    all: Arc<Mutex<Result<All<T>, Unready>>>,
     is_forbidden: Arc<AtomicBool>,
     task: Option<AbortHandle>,
 }
@@ -37,7 +38,7 @@ impl Watcher {
     where
         T: PartialEq + Send + Sync + 'static,
     {
-        let all = Arc::new(Mutex::new(Err::<All<T>, _>(format!("waiting for the {}", kind.plural))));
+        let all = Arc::new(Mutex::new(Err::<All<T>, _>(Unready::of(format!("waiting for the {}", kind.plural)))));
         let (own, wake) = (all.clone(), self.wake.clone());
         let (is_forbidden, mut complaints) = (Arc::<AtomicBool>::default(), Complaints::default());
         let was_forbidden = is_forbidden.clone();
@@ -64,7 +65,7 @@ impl Watcher {
                     tracing::info!("the cluster has no {} of {}", kind.plural, kind.api_version);
                     *all = Ok(All::default());
                 }
-                (Change::Failed { why, .. }, Err(cause)) => return *cause = why,
+                (Change::Failed { why, .. }, Err(cause)) => return *cause = Unready::of(why),
                 _ => return,
             }
             wake.notify_one();
@@ -75,7 +76,7 @@ impl Watcher {
 }
 
 impl<T> Collection<T> {
-    pub fn all(&self) -> Result<All<T>, String> {
+    pub fn all(&self) -> Result<All<T>, Unready> {
         lock(&self.all).clone()
     }
 

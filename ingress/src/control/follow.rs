@@ -5,6 +5,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use holdfast_controller::monitor::Unready;
 use holdfast_controller::part::{Complaints, lock};
 use holdfast_controller::watch::Selection;
 use tokio::sync::watch;
@@ -96,13 +97,13 @@ impl Follower {
                     accepted.send_replace(Arc::new(new));
                     self.report.proxy.apply(accepted.borrow().clone());
                 }
-                Err(why) => lock(&self.report.state).waiting = why,
+                Err(why) => lock(&self.report.state).waiting = why.to_string(),
             }
         }
     }
 
     /// Watches the namespaces whose Secrets anything may name.
-    fn secrets(&mut self, objects: &Objects, sums: &[All<Checksum>]) -> Result<Readable, String> {
+    fn secrets(&mut self, objects: &Objects, sums: &[All<Checksum>]) -> Result<Readable, Unready> {
         let routes = objects.own_routes().filter(|it| it.1.names_a_secret()).map(|it| it.0);
         let ingresses = objects.own_ingresses().filter(|it| !it.1.tls.is_empty()).map(|it| it.0);
         let others = objects.delegations.keys().chain(sums.iter().flat_map(|it| it.keys())).map(String::as_str);
@@ -126,7 +127,7 @@ impl Follower {
         certificates
     }
 
-    fn pass(&mut self, last: &Accepted) -> Result<Accepted, String> {
+    fn pass(&mut self, last: &Accepted) -> Result<Accepted, Unready> {
         let services = self.services.all()?;
         let sums = self.checksums.iter().map(Collection::all).collect::<Result<Vec<_>, _>>()?;
         let mut objects = Objects {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use holdfast_controller::api::NODE;
+use holdfast_controller::monitor::Unready;
 use holdfast_controller::watch::Selection;
 use holdfast_formats::site::{Mates, Unit};
 
@@ -18,7 +19,7 @@ pub struct Site {
 }
 
 impl Site {
-    pub fn mates(&mut self, watcher: &Watcher, node: &str, services: &All<Service>) -> Result<Mates, String> {
+    pub fn mates(&mut self, watcher: &Watcher, node: &str, services: &All<Service>) -> Result<Mates, Unready> {
         let keys = BTreeSet::from_iter(services.values().flat_map(|it| &it.topology_keys));
         if keys.is_empty() {
             *self = Self::default();

@@ -12,6 +12,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Context as _;
 use clap::{ArgAction, ArgMatches, Command, value_parser};
 use holdfast_controller::flags::{address, file, flag, seconds, switch, value};
 use holdfast_controller::part::{Complaints, Part};
@@ -39,7 +40,8 @@ pub fn command() -> Command {
         text.trim()
             .parse::<IpNet>()
             .or(text.trim().parse::<std::net::IpAddr>().map(IpNet::from))
-            .map_err(|_| "expected a range, such as 10.0.0.0/8")
+            .ok()
+            .context("expected a range, such as 10.0.0.0/8")
     };
     Command::new("run")
         .about("Serve IngressRoutes and Ingresses")
@@ -62,7 +64,7 @@ pub fn command() -> Command {
         .args(Part::flags(":8144"))
 }
 
-fn settings(matches: &ArgMatches) -> Result<Settings, String> {
+fn settings(matches: &ArgMatches) -> anyhow::Result<Settings> {
     let given = |name| matches.get_one::<String>(name).cloned();
     let host = || nix::unistd::gethostname().unwrap_or_default().to_string_lossy().to_lowercase();
     Ok(Settings {
@@ -74,7 +76,7 @@ fn settings(matches: &ArgMatches) -> Result<Settings, String> {
     })
 }
 
-async fn serve(matches: &ArgMatches, proxy: &Arc<Proxy>, part: &Part) -> Result<(), String> {
+async fn serve(matches: &ArgMatches, proxy: &Arc<Proxy>, part: &Part) -> anyhow::Result<()> {
     // The process that is being replaced can serve until this one knows how.
     let is_shared = matches.get_flag("reuse-port");
     while is_shared && proxy.routing().is_none() && !part.stop.is_asked() {
@@ -119,14 +121,14 @@ async fn restore(store: Store, proxy: &Proxy, accepted: watch::Sender<Arc<Accept
     std::future::pending().await
 }
 
-pub async fn run(matches: &ArgMatches) -> Result<(), String> {
+pub async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
     let folder = matches
         .get_one::<PathBuf>("state-dir")
         .cloned()
         .or_else(store::default_folder)
-        .ok_or("--state-dir is needed, as there is no home folder")?;
+        .context("--state-dir is needed, as there is no home folder")?;
     let credential = std::env::var_os("CREDENTIALS_DIRECTORY").map(|it| holdfast_seal::credential(it.as_ref()));
-    let credential = credential.transpose().map_err(|error| error.to_string())?.flatten();
+    let credential = credential.transpose()?.flatten();
     let (part, store) = (Part::start(matches).await?, Store::open(&folder, credential)?);
     let proxy = Proxy::new(
         program::threads(matches, 1),
@@ -152,5 +154,5 @@ pub async fn run(matches: &ArgMatches) -> Result<(), String> {
         never = follower.run(accepted) => match never {},
     };
     outcome?;
-    keeping.await.map_err(|error| error.to_string())
+    keeping.await.map_err(anyhow::Error::from)
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use holdfast_controller::api::Api;
-use holdfast_controller::monitor::Subject;
+use holdfast_controller::monitor::{Subject, Unready};
 use holdfast_controller::part::{Complaints, Stop, lock};
 use holdfast_formats::exposition::Page;
 use serde_json::json;
@@ -109,11 +109,11 @@ impl Report {
 }
 
 impl Subject for Report {
-    fn ready(&self) -> Result<(), String> {
+    fn ready(&self) -> Result<(), Unready> {
         if self.stop.is_asked() {
             Err("stopping".into())
         } else {
-            self.proxy.routing().map(drop).ok_or_else(|| lock(&self.state).waiting.clone())
+            self.proxy.routing().map(drop).ok_or_else(|| Unready::of(&lock(&self.state).waiting))
         }
     }
 

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use holdfast_controller::monitor::Unready;
 use holdfast_controller::watch::Selection;
 
 use super::collection::{Collection, Watcher};
@@ -33,7 +34,7 @@ impl Secrets {
         Self::Everywhere(follow(watcher, ""))
     }
 
-    pub fn read(&mut self, watcher: &Watcher, namespaces: &BTreeSet<&str>) -> Result<Readable, String> {
+    pub fn read(&mut self, watcher: &Watcher, namespaces: &BTreeSet<&str>) -> Result<Readable, Unready> {
         let mut old = match self {
             Self::Everywhere(one) if !one.is_forbidden() => return Ok(Readable { all: one.all()?, closed: [].into() }),
             Self::Everywhere(_) => BTreeMap::new(),
@@ -42,7 +43,7 @@ impl Secrets {
         let each = namespaces.iter().map(|it| (it.to_string(), old.remove(*it).unwrap_or_else(|| follow(watcher, it))));
         let each = BTreeMap::from_iter(each);
         let (mut all, mut closed) = (BTreeMap::new(), BTreeSet::new());
-        let outcome: Result<(), String> = each.iter().try_for_each(|(namespace, one)| {
+        let outcome: Result<(), Unready> = each.iter().try_for_each(|(namespace, one)| {
             match one.is_forbidden() {
                 true => _ = closed.insert(namespace.clone()),
                 false => all.extend(one.all()?.iter().map(|(title, it)| (title.clone(), it.clone()))),

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::anyhow;
 use holdfast_controller::part::{Complaints, Stop};
 use holdfast_formats::base64;
 use holdfast_seal::{Cipher, random_key};
@@ -79,10 +80,10 @@ pub fn default_folder() -> Option<PathBuf> {
 }
 
 impl Store {
-    pub fn open(folder: &Path, credential: Option<Vec<u8>>) -> Result<Self, String> {
+    pub fn open(folder: &Path, credential: Option<Vec<u8>>) -> anyhow::Result<Self> {
         let folder = std::path::absolute(folder)
             .and_then(|it| make_folder_durably(&it, 0o700).map(|()| it))
-            .map_err(|error| format!("--state-dir: {error}"))?;
+            .map_err(|error| anyhow!("--state-dir: {error}"))?;
         // A volume may be another user's, and shared by its mode. The file is private either way.
         if folder.metadata().is_ok_and(|it| it.uid() == nix::unistd::geteuid().as_raw() && it.mode() & 0o1000 == 0) {
             let _ = fs::set_permissions(&folder, Permissions::from_mode(0o700));

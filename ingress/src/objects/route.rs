@@ -2,6 +2,7 @@
 
 use holdfast_controller::api::text;
 use holdfast_controller::spec;
+use holdfast_formats::Invalid;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -13,7 +14,7 @@ pub struct IngressRoute {
     pub class: String,
     /// In lower case. Even one that cannot be read is a root if it has this, and holds its name.
     pub fqdn: Option<String>,
-    pub spec: Result<Spec, String>,
+    pub spec: Result<Spec, Invalid>,
     pub shown: super::Ignored<(String, String)>,
 }
 

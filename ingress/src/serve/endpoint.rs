@@ -43,10 +43,10 @@ impl Health {
 }
 
 impl Endpoint {
-    pub fn start(address: SocketAddr, link: &Link) -> Result<Arc<Self>, String> {
+    pub fn start(address: SocketAddr, link: &Link) -> anyhow::Result<Arc<Self>> {
         let tls = match &link.validation {
             Some((pem, name)) => {
-                let name = ServerName::try_from(name.clone()).map_err(|error| error.to_string())?;
+                let name = ServerName::try_from(name.clone())?;
                 Some((tls::client(Some(authorities(pem.as_bytes())?), None)?, name))
             }
             None if link.protocol.is_tls => Some((tls::client(None, None)?, address.ip().into())),

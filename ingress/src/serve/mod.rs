@@ -9,6 +9,7 @@ mod routing;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex};
 
+use anyhow::anyhow;
 use holdfast_controller::part::lock;
 use holdfast_http::tls::server_name;
 use holdfast_http::{Io, Stream, Traffic, splice};
@@ -49,9 +50,9 @@ struct Caller {
 }
 
 impl Proxy {
-    pub fn new(threads: usize, connections: u32, trusted: Vec<IpNet>) -> Result<Arc<Self>, String> {
+    pub fn new(threads: usize, connections: u32, trusted: Vec<IpNet>) -> anyhow::Result<Arc<Self>> {
         let tls = [tls::server(rustls::ALL_VERSIONS, false)?, tls::server(&[&rustls::version::TLS13], false)?];
-        let lanes = Lanes::own(threads).map_err(|error| format!("cannot start {threads} threads: {error}"))?;
+        let lanes = Lanes::own(threads).map_err(|error| anyhow!("cannot start {threads} threads: {error}"))?;
         Ok(Arc::new(Self { front: Front::new(lanes, connections, MAX_HEAD), routing: Mutex::default(), trusted, tls }))
     }
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
 
 use holdfast_formats::site::Mates;
+use holdfast_formats::{Invalid, invalid};
 
 use super::{Backend, Link, Table};
 use crate::objects::route::Strategy;
@@ -31,11 +32,11 @@ impl<'a> Backends<'a> {
         port: &str,
         strategy: Strategy,
         link: impl FnOnce(&Port) -> Link,
-    ) -> Result<usize, String> {
+    ) -> Result<usize, Invalid> {
         let (title, service) =
-            self.services.get_key_value(title).ok_or_else(|| format!("Service {title} is missing"))?;
+            self.services.get_key_value(title).ok_or_else(|| invalid!("Service {title} is missing"))?;
         let found = service.ports.iter().find(|it| it.name == port || port.parse() == Ok(it.number));
-        let port = found.ok_or_else(|| format!("Service {title} has no TCP port {port}"))?;
+        let port = found.ok_or_else(|| invalid!("Service {title} has no TCP port {port}"))?;
         let key = (title.as_str(), port.number, strategy, link(port));
         if let Some(index) = self.indexes.get(&key) {
             return Ok(*index);

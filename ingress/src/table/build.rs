@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use holdfast_formats::names::is_subdomain;
 use holdfast_formats::site::Mates;
+use holdfast_formats::{Invalid, invalid};
 
 use super::backends::Backends;
 use super::check::{Checked, Checker, Step};
@@ -55,10 +56,10 @@ pub struct Verdict {
 
 /// The way down from one root.
 struct Walk<'a> {
-    checked: &'a BTreeMap<&'a str, Result<Checked, String>>,
+    checked: &'a BTreeMap<&'a str, Result<Checked, Invalid>>,
     stack: Vec<&'a str>,
     /// Each object under each prefix, or for TCP under none, with why it serves nothing there.
-    visits: BTreeMap<(&'a str, Option<&'a str>), Option<String>>,
+    visits: BTreeMap<(&'a str, Option<&'a str>), Option<Invalid>>,
     /// Each with its depth.
     routes: Vec<(usize, Route)>,
     tcp: Box<[Target]>,
@@ -66,17 +67,17 @@ struct Walk<'a> {
 
 impl<'a> Walk<'a> {
     /// An object is judged for each delegation by itself, so nobody can spoil it by delegating to it.
-    fn admit(&self, title: &str, within: Option<&str>) -> Result<&'a Checked, String> {
-        let checked = self.checked[title].as_ref().map_err(String::clone)?;
+    fn admit(&self, title: &str, within: Option<&str>) -> Result<&'a Checked, Invalid> {
+        let checked = self.checked[title].as_ref().map_err(Invalid::clone)?;
         if let Some(again) = checked.delegates().find(|it| *it == title || self.stack.contains(&it.as_str())) {
-            return Err(format!("it closes a cycle: {} -> {title} -> {again}", self.stack.join(" -> ")));
+            return Err(invalid!("it closes a cycle: {} -> {title} -> {again}", self.stack.join(" -> ")));
         }
         match within.and_then(|within| Some((within, checked.routes.iter().find(|it| !path::is_under(&it.0, within))?)))
         {
             Some((within, (prefix, _))) => {
-                Err(format!("route {prefix:?} is outside the prefix {within:?} that is delegated to it"))
+                Err(invalid!("route {prefix:?} is outside the prefix {within:?} that is delegated to it"))
             }
-            None if self.stack.len() > MAX_DEPTH => Err(format!("it is past the limit of {MAX_DEPTH} delegations")),
+            None if self.stack.len() > MAX_DEPTH => Err(invalid!("it is past the limit of {MAX_DEPTH} delegations")),
             None => Ok(checked),
         }
     }
@@ -141,7 +142,7 @@ impl Objects {
         root: &IngressRoute,
         holder: Option<&str>,
         owners: &Owners,
-    ) -> Result<Option<Tls>, String> {
+    ) -> Result<Option<Tls>, Invalid> {
         let (namespace, fqdn) = (&root.meta.namespace, root.fqdn.as_deref().unwrap_or_default());
         let fault = match holder {
             _ if !self.may_be_root(root) => format!("namespace {namespace} is not permitted to have roots"),
@@ -151,7 +152,7 @@ impl Objects {
             None => owners.refusal(fqdn, namespace),
             Some(older) if older != title => format!("fqdn {fqdn} is also that of {older}, which came first"),
             Some(_) => {
-                let spec = root.spec.as_ref().map_err(String::clone)?;
+                let spec = root.spec.as_ref().map_err(Invalid::clone)?;
                 let tls = spec.virtualhost.tls.as_ref().map(|it| self.tls(namespace, it)).transpose()?;
                 return if spec.tcpproxy.is_some() && tls.is_none() {
                     Err("tcpproxy needs TLS or passthrough".into())
@@ -160,20 +161,20 @@ impl Objects {
                 };
             }
         };
-        Err(fault)
+        Err(fault.into())
     }
 
     fn add_routes<'a>(&'a self, owners: &Owners, backends: &mut Backends<'a>, built: &mut Built) {
         let all = BTreeMap::from_iter(self.own_routes());
         let mut check = |title: &str, route: &'a IngressRoute| {
-            let (spec, namespace) = (route.spec.as_ref().map_err(String::clone)?, &route.meta.namespace);
+            let (spec, namespace) = (route.spec.as_ref().map_err(Invalid::clone)?, &route.meta.namespace);
             let checked = Checker { objects: self, backends, namespace, spec, strategies: BTreeMap::new() }.check()?;
             let root = checked
                 .delegates()
                 .find(|it| *it != title && all.get(it.as_str()).is_some_and(|it| self.may_be_root(it)));
-            root.map_or(Ok(()), |it| Err(format!("it delegates to the root {it}")))?;
+            root.map_or(Ok(()), |it| Err(invalid!("it delegates to the root {it}")))?;
             // A root that may not be one serves nothing as a delegate either.
-            if route.fqdn.is_some() && !self.may_be_root(route) { Err(String::new()) } else { Ok(checked) }
+            if route.fqdn.is_some() && !self.may_be_root(route) { Err("".into()) } else { Ok(checked) }
         };
         let checked = BTreeMap::from_iter(all.iter().map(|(title, it)| (*title, check(title, it))));
         let mut roots = Vec::from_iter(all.iter().filter_map(|(title, it)| Some((*title, *it, it.fqdn.as_deref()?))));
@@ -187,7 +188,7 @@ impl Objects {
             }
         }
 
-        let mut reached = BTreeMap::<&str, Vec<(&str, &str, Option<String>)>>::new();
+        let mut reached = BTreeMap::<&str, Vec<(&str, &str, Option<Invalid>)>>::new();
         for (title, root, fqdn) in roots {
             let mut walk = Walk {
                 checked: &checked,
@@ -200,7 +201,7 @@ impl Objects {
                 .root(title, root, holders.get(fqdn).copied(), owners)
                 .and_then(|tls| walk.admit(title, None).map(|_| tls))
             {
-                Err(why) => ("invalid", why),
+                Err(why) => ("invalid", why.to_string()),
                 Ok(tls) => {
                     [Some("/"), None].into_iter().for_each(|it| walk.visit(title, it));
                     for ((child, _), fault) in walk.visits {
@@ -227,7 +228,7 @@ impl Objects {
             let fault = visits.iter().find_map(|(root, _, why)| Some(format!("{} (from root {root})", why.as_ref()?)));
             let (status, description) = match (roots.is_empty(), fault) {
                 (true, None) => ("orphaned", "no valid root delegates to it".into()),
-                (true, Some(why)) => ("invalid", why),
+                (true, Some(why)) => ("invalid", why.to_string()),
                 (false, fault) => {
                     let but = fault.map_or(String::new(), |why| format!("; one delegation is not served, as {why}"));
                     ("valid", format!("valid IngressRoute, under root {}{but}", some_of(roots)))

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use holdfast_formats::{Invalid, invalid};
 use holdfast_http::pem::authorities;
 use http::uri::{Authority, PathAndQuery};
 use rustls::pki_types::ServerName;
@@ -60,11 +61,11 @@ fn duration(text: &str, default: Option<Duration>) -> Option<Duration> {
     if time.is_zero() { default } else { Some(time) }
 }
 
-fn normal(field: &str, text: &str) -> Result<String, String> {
-    path::normal(text).map(String::from).ok_or_else(|| format!("{field} {text:?} is not a path that starts with /"))
+fn normal(field: &str, text: &str) -> Result<String, Invalid> {
+    path::normal(text).map(String::from).ok_or_else(|| invalid!("{field} {text:?} is not a path that starts with /"))
 }
 
-fn health(check: &HealthCheck) -> Result<Box<HealthCheck>, String> {
+fn health(check: &HealthCheck) -> Result<Box<HealthCheck>, Invalid> {
     let or = |value, default| if value == 0 { default } else { value };
     let host = if check.host.is_empty() { "contour-envoy-healthcheck" } else { &check.host };
     if !check.path.starts_with('/') || check.path.parse::<PathAndQuery>().is_err() || host.parse::<Authority>().is_err()
@@ -87,25 +88,27 @@ pub fn not_opted_in(namespace: &str) -> String {
 
 impl Objects {
     /// The Secret's `NAMESPACE/NAME`, if an object of this namespace may serve it.
-    pub fn certificate(&self, namespace: &str, named: &str) -> Result<String, String> {
+    pub fn certificate(&self, namespace: &str, named: &str) -> Result<String, Invalid> {
         let title = if named.contains('/') { named.into() } else { format!("{namespace}/{named}") };
         let mut grants = self.delegations.values().flat_map(|it| &it.0);
         if namespace_of(&title) != namespace && !grants.any(|it| it.0 == title && (it.1 == "*" || it.1 == namespace)) {
-            return Err(format!("TLS Secret {title} is not delegated to namespace {namespace}"));
+            return Err(invalid!("TLS Secret {title} is not delegated to namespace {namespace}"));
         }
         match self.secrets.get(&title).map(|it| (&it.pair, &it.stem)) {
             _ if self.certificates.contains_key(&title) => Ok(title),
             None if self.closed_namespaces.contains(namespace_of(&title)) => {
-                Err(format!("TLS Secret {title} cannot be read: {}", not_opted_in(namespace_of(&title))))
+                Err(invalid!("TLS Secret {title} cannot be read: {}", not_opted_in(namespace_of(&title))))
             }
-            None => Err(format!("TLS Secret {title} is missing")),
-            Some((Err(why), _)) => Err(format!("TLS Secret {title} is malformed: {why}")),
-            Some((_, Err(why))) => Err(format!("TLS Secret {title} is not served, as no checksum can cover it: {why}")),
-            Some(_) => Err(format!("TLS Secret {title} is withheld until its set matches a SecretCheckSum")),
+            None => Err(invalid!("TLS Secret {title} is missing")),
+            Some((Err(why), _)) => Err(invalid!("TLS Secret {title} is malformed: {why}")),
+            Some((_, Err(why))) => {
+                Err(invalid!("TLS Secret {title} is not served, as no checksum can cover it: {why}"))
+            }
+            Some(_) => Err(invalid!("TLS Secret {title} is withheld until its set matches a SecretCheckSum")),
         }
     }
 
-    pub fn tls(&self, namespace: &str, tls: &route::Tls) -> Result<Tls, String> {
+    pub fn tls(&self, namespace: &str, tls: &route::Tls) -> Result<Tls, Invalid> {
         let only_newest = tls.minimum_protocol_version == "1.3" || tls.minimum_protocol_version == 1.3;
         match (tls.secret_name.as_str(), tls.passthrough) {
             ("", true) => Ok(Tls::Passthrough),
@@ -116,18 +119,18 @@ impl Objects {
 }
 
 impl<'a> Checker<'a, '_> {
-    pub fn check(&mut self) -> Result<Checked, String> {
+    pub fn check(&mut self) -> Result<Checked, Invalid> {
         if self.spec.routes.is_empty() && self.spec.tcpproxy.is_none() {
             return Err("it has no routes".into());
         }
         let routes =
-            self.spec.routes.iter().map(|it| self.route(it).map_err(|why| format!("route {:?}: {why}", it.prefix)));
+            self.spec.routes.iter().map(|it| self.route(it).map_err(|why| invalid!("route {:?}: {why}", it.prefix)));
         let routes = routes.collect::<Result<_, _>>()?;
         let tcp = self.spec.tcpproxy.as_ref().map(|it| self.step(&it.services, it.delegate.as_ref(), true));
-        Ok(Checked { routes, tcp: tcp.transpose().map_err(|why| format!("tcpproxy: {why}"))? })
+        Ok(Checked { routes, tcp: tcp.transpose().map_err(|why| invalid!("tcpproxy: {why}"))? })
     }
 
-    fn route(&mut self, route: &'a route::Route) -> Result<(String, Step<Route>), String> {
+    fn route(&mut self, route: &'a route::Route) -> Result<(String, Step<Route>), Invalid> {
         let prefix = normal("match", &route.prefix)?;
         let targets = match self.step(&route.services, route.delegate.as_ref(), false)? {
             Step::Delegate(title) => return Ok((prefix, Step::Delegate(title))),
@@ -156,7 +159,7 @@ impl<'a> Checker<'a, '_> {
         services: &'a [route::Service],
         delegate: Option<&Delegate>,
         is_tcp: bool,
-    ) -> Result<Step<Box<[Target]>>, String> {
+    ) -> Result<Step<Box<[Target]>>, Invalid> {
         match (services, delegate.filter(|it| !it.name.is_empty())) {
             ([], None) => Err("it has neither services nor a delegate".into()),
             ([], Some(it)) => Ok(Step::Delegate(format!(
@@ -178,19 +181,19 @@ impl<'a> Checker<'a, '_> {
         }
     }
 
-    fn target(&mut self, service: &'a route::Service, is_tcp: bool) -> Result<Target, String> {
+    fn target(&mut self, service: &'a route::Service, is_tcp: bool) -> Result<Target, Invalid> {
         let (name, port) = (service.name.as_str(), service.port);
         let about = |why: &str| format!("service {name:?}: {why}");
         if !(1..=65535).contains(&port) {
-            return Err(about("port must be from 1 to 65535"));
+            return Err(about("port must be from 1 to 65535").into());
         }
         let weight = service.weight.try_into().map_err(|_| about(&format!("weight must be from 0 to {}", u32::MAX)))?;
         let strategy = service.strategy.or(self.spec.strategy).unwrap_or_default();
         if *self.strategies.entry((name, port)).or_insert(strategy) != strategy {
-            return Err(about(&format!("port {port} has conflicting strategies")));
+            return Err(about(&format!("port {port} has conflicting strategies")).into());
         }
         let health = service.health_check.as_ref().or(self.spec.health_check.as_ref().filter(|_| !is_tcp));
-        let health = health.map(|it| self::health(it)).transpose().map_err(|why| about(&why))?;
+        let health = health.map(|it| self::health(it)).transpose().map_err(|why| about(&why.to_string()))?;
         let validation = service.validation.as_ref().map(|it| {
             if it.ca_secret.is_empty() || ServerName::try_from(it.subject_name.as_str()).is_err() {
                 return Err(about("validation needs a caSecret, and a subjectName that is a name or an address"));

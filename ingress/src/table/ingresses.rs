@@ -17,7 +17,8 @@ fn route_to(backend: &Backend, ingress: &Ingress, backends: &mut Backends, notes
     let service = format!("{}/{}", ingress.meta.namespace, backend.service);
     let added = backends
         .add(&service, &backend.port, Default::default(), |port| Link { protocol: port.protocol, ..Link::default() });
-    let targets = added.map_err(|why| notes.insert(why)).into_iter().map(|backend| Target { weight: 1, backend });
+    let targets =
+        added.map_err(|why| notes.insert(why.to_string())).into_iter().map(|backend| Target { weight: 1, backend });
     Route {
         prefix: "/".into(),
         fit: Fit::Text,
@@ -89,7 +90,7 @@ impl Objects {
                         notes.extend(self.uncovered(&secret, host));
                         offers.entry(host).or_default().push((namespace, secret));
                     }
-                    Err(why) => _ = notes.insert(why),
+                    Err(why) => _ = notes.insert(why.to_string()),
                 }
             }
             built.notes.extend(notes.into_iter().map(|it| (format!("Ingress {title}"), it)));

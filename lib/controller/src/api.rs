@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
+use anyhow::anyhow;
 use holdfast_http::explain;
 use http::header::CONTENT_TYPE;
 use http::{Method, Request};
@@ -79,6 +80,8 @@ impl Error {
     }
 }
 
+impl std::error::Error for Error {}
+
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.why)
@@ -86,8 +89,8 @@ impl fmt::Display for Error {
 }
 
 impl Api {
-    pub fn new(config: kube::Config) -> Result<Self, String> {
-        kube::Client::try_from(config).map(Self).map_err(|error| explain(&error))
+    pub fn new(config: kube::Config) -> anyhow::Result<Self> {
+        kube::Client::try_from(config).map(Self).map_err(|error| anyhow!(explain(&error)))
     }
 
     async fn call(&self, method: Method, path: &str, media: &str, body: &Value) -> Result<Value, Error> {

@@ -1,6 +1,7 @@
 //! Declaring flags and reading them.
 
 use clap::{Arg, ArgAction, ArgMatches};
+use holdfast_formats::{Invalid, invalid};
 
 pub fn flag(name: &'static str, help: &'static str) -> Arg {
     Arg::new(name).long(name).help(help)
@@ -11,8 +12,8 @@ pub fn switch(name: &'static str, help: &'static str) -> Arg {
 }
 
 /// The value of a flag that is required or has a default.
-pub fn value<T: Clone + Send + Sync + 'static>(matches: &ArgMatches, name: &str) -> Result<T, String> {
-    matches.get_one(name).cloned().ok_or_else(|| format!("--{name} is required"))
+pub fn value<T: Clone + Send + Sync + 'static>(matches: &ArgMatches, name: &str) -> Result<T, Invalid> {
+    matches.get_one(name).cloned().ok_or_else(|| invalid!("--{name} is required"))
 }
 
 pub fn file(name: &'static str, help: &'static str) -> Arg {

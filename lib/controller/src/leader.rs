@@ -35,7 +35,7 @@ impl Leadership {
     }
 
     /// Runs `work` anew for each term, until the part is asked to stop.
-    pub async fn hold(&self, part: &Part, name: &str, work: impl AsyncFn() -> Infallible) -> Result<(), String> {
+    pub async fn hold(&self, part: &Part, name: &str, work: impl AsyncFn() -> Infallible) -> anyhow::Result<()> {
         let host = nix::unistd::gethostname().unwrap_or_default();
         let mut own = Candidate { part, name, identity: format!("{}_{}", host.display(), random_name()?), seen: None };
         let terms = async {

@@ -4,6 +4,8 @@ use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
+use anyhow::anyhow;
+use holdfast_formats::Invalid;
 use nix::sys::socket::{setsockopt, sockopt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
@@ -11,7 +13,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 const BACKLOG: u32 = 8192;
 
 /// Reads `IP:PORT`, or `:PORT` for every address. An IPv6 address may lack its brackets, as a pod's variable does.
-pub fn address(text: &str) -> Result<SocketAddr, String> {
+pub fn address(text: &str) -> Result<SocketAddr, Invalid> {
     let read = || {
         let (host, port) = text.rsplit_once(':')?;
         let ip =
@@ -21,12 +23,12 @@ pub fn address(text: &str) -> Result<SocketAddr, String> {
     read().ok_or_else(|| "expected IP:PORT or :PORT".into())
 }
 
-pub fn bind(address: SocketAddr, purpose: &str) -> Result<TcpListener, String> {
+pub fn bind(address: SocketAddr, purpose: &str) -> anyhow::Result<TcpListener> {
     bind_shared(address, purpose, false)
 }
 
 /// A port that is shared can be opened by the process that is to take this one's place.
-pub fn bind_shared(address: SocketAddr, purpose: &str, is_shared: bool) -> Result<TcpListener, String> {
+pub fn bind_shared(address: SocketAddr, purpose: &str, is_shared: bool) -> anyhow::Result<TcpListener> {
     let open = |socket: TcpSocket, address| -> io::Result<TcpListener> {
         socket.set_reuseaddr(true)?;
         socket.set_reuseport(is_shared)?;
@@ -40,7 +42,7 @@ pub fn bind_shared(address: SocketAddr, purpose: &str, is_shared: bool) -> Resul
         }
         socket => socket.and_then(|it| open(it, address)),
     };
-    listener.map_err(|error| format!("cannot listen at {address} for {purpose}: {error}"))
+    listener.map_err(|error| anyhow!("cannot listen at {address} for {purpose}: {error}"))
 }
 
 /// Gives each connection a task, for ever.
@@ -72,6 +74,9 @@ pub fn tune(stream: &TcpStream) {
 }
 
 /// Waits for at most this long.
-pub async fn within<T>(limit: Duration, work: impl Future<Output = Result<T, String>>) -> Result<T, String> {
-    tokio::time::timeout(limit, work).await.unwrap_or_else(|_| Err(format!("no answer within {limit:?}")))
+pub async fn within<T, E: Into<anyhow::Error>>(
+    limit: Duration,
+    work: impl Future<Output = Result<T, E>>,
+) -> anyhow::Result<T> {
+    tokio::time::timeout(limit, work).await.map_err(|_| anyhow!("no answer within {limit:?}"))?.map_err(Into::into)
 }

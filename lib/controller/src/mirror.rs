@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use tokio::sync::Notify;
 
 use crate::api::{Api, Kind, of_type, text, title};
+use crate::monitor::Unready;
 use crate::part::{Complaints, lock};
 use crate::watch::{self, Change, Failure, Selection};
 
@@ -39,14 +40,14 @@ pub struct Mirror(Arc<Inner>);
 
 struct Inner {
     /// `Err` says why no whole list has come yet.
-    objects: Mutex<Result<Objects, String>>,
+    objects: Mutex<Result<Objects, Unready>>,
     trim: fn(Value) -> Value,
     wake: Arc<Notify>,
 }
 
 impl Mirror {
     pub fn follow(api: &Api, kind: Kind, scope: &Scope, wake: &Arc<Notify>) -> Self {
-        let objects = Mutex::new(Err(format!("waiting for the {}", kind.plural)));
+        let objects = Mutex::new(Err(Unready::of(format!("waiting for the {}", kind.plural))));
         let mirror = Self(Arc::new(Inner { objects, trim: scope.trim, wake: wake.clone() }));
         let selection =
             Selection { namespace: scope.namespace.into(), labels: scope.labels.into(), fields: String::new() };
@@ -64,7 +65,7 @@ impl Mirror {
                     Failure::Other => None,
                 });
                 if let Err(cause) = &mut *lock(&own.0.objects) {
-                    *cause = why;
+                    *cause = Unready::of(why);
                 }
             }
         };
@@ -72,7 +73,7 @@ impl Mirror {
         mirror
     }
 
-    pub fn objects(&self) -> Result<Objects, String> {
+    pub fn objects(&self) -> Result<Objects, Unready> {
         lock(&self.0.objects).clone()
     }
 

@@ -14,13 +14,30 @@ use tokio::net::TcpListener;
 
 use crate::listen;
 
+/// Why a part, or something that it reads, cannot serve yet. It passes by itself, and a readiness check shows it.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{0}")]
+pub struct Unready(String);
+
+impl Unready {
+    pub fn of(cause: impl std::fmt::Display) -> Self {
+        Self(cause.to_string())
+    }
+}
+
+impl From<&str> for Unready {
+    fn from(words: &str) -> Self {
+        Self(words.into())
+    }
+}
+
 /// How long a client may take over its one request.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// What a part tells of itself.
 pub trait Subject: Send + Sync {
     /// `Err` says why it should be sent no work.
-    fn ready(&self) -> Result<(), String>;
+    fn ready(&self) -> Result<(), Unready>;
     fn metrics(&self, page: &mut Page);
 }
 
@@ -38,7 +55,7 @@ impl Monitor {
             "/healthz" => (StatusCode::OK, "ok".into()),
             "/readyz" => match self.0.get().map_or(Err("starting".into()), |it| it.ready()) {
                 Ok(()) => (StatusCode::OK, "ok".into()),
-                Err(why) => (StatusCode::SERVICE_UNAVAILABLE, why),
+                Err(why) => (StatusCode::SERVICE_UNAVAILABLE, why.to_string()),
             },
             "/metrics" => {
                 let mut page = Page::default();

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use anyhow::{Context as _, anyhow};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, value_parser};
 use holdfast_http::explain;
@@ -65,7 +66,7 @@ impl Part {
         ]
     }
 
-    pub async fn start(matches: &ArgMatches) -> Result<Self, String> {
+    pub async fn start(matches: &ArgMatches) -> anyhow::Result<Self> {
         let config = config(matches.get_one::<PathBuf>("kubeconfig").map(PathBuf::as_path)).await?;
         let namespace = config.default_namespace.clone();
         let api = Api::new(config)?;
@@ -74,8 +75,8 @@ impl Part {
     }
 
     /// For a part that has no cluster. Only a port that was asked for must be free.
-    pub fn start_alone(matches: &ArgMatches) -> Result<(Monitor, Stop), String> {
-        let (monitor, stop) = (Monitor::default(), Stop::on_signals().map_err(|error| error.to_string())?);
+    pub fn start_alone(matches: &ArgMatches) -> anyhow::Result<(Monitor, Stop)> {
+        let (monitor, stop) = (Monitor::default(), Stop::on_signals()?);
         let is_shared = matches!(matches.try_get_one("reuse-port"), Ok(Some(true)));
         match listen::bind_shared(value(matches, "monitor-address")?, "health and metrics", is_shared) {
             Ok(listener) => drop(tokio::spawn(monitor.clone().serve(listener))),
@@ -88,19 +89,19 @@ impl Part {
     }
 }
 
-pub async fn config(kubeconfig: Option<&Path>) -> Result<kube::Config, String> {
+pub async fn config(kubeconfig: Option<&Path>) -> anyhow::Result<kube::Config> {
     let Some(path) = kubeconfig else {
-        return kube::Config::incluster().map_err(|error| format!("{error}; outside a pod, give --kubeconfig"));
+        return kube::Config::incluster().map_err(|error| anyhow!("{error}; outside a pod, give --kubeconfig"));
     };
-    let named = |error: kube::config::KubeconfigError| format!("{}: {}", path.display(), explain(&error));
+    let named = |error: kube::config::KubeconfigError| anyhow!("{}: {}", path.display(), explain(&error));
     let file = Kubeconfig::read_from(path).map_err(named)?;
     kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await.map_err(named)
 }
 
 /// 128 random bits, in hexadecimal.
-pub fn random_name() -> Result<String, String> {
+pub fn random_name() -> anyhow::Result<String> {
     let mut bytes = [0; 16];
-    SystemRandom::new().fill(&mut bytes).map_err(|_| "the kernel gives no random bytes")?;
+    SystemRandom::new().fill(&mut bytes).ok().context("the kernel gives no random bytes")?;
     Ok(format!("{:032x}", u128::from_be_bytes(bytes)))
 }
 

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use crate::api::{Error, LEASE, name};
 use crate::mirror::{EVERYTHING, Mirror, Scope, values};
+use crate::monitor::Unready;
 use crate::part::{Complaints, Part, lock, random_name};
 
 const RENEWAL: Duration = Duration::from_secs(5);
@@ -23,7 +24,7 @@ pub struct Presence {
 
 impl Presence {
     /// `kind` is that of the part. The others can read `holder` and `annotations`.
-    pub fn start(part: &Part, kind: &str, holder: &str, annotations: Value) -> Result<Self, String> {
+    pub fn start(part: &Part, kind: &str, holder: &str, annotations: Value) -> anyhow::Result<Self> {
         let (name, label) = (format!("{kind}-{}", random_name()?), format!("holdfast.local/{kind}-replica"));
         let scope = Scope { namespace: &part.namespace, labels: &label, ..EVERYTHING };
         let leases = Mirror::follow(&part.api, LEASE, &scope, &Arc::default());
@@ -37,7 +38,7 @@ impl Presence {
     }
 
     /// `Err` says why this replica cannot count on being known to the others.
-    pub fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<(), Unready> {
         let is_known = values(&self.leases.objects()?).any(|it| name(it) == name(&self.own));
         let is_fresh = lock(&self.renewed).is_some_and(|it| it.elapsed() < ABANDONED);
         if is_known && is_fresh { Ok(()) } else { Err("this replica has no current Lease".into()) }

@@ -18,8 +18,8 @@ pub fn name() -> &'static str {
     NAME.get().map_or("holdfast", String::as_str)
 }
 
-pub fn print(text: impl std::fmt::Display) -> Result<(), String> {
-    writeln!(std::io::stdout(), "{text:#}").map_err(|error| error.to_string())
+pub fn print(text: impl std::fmt::Display) -> anyhow::Result<()> {
+    writeln!(std::io::stdout(), "{text:#}").map_err(anyhow::Error::from)
 }
 
 /// What `--threads` says, or else one for so many cores.
@@ -32,7 +32,7 @@ pub fn threads(matches: &ArgMatches, cores_each: usize) -> usize {
 pub fn main(
     command: Command,
     workers: fn(&ArgMatches) -> usize,
-    run: impl AsyncFnOnce(&ArgMatches) -> Result<(), String>,
+    run: impl AsyncFnOnce(&ArgMatches) -> anyhow::Result<()>,
 ) -> ExitCode {
     NAME.get_or_init(|| command.get_name().into());
     let matches = (command.version(env!("CARGO_PKG_VERSION")).subcommand_required(true).arg_required_else_help(true))
@@ -53,7 +53,7 @@ pub fn main(
     let _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
 
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers(&matches)).enable_all().build();
-    let outcome = runtime.map_err(|error| error.to_string()).and_then(|runtime| {
+    let outcome = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
         let outcome = runtime.block_on(run(&matches));
         // A look-up of a name that hangs must not hold up the end.
         runtime.shutdown_background();

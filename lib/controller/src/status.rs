@@ -14,8 +14,8 @@ pub struct Fault {
 }
 
 impl Fault {
-    pub fn invalid(message: impl Into<String>) -> Self {
-        Self { reason: "Invalid", message: message.into() }
+    pub fn invalid(message: impl ToString) -> Self {
+        Self { reason: "Invalid", message: message.to_string() }
     }
 
     pub fn conflict(message: String) -> Self {

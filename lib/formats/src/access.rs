@@ -7,6 +7,8 @@ use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::Invalid;
+
 /// A browser cannot set headers on a WebSocket, so it may offer its token as a protocol.
 pub const TOKEN_PROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
 pub const ANONYMOUS: &str = "system:anonymous";
@@ -77,14 +79,14 @@ pub fn bearer(header: &str) -> Option<&str> {
 }
 
 /// The token among the protocols that a WebSocket offers. `Err` is a token that is offered wrongly.
-pub fn protocol_token(protocols: &[&str]) -> Result<Option<String>, &'static str> {
+pub fn protocol_token(protocols: &[&str]) -> Result<Option<String>, Invalid> {
     match protocols.iter().filter_map(|it| it.strip_prefix(TOKEN_PROTOCOL)).collect::<Vec<_>>()[..] {
         [] => Ok(None),
         [encoded] if protocols.len() > 1 => {
             let token = BASE64_URL_SAFE_NO_PAD.decode(encoded).ok().and_then(|bytes| String::from_utf8(bytes).ok());
-            token.map(Some).ok_or("the token is not text in base64url")
+            token.map(Some).ok_or("the token is not text in base64url".into())
         }
-        _ => Err("expected one token and another protocol"),
+        _ => Err("expected one token and another protocol".into()),
     }
 }
 

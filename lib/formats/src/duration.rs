@@ -2,14 +2,16 @@
 
 use std::time::Duration;
 
+use crate::{Invalid, invalid};
+
 const SECOND: u128 = 1_000_000_000;
 
-pub fn parse(text: &str) -> Result<Duration, String> {
+pub fn parse(text: &str) -> Result<Duration, Invalid> {
     let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);
     match nanos(unsigned).and_then(|nanos| i64::try_from(nanos).ok()) {
-        Some(1..) if text.starts_with('-') => Err(format!("{text} is negative")),
+        Some(1..) if text.starts_with('-') => Err(invalid!("{text} is negative")),
         Some(nanos) => Ok(Duration::from_nanos(nanos.unsigned_abs())),
-        None => Err(format!("{text:?} is not a duration; write one such as 500ms, 30s or 1h30m")),
+        None => Err(invalid!("{text:?} is not a duration; write one such as 500ms, 30s or 1h30m")),
     }
 }
 

@@ -6,6 +6,7 @@ pub mod base64;
 pub mod document;
 pub mod duration;
 pub mod exposition;
+mod invalid;
 pub mod names;
 pub mod peers;
 pub mod plugin;
@@ -17,6 +18,8 @@ pub mod tunnel;
 pub mod x509;
 
 use std::time::Duration;
+
+pub use self::invalid::Invalid;
 
 /// A wait that starts at `first` and has doubled `times` times, up to `most`.
 pub fn doubled(first: Duration, times: u32, most: Duration) -> Duration {

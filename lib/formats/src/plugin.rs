@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 
 use crate::names::{is_extended_resource, is_subdomain};
+use crate::{Invalid, invalid};
 
 const DEVICE_VERSION: &str = "v1beta1";
 /// The one that we prefer is first. Their messages are the same.
@@ -18,38 +19,38 @@ pub enum Kind {
 }
 
 /// Judges what a plugin says of itself.
-pub fn admit(kind: &str, name: &str, versions: &[String]) -> Result<Kind, String> {
+pub fn admit(kind: &str, name: &str, versions: &[String]) -> Result<Kind, Invalid> {
     match kind {
         "CSIPlugin" | "DRAPlugin" if name.len() > 63 || !is_subdomain(&name.to_ascii_lowercase()) => {
-            Err(format!("driver name {name:?} is not a domain name of at most 63 characters"))
+            Err(invalid!("driver name {name:?} is not a domain name of at most 63 characters"))
         }
         "CSIPlugin" if !versions.iter().any(|version| is_csi_1(version)) => {
-            Err(format!("CSI driver {name} offers versions {versions:?}, and this node needs 1.x"))
+            Err(invalid!("CSI driver {name} offers versions {versions:?}, and this node needs 1.x"))
         }
         "CSIPlugin" => Ok(Kind::Csi),
         "DevicePlugin" => admit_device(name, versions).map(|()| Kind::Device),
         "DRAPlugin" => {
             let version = DRA_VERSIONS.into_iter().find(|it| versions.contains(&format!("{it}.DRAPlugin")));
             let needed = "this node needs v1.DRAPlugin or v1beta1.DRAPlugin";
-            version.map(Kind::Dra).ok_or_else(|| format!("DRA driver {name} offers {versions:?}, and {needed}"))
+            version.map(Kind::Dra).ok_or_else(|| invalid!("DRA driver {name} offers {versions:?}, and {needed}"))
         }
         _ => {
-            Err(format!("plugin {name:?} is of type {kind:?}; this node serves CSIPlugin, DevicePlugin and DRAPlugin"))
+            Err(invalid!("plugin {name:?} is of type {kind:?}; this node serves CSIPlugin, DevicePlugin and DRAPlugin"))
         }
     }
 }
 
 /// Judges a device plugin, whichever way it registers.
-pub fn admit_device(resource: &str, versions: &[String]) -> Result<(), String> {
+pub fn admit_device(resource: &str, versions: &[String]) -> Result<(), Invalid> {
     // A quota names the resource with this prefix, and that name must be valid too.
     if !is_extended_resource(resource)
         || resource.starts_with("requests.")
         || !is_label_key(&format!("requests.{resource}"))
     {
-        return Err(format!("{resource:?} is not an extended resource name such as vendor.example/sensor"));
+        return Err(invalid!("{resource:?} is not an extended resource name such as vendor.example/sensor"));
     }
     if !versions.iter().any(|version| version == DEVICE_VERSION) {
-        return Err(format!(
+        return Err(invalid!(
             "the plugin for {resource} offers versions {versions:?}, and this node needs {DEVICE_VERSION}"
         ));
     }
@@ -57,32 +58,32 @@ pub fn admit_device(resource: &str, versions: &[String]) -> Result<(), String> {
 }
 
 /// Judges a driver's NodeGetInfo. One bad value would make the API server refuse every driver's entry.
-pub fn admit_node_info(node_id: &str, topology: &BTreeMap<String, String>) -> Result<(), String> {
+pub fn admit_node_info(node_id: &str, topology: &BTreeMap<String, String>) -> Result<(), Invalid> {
     if !(1..=256).contains(&node_id.len()) {
-        return Err(format!("NodeGetInfo gave a node id of {} bytes; it must have 1 to 256", node_id.len()));
+        return Err(invalid!("NodeGetInfo gave a node id of {} bytes; it must have 1 to 256", node_id.len()));
     }
     match topology.iter().find(|(key, value)| !is_label_key(key) || !(value.is_empty() || is_label_word(value))) {
         Some((key, value)) => {
-            Err(format!("NodeGetInfo gave the topology {key:?}={value:?}, which is not a valid label"))
+            Err(invalid!("NodeGetInfo gave the topology {key:?}={value:?}, which is not a valid label"))
         }
         None => Ok(()),
     }
 }
 
 /// Where a plugin that was found at `socket` does its work.
-pub fn announced_endpoint(socket: &Path, endpoint: &str) -> Result<PathBuf, String> {
+pub fn announced_endpoint(socket: &Path, endpoint: &str) -> Result<PathBuf, Invalid> {
     match endpoint.strip_prefix("unix://").unwrap_or(endpoint) {
         "" => Ok(socket.to_owned()),
         path if path.starts_with('/') => Ok(path.into()),
-        _ => Err(format!("endpoint {endpoint:?} is not an absolute path")),
+        _ => Err(invalid!("endpoint {endpoint:?} is not an absolute path")),
     }
 }
 
 /// Where a plugin that called the socket in `folder` does its work.
-pub fn endpoint_within(folder: &Path, endpoint: &str) -> Result<PathBuf, String> {
+pub fn endpoint_within(folder: &Path, endpoint: &str) -> Result<PathBuf, Invalid> {
     let inside = Path::new(endpoint.trim_start_matches('/'));
     if inside.file_name().is_none() || inside.components().any(|step| step == Component::ParentDir) {
-        return Err(format!("endpoint {endpoint:?} does not name a socket in {}", folder.display()));
+        return Err(invalid!("endpoint {endpoint:?} does not name a socket in {}", folder.display()));
     }
     Ok(folder.join(inside))
 }
@@ -135,7 +136,7 @@ mod tests {
         ] {
             let versions: Vec<_> = versions.split_whitespace().map(String::from).collect();
             match (admit(kind, name, &versions), expected) {
-                (Err(error), Err(cause)) => assert!(error.contains(cause), "{error}"),
+                (Err(error), Err(cause)) => assert!(error.to_string().contains(cause), "{error}"),
                 (outcome, expected) => assert_eq!(outcome.ok(), expected.ok(), "{name}"),
             }
         }

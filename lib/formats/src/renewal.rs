@@ -5,6 +5,8 @@ use std::time::Duration;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
+use crate::{Invalid, invalid};
+
 /// The controller manager dates a certificate back by this much, which is most of a short one's life.
 const BACKDATING: SignedDuration = SignedDuration::from_mins(5);
 
@@ -67,11 +69,11 @@ pub fn plan(held: Credential, rotates: bool, can_enrol: bool, chance: f64, now: 
 }
 
 /// What came of a CertificateSigningRequest: the certificate in base64, or why there will be none.
-pub fn outcome(request: &Value) -> Option<Result<String, String>> {
+pub fn outcome(request: &Value) -> Option<Result<String, Invalid>> {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let mut conditions = request["status"]["conditions"].as_array().into_iter().flatten();
     match conditions.find(|it| it["type"] == "Denied" || it["type"] == "Failed") {
-        Some(it) => Some(Err(format!("{}: {} {}", text(&it["type"]), text(&it["reason"]), text(&it["message"])))),
+        Some(it) => Some(Err(invalid!("{}: {} {}", text(&it["type"]), text(&it["reason"]), text(&it["message"])))),
         None => Some(text(&request["status"]["certificate"])).filter(|it| !it.is_empty()).map(Ok),
     }
 }

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use yasna::tags::{TAG_BMPSTRING, TAG_UTCTIME};
 use yasna::{ASN1Error, ASN1ErrorKind, ASN1Result, BERReader, Tag};
 
+use crate::Invalid;
 use crate::renewal::Life;
 
 pub const COMMON_NAME: &[u64] = &[2, 5, 4, 3];
@@ -27,7 +28,7 @@ pub struct Certificate {
 }
 
 impl Certificate {
-    pub fn parse(der: &[u8]) -> Result<Self, String> {
+    pub fn parse(der: &[u8]) -> Result<Self, Invalid> {
         let whole = |reader: BERReader| {
             reader.read_sequence(|parts| {
                 let certificate = signed_part(parts.next())?;

@@ -5,6 +5,7 @@
 //! its place in a table. So each header block is decoded, and written again with no compression.
 
 use bytes::{BufMut, BytesMut};
+use holdfast_formats::{Invalid, invalid};
 use loona_hpack::Decoder;
 use loona_hpack::encoder::encode_integer;
 
@@ -44,7 +45,7 @@ impl Rewriter {
     }
 
     /// Takes the client's next bytes, and adds to `out` each frame that they complete.
-    pub fn feed(&mut self, bytes: &[u8], out: &mut BytesMut) -> Result<(), String> {
+    pub fn feed(&mut self, bytes: &[u8], out: &mut BytesMut) -> Result<(), Invalid> {
         self.unread.put_slice(bytes);
         if !self.greeted {
             if !self.unread.iter().zip(PREFACE).all(|(sent, expected)| sent == expected) {
@@ -59,7 +60,7 @@ impl Rewriter {
         while let Some(&[high, middle, low, kind, flags, stream @ ..]) = self.unread.first_chunk::<FRAME_HEAD>() {
             let length = u32::from_be_bytes([0, high, middle, low]) as usize;
             if length > LIMIT {
-                return Err(format!("a frame is larger than the limit of {LIMIT} bytes"));
+                return Err(invalid!("a frame is larger than the limit of {LIMIT} bytes"));
             }
             if self.unread.len() < FRAME_HEAD + length {
                 break;
@@ -82,7 +83,7 @@ impl Rewriter {
                 }
             };
             if block.bytes.len() > LIMIT {
-                return Err(too_many_headers());
+                return Err(too_many_headers().into());
             } else if flags & END_HEADERS == 0 {
                 self.unfinished = Some(block);
             } else {
@@ -93,7 +94,7 @@ impl Rewriter {
         Ok(())
     }
 
-    fn recode(&mut self, block: &[u8]) -> Result<Vec<u8>, String> {
+    fn recode(&mut self, block: &[u8]) -> Result<Vec<u8>, Invalid> {
         let mut plain = Vec::new();
         let decoded = self.decoder.decode_with_cb(block, |name, value| {
             // One byte of input can stand for kilobytes from the table.
@@ -106,8 +107,8 @@ impl Rewriter {
                 }
             }
         });
-        decoded.map_err(|error| format!("a request's headers cannot be decoded: {error}"))?;
-        if plain.len() > LIMIT { Err(too_many_headers()) } else { Ok(plain) }
+        decoded.map_err(|error| invalid!("a request's headers cannot be decoded: {error}"))?;
+        if plain.len() > LIMIT { Err(too_many_headers().into()) } else { Ok(plain) }
     }
 }
 

@@ -110,8 +110,8 @@ fn a_broken_or_oversized_request_is_refused_with_its_cause() {
         ([open, frame(DATA, 0, 1, &[])].concat(), "interrupts"),
     ] {
         let error = Rewriter::new().feed(&[PREFACE, &sent].concat(), &mut BytesMut::new()).unwrap_err();
-        assert!(error.contains(cause), "{error}");
+        assert!(error.to_string().contains(cause), "{error}");
     }
     let error = Rewriter::new().feed(b"GET /", &mut BytesMut::new()).unwrap_err();
-    assert_eq!(error, "the client does not speak HTTP/2");
+    assert_eq!(error, "the client does not speak HTTP/2".into());
 }

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use holdfast_formats::{Invalid, invalid};
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -12,7 +13,10 @@ use rustls::version::TLS13;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
+use crate::Error;
 use crate::pem::{certificates, read_pem, tidy};
+
+const NO_KEY: &str = "expected an unencrypted private key in PEM";
 
 const MAX_HELLO: usize = 32 << 10;
 
@@ -34,64 +38,62 @@ pub fn provider() -> Arc<CryptoProvider> {
 }
 
 impl Identity {
-    pub fn new(chain: Vec<CertificateDer<'static>>, key: PrivateKeyDer<'static>) -> Result<Self, String> {
-        let pair = CertifiedKey::from_der(chain, key, &provider()).map_err(|error| error.to_string())?;
+    pub fn new(chain: Vec<CertificateDer<'static>>, key: PrivateKeyDer<'static>) -> Result<Self, Error> {
+        let pair = CertifiedKey::from_der(chain, key, &provider())?;
         Ok(Self(Arc::new(pair.into())))
     }
 
     /// The error quotes neither.
-    pub fn from_pem(chain: &[u8], key: &[u8]) -> Result<Self, String> {
-        let key = PrivateKeyDer::from_pem_slice(&tidy(key)).map_err(|_| "expected an unencrypted private key in PEM");
+    pub fn from_pem(chain: &[u8], key: &[u8]) -> Result<Self, Error> {
+        let key = PrivateKeyDer::from_pem_slice(&tidy(key)).map_err(|_| Invalid::from(NO_KEY));
         Self::new(certificates(&tidy(chain))?, key?)
     }
 
     /// With authorities, each client must show a certificate from one of them.
-    pub fn server(&self, authorities: Option<RootCertStore>) -> Result<ServerConfig, String> {
+    pub fn server(&self, authorities: Option<RootCertStore>) -> Result<ServerConfig, Error> {
         let builder = ServerConfig::builder_with_provider(provider()).with_protocol_versions(&[&TLS13]);
         let verifier = match authorities {
             Some(all) => WebPkiClientVerifier::builder_with_provider(all.into(), provider()).build(),
             None => Ok(WebPkiClientVerifier::no_client_auth()),
         };
-        let mut config = (builder.map_err(|error| error.to_string())?)
-            .with_client_cert_verifier(verifier.map_err(|error| error.to_string())?)
-            .with_cert_resolver(self.0.clone());
+        let mut config = (builder?).with_client_cert_verifier(verifier?).with_cert_resolver(self.0.clone());
         // A resumed session would not have its certificate judged again.
         (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
         Ok(config)
     }
 
-    pub fn client(&self, authorities: RootCertStore) -> Result<ClientConfig, String> {
+    pub fn client(&self, authorities: RootCertStore) -> Result<ClientConfig, Error> {
         let builder = ClientConfig::builder_with_provider(provider()).with_protocol_versions(&[&TLS13]);
-        let builder = builder.map_err(|error| error.to_string())?.with_root_certificates(authorities);
+        let builder = builder?.with_root_certificates(authorities);
         Ok(builder.with_client_cert_resolver(self.0.clone()))
     }
 }
 
 impl Files {
     /// Blocks. Also returns the chain.
-    pub fn identity(&self) -> Result<(Identity, Vec<CertificateDer<'static>>), String> {
+    pub fn identity(&self) -> Result<(Identity, Vec<CertificateDer<'static>>), Error> {
         let (chain_file, key_file) = (self.chain.display(), self.key.display());
-        let chain = certificates(&read_pem(&self.chain)?).map_err(|why| format!("{chain_file}: {why}"))?;
-        let key = PrivateKeyDer::from_pem_slice(&read_pem(&self.key)?)
-            .map_err(|_| format!("{key_file}: expected an unencrypted private key in PEM"))?;
+        let chain = certificates(&read_pem(&self.chain)?).map_err(|why| why.at(&chain_file))?;
+        let key =
+            PrivateKeyDer::from_pem_slice(&read_pem(&self.key)?).map_err(|_| Invalid::from(NO_KEY).at(&key_file))?;
         let identity =
-            Identity::new(chain.clone(), key).map_err(|why| format!("{chain_file} and {key_file}: {why}"))?;
+            Identity::new(chain.clone(), key).map_err(|why| why.in_file(format!("{chain_file} and {key_file}")))?;
         Ok((identity, chain))
     }
 }
 
 /// The name in a client's first message, and the bytes that were read to find it.
-pub async fn server_name(client: &mut (impl AsyncRead + Unpin)) -> Result<(String, Vec<u8>), String> {
+pub async fn server_name(client: &mut (impl AsyncRead + Unpin)) -> Result<(String, Vec<u8>), Error> {
     let (mut acceptor, mut seen, mut fed) = (Acceptor::default(), Vec::with_capacity(2048), 0);
     while seen.len() < MAX_HELLO {
-        if fed == seen.len() && client.read_buf(&mut seen).await.map_err(|error| error.to_string())? == 0 {
-            return Err("it closed before it had named a server".into());
+        if fed == seen.len() && client.read_buf(&mut seen).await? == 0 {
+            return Err(invalid!("it closed before it had named a server").into());
         }
-        fed += acceptor.read_tls(&mut &seen[fed..]).map_err(|error| error.to_string())?;
-        if let Some(accepted) = acceptor.accept().map_err(|(error, _)| format!("not TLS: {error}"))? {
-            let name = accepted.client_hello().server_name().ok_or("it named no server")?.to_owned();
+        fed += acceptor.read_tls(&mut &seen[fed..])?;
+        if let Some(accepted) = acceptor.accept().map_err(|(error, _)| Error::NotTls(error))? {
+            let name = accepted.client_hello().server_name().ok_or_else(|| invalid!("it named no server"))?.to_owned();
             return Ok((name, seen));
         }
     }
-    Err(format!("its first message is longer than the limit of {MAX_HELLO} bytes"))
+    Err(invalid!("its first message is longer than the limit of {MAX_HELLO} bytes").into())
 }

@@ -19,6 +19,15 @@ use tokio_rustls::TlsConnector;
 
 use crate::{Body, lock};
 
+/// Shared, as those who waited for one attempt all get its failure.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum DialError {
+    #[error("dial {0}: {1}")]
+    Connect(String, #[source] Arc<std::io::Error>),
+    #[error("{}", explain(&**.0))]
+    Handshake(#[source] Arc<hyper::Error>),
+}
+
 const DIALLING: Duration = Duration::from_secs(3);
 /// Every server that follows the advice of HTTP/2's specification takes this many. It is kube-apiserver's default.
 const STREAMS: usize = 100;
@@ -43,7 +52,7 @@ pub struct Pool {
     idle: Mutex<Vec<(Own, Instant)>>,
     shared: Mutex<Vec<Shared>>,
     /// Held while an HTTP/2 connection is made, so that a crowd makes one. It keeps the last failure for those who waited.
-    dialling: tokio::sync::Mutex<Option<(Instant, String)>>,
+    dialling: tokio::sync::Mutex<Option<(Instant, DialError)>>,
     active: AtomicUsize,
 }
 
@@ -148,7 +157,7 @@ impl Pool {
     }
 
     /// A stream of bytes to the server.
-    pub async fn dial(&self, is_http2: bool) -> Result<Io, String> {
+    pub async fn dial(&self, is_http2: bool) -> Result<Io, DialError> {
         let dial = async {
             let stream = TcpStream::connect(&self.place.address).await?;
             stream.set_nodelay(true)?;
@@ -162,13 +171,13 @@ impl Pool {
             Ok(Box::new(stream) as Io)
         };
         let outcome = timeout(DIALLING, dial).await.unwrap_or_else(|late| Err(late.into()));
-        outcome.map_err(|error| format!("dial {}: {error}", self.place.address))
+        outcome.map_err(|error| DialError::Connect(self.place.address.to_string(), error.into()))
     }
 
-    async fn dial_own(&self) -> Result<Own, String> {
+    async fn dial_own(&self) -> Result<Own, DialError> {
         let mut http = http1::Builder::new();
         let made = http.max_buf_size(128 << 10).handshake(TokioIo::new(self.dial(false).await?));
-        let (sender, connection) = made.await.map_err(|error| explain(&error))?;
+        let (sender, connection) = made.await.map_err(|error| DialError::Handshake(error.into()))?;
         tokio::spawn(connection.with_upgrades());
         Ok(Own { sender, home: Handle::current().id() })
     }
@@ -181,7 +190,7 @@ impl Pool {
         Some((free.sender.clone(), free.streams.clone()))
     }
 
-    async fn dial_shared(&self) -> Result<(http2::SendRequest<Body>, Arc<()>), String> {
+    async fn dial_shared(&self) -> Result<(http2::SendRequest<Body>, Arc<()>), DialError> {
         let (asked, mut failure) = (Instant::now(), self.dialling.lock().await);
         if let Some(outcome) =
             self.free_stream().map(Ok).or(failure.clone().filter(|it| it.0 > asked).map(|it| Err(it.1)))
@@ -192,8 +201,11 @@ impl Pool {
         http.initial_stream_window_size(WINDOW).initial_connection_window_size(WINDOW * (STREAMS as u32 + 1));
         http.max_send_buf_size(64 << 10).timer(TokioTimer::new()).keep_alive_interval(self.place.ping);
         http.keep_alive_timeout(self.place.ping.unwrap_or_default() * 2);
-        let made =
-            async { http.handshake(TokioIo::new(self.dial(true).await?)).await.map_err(|error| explain(&error)) };
+        let made = async {
+            http.handshake(TokioIo::new(self.dial(true).await?))
+                .await
+                .map_err(|error| DialError::Handshake(error.into()))
+        };
         let (sender, connection) = made.await.inspect_err(|why| *failure = Some((Instant::now(), why.clone())))?;
         tokio::spawn(connection);
         let streams = Arc::new(());
@@ -202,7 +214,11 @@ impl Pool {
     }
 
     /// A connection for one request. A kept one may turn out to have closed.
-    async fn connection(&self, is_http2: bool, lease: &mut Lease) -> Result<Option<http2::SendRequest<Body>>, String> {
+    async fn connection(
+        &self,
+        is_http2: bool,
+        lease: &mut Lease,
+    ) -> Result<Option<http2::SendRequest<Body>>, DialError> {
         if is_http2 {
             let (sender, stream) =
                 if let Some(free) = self.free_stream() { free } else { Box::pin(self.dial_shared()).await? };
@@ -232,7 +248,12 @@ impl Pool {
             let outcome = match (self.connection(is_http2, &mut lease).await, &mut lease.own) {
                 (Ok(Some(mut shared)), _) => shared.try_send_request(*request).await,
                 (Ok(None), Some(own)) => own.sender.try_send_request(*request).await,
-                (failed, _) => return Err(Failure { why: failed.err().unwrap_or_default(), unsent: Some(request) }),
+                (failed, _) => {
+                    return Err(Failure {
+                        why: failed.err().map(|it| it.to_string()).unwrap_or_default(),
+                        unsent: Some(request),
+                    });
+                }
             };
             request = match outcome {
                 Ok(response) => {

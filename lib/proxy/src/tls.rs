@@ -22,9 +22,12 @@ fn unjudged() -> Arc<Unjudged> {
 }
 
 /// With no authorities, any server is taken.
-pub fn client(authorities: Option<RootCertStore>, identity: Option<&Identity>) -> Result<Arc<ClientConfig>, String> {
+pub fn client(
+    authorities: Option<RootCertStore>,
+    identity: Option<&Identity>,
+) -> Result<Arc<ClientConfig>, rustls::Error> {
     let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
-    let builder = builder.map_err(|error| error.to_string())?;
+    let builder = builder?;
     let builder = match authorities {
         Some(all) => builder.with_root_certificates(all),
         None => builder.dangerous().with_custom_certificate_verifier(unjudged()),
@@ -36,10 +39,10 @@ pub fn client(authorities: Option<RootCertStore>, identity: Option<&Identity>) -
 }
 
 /// It lacks a certificate, which [`showing`] adds. A client's certificate, where one is asked for, is not judged.
-pub fn server(versions: &[&'static SupportedProtocolVersion], asks: bool) -> Result<ServerConfig, String> {
+pub fn server(versions: &[&'static SupportedProtocolVersion], asks: bool) -> Result<ServerConfig, rustls::Error> {
     let builder = ServerConfig::builder_with_provider(provider()).with_protocol_versions(versions);
     let verifier = if asks { unjudged() } else { WebPkiClientVerifier::no_client_auth() };
-    let builder = builder.map_err(|error| error.to_string())?.with_client_cert_verifier(verifier);
+    let builder = builder?.with_client_cert_verifier(verifier);
     let mut config = builder.with_cert_resolver(Arc::new(ResolvesServerCertUsingSni::new()));
     config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
     Ok(config)

@@ -1,5 +1,6 @@
 //! Requests that turn into a stream of bytes: WebSockets, and Kubernetes' SPDY.
 
+use holdfast_formats::Invalid;
 use holdfast_http::{Traffic, drop_hop_headers, splice};
 use http::header::{CONNECTION, UPGRADE};
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, Version};
@@ -36,7 +37,7 @@ impl Upgrade {
 }
 
 /// Makes a server's answer fit to pass on. If it takes an upgrade, what its body holds is kept until the stream ends.
-pub fn pass_on(mut response: Response<Body>, upgrade: Option<Upgrade>) -> Result<Response<Body>, String> {
+pub fn pass_on(mut response: Response<Body>, upgrade: Option<Upgrade>) -> Result<Response<Body>, Invalid> {
     *response.version_mut() = Version::HTTP_11;
     drop_hop_headers(response.headers_mut());
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {

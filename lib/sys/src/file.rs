@@ -19,14 +19,24 @@ impl<T, E: Into<io::Error>> At<T> for Result<T, E> {
     fn at(self, path: &Path) -> io::Result<T> {
         self.map_err(|error| {
             let error = error.into();
-            io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+            io::Error::new(error.kind(), AtPath { path: path.into(), source: error })
         })
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("{}: {source}", path.display())]
+struct AtPath {
+    path: std::path::PathBuf,
+    source: io::Error,
+}
+
 /// An error without the path that [`At`] put before it, so that one fault reads the same for every file.
-pub fn cause(error: &io::Error) -> String {
-    error.to_string().rsplit(": ").next().unwrap_or_default().into()
+pub fn cause(error: &io::Error) -> io::Error {
+    match error.get_ref().and_then(|it| it.downcast_ref()) {
+        Some(AtPath { source, .. }) => cause(source),
+        None => io::Error::new(error.kind(), error.to_string()),
+    }
 }
 
 /// Turns "not found" into `None`.

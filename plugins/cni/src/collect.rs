@@ -25,10 +25,10 @@ const DEL_PATIENCE: Duration = Duration::from_secs(10);
 /// DEL for records whose sandbox is gone, then GC where the network has it. `live` lists the ids of
 /// all the runtime's sandboxes, ready or not; it may be called twice, and once with ADD and DEL
 /// held up, so it needs a deadline. An error leaves work for the next call.
-pub fn collect(layout: &Layout, live: &dyn Fn() -> Result<Vec<String>, String>) -> Result<(), Error> {
+pub fn collect(layout: &Layout, live: &dyn Fn() -> std::io::Result<Vec<String>>) -> Result<(), Error> {
     let current = front::installed(&layout.conf_dir);
     let live = || {
-        let ids = live().map_err(|cause| Error::new(TRY_LATER, cause).within("listing sandboxes"))?;
+        let ids = live().map_err(|cause| Error::new(TRY_LATER, cause.to_string()).within("listing sandboxes"))?;
         Ok(ids.into_iter().map(|container_id| Key { container_id, ifname: POD_INTERFACE.into() }).collect())
     };
     sweep(&layout.state_dir, current.as_ref().and_then(|front| front.chain.as_ref()), &live)

@@ -5,8 +5,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use anyhow::anyhow;
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use holdfast_formats::plugin::{admit, admit_node_info};
+use holdfast_formats::{Invalid, invalid};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
@@ -22,8 +24,8 @@ pub fn flag(name: &'static str, help: &'static str) -> Arg {
 }
 
 /// The value of a flag that is required or has a default.
-pub fn value<T: Clone + Send + Sync + 'static>(matches: &ArgMatches, name: &str) -> Result<T, String> {
-    matches.get_one(name).cloned().ok_or_else(|| format!("--{name} is required"))
+pub fn value<T: Clone + Send + Sync + 'static>(matches: &ArgMatches, name: &str) -> Result<T, Invalid> {
+    matches.get_one(name).cloned().ok_or_else(|| invalid!("--{name} is required"))
 }
 
 fn driver_command() -> Command {
@@ -50,17 +52,17 @@ fn driver_command() -> Command {
     ])
 }
 
-async fn run_driver(matches: &ArgMatches) -> Result<(), String> {
+async fn run_driver(matches: &ArgMatches) -> anyhow::Result<()> {
     let (name, node): (String, String) = (value(matches, "name")?, value(matches, "node")?);
     admit("CSIPlugin", &name, &[registrar::CSI_VERSION.into()])?;
-    admit_node_info(&node, &topology(&name, &node).segments).map_err(|why| format!("--name or --node: {why}"))?;
+    admit_node_info(&node, &topology(&name, &node).segments).map_err(|why| anyhow!("--name or --node: {why}"))?;
     let endpoint = matches.get_one::<PathBuf>("endpoint").cloned();
     let endpoint = endpoint.unwrap_or_else(|| format!("/var/lib/kubelet/plugins/{name}/csi.sock").into());
     let limits = Limits { capacity: matches.get_one("capacity").copied(), reserve_percent: value(matches, "reserve")? };
-    let pool = Pool::open(&value::<PathBuf>(matches, "pool")?, limits).map_err(|error| error.to_string())?;
+    let pool = Pool::open(&value::<PathBuf>(matches, "pool")?, limits)?;
     let (default_format, inline_limit) = (value(matches, "filesystem")?, value(matches, "inline-limit")?);
     let driver = Arc::new(Driver { name, node, pool, default_format, inline_limit });
-    driver.thaw_all().map_err(|error| error.to_string())?;
+    driver.thaw_all()?;
     let kubeconfig = matches.get_one::<PathBuf>("kubeconfig").map(PathBuf::as_path);
     tokio::select! {
         outcome = service::serve(driver.clone(), &endpoint) => outcome,
@@ -68,8 +70,8 @@ async fn run_driver(matches: &ArgMatches) -> Result<(), String> {
     }
 }
 
-async fn run(matches: ArgMatches) -> Result<(), String> {
-    let listen = |kind| signal(kind).map_err(|error| error.to_string());
+async fn run(matches: ArgMatches) -> anyhow::Result<()> {
+    let listen = |kind| signal(kind).map_err(anyhow::Error::from);
     let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
     let work = async {
         match matches.subcommand() {
@@ -100,7 +102,7 @@ pub fn main() -> ExitCode {
     let _ = tracing_subscriber::registry().with(lines).with(own).try_init();
     // Dropping the runtime waits for operations under way, so a stop leaves no filesystem frozen.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(64).build();
-    match runtime.map_err(|error| error.to_string()).and_then(|runtime| runtime.block_on(run(matches))) {
+    match runtime.map_err(anyhow::Error::from).and_then(|runtime| runtime.block_on(run(matches))) {
         Ok(()) => ExitCode::SUCCESS,
         Err(why) => {
             let _ = writeln!(std::io::stderr(), "holdfast-csi: {why}");

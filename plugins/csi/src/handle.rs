@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use holdfast_formats::{Invalid, invalid};
 use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
@@ -36,10 +37,10 @@ impl Handle {
 }
 
 impl TryFrom<String> for Handle {
-    type Error = String;
+    type Error = Invalid;
 
-    fn try_from(text: String) -> Result<Self, String> {
-        Self::parse(&text).ok_or_else(|| format!("{text:?} is not a handle"))
+    fn try_from(text: String) -> Result<Self, Invalid> {
+        Self::parse(&text).ok_or_else(|| invalid!("{text:?} is not a handle"))
     }
 }
 

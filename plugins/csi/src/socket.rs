@@ -5,6 +5,7 @@ use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use holdfast_formats::{Invalid, invalid};
 use holdfast_sys::file::{At, make_folder};
 use tokio::net::UnixListener;
 
@@ -15,9 +16,9 @@ pub struct Socket {
 }
 
 /// The path in an address, which may start with `unix://`.
-pub fn path_of(address: &str) -> Result<PathBuf, String> {
+pub fn path_of(address: &str) -> Result<PathBuf, Invalid> {
     match address.strip_prefix("unix://").or(address.strip_prefix("unix:")).unwrap_or(address) {
-        path if path.is_empty() || path.contains("://") => Err(format!("{address:?} is not a unix socket")),
+        path if path.is_empty() || path.contains("://") => Err(invalid!("{address:?} is not a unix socket")),
         path => Ok(path.into()),
     }
 }

@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::anyhow;
 use clap::{Arg, ArgMatches, Command};
 use holdfast_daemon::{Ending, Start};
 use holdfast_host::logging;
@@ -35,10 +36,10 @@ pub fn run(matches: ArgMatches) -> ExitCode {
     drop(matches);
     let failure = match run_on_the_best(&named) {
         Ok(Ending::Stopped(outcome)) => outcome.err(),
-        Ok(Ending::Restart) => Some(format!("cannot start anew: {}", restart())),
+        Ok(Ending::Restart) => Some(anyhow!("cannot start anew: {}", restart())),
         Err(why) => Some(why),
     };
-    logging::finish(failure.as_deref());
+    logging::finish(failure.as_ref().map(ToString::to_string).as_deref());
     if failure.is_none() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
@@ -51,27 +52,26 @@ fn as_kubelet(mut arguments: Vec<OsString>) -> Vec<OsString> {
 }
 
 /// If no settings will do, the error is that of the files as they are.
-fn run_on_the_best(named: &Arc<Named>) -> Result<Ending, String> {
+fn run_on_the_best(named: &Arc<Named>) -> anyhow::Result<Ending> {
     let mut first: Option<Rejected> = None;
     for files in last_good::candidates(named, &named.root()) {
-        let usable = files.clone().map_err(|error| error.to_string());
+        let usable = files.clone().map_err(anyhow::Error::from);
         match usable.and_then(|usable| run_on(named, usable, first.clone())) {
             Ok(ending) => return Ok(ending),
-            Err(cause) => drop(first.get_or_insert(Rejected { files, cause })),
+            Err(cause) => drop(first.get_or_insert(Rejected { files, cause: cause.to_string() })),
         }
     }
-    Err(first.map(|it| it.cause).unwrap_or_default())
+    Err(anyhow!(first.map(|it| it.cause).unwrap_or_default()))
 }
 
-fn run_on(named: &Arc<Named>, files: Files, rejected: Option<Rejected>) -> Result<Ending, String> {
-    let (settings, warnings) = named.resolve(files.clone()).map_err(|error| error.to_string())?;
+fn run_on(named: &Arc<Named>, files: Files, rejected: Option<Rejected>) -> anyhow::Result<Ending> {
+    let (settings, warnings) = named.resolve(files.clone())?;
     logging::start(settings.verbosity);
     warnings.into_iter().for_each(|warning| tracing::warn!("{warning}"));
     let mut builder = tokio::runtime::Builder::new_current_thread();
     // Longer than the period of the node's readings, so that a thread is there when no new one can be made.
     builder.thread_keep_alive(settings.node_status_update_frequency.saturating_add(Duration::from_secs(15)));
-    let runtime =
-        builder.enable_all().max_blocking_threads(task::THREADS).build().map_err(|error| error.to_string())?;
+    let runtime = builder.enable_all().max_blocking_threads(task::THREADS).build()?;
     runtime.spawn(logging::log_repeat_counts());
     let outcome = runtime.block_on(holdfast_daemon::run(settings, Start { named: named.clone(), files, rejected }));
     // A call stuck on a dead mount must not keep the process from ending.

@@ -3,6 +3,7 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use anyhow::anyhow;
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use holdfast_core::local::item::Id;
 use holdfast_daemon::control::MAX_BODY;
@@ -71,16 +72,16 @@ fn too_much() -> String {
 }
 
 /// Of a folder, those that kubectl would take, but for the hidden ones that some systems leave on a USB stick.
-pub fn files(given: &Path) -> Result<Vec<PathBuf>, String> {
+pub fn files(given: &Path) -> anyhow::Result<Vec<PathBuf>> {
     if !given.is_dir() {
         return Ok(vec![given.into()]);
     }
-    let mut all = children(given).map_err(|error| error.to_string())?;
+    let mut all = children(given)?;
     let is_manifest =
         |name: &str| !name.starts_with('.') && [".yaml", ".yml", ".json"].iter().any(|it| name.ends_with(it));
     all.retain(|it| is_manifest(&file_name(it).to_lowercase()) && !it.is_dir());
     all.sort();
-    if all.is_empty() { Err(format!("{}: holds no .yaml, .yml or .json file", given.display())) } else { Ok(all) }
+    if all.is_empty() { Err(anyhow!("{}: holds no .yaml, .yml or .json file", given.display())) } else { Ok(all) }
 }
 
 /// A file, or the standard input for `-`.
@@ -93,15 +94,15 @@ pub fn read(file: &Path) -> std::io::Result<Vec<u8>> {
 }
 
 /// Each with where it was read. The file's size comes off `room`.
-fn manifests(file: &Path, room: &mut usize) -> Result<Vec<(String, Value)>, String> {
+fn manifests(file: &Path, room: &mut usize) -> anyhow::Result<Vec<(String, Value)>> {
     let name = if file == "-" { "the standard input".into() } else { file.display().to_string() };
-    let bytes = read(file).map_err(|error| error.to_string())?;
-    *room = room.checked_sub(bytes.len()).ok_or_else(too_much)?;
-    let documents = document::read(&bytes).map_err(|error| format!("{name}: {error}"))?;
+    let bytes = read(file)?;
+    *room = room.checked_sub(bytes.len()).ok_or_else(too_much).map_err(anyhow::Error::msg)?;
+    let documents = document::read(&bytes).map_err(|error| anyhow!("{name}: {error}"))?;
     let several = documents.len() > 1;
     let place = |index: usize| if several { format!("{name}: document {}", index + 1) } else { name.clone() };
     match documents.is_empty() {
-        true => Err(format!("{name}: it holds no document")),
+        true => Err(anyhow!("{name}: it holds no document")),
         false => Ok(documents.into_iter().enumerate().map(|(index, it)| (place(index), it)).collect()),
     }
 }

@@ -37,7 +37,7 @@ pub fn run(matches: &ArgMatches) -> ExitCode {
     let given = matches.get_many::<PathBuf>("FILE").into_iter().flatten();
     let judged = given.flat_map(|path| match apply::files(path) {
         Ok(files) => Vec::from_iter(files.into_iter().map(|file| (judge(&file, as_static), file))),
-        Err(why) => vec![(Findings { errors: vec![why], ..Findings::default() }, path.clone())],
+        Err(why) => vec![(Findings { errors: vec![why.to_string()], ..Findings::default() }, path.clone())],
     });
     let mut code = ExitCode::SUCCESS;
     for (Findings { errors, warnings }, file) in judged {
@@ -105,7 +105,9 @@ fn judge(file: &Path, as_static: Option<Host<'_>>) -> Findings {
             Some(host) => manifest::as_static(document, Origin::File, host).map(|it| it.pod.refusals.clone()),
             None => manifest::as_from_api(document).map(|pod| pod.refusals),
         };
-        findings.errors.extend(refusals.unwrap_or_else(|why| vec![why]).iter().map(|it| format!("{place}{it}")));
+        findings
+            .errors
+            .extend(refusals.unwrap_or_else(|why| vec![why.to_string()]).iter().map(|it| format!("{place}{it}")));
     }
     findings
 }

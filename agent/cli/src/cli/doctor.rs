@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use anyhow::anyhow;
 use clap::{Arg, ArgMatches, Command, value_parser};
 use holdfast_core::host::findings::Verdict;
 use holdfast_core::report::{List, VolumeRow};
@@ -46,7 +47,7 @@ pub fn run(matches: &ArgMatches) -> Outcome {
         };
         let patient = Patient::admit(flags, &root).await;
         let client = Client { root: patient.settings.root_dir.clone() };
-        let status = client.get::<Value>("/v1/status").await.map_err(|it| it.1);
+        let status = client.get::<Value>("/v1/status").await.map_err(|it| anyhow!(it.1));
         let volumes = if status.is_ok() { client.get::<List<VolumeRow>>("/v1/volumes").await.ok() } else { None };
         let checks = patient.examine(&status, &volumes.map(|it| it.items).unwrap_or_default()).await;
         let mut report = json!({"checks": checks});

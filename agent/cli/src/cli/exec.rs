@@ -62,7 +62,7 @@ pub fn run(matches: &ArgMatches) -> Outcome {
         let connection = hyper::upgrade::on(response).await.map_err(client::lost)?;
         let (from, to) = tokio::io::split(TokioIo::new(connection));
         match converse(from, to, &streams).await {
-            Ok(Ok(outcome)) => Ok(Exit::Passed(spdy::exit_code(&outcome)?)),
+            Ok(Ok(outcome)) => Ok(Exit::Passed(spdy::exit_code(&outcome).map_err(anyhow::Error::from)?)),
             Ok(Err(signal)) => Ok(Exit::Passed(128 + signal as u8)),
             Err(error) => Err(format!("the command's streams broke: {error}").into()),
         }

@@ -30,6 +30,12 @@ impl Exit {
     }
 }
 
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        error.to_string().into()
+    }
+}
+
 impl From<String> for Failure {
     fn from(why: String) -> Self {
         Self(Exit::Unwell, why)

@@ -25,7 +25,7 @@ pub fn given_flags(matches: &ArgMatches) -> Option<(Vec<String>, &'static str)> 
 }
 
 /// The service's flags, with the root folder that the environment names for every command.
-pub fn service_flags() -> Result<(Vec<String>, &'static str), String> {
+pub fn service_flags() -> anyhow::Result<(Vec<String>, &'static str)> {
     let (mut flags, source) = service::flags()?;
     let root = std::env::var("HOLDFAST_ROOT_DIR").ok().filter(|it| !it.is_empty());
     flags.extend(root.map(|it| format!("--root-dir={it}")));

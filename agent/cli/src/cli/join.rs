@@ -1,7 +1,9 @@
 //! `holdfast join`.
 
+use anyhow::{anyhow, bail};
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use holdfast_core::host::token::{Token, parse_endpoint, parse_pin};
+use holdfast_formats::Invalid;
 use holdfast_formats::duration::parse as parse_duration;
 
 use super::client::block_on;
@@ -33,29 +35,29 @@ pub fn command() -> Command {
 }
 
 /// The arguments are judged here and not by clap, whose errors would quote the token.
-fn order(matches: &ArgMatches) -> Result<Order, String> {
+fn order(matches: &ArgMatches) -> anyhow::Result<Order> {
     let given = |name: &str| matches.get_one::<String>(name).cloned();
-    let at = |name: &'static str| move |why: String| format!("{name}: {why}");
+    let at = |name: &'static str| move |why: Invalid| why.at(name);
     let pins = matches.get_many::<String>(HASH).into_iter().flatten().map(|it| parse_pin(it));
     let invitation = Invitation {
         endpoint: parse_endpoint(&given("ENDPOINT").unwrap_or_default())?,
         token: Token::parse(&given("token").unwrap_or_default()).map_err(at("--token"))?,
-        pins: pins.collect::<Result<_, _>>().map_err(|why| format!("--{HASH}: {why}"))?,
+        pins: pins.collect::<Result<_, _>>().map_err(|why| anyhow!("--{HASH}: {why}"))?,
     };
     let name = given("node-name").map(|it| it.trim().to_ascii_lowercase());
     if let Some(name) = name.as_ref().filter(|it| !holdfast_formats::names::is_subdomain(it)) {
-        return Err(format!("--node-name: {name:?} is not letters, digits, dashes and dots, as a node's name must be"));
+        bail!("--node-name: {name:?} is not letters, digits, dashes and dots, as a node's name must be");
     }
     let cri_socket = given("cri-socket").map(|it| format!("unix://{}", it.trim_start_matches("unix://")));
     if cri_socket.as_ref().is_some_and(|it| !it.starts_with("unix:///")) {
-        return Err("--cri-socket: expected the absolute path of a unix socket".into());
+        bail!("--cri-socket: expected the absolute path of a unix socket");
     }
     let patience = parse_duration(&given("timeout").unwrap_or_default()).map_err(at("--timeout"))?;
     Ok(Order { invitation, name, cri_socket, patience })
 }
 
 pub fn run(matches: &ArgMatches) -> Outcome {
-    let order = order(matches).map_err(|why| Failure(Exit::Usage, why))?;
+    let order = order(matches).map_err(|why| Failure(Exit::Usage, why.to_string()))?;
     need_root()?;
     block_on(async { Ok(join(&order, &say).await?) })?;
     Ok(Exit::Well)

@@ -97,7 +97,7 @@ pub fn volumes(matches: &ArgMatches) -> Outcome {
                 (Plain, it.driver.as_deref().unwrap_or("-")),
                 (Plain, &it.wanted),
                 (tone, &it.actual),
-                (Plain, it.problem.as_deref().unwrap_or_default()),
+                (Plain, &it.problem.as_ref().map(ToString::to_string).unwrap_or_default()),
             ]);
         }
         table

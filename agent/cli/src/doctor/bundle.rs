@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
+use anyhow::anyhow;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use holdfast_core::host::{defaults, redact};
@@ -41,7 +42,7 @@ pub async fn write(
     patient: &Patient,
     checks: &[Check],
     reports: Vec<(&str, Value)>,
-) -> Result<Vec<String>, String> {
+) -> anyhow::Result<Vec<String>> {
     let pods = reports.iter().find(|it| it.0 == "pods").map(|it| &it.1);
     let (redactor, mut notes) = secrets::gather(patient, pods).await;
     let flags = defaults::without_flag(&patient.flags, "--manifest-url-header");
@@ -73,7 +74,7 @@ pub async fn write(
         match program::check(Command::new(program).args(arguments.split(' ')), PATIENCE * 3, &[]).await {
             // A line that the bound has cut may end in the middle of a secret.
             Ok((_, text)) => texts.push((name, text.trim_end_matches(|it| it != '\n').into())),
-            Err(why) => notes.push(format!("There is no {name}: {}", redactor.text(&why))),
+            Err(why) => notes.push(format!("There is no {name}: {}", redactor.text(&why.to_string()))),
         }
     }
     texts.push(("notes.txt", notes.join("\n")));
@@ -84,7 +85,7 @@ pub async fn write(
     });
     let texts =
         texts.into_iter().map(|(name, text)| (name.into(), text.lines().map(|it| redactor.text(it) + "\n").collect()));
-    pack(path, documents.chain(texts).collect()).map_err(|error| format!("cannot write the archive {error}"))?;
+    pack(path, documents.chain(texts).collect()).map_err(|error| anyhow!("cannot write the archive {error}"))?;
     Ok(notes)
 }
 

@@ -51,8 +51,9 @@ impl Contact {
             timeout(PATIENCE, fetch::get(url, &HeaderMap::new(), Peer::Stranger, 0)).await.ok()?.ok()?.date
         };
         let (answer, hearsay) = tokio::join!(asked, hearsay);
-        let outcome =
-            answer.unwrap_or_else(|_| Err(Error::Unreachable(format!("no answer within {PATIENCE:?}")))).map(drop);
+        let outcome = answer
+            .unwrap_or_else(|_| Err(Error::Unreachable(holdfast_host::http_client::Error::NoAnswer(PATIENCE).into())))
+            .map(drop);
         Self { time: outcome.is_ok().then(holdfast_store::clock::surely).or(hearsay), outcome: Some((server, outcome)) }
     }
 
@@ -62,7 +63,7 @@ impl Contact {
             (server, Err(error)) if error.is(StatusCode::UNAUTHORIZED) => {
                 failure(&format!("the API server at {server} refuses the node's credentials"), ENROL)
             }
-            (_, Err(error)) if error.to_string().contains("certificate") => warning(
+            (_, Err(error)) if matches!(error.tls(), Some(rustls::Error::InvalidCertificate(_))) => warning(
                 &error.to_string(),
                 "check the clock, and the authority and the server's name in the kubeconfig",
             ),
@@ -92,11 +93,11 @@ impl Contact {
         if let Some(file) = &settings.server.client_ca_file {
             let (name, remedy) =
                 (format!("the authority in {}", file.display()), "copy the cluster's current authority there");
-            let all =
-                read_pem(file).and_then(|pem| certificates(&pem).map_err(|why| format!("{}: {why}", file.display())));
+            let all = read_pem(file)
+                .and_then(|pem| certificates(&pem).map_err(|why| std::io::Error::other(why.at(file.display()))));
             match all.map(|all| all.iter().flat_map(|it| Certificate::parse(it)).max_by_key(|it| it.not_after)) {
                 Ok(last) => found.extend(last.map(|it| findings::certificate(&name, it.life(), now, false, remedy))),
-                Err(why) => found.push(failure(&why, remedy)),
+                Err(why) => found.push(failure(&why.to_string(), remedy)),
             }
         }
         let folder = &settings.certificates.folder;
@@ -161,6 +162,6 @@ fn serving(settings: &Settings, now: Timestamp) -> Option<Finding> {
     };
     Some(match Pair::read(&chain, &key) {
         Ok(pair) => findings::certificate(name, pair.leaf.life(), now, is_renewed, remedy),
-        Err(why) => failure(&why, remedy),
+        Err(why) => failure(&why.to_string(), remedy),
     })
 }

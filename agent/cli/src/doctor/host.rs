@@ -80,13 +80,11 @@ pub fn cgroups(settings: &Settings, sight: Option<&Sight>) -> Vec<Finding> {
 pub async fn disk(settings: &Settings, sight: Option<&Sight>) -> Vec<Finding> {
     let (node, images) = ([Signal::NodeBytes, Signal::NodeInodes], [Signal::ImageBytes, Signal::ImageInodes]);
     let mut places = vec![(settings.root_dir.clone(), node), (settings.pod_logs_dir.clone(), node)];
-    places.extend(sight.and_then(|it| it.image_folder.clone().ok()?).map(|it| (it, images)));
+    places.extend(sight.and_then(|it| it.image_folder.as_ref().ok()?.clone()).map(|it| (it, images)));
     let mut found = Vec::new();
     for (index, (folder, signals)) in places.into_iter().enumerate() {
         let (own, thresholds, is_log) = (folder.clone(), settings.housekeeping.thresholds.clone(), index == 1);
-        let seen = in_time(move || filesystem(&own, signals, &thresholds, !is_log).map_err(|it| it.to_string()))
-            .await
-            .flatten();
+        let seen = in_time(move || filesystem(&own, signals, &thresholds, !is_log)).await.and_then(|seen| Ok(seen?));
         let seen = seen.unwrap_or_else(|why| {
             vec![failure(&format!("{}: {why}", folder.display()), "see `dmesg` for a failing disk")]
         });

@@ -10,6 +10,7 @@ mod secrets;
 use std::path::Path;
 use std::time::Duration;
 
+use anyhow::anyhow;
 use holdfast_core::host::defaults;
 use holdfast_core::host::findings::{self, Finding, failure, ok, warning};
 use holdfast_core::report::VolumeRow;
@@ -40,7 +41,7 @@ pub struct Patient {
     /// Where the flags cannot be used, the defaults.
     pub settings: Settings,
     about_settings: Vec<Finding>,
-    sight: Result<Sight, String>,
+    sight: anyhow::Result<Sight>,
 }
 
 /// The flags of the agent that runs on a root folder. This process moves to its working folder, so that they mean the same.
@@ -53,16 +54,17 @@ pub async fn flags_of_agent(root: &Path) -> Option<Vec<String>> {
     Some(words.map(String::from).collect())
 }
 
-async fn in_time<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, String> {
-    let done = tokio::time::timeout(PATIENCE, blocking(|| Ok::<_, String>(work()))).await;
-    done.unwrap_or_else(|_| Err(format!("no answer within {PATIENCE:?}")))
+async fn in_time<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> anyhow::Result<T> {
+    let done = tokio::time::timeout(PATIENCE, blocking(work)).await;
+    done.map_err(|_| anyhow!("no answer within {PATIENCE:?}"))
 }
 
 impl Patient {
     /// `root` is the folder to look at if the flags cannot be used.
-    pub async fn admit(flags: Result<(Vec<String>, &str), String>, root: &Path) -> Self {
-        let loaded = flags.as_ref().map_err(String::clone).and_then(|(flags, source)| {
-            Ok((service::settings(flags).map_err(|why| format!("with the flags from {source}: {why}"))?, source))
+    pub async fn admit(flags: anyhow::Result<(Vec<String>, &str)>, root: &Path) -> Self {
+        let words = flags.as_ref().map(|it| it.0.clone()).unwrap_or_default();
+        let loaded = flags.and_then(|(flags, source)| {
+            Ok((service::settings(&flags).map_err(|why| anyhow!("with the flags from {source}: {why}"))?, source))
         });
         let (settings, mut about_settings): (_, Vec<_>) = match loaded {
             Ok(((settings, warnings), source)) => {
@@ -72,18 +74,18 @@ impl Patient {
             }
             Err(why) => {
                 let fix = "mend it: the agent cannot start so, and the checks below go by the defaults";
-                (Settings { root_dir: root.into(), ..Settings::default() }, vec![failure(&why, fix)])
+                (Settings { root_dir: root.into(), ..Settings::default() }, vec![failure(&why.to_string(), fix)])
             }
         };
         about_settings.extend(defaults::misread(&service::read_variables(DEFAULTS).unwrap_or_default()).map(
             |(why, fix)| failure(&format!("systemd would not give the agent the flags in {DEFAULTS}: {why}"), fix),
         ));
         let sight = Sight::of(&settings).await;
-        Self { flags: flags.map(|it| it.0).unwrap_or_default(), settings, about_settings, sight }
+        Self { flags: words, settings, about_settings, sight }
     }
 
     /// `status` is the agent's own report, or why there is none, and `volumes` are those that it has.
-    pub async fn examine(&self, status: &Result<Value, String>, volumes: &[VolumeRow]) -> Vec<Check> {
+    pub async fn examine(&self, status: &anyhow::Result<Value>, volumes: &[VolumeRow]) -> Vec<Check> {
         let (settings, sight) = (&self.settings, self.sight.as_ref().ok());
         let (cluster, disk) = tokio::join!(cluster::Contact::make(settings), host::disk(settings, sight));
         let areas = [
@@ -103,7 +105,7 @@ impl Patient {
     }
 }
 
-async fn agent(settings: &Settings, status: &Result<Value, String>) -> Vec<Finding> {
+async fn agent(settings: &Settings, status: &anyhow::Result<Value>) -> Vec<Finding> {
     let mut found = vec![match status {
         Ok(_) => ok("it runs, and answers"),
         Err(_) if !layout::own(&settings.root_dir).exists() => warning(
@@ -111,7 +113,7 @@ async fn agent(settings: &Settings, status: &Result<Value, String>) -> Vec<Findi
             "run `holdfast join`, or with no cluster `systemctl enable --now holdfast`",
         ),
         Err(why) => failure(
-            why.split("; see").next().unwrap_or(why),
+            why.to_string().split("; see").next().unwrap_or_default(),
             "run `systemctl restart holdfast`; `journalctl -u holdfast` says why it stopped",
         ),
     }];

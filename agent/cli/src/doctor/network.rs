@@ -49,8 +49,10 @@ pub fn judge(settings: &Settings, sight: Option<&Sight>, status: Option<&Value>)
     };
     // Only a running agent has run the plugins, and has given the runtime a list that it can read.
     if let Some(status) = status.filter(|_| found.iter().all(|it| it.verdict != Verdict::Failure)) {
-        let trouble =
-            status["network"]["problem"].as_str().map(String::from).or_else(|| sight?.condition("NetworkReady").err());
+        let trouble = status["network"]["problem"]
+            .as_str()
+            .map(String::from)
+            .or_else(|| Some(sight?.condition("NetworkReady").err()?.to_string()));
         found.extend(
             trouble.map(|why| failure(&why, "mend the file or the plugin that it names; the agent notices by itself")),
         );

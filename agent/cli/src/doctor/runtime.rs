@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use anyhow::anyhow;
 use holdfast_core::host::findings::{Finding, failure, ok, warning};
 use holdfast_core::settings::{CgroupDriver, Settings};
 use holdfast_cri::Runtime;
@@ -21,12 +22,12 @@ pub struct Sight {
     /// The driver in containerd's own configuration.
     pub configured_driver: Option<CgroupDriver>,
     pub networks: holdfast_cni::Layout,
-    pub image_folder: Result<Option<PathBuf>, String>,
+    pub image_folder: anyhow::Result<Option<PathBuf>>,
     missing_pause: Option<String>,
 }
 
 impl Sight {
-    pub async fn of(settings: &Settings) -> Result<Self, String> {
+    pub async fn of(settings: &Settings) -> anyhow::Result<Self> {
         // Credential providers are no part of this, and one that is amiss would keep the runtime from being asked.
         let brief =
             Settings { runtime_request_timeout: PATIENCE, credential_provider_config: None, ..settings.clone() };
@@ -56,31 +57,32 @@ impl Sight {
             configured_driver: usual.is_object().then(|| driver(usual["options"]["SystemdCgroup"] == true)),
             networks: holdfast_network::layout_from(&settings.own.cni, status.info.get("cniconfig")),
             conditions: status.status.unwrap_or_default().conditions,
-            image_folder: images.map(folder),
+            image_folder: images.map(folder).map_err(Into::into),
             missing_pause,
             runtime,
         })
     }
 
-    pub fn condition(&self, kind: &str) -> Result<(), String> {
+    pub fn condition(&self, kind: &str) -> anyhow::Result<()> {
         match self.conditions.iter().find(|it| it.r#type == kind) {
             Some(it) if it.status => Ok(()),
-            Some(it) => Err(format!("{} says {kind}=false: {}", self.name, it.message)),
-            None => Err(format!("{} does not report {kind}", self.name)),
+            Some(it) => Err(anyhow!("{} says {kind}=false: {}", self.name, it.message)),
+            None => Err(anyhow!("{} does not report {kind}", self.name)),
         }
     }
 }
 
-pub fn judge(settings: &Settings, sight: &Result<Sight, String>) -> Vec<Finding> {
+pub fn judge(settings: &Settings, sight: &anyhow::Result<Sight>) -> Vec<Finding> {
     let restart = "run `systemctl restart containerd` (or crio), which leaves pods running, and read its journal";
     let sight = match sight {
         Ok(sight) => sight,
-        Err(why) if why.contains("unknown service") || why.contains("Unimplemented") => {
+        Err(why) if matches!(why.downcast_ref(), Some(holdfast_cri::Error::Call(it)) if it.code() == tonic::Code::Unimplemented) =>
+        {
             let fix = "take \"cri\" out of disabled_plugins in /etc/containerd/config.toml, and restart containerd; \
                        if it is not there, containerd's journal says why the plugin failed";
             return vec![failure(&format!("it does not serve CRI: {why}"), fix)];
         }
-        Err(why) if settings.runtime_endpoint.exists() => return vec![failure(why, restart)],
+        Err(why) if settings.runtime_endpoint.exists() => return vec![failure(&why.to_string(), restart)],
         Err(_) => {
             let fix = "install and start containerd, or name another socket with --container-runtime-endpoint";
             return vec![failure(&format!("there is no {}", settings.runtime_endpoint.display()), fix)];
@@ -88,10 +90,14 @@ pub fn judge(settings: &Settings, sight: &Result<Sight, String>) -> Vec<Finding>
     };
     let mut found = vec![match sight.condition("RuntimeReady") {
         Ok(()) => ok(&format!("{} at {}", sight.name, settings.runtime_endpoint.display())),
-        Err(why) => failure(&why, restart),
+        Err(why) => failure(&why.to_string(), restart),
     }];
     found.extend(
-        sight.image_folder.as_ref().err().map(|why| failure(why, "check imageServiceEndpoint, and start its service")),
+        sight
+            .image_folder
+            .as_ref()
+            .err()
+            .map(|why| failure(&why.to_string(), "check imageServiceEndpoint, and start its service")),
     );
     found.extend(sight.missing_pause.iter().map(|image| {
         let finding = format!("the sandbox image {image} is not here, so no pod can start without its registry");

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use anyhow::anyhow;
 use holdfast_core::host::redact::Redactor;
 use holdfast_core::settings::Settings;
 use holdfast_core::volume::slot::Kind;
@@ -44,9 +45,12 @@ pub async fn gather(patient: &Patient, pods: Option<&Value>) -> (Redactor, Vec<S
         }
     }
     settings.static_pod_url_header.values().flatten().for_each(|it| redactor.learn(it.as_bytes()));
-    let runtime = patient.sight.as_ref().map(|it| &it.runtime).map_err(String::clone);
+    let runtime = patient.sight.as_ref().map(|it| &it.runtime).map_err(|why| anyhow!("{why}"));
     let labelled = async { variables(runtime?, &mut redactor).await }.await.unwrap_or_else(|why| {
-        gaps.push(format!("Variables from images and ConfigMaps were not searched for: {}", redactor.text(&why)));
+        gaps.push(format!(
+            "Variables from images and ConfigMaps were not searched for: {}",
+            redactor.text(&why.to_string())
+        ));
         Vec::new()
     });
     if own.is_dir() {
@@ -84,7 +88,7 @@ fn files(settings: &Settings, kinds: &[Kind]) -> Vec<PathBuf> {
 }
 
 /// Learns the variables of each container, and returns the names of their pods.
-async fn variables(runtime: &Runtime, redactor: &mut Redactor) -> Result<Vec<Value>, String> {
+async fn variables(runtime: &Runtime, redactor: &mut Redactor) -> anyhow::Result<Vec<Value>> {
     let containers = runtime.containers(BTreeMap::new()).await?;
     for container in &containers {
         let request = cri::ContainerStatusRequest { container_id: container.id.clone(), verbose: true };

@@ -5,6 +5,7 @@ use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
+use anyhow::{Context as _, anyhow, bail};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use holdfast_apiserver::Api;
 use holdfast_core::host::findings::WRONG_CLOCK;
@@ -58,9 +59,9 @@ impl Cluster {
         format!("{file:#}\n")
     }
 
-    pub fn session(&self, token: Option<&Token>) -> Result<Session, String> {
-        let mut file = File::from(memfd_create("kubeconfig", MFdFlags::MFD_CLOEXEC).map_err(|it| it.to_string())?);
-        file.write_all(self.kubeconfig(token).as_bytes()).map_err(|error| error.to_string())?;
+    pub fn session(&self, token: Option<&Token>) -> anyhow::Result<Session> {
+        let mut file = File::from(memfd_create("kubeconfig", MFdFlags::MFD_CLOEXEC)?);
+        file.write_all(self.kubeconfig(token).as_bytes())?;
         let api = Api::new(format!("/proc/self/fd/{}", file.as_raw_fd()).into(), Duration::ZERO);
         Ok(Session { api, _kubeconfig: file })
     }
@@ -76,7 +77,7 @@ enum Setback {
 async fn hearsay(Invitation { endpoint, token, .. }: &Invitation) -> Result<(String, Option<Timestamp>), Setback> {
     let url = format!("{endpoint}{CLUSTER_INFO}").parse().map_err(|_| Setback::ForGood("not a URL".into()))?;
     let page = timeout(ATTEMPT, fetch::get(url, &HeaderMap::new(), Peer::Stranger, document::MAX_BYTES)).await;
-    let page = page.unwrap_or_else(|_| Err(format!("no answer within {ATTEMPT:?}")));
+    let page = page.unwrap_or_else(|_| Err(holdfast_host::http_client::Error::NoAnswer(ATTEMPT)));
     let page = page.map_err(|why| Setback::ForNow(format!("cannot reach {endpoint}: {why}")))?;
     if page.status != StatusCode::OK {
         let why = format!("{endpoint} answers {} when asked for kube-public/cluster-info", page.status);
@@ -112,10 +113,15 @@ fn cluster_in(content: &str) -> Option<Cluster> {
     Some(Cluster { server: cluster["server"].as_str().filter(|it| it.starts_with("https://"))?.into(), authorities })
 }
 
+fn is_out_of_date(error: &holdfast_apiserver::Error) -> bool {
+    use rustls::CertificateError::{Expired, ExpiredContext};
+    matches!(error.tls(), Some(rustls::Error::InvalidCertificate(Expired | ExpiredContext { .. })))
+}
+
 /// Only the authorities that a hash names, in PEM. Anyone who has the token could have added the others.
-fn pinned(authorities: &[u8], pins: &[String]) -> Result<Vec<u8>, String> {
+fn pinned(authorities: &[u8], pins: &[String]) -> anyhow::Result<Vec<u8>> {
     let (mut pem, mut shown) = (String::new(), Vec::new());
-    for der in certificates(authorities).map_err(|why| format!("the authority in cluster-info: {why}"))? {
+    for der in certificates(authorities).map_err(|why| anyhow!("the authority in cluster-info: {why}"))? {
         let pin = pin_of(&Certificate::parse(&der)?.public_key);
         if pins.contains(&pin) {
             pem +=
@@ -125,7 +131,7 @@ fn pinned(authorities: &[u8], pins: &[String]) -> Result<Vec<u8>, String> {
     }
     match pem.is_empty() {
         false => Ok(pem.into()),
-        true => Err(format!(
+        true => Err(anyhow!(
             "the CA hash is wrong, or this is another cluster: its authority has {}\n\
              do not copy that hash from here; {NEW_TOKEN}",
             shown.join(" and ")
@@ -134,7 +140,7 @@ fn pinned(authorities: &[u8], pins: &[String]) -> Result<Vec<u8>, String> {
 }
 
 /// The token is sent nowhere, and only checks a signature.
-pub async fn discover(invitation: &Invitation, patience: Duration, say: Say<'_>) -> Result<Cluster, String> {
+pub async fn discover(invitation: &Invitation, patience: Duration, say: Say<'_>) -> anyhow::Result<Cluster> {
     let (began, mut told) = (Instant::now(), String::new());
     let (content, date) = loop {
         match hearsay(invitation).await {
@@ -146,10 +152,10 @@ pub async fn discover(invitation: &Invitation, patience: Duration, say: Say<'_>)
                 told = why;
                 sleep(Duration::from_secs(1)).await;
             }
-            Err(Setback::ForNow(why) | Setback::ForGood(why)) => return Err(why),
+            Err(Setback::ForNow(why) | Setback::ForGood(why)) => bail!(why),
         }
     };
-    let cluster = cluster_in(&content).ok_or("cluster-info names no HTTPS server with an authority")?;
+    let cluster = cluster_in(&content).context("cluster-info names no HTTPS server with an authority")?;
     let endpoint = &invitation.endpoint;
     let proven = Cluster { server: endpoint.clone(), authorities: pinned(&cluster.authorities, &invitation.pins)? };
     let now = Timestamp::now();
@@ -157,13 +163,13 @@ pub async fn discover(invitation: &Invitation, patience: Duration, say: Say<'_>)
         .filter(|date| now.duration_since(*date).unsigned_abs() > WRONG_CLOCK)
         .map(|date| format!("this host's clock says {now:.0}, and the API server's {date}"));
     let info = proven.session(None)?.api.get(CLUSTER_INFO).await.map_err(|error| match &wrong_clock {
-        Some(clocks) if error.to_string().contains("expired") => {
-            format!("the clock is wrong: {clocks}, so the server's certificate looks expired\nset it, and join again")
+        Some(clocks) if is_out_of_date(&error) => {
+            anyhow!("the clock is wrong: {clocks}, so the server's certificate looks expired\nset it, and join again")
         }
-        _ => format!("cannot confirm that {endpoint} is the cluster that the hash names: {error}"),
+        _ => anyhow!("cannot confirm that {endpoint} is the cluster that the hash names: {error}"),
     })?;
     if info["data"]["kubeconfig"] != *content {
-        return Err("cluster-info was not the same over a verified connection, so it may have been forged".into());
+        bail!("cluster-info was not the same over a verified connection, so it may have been forged");
     }
     if let Some(clocks) = wrong_clock {
         say(&format!("Warning: {clocks}. The agent copes, but images cannot be pulled over TLS until it is set."));
@@ -183,6 +189,6 @@ mod tests {
         let (both, pin) = (theirs.cert.pem() + &ours.cert.pem(), pin_of(&ours.signing_key.subject_public_key_info()));
         let trusted = pinned(both.as_bytes(), std::slice::from_ref(&pin)).unwrap();
         assert_eq!(certificates(&trusted).unwrap(), [ours.cert.der().clone()]);
-        assert!(pinned(theirs.cert.pem().as_bytes(), &[pin]).unwrap_err().contains("hash is wrong"));
+        assert!(pinned(theirs.cert.pem().as_bytes(), &[pin]).unwrap_err().to_string().contains("hash is wrong"));
     }
 }

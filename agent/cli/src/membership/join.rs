@@ -5,6 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
 
+use anyhow::{anyhow, bail};
 use holdfast_apiserver::{Api, core_path, if_found};
 use holdfast_core::host::defaults;
 use holdfast_core::settings;
@@ -32,18 +33,25 @@ pub struct Order {
     pub patience: Duration,
 }
 
-pub async fn join(order: &Order, say: Say<'_>) -> Result<(), String> {
+pub async fn join(order: &Order, say: Say<'_>) -> anyhow::Result<()> {
     refuse_control_plane("it is a node already")?;
     let before = service::read_variables(DEFAULTS)?;
     let named = without_config(&before).ok().and_then(|it| it.kubeconfig);
     if let Some(file) = named.into_iter().chain([KUBECONFIG.into()]).find(|it| it.exists()) {
         let file = file.display();
-        return Err(format!("this host has joined a cluster already, as it has {file}; run `holdfast reset` first"));
+        bail!("this host has joined a cluster already, as it has {file}; run `holdfast reset` first");
     }
     let mut flags = service::cluster_flags();
     flags.extend(order.name.iter().map(|name| format!("--hostname-override={name}")));
-    let name = holdfast_node::host::name(&without_config(&defaults::joined(&before, &flags))?)
-        .map_err(|why| why.replace("--hostname-override", "--node-name"))?;
+    let name =
+        holdfast_node::host::name(&without_config(&defaults::joined(&before, &flags))?).map_err(
+            |error| match error {
+                holdfast_node::Error::BadName(name) => {
+                    anyhow!("{name:?} cannot be a node's name; give another with --node-name")
+                }
+                other => other.into(),
+            },
+        )?;
 
     let token = Some(&order.invitation.token);
     let cluster = discover(&order.invitation, order.patience, say).await?;
@@ -66,8 +74,7 @@ pub async fn join(order: &Order, say: Say<'_>) -> Result<(), String> {
         }
         put(BOOTSTRAP, bootstrap.as_bytes(), 0o600)?;
         put(DEFAULTS, after.as_bytes(), 0o644)
-    })()
-    .map_err(|error| error.to_string())?;
+    })()?;
     say(&format!("Wrote {AUTHORITY}, {CONFIG}, {BOOTSTRAP} and {DEFAULTS}."));
     let all = defaults::words(&after, defaults::VARIABLE).unwrap_or_default();
     let (settings, warnings) = service::settings(&all)?;
@@ -86,19 +93,19 @@ pub async fn join(order: &Order, say: Say<'_>) -> Result<(), String> {
         return Ok(());
     }
     let advice = |why| format!("{why}\nsee `holdfast doctor` and `journalctl -u holdfast`");
-    service::systemctl(&["enable", UNIT]).await.map_err(advice)?;
-    service::systemctl(&["restart", UNIT]).await.map_err(advice)?;
+    service::systemctl(&["enable", UNIT]).await.map_err(advice).map_err(anyhow::Error::msg)?;
+    service::systemctl(&["restart", UNIT]).await.map_err(advice).map_err(anyhow::Error::msg)?;
     say(&format!("Started {UNIT}. Waiting for the node's certificate."));
     await_certificate(order.patience).await?;
-    remove_durably(Path::new(BOOTSTRAP)).map_err(|error| error.to_string())?;
+    remove_durably(Path::new(BOOTSTRAP))?;
     say(&format!("Node {name} has joined. `holdfast status` shows how it is."));
     Ok(())
 }
 
 /// The settings that a file's flags give by themselves.
-fn without_config(file: &str) -> Result<Settings, String> {
+fn without_config(file: &str) -> anyhow::Result<Settings> {
     let flags = defaults::without_flag(&defaults::words(file, defaults::VARIABLE).unwrap_or_default(), "--config");
-    Ok(service::settings(&flags).map_err(|why| format!("the agent would not start: {why}"))?.0)
+    Ok(service::settings(&flags).map_err(|why| anyhow!("the agent would not start: {why}"))?.0)
 }
 
 fn explain(doing: &str, error: &holdfast_apiserver::Error) -> String {
@@ -109,25 +116,28 @@ fn explain(doing: &str, error: &holdfast_apiserver::Error) -> String {
 }
 
 /// The cluster's configuration for its nodes, as text and as read.
-async fn kubelet_config(api: &Api) -> Result<(String, Value), String> {
+async fn kubelet_config(api: &Api) -> anyhow::Result<(String, Value)> {
     let place = "ConfigMap kube-system/kubelet-config";
     let map = api.get(&core_path("kube-system", "configmaps", Some("kubelet-config"))).await;
-    let map = map.map_err(|error| explain(&format!("read the {place}"), &error))?;
+    let map = map.map_err(|error| explain(&format!("read the {place}"), &error)).map_err(anyhow::Error::msg)?;
     let text = map["data"]["kubelet"].as_str().unwrap_or_default();
-    let documents = document::read(text.as_bytes()).map_err(|error| format!("{place}: {error}"))?;
-    let [config] = <[Value; 1]>::try_from(documents).map_err(|_| format!("{place}: expected one document"))?;
-    settings::judge(&config).map_err(|error| format!("{place}: {error}"))?;
+    let documents = document::read(text.as_bytes()).map_err(|error| anyhow!("{place}: {error}"))?;
+    let [config] = <[Value; 1]>::try_from(documents).map_err(|_| anyhow!("{place}: expected one document"))?;
+    settings::judge(&config).map_err(|error| anyhow!("{place}: {error}"))?;
     Ok((text.into(), config))
 }
 
 /// Two hosts of one name would both run its pods.
-async fn refuse_namesake(api: &Api, name: &str) -> Result<(), String> {
+async fn refuse_namesake(api: &Api, name: &str) -> anyhow::Result<()> {
     let node = if_found(api.get(&format!("/api/v1/nodes/{name}")).await);
-    let node = node.map_err(|error| explain(&format!("look for a node named {name}"), &error))?.unwrap_or_default();
+    let node = node
+        .map_err(|error| explain(&format!("look for a node named {name}"), &error))
+        .map_err(anyhow::Error::msg)?
+        .unwrap_or_default();
     let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
     match conditions.any(|it| it["type"] == "Ready" && it["status"] == "True") {
         true => {
-            Err(format!("the cluster has a Ready node named {name}; delete that Node, or give another --node-name"))
+            Err(anyhow!("the cluster has a Ready node named {name}; delete that Node, or give another --node-name"))
         }
         false => Ok(()),
     }
@@ -168,11 +178,11 @@ fn put(path: &str, bytes: &[u8], mode: u32) -> io::Result<()> {
     write_durably(path, bytes, path.metadata().map_or(mode, |it| it.permissions().mode() & mode))
 }
 
-async fn await_certificate(patience: Duration) -> Result<(), String> {
+async fn await_certificate(patience: Duration) -> anyhow::Result<()> {
     let began = Instant::now();
     while !Path::new(KUBECONFIG).exists() {
         if began.elapsed() > patience {
-            return Err(format!(
+            return Err(anyhow!(
                 "the node got no certificate within {patience:?}; the agent goes on asking, with the token in {BOOTSTRAP}\n\
                  see `journalctl -u holdfast` here, and `kubectl get csr` for a request that awaits approval"
             ));

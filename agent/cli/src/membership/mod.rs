@@ -8,6 +8,8 @@ mod teardown;
 
 use std::path::{Path, PathBuf};
 
+use anyhow::anyhow;
+
 /// Tells the person who waits how it goes.
 pub type Say<'a> = &'a dyn Fn(&str);
 
@@ -21,10 +23,10 @@ fn vacant(path: &Path) -> PathBuf {
 }
 
 /// A control plane's keys and etcd membership are kubeadm's to make and to remove.
-fn refuse_control_plane(instead: &str) -> Result<(), String> {
+fn refuse_control_plane(instead: &str) -> anyhow::Result<()> {
     let signs = ["/etc/kubernetes/pki/ca.key", "/etc/kubernetes/manifests/kube-apiserver.yaml"];
     match signs.into_iter().find(|it| Path::new(it).exists()) {
-        Some(sign) => Err(format!("this host runs a control plane, as it has {sign}; {instead}")),
+        Some(sign) => Err(anyhow!("this host runs a control plane, as it has {sign}; {instead}")),
         None => Ok(()),
     }
 }

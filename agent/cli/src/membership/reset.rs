@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::{anyhow, bail};
 use holdfast_apiserver::Api;
 use holdfast_core::settings::Settings;
 use holdfast_formats::pool::{DRAFTS, USUAL_ROOT};
@@ -33,47 +34,47 @@ impl Order {
 }
 
 /// What must hold before anybody is asked to confirm.
-pub async fn check(order: &Order) -> Result<(), String> {
+pub async fn check(order: &Order) -> anyhow::Result<()> {
     refuse_control_plane("use `kubeadm reset`")?;
     // Another runtime would list no pods, and their volumes would be taken from under them.
     if let Some(last) = Places::read(&order.layout().own()).filter(|it| it.runtime != order.settings.runtime_endpoint) {
         let (used, named) = (last.runtime.display(), order.settings.runtime_endpoint.display());
-        return Err(format!("the agent last ran with {used}, not {named}; give its flags: holdfast reset -- FLAGS"));
+        bail!("the agent last ran with {used}, not {named}; give its flags: holdfast reset -- FLAGS");
     }
     if service::is_active("kubelet.service").await {
-        return Err("kubelet.service would start the pods again; run `systemctl disable --now kubelet` first".into());
+        bail!("kubelet.service would start the pods again; run `systemctl disable --now kubelet` first");
     }
     // It would go on mounting volumes in the folders that are being deleted. Our own agent holds the root's lock.
     let root = &order.settings.root_dir;
     let is_ours = || File::open(root).is_ok_and(|it| it.try_lock().is_err());
     if UnixStream::connect(holdfast_device::usual_socket()).await.is_ok() && !is_ours() {
-        return Err(format!(
+        return Err(anyhow!(
             "a kubelet is running, or an agent with another root folder than {}\n\
              stop it, and give its flags: holdfast reset -- FLAGS",
             root.display()
         ));
     }
     match order.doomed_pool.as_ref().filter(|it| *it != Path::new(USUAL_ROOT) && !it.join(DRAFTS).is_dir()) {
-        Some(pool) => Err(format!("--pool: {} is not a pool of the bundled driver", pool.display())),
+        Some(pool) => Err(anyhow!("--pool: {} is not a pool of the bundled driver", pool.display())),
         None => Ok(()),
     }
 }
 
 /// Stops the agent and all that it runs. Returns the lock that keeps another agent from starting.
-pub async fn stop(order: &Order, say: Say<'_>) -> Result<Option<File>, String> {
+pub async fn stop(order: &Order, say: Say<'_>) -> anyhow::Result<Option<File>> {
     if service::is_installed().await {
         service::systemctl(&["disable", "--now", UNIT]).await?;
         say(&format!("Stopped and disabled {UNIT}."));
     }
     let layout = order.layout();
-    let lock = if_present(File::open(&layout.root)).at(&layout.root).map_err(|error| error.to_string())?;
+    let lock = if_present(File::open(&layout.root)).at(&layout.root)?;
     if lock.as_ref().is_some_and(|it| it.try_lock().is_err()) {
-        return Err(format!("an agent is running on {}; stop it, and reset again", layout.root.display()));
+        bail!("an agent is running on {}; stop it, and reset again", layout.root.display());
     }
     let name = holdfast_node::host::name(&order.settings).unwrap_or_default();
     teardown::pods(&order.settings, &layout, &name, say)
         .await
-        .map_err(|why| format!("{why}\nthe node keeps its credentials and files; mend that, and reset again"))?;
+        .map_err(|why| anyhow!("{why}\nthe node keeps its credentials and files; mend that, and reset again"))?;
     if let Some(kubeconfig) = order.settings.kubeconfig.as_deref().filter(|it| it.exists()) {
         match tokio::time::timeout(FAREWELL, farewell(&order.settings, kubeconfig, &name)).await {
             Ok(Ok(())) => say(&format!("Told the cluster that node {name} is not Ready.")),
@@ -86,7 +87,7 @@ pub async fn stop(order: &Order, say: Say<'_>) -> Result<Option<File>, String> {
 }
 
 /// The scheduler then sends nothing more, and the name is free for a join at once.
-async fn farewell(settings: &Settings, kubeconfig: &Path, name: &str) -> Result<(), String> {
+async fn farewell(settings: &Settings, kubeconfig: &Path, name: &str) -> anyhow::Result<()> {
     let api = Api::new(kubeconfig.into(), Duration::ZERO);
     let stored = holdfast_node::certificate::pair::Purpose::Client.current(&settings.certificates.folder);
     api.identify(Some(stored).filter(|it| settings.certificates.rotate_client && it.exists())).await;
@@ -96,10 +97,10 @@ async fn farewell(settings: &Settings, kubeconfig: &Path, name: &str) -> Result<
         "lastHeartbeatTime": now, "lastTransitionTime": now,
     });
     let patch = json!({"status": {"conditions": [ready]}});
-    api.patch(&format!("/api/v1/nodes/{name}/status"), &patch).await.map(drop).map_err(|error| error.to_string())
+    api.patch(&format!("/api/v1/nodes/{name}/status"), &patch).await.map(drop).map_err(anyhow::Error::from)
 }
 
 /// Blocks. For a node on which nothing runs any more.
-pub fn forget(order: &Order, say: Say<'_>) -> Result<(), String> {
-    erase::node(order, say).map_err(|error| format!("{error}\nmend that, and reset again"))
+pub fn forget(order: &Order, say: Say<'_>) -> anyhow::Result<()> {
+    erase::node(order, say).map_err(|error| anyhow!("{error}\nmend that, and reset again"))
 }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::{Context as _, anyhow};
 use futures_util::future::join_all;
 use holdfast_core::cgroup::Name;
 use holdfast_core::model::{PodUid, Qos};
@@ -31,13 +32,13 @@ const DRIVER_PATIENCE: Duration = Duration::from_secs(130);
 
 type Residents = BTreeMap<PodUid, Resident>;
 
-pub async fn pods(settings: &Arc<Settings>, layout: &Layout, node: &str, say: Say<'_>) -> Result<(), String> {
-    let folders = children(&layout.pods()).map_err(|error| error.to_string())?;
+pub async fn pods(settings: &Arc<Settings>, layout: &Layout, node: &str, say: Say<'_>) -> anyhow::Result<()> {
+    let folders = children(&layout.pods())?;
     if folders.is_empty() && !settings.runtime_endpoint.exists() {
         return Ok(());
     }
     let runtime = Runtime::start(settings)?;
-    let mut rest = runtime.residents().await.map_err(|why| format!("the runtime cannot stop the pods: {why}"))?;
+    let mut rest = runtime.residents().await.map_err(|why| anyhow!("the runtime cannot stop the pods: {why}"))?;
     let count = rest.len();
 
     let uids = folders.iter().map(|it| PodUid::from(file_name(it)));
@@ -58,7 +59,7 @@ pub async fn pods(settings: &Arc<Settings>, layout: &Layout, node: &str, say: Sa
 
     let network = holdfast_network::layout(&settings.own.cni, &runtime);
     let network = tokio::time::timeout(settings.runtime_request_timeout, network).await;
-    let network = network.map_err(|_| "the runtime does not say where its networks are")?;
+    let network = network.ok().context("the runtime does not say where its networks are")?;
     let outcomes = [blocking(move || release_network(&network)).await, remove_cgroups(settings).await];
     outcomes.into_iter().filter_map(Result::err).for_each(|why| say(&format!("Warning: {why}")));
     Ok(())
@@ -76,15 +77,15 @@ async fn has_address(runtime: &Runtime, resident: &Resident) -> bool {
     answer.ok().and_then(|it| it.status?.network).is_some_and(|it| !it.ip.is_empty())
 }
 
-async fn remove(runtime: &Runtime, pods: Residents) -> Result<(), String> {
+async fn remove(runtime: &Runtime, pods: Residents) -> anyhow::Result<()> {
     let all = pods.iter().map(async |(uid, resident)| {
-        remove_one(runtime, uid, resident).await.map_err(|why| format!("pod {}: {why}", resident.title))
+        remove_one(runtime, uid, resident).await.map_err(|why| anyhow!("pod {}: {why}", resident.title))
     });
-    let failures: Vec<String> = join_all(all).await.into_iter().filter_map(Result::err).collect();
-    if failures.is_empty() { Ok(()) } else { Err(failures.join("\n")) }
+    let failures: Vec<String> = join_all(all).await.into_iter().filter_map(|it| Some(it.err()?.to_string())).collect();
+    if failures.is_empty() { Ok(()) } else { Err(anyhow!(failures.join("\n"))) }
 }
 
-async fn remove_one(runtime: &Runtime, uid: &PodUid, resident: &Resident) -> Result<(), String> {
+async fn remove_one(runtime: &Runtime, uid: &PodUid, resident: &Resident) -> anyhow::Result<()> {
     let containers = runtime.containers([(label::POD_UID.into(), uid.to_string())].into()).await?;
     let stops = containers.iter().map(async |it| {
         let grace = it.annotations.get(label::GRACE).and_then(|it| it.parse().ok()).unwrap_or(MOST_GRACE);
@@ -106,11 +107,11 @@ async fn release_volumes(
     node: &str,
     users: &BTreeSet<PodUid>,
     say: Say<'_>,
-) -> Result<(), String> {
+) -> anyhow::Result<()> {
     for uid in users {
-        holdfast_sys::mount::remove_tree(&layout.sub_paths(uid)).map_err(|error| error.to_string())?;
+        holdfast_sys::mount::remove_tree(&layout.sub_paths(uid))?;
     }
-    let devices = Devices::start(&layout.root).await.map_err(|error| error.to_string())?;
+    let devices = Devices::start(&layout.root).await?;
     let (drivers, ..) = holdfast_device::registration::start(&layout.root, devices);
     let (volumes, wake) =
         (Volumes::start(layout.clone(), node, settings.clone(), drivers, None, None).await?, Arc::default());
@@ -134,24 +135,24 @@ async fn release_volumes(
     }
 }
 
-fn release_network(network: &holdfast_cni::Layout) -> Result<(), String> {
-    let pods = holdfast_cni::reserved_pods(&network.state_dir).map_err(|error| error.to_string())?;
+fn release_network(network: &holdfast_cni::Layout) -> anyhow::Result<()> {
+    let pods = holdfast_cni::reserved_pods(&network.state_dir)?;
     let released = pods.iter().map(|pod| holdfast_cni::release(&network.state_dir, pod)).fold(Ok(()), Result::and);
-    released.and(holdfast_cni::withdraw(network)).map_err(|error| format!("the network: {error}"))
+    released.and(holdfast_cni::withdraw(network)).map_err(|error| anyhow!("the network: {error}"))
 }
 
 /// Under either driver, since the runtime's word may have overruled the setting.
-async fn remove_cgroups(settings: &Settings) -> Result<(), String> {
+async fn remove_cgroups(settings: &Settings) -> anyhow::Result<()> {
     let (name, mut retry) = (Name::of_class(&settings.cgroup_root, Qos::Guaranteed), Retry::uplink());
     if crate::service::is_managed() && tree::exists(&name.path(CgroupDriver::Systemd)).unwrap_or(false) {
-        systemd::stop(&name.unit()).await.map_err(|error| format!("cannot stop {}: {error}", name.unit()))?;
+        systemd::stop(&name.unit()).await.map_err(|error| anyhow!("cannot stop {}: {error}", name.unit()))?;
     }
     for path in [CgroupDriver::Cgroupfs, CgroupDriver::Systemd].map(|driver| name.path(driver)) {
         // What has been killed takes a moment to leave.
         for attempts_left in (0..5).rev() {
             match tree::empty(&path).and_then(|()| tree::remove(&path)) {
                 Ok(()) => break,
-                Err(error) if attempts_left == 0 => return Err(error.to_string()),
+                Err(error) if attempts_left == 0 => return Err(error.into()),
                 Err(_) => retry.pause().await,
             }
         }

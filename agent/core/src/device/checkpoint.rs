@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use holdfast_formats::{Invalid, invalid};
 use serde::{Deserialize, Serialize};
 
 use super::Assignment;
@@ -52,8 +53,8 @@ struct Entry {
 type Groups<K> = BTreeMap<K, Option<Vec<String>>>;
 
 impl Checkpoint {
-    pub fn decode(bytes: &[u8]) -> Result<Self, String> {
-        let File { data, checksum } = serde_json::from_slice(bytes).map_err(|error| error.to_string())?;
+    pub fn decode(bytes: &[u8]) -> Result<Self, Invalid> {
+        let File { data, checksum } = serde_json::from_slice(bytes).map_err(Invalid::of)?;
         if data.checksum()? != checksum {
             return Err("its checksum does not match its content".into());
         }
@@ -65,14 +66,14 @@ impl Checkpoint {
         })
     }
 
-    pub fn encode(&self) -> Result<Vec<u8>, String> {
+    pub fn encode(&self) -> Result<Vec<u8>, Invalid> {
         let data = Data {
             pod_device_entries: Some(self.assignments.iter().map(Entry::new).collect()),
             registered_devices: Some(
                 self.resources.iter().map(|(name, ids)| (name.clone(), Some(ids.clone()))).collect(),
             ),
         };
-        serde_json::to_vec(&File { checksum: data.checksum()?, data }).map_err(|error| error.to_string())
+        serde_json::to_vec(&File { checksum: data.checksum()?, data }).map_err(Invalid::of)
     }
 }
 
@@ -94,7 +95,7 @@ impl Entry {
         }
     }
 
-    fn into_assignment(self) -> Result<Assignment, String> {
+    fn into_assignment(self) -> Result<Assignment, Invalid> {
         let answer = self.answer()?.unwrap_or_default();
         let mut devices = BTreeMap::<_, Vec<_>>::new();
         for (node, ids) in self.device_ids.into_iter().flatten() {
@@ -106,11 +107,11 @@ impl Entry {
         Ok(Assignment { pod, container, resource, devices, answer, boot })
     }
 
-    fn answer(&self) -> Result<Option<Vec<u8>>, String> {
-        self.alloc_resp.as_ref().map(|text| STANDARD.decode(text)).transpose().map_err(|e| format!("AllocResp: {e}"))
+    fn answer(&self) -> Result<Option<Vec<u8>>, Invalid> {
+        self.alloc_resp.as_ref().map(|text| STANDARD.decode(text)).transpose().map_err(|e| invalid!("AllocResp: {e}"))
     }
 
-    fn dump(&self) -> Result<String, String> {
+    fn dump(&self) -> Result<String, Invalid> {
         Ok(format!(
             "{{PodUID:(string){} ContainerName:(string){} ResourceName:(string){} \
              DeviceIDs:(checkpoint.DevicesPerNUMA){} AllocResp:([]uint8){}}}",
@@ -124,7 +125,7 @@ impl Entry {
 }
 
 impl Data {
-    fn checksum(&self) -> Result<u64, String> {
+    fn checksum(&self) -> Result<u64, Invalid> {
         let entries =
             self.pod_device_entries.as_ref().map(|all| all.iter().map(Entry::dump).collect::<Result<Vec<_>, _>>());
         let text = format!(
@@ -177,7 +178,10 @@ mod tests {
     #[test]
     fn an_altered_or_cut_file_is_refused() {
         let altered = IN_USE.replace("main", "mein");
-        assert_eq!(Checkpoint::decode(altered.as_bytes()).unwrap_err(), "its checksum does not match its content");
+        assert_eq!(
+            Checkpoint::decode(altered.as_bytes()).unwrap_err(),
+            "its checksum does not match its content".into()
+        );
         assert!((0..IN_USE.len()).all(|end| Checkpoint::decode(&IN_USE.as_bytes()[..end]).is_err()));
     }
 

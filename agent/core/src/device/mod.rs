@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use holdfast_formats::names::is_extended_resource;
 
+use crate::blocker::{Blocker, Shortfall};
 use crate::model::Pod;
 use crate::policy::ids::Ids;
 
@@ -125,23 +126,24 @@ pub fn next<'a, 'i>(
     requests: &'a [Request],
     held: &[&Assignment],
     inventory: impl Fn(&str) -> Option<&'i Inventory>,
-) -> Result<Option<(&'a Request, Offer)>, String> {
+) -> Result<Option<(&'a Request, Offer)>, Blocker> {
     let mut taken: BTreeSet<(&str, String)> =
         held.iter().flat_map(|one| one.devices.keys().map(|id| (one.resource.as_str(), id.clone()))).collect();
     let mut reusable: BTreeMap<&str, BTreeSet<String>> = BTreeMap::new();
     let mut first = None;
     for request in requests.iter().filter(|request| request.count > 0) {
         let Request { container, resource, count, .. } = request;
-        let devices = inventory(resource).ok_or_else(|| plugin_away(resource))?;
+        let short = |shortfall| Blocker::Device(resource.clone(), shortfall);
+        let devices = inventory(resource).ok_or_else(|| short(Shortfall::PluginAway))?;
         let healthy = |id: &String| devices.get(id).is_some_and(|device| device.healthy);
         let reusable = reusable.entry(resource).or_default();
         let chosen = if let Some(assignment) = held.iter().find(|one| one.serves(pod, request)) {
             let had = assignment.devices.len();
             if had != *count {
-                return Err(format!("container {container:?} holds {had} of {resource} and cannot change to {count}"));
+                return Err(short(Shortfall::CountChanged { container: container.clone(), held: had, wanted: *count }));
             }
             if let Some(id) = assignment.devices.keys().find(|id| !healthy(id)) {
-                return Err(format!("container {container:?} waits for its device {id:?} of {resource} to be healthy"));
+                return Err(short(Shortfall::Unhealthy { container: container.clone(), device: id.clone() }));
             }
             assignment.devices.keys().cloned().collect()
         } else {
@@ -150,9 +152,7 @@ pub fn next<'a, 'i>(
             let offer = Offer { reused, free: free.cloned().collect(), count: *count };
             let enough = offer.reused.len() + offer.free.len();
             if enough < *count {
-                return Err(format!(
-                    "container {container:?} waits for {count} of {resource}; healthy and free: {enough}"
-                ));
+                return Err(short(Shortfall::TooFew { container: container.clone(), wanted: *count, free: enough }));
             }
             let chosen = offer.choose(&[]);
             taken.extend(chosen.iter().map(|id| (resource.as_str(), id.clone())));
@@ -186,11 +186,6 @@ pub fn replaceable<'i>(
     lost.into_iter().filter(|_| can_be_met).cloned().collect()
 }
 
-/// What a pod is told while a resource has no plugin.
-pub fn plugin_away(resource: &str) -> String {
-    format!("waiting for the device plugin of {resource} to register and list its devices")
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -205,7 +200,7 @@ mod tests {
     }
 
     /// Meets all requests, and returns each container's devices.
-    fn assign(held: &mut Vec<Assignment>, pod: &str, requests: &[Request], sick: &str) -> Result<Vec<String>, String> {
+    fn assign(held: &mut Vec<Assignment>, pod: &str, requests: &[Request], sick: &str) -> Result<Vec<String>, Blocker> {
         let devices = inventory(sick);
         while let Some((request, offer)) = next(pod, requests, &held.iter().collect::<Vec<_>>(), |_| Some(&devices))? {
             held.push(Assignment {
@@ -230,7 +225,10 @@ mod tests {
         let mut held = vec![];
         assert_eq!(assign(&mut held, "p", &[request("app", 1)], "a").unwrap(), ["b"]);
         let error = assign(&mut held, "q", &[request("one", 1), request("two", 2)], "a").unwrap_err();
-        assert_eq!((error.as_str(), held.len()), ("container \"two\" waits for 2 of r; healthy and free: 1", 1));
+        assert_eq!(
+            (error.to_string().as_str(), held.len()),
+            ("container \"two\" waits for 2 of r; healthy and free: 1", 1)
+        );
     }
 
     #[test]
@@ -238,9 +236,14 @@ mod tests {
         let (mut held, requests) = (vec![], [request("app", 1)]);
         assert_eq!(assign(&mut held, "p", &requests, "a").unwrap(), ["b"]);
         assert_eq!(assign(&mut held, "p", &requests, "").unwrap(), ["b"]);
-        assert!(assign(&mut held, "p", &requests, "b").unwrap_err().contains("\"b\" of r to be healthy"));
-        assert!(assign(&mut held, "p", &[request("app", 2)], "").unwrap_err().contains("cannot change to 2"));
-        assert_eq!(next("p", &requests, &[&held[0]], |_| None), Err(plugin_away("r")));
+        assert!(assign(&mut held, "p", &requests, "b").unwrap_err().to_string().contains("\"b\" of r to be healthy"));
+        assert!(
+            assign(&mut held, "p", &[request("app", 2)], "").unwrap_err().to_string().contains("cannot change to 2")
+        );
+        assert_eq!(
+            next("p", &requests, &[&held[0]], |_| None),
+            Err(Blocker::Device("r".into(), Shortfall::PluginAway))
+        );
         assert_eq!(next("p", &[request("app", 0)], &[], |_| None), Ok(None));
     }
 

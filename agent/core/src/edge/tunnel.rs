@@ -3,6 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use holdfast_formats::tunnel::Target;
+use holdfast_formats::{Invalid, invalid};
 
 use crate::settings::Tunnel;
 
@@ -11,18 +12,18 @@ pub fn permit(
     target: &Target,
     settings: &Tunnel,
     server: Option<SocketAddr>,
-    pod: impl FnOnce(&str, &str) -> Result<IpAddr, String>,
-) -> Result<SocketAddr, String> {
+    pod: impl FnOnce(&str, &str) -> Result<IpAddr, Invalid>,
+) -> Result<SocketAddr, Invalid> {
     let loopback = |port| SocketAddr::from((Ipv4Addr::LOCALHOST, port));
     let server = server.map(|it| if it.ip().is_unspecified() { loopback(it.port()) } else { it });
     match (target, server) {
         (Target::Server, _) => server.ok_or_else(|| "its server is off".into()),
         (Target::Port(port), Some(server)) if server.port() == *port => Ok(server),
         (Target::Port(port), _) if settings.ports.iter().any(|it| it.get() == *port) => Ok(loopback(*port)),
-        (Target::Port(port), _) => Err(format!("port {port} is not in its tunnel.ports")),
+        (Target::Port(port), _) => Err(invalid!("port {port} is not in its tunnel.ports")),
         (Target::Pod { namespace, name, port }, _) => {
             if !settings.pod_namespaces.iter().any(|it| it == "*" || it == namespace) {
-                return Err(format!("namespace {namespace} is not in its tunnel.podNamespaces"));
+                return Err(invalid!("namespace {namespace} is not in its tunnel.podNamespaces"));
             }
             Ok((pod(namespace, name)?, *port).into())
         }

@@ -4,7 +4,7 @@ use std::net::Ipv6Addr;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use holdfast_formats::names::is_subdomain;
-use holdfast_formats::sha256_hex;
+use holdfast_formats::{Invalid, invalid, sha256_hex};
 use ring::hmac;
 
 /// A bootstrap token. It has no `Debug`, and no error quotes it.
@@ -15,7 +15,7 @@ pub struct Token {
 }
 
 impl Token {
-    pub fn parse(text: &str) -> Result<Self, String> {
+    pub fn parse(text: &str) -> Result<Self, Invalid> {
         let fits = |part: &str, length| {
             part.len() == length && part.bytes().all(|it| it.is_ascii_lowercase() || it.is_ascii_digit())
         };
@@ -43,17 +43,17 @@ pub fn pin_of(public_key: &[u8]) -> String {
     format!("sha256:{}", sha256_hex(public_key))
 }
 
-pub fn parse_pin(text: &str) -> Result<String, String> {
+pub fn parse_pin(text: &str) -> Result<String, Invalid> {
     let pin = text.trim().to_ascii_lowercase();
     match pin.strip_prefix("sha256:") {
         Some(hex) if hex.len() == 64 && hex.bytes().all(|it| it.is_ascii_hexdigit()) => Ok(pin),
-        Some(hex) => Err(format!("expected 64 hexadecimal digits after sha256:, and found {} characters", hex.len())),
+        Some(hex) => Err(invalid!("expected 64 hexadecimal digits after sha256:, and found {} characters", hex.len())),
         None => Err("expected sha256: and 64 hexadecimal digits".into()),
     }
 }
 
 /// The URL of `HOST:PORT`.
-pub fn parse_endpoint(text: &str) -> Result<String, String> {
+pub fn parse_endpoint(text: &str) -> Result<String, Invalid> {
     let bare = text.trim().trim_start_matches("https://").trim_end_matches('/').to_ascii_lowercase();
     let is_host = |host: &str| match host.strip_prefix('[').and_then(|it| it.strip_suffix(']')) {
         Some(address) => address.parse::<Ipv6Addr>().is_ok(),

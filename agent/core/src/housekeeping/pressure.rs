@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use holdfast_formats::quantity::Quantity;
+use holdfast_formats::{Invalid, invalid};
 
+use crate::blocker::Resource;
 use crate::node::{Pressure, Supply};
-
-pub(super) const NODE_IS_LOW: &str = "The node was low on resource";
 
 /// In the order in which they are dealt with: memory cannot wait.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -81,13 +81,13 @@ impl Signal {
         }
     }
 
-    /// What is short, as requests and messages name it.
-    pub fn resource(self) -> &'static str {
+    /// What is short.
+    pub fn resource(self) -> Resource {
         match self {
-            Self::Memory | Self::PodMemory => "memory",
-            Self::Pids => "pids",
-            Self::NodeBytes | Self::ImageBytes => "ephemeral-storage",
-            Self::NodeInodes | Self::ImageInodes => "inodes",
+            Self::Memory | Self::PodMemory => Resource::Memory,
+            Self::Pids => Resource::Pids,
+            Self::NodeBytes | Self::ImageBytes => Resource::Disk,
+            Self::NodeInodes | Self::ImageInodes => Resource::Inodes,
         }
     }
 
@@ -105,13 +105,13 @@ impl Signal {
 }
 
 impl Amount {
-    pub fn parse(text: &str) -> Result<Self, String> {
+    pub fn parse(text: &str) -> Result<Self, Invalid> {
         if let Some(percent) = text.strip_suffix('%') {
             let percent = percent.parse::<f32>().ok().filter(|it| (0.0..=100.0).contains(it));
-            return percent.map(|it| Self::Share(it / 100.0)).ok_or(format!("{text:?} is not from 0% to 100%"));
+            return percent.map(|it| Self::Share(it / 100.0)).ok_or(invalid!("{text:?} is not from 0% to 100%"));
         }
-        match text.parse::<Quantity>().map_err(|error| error.to_string())?.value() {
-            ..0 => Err(format!("{text} is negative")),
+        match text.parse::<Quantity>().map_err(Invalid::of)?.value() {
+            ..0 => Err(invalid!("{text} is negative")),
             value => Ok(Self::Exact(value)),
         }
     }
@@ -127,9 +127,8 @@ impl Amount {
 impl Breach {
     /// Tools match on the kubelet's wording.
     pub fn message(&self) -> String {
-        let (resource, least) = (self.signal.resource(), Quantity::from_value(self.least));
-        let available = Quantity::from_value(self.available);
-        format!("{NODE_IS_LOW}: {resource}. Threshold quantity: {least}, available: {available}.")
+        let [least, available] = [self.least, self.available].map(Quantity::from_value);
+        format!("{} Threshold quantity: {least}, available: {available}.", self.signal.resource().low_message())
     }
 }
 
@@ -167,7 +166,7 @@ impl Watch {
         let recent = |at: Duration| at == now || now.saturating_sub(at) < transition;
         let any = |fits: fn(Signal) -> bool| self.last_crossed.iter().any(|(signal, at)| fits(*signal) && recent(*at));
         Pressure {
-            memory: any(|it| it.resource() == "memory"),
+            memory: any(|it| it.resource() == Resource::Memory),
             disk: any(Signal::is_disk),
             pids: any(|it| it == Signal::Pids),
         }

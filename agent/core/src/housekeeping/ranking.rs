@@ -11,8 +11,8 @@ use crate::model::Pod;
 pub type Candidate<'a> = (&'a Pod, Option<u64>);
 
 fn request(pod: &Pod, signal: Signal) -> i64 {
-    let own = pod.request(signal.resource()).value();
-    let overhead = pod.spec.overhead.get(signal.resource()).filter(|_| own > 0);
+    let own = pod.request(signal.resource().name()).value();
+    let overhead = pod.spec.overhead.get(signal.resource().name()).filter(|_| own > 0);
     own.saturating_add(overhead.map_or(0, |it| it.value()))
 }
 

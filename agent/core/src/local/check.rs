@@ -3,7 +3,8 @@
 use holdfast_formats::quantity::Quantity;
 
 use super::item::{Content, Id, Item, Kind};
-use crate::model::{Amounts, Lack, Objects, Pod, Strings};
+use crate::blocker::{Blocker, Flaw};
+use crate::model::{Amounts, Objects, Pod, Strings};
 use crate::pod::admission::requests;
 use crate::pod::field::Place;
 use crate::pod::{env, needs, support};
@@ -41,14 +42,14 @@ pub fn objects(pod: &Pod, declared: &Declared<'_>) -> Objects {
 }
 
 /// The first thing that a start of the pod would wait for in vain, by the code that starts it.
-pub fn lack(pod: &Pod, place: &Place, labels: &Strings, objects: &Objects) -> Option<String> {
+pub fn lack(pod: &Pod, place: &Place, labels: &Strings, objects: &Objects) -> Option<Blocker> {
     let volumes = want::wishes(pod, place, labels, objects).wants.into_iter();
-    let volumes = volumes.filter_map(|it| Some(it.source.err()?.within(&format!("volume {:?}", it.volume))));
+    let volumes = volumes.filter_map(|it| Some(it.source.err()?.within(format!("volume {:?}", it.volume))));
     let variables = pod.all_containers().filter_map(|it| {
-        Some(env::environment(pod, it, place, objects).err()?.within(&format!("container {:?}", it.name)))
+        Some(env::environment(pod, it, place, objects).err()?.within(format!("container {:?}", it.name)))
     });
     let mut all = volumes.chain(variables).chain(support::handler(pod, objects).err());
-    all.find_map(|it| if let Lack::Fault(why) = it { Some(why) } else { None })
+    all.find(|it| !it.is_awaited())
 }
 
 /// Why `after` must not replace `before`. A pod that stays as it is counts only if the change is what breaks it.
@@ -67,15 +68,26 @@ pub fn faults(before: &[Item], after: &[Item], ground: &Ground<'_>) -> Vec<Strin
         let why = lack(pod, &new)?;
         match earlier.is_some_and(|it| it.hash == item.hash) {
             true => lack(pod, &old).is_none().then(|| format!("{} could not start again: {why}", item.id)),
-            false if why.ends_with("not found") => Some(format!("{}: {why} among the local objects", item.id)),
+            false if matches!(why.root(), Blocker::Object(_, Flaw::Missing)) => {
+                Some(format!("{}: {why} among the local objects", item.id))
+            }
             false => Some(format!("{}: {why}", item.id)),
         }
     };
     after.iter().filter_map(fault).collect()
 }
 
+/// Why a name means no one object.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Miss {
+    #[error("there is no local {} {typed:?}; {advice}", kind.word())]
+    NotFound { kind: Kind, typed: String, advice: String },
+    #[error("{name:?} is ambiguous; say which: {choices}")]
+    Ambiguous { name: String, choices: String },
+}
+
 /// The one object that `NAME` or `NAMESPACE/NAME` means.
-pub fn find<'a>(known: &[&'a Id], kind: Kind, typed: &str, namespace: Option<&str>) -> Result<&'a Id, String> {
+pub fn find<'a>(known: &[&'a Id], kind: Kind, typed: &str, namespace: Option<&str>) -> Result<&'a Id, Miss> {
     let (own, name) = typed.split_once('/').map_or((None, typed), |(own, name)| (Some(own), name));
     let is_there = |it: &Id| {
         !kind.has_namespace() || [own, namespace].into_iter().flatten().all(|one| super::namespace(one) == it.namespace)
@@ -90,9 +102,9 @@ pub fn find<'a>(known: &[&'a Id], kind: Kind, typed: &str, namespace: Option<&st
                 true => "`holdfast apply --list` shows what was applied".into(),
                 false => format!("did you mean {}?", listed(&near)),
             };
-            Err(format!("there is no local {} {typed:?}; {advice}", kind.word()))
+            Err(Miss::NotFound { kind, typed: typed.into(), advice })
         }
-        ref several => Err(format!("{name:?} is ambiguous; say which: {}", listed(several))),
+        ref several => Err(Miss::Ambiguous { name: name.into(), choices: listed(several) }),
     }
 }
 

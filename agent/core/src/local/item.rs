@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use holdfast_formats::names::{is_label, is_subdomain};
+use holdfast_formats::{Invalid, invalid};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -91,10 +92,10 @@ impl fmt::Display for Id {
 
 impl Id {
     /// `chosen` is the namespace that the command was given.
-    pub fn of(document: &Value, chosen: Option<&str>) -> Result<Self, String> {
+    pub fn of(document: &Value, chosen: Option<&str>) -> Result<Self, Invalid> {
         let Some(&(kind, ..)) = KINDS.iter().find(|(_, name, _)| document["kind"] == *name) else {
             let kinds = KINDS.map(|(_, name, _)| name).join(", ");
-            return Err(format!("kind: found {}, and a node can keep only these: {kinds}", document["kind"]));
+            return Err(invalid!("kind: found {}, and a node can keep only these: {kinds}", document["kind"]));
         };
         let meta = &document["metadata"];
         let name = meta["name"].as_str().ok_or("metadata.name: is required, as text")?;
@@ -108,7 +109,7 @@ impl Id {
         };
         let namespace = match (written.map(super::plain), chosen.map(super::plain)) {
             (Some(own), Some(chosen)) if own != chosen => {
-                return Err(format!("metadata.namespace: is {own:?}, and the command says {chosen:?}"));
+                return Err(invalid!("metadata.namespace: is {own:?}, and the command says {chosen:?}"));
             }
             (own, chosen) => own.or(chosen).unwrap_or("default"),
         };
@@ -151,12 +152,12 @@ impl Item {
 
 impl Content {
     /// Reads a manifest from [`Id::tidy`]. `uid` is for a pod. No error quotes a Secret's content.
-    pub fn read(id: &Id, mut document: Value, uid: &str, node: &str) -> Result<Self, String> {
+    pub fn read(id: &Id, mut document: Value, uid: &str, node: &str) -> Result<Self, Invalid> {
         let found = |key, object| Ok(Self::Declared(Declaration::Object(key, Entry::Found(object))));
         match id.kind {
             Kind::Pod => {
                 if let Some(other) = document["spec"]["nodeName"].as_str().filter(|it| !it.is_empty() && *it != node) {
-                    return Err(format!("spec.nodeName: is {other:?}, and this node is {node:?}"));
+                    return Err(invalid!("spec.nodeName: is {other:?}, and this node is {node:?}"));
                 }
                 document["metadata"]["uid"] = uid.into();
                 as_static(document, Origin::Local, Host::clustered(node)).map(|it| Self::Pod(Arc::new(it)))
@@ -174,32 +175,32 @@ impl Content {
 }
 
 /// A misspelt field would else leave an object empty, with no word said.
-fn only(document: &Value, own: &[&str]) -> Result<(), String> {
+fn only(document: &Value, own: &[&str]) -> Result<(), Invalid> {
     let is_known = |field: &str| own.contains(&field) || ["apiVersion", "kind", "metadata"].contains(&field);
     let mut fields = document.as_object().into_iter().flatten();
     fields
         .find(|(field, _)| !is_known(field))
-        .map_or(Ok(()), |(it, _)| Err(format!("{it}: this field is not supported")))
+        .map_or(Ok(()), |(it, _)| Err(invalid!("{it}: this field is not supported")))
 }
 
-fn data(kind: Kind, document: &Value) -> Result<Data, String> {
+fn data(kind: Kind, document: &Value) -> Result<Data, Invalid> {
     let field = |field: &str, is_encoded: bool| {
         let members = match &document[field] {
             Value::Null => None,
-            other => Some(other.as_object().ok_or(format!("{field}: must be a mapping"))?),
+            other => Some(other.as_object().ok_or(invalid!("{field}: must be a mapping"))?),
         };
         let entry = |(key, value): (&String, &Value)| {
             let is_plain = key.bytes().all(|it| it.is_ascii_alphanumeric() || b"-._".contains(&it));
             if !is_plain || !(1..=253).contains(&key.len()) || key == "." || key.starts_with("..") {
-                return Err(format!("{field}: the key {key:?} must be up to 253 letters, digits, '-', '_' and '.'"));
+                return Err(invalid!("{field}: the key {key:?} must be up to 253 letters, digits, '-', '_' and '.'"));
             }
-            let text = value.as_str().ok_or(format!("{field}.{key}: must be text; put it in quotes"))?;
+            let text = value.as_str().ok_or(invalid!("{field}.{key}: must be text; put it in quotes"))?;
             // `base64` breaks its lines, and the API server passes over that.
             let decoded = || Bytes::deserialize(json!(text.replace(['\r', '\n'], "")));
             let bytes = if is_encoded { decoded() } else { Ok(text.into()) };
-            Ok((key.clone(), bytes.map_err(|_| format!("{field}.{key}: is not base64"))?))
+            Ok((key.clone(), bytes.map_err(|_| invalid!("{field}.{key}: is not base64"))?))
         };
-        members.into_iter().flatten().map(entry).collect::<Result<Vec<_>, String>>()
+        members.into_iter().flatten().map(entry).collect::<Result<Vec<_>, Invalid>>()
     };
     let (values, binary) = if kind == Kind::Secret {
         only(document, &["data", "stringData", "type", "immutable"])?;
@@ -210,10 +211,10 @@ fn data(kind: Kind, document: &Value) -> Result<Data, String> {
     };
     let data = Data { values: values.into_iter().collect(), binary: binary.into_iter().collect() };
     if let Some(key) = data.binary.keys().find(|it| data.values.contains_key(*it)) {
-        return Err(format!("binaryData.{key}: is in data too"));
+        return Err(invalid!("binaryData.{key}: is in data too"));
     }
     match data.values.values().chain(data.binary.values()).map(|it| it.0.len()).sum::<usize>() {
-        size if size > MAX_DATA => Err(format!("holds {size} bytes, and the limit is {MAX_DATA}")),
+        size if size > MAX_DATA => Err(invalid!("holds {size} bytes, and the limit is {MAX_DATA}")),
         _ => Ok(data),
     }
 }
@@ -230,11 +231,9 @@ fn confine(value: &mut Value) {
     }
 }
 
-fn storage(id: &Id, mut document: Value) -> Result<Declaration, String> {
+fn storage(id: &Id, mut document: Value) -> Result<Declaration, Invalid> {
     document.get_mut("spec").into_iter().for_each(confine);
-    let read = Declaration::read(&document).ok_or("kind: is not one of storage")?;
-    // The caller names the object.
-    let mut declaration = read.map_err(|why| why.split_once(": ").map_or(why.clone(), |(_, cause)| cause.into()))?;
+    let mut declaration = Declaration::read_unnamed(document).ok_or("kind: is not one of storage")??;
     match &mut declaration {
         Declaration::Claim(_, terms) if !terms.volume_name.is_empty() => {
             terms.volume_name = super::name(&terms.volume_name);

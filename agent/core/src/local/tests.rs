@@ -1,4 +1,4 @@
-use holdfast_formats::sha256_hex;
+use holdfast_formats::{Invalid, sha256_hex};
 use serde_json::{Value, json};
 
 use super::check::{self, Ground};
@@ -7,13 +7,13 @@ use crate::model::{Amounts, Key};
 use crate::pod::fixture::{pod_json, pod_with};
 use crate::volume::declared::{Declared, History};
 
-fn read(document: Value) -> Result<Item, String> {
+fn read(document: Value) -> Result<Item, Invalid> {
     let id = Id::of(&document, None)?;
     let document = id.tidy(document);
     let (hash, is_immutable) = (sha256_hex(document.to_string().as_bytes()), document["immutable"] == true);
     let content = Content::read(&id, document, "u1", "box")?;
     match &content {
-        Content::Pod(it) if !it.pod.refusals.is_empty() => Err(it.pod.refusals.join("; ")),
+        Content::Pod(it) if !it.pod.refusals.is_empty() => Err(it.pod.refusals.join("; ").into()),
         _ => Ok(Item { id, hash, is_immutable, seniority: 0, content }),
     }
 }
@@ -86,7 +86,7 @@ fn a_manifest_that_cannot_be_served_names_its_field_and_no_secret() {
     ];
     for (document, part) in cases {
         let why = read(document).unwrap_err();
-        assert!(why.contains(part) && !why.contains("hunter2"), "{why}");
+        assert!(why.to_string().contains(part) && !why.to_string().contains("hunter2"), "{why}");
     }
 }
 
@@ -116,9 +116,9 @@ fn an_object_is_found_by_kubectls_words() {
     let (shop, lab) = (id("shop"), id("lab"));
     let find = |typed, namespace| check::find(&[&shop, &lab], Kind::typed("cm").unwrap(), typed, namespace);
     assert_eq!([find("shop/db", None), find("db", Some("shop.local"))], [Ok(&shop), Ok(&shop)]);
-    assert!(find("db", None).unwrap_err().contains("ambiguous"));
+    assert!(find("db", None).unwrap_err().to_string().contains("ambiguous"));
     assert!(find("shop/db", Some("lab")).is_err());
-    assert!(find("bd", None).unwrap_err().contains("did you mean configmap shop.local/db or"));
+    assert!(find("bd", None).unwrap_err().to_string().contains("did you mean configmap shop.local/db or"));
     assert_eq!(["Pods", "storageclasses", "till"].map(Kind::typed), [Some(Kind::Pod), Some(Kind::StorageClass), None]);
 }
 

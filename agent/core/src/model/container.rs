@@ -1,6 +1,7 @@
 //! One container of a pod.
 
 use holdfast_formats::quantity::Quantity;
+use holdfast_formats::{Invalid, invalid};
 use serde::{Deserialize, Serialize};
 
 use super::{Amounts, ContainerSecurity, RestartPolicy, api_enum, api_struct};
@@ -181,12 +182,12 @@ impl Container {
         self.restart_policy == Some(RestartPolicy::Always)
     }
 
-    pub fn port_number(&self, port: &PortRef) -> Result<u16, String> {
+    pub fn port_number(&self, port: &PortRef) -> Result<u16, Invalid> {
         match port {
             PortRef::Number(number) => Ok(*number),
             PortRef::Name(name) => (self.ports.iter().find(|port| port.name == *name).map(|port| port.container_port))
                 .or_else(|| name.parse().ok())
-                .ok_or_else(|| format!("container {:?} has no port named {name:?}", self.name)),
+                .ok_or_else(|| invalid!("container {:?} has no port named {name:?}", self.name)),
         }
     }
 

@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
+use holdfast_formats::{Invalid, invalid};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 
 use super::{Attachment, Claim, CsiDriver, FlexDriver, PersistentVolume, PodUid, Protocol, Strings, api_struct};
+use crate::blocker::{Blocker, Flaw};
 use crate::hashed::Hashed;
 
 /// Names one thing that a pod needs from the cluster.
@@ -65,7 +67,7 @@ pub enum Object {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Entry {
     /// The cluster could not be asked, for this reason.
-    Unknown(String),
+    Unknown(Blocker),
     /// The cluster says that there is no such object.
     Absent,
     Found(Object),
@@ -74,14 +76,6 @@ pub enum Entry {
 /// All that the node knows. A key with no entry has not been asked for yet.
 #[derive(Debug, Default)]
 pub struct Objects(pub BTreeMap<Key, Entry>);
-
-/// Why an object cannot be used.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Lack {
-    /// The first answer is on its way, so there is nothing to report yet.
-    Awaited(String),
-    Fault(String),
-}
 
 /// Content that may be secret: shared, base64 in JSON, and never shown by `Debug`.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
@@ -151,12 +145,12 @@ impl fmt::Display for Key {
 
 impl Object {
     /// Reads the API's form of the object behind a key. The error never quotes the object's content.
-    pub fn decode(key: &Key, value: &Value) -> Result<Self, String> {
-        fn part<'a, T: Deserialize<'a> + Default>(value: &'a Value) -> Result<T, String> {
+    pub fn decode(key: &Key, value: &Value) -> Result<Self, Invalid> {
+        fn part<'a, T: Deserialize<'a> + Default>(value: &'a Value) -> Result<T, Invalid> {
             if value.is_null() {
                 return Ok(T::default());
             }
-            serde_path_to_error::deserialize(value).map_err(|error| format!("cannot read its field {}", error.path()))
+            serde_path_to_error::deserialize(value).map_err(|error| invalid!("cannot read its field {}", error.path()))
         }
         fn items(value: &Value) -> impl Iterator<Item = &Value> {
             value.as_array().into_iter().flatten()
@@ -209,60 +203,46 @@ impl Object {
     }
 }
 
+impl Entry {
+    /// For an object in the API's form.
+    pub fn decode(key: &Key, value: &Value) -> Self {
+        Object::decode(key, value).map_or_else(|why| Self::Unknown(why.into()), Self::Found)
+    }
+}
+
 impl Objects {
     /// The object, or `None` where the cluster says that there is none.
-    pub fn optional(&self, key: &Key) -> Result<Option<&Object>, Lack> {
+    pub fn optional(&self, key: &Key) -> Result<Option<&Object>, Blocker> {
         match self.0.get(key) {
-            None => Err(Lack::Awaited(format!("waiting for {key}"))),
-            Some(Entry::Unknown(why)) => Err(Lack::Fault(format!("cannot get {key}: {why}"))),
+            None => Err(Blocker::object(key, Flaw::Unheard)),
+            Some(Entry::Unknown(why)) => Err(Blocker::object(key, Flaw::Unreadable(Box::new(why.clone())))),
             Some(Entry::Absent) => Ok(None),
             Some(Entry::Found(object)) => Ok(Some(object)),
         }
     }
 
-    pub fn required(&self, key: &Key) -> Result<&Object, Lack> {
-        self.optional(key)?.ok_or_else(|| Lack::Fault(format!("{key} not found")))
+    pub fn required(&self, key: &Key) -> Result<&Object, Blocker> {
+        self.optional(key)?.ok_or_else(|| Blocker::object(key, Flaw::Missing))
     }
 
     /// A ConfigMap or a Secret; `None` only where it is optional and absent.
-    pub fn data(&self, key: &Key, optional: bool) -> Result<Option<&Data>, Lack> {
+    pub fn data(&self, key: &Key, optional: bool) -> Result<Option<&Data>, Blocker> {
         match if optional { self.optional(key)? } else { Some(self.required(key)?) } {
             Some(Object::Data(data)) => Ok(Some(data)),
-            Some(_) => Err(Lack::mismatch(key)),
+            Some(_) => Err(Blocker::object(key, Flaw::Damaged)),
             None => Ok(None),
         }
     }
 }
 
 /// A Secret's values, for a use that takes only text. The error names the key, and never quotes its value.
-pub fn texts(values: &BTreeMap<String, Bytes>) -> Result<Strings, String> {
+pub fn texts(values: &BTreeMap<String, Bytes>) -> Result<Strings, Invalid> {
     let text = |(key, value): (&String, &Bytes)| Ok((key.clone(), value.text().ok_or_else(|| not_text(key))?.into()));
     values.iter().map(text).collect()
 }
 
-pub fn not_text(key: &str) -> String {
-    format!("key {key} holds binary data, and only UTF-8 text can be passed on")
-}
-
-impl Lack {
-    /// The store holds another kind of object under this key.
-    pub fn mismatch(key: &Key) -> Self {
-        Self::Fault(format!("the stored copy of {key} is damaged"))
-    }
-
-    /// Puts the thing that needed the object in front of the cause.
-    pub fn within(self, thing: &str) -> Self {
-        match self {
-            Self::Awaited(why) => Self::Awaited(format!("{thing}: {why}")),
-            Self::Fault(why) => Self::Fault(format!("{thing}: {why}")),
-        }
-    }
-}
-
-impl From<String> for Lack {
-    fn from(why: String) -> Self {
-        Self::Fault(why)
-    }
+pub fn not_text(key: &str) -> Invalid {
+    invalid!("key {key} holds binary data, and only UTF-8 text can be passed on")
 }
 
 impl Bytes {

@@ -1,11 +1,14 @@
 //! Whether a new pod fits beside those that the node has. A pod is judged once, before it starts.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use holdfast_formats::quantity::Quantity;
 
+use crate::blocker::{Blocker, Ground, Resource, Ruling};
 use crate::model::{Amounts, Container, NodeTaint, Pod, PodUid, Port, Qos, Strings};
 use crate::node::Pressure;
+use crate::policy::Refusal;
 
 pub struct Room<'a> {
     pub name: &'a str,
@@ -33,12 +36,34 @@ pub enum Decision {
         preempt: Vec<PodUid>,
         why: String,
     },
-    /// With the kubelet's reason, which controllers and people search for.
-    Reject {
-        reason: String,
-        why: String,
-    },
+    Reject(Ruling),
 }
+
+/// What the node knows beside the room, when it acts on a decision.
+pub struct Circumstances<'a> {
+    pub is_clustered: bool,
+    /// Whether the Node has been read from the cluster, in this life or an earlier one.
+    pub knows_node: bool,
+    /// How long ago admission first went against the pod.
+    pub doubted_for: Duration,
+    /// Whether `holdfast hold` protects a pod.
+    pub is_held: &'a dyn Fn(&PodUid) -> bool,
+}
+
+/// What the worker is to do with a new pod.
+#[derive(Debug, PartialEq)]
+pub enum Standing {
+    Admitted,
+    /// These others are to be preempted meanwhile.
+    Waiting(Blocker, Vec<PodUid>),
+    /// It would be rejected, but what that rests on may be out of date. It is judged again after [`NODE_LAG`].
+    InDoubt(Blocker),
+    Rejected(Ruling),
+}
+
+/// The scheduler may have seen a change to the Node that our watch has yet to bring, and a static pod's predecessor
+/// may be about to go.
+pub const NODE_LAG: Duration = Duration::from_secs(1);
 
 /// CPU in thousandths of a core, and the rest in whole units.
 fn units(name: &str, amount: Quantity) -> i64 {
@@ -59,11 +84,7 @@ pub fn requests(pod: &Pod) -> BTreeMap<&str, i64> {
 }
 
 /// The first resource of which there is too little, and the figures.
-pub fn shortage<'a>(
-    pod: &Pod,
-    allocatable: &Amounts,
-    others: impl Iterator<Item = &'a Pod>,
-) -> Option<(String, String)> {
+pub fn shortage<'a>(pod: &Pod, allocatable: &Amounts, others: impl Iterator<Item = &'a Pod>) -> Option<Ruling> {
     let held: Vec<_> = others.map(requests).collect();
     requests(pod).into_iter().filter(|(_, wanted)| *wanted > 0).find_map(|(name, wanted)| {
         let capacity = units(name, *allocatable.get(name)?);
@@ -71,11 +92,11 @@ pub fn shortage<'a>(
         let why = format!(
             "Node didn't have enough resource: {name}, requested: {wanted}, used: {used}, capacity: {capacity}"
         );
-        (used.saturating_add(wanted) > capacity).then(|| (format!("OutOf{name}"), why))
+        (used.saturating_add(wanted) > capacity).then(|| Ground::OutOf(name.into()).with(why))
     })
 }
 
-fn port_clash<'a>(pod: &Pod, mut others: impl Iterator<Item = &'a Pod>) -> Option<(String, String)> {
+fn port_clash<'a>(pod: &Pod, mut others: impl Iterator<Item = &'a Pod>) -> Option<Ruling> {
     fn ports(pod: &Pod) -> impl Iterator<Item = (u16, &Port)> {
         let all = pod.serving_containers().flat_map(|it: &Container| &it.ports);
         let number = |it: &Port| if pod.spec.host_network { it.container_port } else { it.host_port };
@@ -89,14 +110,12 @@ fn port_clash<'a>(pod: &Pod, mut others: impl Iterator<Item = &'a Pod>) -> Optio
             })
         };
         let (number, _) = ports(pod).find(taken)?;
-        Some((
-            "NodePorts".into(),
-            format!("Predicate NodePorts failed: host port {number} is held by pod {}", other.title()),
-        ))
+        let message = format!("Predicate NodePorts failed: host port {number} is held by pod {}", other.title());
+        Some(Ground::PortTaken.with(message))
     })
 }
 
-fn misplacement(pod: &Pod, room: &Room<'_>) -> Option<(&'static str, String)> {
+fn misplacement(pod: &Pod, room: &Room<'_>) -> Option<Ruling> {
     let tolerated = |taint: &NodeTaint| pod.spec.tolerations.iter().any(|it| it.tolerates(taint));
     let selected = pod.spec.node_selector.iter().all(|(key, value)| room.labels.get(key) == Some(value))
         && pod.spec.affinity.node_affinity.required.as_ref().is_none_or(|it| it.matches(room.name, room.labels));
@@ -107,44 +126,44 @@ fn misplacement(pod: &Pod, room: &Room<'_>) -> Option<(&'static str, String)> {
         ..Default::default()
     };
     let pressures = [
-        ("MemoryPressure", room.pressure.memory && pod.qos() == Qos::BestEffort && !tolerated(&memory)),
-        ("DiskPressure", room.pressure.disk),
-        ("PIDPressure", room.pressure.pids),
+        (Resource::Memory, room.pressure.memory && pod.qos() == Qos::BestEffort && !tolerated(&memory)),
+        (Resource::Disk, room.pressure.disk),
+        (Resource::Pids, room.pressure.pids),
     ];
     let pressure = pressures.into_iter().find(|(_, on)| *on && !pod.is_critical());
     if pod.spec.os.as_ref().is_some_and(|os| os.name != "linux") {
-        Some(("PodOSNotSupported", "Failed to admit pod as the OS field doesn't match node OS".into()))
+        Some(Ground::WrongOs.with("Failed to admit pod as the OS field doesn't match node OS"))
     } else if !selected {
-        Some((
-            "NodeAffinity",
-            "Predicate NodeAffinity failed: node(s) didn't match Pod's node affinity/selector".into(),
-        ))
+        Some(
+            Ground::NodeAffinity
+                .with("Predicate NodeAffinity failed: node(s) didn't match Pod's node affinity/selector"),
+        )
     } else if let Some(taint) = taint {
-        Some(("TaintToleration", format!("Predicate TaintToleration failed: the pod does not tolerate {}", taint.key)))
+        Some(Ground::Taint.with(format!("Predicate TaintToleration failed: the pod does not tolerate {}", taint.key)))
     } else {
-        pressure.map(|(name, _)| ("Evicted", format!("The node had condition: [{name}].")))
+        pressure.map(|(short, _)| Ground::UnderPressure(short).with(short.pressure_message()))
     }
 }
 
 pub fn decide(pod: &Pod, room: &Room<'_>) -> Decision {
-    if let Some((reason, why)) = misplacement(pod, room) {
-        return Decision::Reject { reason: reason.into(), why };
+    if let Some(ruling) = misplacement(pod, room) {
+        return Decision::Reject(ruling);
     }
     let obstacle = |others: &[&Pod]| {
         port_clash(pod, others.iter().copied()).or_else(|| shortage(pod, room.allocatable, others.iter().copied()))
     };
-    let Some((_, why)) = obstacle(&room.tenants.iter().map(|it| it.pod).collect::<Vec<_>>()) else {
+    let Some(Ruling { message: why, .. }) = obstacle(&room.tenants.iter().map(|it| it.pod).collect::<Vec<_>>()) else {
         return Decision::Admit;
     };
     let staying: Vec<&Pod> = room.tenants.iter().filter(|it| !it.leaving).map(|it| it.pod).collect();
-    let Some((reason, obstructed)) = obstacle(&staying) else { return Decision::Await { preempt: Vec::new(), why } };
+    let Some(ruling) = obstacle(&staying) else { return Decision::Await { preempt: Vec::new(), why } };
     // Only a critical pod makes room, and only in resources.
     let outranks = |other: &&Pod| {
         !other.is_critical() || pod.spec.priority.zip(other.spec.priority).is_some_and(|(own, its)| own > its)
     };
     let (mut candidates, mut kept): (Vec<&Pod>, Vec<&Pod>) = staying.iter().copied().partition(outranks);
     if !pod.is_critical() || port_clash(pod, staying.iter().copied()).is_some() || obstacle(&kept).is_some() {
-        return Decision::Reject { reason, why: obstructed };
+        return Decision::Reject(ruling);
     }
     // Each stays if there is still room with it, the most valued asked first.
     candidates.sort_by_key(|it| std::cmp::Reverse((it.qos() as u8, it.spec.priority)));
@@ -158,8 +177,42 @@ pub fn decide(pod: &Pod, room: &Room<'_>) -> Decision {
     Decision::Await { preempt, why }
 }
 
+/// Adds the word of the CPU, memory and topology policies. `Err` is what the pod waits for.
+pub fn with_policies(decision: Decision, refusal: Option<Refusal>) -> Result<Decision, Blocker> {
+    match (decision, refusal) {
+        // The kubelet asks the policies after pressure, and before all else, so it gives their reason.
+        (decision @ Decision::Reject(Ruling { ground: Ground::UnderPressure(_), .. }), _) => Ok(decision),
+        (_, Some(Refusal::Reject(ruling))) => Ok(Decision::Reject(ruling)),
+        (Decision::Admit, Some(Refusal::Wait(blocker))) => Err(blocker),
+        (decision, _) => Ok(decision),
+    }
+}
+
+pub fn standing(pod: &Pod, decision: Decision, it: &Circumstances<'_>) -> Standing {
+    match decision {
+        Decision::Admit => Standing::Admitted,
+        Decision::Await { preempt, why } if !pod.is_static() && preempt.iter().any(it.is_held) => {
+            Standing::Waiting(Blocker::Held(why), Vec::new())
+        }
+        Decision::Await { preempt, why } => Standing::Waiting(Blocker::OthersLeaving(why), preempt),
+        Decision::Reject(ruling) => {
+            let rests_on_node = match &ruling.ground {
+                // Only the Node tells of an extended resource.
+                Ground::OutOf(resource) => resource.contains('/'),
+                ground => matches!(ground, Ground::NodeAffinity | Ground::Taint),
+            };
+            let may_lag = rests_on_node && it.is_clustered;
+            if (may_lag && !it.knows_node) || ((may_lag || pod.is_static()) && it.doubted_for < NODE_LAG) {
+                return Standing::InDoubt(Blocker::Node(ruling));
+            }
+            Standing::Rejected(ruling.ground.with(format!("Pod was rejected: {}", ruling.message)))
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
+    use crate::model::Origin;
     use serde_json::{Value, json};
 
     use super::*;
@@ -178,7 +231,7 @@ mod tests {
     }
 
     fn reason(decision: Decision) -> String {
-        if let Decision::Reject { reason, .. } = decision { reason } else { format!("{decision:?}") }
+        if let Decision::Reject(it) = decision { it.ground.reason().into() } else { format!("{decision:?}") }
     }
 
     fn asking(uid: &str, resources: Value) -> Pod {
@@ -244,5 +297,53 @@ mod tests {
         assert!(
             matches!(judged(&critical, &tenants), Decision::Await { preempt, .. } if preempt == ["burstable".into()])
         );
+    }
+
+    #[test]
+    fn a_rejection_that_may_rest_on_old_news_waits_a_moment_and_a_hold_keeps_victims() {
+        use Origin::{Api, File};
+        let reject = |ground: Ground| Decision::Reject(ground.with("no"));
+        let sensor = || reject(Ground::OutOf("vendor.example/sensor".into()));
+        let preempt = |uid: &str| Decision::Await { preempt: vec![uid.into()], why: "full".into() };
+        for (origin, decision, is_clustered, knows_node, doubted_seconds, expected) in [
+            (Api, Decision::Admit, true, false, 0, "admitted"),
+            (Api, reject(Ground::NodeAffinity), true, true, 0, "in doubt"),
+            (Api, reject(Ground::NodeAffinity), true, true, 1, "Pod was rejected: no"),
+            (Api, reject(Ground::Taint), true, false, 99, "in doubt"),
+            (Api, sensor(), true, true, 0, "in doubt"),
+            (Api, reject(Ground::OutOf("cpu".into())), true, false, 0, "Pod was rejected: no"),
+            (File, reject(Ground::PortTaken), false, false, 0, "in doubt"),
+            (File, reject(Ground::NodeAffinity), false, false, 1, "Pod was rejected: no"),
+            (Api, preempt("free"), true, true, 0, "waiting for other pods to stop: full, 1"),
+            (Api, preempt("held"), true, true, 0, "waiting for the hold on running pods to end: full, 0"),
+            (File, preempt("held"), true, true, 0, "waiting for other pods to stop: full, 1"),
+        ] {
+            let doubted_for = Duration::from_secs(doubted_seconds);
+            let it = Circumstances { is_clustered, knows_node, doubted_for, is_held: &|uid| uid.as_str() == "held" };
+            let found = match standing(&Pod { origin, ..pod(json!({})) }, decision.clone(), &it) {
+                Standing::Admitted => "admitted".into(),
+                Standing::InDoubt(_) => "in doubt".into(),
+                Standing::Waiting(blocker, victims) => format!("{blocker}, {}", victims.len()),
+                Standing::Rejected(ruling) => ruling.message,
+            };
+            assert_eq!(found, expected, "{origin:?} {decision:?}");
+        }
+    }
+
+    #[test]
+    fn the_policies_speak_after_pressure_and_before_all_else() {
+        let pressure = Decision::Reject(Ground::UnderPressure(Resource::Disk).with(""));
+        let port = Decision::Reject(Ground::PortTaken.with(""));
+        let ruling = Ground::Other("SMTAlignmentError".into()).with("");
+        let wait = Some(Refusal::Wait(Blocker::UnderWay));
+        for (decision, refusal, expected) in [
+            (pressure.clone(), Some(Refusal::Reject(ruling.clone())), Ok(pressure)),
+            (port.clone(), Some(Refusal::Reject(ruling.clone())), Ok(Decision::Reject(ruling))),
+            (port.clone(), wait.clone(), Ok(port)),
+            (Decision::Admit, wait, Err(Blocker::UnderWay)),
+            (Decision::Admit, None, Ok(Decision::Admit)),
+        ] {
+            assert_eq!(with_policies(decision, refusal), expected);
+        }
     }
 }

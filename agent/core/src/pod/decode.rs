@@ -1,5 +1,6 @@
 //! From a pod's JSON to the model, refusing whatever the model would drop.
 
+use holdfast_formats::{Invalid, invalid};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -31,12 +32,12 @@ const HARMLESS: &[(&str, &str)] =
 const CLAIMS: &str = "container.resources.claims";
 
 /// Reads a pod. `Err` is a pod that cannot be read; a readable one that must not start has `refusals`.
-pub fn decode(value: &mut Value, origin: Origin) -> Result<Pod, String> {
+pub fn decode(value: &mut Value, origin: Origin) -> Result<Pod, Invalid> {
     drop_nulls(value);
     let mut dropped = Vec::new();
     let mut note = |path: serde_ignored::Path<'_>| dropped.push(segments(&path));
     let mut pod: Pod = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(&*value, &mut note))
-        .map_err(|error| format!("{}: {}", error.path(), error.inner()))?;
+        .map_err(|error| invalid!("{}: {}", error.path(), error.inner()))?;
     pod.origin = origin;
     read_claims(&mut pod, value)?;
     pod.refusals = dropped.iter().filter_map(|path| refusal(path, value)).collect();
@@ -49,9 +50,9 @@ pub fn decode(value: &mut Value, origin: Origin) -> Result<Pod, String> {
 }
 
 /// The two fields about resource claims that the model keeps elsewhere than the API does.
-fn read_claims(pod: &mut Pod, value: &Value) -> Result<(), String> {
-    fn list<'a, T: Deserialize<'a>>(value: &'a Value, at: impl Fn() -> String) -> Result<Vec<T>, String> {
-        Option::deserialize(value).map(Option::unwrap_or_default).map_err(|error| format!("{}: {error}", at()))
+fn read_claims(pod: &mut Pod, value: &Value) -> Result<(), Invalid> {
+    fn list<'a, T: Deserialize<'a>>(value: &'a Value, at: impl Fn() -> String) -> Result<Vec<T>, Invalid> {
+        Option::deserialize(value).map(Option::unwrap_or_default).map_err(|error| invalid!("{}: {error}", at()))
     }
     pod.made_claims = list(&value["status"]["resourceClaimStatuses"], || "status.resourceClaimStatuses".into())?;
     let spec = &mut pod.spec;
@@ -74,7 +75,7 @@ pub fn decode_from_api(value: &mut Value) -> Pod {
     decode(value, Origin::Api).unwrap_or_else(|why| Pod {
         metadata: Deserialize::deserialize(&value["metadata"]).unwrap_or_default(),
         status: Deserialize::deserialize(&value["status"]).unwrap_or_default(),
-        refusals: vec![why],
+        refusals: vec![why.to_string()],
         ..Pod::default()
     })
 }

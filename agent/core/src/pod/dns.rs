@@ -2,6 +2,8 @@
 
 use std::net::IpAddr;
 
+use holdfast_formats::{Invalid, invalid};
+
 use crate::model::{DnsPolicy, Pod};
 
 /// What the C library's resolver reads at most.
@@ -93,13 +95,13 @@ fn host_names(pod: &Pod, domain: &str) -> (String, Option<String>) {
 }
 
 /// The name that the kernel gives the pod. Empty on the host's network, where it has the host's.
-pub fn hostname(pod: &Pod, domain: &str) -> Result<String, String> {
+pub fn hostname(pod: &Pod, domain: &str) -> Result<String, Invalid> {
     match host_names(pod, domain) {
         _ if pod.spec.host_network => Ok(String::new()),
         (_, Some(full)) if pod.spec.set_hostname_as_fqdn && full.len() > MAX_KERNEL_HOSTNAME => {
             // Tools match on the start of the kubelet's message.
             let start = "failed to construct FQDN from pod hostname and cluster domain";
-            Err(format!("{start}, FQDN {full} is too long: a host name holds {MAX_KERNEL_HOSTNAME} characters"))
+            Err(invalid!("{start}, FQDN {full} is too long: a host name holds {MAX_KERNEL_HOSTNAME} characters"))
         }
         (_, Some(full)) if pod.spec.set_hostname_as_fqdn => Ok(full),
         (short, _) => Ok(short),

@@ -2,10 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use holdfast_formats::{Invalid, invalid};
+
 use super::field::{self, Place};
 use super::needs;
+use crate::blocker::{Blocker, Flaw};
 use crate::model::{
-    Container, EnvSource, Key, Lack, Name, Object, Objects, Pod, Protocol, Service, Strings, not_text, texts,
+    Container, EnvSource, Key, Name, Object, Objects, Pod, Protocol, Service, Strings, not_text, texts,
 };
 
 /// The most that an environment or a command line may grow to. References can double a value again and
@@ -13,7 +16,7 @@ use crate::model::{
 pub const MAX_BYTES: usize = 4 << 20;
 
 /// Resolves every variable. Later sources win: Services, then `envFrom`, then `env`.
-pub fn environment(pod: &Pod, container: &Container, place: &Place, objects: &Objects) -> Result<Strings, Lack> {
+pub fn environment(pod: &Pod, container: &Container, place: &Place, objects: &Objects) -> Result<Strings, Blocker> {
     let mut all = service_variables(pod, objects)?;
     let name = |name: &str| Name::new(&pod.metadata.namespace, name);
     for from in &container.env_from {
@@ -35,7 +38,7 @@ pub fn environment(pod: &Pod, container: &Container, place: &Place, objects: &Ob
     }
     // The runtime would refuse this too, but with the value in its error, and the value may be a secret.
     match all.iter().find(|(_, value)| value.contains('\0')) {
-        Some((name, _)) => Err(Lack::Fault(format!("variable {name} holds a NUL byte"))),
+        Some((name, _)) => Err(invalid!("variable {name} holds a NUL byte").into()),
         None => Ok(all),
     }
 }
@@ -46,7 +49,7 @@ fn sourced(
     place: &Place,
     objects: &Objects,
     source: &EnvSource,
-) -> Result<Option<String>, Lack> {
+) -> Result<Option<String>, Blocker> {
     let name = |name: &str| Name::new(&pod.metadata.namespace, name);
     let (key, wanted) = match source {
         EnvSource { field_ref: Some(it), .. } => return Ok(Some(field::of_pod(pod, place, it)?)),
@@ -58,18 +61,18 @@ fn sourced(
         _ => return Ok(Some(String::new())),
     };
     match objects.data(&key, wanted.optional)?.and_then(|data| data.values.get(&wanted.key)) {
-        None if !wanted.optional => Err(Lack::Fault(format!("couldn't find key {} in {key}", wanted.key))),
+        None if !wanted.optional => Err(Blocker::object(&key, Flaw::NoKeyForVariable(wanted.key.clone()))),
         None => Ok(None),
         Some(value) => value.text().map(|it| Some(it.into())).ok_or_else(|| binary(&key, &not_text(&wanted.key))),
     }
 }
 
 /// CRI carries a variable as UTF-8, and the runtime writes it into JSON.
-fn binary(key: &Key, why: &str) -> Lack {
-    Lack::Fault(format!("{key}: {why} as a variable; mount it as a file"))
+fn binary(key: &Key, why: &Invalid) -> Blocker {
+    invalid!("{key}: {why} as a variable; mount it as a file").into()
 }
 
-fn service_variables(pod: &Pod, objects: &Objects) -> Result<Strings, Lack> {
+fn service_variables(pod: &Pod, objects: &Objects) -> Result<Strings, Blocker> {
     let mut services: BTreeMap<&String, &Service> = BTreeMap::new();
     for key in needs::service_keys(pod) {
         match objects.optional(&key) {
@@ -111,13 +114,13 @@ fn service_variables(pod: &Pod, objects: &Objects) -> Result<Strings, Lack> {
 }
 
 /// Replaces `$(NAME)`. An unknown name stays as written, and `$$` is one `$`. What is put in comes off `room`.
-pub fn expand(text: &str, variables: &Strings, room: &mut usize) -> Result<String, String> {
+pub fn expand(text: &str, variables: &Strings, room: &mut usize) -> Result<String, Invalid> {
     let (mut out, mut rest) = (String::new(), text);
     while let Some((before, after)) = rest.split_once('$') {
         out.push_str(before);
         rest = if let Some((name, after)) = after.strip_prefix('(').and_then(|inner| inner.split_once(')')) {
             let value = variables.get(name).cloned().unwrap_or_else(|| format!("$({name})"));
-            *room = room.checked_sub(value.len()).ok_or(format!("$(VAR) references grow past {MAX_BYTES} bytes"))?;
+            *room = room.checked_sub(value.len()).ok_or(invalid!("$(VAR) references grow past {MAX_BYTES} bytes"))?;
             out.push_str(&value);
             after
         } else {
@@ -129,13 +132,13 @@ pub fn expand(text: &str, variables: &Strings, room: &mut usize) -> Result<Strin
 }
 
 /// Expands a `subPathExpr`, where a variable with no value would quietly name the wrong folder.
-pub fn expand_sub_path(text: &str, variables: &Strings) -> Result<String, String> {
+pub fn expand_sub_path(text: &str, variables: &Strings) -> Result<String, Invalid> {
     let set: Strings =
         variables.iter().filter(|(_, value)| !value.is_empty()).map(|(k, v)| (k.clone(), v.clone())).collect();
     let unescaped = text.replace("$$", "");
     let mut names = unescaped.split("$(").skip(1).filter_map(|part| Some(part.split_once(')')?.0));
     match names.find(|name| !set.contains_key(*name)) {
-        Some(name) => Err(format!("missing value for {name}")),
+        Some(name) => Err(invalid!("missing value for {name}")),
         None => expand(text, &set, &mut { MAX_BYTES }),
     }
 }
@@ -147,7 +150,7 @@ mod tests {
     use super::*;
     use crate::pod::fixture::{name, objects, pod_with};
 
-    fn resolve(container: Value) -> Result<Strings, Lack> {
+    fn resolve(container: Value) -> Result<Strings, Blocker> {
         let pod = pod_with(container);
         let service = json!({"metadata": {"name": "kubernetes"},
             "spec": {"clusterIP": "fd00::1", "ports": [{"name": "https", "port": 443}]}});
@@ -195,10 +198,15 @@ mod tests {
         let from = |name: &str, key: &str| {
             resolve(json!({"env": [{"name": "X", "valueFrom": {"secretKeyRef": {"name": name, "key": key}}}]}))
         };
-        assert_eq!(from("gone", "k"), Err(Lack::Fault("secret \"gone\" not found".into())));
-        assert_eq!(from("login", "k"), Err(Lack::Fault("couldn't find key k in secret \"login\"".into())));
-        assert_eq!(from("login", "nul"), Err(Lack::Fault("variable X holds a NUL byte".into())));
-        assert_eq!(from("new", "k"), Err(Lack::Awaited("waiting for secret \"new\"".into())));
+        for (name, key, is_awaited, message) in [
+            ("gone", "k", false, "secret \"gone\" not found"),
+            ("login", "k", false, "couldn't find key k in secret \"login\""),
+            ("login", "nul", false, "variable X holds a NUL byte"),
+            ("new", "k", true, "waiting for secret \"new\""),
+        ] {
+            let blocker = from(name, key).unwrap_err();
+            assert_eq!((blocker.is_awaited(), blocker.to_string()), (is_awaited, message.into()));
+        }
         assert_eq!(expand_sub_path("a/$(POD)", &Strings::new()), Err("missing value for POD".into()));
     }
 
@@ -206,8 +214,8 @@ mod tests {
     fn a_binary_value_is_refused_by_name_and_never_altered() {
         let one = json!({"env": [{"name": "X", "valueFrom": {"secretKeyRef": {"name": "store", "key": "jks"}}}]});
         for container in [one, json!({"envFrom": [{"secretRef": {"name": "store"}}]})] {
-            let Err(Lack::Fault(why)) = resolve(container) else { panic!("it was passed on") };
-            assert!(why.starts_with("secret \"store\": key jks holds binary data"), "{why}");
+            let Err(Blocker::Spec(why)) = resolve(container) else { panic!("it was passed on") };
+            assert!(why.to_string().starts_with("secret \"store\": key jks holds binary data"), "{why}");
         }
     }
 
@@ -215,6 +223,9 @@ mod tests {
     fn a_value_that_doubles_for_ever_is_refused() {
         let mut env = vec![json!({"name": "A", "value": "x"})];
         env.extend(vec![json!({"name": "A", "value": "$(A)$(A)"}); 64]);
-        assert_eq!(resolve(json!({"env": env})), Err(Lack::Fault("$(VAR) references grow past 4194304 bytes".into())));
+        assert_eq!(
+            resolve(json!({"env": env})),
+            Err(Blocker::Spec("$(VAR) references grow past 4194304 bytes".into()))
+        );
     }
 }

@@ -2,6 +2,8 @@
 
 use std::fmt::Write;
 
+use holdfast_formats::{Invalid, invalid};
+
 use crate::model::{Amounts, Container, DownwardFile, FieldRef, Pod, ResourceRef, Strings};
 
 /// What a pod can learn about where it runs.
@@ -23,14 +25,14 @@ impl Place {
     }
 }
 
-pub fn of_pod(pod: &Pod, place: &Place, field: &FieldRef) -> Result<String, String> {
+pub fn of_pod(pod: &Pod, place: &Place, field: &FieldRef) -> Result<String, Invalid> {
     let (meta, path) = (&pod.metadata, field.field_path.as_str());
     let first = |addresses: &[String]| addresses.first().cloned().unwrap_or_default();
     if let Some((map, key)) = path.strip_suffix("']").and_then(|path| path.split_once("['")) {
         return match map {
             "metadata.labels" => Ok(meta.labels.get(key).cloned().unwrap_or_default()),
             "metadata.annotations" => Ok(meta.annotations.get(key).cloned().unwrap_or_default()),
-            _ => Err(format!("{map:?} has no keys")),
+            _ => Err(invalid!("{map:?} has no keys")),
         };
     }
     Ok(match path {
@@ -45,13 +47,13 @@ pub fn of_pod(pod: &Pod, place: &Place, field: &FieldRef) -> Result<String, Stri
         "status.hostIPs" => place.host_ips.join(","),
         "status.podIP" => first(&place.pod_ips),
         "status.podIPs" => place.pod_ips.join(","),
-        _ => return Err(format!("{path:?} is not a field that a pod can read")),
+        _ => return Err(invalid!("{path:?} is not a field that a pod can read")),
     })
 }
 
-pub fn of_resources(pod: &Pod, own: Option<&Container>, place: &Place, field: &ResourceRef) -> Result<String, String> {
+pub fn of_resources(pod: &Pod, own: Option<&Container>, place: &Place, field: &ResourceRef) -> Result<String, Invalid> {
     let container = if field.container_name.is_empty() { own } else { pod.container(&field.container_name) };
-    let container = container.ok_or_else(|| format!("the pod has no container {:?}", field.container_name))?;
+    let container = container.ok_or_else(|| invalid!("the pod has no container {:?}", field.container_name))?;
     let known = |name: &str| matches!(name, "cpu" | "memory" | "ephemeral-storage") || name.starts_with("hugepages-");
     let (name, amount) = match field.resource.split_once('.') {
         Some(("requests", name)) if known(name) => (name, container.resources.request(name)),
@@ -64,7 +66,7 @@ pub fn of_resources(pod: &Pod, own: Option<&Container>, place: &Place, field: &R
             let own = Some(own).filter(|limit| limit.milli() > 0);
             (name, own.or(place.allocatable.get(name).copied()).unwrap_or_default())
         }
-        _ => return Err(format!("{:?} is not a resource that a pod can read", field.resource)),
+        _ => return Err(invalid!("{:?} is not a resource that a pod can read", field.resource)),
     };
     let (amount, divisor, one) = match name {
         "cpu" => (amount.milli(), field.divisor.milli(), 1000),
@@ -74,7 +76,7 @@ pub fn of_resources(pod: &Pod, own: Option<&Container>, place: &Place, field: &R
     Ok(amount.unsigned_abs().div_ceil(divisor.unsigned_abs()).to_string())
 }
 
-pub fn of_file(pod: &Pod, place: &Place, file: &DownwardFile) -> Result<String, String> {
+pub fn of_file(pod: &Pod, place: &Place, file: &DownwardFile) -> Result<String, Invalid> {
     match (&file.field_ref, &file.resource_field_ref) {
         (Some(field), None) => of_pod(pod, place, field),
         (None, Some(field)) => of_resources(pod, None, place, field),

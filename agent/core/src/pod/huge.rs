@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use holdfast_formats::quantity::Quantity;
+use holdfast_formats::{Invalid, invalid};
 use serde::Deserialize;
 
 use crate::model::{Amounts, Pod};
@@ -19,15 +20,15 @@ pub enum Medium {
 }
 
 impl TryFrom<String> for Medium {
-    type Error = String;
+    type Error = Invalid;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self, Invalid> {
         match text.as_str() {
             "" => Ok(Self::Disk),
             "Memory" => Ok(Self::Memory),
             "HugePages" => Ok(Self::HugePages(None)),
             other => (other.strip_prefix("HugePages-").and_then(bytes).map(|size| Self::HugePages(Some(size))))
-                .ok_or_else(|| format!("{other:?} is not Memory, HugePages or HugePages-<size>")),
+                .ok_or_else(|| invalid!("{other:?} is not Memory, HugePages or HugePages-<size>")),
         }
     }
 }
@@ -68,12 +69,12 @@ pub fn add_pools(capacity: &mut Amounts, allocatable: &mut Amounts, pools: &BTre
 }
 
 /// The page size of a volume, which must be one that the pod asks for.
-pub fn volume_page_size(pod: &Pod, named: Option<i64>) -> Result<i64, String> {
+pub fn volume_page_size(pod: &Pod, named: Option<i64>) -> Result<i64, Invalid> {
     let names = pod.all_containers().flat_map(|it| it.resources.limits.keys().chain(it.resources.requests.keys()));
     let asked: BTreeSet<i64> = names.chain(pod.own_resources()).filter_map(|name| page_size(name)).collect();
     match (named, asked.first()) {
         (Some(size), _) if asked.contains(&size) => Ok(size),
-        (Some(size), _) => Err(format!("no container asks for {}", resource(size))),
+        (Some(size), _) => Err(invalid!("no container asks for {}", resource(size))),
         (None, Some(size)) if asked.len() == 1 => Ok(*size),
         (None, Some(_)) => Err("the pod asks for several page sizes; name one, as in HugePages-2Mi".into()),
         (None, None) => Err("no container asks for huge pages".into()),

@@ -1,5 +1,6 @@
 //! Image references, pull policy, and the credentials that fit an image.
 
+use holdfast_formats::{Invalid, invalid};
 use serde_json::Value;
 
 use crate::model::{Key, Name, Objects, Pod, PullPolicy};
@@ -27,7 +28,7 @@ pub fn repository(image: &str) -> String {
 }
 
 /// The reference to give the runtime: with `:latest` where it has no tag and no digest.
-pub fn with_default_tag(image: &str) -> Result<String, String> {
+pub fn with_default_tag(image: &str) -> Result<String, Invalid> {
     let (name, tag, digest) = parts(image);
     let made_of = |text: &str, more: &str| {
         !text.is_empty() && text.chars().all(|it| it.is_ascii_alphanumeric() || more.contains(it))
@@ -39,14 +40,14 @@ pub fn with_default_tag(image: &str) -> Result<String, String> {
         && digest
             .is_none_or(|digest| digest.split_once(':').is_some_and(|(_, hex)| hex.len() >= 32 && made_of(hex, "")));
     match (sound, tag, digest) {
-        (false, ..) => Err(format!("{image:?} is not an image reference")),
+        (false, ..) => Err(invalid!("{image:?} is not an image reference")),
         (true, None, None) => Ok(format!("{image}:latest")),
         (true, ..) => Ok(image.to_owned()),
     }
 }
 
 /// The reference as a runtime lists it.
-pub fn in_full(image: &str) -> Result<String, String> {
+pub fn in_full(image: &str) -> Result<String, Invalid> {
     let tagged = with_default_tag(image)?;
     Ok(repository(image) + tagged.strip_prefix(parts(image).0).unwrap_or_default())
 }
@@ -118,19 +119,9 @@ pub fn fits(pattern: &str, image: &str) -> bool {
         && image_path.starts_with(path)
 }
 
-/// Whether a pull failed because the registry itself said no. CRI gives only text, and anything else that can go wrong
-/// on the way to a registry, a captive portal or a wrong clock included, is no word from it.
-pub fn is_refusal(error: &str) -> bool {
-    // Names and URLs are quoted, and may hold any word.
-    let words = error.split('"').step_by(2).collect::<String>().to_lowercase();
-    ["401 unauthorized", "403 forbidden", "404 not found", ": not found", "access denied", "unauthorized:", "denied:"]
-        .into_iter()
-        .chain(["manifest unknown", "name unknown", "no basic auth credentials", "authentication required"])
-        .any(|it| words.contains(it))
-}
-
 #[cfg(test)]
 mod tests {
+    use crate::blocker::Symptom;
     #[test]
     fn only_the_registrys_own_no_is_a_refusal() {
         for (error, expected) in [
@@ -141,7 +132,7 @@ mod tests {
             ("tls: failed to verify certificate: x509: certificate has expired or is not yet valid", false),
             ("unexpected status from HEAD request to https://r.test/v2/a/manifests/1: 503 Service Unavailable", false),
         ] {
-            assert_eq!(super::is_refusal(error), expected, "{error}");
+            assert_eq!(Symptom::of_pull(error) == Symptom::RegistryRefusal, expected, "{error}");
         }
     }
 

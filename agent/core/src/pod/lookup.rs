@@ -1,5 +1,7 @@
 //! Finding a pod by what a person types.
 
+use holdfast_formats::{Invalid, invalid};
+
 const MAX_SUGGESTIONS: usize = 5;
 /// A namespace, a slash and a name, each as long as Kubernetes allows.
 const MAX_TYPED: usize = 63 + 1 + 253;
@@ -13,16 +15,16 @@ pub struct Name<'a> {
 
 /// The one pod that `NAME` or `NAMESPACE/NAME` means. A static pod also answers to the name in its manifest, which
 /// lacks the suffix `-NODE`. A near miss is only ever suggested, since the caller may go on to stop the pod.
-pub fn find<'a>(typed: &str, namespace: Option<&str>, node: &str, known: &[Name<'a>]) -> Result<Name<'a>, String> {
+pub fn find<'a>(typed: &str, namespace: Option<&str>, node: &str, known: &[Name<'a>]) -> Result<Name<'a>, Invalid> {
     if typed.len() > MAX_TYPED {
-        return Err(format!("no pod has a name of {} bytes", typed.len()));
+        return Err(invalid!("no pod has a name of {} bytes", typed.len()));
     }
     let is_namespace = |word| known.iter().any(|it| it.namespace == word);
     let (namespace, name) = match typed.split_once('/') {
         // As kubectl takes it.
         Some((kind @ ("pod" | "pods" | "po"), name)) if !is_namespace(kind) => (namespace, name),
         Some((own, _)) if namespace.is_some_and(|it| it != own) => {
-            return Err(format!("{typed:?} is not in the namespace {:?}", namespace.unwrap_or_default()));
+            return Err(invalid!("{typed:?} is not in the namespace {:?}", namespace.unwrap_or_default()));
         }
         Some((own, name)) => (Some(own), name),
         None => (namespace, typed),
@@ -39,13 +41,13 @@ pub fn find<'a>(typed: &str, namespace: Option<&str>, node: &str, known: &[Name<
         match known.iter().copied().filter(fits).collect::<Vec<_>>()[..] {
             [] => {}
             [one] => return Ok(one),
-            ref several => return Err(format!("{name:?} is ambiguous; say which: {}", listed(several))),
+            ref several => return Err(invalid!("{name:?} is ambiguous; say which: {}", listed(several))),
         }
     }
     let place = namespace.map_or("on this node".into(), |it| format!("in the namespace {it:?} on this node"));
     match &suggestions(&name.to_lowercase(), &known)[..] {
-        [] => Err(format!("there is no pod {name:?} {place}; `holdfast pods` lists them")),
-        near => Err(format!("there is no pod {name:?} {place}; did you mean {}?", listed(near))),
+        [] => Err(invalid!("there is no pod {name:?} {place}; `holdfast pods` lists them")),
+        near => Err(invalid!("there is no pod {name:?} {place}; did you mean {}?", listed(near))),
     }
 }
 
@@ -103,7 +105,7 @@ mod tests {
         ] {
             match (find(typed, namespace, "box", &known), expected) {
                 (Ok(found), Ok(title)) => assert_eq!(listed(&[found]), title),
-                (Err(why), Err(part)) => assert!(why.contains(part), "{typed}: {why}"),
+                (Err(why), Err(part)) => assert!(why.to_string().contains(part), "{typed}: {why}"),
                 (outcome, _) => panic!("{typed}: {outcome:?}"),
             }
         }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use holdfast_formats::sha256_hex;
+use holdfast_formats::{Invalid, invalid, sha256_hex};
 use serde_json::{Value, json};
 
 use super::decode::decode;
@@ -32,17 +32,17 @@ impl<'a> Host<'a> {
     }
 }
 
-fn expect_pod(document: &mut Value) -> Result<(), String> {
+fn expect_pod(document: &mut Value) -> Result<(), Invalid> {
     for (field, expected) in [("kind", "Pod"), ("apiVersion", "v1")] {
         match document.get(field) {
             Some(found) if found == expected => {}
-            Some(found) => return Err(format!("{field}: expected \"{expected}\", found {found}")),
-            None => return Err(format!("{field}: is missing; expected \"{expected}\"")),
+            Some(found) => return Err(invalid!("{field}: expected \"{expected}\", found {found}")),
+            None => return Err(invalid!("{field}: is missing; expected \"{expected}\"")),
         }
     }
     for field in ["metadata", "spec"] {
         if !document[field].is_object() {
-            return Err(format!("{field}: is missing, or is not a mapping"));
+            return Err(invalid!("{field}: is missing, or is not a mapping"));
         }
     }
     if document["metadata"].get("namespace").is_none_or(|it| it.is_null() || it == "") {
@@ -55,7 +55,7 @@ fn expect_pod(document: &mut Value) -> Result<(), String> {
 }
 
 /// Reads a manifest as the pod that the API server would send for it.
-pub fn as_from_api(mut document: Value) -> Result<Pod, String> {
+pub fn as_from_api(mut document: Value) -> Result<Pod, Invalid> {
     expect_pod(&mut document)?;
     if let (None, Some(prefix)) = (document["metadata"].get("name"), document["metadata"]["generateName"].as_str()) {
         document["metadata"]["name"] = json!(format!("{prefix}x"));
@@ -69,9 +69,9 @@ pub fn as_static(
     mut document: Value,
     origin: Origin,
     Host { node, standalone }: Host<'_>,
-) -> Result<StaticPod, String> {
+) -> Result<StaticPod, Invalid> {
     if let Some(kind) = document.get("kind").filter(|it| standalone && *it != "Pod") {
-        return Err(format!("kind: expected one of Pod, {}, found {kind}", Declaration::KINDS.join(", ")));
+        return Err(invalid!("kind: expected one of Pod, {}, found {kind}", Declaration::KINDS.join(", ")));
     }
     expect_pod(&mut document)?;
     // Decoding first proves the shape of everything that is edited below.
@@ -108,14 +108,14 @@ pub fn as_static(
     // Without a sound identity it cannot even be known as a refused pod.
     let unsound = |it: &&String| ["metadata.name", "metadata.uid"].iter().any(|field| it.starts_with(field));
     if let Some(fault) = pod.refusals.iter().find(unsound) {
-        return Err(fault.clone());
+        return Err(fault.clone().into());
     }
     pod.refusals.extend(cluster_references(&pod, standalone));
     Ok(StaticPod { pod: Arc::new(pod), manifest: document.to_string().into() })
 }
 
 /// Parts the storage that a standalone node's manifests declare from their other documents.
-pub fn declarations<'a>(documents: &'a [Value], host: Host<'_>) -> Result<(Vec<Declaration>, Vec<&'a Value>), String> {
+pub fn declarations<'a>(documents: &'a [Value], host: Host<'_>) -> Result<(Vec<Declaration>, Vec<&'a Value>), Invalid> {
     let (mut declared, mut others) = (Vec::new(), Vec::new());
     for document in documents {
         match Declaration::read(document).filter(|_| host.standalone) {
@@ -193,6 +193,6 @@ mod tests {
             assert!(as_static(shape.clone(), Origin::File, Host::clustered("n")).is_err(), "{shape}");
         }
         let misspelt = as_static(json!({"kind": "storageclass"}), Origin::File, Host { node: "n", standalone: true });
-        assert!(misspelt.unwrap_err().contains("StorageClass, CSIDriver, found \"storageclass\""));
+        assert!(misspelt.unwrap_err().to_string().contains("StorageClass, CSIDriver, found \"storageclass\""));
     }
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use holdfast_formats::duration::parse as parse_duration;
+use holdfast_formats::{Invalid, invalid};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -34,18 +35,19 @@ pub struct Answer {
 }
 
 /// Reads a `CredentialProviderConfig`.
-pub fn read(document: &Value) -> Result<Vec<Provider>, String> {
+pub fn read(document: &Value) -> Result<Vec<Provider>, Invalid> {
     if document["kind"] != "CredentialProviderConfig" {
         return Err("kind: expected \"CredentialProviderConfig\"".into());
     }
-    let all: Vec<Provider> = serde_path_to_error::deserialize(&document["providers"])
-        .map_err(|error| format!("providers{}: {}", error.path().to_string().trim_start_matches('.'), error.inner()))?;
+    let all: Vec<Provider> = serde_path_to_error::deserialize(&document["providers"]).map_err(|error| {
+        invalid!("providers{}: {}", error.path().to_string().trim_start_matches('.'), error.inner())
+    })?;
     for (index, it) in all.iter().enumerate() {
         if it.name.contains('/') || !holdfast_formats::names::is_inside(&it.name) {
-            return Err(format!("providers[{index}].name: must be a file's name"));
+            return Err(invalid!("providers[{index}].name: must be a file's name"));
         }
         parse_duration(&it.default_cache_duration)
-            .map_err(|why| format!("providers[{index}].defaultCacheDuration: {why}"))?;
+            .map_err(|why| invalid!("providers[{index}].defaultCacheDuration: {why}"))?;
     }
     Ok(all)
 }
@@ -73,10 +75,10 @@ impl Provider {
     }
 
     /// The error never quotes the output, which holds passwords.
-    pub fn answer(&self, image: &str, output: &[u8]) -> Result<Answer, String> {
+    pub fn answer(&self, image: &str, output: &[u8]) -> Result<Answer, Invalid> {
         let response: Value = serde_json::from_slice(output).map_err(|_| "its output is not JSON")?;
         if response["kind"] != "CredentialProviderResponse" || response["apiVersion"] != self.api_version.as_str() {
-            return Err(format!("its output is not a CredentialProviderResponse of {}", self.api_version));
+            return Err(invalid!("its output is not a CredentialProviderResponse of {}", self.api_version));
         }
         let scope = match response["cacheKeyType"].as_str() {
             Some("Image") => Some(image::repository(image)),
@@ -136,6 +138,6 @@ mod tests {
 
     #[test]
     fn a_name_cannot_leave_the_plugin_folder() {
-        assert_eq!(read(&config("../sh")).unwrap_err(), "providers[0].name: must be a file's name");
+        assert_eq!(read(&config("../sh")).unwrap_err(), "providers[0].name: must be a file's name".into());
     }
 }

@@ -5,6 +5,7 @@
 
 use super::admission;
 use super::observed::{Observed, Run, RunState};
+use crate::blocker::Ruling;
 use crate::model::{Amounts, Container, Pod, PodStatus, Qos, Resources};
 use crate::settings::Policies;
 
@@ -74,7 +75,7 @@ pub fn judge<'a>(pod: &Pod, allocatable: &Amounts, others: impl Iterator<Item = 
         .filter(|(name, _)| RESIZABLE.contains(&name.as_str()))
         .map(|(name, it)| (name.clone(), *it))
         .collect();
-    let pending = |reason| move |(_, message)| Pending { reason, message };
+    let pending = |reason| move |it: Ruling| Pending { reason, message: it.message };
     let infeasible = admission::shortage(pod, &own, [].into_iter()).map(pending("Infeasible"));
     infeasible.or_else(|| admission::shortage(pod, &own, others).map(pending("Deferred"))).map_or(Ok(()), Err)
 }

@@ -112,6 +112,20 @@ impl Roster {
         self.held.values().any(|it| it.metadata.name == *name && it.metadata.namespace == *namespace)
     }
 
+    /// Whether a pod that has a worker is on its way out. Its worker may not have woken to that yet.
+    pub fn has_dropped(&self, pod: &Pod) -> bool {
+        match pod.is_static() {
+            true => self.static_pods().iter().all(|it| it.pod.uid() != pod.uid()),
+            false => self.api.get(pod.uid()).is_none_or(|it| it.metadata.deletion_timestamp.is_some()),
+        }
+    }
+
+    /// The cluster's pods whose status shows that they were admitted and have not ended.
+    pub fn admitted(&self) -> impl Iterator<Item = &Arc<Pod>> {
+        let holds_room = |pod: &Pod| pod.status.start_time.is_some() && !pod.status.phase.is_terminal();
+        self.api.values().filter(move |pod| holds_room(pod) && pod.mirror_of().is_none())
+    }
+
     pub fn local_pods(&self) -> impl Iterator<Item = &Arc<Pod>> {
         self.statics.get(&Origin::Local).into_iter().flatten().map(|it| &it.pod)
     }

@@ -5,6 +5,8 @@
 
 use serde_json::{Value, json};
 
+use crate::blocker::Symptom;
+
 /// What the runtime does between loading the profile and running the program, what a C library or Go does at its start, and what
 /// `pause`, a shell's `sleep` or an init needs. The runtime leaves out those that an architecture lacks.
 const CALLS: &str = "\
@@ -25,8 +27,8 @@ pub fn suits(runtime: &str, handler: &str) -> bool {
 }
 
 /// Whether a sandbox's failure may be due to its profile. The network is set up before that is read.
-pub fn may_explain(failure: &str) -> bool {
-    !failure.contains("failed to setup network")
+pub fn may_explain(failure: Symptom) -> bool {
+    !matches!(failure, Symptom::NetworkPlugin | Symptom::NoAddresses)
 }
 
 /// As the OCI runtime specification spells it. With no architecture named, it is the host's alone.

@@ -9,6 +9,7 @@ use super::field::Place;
 use super::observed::{Exit, Observed, Run, RunState};
 use super::plan::{self, Plan};
 use super::resize::{self, Pending};
+use crate::blocker::{Blocker, Ground, HoldUp, Stage};
 use crate::model::{
     Address, Condition, Container, ContainerState, ContainerStatus, MountStatus, Phase, Pod, PodStatus,
     RecursiveReadOnly, RestartPolicy, Running, Terminated, Waiting, whole_seconds,
@@ -38,11 +39,11 @@ pub struct Facts<'a> {
     pub admitted: bool,
     pub verdict: Option<&'a Verdict>,
     /// What keeps the whole pod from starting anything.
-    pub hold_up: Option<&'a str>,
+    pub hold_up: Option<&'a Blocker>,
     /// What keeps single containers from starting.
-    pub waits: &'a BTreeMap<String, Waiting>,
+    pub waits: &'a BTreeMap<String, Box<HoldUp>>,
     /// A resize that is not granted yet, and why a granted one could not be carried out.
-    pub resize: (Option<&'a Pending>, Option<&'a str>),
+    pub resize: (Option<&'a Pending>, Option<&'a Blocker>),
     /// Whether the runtime can make a mount read-only all the way down.
     pub recursive_read_only: bool,
     pub place: &'a Place,
@@ -64,7 +65,7 @@ pub fn status(facts: &Facts<'_>) -> PodStatus {
     let addresses = |ips: &[String]| ips.iter().map(|ip| Address { ip: ip.clone() }).collect::<Vec<_>>();
     let (reason, message) = match facts.verdict {
         Some(Verdict::Refused(_)) if phase == Phase::Succeeded => (None, None),
-        Some(Verdict::Refused(why)) => (Some("Unsupported".into()), Some(why.clone())),
+        Some(Verdict::Refused(why)) => (Some(Stage::Refusal.reason().into()), Some(why.clone())),
         Some(Verdict::Failed { reason, message }) => (Some(reason.clone()), Some(message.clone())),
         None if previous.phase.is_terminal() => (previous.reason.clone(), previous.message.clone()),
         None => (None, None),
@@ -147,8 +148,8 @@ fn container(facts: &Facts<'_>, it: &Container, is_init: bool, phase: Phase, ini
         )
     });
     let creating = if initializing { INITIALIZING } else { CREATING };
-    let wait = back_off.or_else(|| facts.waits.get(&it.name).cloned()).filter(|_| !facts.ending);
-    let held_up = Waiting::new(creating, facts.hold_up.unwrap_or_default());
+    let wait = back_off.or_else(|| facts.waits.get(&it.name).map(|it| it.waiting())).filter(|_| !facts.ending);
+    let held_up = Waiting::new(creating, facts.hold_up.map(Blocker::to_string).unwrap_or_default());
     // An ended run that is due to restart shows what the restart waits for. It must also show as waiting
     // where the API server would take its end for final, and refuse every status after that.
     let seems_final = match facts.pod.spec.restart_policy {
@@ -254,10 +255,10 @@ fn conditions(facts: &Facts<'_>, status: &PodStatus) -> Vec<Condition> {
         .reason
         .as_ref()
         .zip(status.message.as_ref())
-        .is_some_and(|(reason, message)| crate::housekeeping::is_disruption(reason, message));
+        .is_some_and(|(reason, message)| Ground::of_status(reason, message).is_disruption());
     let (pending, failure) = facts.resize;
     let resizing = (!facts.ending && !resize::changes(pod, observed).is_empty())
-        .then(|| (if failure.is_some() { "Error" } else { "" }, failure.map(str::to_owned)));
+        .then(|| (if failure.is_some() { "Error" } else { "" }, failure.map(Blocker::to_string)));
     let passing = PASSING.into_iter().zip([pending.map(|it| (it.reason, Some(it.message.clone()))), resizing]);
     let passing = passing.filter_map(|(kind, cause)| Some(condition(kind, true, cause?)));
     all.into_iter()

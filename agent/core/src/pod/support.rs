@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::{GroupsPolicy, Lack, Object, Objects, Pod, ProfileKind, RecursiveReadOnly};
+use holdfast_formats::{Invalid, invalid};
+
+use crate::blocker::{Blocker, Flaw, Ground, Ruling};
+use crate::model::{GroupsPolicy, Object, Objects, Pod, ProfileKind, RecursiveReadOnly};
 
 /// Sysctls that affect only the pod's own namespaces.
 const SAFE_SYSCTLS: &[&str] = &[
@@ -75,11 +78,11 @@ impl ImageVolumes {
 }
 
 /// The runtime handler that the pod's class names; empty for the default.
-pub fn handler(pod: &Pod, objects: &Objects) -> Result<String, Lack> {
+pub fn handler(pod: &Pod, objects: &Objects) -> Result<String, Blocker> {
     let Some(key) = super::needs::runtime_class(pod) else { return Ok(String::new()) };
     match objects.required(&key)? {
         Object::RuntimeClass(class) => Ok(class.handler.clone()),
-        _ => Err(Lack::mismatch(&key)),
+        _ => Err(Blocker::object(&key, Flaw::Damaged)),
     }
 }
 
@@ -116,13 +119,13 @@ pub fn refusals(pod: &Pod, handler: &str, offer: &Offer, unsafe_sysctls: &[Strin
             offer.image_volumes.refusal(pod, &volume.name).map(|why| format!("spec.volumes[{index}].image: {why}")),
         );
     }
-    all.extend(rejections(pod, offer, unsafe_sysctls).into_iter().map(|(_, why)| why));
+    all.extend(rejections(pod, offer, unsafe_sysctls).into_iter().map(|it| it.message));
     all
 }
 
 /// The refusals for which the kubelet fails a new pod, each with the reason that it gives.
-pub fn rejections(pod: &Pod, offer: &Offer, unsafe_sysctls: &[String]) -> Vec<(&'static str, String)> {
-    let mut all = Vec::new();
+pub fn rejections(pod: &Pod, offer: &Offer, unsafe_sysctls: &[String]) -> Vec<Ruling> {
+    let mut all = Vec::<(&str, String)>::new();
     for container in pod.all_containers().filter(|_| !offer.app_armor) {
         if pod.app_armor(container).is_some_and(|it| it.kind != ProfileKind::Unconfined) {
             all.push((
@@ -151,15 +154,15 @@ pub fn rejections(pod: &Pod, offer: &Offer, unsafe_sysctls: &[String]) -> Vec<(&
             ));
         }
     }
-    all
+    all.into_iter().map(|(reason, message)| Ground::Other(reason.into()).with(message)).collect()
 }
 
 /// Holds a container to `runAsNonRoot`. The image's user is a number or a name; with neither it is root.
-pub fn check_non_root(run_as: Option<u32>, image_uid: Option<i64>, image_user: &str) -> Result<(), String> {
+pub fn check_non_root(run_as: Option<u32>, image_uid: Option<i64>, image_user: &str) -> Result<(), Invalid> {
     match (run_as, image_uid) {
         (Some(0), _) => Err("container's runAsUser breaks non-root policy".into()),
         (Some(_), _) => Ok(()),
-        (None, None) if !image_user.is_empty() => Err(format!(
+        (None, None) if !image_user.is_empty() => Err(invalid!(
             "container has runAsNonRoot and image has non-numeric user ({image_user}), cannot verify user is non-root"
         )),
         // A number past 32 bits could wrap round to root.
@@ -191,7 +194,8 @@ mod tests {
     fn a_forbidden_sysctl_and_a_missing_app_armor_have_the_kubelets_reasons() {
         let sysctls = json!([{"name": "kernel.msgmax", "value": "1"}]);
         let pod = pod(json!({"securityContext": {"appArmorProfile": {"type": "RuntimeDefault"}, "sysctls": sysctls}}));
-        let reasons = |offer| rejections(&pod, &offer, &[]).into_iter().map(|(reason, _)| reason).collect::<Vec<_>>();
+        let reasons =
+            |offer| rejections(&pod, &offer, &[]).into_iter().map(|it| it.ground.reason()).collect::<Vec<_>>();
         assert_eq!(reasons(Offer::default()), ["AppArmor", "SysctlForbidden"]);
         assert_eq!(reasons(Offer { app_armor: true, ..Offer::default() }), ["SysctlForbidden"]);
     }

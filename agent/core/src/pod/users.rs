@@ -1,5 +1,6 @@
 //! The host's user and group ids behind a pod's own user namespace.
 
+use holdfast_formats::{Invalid, invalid};
 use serde_json::{Value, json};
 
 /// Each pod gets this many ids, as with the kubelet. The first such block is the host's own.
@@ -19,12 +20,12 @@ impl Block {
 }
 
 /// The lowest block that is free, within what `/etc/subuid` gives the user `kubelet`, if anything.
-pub fn free_block(subuid: &str, taken: &[Block]) -> Result<Block, String> {
+pub fn free_block(subuid: &str, taken: &[Block]) -> Result<Block, Invalid> {
     let given = subuid.lines().find_map(|line| line.trim().strip_prefix("kubelet:")).map(|range| {
         let numbers = range
             .split_once(':')
             .and_then(|(first, count)| Some((first.parse::<u32>().ok()?, count.parse::<u32>().ok()?)));
-        numbers.ok_or_else(|| format!("/etc/subuid: {range:?} is not a first id and a count"))
+        numbers.ok_or_else(|| invalid!("/etc/subuid: {range:?} is not a first id and a count"))
     });
     let (first, count) = given.transpose()?.unwrap_or((0, u32::MAX));
     let blocks = first.div_ceil(IDS_PER_POD).max(1)..first.saturating_add(count) / IDS_PER_POD;

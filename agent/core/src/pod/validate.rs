@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
+use holdfast_formats::Invalid;
 use holdfast_formats::names::{is_inside, is_label, is_subdomain, is_uid, is_word};
 use holdfast_formats::quantity::Quantity;
 
@@ -25,6 +26,10 @@ impl Faults {
         if !holds {
             self.0.push(format!("{at}.{field}: {cause}"));
         }
+    }
+
+    fn note(&mut self, at: &str, field: &str, fault: Option<Invalid>) {
+        self.0.extend(fault.map(|cause| format!("{at}.{field}: {cause}")));
     }
 }
 
@@ -138,7 +143,7 @@ fn container(all: &mut Faults, at: &str, it: &Container, pod: &Pod) {
     all.need(is_label(&it.name), at, "name", LABEL);
     // From the API server, a bad reference is the container's InvalidImageName, which an edit can mend.
     let reference = image::with_default_tag(&it.image).err().filter(|_| pod.is_static() || it.image.is_empty());
-    all.need(reference.is_none(), at, "image", &reference.unwrap_or_default());
+    all.note(at, "image", reference);
     for (index, port) in it.ports.iter().enumerate() {
         all.need(port.container_port != 0, at, &format!("ports[{index}].containerPort"), "must be from 1 to 65535");
     }
@@ -149,10 +154,10 @@ fn container(all: &mut Faults, at: &str, it: &Container, pod: &Pod) {
         all.need(printable && !variable.name.is_empty(), &at, "name", "must be printable ASCII with no '='");
         let Some(source) = &variable.value_from else { continue };
         let wrong = source.field_ref.as_ref().and_then(|it| field::of_pod(pod, &Default::default(), it).err());
-        all.need(wrong.is_none(), &at, "valueFrom.fieldRef", &wrong.unwrap_or_default());
+        all.note(&at, "valueFrom.fieldRef", wrong);
         let resource = source.resource_field_ref.as_ref();
         let wrong = resource.and_then(|from| field::of_resources(pod, Some(it), &Default::default(), from).err());
-        all.need(wrong.is_none(), &at, "valueFrom.resourceFieldRef", &wrong.unwrap_or_default());
+        all.note(&at, "valueFrom.resourceFieldRef", wrong);
     }
     for (index, mount) in it.volume_mounts.iter().enumerate() {
         let at = format!("{at}.volumeMounts[{index}]");
@@ -231,7 +236,7 @@ fn volume(all: &mut Faults, at: &str, it: &Volume, pod: &Pod) {
     if let Some(dir) = &it.empty_dir {
         if let Medium::HugePages(size) = dir.medium {
             let wrong = huge::volume_page_size(pod, size).err();
-            all.need(wrong.is_none(), at, "emptyDir.medium", &wrong.unwrap_or_default());
+            all.note(at, "emptyDir.medium", wrong);
         }
         all.need(
             dir.size_limit.unwrap_or_default() >= Quantity::default(),
@@ -251,7 +256,7 @@ fn volume(all: &mut Faults, at: &str, it: &Volume, pod: &Pod) {
     let is_own = secrets.into_iter().flatten().flatten().all(|it| it.namespace.is_empty());
     all.need(is_own, at, "secretRef.namespace", "only a PersistentVolume may name one");
     let wrong = it.image.as_ref().and_then(|it| image::with_default_tag(&it.reference).err());
-    all.need(wrong.is_none(), at, "image.reference", &wrong.unwrap_or_default());
+    all.note(at, "image.reference", wrong);
     files(all, at, [&it.config_map, &it.secret], it.downward_api.as_ref(), pod);
     for (index, source) in it.projected.iter().flat_map(|it| &it.sources).enumerate() {
         let at = format!("{at}.projected.sources[{index}]");
@@ -276,7 +281,7 @@ fn files(all: &mut Faults, at: &str, keyed: [&Option<Box<KeyFiles>>; 2], downwar
         all.need(is_file(&item.path), &at, "path", INSIDE);
         let wrong = field::of_file(pod, &Default::default(), item).err();
         let source = if item.resource_field_ref.is_some() { "resourceFieldRef" } else { "fieldRef" };
-        all.need(wrong.is_none(), &at, source, &wrong.unwrap_or_default());
+        all.note(&at, source, wrong);
     }
 }
 

@@ -1,5 +1,7 @@
 //! The static CPU policy.
 
+use holdfast_formats::{Invalid, invalid};
+
 use super::hint::{self, Hint};
 use super::ids::{Ids, spell};
 use super::machine::{Machine, Mask};
@@ -9,10 +11,10 @@ use crate::model::{Container, Pod};
 use crate::settings::Settings;
 
 /// The CPUs that are named, or else as many as cover the reservations.
-pub(super) fn reserved(settings: &Settings, machine: &Machine) -> Result<Ids, String> {
+pub(super) fn reserved(settings: &Settings, machine: &Machine) -> Result<Ids, Invalid> {
     let (named, online) = (&settings.policies.reserved_cpus, machine.cpus_where(|_| true));
     if !named.is_subset(&online) {
-        return Err(format!(
+        return Err(invalid!(
             "reservedSystemCPUs: {} are not all online; the machine has {}",
             spell(named),
             spell(&online)
@@ -22,7 +24,7 @@ pub(super) fn reserved(settings: &Settings, machine: &Machine) -> Result<Ids, St
     let milli = settings.reserved("cpu").milli();
     let count = usize::try_from(milli).unwrap_or(usize::MAX).div_ceil(1000);
     if count > online.len() {
-        return Err(format!("kubeReserved and systemReserved: {milli}m of CPU is more than the machine has"));
+        return Err(invalid!("kubeReserved and systemReserved: {milli}m of CPU is more than the machine has"));
     }
     Ok(packing::take(machine, options, &online, count))
 }
@@ -109,6 +111,6 @@ impl Policy {
         } else {
             return Ok(());
         };
-        Err(Refusal::Reject { reason: "SMTAlignmentError", why: format!("SMT Alignment Error: {why}") })
+        Err(Refusal::reject("SMTAlignmentError", format!("SMT Alignment Error: {why}")))
     }
 }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::hint::{self, Hint};
 use super::ids::Ids;
 use super::machine::{Machine, Mask};
+use crate::blocker::Blocker;
 use crate::device::{self, Assignment, Inventory, Offer, Request};
 
 /// A pod's requests for devices, and what there is to meet them. It is empty where no topology policy is in force.
@@ -33,13 +34,13 @@ impl Shelf {
     }
 
     /// What is on offer for the first of these requests that is not met. The error says what the pod waits for.
-    pub(super) fn offer(&self, pod: &str, requests: &[Request]) -> Result<Option<Offer>, String> {
+    pub(super) fn offer(&self, pod: &str, requests: &[Request]) -> Result<Option<Offer>, Blocker> {
         let next = device::next(pod, requests, &Vec::from_iter(&self.held), |name| self.inventories.get(name))?;
         Ok(next.map(|(_, offer)| offer))
     }
 
     /// For one request, whose predecessors are met.
-    fn offer_for(&self, pod: &str, request: &Request) -> Result<Option<Offer>, String> {
+    fn offer_for(&self, pod: &str, request: &Request) -> Result<Option<Offer>, Blocker> {
         let mut same = Vec::from_iter(self.requests.iter().filter(|it| it.resource == request.resource).cloned());
         same.truncate(same.iter().position(|it| it == request).map_or(0, |place| place + 1));
         self.offer(pod, &same)
@@ -49,7 +50,7 @@ impl Shelf {
         self.held.iter().filter(|it| test(it)).flat_map(Assignment::ids).collect()
     }
 
-    pub(super) fn container_hints(&self, machine: &Machine, pod: &str, name: &str) -> Result<Vec<Vec<Hint>>, String> {
+    pub(super) fn container_hints(&self, machine: &Machine, pod: &str, name: &str) -> Result<Vec<Vec<Hint>>, Blocker> {
         let mut all = Vec::new();
         for request in self.requests.iter().filter(|it| it.container == name) {
             let held = || Offer {
@@ -97,7 +98,7 @@ impl Shelf {
     }
 
     /// Sets devices aside for those of the container's requests that have none.
-    pub(super) fn earmark(&mut self, pod: &str, container: &str, nodes: &Ids) -> Result<Vec<Earmark>, String> {
+    pub(super) fn earmark(&mut self, pod: &str, container: &str, nodes: &Ids) -> Result<Vec<Earmark>, Blocker> {
         let mut all = Vec::new();
         for request in self.requests.iter().filter(|it| it.container == container) {
             let Some((offer, inventory)) = self.offer_for(pod, request)?.zip(self.inventories.get(&request.resource))

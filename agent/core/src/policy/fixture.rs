@@ -1,5 +1,6 @@
 //! Made-up machines, and a node that places pods on one.
 
+use holdfast_formats::Invalid;
 use serde_json::{Value, json};
 
 use super::*;
@@ -25,12 +26,12 @@ pub fn machine(sockets: u32, nodes: u32, cores: u32, threads: u32) -> Machine {
     Machine { cpus: (0..cores * threads).map(cpu).collect(), nodes: (0..nodes).map(node).collect() }
 }
 
-pub fn policy(machine: Machine, mut config: Value) -> Result<Policy, String> {
+pub fn policy(machine: Machine, mut config: Value) -> Result<Policy, Invalid> {
     config["kind"] = json!("KubeletConfiguration");
     config["apiVersion"] = json!("kubelet.config.k8s.io/v1beta1");
     let file = settings::File { path: "c".into(), bytes: config.to_string().into() };
     let sources = Sources { config: Some(file), ..Sources::default() };
-    let (settings, warnings) = settings::resolve(&sources).map_err(|error| error.to_string())?;
+    let (settings, warnings) = settings::resolve(&sources).map_err(Invalid::of)?;
     assert_eq!(warnings, [""; 0]);
     Policy::new(&settings, machine, 0)
 }
@@ -105,8 +106,8 @@ impl Node {
         };
         match self.admit(&guaranteed(&uid, containers)) {
             Ok(()) => containers.iter().map(|(name, _)| one(self, name)).collect::<Vec<_>>().join(" "),
-            Err(Refusal::Reject { reason, .. }) => reason.into(),
-            Err(Refusal::Wait(why)) => why,
+            Err(Refusal::Reject(it)) => it.ground.reason().into(),
+            Err(Refusal::Wait(why)) => why.to_string(),
         }
     }
 

@@ -45,10 +45,7 @@ pub(super) fn merge(machine: &Machine, policy: &Topology, resources: &[Vec<Hint>
             let best = overlaps(all, resources).into_iter().min_by_key(rank).unwrap_or(all);
             Ok(Affinity { nodes: machine.nodes_in(best), preferred: false })
         }
-        None => Err(Refusal::Reject {
-            reason: "TopologyAffinityError",
-            why: "Resources cannot be allocated with Topology locality".into(),
-        }),
+        None => Err(Refusal::reject("TopologyAffinityError", "Resources cannot be allocated with Topology locality")),
     }
 }
 

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeSet;
 
+use holdfast_formats::{Invalid, invalid};
+
 pub type Ids = BTreeSet<u32>;
 
 /// The most CPUs that a kernel can be built for.
 const LIMIT: u32 = 8192;
 
-pub fn parse(text: &str) -> Result<Ids, String> {
+pub fn parse(text: &str) -> Result<Ids, Invalid> {
     let range = |part: &str| {
         let (first, last) = part.split_once('-').unwrap_or((part, part));
         let (first, last) = (first.parse::<u32>().ok()?, last.parse::<u32>().ok()?);
@@ -17,7 +19,7 @@ pub fn parse(text: &str) -> Result<Ids, String> {
     // Past this many parts one is a repeat, and each could cost thousands of steps.
     for (index, part) in text.split(',').filter(|_| !text.is_empty()).enumerate() {
         let range = range(part).filter(|_| index < LIMIT as usize);
-        ids.extend(range.ok_or_else(|| format!("{part:?} is not a number or a range below {LIMIT}, as in 0-3,8"))?);
+        ids.extend(range.ok_or_else(|| invalid!("{part:?} is not a number or a range below {LIMIT}, as in 0-3,8"))?);
     }
     Ok(ids)
 }

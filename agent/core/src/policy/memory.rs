@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 
 use holdfast_formats::quantity::Quantity;
+use holdfast_formats::{Invalid, invalid};
 use serde::{Deserialize, Serialize};
 
 use super::hint::{self, Affinity, Hint};
@@ -54,17 +55,17 @@ pub(super) type Banks = BTreeMap<u32, Bank>;
 pub(super) type Sizes = BTreeMap<String, u64>;
 
 /// The idle machine's memory, less what is reserved.
-pub(super) fn banks(settings: &Settings, machine: &Machine, capacity: i64) -> Result<Banks, String> {
+pub(super) fn banks(settings: &Settings, machine: &Machine, capacity: i64) -> Result<Banks, Invalid> {
     let Some(reserved) = &settings.policies.memory else { return Ok(Banks::new()) };
     if let Some(node) = reserved.keys().find(|id| machine.nodes.iter().all(|it| it.id != **id)) {
-        return Err(format!("reservedMemory: the machine has no NUMA node {node}"));
+        return Err(invalid!("reservedMemory: the machine has no NUMA node {node}"));
     }
     let given = reserved.values().fold(0_i64, |sum, it| sum.saturating_add_unsigned(*it));
     let due =
         settings.reserved("memory").value().saturating_add(settings.housekeeping.margin(Signal::Memory, capacity));
     if given != due {
         let [given, due] = [given, due].map(Quantity::from_value);
-        return Err(format!(
+        return Err(invalid!(
             "reservedMemory: adds up to {given}, and must equal the memory of kubeReserved, systemReserved and evictionHard, {due}"
         ));
     }
@@ -79,7 +80,7 @@ pub(super) fn banks(settings: &Settings, machine: &Machine, capacity: i64) -> Re
         let kept = reserved.get(&node.id).copied().unwrap_or(0);
         let left = node.huge_pages.values().chain([&kept]).try_fold(node.memory, |left, it| left.checked_sub(*it));
         let left =
-            left.ok_or_else(|| format!("reservedMemory: NUMA node {} has less than is reserved on it", node.id))?;
+            left.ok_or_else(|| invalid!("reservedMemory: NUMA node {} has less than is reserved on it", node.id))?;
         let pools = node.huge_pages.iter().map(|(size, bytes)| (huge::resource(*size), table(*bytes, 0, *bytes)));
         let memory_map = pools.chain([("memory".into(), table(node.memory, kept, left))]).collect();
         Ok((node.id, Bank { number_of_assignments: 0, memory_map, cells: [node.id].into() }))

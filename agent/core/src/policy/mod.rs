@@ -19,6 +19,8 @@ mod tests;
 
 use std::collections::BTreeMap;
 
+use holdfast_formats::{Invalid, invalid};
+
 pub use self::devices::{Earmark, Shelf};
 use self::ids::Ids;
 pub use self::machine::{Cpu, Machine, NumaNode};
@@ -63,15 +65,15 @@ pub struct Policy {
 
 impl Policy {
     /// `memory` is the node's capacity. The error names the setting that does not suit the machine.
-    pub fn new(settings: &Settings, machine: Machine, memory: i64) -> Result<Self, String> {
+    pub fn new(settings: &Settings, machine: Machine, memory: i64) -> Result<Self, Invalid> {
         let (own, nodes) = (settings.policies.clone(), machine.nodes.len());
         if let Some(most) = own.topology.as_ref().map(|it| it.most_nodes).filter(|most| nodes > *most) {
-            return Err(format!(
+            return Err(invalid!(
                 "topologyManagerPolicy: the machine has {nodes} NUMA nodes, and max-allowable-numa-nodes is {most}"
             ));
         }
         if nodes > MOST_NODES && (own.topology.is_some() || own.memory.is_some()) {
-            return Err(format!(
+            return Err(invalid!(
                 "topologyManagerPolicy and memoryManagerPolicy: the machine has {nodes} NUMA nodes; the limit is {MOST_NODES}"
             ));
         }

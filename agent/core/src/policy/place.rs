@@ -4,6 +4,7 @@ use super::hint::{self, Affinity, Hint};
 use super::ids::Ids;
 use super::memory::Sizes;
 use super::{Earmark, Holding, Holdings, Policy, Shelf, members};
+use crate::blocker::{Blocker, Ground, Ruling};
 use crate::model::{Container, Pod};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -16,17 +17,18 @@ pub struct Placement {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Refusal {
     /// For devices, which may yet come.
-    Wait(String),
-    /// With the kubelet's reason and message, which controllers and people search for.
-    Reject { reason: &'static str, why: String },
+    Wait(Blocker),
+    Reject(Ruling),
 }
 
 impl Refusal {
+    /// With the kubelet's reason and message, which controllers and people search for.
+    pub(super) fn reject(reason: &'static str, message: impl Into<String>) -> Self {
+        Self::Reject(Ground::Other(reason.into()).with(message))
+    }
+
     pub(super) fn unexpected(cause: &str) -> Self {
-        Self::Reject {
-            reason: "UnexpectedAdmissionError",
-            why: format!("Allocate failed due to {cause}, which is unexpected"),
-        }
+        Self::reject("UnexpectedAdmissionError", format!("Allocate failed due to {cause}, which is unexpected"))
     }
 }
 

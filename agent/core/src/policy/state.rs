@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use holdfast_formats::{Invalid, invalid};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -80,12 +81,8 @@ impl MemoryState {
     }
 }
 
-fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
-    if bytes.is_empty() {
-        Err("it is empty".into())
-    } else {
-        serde_json::from_slice(bytes).map_err(|it| it.to_string())
-    }
+fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Invalid> {
+    if bytes.is_empty() { Err("it is empty".into()) } else { serde_json::from_slice(bytes).map_err(Invalid::of) }
 }
 
 impl File {
@@ -114,16 +111,16 @@ impl File {
         }
     }
 
-    fn check(self, policy: Option<&Policy>, name: &str, is_whole: bool) -> Result<(), String> {
+    fn check(self, policy: Option<&Policy>, name: &str, is_whole: bool) -> Result<(), Invalid> {
         match self.policy_name(policy) {
             _ if !is_whole => Err("its checksum does not match its content".into()),
-            own if own != name => Err(format!("it is of the policy {name:?}, and {own:?} is in force")),
+            own if own != name => Err(invalid!("it is of the policy {name:?}, and {own:?} is in force")),
             _ => Ok(()),
         }
     }
 
     /// Adds the file's entries to `all`, or says why the file cannot be used and adds nothing.
-    pub fn decode(self, policy: Option<&Policy>, bytes: &[u8], all: &mut Holdings) -> Result<(), String> {
+    pub fn decode(self, policy: Option<&Policy>, bytes: &[u8], all: &mut Holdings) -> Result<(), Invalid> {
         let mut next = all.clone();
         if self == Self::Cpu {
             let state: CpuState = parse(bytes)?;
@@ -132,10 +129,10 @@ impl File {
             let mut free = policy.map(Policy::allocatable_cpus).unwrap_or_default();
             for (pod, containers) in state.entries {
                 let cpus = containers.into_iter().map(|(name, text)| Ok((name, ids::parse(&text)?)));
-                let cpus = cpus.collect::<Result<BTreeMap<_, _>, String>>()?;
+                let cpus = cpus.collect::<Result<BTreeMap<_, _>, Invalid>>()?;
                 let held: Ids = cpus.values().flatten().copied().collect();
                 if !held.is_subset(&free) || cpus.values().any(Ids::is_empty) {
-                    return Err(format!("it gives pod {pod:?} CPUs that are offline, reserved or another pod's"));
+                    return Err(invalid!("it gives pod {pod:?} CPUs that are offline, reserved or another pod's"));
                 }
                 free = &free - &held;
                 next.entry(pod).or_default().cpus = cpus;
@@ -146,7 +143,7 @@ impl File {
             let has = |node: &u32, kind| policy.and_then(|it| it.banks.get(node)?.memory_map.get(kind)).is_some();
             for (pod, containers) in &state.entries {
                 if !containers.values().flatten().all(|it| it.nodes.iter().all(|node| has(node, &it.kind))) {
-                    return Err(format!("it gives pod {pod:?} memory that the machine does not have"));
+                    return Err(invalid!("it gives pod {pod:?} memory that the machine does not have"));
                 }
                 next.entry(pod.clone()).or_default().memory = containers.clone();
             }
@@ -155,7 +152,7 @@ impl File {
         Ok(())
     }
 
-    pub fn encode(self, policy: &Policy, all: &Holdings) -> Result<Vec<u8>, String> {
+    pub fn encode(self, policy: &Policy, all: &Holdings) -> Result<Vec<u8>, Invalid> {
         fn entries<T>(all: &Holdings, part: impl Fn(&Holding) -> BTreeMap<String, T>) -> Entries<T> {
             all.iter().map(|(pod, it)| (pod.clone(), part(it))).filter(|(_, it)| !it.is_empty()).collect()
         }
@@ -170,6 +167,6 @@ impl File {
             let state = MemoryState { policy_name, machine_state: policy.banks_with(all), entries, checksum: 0 };
             serde_json::to_vec(&MemoryState { checksum: state.sum(), ..state })
         };
-        bytes.map_err(|error| error.to_string())
+        bytes.map_err(Invalid::of)
     }
 }

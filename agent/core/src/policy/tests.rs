@@ -185,9 +185,9 @@ fn settings_that_contradict_each_other_or_the_machine_are_refused_by_name() {
         (topology(json!({"far": "true"})), "topologyManagerPolicyOptions: \"far\" is not"),
     ] {
         let error = policy(machine(9, 9, 18, 1), config(fields)).unwrap_err();
-        assert!(error.contains(expected), "{error}");
+        assert!(error.to_string().contains(expected), "{error}");
     }
-    assert!(policy(machine(1, 17, 17, 1), config(json!({}))).unwrap_err().ends_with("the limit is 16"));
+    assert!(policy(machine(1, 17, 17, 1), config(json!({}))).unwrap_err().to_string().ends_with("the limit is 16"));
 }
 
 #[test]
@@ -200,9 +200,9 @@ fn a_file_that_is_cut_altered_or_of_another_policy_or_machine_adds_nothing() {
         let mut refusal = |policy, bytes: &[u8]| file.decode(policy, bytes, &mut all).unwrap_err();
         (0..bytes.len()).for_each(|end| drop(refusal(Some(&node.policy), &bytes[..end])));
         let altered = String::from_utf8_lossy(&bytes).replace("app", "apt");
-        assert_eq!(refusal(Some(&node.policy), altered.as_bytes()), "its checksum does not match its content");
-        assert!(refusal(None, &bytes).starts_with("it is of the policy"));
-        assert!(refusal(Some(&smaller), &bytes).starts_with("it gives pod \"p0\""));
+        assert_eq!(refusal(Some(&node.policy), altered.as_bytes()), "its checksum does not match its content".into());
+        assert!(refusal(None, &bytes).to_string().starts_with("it is of the policy"));
+        assert!(refusal(Some(&smaller), &bytes).to_string().starts_with("it gives pod \"p0\""));
         assert_eq!(all, Holdings::new());
     }
 }

@@ -3,6 +3,7 @@
 use super::why::{Reading, Surroundings};
 use super::words::clip;
 use super::worklog::{End, Worklog};
+use crate::blocker::{Blocker, Symptom};
 use crate::model::Pod;
 use crate::pod::probe::{Failure, Kind};
 
@@ -54,7 +55,10 @@ fn by_itself(pod: &Pod, end: &End, logs: &str, around: &Surroundings) -> Reading
             };
             Reading::new("OutOfMemory", advice).because("the kernel killed it for lack of memory").because(&why)
         }
-        ("StartError", _) => super::causes::of_start(&exit.message, around).after("it could not be started"),
+        ("StartError", _) => {
+            let blocker = Blocker::Failed(Symptom::of_start(&exit.message), exit.message.clone());
+            super::causes::of_start(pod, &blocker, around).after("it could not be started")
+        }
         ("ContainerStatusUnknown" | "Unknown", _) => Reading::new("SandboxLost", "Nothing, unless it happens again.")
             .because("the runtime lost it, as in a reboot or a power cut"),
         (_, Some(port)) if exit.code != 0 => {

@@ -4,6 +4,7 @@ mod causes;
 pub mod events;
 mod exits;
 pub mod plugins;
+mod remedies;
 pub mod status;
 pub mod why;
 pub mod words;
@@ -13,6 +14,8 @@ pub mod worklog;
 mod tests;
 
 use jiff::Timestamp;
+
+use crate::blocker::Blocker;
 
 /// Declares reports. Absent fields get defaults, so that the command can read an agent of another version.
 macro_rules! report {
@@ -51,7 +54,7 @@ report! {
         pub wanted: String,
         /// `Mounted`, `Staged`, `Pending`, `Absent`, or `Direct` for what the runtime mounts by itself.
         pub actual: String,
-        pub problem: Option<String>,
+        pub problem: Option<Blocker>,
         /// Whether a boot with no uplink would leave it unmounted, as it may have moved to another node.
         pub waits_offline: bool,
     }

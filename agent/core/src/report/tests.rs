@@ -1,5 +1,6 @@
 use std::collections::BTreeMap;
 
+use holdfast_formats::invalid;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
@@ -7,8 +8,9 @@ use super::status::{Certificate, Health, Status};
 use super::why::{Case, Surroundings, Why, explain};
 use super::worklog::{Pass, Worklog};
 use super::*;
-use crate::model::{Lack, Objects, Pod, PodStatus};
-use crate::pod::fixture::{exited, pod, run, sandbox};
+use crate::blocker::{Flaw, Ground, HoldUp, Shortfall, Stage, Symptom};
+use crate::model::{Key, Objects, Pod, PodStatus};
+use crate::pod::fixture::{exited, name, objects, pod, run, sandbox};
 use crate::pod::observed::{Exit, Observed, Run, RunState};
 use crate::pod::plan::{Goal, plan};
 
@@ -29,6 +31,11 @@ impl Life {
     }
 
     fn pass(&mut self, now: i64, lack: Option<&str>, runs: Option<Vec<Run>>) -> Why {
+        let lack = lack.map(|why| Stage::Network.held_by(Blocker::failed(why)));
+        self.pass_with(now, lack.as_deref(), runs, &Objects::default())
+    }
+
+    fn pass_with(&mut self, now: i64, lack: Option<&HoldUp>, runs: Option<Vec<Run>>, objects: &Objects) -> Why {
         let (Self(pod, worklog), status) = (self, &PodStatus::default());
         let observed =
             &Observed::new(runs.iter().map(|_| sandbox(0, true)).collect(), runs.unwrap_or_default(), status);
@@ -38,7 +45,7 @@ impl Life {
             admitted: true,
             verdict: None,
             hold_up: None,
-            lack: lack.map(|why| ("NetworkNotReady", Lack::Fault(why.into()))).as_ref(),
+            lack,
             sandbox: None,
             waits: &BTreeMap::new(),
             plan: &plan(Some(pod), Goal::Run, observed, std::time::Duration::from_secs(300)),
@@ -48,7 +55,7 @@ impl Life {
             now: at(now),
             skew: SignedDuration::ZERO,
         });
-        let (uplink, objects) = (&Uplink::default(), &Objects::default());
+        let uplink = &Uplink::default();
         let around =
             Surroundings { now: at(now), uplink, runtime: None, objects, plugins: &[], disks: &[], listening: &[] };
         explain(&Case { pod, status, worklog: Some(worklog), volumes: &[] }, &around)
@@ -128,5 +135,35 @@ fn an_outage_and_a_starting_pod_are_warnings_and_what_needs_a_person_fails() {
     ] {
         let status = status.judged();
         assert_eq!(status.health(), expected, "{:?}", status.checks);
+    }
+}
+
+#[test]
+fn a_cause_comes_from_the_blocker_and_never_from_the_names_in_its_message() {
+    let trap = "driver-key-no space left on device";
+    let map = Key::ConfigMap(name(trap));
+    let objects = &objects([(map.clone(), json!({"data": {"tea": "1"}}))]);
+    let failed = |symptom| Blocker::Failed(symptom, trap.into());
+    let unregistered = Blocker::DriverNotRegistered { driver: trap.into(), folder: "/plugins".into() };
+    let unmade = Blocker::object(&Key::Volume("v".into()), Flaw::Unreadable(Box::new(unregistered.clone())));
+    for (stage, blocker, expected) in [
+        (Stage::Volumes, Blocker::failed(trap).within(format!("volume {trap:?}")), "MountFailed"),
+        (Stage::Volumes, unregistered.within("volume \"v\""), "DriverNotRegistered"),
+        (Stage::Volumes, unmade, "DriverNotRegistered"),
+        (Stage::Volumes, Blocker::VolumeNotAnnounced, "Starting"),
+        (Stage::Volumes, Blocker::object(&map, Flaw::NoKeyForFile("milk".into())), "KeyMissing"),
+        (Stage::Config, invalid!("{map}: key tea holds binary data").into(), "BadConfig"),
+        (Stage::Config, Blocker::Device(trap.into(), Shortfall::PluginFailed("no".into())), "DevicePluginFailed"),
+        (Stage::Sandbox, failed(Symptom::Unknown), "SandboxFailed"),
+        (Stage::Sandbox, failed(Symptom::NoAddresses), "AddressesExhausted"),
+        (Stage::Creation, failed(Symptom::DiskFull), "DiskFull"),
+        (Stage::Pull, failed(Symptom::Unknown), "RegistryUnreachable"),
+        (Stage::PullBackOff(trap.into()), failed(Symptom::RegistryRefusal), "ImageAbsent"),
+        (Stage::Admission, Blocker::Held("NodePorts".into()), "Held"),
+        (Stage::Pause(Ground::Restart), Blocker::Node(Ground::Restart.with("shutdown")), "StoppedByNode"),
+    ] {
+        let hold_up = stage.held_by(blocker);
+        let why = Life::new().pass_with(1, Some(&hold_up), None, objects);
+        assert_eq!(why.findings[0].cause, expected, "{hold_up:?}");
     }
 }

@@ -4,6 +4,7 @@ use jiff::Timestamp;
 
 use super::worklog::{Moment, NOTABLE, Obstacle, Topic, Worklog};
 use super::{Disk, Plugin, PodRow, Uplink, VolumeRow, causes, exits};
+use crate::blocker::Blocker;
 use crate::model::{Objects, Pod, PodStatus};
 use crate::pod::plan::Goal;
 use crate::pod::probe::Kind;
@@ -86,8 +87,15 @@ impl Reading {
     pub fn behind(mut self, outage: Option<&str>) -> Self {
         if let Some(outage) = outage {
             self.because.push(format!("no change can arrive, as {outage}"));
-            self.advice += " Restore the uplink too.";
+            return self.then("Restore the uplink too.");
         }
+        self
+    }
+
+    /// Adds a last step to the advice.
+    pub fn then(mut self, step: &str) -> Self {
+        self.advice += " ";
+        self.advice += step;
         self
     }
 
@@ -117,7 +125,7 @@ pub fn explain(case: &Case, around: &Surroundings) -> Why {
         pod: PodRow { cause: findings.first().map(|it| it.cause.clone()), ..row(case.pod, case.status, worklog.goal) },
         findings,
         last_restart: restart,
-        timeline: worklog.timeline.clone(),
+        timeline: worklog.timeline().cloned().collect(),
         adopted: worklog.is_adopted,
     }
 }
@@ -154,16 +162,16 @@ fn findings(case: &Case, around: &Surroundings) -> Vec<Finding> {
     // No plan tells of a liveness probe that gives no verdict, as it holds nothing up.
     all.extend(status.all_containers().filter_map(|it| {
         let since = worklog.lacks_cipher(it.container_id.rsplit('/').next()?, Kind::Liveness)?;
-        Some(Obstacle::new(Topic::Probe(Kind::Liveness), Some(&it.name), "", "no common cipher", since))
+        Some(Obstacle::new(Topic::Probe(Kind::Liveness), Some(&it.name), Blocker::failed("no common cipher"), since))
     }));
     // A call says more than the plan that led to it, unless that has failed before.
     let has_lasted = |it: &&Obstacle| around.now.duration_since(it.since) >= NOTABLE;
     // A first look that fails is usually a container that went meanwhile.
     let calls = worklog.calls.iter().filter(|it| it.topic != Topic::Runtime || has_lasted(it));
     for call in calls.chain(worklog.busy.iter().filter(has_lasted)) {
-        let has_failed = |it: &Obstacle| it.is_like(call) && !it.message.is_empty();
+        let has_failed = |it: &Obstacle| it.is_like(call) && !it.is_under_way();
         if !all.iter().any(has_failed) {
-            all.retain(|it| it.container != call.container || (!it.message.is_empty() && it.topic != Topic::Volumes));
+            all.retain(|it| it.container != call.container || (!it.is_under_way() && it.topic != Topic::Volumes));
             all.push(call.clone());
         }
     }
@@ -172,13 +180,13 @@ fn findings(case: &Case, around: &Surroundings) -> Vec<Finding> {
         // noticed may only have a slow runtime, which must not hide what it knows.
         let noticed = worklog.calls.iter().find(|it| it.topic == Topic::Runtime);
         all.retain(|_| noticed.is_none());
-        all.push(Obstacle::new(Topic::Runtime, None, "", why, noticed.map_or(around.now, |it| it.since)));
+        all.push(Obstacle::new(Topic::Runtime, None, Blocker::failed(why), noticed.map_or(around.now, |it| it.since)));
     } else if worklog.goal.is_none() && all.is_empty() {
         let why = match case.worklog {
             Some(_) => "the node has only just taken it up",
             None => "an earlier pod of this name has yet to go",
         };
-        let it = Obstacle::new(Topic::Admission, None, "", why, worklog.opened);
+        let it = Obstacle::new(Topic::Admission, None, Blocker::UnderWay, worklog.opened);
         return vec![
             Reading::new("Starting", "Wait a moment, and ask again.").because(why).about(&it, "its turn".into()),
         ];
@@ -187,18 +195,13 @@ fn findings(case: &Case, around: &Surroundings) -> Vec<Finding> {
     for it in &all {
         let is_unmet = |row: &&VolumeRow| match it.topic {
             Topic::Volumes => row.wanted == "Mounted" && !matches!(row.actual.as_str(), "Mounted" | "Direct"),
-            Topic::Cleanup => row.wanted == "Released" && row.actual != "Absent" && it.message.is_empty(),
+            Topic::Cleanup => row.wanted == "Released" && row.actual != "Absent" && it.is_under_way(),
             _ => false,
         };
         let mut volumes: Vec<_> = case.volumes.iter().filter(is_unmet).collect();
         volumes.sort_by_key(|row| row.problem.is_none());
         if volumes.is_empty() {
-            let waits_for = if it.reason == "Final" {
-                "nothing: its restart policy allows no other run".into()
-            } else {
-                it.subject()
-            };
-            findings.push(causes::read(pod, status, worklog, it, around).about(it, waits_for));
+            findings.push(causes::read(pod, status, worklog, it, around).about(it, it.subject()));
         }
         for row in volumes {
             let release = if it.topic == Topic::Cleanup { "the release of " } else { "" };

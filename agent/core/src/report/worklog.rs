@@ -6,7 +6,8 @@ use std::collections::BTreeMap;
 use jiff::{SignedDuration, Timestamp};
 
 use super::words::{age, clip};
-use crate::model::{Container, ContainerId, Lack, Phase, Pod, PodStatus, Waiting};
+use crate::blocker::{Blocker, Ground, HoldUp, Stage};
+use crate::model::{Container, ContainerId, Phase, Pod, PodStatus};
 use crate::pod::observed::{Exit, Observed, Run, RunState};
 use crate::pod::plan::{self, Goal, Plan, Step, StopCause};
 use crate::pod::probe::{Failure, Kind};
@@ -38,7 +39,11 @@ pub enum Topic {
     Gate,
     /// A container has ended, or is being stopped for a fault.
     Exit,
+    /// The same, where its restart policy allows no other run.
+    FinalExit,
     Stopping,
+    /// Its containers are stopped as their sandbox has died.
+    DeadSandbox,
     Cleanup,
 }
 
@@ -46,10 +51,9 @@ pub enum Topic {
 pub struct Obstacle {
     pub topic: Topic,
     pub container: Option<String>,
-    /// The kubelet's word for it, where there is one.
-    pub reason: String,
-    /// Empty while work is under way and nothing has failed.
-    pub message: String,
+    /// The step that reported the blocker, if one did.
+    pub stage: Option<Stage>,
+    pub blocker: Blocker,
     pub since: Timestamp,
 }
 
@@ -74,6 +78,24 @@ super::report! {
     pub struct Moment { pub at: Timestamp, pub what: String }
 }
 
+/// A line of the timeline. A later one of the same milestone replaces it.
+#[derive(Clone, Debug)]
+struct Mark {
+    milestone: Milestone,
+    moment: Moment,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Milestone {
+    Begun,
+    Admitted,
+    /// With the subject of the obstacle.
+    Waited(String),
+    Sandbox,
+    Started(String),
+    Ready,
+}
+
 /// What one pass has read and planned.
 pub struct Pass<'a> {
     pub pod: &'a Pod,
@@ -81,12 +103,12 @@ pub struct Pass<'a> {
     pub admitted: bool,
     pub verdict: Option<&'a Verdict>,
     /// Why nothing at all is done for the pod.
-    pub hold_up: Option<&'a str>,
-    /// What it lacks of its supplies, with the reason of the event for that.
-    pub lack: Option<&'a (&'static str, Lack)>,
+    pub hold_up: Option<&'a Blocker>,
+    /// The first of its prerequisites that it lacks.
+    pub lack: Option<&'a HoldUp>,
     /// Why its sandbox could not be made.
-    pub sandbox: Option<&'a str>,
-    pub waits: &'a BTreeMap<String, Waiting>,
+    pub sandbox: Option<&'a Blocker>,
+    pub waits: &'a BTreeMap<String, Box<HoldUp>>,
     pub plan: &'a Plan,
     pub observed: &'a Observed,
     pub status: &'a PodStatus,
@@ -110,7 +132,7 @@ pub struct Worklog {
     pub busy: Option<Obstacle>,
     /// For each container, the newest first.
     pub ends: Vec<End>,
-    pub timeline: Vec<Moment>,
+    timeline: Vec<Mark>,
     /// The pod ran before this process, so the timeline has only what the runtime knows.
     pub is_adopted: bool,
     /// Nothing was left to start, so the next start begins a new timeline.
@@ -122,12 +144,40 @@ pub struct Worklog {
 }
 
 impl Obstacle {
-    pub fn new(topic: Topic, container: Option<&str>, reason: &str, message: &str, since: Timestamp) -> Self {
-        Self { topic, container: container.map(String::from), reason: reason.into(), message: message.into(), since }
+    pub fn new(topic: Topic, container: Option<&str>, blocker: Blocker, since: Timestamp) -> Self {
+        Self { topic, container: container.map(String::from), stage: None, blocker, since }
+    }
+
+    fn of(HoldUp { stage, blocker }: &HoldUp, container: Option<&str>, since: Timestamp) -> Self {
+        let topic = match stage {
+            Stage::Refusal => Topic::Refusal,
+            Stage::Admission => Topic::Admission,
+            Stage::Pause(_) => Topic::Pause,
+            Stage::Volumes => Topic::Volumes,
+            Stage::Claims => Topic::Claims,
+            Stage::Network => Topic::Network,
+            Stage::Allocation => Topic::Allocation,
+            Stage::Sandbox => Topic::Sandbox,
+            Stage::ImageName | Stage::ImageLookup | Stage::ImageAbsent | Stage::Pull | Stage::PullBackOff(_) => {
+                Topic::Image
+            }
+            Stage::Config => Topic::Config,
+            Stage::Creation | Stage::Start => Topic::Creation,
+            Stage::Unmount | Stage::Unprepare => Topic::Cleanup,
+        };
+        Self { stage: Some(stage.clone()), ..Self::new(topic, container, blocker.clone(), since) }
     }
 
     pub(super) fn is_like(&self, other: &Self) -> bool {
         (self.topic, &self.container) == (other.topic, &other.container)
+    }
+
+    pub(super) fn is_under_way(&self) -> bool {
+        self.blocker == Blocker::UnderWay
+    }
+
+    fn is_exit(&self) -> bool {
+        matches!(self.topic, Topic::Exit | Topic::FinalExit)
     }
 
     /// What the pod waits for.
@@ -153,7 +203,8 @@ impl Obstacle {
             Topic::Probe(Kind::Readiness) => "the readiness probe of container",
             Topic::Gate => "a readiness gate",
             Topic::Exit => "a good run of container",
-            Topic::Stopping => "its containers to stop",
+            Topic::FinalExit => return "nothing: its restart policy allows no other run".into(),
+            Topic::Stopping | Topic::DeadSandbox => "its containers to stop",
             Topic::Cleanup => "the removal of what it leaves",
         };
         self.container.as_ref().map_or(what.into(), |name| format!("{what} {name:?}"))
@@ -172,7 +223,7 @@ impl Worklog {
         let earlier = std::mem::take(&mut self.obstacles);
         self.obstacles = self.carry_over(&earlier, obstacles(pass, &self.ends), pass.now);
         self.mark_progress(pass, earlier.iter().any(|it| it.topic == Topic::Sandbox));
-        self.timeline.sort_by_key(|it| it.at);
+        self.timeline.sort_by_key(|it| it.moment.at);
         self.timeline.shrink_to_fit();
         (self.goal, self.busy) = (Some(pass.goal), None);
     }
@@ -208,10 +259,9 @@ impl Worklog {
         for old in earlier {
             match present.iter_mut().find(|it| it.is_like(old)) {
                 Some(same) => same.since = same.since.min(old.since),
-                None if now.duration_since(old.since) >= NOTABLE && old.topic != Topic::Exit && is_starting => {
-                    let start = format!("waited for {}: ", old.subject());
-                    self.timeline.retain(|it| !it.what.starts_with(&start));
-                    self.timeline.push(Moment { at: old.since, what: start + &age(old.since, now) });
+                None if now.duration_since(old.since) >= NOTABLE && !old.is_exit() && is_starting => {
+                    let what = format!("waited for {}: {}", old.subject(), age(old.since, now));
+                    self.mark(Milestone::Waited(old.subject()), old.since, what);
                 }
                 None => {}
             }
@@ -219,10 +269,17 @@ impl Worklog {
         present
     }
 
-    fn mark(&mut self, at: Timestamp, what: String) {
-        if self.timeline.iter().all(|it| it.what != what) {
-            self.timeline.push(Moment { at, what });
-        }
+    pub fn timeline(&self) -> impl Iterator<Item = &Moment> {
+        self.timeline.iter().map(|it| &it.moment)
+    }
+
+    fn mark(&mut self, milestone: Milestone, at: Timestamp, what: String) {
+        self.timeline.retain(|it| it.milestone != milestone);
+        self.timeline.push(Mark { milestone, moment: Moment { at, what } });
+    }
+
+    fn has_reached(&self, milestone: &Milestone) -> bool {
+        self.timeline.iter().any(|it| it.milestone == *milestone)
     }
 
     fn mark_progress(&mut self, pass: &Pass, lacked_sandbox: bool) {
@@ -232,7 +289,7 @@ impl Worklog {
         if self.goal.is_none() {
             self.is_adopted = observed.runs.iter().any(Run::is_live);
             if !self.is_adopted {
-                self.mark(self.opened, "the node took the pod up".into());
+                self.mark(Milestone::Begun, self.opened, "the node took the pod up".into());
             }
         }
         if pass.goal != Goal::Run || !pass.admitted || (self.is_complete && !has_work && self.has_been_ready()) {
@@ -240,36 +297,37 @@ impl Worklog {
         }
         if self.is_complete && has_work {
             (self.timeline, self.is_adopted) = (Vec::new(), false);
-            self.mark(now, "a new start was due".into());
+            self.mark(Milestone::Begun, now, "a new start was due".into());
         }
         let has_all = pod.spec.containers.iter().all(|it| observed.latest(&it.name).is_some());
-        let began = self.timeline.first().filter(|_| !self.is_adopted).map(|it| it.at);
+        let began = self.timeline.first().filter(|_| !self.is_adopted).map(|it| it.moment.at);
         let is_making = |step: &Step| matches!(step, Step::RunSandbox { .. });
-        if !self.is_adopted && pass.lack.is_none() && plan.steps.iter().any(is_making) {
-            self.mark(now, "admitted, with volumes and devices in place".into());
+        if !self.is_adopted
+            && pass.lack.is_none()
+            && plan.steps.iter().any(is_making)
+            && !self.has_reached(&Milestone::Admitted)
+        {
+            self.mark(Milestone::Admitted, now, "admitted, with volumes and devices in place".into());
         }
         if let Some(sandbox) = observed.current().filter(|_| lacked_sandbox) {
             let address = sandbox.ips.first().map(|ip| format!(" at {ip}")).unwrap_or_default();
-            self.timeline.retain(|it| !it.what.starts_with("sandbox ready"));
-            self.mark(now, format!("sandbox ready{address}"));
+            self.mark(Milestone::Sandbox, now, format!("sandbox ready{address}"));
         }
         for run in pod.all_containers().filter_map(|it| observed.latest(&it.name)) {
             let Some(at) = pass.on_own_clock(run.started_at).filter(|at| Some(*at) >= began) else { continue };
-            let what = format!("container {:?} started", run.name);
-            self.timeline.retain(|it| it.what != what);
-            self.mark(at, what);
+            self.mark(Milestone::Started(run.name.clone()), at, format!("container {:?} started", run.name));
         }
-        if let Some(ready) = status.condition("Ready").filter(|it| it.status == "True") {
+        if let Some(ready) = status.condition("Ready").filter(|it| it.status == "True" && !self.has_been_ready()) {
             // The status keeps whole seconds.
-            let last = self.timeline.iter().map(|it| it.at).max();
+            let last = self.timeline().map(|it| it.at).max();
             let at = ready.last_transition_time.max(last).filter(|_| self.is_adopted);
-            self.mark(at.unwrap_or(now), READY.into());
+            self.mark(Milestone::Ready, at.unwrap_or(now), "ready".into());
         }
         self.is_complete = has_all && !has_work;
     }
 
     fn has_been_ready(&self) -> bool {
-        self.timeline.iter().any(|it| it.what == READY)
+        self.has_reached(&Milestone::Ready)
     }
 
     fn next_ends(&self, pass: &Pass) -> Vec<End> {
@@ -318,8 +376,6 @@ pub fn skew(own: Timestamp, host: Timestamp) -> SignedDuration {
     Some(own.duration_since(host)).filter(|it| it.abs() >= NOTABLE).unwrap_or_default()
 }
 
-const READY: &str = "ready";
-
 impl Pass<'_> {
     fn on_own_clock(&self, time: Option<Timestamp>) -> Option<Timestamp> {
         time?.checked_add(self.skew).ok()
@@ -328,89 +384,79 @@ impl Pass<'_> {
 
 fn obstacles(pass: &Pass, ends: &[End]) -> Vec<Obstacle> {
     let Pass { pod, plan, status, .. } = *pass;
-    let whole = |topic, reason: &str, message: &str| Obstacle::new(topic, None, reason, message, pass.now);
-    let hold_up = pass.hold_up.unwrap_or_default();
-    let is_ending = |step: &Step| matches!(step, Step::StopSandbox(_) | Step::Stop(_, StopCause::Stray));
-    let mut all = match (pass.goal, &status.reason) {
-        (Goal::Remove, _) => return vec![whole(if plan.release { Topic::Cleanup } else { Topic::Stopping }, "", "")],
-        (Goal::Pause, _) => return vec![whole(Topic::Pause, "", hold_up)],
-        (Goal::Stop, Some(reason)) => {
-            return vec![whole(Topic::Verdict, reason, status.message.as_deref().unwrap_or_default())];
-        }
-        (Goal::Stop, None) if status.phase == Phase::Succeeded => return Vec::new(),
-        (Goal::Stop, None) => {
-            let failed = |it: &&End| !it.is_followed && it.exit.as_ref().is_some_and(|exit| exit.code != 0);
-            let all: Vec<_> = ends.iter().filter(failed).map(|it| exit(it, "Final", "")).collect();
-            let topic = if status.phase.is_terminal() { Topic::Verdict } else { Topic::Stopping };
-            return if all.is_empty() { vec![whole(topic, "", "")] } else { all };
-        }
-        (Goal::Run, _) if matches!(pass.verdict, Some(Verdict::Refused(_))) => {
-            return vec![whole(Topic::Refusal, "", hold_up)];
-        }
-        (Goal::Run, _) if !pass.admitted => return vec![whole(Topic::Admission, "", hold_up)],
-        (Goal::Run, _) => Vec::new(),
+    let whole = |topic, blocker: Option<&Blocker>| {
+        vec![Obstacle::new(topic, None, blocker.cloned().unwrap_or(Blocker::UnderWay), pass.now)]
     };
-    if let Some((reason, Lack::Awaited(why) | Lack::Fault(why))) = pass.lack {
-        let topic = match *reason {
-            "FailedMount" => Topic::Volumes,
-            "FailedPrepareDynamicResources" => Topic::Claims,
-            "NetworkNotReady" => Topic::Network,
-            "FailedAllocation" => Topic::Allocation,
-            _ => Topic::Sandbox,
-        };
-        all.push(whole(topic, reason, why));
-    } else if plan.steps.iter().any(|step| matches!(step, Step::RunSandbox { .. })) {
-        all.push(whole(Topic::Sandbox, "", pass.sandbox.unwrap_or_default()));
-    } else if pass.observed.current().is_none() && plan.steps.iter().any(is_ending) {
-        all.push(whole(Topic::Stopping, "SandboxChanged", ""));
+    let is_making = |step: &Step| matches!(step, Step::RunSandbox { .. });
+    let is_ending = |step: &Step| matches!(step, Step::StopSandbox(_) | Step::Stop(_, StopCause::Stray));
+    match (pass.goal, &status.reason, pass.lack) {
+        (Goal::Remove, ..) => whole(if plan.release { Topic::Cleanup } else { Topic::Stopping }, None),
+        (Goal::Pause, ..) => whole(Topic::Pause, pass.hold_up),
+        (Goal::Stop, Some(reason), _) => {
+            let message = status.message.as_deref().unwrap_or_default();
+            whole(Topic::Verdict, Some(&Blocker::Node(Ground::of_status(reason, message).with(message))))
+        }
+        (Goal::Stop, None, _) if status.phase == Phase::Succeeded => Vec::new(),
+        (Goal::Stop, None, _) => {
+            let failed = |it: &&End| !it.is_followed && it.exit.as_ref().is_some_and(|exit| exit.code != 0);
+            let all: Vec<_> = ends.iter().filter(failed).map(final_exit).collect();
+            let topic = if status.phase.is_terminal() { Topic::Verdict } else { Topic::Stopping };
+            if all.is_empty() { whole(topic, None) } else { all }
+        }
+        (Goal::Run, ..) if matches!(pass.verdict, Some(Verdict::Refused(_))) => whole(Topic::Refusal, pass.hold_up),
+        (Goal::Run, ..) if !pass.admitted => whole(Topic::Admission, pass.hold_up),
+        (Goal::Run, _, Some(lack)) => vec![Obstacle::of(lack, None, pass.now)],
+        (Goal::Run, ..) if plan.steps.iter().any(is_making) => whole(Topic::Sandbox, pass.sandbox),
+        (Goal::Run, ..) if pass.observed.current().is_none() && plan.steps.iter().any(is_ending) => {
+            whole(Topic::DeadSandbox, None)
+        }
+        (Goal::Run, ..) => {
+            let containers = pod.spec.init_containers.iter().chain(&pod.spec.containers);
+            let gate = status.condition("Ready").filter(|it| it.reason.as_deref() == Some("ReadinessGatesNotReady"));
+            let gate = gate.map(|it| whole(Topic::Gate, it.message.as_ref().map(Blocker::failed).as_ref()));
+            containers.filter_map(|it| of_container(pass, it, ends)).chain(gate.unwrap_or_default()).collect()
+        }
     }
-    if !all.is_empty() {
-        return all;
-    }
-    all.extend(
-        pod.spec.init_containers.iter().chain(&pod.spec.containers).filter_map(|it| of_container(pass, it, ends)),
-    );
-    let gate = status.condition("Ready").filter(|it| it.reason.as_deref() == Some("ReadinessGatesNotReady"));
-    all.extend(gate.map(|it| whole(Topic::Gate, "", it.message.as_deref().unwrap_or_default())));
-    all
 }
 
-fn exit(end: &End, reason: &str, message: &str) -> Obstacle {
-    Obstacle::new(Topic::Exit, Some(&end.container), reason, message, end.first_at)
+/// `next` says what follows the end.
+fn exit(end: &End, next: &str) -> Obstacle {
+    Obstacle::new(Topic::Exit, Some(&end.container), Blocker::failed(next), end.first_at)
+}
+
+fn final_exit(end: &End) -> Obstacle {
+    Obstacle::new(Topic::FinalExit, Some(&end.container), Blocker::UnderWay, end.first_at)
 }
 
 fn of_container(pass: &Pass, container: &Container, ends: &[End]) -> Option<Obstacle> {
     let name = container.name.as_str();
-    let own = |topic, reason: &str, message: &str| Some(Obstacle::new(topic, Some(name), reason, message, pass.now));
+    let own = |topic, blocker| Some(Obstacle::new(topic, Some(name), blocker, pass.now));
     let end = ends.iter().find(|it| it.container == name && !it.is_followed);
     if let Some(back_off) = pass.plan.back_offs.get(name) {
-        let message = format!("it is started again after a pause of {}s", back_off.whole.as_secs());
-        return end.map(|it| exit(it, "CrashLoopBackOff", &message));
+        let next = format!("it is started again after a pause of {}s", back_off.whole.as_secs());
+        return end.map(|it| exit(it, &next));
     }
     let start = pass.plan.steps.iter().find(|step| matches!(step, Step::Start { name: it, .. } if it == name));
     if let Some(Step::Start { streak, .. }) = start {
-        return match pass.waits.get(name) {
-            Some(Waiting { reason, message }) if reason.contains("Image") => own(Topic::Image, reason, message),
-            Some(Waiting { reason, message }) if reason.contains("Config") => own(Topic::Config, reason, message),
-            Some(Waiting { reason, message }) if reason == "Unsupported" => own(Topic::Refusal, reason, message),
-            Some(Waiting { reason, message }) => own(Topic::Creation, reason, message),
-            None if *streak > 1 && end.is_some() => {
-                end.map(|it| exit(it, "CrashLoopBackOff", "it is being started again"))
-            }
-            None => own(Topic::Creation, "", ""),
+        return match (pass.waits.get(name), end) {
+            (Some(hold_up), _) => Some(Obstacle::of(hold_up, Some(name), pass.now)),
+            (None, Some(end)) if *streak > 1 => Some(exit(end, "it is being started again")),
+            (None, _) => own(Topic::Creation, Blocker::UnderWay),
         };
     }
     let run = pass.observed.latest(name)?;
     let is_init = !container.is_sidecar() && pass.pod.spec.init_containers.iter().any(|it| it.name == name);
     match (&run.state, end) {
         (RunState::Exited(it), _) if plan::is_due_again(pass.pod, container, pass.observed) || it.code == 0 => None,
-        (RunState::Exited(_), Some(end)) => Some(exit(end, "Final", "")),
-        (_, Some(end)) => Some(exit(end, "Killing", "it is being stopped")),
-        (RunState::Unknown, _) => own(Topic::Creation, "", "the runtime cannot tell the container's state"),
-        _ if run.awaits_hook => own(Topic::Hook, "", ""),
-        _ if is_init => own(Topic::Init, "", ""),
-        _ if !run.has_started(container) => own(Topic::Probe(Kind::Startup), "", ""),
-        _ if !run.is_ready(container) => own(Topic::Probe(Kind::Readiness), "", ""),
+        (RunState::Exited(_), Some(end)) => Some(final_exit(end)),
+        (_, Some(end)) => Some(exit(end, "it is being stopped")),
+        (RunState::Unknown, _) => {
+            own(Topic::Creation, Blocker::failed("the runtime cannot tell the container's state"))
+        }
+        _ if run.awaits_hook => own(Topic::Hook, Blocker::UnderWay),
+        _ if is_init => own(Topic::Init, Blocker::UnderWay),
+        _ if !run.has_started(container) => own(Topic::Probe(Kind::Startup), Blocker::UnderWay),
+        _ if !run.is_ready(container) => own(Topic::Probe(Kind::Readiness), Blocker::UnderWay),
         _ => None,
     }
 }

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use holdfast_formats::{Invalid, invalid};
 use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 
@@ -23,7 +24,7 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn parse(query: &Query, now: Timestamp) -> Result<Self, String> {
+    pub fn parse(query: &Query, now: Timestamp) -> Result<Self, Invalid> {
         let flag = |name| query.first(name).is_some_and(|it| it != "0" && !it.eq_ignore_ascii_case("false"));
         let number = |name: &str, least: i64| {
             let read = |text: &str| text.parse::<i64>().ok().filter(|it| *it >= least);
@@ -31,7 +32,7 @@ impl Options {
             query.first(name).map(|text| read(text).ok_or_else(fault)).transpose()
         };
         let time = query.first("sinceTime").filter(|it| !it.is_empty()).map(str::parse::<Timestamp>).transpose();
-        let since = match (number("sinceSeconds", 1)?, time.map_err(|error| format!("sinceTime: {error}"))?) {
+        let since = match (number("sinceSeconds", 1)?, time.map_err(|error| invalid!("sinceTime: {error}"))?) {
             (Some(_), Some(_)) => return Err("at most one of sinceTime and sinceSeconds may be given".into()),
             (Some(seconds), None) => now.checked_sub(SignedDuration::from_secs(seconds)).ok(),
             (None, time) => time,
@@ -56,21 +57,21 @@ impl Options {
 }
 
 /// The ID, as the status has it, of the run whose log is meant. Tools match on the words of these errors.
-pub fn run_of<'a>(status: &'a PodStatus, pod: &str, container: &str, previous: bool) -> Result<&'a str, String> {
+pub fn run_of<'a>(status: &'a PodStatus, pod: &str, container: &str, previous: bool) -> Result<&'a str, Invalid> {
     let subject = format!("container {container:?} in pod {pod:?}");
     let ContainerStatus { state, last_state, container_id, .. } =
-        status.container(container).ok_or_else(|| format!("{subject} is not available"))?;
+        status.container(container).ok_or_else(|| invalid!("{subject} is not available"))?;
     let [ended, last] = [state, last_state]
         .map(|it| it.terminated.as_ref().map(|it| it.container_id.as_str()).filter(|id| !id.is_empty()));
     if previous {
-        return last.ok_or_else(|| format!("previous terminated {subject} not found"));
+        return last.ok_or_else(|| invalid!("previous terminated {subject} not found"));
     }
     let running = state.running.as_ref().map(|_| container_id.as_str());
     running.or(ended).or(last).ok_or_else(|| match state.waiting.as_ref().map(|it| it.reason.as_str()) {
-        None => format!("{subject} is terminated"),
-        Some("ErrImagePull") => format!("{subject} is waiting to start: image can't be pulled"),
-        Some("ImagePullBackOff") => format!("{subject} is waiting to start: trying and failing to pull image"),
-        Some(reason) => format!("{subject} is waiting to start: {reason}"),
+        None => invalid!("{subject} is terminated"),
+        Some("ErrImagePull") => invalid!("{subject} is waiting to start: image can't be pulled"),
+        Some("ImagePullBackOff") => invalid!("{subject} is waiting to start: trying and failing to pull image"),
+        Some(reason) => invalid!("{subject} is waiting to start: {reason}"),
     })
 }
 
@@ -182,7 +183,7 @@ mod tests {
         {\"log\":\"three\\n\",\"stream\":\"stdout\",\"time\":\"2025-01-01T00:00:04.123456789Z\"}\n\
         2025-01-01T00:00:05Z stdout F \n";
 
-    fn options(query: &str) -> Result<Options, String> {
+    fn options(query: &str) -> Result<Options, Invalid> {
         Options::parse(&Query::parse(query), "2025-01-01T00:00:10Z".parse().unwrap())
     }
 
@@ -222,7 +223,7 @@ mod tests {
     #[test]
     fn a_bad_option_is_named() {
         for bad in ["tailLines=-1", "tail=x", "limitBytes=0", "sinceSeconds=0", "sinceTime=noon", "stream=Stdout"] {
-            assert!(options(bad).unwrap_err().starts_with(bad.split('=').next().unwrap()), "{bad}");
+            assert!(options(bad).unwrap_err().to_string().starts_with(bad.split('=').next().unwrap()), "{bad}");
         }
         assert!(options("sinceSeconds=1&sinceTime=2025-01-01T00:00:00Z").is_err());
         assert_eq!(options("tail=all&tailLines=3").unwrap().tail, None);

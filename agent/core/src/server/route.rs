@@ -1,6 +1,8 @@
 //! From a path to what it asks for. Routing and authorization read the same decoded parts, so no spelling of a
 //! path can be authorized as one thing and served as another.
 
+use holdfast_formats::{Invalid, invalid};
+
 use super::Query;
 
 /// A decoded path, without its first and last slash.
@@ -118,7 +120,7 @@ pub struct Channels {
 }
 
 impl Channels {
-    pub fn parse(query: &Query) -> Result<Self, String> {
+    pub fn parse(query: &Query) -> Result<Self, Invalid> {
         let [stdin, stdout, stderr, tty] = ["input", "output", "error", "tty"].map(|it| query.first(it) == Some("1"));
         // A terminal has one output, and the runtime refuses a request for two.
         let stderr = stderr && !tty;
@@ -130,10 +132,10 @@ impl Channels {
 }
 
 /// The ports of a port-forward over WebSocket. Over SPDY each stream names its own.
-pub fn ports(query: &Query) -> Result<Vec<i32>, String> {
+pub fn ports(query: &Query) -> Result<Vec<i32>, Invalid> {
     let read = |text: &str| match text.parse::<u16>() {
         Ok(port) if port > 0 => Ok(i32::from(port)),
-        _ => Err(format!("port: {text:?} is not from 1 to 65535")),
+        _ => Err(invalid!("port: {text:?} is not from 1 to 65535")),
     };
     let ports = query.all("port").flat_map(|list| list.split(',')).map(read).collect::<Result<Vec<_>, _>>()?;
     if ports.is_empty() { Err("port: is required".into()) } else { Ok(ports) }

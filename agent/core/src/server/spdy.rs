@@ -2,6 +2,7 @@
 //!
 //! Runtimes speak WebSocket too, but only in a version that cannot close the standard input alone.
 
+use holdfast_formats::Invalid;
 use serde_json::Value;
 
 pub const UPGRADE: &str = "SPDY/3.1";
@@ -72,7 +73,7 @@ pub fn read_head([a, b, c, d, _flags, e, f, g]: [u8; HEAD]) -> (Frame, usize) {
 }
 
 /// The command's exit code, from all that came on [`Stream::Error`].
-pub fn exit_code(outcome: &[u8]) -> Result<u8, String> {
+pub fn exit_code(outcome: &[u8]) -> Result<u8, Invalid> {
     let status: Value = serde_json::from_slice(outcome).map_err(|_| "the connection ended before the command did")?;
     let mut causes = status["details"]["causes"].as_array().into_iter().flatten();
     let code = causes.find(|it| it["reason"] == "ExitCode").and_then(|it| it["message"].as_str()?.parse::<i64>().ok());

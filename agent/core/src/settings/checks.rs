@@ -3,10 +3,10 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use holdfast_formats::duration;
 use holdfast_formats::names::is_subdomain;
 use holdfast_formats::names::{is_label_key, is_label_value};
 use holdfast_formats::quantity::Quantity;
+use holdfast_formats::{Invalid, duration, invalid};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -15,7 +15,7 @@ use super::layers::Values;
 use super::table::FIELDS;
 use super::{Error, Taint};
 
-type Verdict = Result<(), String>;
+type Verdict = Result<(), Invalid>;
 
 /// Besides those under `kubelet.kubernetes.io` and `node.kubernetes.io`, the reserved labels that a node may set.
 const NODE_LABELS: [&str; 10] = [
@@ -62,7 +62,7 @@ fn of_kind(kind: Kind, value: &Value) -> Verdict {
     let mut items = value.as_array().into_iter().flatten();
     let mut entries = value.as_object().into_iter().flatten();
     let mut each_entry = |check: fn(&str, &Value) -> Verdict| {
-        entries.try_for_each(|(name, entry)| check(name, entry).map_err(|cause| format!("{name:?}: {cause}")))
+        entries.try_for_each(|(name, entry)| check(name, entry).map_err(|cause| invalid!("{name:?}: {cause}")))
     };
     match kind {
         Kind::Int(least, most) => require(
@@ -85,7 +85,7 @@ fn of_kind(kind: Kind, value: &Value) -> Verdict {
 }
 
 fn require(holds: bool, cause: impl Into<String>) -> Verdict {
-    if holds { Ok(()) } else { Err(cause.into()) }
+    if holds { Ok(()) } else { Err(cause.into().into()) }
 }
 
 pub(super) fn not_empty(text: &str) -> Verdict {
@@ -180,11 +180,11 @@ fn node_label(key: &str, value: &Value) -> Verdict {
 }
 
 fn taint(value: &Value) -> Verdict {
-    let Taint { key, value, effect } = Taint::deserialize(value).map_err(|error| error.to_string())?;
+    let Taint { key, value, effect } = Taint::deserialize(value).map_err(Invalid::of)?;
     let effects = ["NoSchedule", "PreferNoSchedule", "NoExecute"];
     label(&key, &value)
         .and_then(|()| require(effects.contains(&&*effect), format!("the effect {effect:?} is not one of {effects:?}")))
-        .map_err(|cause| format!("{key:?}: {cause}"))
+        .map_err(|cause| invalid!("{key:?}: {cause}"))
 }
 
 fn distinct_taints(taints: &Value) -> Verdict {
@@ -198,7 +198,7 @@ fn distinct_taints(taints: &Value) -> Verdict {
 fn reservation(resource: &str, amount: &Value) -> Verdict {
     let resources = ["cpu", "memory", "ephemeral-storage", "pid"];
     require(resources.contains(&resource), format!("only {} can be reserved", resources.join(", ")))?;
-    let amount = Quantity::deserialize(amount).map_err(|error| error.to_string())?;
+    let amount = Quantity::deserialize(amount).map_err(Invalid::of)?;
     require(amount >= Quantity::default(), "must not be negative")
 }
 

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use holdfast_formats::duration;
 use holdfast_formats::quantity::Quantity;
+use holdfast_formats::{Invalid, duration, invalid};
 use serde::Deserialize;
 
 use super::Error;
@@ -103,12 +103,12 @@ fn thresholds(values: &Values) -> Result<Vec<Threshold>, Error> {
 fn by_signal<T>(
     values: &Values,
     key: &str,
-    parse: impl Fn(&str) -> Result<T, String>,
+    parse: impl Fn(&str) -> Result<T, Invalid>,
 ) -> Result<BTreeMap<Signal, T>, Error> {
     let entries = values.get(key).as_object().into_iter().flatten();
     let entry = |(name, value): (&String, &serde_json::Value)| {
         let signal = Signal::ALL.into_iter().find(|it| it.name() == name);
-        let signal = signal.ok_or_else(|| format!("not one of {}", Signal::ALL.map(Signal::name).join(", ")));
+        let signal = signal.ok_or_else(|| invalid!("not one of {}", Signal::ALL.map(Signal::name).join(", ")));
         let both = signal.and_then(|signal| Ok((signal, parse(value.as_str().unwrap_or_default())?)));
         both.map_err(|cause| Error::new(values.place(key), format!("{name:?}: {cause}")))
     };

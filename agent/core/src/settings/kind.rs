@@ -1,11 +1,11 @@
 //! The kinds of value that settings take. Flags and files are both read into one JSON form for each kind.
 
 use holdfast_formats::document::{integer, sort_of};
-use holdfast_formats::duration;
 use holdfast_formats::quantity::Quantity;
+use holdfast_formats::{Invalid, duration, invalid};
 use serde_json::{Map as Object, Value, json};
 
-pub(super) type Check = fn(&str) -> Result<(), String>;
+pub(super) type Check = fn(&str) -> Result<(), Invalid>;
 
 #[derive(Clone, Copy)]
 pub(super) enum Kind {
@@ -39,9 +39,9 @@ pub(super) enum Kind {
 
 impl Kind {
     /// Reads a file's value, which is not null. A null within a map is kept, as it removes that entry.
-    pub fn read_value(self, value: &Value) -> Result<Value, String> {
+    pub fn read_value(self, value: &Value) -> Result<Value, Invalid> {
         let expect = |fits: bool, expected: &str| {
-            if fits { Ok(value.clone()) } else { Err(format!("expected {expected}, found {}", sort_of(value))) }
+            if fits { Ok(value.clone()) } else { Err(invalid!("expected {expected}, found {}", sort_of(value))) }
         };
         let all = |fits: fn(&Value) -> bool| value.as_array().is_some_and(|items| items.iter().all(fits));
         match (self, value) {
@@ -64,7 +64,7 @@ impl Kind {
             (_, Value::Object(entries)) => entries
                 .iter()
                 .map(|(name, entry)| {
-                    let entry = self.read_entry(entry).map_err(|cause| format!("{name:?}: {cause}"))?;
+                    let entry = self.read_entry(entry).map_err(|cause| invalid!("{name:?}: {cause}"))?;
                     Ok((name.clone(), entry))
                 })
                 .collect(),
@@ -72,7 +72,7 @@ impl Kind {
         }
     }
 
-    fn read_entry(self, entry: &Value) -> Result<Value, String> {
+    fn read_entry(self, entry: &Value) -> Result<Value, Invalid> {
         match self {
             _ if entry.is_null() => Ok(Value::Null),
             Self::Gates => Self::Bool.read_value(entry),
@@ -82,7 +82,7 @@ impl Kind {
     }
 
     /// Reads the values of each use of a flag. Lists and maps add up; otherwise the last use wins.
-    pub fn read_flags(self, uses: &[&str]) -> Result<Value, String> {
+    pub fn read_flags(self, uses: &[&str]) -> Result<Value, Invalid> {
         let parts = |separator: char| {
             uses.iter().flat_map(move |text| text.split(separator)).map(str::trim).filter(|part| !part.is_empty())
         };
@@ -102,8 +102,8 @@ impl Kind {
         }
     }
 
-    fn read_one(self, text: &str) -> Result<Value, String> {
-        let not = |expected: &str| format!("{text:?} is not {expected}");
+    fn read_one(self, text: &str) -> Result<Value, Invalid> {
+        let not = |expected: &str| invalid!("{text:?} is not {expected}");
         match self {
             Self::Bool => match text {
                 "1" | "t" | "T" | "true" | "True" | "TRUE" => Ok(true.into()),
@@ -116,7 +116,7 @@ impl Kind {
                 .ok_or_else(|| not("a whole number")),
             Self::Fraction => text.parse::<f64>().map(Value::from).map_err(|_| not("a number")),
             Self::Duration | Self::Period | Self::DurationOrNanos => Ok(duration::spell(duration::parse(text)?).into()),
-            Self::Quantity => Ok(text.parse::<Quantity>().map_err(|error| error.to_string())?.to_string().into()),
+            Self::Quantity => Ok(text.parse::<Quantity>().map_err(Invalid::of)?.to_string().into()),
             Self::Taints => text.split(',').filter(|part| !part.is_empty()).map(taint).collect(),
             _ => Ok(text.into()),
         }
@@ -138,29 +138,29 @@ impl Kind {
     }
 }
 
-fn scalar_text(value: &Value) -> Result<String, String> {
+fn scalar_text(value: &Value) -> Result<String, Invalid> {
     match value {
         Value::String(text) => Ok(text.clone()),
         Value::Number(_) | Value::Bool(_) => Ok(value.to_string()),
-        _ => Err(format!("expected text, found {}", sort_of(value))),
+        _ => Err(invalid!("expected text, found {}", sort_of(value))),
     }
 }
 
-fn pair(part: &str, between: char) -> Result<(&str, &str), String> {
-    let (name, value) = part.split_once(between).ok_or_else(|| format!("{part:?} is not NAME{between}VALUE"))?;
+fn pair(part: &str, between: char) -> Result<(&str, &str), Invalid> {
+    let (name, value) = part.split_once(between).ok_or_else(|| invalid!("{part:?} is not NAME{between}VALUE"))?;
     Ok((name.trim(), value.trim()))
 }
 
-fn pairs<'a>(parts: impl Iterator<Item = &'a str>, between: char) -> Result<Value, String> {
+fn pairs<'a>(parts: impl Iterator<Item = &'a str>, between: char) -> Result<Value, Invalid> {
     parts.map(|part| pair(part, between)).collect()
 }
 
-fn named(part: &str, kind: Kind) -> Result<(&str, Value), String> {
+fn named(part: &str, kind: Kind) -> Result<(&str, Value), Invalid> {
     let (name, value) = pair(part, '=')?;
-    Ok((name, kind.read_one(value).map_err(|cause| format!("{name}: {cause}"))?))
+    Ok((name, kind.read_one(value).map_err(|cause| invalid!("{name}: {cause}"))?))
 }
 
-fn headers<'a>(parts: impl Iterator<Item = &'a str>) -> Result<Value, String> {
+fn headers<'a>(parts: impl Iterator<Item = &'a str>) -> Result<Value, Invalid> {
     let mut headers = Object::new();
     for part in parts {
         // A header can be a credential, so the error does not quote it.
@@ -172,15 +172,15 @@ fn headers<'a>(parts: impl Iterator<Item = &'a str>) -> Result<Value, String> {
     Ok(headers.into())
 }
 
-fn taint(part: &str) -> Result<Value, String> {
-    let (label, effect) = part.split_once(':').ok_or_else(|| format!("{part:?} is not KEY[=VALUE]:EFFECT"))?;
+fn taint(part: &str) -> Result<Value, Invalid> {
+    let (label, effect) = part.split_once(':').ok_or_else(|| invalid!("{part:?} is not KEY[=VALUE]:EFFECT"))?;
     Ok(match label.split_once('=') {
         Some((key, value)) => json!({"key": key, "value": value, "effect": effect}),
         None => json!({"key": label, "effect": effect}),
     })
 }
 
-fn numa_memory(part: &str) -> Result<Value, String> {
+fn numa_memory(part: &str) -> Result<Value, Invalid> {
     let (node, limits) = pair(part, ':')?;
     let limits = limits.split(',').map(|limit| named(limit, Kind::Quantity)).collect::<Result<Value, _>>()?;
     Ok(json!({"numaNode": Kind::Int(0, 0).read_one(node)?, "limits": limits}))

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use holdfast_formats::quantity::Quantity;
+use holdfast_formats::{Invalid, invalid};
 use serde::Deserialize;
 
 use super::Error;
@@ -56,7 +57,7 @@ impl Policies {
 }
 
 pub(super) fn read(values: &Values) -> Result<Policies, Error> {
-    let at = |key: &'static str| move |cause: String| Error::new(values.place(key), cause);
+    let at = |key: &'static str| move |cause: Invalid| Error::new(values.place(key), cause.to_string());
     let reserved_cpus = reserved_cpus(values).map_err(at("reservedSystemCPUs"))?;
     let is_static = values.text("cpuManagerPolicy") == "static";
     let reserves = |key| Quantity::deserialize(&values.get(key)["cpu"]).is_ok_and(|it| it > Quantity::default());
@@ -75,10 +76,10 @@ pub(super) fn read(values: &Values) -> Result<Policies, Error> {
     Ok(Policies { cpu: is_static.then_some(cpu), reserved_cpus, memory: is_pinned.then_some(memory), topology })
 }
 
-fn reserved_cpus(values: &Values) -> Result<Ids, String> {
+fn reserved_cpus(values: &Values) -> Result<Ids, Invalid> {
     let cpus = ids::parse(values.text("reservedSystemCPUs"))?;
     match ["systemReservedCgroup", "kubeReservedCgroup"].into_iter().find(|key| !values.text(key).is_empty()) {
-        Some(key) if !cpus.is_empty() => Err(format!("cannot be set together with {key}")),
+        Some(key) if !cpus.is_empty() => Err(invalid!("cannot be set together with {key}")),
         _ => Ok(cpus),
     }
 }
@@ -87,11 +88,11 @@ fn options<'a>(values: &'a Values, key: &str) -> impl Iterator<Item = (&'a str, 
     values.get(key).as_object().into_iter().flatten().filter_map(|(name, it)| Some((name.as_str(), it.as_str()?)))
 }
 
-fn switch(name: &str, text: &str) -> Result<bool, String> {
-    Kind::Bool.read_flags(&[text]).map(|it| it == true).map_err(|cause| format!("{name}: {cause}"))
+fn switch(name: &str, text: &str) -> Result<bool, Invalid> {
+    Kind::Bool.read_flags(&[text]).map(|it| it == true).map_err(|cause| invalid!("{name}: {cause}"))
 }
 
-fn cpu_options(values: &Values, is_static: bool) -> Result<CpuOptions, String> {
+fn cpu_options(values: &Values, is_static: bool) -> Result<CpuOptions, Invalid> {
     let mut all = CpuOptions::default();
     for (name, text) in options(values, CPU_OPTIONS) {
         let slot = match name {
@@ -101,9 +102,9 @@ fn cpu_options(values: &Values, is_static: bool) -> Result<CpuOptions, String> {
             "strict-cpu-reservation" => &mut all.strict_reservation,
             "prefer-align-cpus-by-uncorecache" => &mut all.by_cache,
             "align-by-socket" | "distribute-cpus-across-cores" => {
-                return Err(format!("{name} is an alpha option, and is not supported"));
+                return Err(invalid!("{name} is an alpha option, and is not supported"));
             }
-            _ => return Err(format!("{name:?} is not an option of the static policy")),
+            _ => return Err(invalid!("{name:?} is not an option of the static policy")),
         };
         *slot = switch(name, text)?;
     }
@@ -120,8 +121,8 @@ struct Reservation {
     limits: Amounts,
 }
 
-fn reserved_memory(values: &Values, is_pinned: bool) -> Result<BTreeMap<u32, u64>, String> {
-    let rows = Option::<Vec<Reservation>>::deserialize(values.get("reservedMemory")).map_err(|it| it.to_string())?;
+fn reserved_memory(values: &Values, is_pinned: bool) -> Result<BTreeMap<u32, u64>, Invalid> {
+    let rows = Option::<Vec<Reservation>>::deserialize(values.get("reservedMemory")).map_err(Invalid::of)?;
     let mut all = BTreeMap::new();
     for Reservation { numa_node: node, limits } in rows.into_iter().flatten() {
         for (kind, amount) in limits {
@@ -135,13 +136,13 @@ fn reserved_memory(values: &Values, is_pinned: bool) -> Result<BTreeMap<u32, u64
                 }
                 _ => continue,
             };
-            return Err(format!("{kind:?} of NUMA node {node} {cause}"));
+            return Err(invalid!("{kind:?} of NUMA node {node} {cause}"));
         }
     }
     Ok(all)
 }
 
-fn topology(values: &Values) -> Result<Option<Topology>, String> {
+fn topology(values: &Values) -> Result<Option<Topology>, Invalid> {
     let alignment = match values.text("topologyManagerPolicy") {
         "best-effort" => Alignment::BestEffort,
         "restricted" => Alignment::Restricted,
@@ -156,9 +157,9 @@ fn topology(values: &Values) -> Result<Option<Topology>, String> {
             "max-allowable-numa-nodes" => {
                 let most = text.parse().ok().filter(|most| *most >= DEFAULT_MOST_NODES);
                 it.most_nodes =
-                    most.ok_or_else(|| format!("{name}: {text:?} is not a number from {DEFAULT_MOST_NODES} up"))?;
+                    most.ok_or_else(|| invalid!("{name}: {text:?} is not a number from {DEFAULT_MOST_NODES} up"))?;
             }
-            _ => return Err(format!("{name:?} is not an option of the topology policies")),
+            _ => return Err(invalid!("{name:?} is not an option of the topology policies")),
         }
     }
     Ok(Some(it))

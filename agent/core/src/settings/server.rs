@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use holdfast_formats::duration;
+use holdfast_formats::{Invalid, duration, invalid};
 
 use super::layers::Values;
 
@@ -72,9 +72,9 @@ pub struct Certificates {
     pub request_serving: bool,
 }
 
-pub(super) fn cipher_suite(name: &str) -> Result<(), String> {
+pub(super) fn cipher_suite(name: &str) -> Result<(), Invalid> {
     let known = SUITES.iter().map(|(name, _)| *name).chain(OTHER_SUITES.split(' ')).any(|known| known == name);
-    if known { Ok(()) } else { Err(format!("{name:?} is not a cipher suite, such as {}", SUITES[0].0)) }
+    if known { Ok(()) } else { Err(invalid!("{name:?} is not a cipher suite, such as {}", SUITES[0].0)) }
 }
 
 fn path(values: &Values, key: &str) -> Option<PathBuf> {

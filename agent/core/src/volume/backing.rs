@@ -5,6 +5,7 @@
 use std::net::Ipv6Addr;
 
 use holdfast_formats::names::{is_subdomain, is_word};
+use holdfast_formats::{Invalid, invalid};
 
 use super::id::ISCSI_PORT;
 use super::slot::Kind;
@@ -64,7 +65,7 @@ impl<'a> Backing<'a> {
             .or(volume.flex_volume.as_deref().map(Self::Flex))
     }
 
-    pub fn persistent(spec: &'a PersistentVolumeSpec) -> Result<Self, String> {
+    pub fn persistent(spec: &'a PersistentVolumeSpec) -> Result<Self, Invalid> {
         let all = [
             spec.csi.as_ref().map(Self::Csi),
             spec.local.as_ref().map(Self::Local),
@@ -76,10 +77,10 @@ impl<'a> Backing<'a> {
         let mut all = all.into_iter().flatten();
         match (all.next(), all.next(), spec.rest.keys().find(|key| !NOT_A_SOURCE.contains(&key.as_str()))) {
             (Some(only), None, _) => {
-                only.check().map(|()| only).map_err(|(field, cause)| format!("spec.{field}: {cause}"))
+                only.check().map(|()| only).map_err(|(field, cause)| invalid!("spec.{field}: {cause}"))
             }
             (Some(_), Some(_), _) => Err("spec: this volume has more than one kind".into()),
-            (None, _, Some(kind)) => Err(format!("persistent volumes of kind {kind} are not supported")),
+            (None, _, Some(kind)) => Err(invalid!("persistent volumes of kind {kind} are not supported")),
             (None, _, None) => Err("spec: this volume has no kind".into()),
         }
     }

@@ -2,7 +2,8 @@
 
 use serde::Deserialize;
 
-use crate::model::{Claim, Key, Lack, Name, NodeSelector, Object, Objects, PersistentVolume, Pod, Strings, Volume};
+use crate::blocker::{Blocker, Flaw};
+use crate::model::{Claim, Key, Name, NodeSelector, Object, Objects, PersistentVolume, Pod, Strings, Volume};
 
 pub struct Bound<'a> {
     pub name: Name,
@@ -18,41 +19,41 @@ pub fn name(pod: &Pod, volume: &Volume) -> Option<Name> {
 }
 
 /// The claim, once it is bound and the pod may use it.
-pub fn settled<'a>(pod: &Pod, volume: &Volume, name: &Name, objects: &'a Objects) -> Result<&'a Claim, Lack> {
+pub fn settled<'a>(pod: &Pod, volume: &Volume, name: &Name, objects: &'a Objects) -> Result<&'a Claim, Blocker> {
     let key = Key::Claim(name.clone());
     let Some(object) = objects.optional(&key)? else {
         return Err(match volume.ephemeral {
-            Some(_) => Lack::Awaited(format!("waiting for the control plane to make {key}")),
-            None => Lack::Fault(format!("{key} not found")),
+            Some(_) => Blocker::object(&key, Flaw::NotMade),
+            None => Blocker::object(&key, Flaw::Missing),
         });
     };
     let is_own =
         |claim: &Claim| claim.metadata.owner_references.iter().any(|it| it.controller && it.uid == pod.uid().as_str());
     match object {
         Object::Claim(claim) if volume.ephemeral.is_some() && !is_own(claim) => {
-            Err(Lack::Fault(format!("{key} was not made for this pod")))
+            Err(Blocker::object(&key, Flaw::Unfit("was not made for this pod")))
         }
         Object::Claim(claim) if object.is_settled() => Ok(claim),
-        _ => Err(Lack::Fault(format!("{key} is not bound"))),
+        _ => Err(Blocker::object(&key, Flaw::Unfit("is not bound"))),
     }
 }
 
-pub fn bound<'a>(pod: &Pod, volume: &Volume, name: Name, objects: &'a Objects) -> Result<Bound<'a>, Lack> {
+pub fn bound<'a>(pod: &Pod, volume: &Volume, name: Name, objects: &'a Objects) -> Result<Bound<'a>, Blocker> {
     let claim = settled(pod, volume, &name, objects)?;
     let key = Key::Volume(claim.spec.volume_name.clone());
     match objects.required(&key)? {
         Object::Volume(volume) if volume.spec.claim_ref.uid == claim.metadata.uid => Ok(Bound { name, claim, volume }),
-        _ => Err(Lack::Fault(format!("{key} belongs to another claim"))),
+        _ => Err(Blocker::object(&key, Flaw::Unfit("belongs to another claim"))),
     }
 }
 
 impl Bound<'_> {
     /// A pod can bypass the scheduler, and the same path on another node is other data.
-    pub fn check_place(&self, node: &str, labels: &Strings) -> Result<(), Lack> {
+    pub fn check_place(&self, node: &str, labels: &Strings) -> Result<(), Blocker> {
         let required = self.volume.spec.rest.get("nodeAffinity").and_then(|it| it.get("required"));
         match required.is_none_or(|it| NodeSelector::deserialize(it).is_ok_and(|it| it.matches(node, labels))) {
             true => Ok(()),
-            false => Err(format!("the nodeAffinity of {} does not match this node", self.key()).into()),
+            false => Err(Blocker::object(&self.key(), Flaw::WrongNode)),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use holdfast_formats::sha256_hex;
+use holdfast_formats::{invalid, sha256_hex};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
@@ -10,9 +10,8 @@ use super::backing::Backing;
 use super::driven::{Attach, Detail, Driven, Secrets, Use};
 use super::growth::Growth;
 use super::id::{CsiId, Form, VolumeId};
-use crate::model::{
-    AccessMode, Bytes, CsiDriverSpec, CsiSource, FsGroupPolicy, InlineCsi, Key, Lack, Name, Object, Strings,
-};
+use crate::blocker::{Blocker, Flaw};
+use crate::model::{AccessMode, Bytes, CsiDriverSpec, CsiSource, FsGroupPolicy, InlineCsi, Key, Name, Object, Strings};
 use crate::pod::needs::token_for;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -23,7 +22,7 @@ pub struct Csi {
     pub stage_secrets: Secrets,
     pub publish_secrets: Secrets,
     /// Its lack holds up no mount.
-    pub expand_secrets: Result<Secrets, Lack>,
+    pub expand_secrets: Result<Secrets, Blocker>,
     /// For a driver that sets the group itself.
     pub group: Option<u32>,
     pub republish: bool,
@@ -35,11 +34,11 @@ fn id(it: &Use<'_>, source: &CsiSource) -> CsiId {
     CsiId { driver: source.driver.clone(), handle: source.volume_handle.clone(), form }
 }
 
-fn driver<'a>(it: &Use<'a>, name: &str) -> Result<Option<&'a CsiDriverSpec>, Lack> {
+fn driver<'a>(it: &Use<'a>, name: &str) -> Result<Option<&'a CsiDriverSpec>, Blocker> {
     let key = Key::CsiDriver(it.pod.scoped(name));
     match it.objects.optional(&key)? {
         Some(Object::CsiDriver(driver)) => Ok(Some(&driver.spec)),
-        Some(_) => Err(Lack::mismatch(&key)),
+        Some(_) => Err(Blocker::object(&key, Flaw::Damaged)),
         None => Ok(None),
     }
 }
@@ -51,7 +50,7 @@ pub(super) fn is_driver_marked(it: &Use<'_>) -> bool {
 }
 
 /// A driver with no CSIDriver object is attached.
-fn attachment(it: &Use<'_>, source: &CsiSource) -> Result<Option<Key>, Lack> {
+fn attachment(it: &Use<'_>, source: &CsiSource) -> Result<Option<Key>, Blocker> {
     let attaches = driver(it, &source.driver)?.is_none_or(|it| it.attach_required != Some(false));
     Ok(attaches.then(|| Key::Attachment(it.pod.scoped(&id(it, source).attachment_name(&it.pod.spec.node_name)))))
 }
@@ -86,11 +85,11 @@ fn expiry(token: &str) -> Option<Timestamp> {
     Timestamp::from_second(claims["exp"].as_i64()?).ok()
 }
 
-fn pod_info(it: &Use<'_>, driver: &CsiDriverSpec) -> Result<Secrets, Lack> {
+fn pod_info(it: &Use<'_>, driver: &CsiDriverSpec) -> Result<Secrets, Blocker> {
     let (meta, mut tokens) = (&it.pod.metadata, serde_json::Map::new());
     for request in &driver.token_requests {
         let key = token_for(it.pod, &request.audience, request.expiration_seconds);
-        let Object::Token(token) = it.objects.required(&key)? else { return Err(Lack::mismatch(&key)) };
+        let Object::Token(token) = it.objects.required(&key)? else { return Err(Blocker::object(&key, Flaw::Damaged)) };
         let token = token.text().unwrap_or_default();
         tokens.insert(request.audience.clone(), json!({"expirationTimestamp": expiry(token), "token": token}));
     }
@@ -108,7 +107,7 @@ fn pod_info(it: &Use<'_>, driver: &CsiDriverSpec) -> Result<Secrets, Lack> {
 }
 
 /// What persistent and inline volumes have alike.
-fn detail(it: &Use<'_>, driver: &CsiDriverSpec, attributes: &Strings, secret: Option<Key>) -> Result<Csi, Lack> {
+fn detail(it: &Use<'_>, driver: &CsiDriverSpec, attributes: &Strings, secret: Option<Key>) -> Result<Csi, Blocker> {
     Ok(Csi {
         attributes: attributes.clone(),
         pod_info: pod_info(it, driver)?,
@@ -133,18 +132,16 @@ fn driven(it: &Use<'_>, driver: &CsiDriverSpec, id: CsiId, fs_type: &str, detail
     Driven { ownership: driven.ownership.filter(|_| may_change), ..driven }
 }
 
-pub(super) fn persistent(it: &Use<'_>, source: &CsiSource) -> Result<Driven, Lack> {
+pub(super) fn persistent(it: &Use<'_>, source: &CsiSource) -> Result<Driven, Blocker> {
     let (driver, id) = (driver(it, &source.driver)?.cloned().unwrap_or_default(), id(it, source));
     let modes = &driver.volume_lifecycle_modes;
     if !modes.is_empty() && !modes.iter().any(|it| it == "Persistent") {
-        return Err(format!("the CSIDriver {} lacks Persistent in its volumeLifecycleModes", id.driver).into());
+        return Err(invalid!("the CSIDriver {} lacks Persistent in its volumeLifecycleModes", id.driver).into());
     }
     let attacher = format!("driver {}", id.driver);
     let attach = attachment(it, source)?.map_or(Attach::Never, |key| it.attach(id.unique_name(), &key, &attacher));
     if attach == Attach::ByNode && source.controller_publish_secret_ref.is_some() {
-        return Err("a node may not read its controllerPublishSecretRef, so a controller must attach it"
-            .to_owned()
-            .into());
+        return Err(Blocker::NeedsAttacher);
     }
     let secret = |name: &Option<Name>| name.clone().map(Key::Secret);
     let detail = Csi {
@@ -160,13 +157,13 @@ pub(super) fn persistent(it: &Use<'_>, source: &CsiSource) -> Result<Driven, Lac
     Ok(Driven { attach, ..driven(it, &driver, id, &source.fs_type, detail) })
 }
 
-pub(super) fn inline(it: &Use<'_>, source: &InlineCsi) -> Result<Driven, Lack> {
+pub(super) fn inline(it: &Use<'_>, source: &InlineCsi) -> Result<Driven, Blocker> {
     let driver = match driver(it, &source.driver)? {
         Some(driver) if driver.volume_lifecycle_modes.iter().any(|it| it == "Ephemeral") => driver.clone(),
         // The object keeps a driver from a cluster's users. Whoever writes a manifest is root already.
         None if it.pod.is_static() => CsiDriverSpec { pod_info_on_mount: true, ..CsiDriverSpec::default() },
         _ => {
-            return Err(format!(
+            return Err(invalid!(
                 "driver {} has no CSIDriver with Ephemeral in its volumeLifecycleModes",
                 source.driver
             )

@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 
 use holdfast_formats::names::is_subdomain;
 use holdfast_formats::quantity::Quantity;
-use holdfast_formats::sha256_hex;
+use holdfast_formats::{Invalid, invalid, sha256_hex};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::backing::Backing;
+use crate::blocker::Blocker;
 use crate::local;
 use crate::model::{
     AccessMode, Claim, CsiDriver, Entry, Key, Name, Object, PersistentVolume, Strings, VolumeMode, api_struct,
@@ -60,11 +61,11 @@ pub enum Answer {
     Make(Box<Order>),
 }
 
-fn part<'a, T: Deserialize<'a>>(value: &'a Value, at: &str) -> Result<T, String> {
+fn part<'a, T: Deserialize<'a>>(value: &'a Value, at: &str) -> Result<T, Invalid> {
     serde_path_to_error::deserialize(value).map_err(|error| {
         let place = format!("{at}{}", error.path());
         let cause = if value.is_null() { "is required".into() } else { error.inner().to_string() };
-        format!("{}: {cause}", place.trim_end_matches('.'))
+        invalid!("{}: {cause}", place.trim_end_matches('.'))
     })
 }
 
@@ -78,16 +79,20 @@ impl Declaration {
     pub const KINDS: [&str; 4] = ["PersistentVolumeClaim", "PersistentVolume", "StorageClass", "CSIDriver"];
 
     /// `None` for a document of any other kind.
-    pub fn read(document: &Value) -> Option<Result<Self, String>> {
-        let kind = document["kind"].as_str()?;
-        Self::KINDS.contains(&kind).then(|| {
-            let mut document = document.clone();
-            crate::pod::decode::drop_nulls(&mut document);
-            Self::of_kind(kind, &document).map_err(|why| format!("{kind} {}: {why}", document["metadata"]["name"]))
-        })
+    pub fn read(document: &Value) -> Option<Result<Self, Invalid>> {
+        let kind = document["kind"].as_str().filter(|it| Self::KINDS.contains(it))?;
+        let read = Self::read_unnamed(document.clone())?;
+        Some(read.map_err(|why| why.at(format!("{kind} {}", document["metadata"]["name"]))))
     }
 
-    fn of_kind(kind: &str, document: &Value) -> Result<Self, String> {
+    /// The same, with an error that leaves it to the caller to name the object.
+    pub fn read_unnamed(mut document: Value) -> Option<Result<Self, Invalid>> {
+        crate::pod::decode::drop_nulls(&mut document);
+        let kind = document["kind"].as_str().filter(|it| Self::KINDS.contains(it))?;
+        Some(Self::of_kind(kind, &document))
+    }
+
+    fn of_kind(kind: &str, document: &Value) -> Result<Self, Invalid> {
         let (head, spec): (Head, _) = (part(&document["metadata"], "metadata.")?, &document["spec"]);
         if !is_subdomain(&head.name) {
             return Err("metadata.name: must be up to 253 lower-case letters, digits, '-' and '.'".into());
@@ -95,7 +100,7 @@ impl Declaration {
         Ok(match kind {
             "PersistentVolumeClaim" => {
                 match ["selector", "dataSource", "dataSourceRef"].iter().find(|it| !spec[it].is_null()) {
-                    Some(field) => return Err(format!("spec.{field}: this field needs a control plane")),
+                    Some(field) => return Err(invalid!("spec.{field}: this field needs a control plane")),
                     None => Self::Claim(head.in_namespace(), part(spec, "spec.")?),
                 }
             }
@@ -173,10 +178,10 @@ impl Declared<'_> {
             Some(class) => Answer::Make(
                 Order { name: name.into(), claim: claim.clone(), terms: terms.clone(), class: class.clone() }.into(),
             ),
-            None => Answer::Known(Entry::Unknown(format!(
+            None => Answer::Known(Entry::Unknown(Blocker::Spec(invalid!(
                 "claim {:?} needs a volumeName, or a storageClassName that a manifest declares",
                 claim.name
-            ))),
+            )))),
         }
     }
 
@@ -253,7 +258,7 @@ impl Order {
 mod tests {
     use super::*;
 
-    fn declare(kind: &str, name: &str, mut fields: Value) -> Result<Declaration, String> {
+    fn declare(kind: &str, name: &str, mut fields: Value) -> Result<Declaration, Invalid> {
         (fields["kind"], fields["metadata"]["name"]) = (kind.into(), name.into());
         Declaration::read(&fields).unwrap()
     }
@@ -305,14 +310,20 @@ mod tests {
     #[test]
     fn a_declaration_that_cannot_be_served_names_its_field() {
         let refusal = |kind, name, spec| declare(kind, name, json!({"spec": spec})).unwrap_err();
-        assert!(refusal("PersistentVolume", "../v", json!({})).contains("metadata.name"));
-        assert!(refusal("PersistentVolume", "v", json!({"rbd": {}})).contains("of kind rbd"));
-        assert!(refusal("PersistentVolume", "v", json!({"local": {"path": "d"}})).contains("spec.local.path"));
-        assert!(refusal("PersistentVolumeClaim", "c", json!({"dataSource": {}})).contains("spec.dataSource"));
-        assert!(refusal("PersistentVolumeClaim", "c", json!({"volumeMode": "Raw"})).contains("spec.volumeMode"));
+        assert!(refusal("PersistentVolume", "../v", json!({})).to_string().contains("metadata.name"));
+        assert!(refusal("PersistentVolume", "v", json!({"rbd": {}})).to_string().contains("of kind rbd"));
+        assert!(
+            refusal("PersistentVolume", "v", json!({"local": {"path": "d"}})).to_string().contains("spec.local.path")
+        );
+        assert!(
+            refusal("PersistentVolumeClaim", "c", json!({"dataSource": {}})).to_string().contains("spec.dataSource")
+        );
+        assert!(
+            refusal("PersistentVolumeClaim", "c", json!({"volumeMode": "Raw"})).to_string().contains("spec.volumeMode")
+        );
         assert_eq!(
             refusal("PersistentVolumeClaim", "c", Value::Null),
-            "PersistentVolumeClaim \"c\": spec: is required"
+            "PersistentVolumeClaim \"c\": spec: is required".into()
         );
     }
 }

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use holdfast_formats::invalid;
+
 use super::backing::{self, Backing};
 use super::claim::{self, Bound};
 use super::csi::{self, Csi};
@@ -10,9 +12,8 @@ use super::flex::{self, Flex};
 use super::id::{Lun, VolumeId};
 use super::slot::Slot;
 use super::want::Ownership;
-use crate::model::{
-    self, AccessMode, Bytes, Key, Lack, Name, Object, Objects, Pod, SecretRef, Strings, Volume, VolumeMode,
-};
+use crate::blocker::{Blocker, Flaw};
+use crate::model::{self, AccessMode, Bytes, Key, Name, Object, Objects, Pod, SecretRef, Strings, Volume, VolumeMode};
 
 pub type Secrets = BTreeMap<String, Bytes>;
 
@@ -37,7 +38,7 @@ pub enum Attach {
     Never,
     ByNode,
     /// With its entry in `volumesInUse`, and what the controller says of it once it is attached.
-    ByController(String, Result<Strings, Lack>),
+    ByController(String, Result<Strings, Blocker>),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -84,15 +85,16 @@ pub fn keys(pod: &Pod, volume: &Volume, objects: &Objects) -> (&'static str, Vec
 
 impl<'a> Use<'a> {
     /// `None` for a volume that the node makes, an image, and a host path that the pod names itself.
-    pub fn of(pod: &'a Pod, volume: &'a Volume, objects: &'a Objects) -> Option<Result<Self, Lack>> {
+    pub fn of(pod: &'a Pod, volume: &'a Volume, objects: &'a Objects) -> Option<Result<Self, Blocker>> {
         let Some(name) = claim::name(pod, volume) else {
             let backing = Backing::in_pod(volume)?;
             // A refused pod that already runs has its volumes kept too.
-            let checked = backing.check().map_err(|(field, cause)| format!("{field}: {cause}").into());
+            let checked = backing.check().map_err(|(field, cause)| invalid!("{field}: {cause}").into());
             return Some(checked.map(|()| Self { pod, volume, bound: None, backing, objects }));
         };
         Some(claim::bound(pod, volume, name, objects).and_then(|bound| {
-            let backing = Backing::persistent(&bound.volume.spec).map_err(|why| format!("{}: {why}", bound.key()))?;
+            let backing = Backing::persistent(&bound.volume.spec)
+                .map_err(|why| Blocker::object(&bound.key(), Flaw::Invalid(why)))?;
             Ok(Self { pod, volume, bound: Some(bound), backing, objects })
         }))
     }
@@ -125,17 +127,15 @@ impl<'a> Use<'a> {
     }
 
     /// Whether the volume may be on this node, in the way that the pod uses it.
-    pub fn check(&self, labels: &Strings) -> Result<(), Lack> {
+    pub fn check(&self, labels: &Strings) -> Result<(), Blocker> {
         let name = &self.volume.name;
         match (self.is_device(), self.backing) {
-            (true, _) if self.pod.mounts(name) => {
-                Err("its volumeMode is Block, so it belongs in volumeDevices".to_owned())
-            }
+            (true, _) if self.pod.mounts(name) => Err("its volumeMode is Block, so it belongs in volumeDevices".into()),
             (false, _) if self.pod.maps(name) => {
                 Err("its volumeMode is Filesystem, so it belongs in volumeMounts".into())
             }
             (true, Backing::Host(_) | Backing::Nfs(_) | Backing::Flex(_)) => {
-                Err(format!("volumes of kind {} have no volumeMode Block", self.backing.field()))
+                Err(invalid!("volumes of kind {} have no volumeMode Block", self.backing.field()))
             }
             _ => Ok(()),
         }?;
@@ -157,7 +157,7 @@ impl<'a> Use<'a> {
     }
 
     /// `None` for a host path, which needs no mount. `labels` are the node's.
-    pub fn resolve(&self, labels: &Strings) -> Option<Result<Driven, Lack>> {
+    pub fn resolve(&self, labels: &Strings) -> Option<Result<Driven, Blocker>> {
         let is_stored =
             |key: &Key| matches!(self.objects.optional(key), Ok(Some(Object::Attachment(it))) if it.is_in_doubt);
         let mut doubt = custody::of_use(self, labels.get("kubernetes.io/hostname").map(String::as_str));
@@ -167,7 +167,7 @@ impl<'a> Use<'a> {
         Some(self.by_kind()?.map(|driven| Driven { doubt, ..driven }))
     }
 
-    fn by_kind(&self) -> Option<Result<Driven, Lack>> {
+    fn by_kind(&self) -> Option<Result<Driven, Blocker>> {
         let name = self.name().to_owned();
         Some(match self.backing {
             Backing::Host(_) => return None,
@@ -208,10 +208,13 @@ impl<'a> Use<'a> {
         Some(Key::Secret(Name::new(if namespace.is_empty() { &self.pod.metadata.namespace } else { namespace }, name)))
     }
 
-    pub(super) fn secrets(&self, key: Option<Key>) -> Result<Secrets, Lack> {
+    pub(super) fn secrets(&self, key: Option<Key>) -> Result<Secrets, Blocker> {
         // A volume may name any namespace.
         if let Some(key) = key.as_ref().filter(|it| it.is_local() != self.pod.is_local()) {
-            return Err(format!("{key} is out of this pod's reach: local pods and others share no object").into());
+            return Err(Blocker::object(
+                key,
+                Flaw::Unfit("is out of this pod's reach: local pods and others share no object"),
+            ));
         }
         let data = key.map(|key| self.objects.data(&key, false)).transpose()?;
         Ok(data.flatten().map(|it| it.values.clone()).unwrap_or_default())
@@ -225,9 +228,9 @@ impl<'a> Use<'a> {
                 Ok(it.status.attachment_metadata.clone())
             }
             Ok(Some(Object::Attachment(it))) if !it.status.attach_error.message.is_empty() => {
-                Err(Lack::Fault(format!("{key} failed: {}", it.status.attach_error.message)))
+                Err(Blocker::object(key, Flaw::AttachFailed(it.status.attach_error.message.clone())))
             }
-            _ => Err(Lack::Awaited(format!("waiting for {attacher} to attach it ({key})"))),
+            _ => Err(Blocker::object(key, Flaw::NotAttached(attacher.into()))),
         };
         Attach::ByController(entry, context)
     }
@@ -246,7 +249,7 @@ impl<'a> Use<'a> {
         self.bound.as_ref().map(|_| self.pod.scoped(&self.lun(source).unique_name(&source.target_portal)))
     }
 
-    fn iscsi(&self, source: &model::Iscsi) -> Result<Driven, Lack> {
+    fn iscsi(&self, source: &model::Iscsi) -> Result<Driven, Blocker> {
         let mut portals = Vec::new();
         for portal in [&source.target_portal].into_iter().chain(&source.portals).map(|it| backing::portal(it)) {
             portals.extend((!portals.contains(&portal)).then_some(portal));

@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use holdfast_formats::invalid;
 use holdfast_formats::names::is_inside;
 
-use crate::model::{Bytes, Downward, Key, KeyFiles, Lack, Name, Object, Objects, Pod, TokenFile, Volume};
+use crate::blocker::{Blocker, Flaw};
+use crate::model::{Bytes, Downward, Key, KeyFiles, Name, Object, Objects, Pod, TokenFile, Volume};
 use crate::pod::field::{self, Place};
 use crate::pod::needs;
 
@@ -27,7 +29,7 @@ struct Gathering<'a> {
     files: Files,
 }
 
-pub fn of(pod: &Pod, volume: &Volume, place: &Place, objects: &Objects) -> Result<Files, Lack> {
+pub fn of(pod: &Pod, volume: &Volume, place: &Place, objects: &Objects) -> Result<Files, Blocker> {
     let keyed = volume.config_map.as_ref().or(volume.secret.as_ref());
     let mode = (keyed.and_then(|it| it.default_mode))
         .or(volume.downward_api.as_ref().and_then(|it| it.default_mode))
@@ -46,11 +48,11 @@ pub fn of(pod: &Pod, volume: &Volume, place: &Place, objects: &Objects) -> Resul
 }
 
 impl Gathering<'_> {
-    fn add(&mut self, path: &str, content: Bytes, mode: Option<u32>, owner: Option<u32>) -> Result<(), Lack> {
+    fn add(&mut self, path: &str, content: Bytes, mode: Option<u32>, owner: Option<u32>) -> Result<(), Blocker> {
         let clean = path.split('/').filter(|part| !matches!(*part, "" | ".")).collect::<Vec<_>>().join("/");
         // Names that begin with two dots are the writer's own.
         if clean.is_empty() || clean.starts_with("..") || !is_inside(path) {
-            return Err(Lack::Fault(format!("{path:?} cannot be a file in a volume")));
+            return Err(invalid!("{path:?} cannot be a file in a volume").into());
         }
         let mode = mode.unwrap_or(self.mode) & 0o777;
         let group_read = if self.pod.spec.security_context.fs_group.is_some() { 0o440 } else { 0 };
@@ -58,7 +60,7 @@ impl Gathering<'_> {
         Ok(())
     }
 
-    fn keyed(&mut self, kind: fn(Name) -> Key, source: Option<&KeyFiles>) -> Result<(), Lack> {
+    fn keyed(&mut self, kind: fn(Name) -> Key, source: Option<&KeyFiles>) -> Result<(), Blocker> {
         let Some(source) = source else { return Ok(()) };
         let key = kind(Name::new(&self.pod.metadata.namespace, &source.name));
         let Some(data) = self.objects.data(&key, source.optional)? else { return Ok(()) };
@@ -69,13 +71,13 @@ impl Gathering<'_> {
             match data.values.get(&item.key).or(data.binary.get(&item.key)) {
                 Some(content) => self.add(&item.path, content.clone(), item.mode, None)?,
                 None if source.optional => {}
-                None => return Err(Lack::Fault(format!("{key} has no key {:?}", item.key))),
+                None => return Err(Blocker::object(&key, Flaw::NoKeyForFile(item.key.clone()))),
             }
         }
         Ok(())
     }
 
-    fn downward(&mut self, source: Option<&Downward>, place: &Place) -> Result<(), Lack> {
+    fn downward(&mut self, source: Option<&Downward>, place: &Place) -> Result<(), Blocker> {
         for item in source.iter().flat_map(|it| &it.items) {
             self.add(&item.path, field::of_file(self.pod, place, item)?.as_str().into(), item.mode, None)?;
         }
@@ -83,9 +85,11 @@ impl Gathering<'_> {
     }
 
     /// Where one user or a group is known to read the token, nobody else can.
-    fn token(&mut self, file: &TokenFile) -> Result<(), Lack> {
+    fn token(&mut self, file: &TokenFile) -> Result<(), Blocker> {
         let key = needs::token_key(self.pod, file);
-        let Object::Token(token) = self.objects.required(&key)? else { return Err(Lack::mismatch(&key)) };
+        let Object::Token(token) = self.objects.required(&key)? else {
+            return Err(Blocker::object(&key, Flaw::Damaged));
+        };
         let security = &self.pod.spec.security_context;
         let containers = self.pod.spec.init_containers.iter().chain(&self.pod.spec.containers);
         let mut users =
@@ -102,7 +106,7 @@ mod tests {
     use super::*;
     use crate::pod::fixture::{name, objects, pod};
 
-    fn listing(security: Value, sources: Value) -> Result<Vec<String>, Lack> {
+    fn listing(security: Value, sources: Value) -> Result<Vec<String>, Blocker> {
         let volume = json!({"name": "v", "projected": {"defaultMode": 0o444, "sources": sources}});
         let pod = pod(json!({"securityContext": security, "volumes": [volume]}));
         let objects = objects([
@@ -140,6 +144,6 @@ mod tests {
     #[test]
     fn a_missing_key_is_named() {
         let sources = json!([{"configMap": {"name": "settings", "items": [{"key": "c", "path": "c"}]}}]);
-        assert_eq!(listing(json!({}), sources), Err(Lack::Fault("configmap \"settings\" has no key \"c\"".into())));
+        assert_eq!(listing(json!({}), sources).unwrap_err().to_string(), "configmap \"settings\" has no key \"c\"");
     }
 }

@@ -1,11 +1,12 @@
 //! What a FlexVolume driver is told of a volume, and what it answers.
 
-use holdfast_formats::sha256_hex;
+use holdfast_formats::{Invalid, invalid, sha256_hex};
 use serde_json::{Value, json};
 
 use super::driven::{Attach, Detail, Driven, Use};
 use super::id::VolumeId;
-use crate::model::{self, Bytes, FlexDriver, Key, Lack, Object, Strings};
+use crate::blocker::{Blocker, Flaw};
+use crate::model::{self, Bytes, FlexDriver, Key, Object, Strings};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Flex {
@@ -18,11 +19,11 @@ pub struct Flex {
     pub relabel: bool,
 }
 
-fn driver<'a>(it: &Use<'a>, source: &model::Flex) -> Result<&'a FlexDriver, Lack> {
+fn driver<'a>(it: &Use<'a>, source: &model::Flex) -> Result<&'a FlexDriver, Blocker> {
     let key = Key::FlexDriver(source.driver.clone());
     match it.objects.required(&key)? {
         Object::FlexDriver(driver) => Ok(driver),
-        _ => Err(Lack::mismatch(&key)),
+        _ => Err(Blocker::object(&key, Flaw::Damaged)),
     }
 }
 
@@ -37,7 +38,7 @@ pub(super) fn keys(it: &Use<'_>, source: &model::Flex) -> Vec<Key> {
     others.into_iter().flatten().chain([Key::FlexDriver(source.driver.clone())]).collect()
 }
 
-pub(super) fn resolve(it: &Use<'_>, source: &model::Flex) -> Result<Driven, Lack> {
+pub(super) fn resolve(it: &Use<'_>, source: &model::Flex) -> Result<Driven, Blocker> {
     let (driver, pod) = (driver(it, source)?, it.pod);
     let own = |(key, value): (&str, &str)| (format!("kubernetes.io/{key}"), value.to_owned());
     let access = if it.is_read_only() { "ro" } else { "rw" };
@@ -71,20 +72,21 @@ pub(super) fn resolve(it: &Use<'_>, source: &model::Flex) -> Result<Driven, Lack
 
 /// Reads what a call printed. `None` is a call that the driver does not have. Drivers are written against a reader
 /// that takes both streams, and ignores the case of names.
-pub fn answer(succeeded: bool, stdout: &[u8], stderr: &[u8]) -> Result<Option<Value>, String> {
+pub fn answer(succeeded: bool, stdout: &[u8], stderr: &[u8]) -> Result<Option<Value>, Invalid> {
     let read = |bytes| serde_json::from_slice::<serde_json::Map<_, _>>(bytes).ok();
     let Some(fields) = read(stdout).or_else(|| read(stderr)) else {
         let said = String::from_utf8_lossy(&[stdout, stderr].concat()).trim().chars().take(300).collect::<String>();
-        return Err(format!("its answer is not a JSON object: {said:?}"));
+        return Err(invalid!("its answer is not a JSON object: {said:?}"));
     };
     let answer: Value = fields.into_iter().map(|(key, value)| (key.to_ascii_lowercase(), value)).collect();
     match answer["status"].as_str() {
         Some("Not supported") => Ok(None),
         Some("Success") if succeeded => Ok(Some(answer)),
         Some("Success") => Err("it answered Success, and exited with an error".into()),
-        _ => {
-            Err(answer["message"].as_str().map_or_else(|| format!("its status is {}", answer["status"]), String::from))
-        }
+        _ => Err(answer["message"]
+            .as_str()
+            .map_or_else(|| format!("its status is {}", answer["status"]), String::from)
+            .into()),
     }
 }
 

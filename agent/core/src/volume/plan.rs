@@ -8,13 +8,13 @@ use std::sync::Arc;
 
 use holdfast_formats::quantity::Quantity;
 
-use super::custody;
 use super::driven::{Attach, Driven};
 use super::growth::Growth;
 use super::id::{CsiId, Form, VolumeId};
 use super::slot::{Kind, Share, Slot};
 use super::want::{Local, Source, Want};
-use crate::model::{AccessMode, Lack, PodUid};
+use crate::blocker::Blocker;
+use crate::model::{AccessMode, PodUid};
 
 /// What a pod's worker has said. A pod that has said nothing keeps what it has.
 #[derive(Clone, Debug, PartialEq)]
@@ -240,7 +240,7 @@ impl State {
     }
 
     /// The next step for one want: none where it is met, and `Err` where it must wait.
-    fn next(&self, want: &Want) -> Result<Option<Step>, Lack> {
+    fn next(&self, want: &Want) -> Result<Option<Step>, Blocker> {
         let done = self.done(want);
         match (&want.source, &want.slot) {
             (Ok(Source::Local(local)), Some(slot)) if done.is_none_or(|it| it.content != hash(local)) => {
@@ -251,13 +251,13 @@ impl State {
             (Ok(Source::Driven(driven)), Some(slot)) => {
                 let is_stored = driven.doubt.as_ref().is_some_and(|it| it.has_stored_attachment);
                 if self.waits_offline(driven) && (is_stored || !self.confirmed.contains(&slot.pod)) {
-                    return Err(Lack::Awaited(custody::RULE.into()));
+                    return Err(Blocker::VolumeMayHaveMoved);
                 }
                 if let Attach::ByController(entry, context) = &driven.attach {
-                    context.as_ref().map_err(Lack::clone)?;
+                    context.as_ref().map_err(Blocker::clone)?;
                     // Until the controller can see that the volume is in use, it may detach it.
                     if !self.offline && !self.announced.contains(entry) {
-                        return Err(Lack::Awaited("waiting for the API server to list it in volumesInUse".into()));
+                        return Err(Blocker::VolumeNotAnnounced);
                     }
                 }
                 Ok(Some(match self.actual.stages.get(&driven.id) {
@@ -346,14 +346,11 @@ impl State {
     }
 
     /// Whether this pod's demand is met. `why` tells what keeps a step from succeeding, if anything does.
-    pub fn standing(&self, pod: &PodUid, why: impl Fn(&Step) -> Option<Lack>) -> Result<(), Lack> {
-        let under_way = |step: &Step| why(step).unwrap_or(Lack::Awaited(String::new()));
-        let named = |lack: Lack, name: &str| match lack {
-            Lack::Awaited(why) if why.is_empty() => Lack::Awaited(why),
-            lack => lack.within(&format!("volume {name:?}")),
-        };
-        let mut lacks: Vec<Lack> = match self.demands.get(pod) {
-            None => vec![Lack::Awaited(String::new())],
+    pub fn standing(&self, pod: &PodUid, why: impl Fn(&Step) -> Option<Blocker>) -> Result<(), Blocker> {
+        let under_way = |step: &Step| why(step).unwrap_or(Blocker::UnderWay);
+        let named = |lack: Blocker, name: &str| lack.within(format!("volume {name:?}"));
+        let mut lacks: Vec<Blocker> = match self.demands.get(pod) {
+            None => vec![Blocker::UnderWay],
             Some(Demand::Paused(_) | Demand::Released) => (self.undoing())
                 .filter_map(|step| match &step {
                     Step::Undo(slot, _) if slot.pod == *pod => Some(named(under_way(&step), &slot.name)),
@@ -365,14 +362,14 @@ impl State {
                     // A container sees the new size from its start, but a volume that cannot grow still serves.
                     (Some(_), _) => (self.tending(want).iter())
                         .any(|step| matches!(step, Step::Expand(..)) && why(step).is_none())
-                        .then_some(Lack::Awaited(String::new())),
+                        .then_some(Blocker::UnderWay),
                     (None, Ok(step)) => step.map(|step| named(under_way(&step), &want.volume)),
                     (None, Err(lack)) => Some(named(lack, &want.volume)),
                 })
                 .collect(),
         };
         // The most telling comes last.
-        lacks.sort_by_key(|lack| (matches!(lack, Lack::Fault(_)), *lack != Lack::Awaited(String::new())));
+        lacks.sort_by_key(|lack| (!lack.is_awaited(), *lack != Blocker::UnderWay));
         lacks.pop().map_or(Ok(()), Err)
     }
 

@@ -8,8 +8,9 @@ use super::claim;
 use super::driven::{Detail, Driven, Use};
 use super::files::{self, Files};
 use super::slot::{Kind, Slot};
+use crate::blocker::Blocker;
 use crate::hashed::Hashed;
-use crate::model::{ChangePolicy, HostPath, Lack, Medium, Objects, Pod, Strings, Volume};
+use crate::model::{ChangePolicy, HostPath, Medium, Objects, Pod, Strings, Volume};
 use crate::pod::field::Place;
 
 /// What a pod's volumes come to.
@@ -55,7 +56,7 @@ pub struct Want {
     pub volume: String,
     /// `None` while a claim has not led to its volume.
     pub slot: Option<Slot>,
-    pub source: Result<Source, Lack>,
+    pub source: Result<Source, Blocker>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -127,7 +128,7 @@ pub fn wishes(pod: &Pod, place: &Place, labels: &Strings, objects: &Objects) -> 
     all
 }
 
-fn own(pod: &Pod, volume: &Volume, place: &Place, objects: &Objects) -> (Slot, Result<Source, Lack>) {
+fn own(pod: &Pod, volume: &Volume, place: &Place, objects: &Objects) -> (Slot, Result<Source, Blocker>) {
     let kind = match volume {
         Volume { config_map: Some(_), .. } => Kind::ConfigMap,
         Volume { secret: Some(_), .. } => Kind::Secret,

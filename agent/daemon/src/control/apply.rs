@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use holdfast_core::blocker::Ruling;
 use holdfast_core::local::check::{self, Ground};
 use holdfast_core::local::item::{Content, Id, Item, Kind};
 use holdfast_core::model::{Pod, PodUid};
@@ -10,6 +11,7 @@ use holdfast_core::pod::admission::{self, Decision, Room, Tenant};
 use holdfast_core::pod::field::Place;
 use holdfast_core::pod::{image, support};
 use holdfast_core::volume::declared::{Declaration, Declared};
+use holdfast_formats::invalid;
 use holdfast_host::task::{changed, lock};
 use holdfast_proto::cri;
 use holdfast_server::reply::{Refusal, Reply};
@@ -96,18 +98,18 @@ async fn put(handles: &Handles, order: Order) -> Result<Receipt, Refusal> {
         let take = || {
             let id = Id::of(&manifest, order.namespace.as_deref())?;
             if receipt.objects.iter().any(|it| it.id == id) {
-                return Err(format!("{id}: is given twice"));
+                return Err(invalid!("{id}: is given twice"));
             }
             let at = after.iter().position(|it| it.id == id);
             if at.is_none() && after.len() >= MAX_OBJECTS {
-                return Err(format!("a node keeps at most {MAX_OBJECTS} local objects"));
+                return Err(invalid!("a node keeps at most {MAX_OBJECTS} local objects"));
             }
             let seniority = at.map_or(after.last().map_or(0, |it| it.seniority + 1), |at| after[at].seniority);
             let record = Record::new(&handles.store, id.clone(), id.tidy(manifest), seniority);
             let read = record.and_then(|record| Ok((record.read(&handles.store, &handles.node.name)?, record)));
             let (item, record) = read.map_err(|why| format!("{id}: {why}"))?;
             if let Some(pod) = item.pod().filter(|it| !it.refusals.is_empty()) {
-                return Err(format!("{id}: {}", pod.refusals.join("; ")));
+                return Err(invalid!("{id}: {}", pod.refusals.join("; ")));
             }
             match at {
                 Some(at) if after[at].hash == item.hash => {
@@ -170,7 +172,7 @@ async fn remove(handles: &Handles, order: Order) -> Result<(Receipt, Vec<PodUid>
             Ok(id) => id.clone(),
             Err(why) => match Id::typed(kind, &typed, namespace).filter(|id| local::is_damaged(&handles.store, id)) {
                 Some(id) => id,
-                None if order.ignore_not_found && !why.contains("ambiguous") => continue,
+                None if order.ignore_not_found && matches!(why, check::Miss::NotFound { .. }) => continue,
                 None => return Err(Refusal::not_found(why)),
             },
         };
@@ -221,7 +223,7 @@ fn misfit(handles: &Handles, pod: &Pod, after: &[Item]) -> Option<String> {
         let objects = check::objects(pod, &Declared(&check::declarations(after), &lock(&handles.store.history)));
         let mut all =
             support::refusals(pod, &support::handler(pod, &objects).unwrap_or_default(), &runtime.offer, sysctls);
-        all.extend(support::rejections(pod, &runtime.offer, sysctls).into_iter().map(|(_, why)| why));
+        all.extend(support::rejections(pod, &runtime.offer, sysctls).into_iter().map(|it| it.message));
         if !all.is_empty() {
             return Some(all.join("; "));
         }
@@ -244,7 +246,7 @@ fn misfit(handles: &Handles, pod: &Pod, after: &[Item]) -> Option<String> {
     };
     match admission::decide(pod, &room) {
         Decision::Admit => None,
-        Decision::Await { why, .. } | Decision::Reject { why, .. } => Some(why),
+        Decision::Await { why, .. } | Decision::Reject(Ruling { message: why, .. }) => Some(why),
     }
 }
 

@@ -5,6 +5,7 @@ use holdfast_core::report::status::{Part, Status};
 use holdfast_core::report::words::age;
 use holdfast_core::report::{List, PodRow};
 use holdfast_core::server::Query;
+use holdfast_formats::Invalid;
 use holdfast_host::task::{blocking, lock};
 use holdfast_node::certificate::places::Places;
 use holdfast_server::reply::{Refusal, Reply};
@@ -43,7 +44,7 @@ fn hold(handles: &Handles, now: Timestamp) -> Option<String> {
 }
 
 /// The `namespace/name` that the query means, among these.
-fn meant<'a>(handles: &Handles, query: &Query, titles: &'a [String]) -> Result<String, String> {
+fn meant<'a>(handles: &Handles, query: &Query, titles: &'a [String]) -> Result<String, Invalid> {
     let name = |title: &'a String| title.split_once('/').map(|(namespace, name)| Name { namespace, name });
     let (typed, known) = (query.first("pod").unwrap_or_default(), Vec::from_iter(titles.iter().filter_map(name)));
     lookup::find(typed, query.first("namespace"), &handles.node.name, &known)
@@ -52,7 +53,7 @@ fn meant<'a>(handles: &Handles, query: &Query, titles: &'a [String]) -> Result<S
 
 pub async fn status(handles: &Handles) -> Answer {
     let (survey, places) = (Survey::take(handles).await, Places::of(&handles.settings, &handles.node.name));
-    let certificates = blocking(move || Ok::<_, String>(holdfast_node::certificate::survey(&places))).await;
+    let certificates = blocking(move || holdfast_node::certificate::survey(&places)).await;
     let (time, runtime, pressure) =
         (clock::now(), handles.runtime.state.borrow().clone(), handles.node.facts.borrow().pressure);
     let pressure =
@@ -66,9 +67,12 @@ pub async fn status(handles: &Handles) -> Answer {
         agent: Part::new(format!("holdfast {}, running for {lasted}", env!("CARGO_PKG_VERSION")), None),
         uplink: survey.uplink,
         runtime: Part::new(format!("{} {}", runtime.name, runtime.version), survey.runtime),
-        network: Some(Part::new(handles.network.chain_summary(), handles.network.check().err())),
+        network: Some(Part::new(
+            handles.network.chain_summary(),
+            handles.network.check().err().map(|it| it.to_string()),
+        )),
         plugins: Some(survey.plugins),
-        certificates: certificates.map_err(Refusal::internal)?,
+        certificates,
         disks: survey.disks,
         pressure: pressure.into_iter().filter(|(_, holds)| *holds).map(|(name, _)| name.into()).collect(),
         manifests: manifests(handles),
@@ -111,9 +115,11 @@ pub fn events(handles: &Handles, query: &Query) -> Answer {
 pub async fn why(handles: &Handles, query: &Query) -> Answer {
     let survey = Survey::take(handles).await;
     // A pod that is not here at all may have been lost on its way.
-    let unknown = |why: String| {
+    let unknown = |why: Invalid| {
         let outage = survey.uplink.outage(clock::now()).map(|it| format!("no new pod can arrive, as {it}"));
-        Refusal::not_found(Vec::from_iter([why].into_iter().chain(manifests(handles)).chain(outage)).join("\n"))
+        Refusal::not_found(
+            Vec::from_iter([why.to_string()].into_iter().chain(manifests(handles)).chain(outage)).join("\n"),
+        )
     };
     let title = meant(handles, query, &Vec::from_iter(survey.pods.iter().map(|it| it.pod.title()))).map_err(unknown)?;
     // While one pod replaces another, the new one is meant, and what holds the old one up is what it waits for.

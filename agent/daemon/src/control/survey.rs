@@ -1,7 +1,6 @@
 //! Gathers what the agent's parts know, for the reports. It changes nothing, and asks nothing of the cluster.
 
 use std::collections::BTreeSet;
-use std::convert::Infallible;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -47,7 +46,7 @@ impl Survey {
     pub async fn take(handles: &Handles) -> Self {
         let runtime = async {
             let (health, mut client) = (handles.runtime.state.borrow().health.clone(), handles.runtime.client());
-            health?;
+            health.map_err(|why| why.to_string())?;
             let answer = ask("Version", RUNTIME_PATIENCE, client.version(cri::VersionRequest::default())).await;
             answer.map(drop).map_err(|why| format!("container runtime does not answer: {why}"))
         };
@@ -61,7 +60,7 @@ impl Survey {
         let spaces = [(root, handles.layout.root.clone())].into_iter().chain(images).collect();
         let uplink = uplink(handles).await;
         let on_host = handles.pods.all().iter().any(|it| it.pod.spec.host_network && it.active);
-        let listening = blocking(move || Ok::<_, Infallible>(if on_host { listening() } else { Vec::new() })).await;
+        let listening = blocking(move || if on_host { listening() } else { Vec::new() }).await;
         let (pods, strays) = pods(handles);
         Self {
             plugins: plugins(handles, &pods),
@@ -70,7 +69,7 @@ impl Survey {
             uplink,
             runtime: runtime.err(),
             disks: disks(spaces),
-            listening: listening.unwrap_or_default(),
+            listening,
         }
     }
 
@@ -102,7 +101,7 @@ async fn uplink(handles: &Handles) -> Uplink {
     let Some(api) = &handles.api else { return Uplink { state: "Standalone".into(), ..Uplink::default() } };
     let (mut uplink, own) = (api.contact(), handles.layout.own());
     if uplink.last_sync.is_none() {
-        uplink.last_sync = blocking(move || holdfast_store::clock::stored(&own).ok_or("none")).await.ok();
+        uplink.last_sync = blocking(move || holdfast_store::clock::stored(&own)).await;
         uplink.last_sync_is_stored = uplink.last_sync.is_some();
     }
     uplink
@@ -150,7 +149,7 @@ fn plugins(handles: &Handles, pods: &[Known]) -> Vec<Plugin> {
         (handles.network.check(), |kind, name: &str, detail| Plugin::new(kind, name, "Ready", detail));
     let mut present = vec![match network {
         Ok(()) => ready("cni", "network", handles.network.chain_summary()),
-        Err(why) => Plugin::new("cni", "network", "Failing", why),
+        Err(why) => Plugin::new("cni", "network", "Failing", why.to_string()),
     }];
     present.extend(
         handles.volumes.drivers.borrow().values().map(|it| ready("csi", &it.name, format!("node id {}", it.node_id))),

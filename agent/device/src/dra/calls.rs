@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use holdfast_core::blocker::{Blocker, Symptom};
 use holdfast_core::dra::{Claim, Device};
 use holdfast_host::grpc::ask;
 use holdfast_proto::dra::dra_plugin_client::DraPluginClient;
@@ -29,15 +30,15 @@ fn named(claim: &Claim) -> Vec<dra::Claim> {
     vec![dra::Claim { namespace: claim.namespace.clone(), uid: claim.uid.clone(), name: claim.claim_name.clone() }]
 }
 
-fn verdict(method: &str, error: Option<&String>) -> Result<(), String> {
+fn verdict(method: &str, error: Option<&String>) -> Result<(), Blocker> {
     match error {
         Some(why) if why.is_empty() => Ok(()),
-        Some(why) => Err(format!("{method} failed: {why}")),
-        None => Err(format!("{method} said nothing of the claim")),
+        Some(why) => Err(Blocker::Failed(Symptom::of_words(why), format!("{method} failed: {why}"))),
+        None => Err(Blocker::failed(format!("{method} said nothing of the claim"))),
     }
 }
 
-pub async fn prepare(driver: &DraDriver, claim: &Claim, limit: Duration) -> Result<Vec<Device>, String> {
+pub async fn prepare(driver: &DraDriver, claim: &Claim, limit: Duration) -> Result<Vec<Device>, Blocker> {
     let (method, request) = ("NodePrepareResources", NodePrepareResourcesRequest { claims: named(claim) });
     let answer = ask(method, limit, client(driver).node_prepare_resources(request)).await?.claims.remove(&claim.uid);
     verdict(method, answer.as_ref().map(|it| &it.error))?;
@@ -50,7 +51,7 @@ pub async fn prepare(driver: &DraDriver, claim: &Claim, limit: Duration) -> Resu
     Ok(answer.into_iter().flat_map(|it| it.devices).map(device).collect())
 }
 
-pub async fn unprepare(driver: &DraDriver, claim: &Claim, limit: Duration) -> Result<(), String> {
+pub async fn unprepare(driver: &DraDriver, claim: &Claim, limit: Duration) -> Result<(), Blocker> {
     let (method, request) = ("NodeUnprepareResources", NodeUnprepareResourcesRequest { claims: named(claim) });
     let answer = ask(method, limit, client(driver).node_unprepare_resources(request)).await?;
     verdict(method, answer.claims.get(&claim.uid).map(|it| &it.error))

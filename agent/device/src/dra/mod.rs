@@ -10,6 +10,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use holdfast_apiserver::Api;
+use holdfast_core::blocker::Blocker;
 use holdfast_core::dra::{Claim, Share};
 use holdfast_core::model::PodUid;
 use holdfast_host::confirmed;
@@ -46,14 +47,14 @@ pub fn checkpoint_file(layout: &Layout) -> PathBuf {
 }
 
 impl Claims {
-    pub async fn start(layout: &Layout, node: &str, drivers: DraDrivers, api: Option<&Api>) -> Result<Self, String> {
+    pub async fn start(layout: &Layout, node: &str, drivers: DraDrivers, api: Option<&Api>) -> Self {
         let path = checkpoint_file(layout);
-        let all = Mutex::new(blocking(move || Ok::<_, String>(checkpoint::read(&path))).await?);
+        let all = Mutex::new(blocking(move || checkpoint::read(&path)).await);
         if let Some(api) = api {
             tokio::spawn(slices::delete_orphans(api.clone(), node.into(), drivers.clone()));
         }
         let (layout, api, turns, writing) = (layout.clone(), api.cloned(), Turns::new(), Default::default());
-        Ok(Self { layout, api, drivers, all, excused: Mutex::default(), turns, writing, began: Instant::now() })
+        Self { layout, api, drivers, all, excused: Mutex::default(), turns, writing, began: Instant::now() }
     }
 
     pub fn of_pod(&self, pod: &PodUid) -> Vec<Claim> {
@@ -66,7 +67,7 @@ impl Claims {
     }
 
     /// Changes one claim on the disk, and then here. One that is left with no pod goes.
-    async fn edit(&self, claim: &Claim, edit: impl FnOnce(&mut Claim)) -> Result<Claim, String> {
+    async fn edit(&self, claim: &Claim, edit: impl FnOnce(&mut Claim)) -> Result<Claim, Blocker> {
         let _turn = self.writing.lock().await;
         let mut all = lock(&self.all).clone();
         let old = all.extract_if(.., |it| it.uid == claim.uid).last();
@@ -82,7 +83,7 @@ impl Claims {
     }
 
     /// Notes that a pod has this claim, and returns all that is known of it.
-    pub async fn enter(&self, need: &Claim) -> Result<Claim, String> {
+    pub async fn enter(&self, need: &Claim) -> Result<Claim, Blocker> {
         self.edit(need, |it| it.pods.extend(need.pods.clone())).await
     }
 
@@ -91,9 +92,8 @@ impl Claims {
         checkpoint_file(&self.layout).join(format!("{} {driver}", claim.uid))
     }
 
-    fn driver(&self, name: &str) -> Result<DraDriver, String> {
-        let missing =
-            || format!("driver {name} is not registered; no socket for it in {}", self.layout.registry().display());
+    fn driver(&self, name: &str) -> Result<DraDriver, Blocker> {
+        let missing = || Blocker::DriverNotRegistered { driver: name.into(), folder: self.layout.registry() };
         self.drivers.borrow().get(name).cloned().ok_or_else(missing)
     }
 
@@ -113,9 +113,9 @@ impl Claims {
         needs.iter().all(|need| self.of_pod(pod).iter().any(|it| it.uid == need.uid && is_ready(it)))
     }
 
-    pub async fn prepare(&self, need: &Claim) -> Result<(), String> {
+    pub async fn prepare(&self, need: &Claim) -> Result<(), Blocker> {
         let _turn = self.turns.take(&need.uid).await;
-        let named = |why| format!("resource claim {:?}: {why}", need.claim_name);
+        let named = |why: Blocker| why.within(format!("resource claim {:?}", need.claim_name));
         // A claim that is entered keeps its pod until every driver has unprepared it, which one that never comes cannot.
         if lock(&self.all).iter().all(|it| it.uid != need.uid) {
             need.driver_state.keys().try_for_each(|name| self.driver(name).map(drop)).map_err(named)?;
@@ -140,7 +140,7 @@ impl Claims {
                 Err(why) if may_skip() && (driver.is_ok() || self.began.elapsed() > OFFLINE_WAIT) => {
                     tracing::warn!(
                         "{}",
-                        named(format!("with no uplink, using the devices that {name} gave before: {why}"))
+                        named(why.within(format!("with no uplink, using the devices that {name} gave before")))
                     );
                     // A pod with many claims must not find the first excuse stale by the time of the last.
                     let mut excused = lock(&self.excused);
@@ -154,22 +154,22 @@ impl Claims {
     }
 
     /// For a pod of which nothing runs. One driver's failure keeps no other's devices.
-    pub async fn release(&self, pod: &PodUid) -> Result<(), String> {
+    pub async fn release(&self, pod: &PodUid) -> Result<(), Blocker> {
         let mut outcome = Ok(());
         for claim in self.of_pod(pod) {
             let released = self.release_one(pod, &claim.uid).await;
-            outcome = outcome.and(released.map_err(|why| format!("resource claim {:?}: {why}", claim.claim_name)));
+            outcome = outcome.and(released.map_err(|why| why.within(format!("resource claim {:?}", claim.claim_name))));
         }
         outcome
     }
 
-    async fn release_one(&self, pod: &PodUid, uid: &str) -> Result<(), String> {
+    async fn release_one(&self, pod: &PodUid, uid: &str) -> Result<(), Blocker> {
         let _turn = self.turns.take(uid).await;
         let Some(claim) = self.of_pod(pod).into_iter().find(|it| it.uid == uid) else { return Ok(()) };
         let mut outcome = Ok(());
         for name in claim.driver_state.keys().filter(|_| claim.pods.len() == 1) {
             lock(&self.excused).remove(&self.mark(&claim, name));
-            confirmed::unset(&self.mark(&claim, name)).map_err(|error| error.to_string())?;
+            confirmed::unset(&self.mark(&claim, name))?;
             outcome = outcome.and(async { calls::unprepare(&self.driver(name)?, &claim, CALL_LIMIT).await }.await);
         }
         outcome?;

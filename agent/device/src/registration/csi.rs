@@ -12,6 +12,8 @@ use holdfast_proto::csi::{NodeGetCapabilitiesRequest, NodeGetInfoRequest};
 use tokio::sync::watch;
 use tonic::transport::Channel;
 
+use crate::Error;
+
 /// As long as the kubelet gives a driver, which may have to ask its cloud who the node is.
 const CALL_LIMIT: Duration = Duration::from_secs(120);
 
@@ -34,7 +36,7 @@ pub struct CsiDriver {
 /// The drivers by name.
 pub type CsiDrivers = watch::Receiver<BTreeMap<String, CsiDriver>>;
 
-pub async fn describe(name: &str, endpoint: &Path) -> Result<CsiDriver, String> {
+pub async fn describe(name: &str, endpoint: &Path) -> Result<CsiDriver, Error> {
     let channel = grpc::channel(endpoint);
     let mut client = NodeClient::new(channel.clone());
     let call = once_listening(|| async { client.clone().node_get_info(NodeGetInfoRequest {}).await });

@@ -10,6 +10,8 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 use tonic::transport::Channel;
 
+use crate::Error;
+
 /// HTTP/2's greeting and empty settings. A server drops a connection that says nothing.
 const GREETING: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
 
@@ -23,8 +25,8 @@ pub struct DraDriver {
 /// The drivers by name.
 pub type DraDrivers = watch::Receiver<BTreeMap<String, DraDriver>>;
 
-pub async fn connect(endpoint: &Path) -> Result<UnixStream, String> {
-    UnixStream::connect(endpoint).await.map_err(|error| format!("cannot reach {}: {error}", endpoint.display()))
+pub async fn connect(endpoint: &Path) -> Result<UnixStream, Error> {
+    UnixStream::connect(endpoint).await.map_err(|error| Error::Unreachable(endpoint.into(), error))
 }
 
 /// Ends once the driver no longer listens. One that is killed leaves its sockets, and its devices must not stay on offer.
@@ -37,7 +39,7 @@ pub async fn gone(mut stream: UnixStream, endpoint: &Path) -> String {
         sleep_until(soonest).await;
         match connect(endpoint).await {
             Ok(again) => stream = again,
-            Err(why) => return why,
+            Err(why) => return why.to_string(),
         }
     }
 }

@@ -71,20 +71,30 @@ async fn register(
     socket: &Socket,
     lists: &Lists,
 ) -> Result<BoxFuture<'static, String>, Failure> {
-    let info = ask("GetInfo", CALL_LIMIT, client.get_info(InfoRequest {})).await.map_err(Failure::Passing)?;
+    let info = ask("GetInfo", CALL_LIMIT, client.get_info(InfoRequest {}))
+        .await
+        .map_err(|error| Failure::Passing(error.to_string()))?;
     let outcome = async {
-        let kind = admit(&info.r#type, &info.name, &info.supported_versions).map_err(Failure::Refused)?;
-        let endpoint = announced_endpoint(&socket.path, &info.endpoint).map_err(Failure::Refused)?;
+        let kind = admit(&info.r#type, &info.name, &info.supported_versions)
+            .map_err(|error| Failure::Refused(error.to_string()))?;
+        let endpoint =
+            announced_endpoint(&socket.path, &info.endpoint).map_err(|error| Failure::Refused(error.to_string()))?;
         Ok(match kind {
-            Kind::Device => lists.devices.connect(&info.name, &endpoint).await.map_err(Failure::Passing)?.boxed(),
+            Kind::Device => lists
+                .devices
+                .connect(&info.name, &endpoint)
+                .await
+                .map_err(|error| Failure::Passing(error.to_string()))?
+                .boxed(),
             Kind::Dra(version) => {
-                let stream = dra::connect(&endpoint).await.map_err(Failure::Passing)?;
+                let stream = dra::connect(&endpoint).await.map_err(|error| Failure::Passing(error.to_string()))?;
                 let listing =
                     lists.dra.list(socket, &info.name, DraDriver { channel: grpc::channel(&endpoint), version });
                 async move { (dra::gone(stream, &endpoint).await, listing).0 }.boxed()
             }
             Kind::Csi => {
-                let driver = csi::describe(&info.name, &endpoint).await.map_err(Failure::Passing)?;
+                let driver =
+                    csi::describe(&info.name, &endpoint).await.map_err(|error| Failure::Passing(error.to_string()))?;
                 let listing = lists.csi.list(socket, &info.name, driver);
                 async move {
                     let _listing = listing;
@@ -117,7 +127,7 @@ async fn confirm(mut client: RegistrationClient<Channel>, socket: &Socket) -> In
     std::future::pending().await
 }
 
-async fn notify(client: &mut RegistrationClient<Channel>, error: Option<&str>) -> Result<(), String> {
+async fn notify(client: &mut RegistrationClient<Channel>, error: Option<&str>) -> Result<(), grpc::Error> {
     let status = RegistrationStatus { plugin_registered: error.is_none(), error: error.unwrap_or_default().into() };
     ask("NotifyRegistrationStatus", CALL_LIMIT, client.notify_registration_status(status)).await.map(drop)
 }

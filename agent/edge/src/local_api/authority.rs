@@ -13,6 +13,8 @@ use rustls::ServerConfig;
 use rustls::server::NoServerSessionStorage;
 use rustls::sign::SingleCertAndKey;
 
+use crate::Error;
+
 pub struct Authority {
     /// In PEM.
     pub certificate: String,
@@ -32,7 +34,7 @@ fn timeless(name: &str, hosts: Vec<String>) -> Result<CertificateParams, rcgen::
 
 impl Authority {
     /// The one in this folder, or a new one where that is missing or damaged.
-    pub fn open(folder: &Path) -> Result<Self, String> {
+    pub fn open(folder: &Path) -> Result<Self, Error> {
         let (chain_file, key_file) = (folder.join("ca.crt"), folder.join("ca.key"));
         let text = |path| String::from_utf8(read_pem(path).ok()?).ok();
         let kept = Pair::read(&chain_file, &key_file).ok();
@@ -48,7 +50,7 @@ impl Authority {
             };
             Ok(Self { certificate, is_new, issuer: Issuer::new(params, key) })
         };
-        let authority = made().map_err(|error: rcgen::Error| format!("cannot make its authority: {error}"))?;
+        let authority = made().map_err(|error: rcgen::Error| Error::Certificate("authority", error))?;
         if authority.is_new {
             let written = make_folder(folder, 0o700)
                 .and_then(|()| write_durably(&key_file, authority.issuer.key().serialize_pem().as_bytes(), 0o600))
@@ -61,7 +63,7 @@ impl Authority {
     }
 
     /// TLS for a server of these names and addresses. It asks no caller for a certificate, as it could pass none on.
-    pub fn serve_as(&self, hosts: &BTreeSet<String>) -> Result<Arc<ServerConfig>, String> {
+    pub fn serve_as(&self, hosts: &BTreeSet<String>) -> Result<Arc<ServerConfig>, Error> {
         let sign = || {
             let (mut params, key) =
                 (timeless("holdfast node-local API", Vec::from_iter(hosts.clone()))?, KeyPair::generate()?);
@@ -69,13 +71,12 @@ impl Authority {
             params.use_authority_key_identifier_extension = true;
             Ok((params.signed_by(&key, &self.issuer)?.pem(), key.serialize_pem()))
         };
-        let (chain, key) = sign().map_err(|error: rcgen::Error| format!("cannot make its certificate: {error}"))?;
+        let (chain, key) = sign().map_err(|error: rcgen::Error| Error::Certificate("certificate", error))?;
         let signer = SingleCertAndKey::from(Pair::parse(chain.as_bytes(), key.as_bytes())?.signer);
         #[expect(deprecated, reason = "the provider with post-quantum algorithms is far larger")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let builder = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
-        let mut config =
-            builder.map_err(|error| error.to_string())?.with_no_client_auth().with_cert_resolver(Arc::new(signer));
+        let mut config = builder?.with_no_client_auth().with_cert_resolver(Arc::new(signer));
         (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
         Ok(Arc::new(config))

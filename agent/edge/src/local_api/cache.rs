@@ -19,6 +19,8 @@ use holdfast_sys::file::{cause, children, make_folder_durably, read_bounded, rem
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout};
 
+use crate::Error;
+
 /// Only the last damaged file is kept, so that damage cannot fill the disk.
 const DAMAGED: &str = "last.damaged";
 /// A disk that hangs must not hold up the requests that pass through.
@@ -248,11 +250,11 @@ impl Cache {
         present.inspect(|present| self.change(|ledger| ledger.sweep(present)));
     }
 
-    pub async fn flush(&self) -> Result<(), String> {
+    pub async fn flush(&self) -> Result<(), Error> {
         self.write(true).await
     }
 
-    async fn write(&self, is_urgent: bool) -> Result<(), String> {
+    async fn write(&self, is_urgent: bool) -> Result<(), Error> {
         let turn = Arc::new(self.writing.clone().lock_owned().await);
         loop {
             let Some((key, entry)) = lock(&self.ledger).next_write(is_urgent, self.began.elapsed()) else {

@@ -9,7 +9,7 @@ use holdfast_core::edge::local_api::confine::View;
 use holdfast_core::edge::local_api::encoding::Encoding;
 use holdfast_core::edge::local_api::offline::{Answer, Failure};
 use holdfast_core::edge::local_api::request::{self, Verb};
-use holdfast_server::reply::{Body, Reply};
+use holdfast_server::reply::{Body, BodyError, Reply};
 use http::header::CONTENT_ENCODING;
 use http::{Request, StatusCode};
 use http_body_util::BodyExt;
@@ -54,7 +54,7 @@ async fn whole(mut body: Body, is_zipped: bool) -> Result<Vec<u8>, Failure> {
     while page.len() <= MAX_PAGE
         && let Some(frame) = body.frame().await
     {
-        page.extend_from_slice(&frame.map_err(Failure::Broken)?.into_data().unwrap_or_default());
+        page.extend_from_slice(&frame.map_err(|why| Failure::Broken(why.to_string()))?.into_data().unwrap_or_default());
     }
     if is_zipped && page.len() <= MAX_PAGE {
         let zipped = std::mem::take(&mut page);
@@ -79,7 +79,7 @@ struct Watch {
 
 impl Watch {
     /// It ends with its view. The caller then resumes it, and is told to list again.
-    async fn next(mut self) -> Result<Option<(Bytes, Self)>, String> {
+    async fn next(mut self) -> Result<Option<(Bytes, Self)>, BodyError> {
         let (mut views, mut searched) = (self.call.local.view.subscribe(), 0);
         loop {
             if let Some(length) = self.encoding.frame_length(&self.pending, searched) {

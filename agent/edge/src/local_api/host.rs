@@ -8,25 +8,31 @@ use std::time::Duration;
 use holdfast_core::edge::local_api::steering::{OWN, Source, Steering, TABLE, can_name, removal};
 use holdfast_host::program::{self, Command};
 
+use crate::Error;
+
 const LIMIT: Duration = Duration::from_secs(20);
 const CGROUPS: &str = "/sys/fs/cgroup";
 /// Our routing table's number, and its rules' priority, which is after the main and default tables'.
 const LAST_RESORT: u32 = 32811;
 
-async fn run(line: String, input: String) -> Result<(), String> {
+async fn run(line: String, input: String) -> Result<(), Error> {
     let mut words = line.split(' ');
     let mut command = Command::new(words.next().unwrap_or_default());
     let output = program::run(command.args(words), input.as_bytes(), LIMIT).await?;
     let why = String::from_utf8_lossy(&output.stderr);
-    if output.status.success() { Ok(()) } else { Err(format!("`{line}`: {}", why.lines().next().unwrap_or("failed"))) }
+    if output.status.success() {
+        Ok(())
+    } else {
+        Err(Error::Command { said: why.lines().next().unwrap_or("failed").into(), line })
+    }
 }
 
-async fn ip(family: IpAddr, words: String) -> Result<(), String> {
+async fn ip(family: IpAddr, words: String) -> Result<(), Error> {
     run(format!("ip -{} {words}", if family.is_ipv4() { 4 } else { 6 }), String::new()).await
 }
 
 /// Puts our address on the loopback device, where no other program will take it for its own.
-pub async fn add_address(own: IpAddr) -> Result<(), String> {
+pub async fn add_address(own: IpAddr) -> Result<(), Error> {
     let unchosen = if own.is_ipv4() { "scope host" } else { "nodad preferred_lft 0" };
     ip(own, format!("address replace {own} dev lo {unchosen}")).await
 }
@@ -39,7 +45,7 @@ async fn remove_routes() {
 }
 
 /// A box that boots with no uplink has no route to the targets, and `connect` fails before any rule is asked.
-pub async fn route(targets: &BTreeSet<SocketAddr>) -> Result<(), String> {
+pub async fn route(targets: &BTreeSet<SocketAddr>) -> Result<(), Error> {
     remove_routes().await;
     for target in targets {
         let (own, address, port) = (OWN[usize::from(target.is_ipv6())], target.ip(), target.port());
@@ -51,7 +57,7 @@ pub async fn route(targets: &BTreeSet<SocketAddr>) -> Result<(), String> {
 }
 
 /// Replaces the rules. `Ok` may hold why pods on the host's network are left out.
-pub async fn steer(mut steering: Steering) -> Result<Option<&'static str>, String> {
+pub async fn steer(mut steering: Steering) -> Result<Option<&'static str>, Error> {
     let has_v2 = |below: &&str| Path::new(&format!("{CGROUPS}{below}/cgroup.controllers")).exists();
     let (hierarchy, mut lack) = (["", "/unified"].into_iter().find(has_v2), None);
     steering.sources.retain(|source| {
@@ -72,7 +78,7 @@ pub async fn has_rules() -> bool {
     run("nft -f -".into(), format!("list chain {TABLE} steer\n")).await.is_ok()
 }
 
-pub async fn clear() -> Result<(), String> {
+pub async fn clear() -> Result<(), Error> {
     let outcome = run("nft -f -".into(), removal()).await;
     remove_routes().await;
     for own in OWN {

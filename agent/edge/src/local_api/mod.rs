@@ -91,7 +91,7 @@ impl LocalApi {
                     handles: handles.clone(),
                 }));
             }
-            Some((_, Err(why))) => Some(why),
+            Some((_, Err(why))) => Some(why.to_string()),
             None => own.enabled.then(|| "the node is standalone".into()),
         };
         why.inspect(|why| tracing::warn!("the node-local API stays off: {why}"));
@@ -99,7 +99,7 @@ impl LocalApi {
         if !left.is_empty() {
             let delete = async || blocking(move || left.iter().try_for_each(std::fs::remove_dir_all)).await;
             let rules = if run_folder().exists() { host::clear().await } else { Ok(()) };
-            if let Err(why) = rules.and(delete().await) {
+            if let Err(why) = rules.and(delete().await.map_err(Into::into)) {
                 tracing::warn!("cannot remove what the node-local API left: {why}");
             }
         }

@@ -11,7 +11,7 @@ use holdfast_core::edge::local_api::identity::Key;
 use holdfast_core::edge::local_api::offline::{self, Answer, Failure, Watch};
 use holdfast_core::edge::local_api::request::Verb;
 use holdfast_host::task::{changed, until};
-use holdfast_server::reply::{Body, Reply};
+use holdfast_server::reply::{Body, BodyError, Reply};
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::{HeaderValue, StatusCode};
 use http_body_util::{BodyExt, StreamBody};
@@ -23,7 +23,7 @@ use super::listen::Call;
 /// As the API server does, this ends a watch that names no time.
 const LONGEST_WATCH: Duration = Duration::from_secs(3600);
 
-pub fn body(chunks: impl Stream<Item = Result<Bytes, String>> + Send + 'static) -> Body {
+pub fn body(chunks: impl Stream<Item = Result<Bytes, BodyError>> + Send + 'static) -> Body {
     BodyExt::boxed_unsync(StreamBody::new(chunks.map(|chunk| chunk.map(Frame::data))))
 }
 

@@ -12,9 +12,8 @@ use holdfast_core::edge::local_api::identity::Key;
 use holdfast_core::edge::local_api::list::{Applied, List};
 use holdfast_core::edge::local_api::offline::Failure;
 use holdfast_core::edge::local_api::request::{Form, Since, Verb};
-use holdfast_host::http_client::explain;
 use holdfast_http::drop_hop_headers;
-use holdfast_server::reply::{Body, Reply};
+use holdfast_server::reply::{Body, BodyError, Reply};
 use holdfast_server::streams::splice;
 use http::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
 use http::request::Parts;
@@ -26,6 +25,7 @@ use super::cache::Room;
 use super::listen::Call;
 use super::offline::body;
 use super::uplink::Download;
+use crate::Error;
 
 /// Above the largest object that the API server stores.
 pub const MAX_EVENT: usize = 4 << 20;
@@ -42,8 +42,8 @@ pub async fn answer(call: &Arc<Call>, mut http: Request<Incoming>) -> Result<Rep
     }
     let outer = hyper::upgrade::on(&mut http);
     let (head, sent) = http.into_parts();
-    let sent = sent.map_err(|error| explain(&error)).boxed_unsync();
-    let mut response = local.uplink.send(&head, sent).await.map_err(Failure::Broken)?;
+    let sent = sent.map_err(Into::into).boxed_unsync();
+    let mut response = local.uplink.send(&head, sent).await.map_err(|why| Failure::Broken(why.to_string()))?;
     match (response.status(), request.verb) {
         (StatusCode::SWITCHING_PROTOCOLS, _) => {
             let (inner, call) = (hyper::upgrade::on(&mut response), call.clone());
@@ -138,7 +138,7 @@ impl Carbon {
     }
 
     /// The answer's next chunk. The copy is given up where there is no room for it.
-    async fn next(copy: &mut Option<Self>, call: &Call, download: &mut Download) -> Result<Option<Bytes>, String> {
+    async fn next(copy: &mut Option<Self>, call: &Call, download: &mut Download) -> Result<Option<Bytes>, Error> {
         let chunk = download.next().await?;
         *copy = match (copy.take(), &chunk) {
             (Some(mut it), Some(chunk)) => call.local.cache.grow(&it.key, &mut it.room, chunk.len()).map(|()| {
@@ -232,7 +232,7 @@ impl Feed {
     }
 
     /// When the link fails, the watch ends as if its time were up.
-    async fn next((mut feed, mut download): (Self, Download)) -> Option<(Result<Bytes, String>, (Self, Download))> {
+    async fn next((mut feed, mut download): (Self, Download)) -> Option<(Result<Bytes, BodyError>, (Self, Download))> {
         loop {
             let length = match feed.state {
                 State::Over => return None,
@@ -282,15 +282,17 @@ impl Feed {
 
 /// Lists for a watch whose list the cache lacks or has an earlier version of, with that watch's own credentials.
 /// Returns whether a list came.
-async fn refill(call: &Call, watch: &Parts, form: &Form, key: &Key, encoding: Encoding) -> Result<bool, String> {
+async fn refill(call: &Call, watch: &Parts, form: &Form, key: &Key, encoding: Encoding) -> Result<bool, Error> {
     let (mut head, (path, accept)) = (watch.clone(), call.request.as_list(form));
-    head.uri = path.parse().map_err(|error| explain(&error))?;
-    head.headers.insert(ACCEPT, accept.parse().map_err(|error| explain(&error))?);
+    head.uri = path.parse().map_err(Error::setup)?;
+    head.headers.insert(ACCEPT, accept.parse().map_err(Error::setup)?);
     head.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
     let mut response = call.local.uplink.send(&head, Body::default()).await?;
     match response.status() {
         StatusCode::OK => {}
-        status if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS => return Err(status.to_string()),
+        status if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS => {
+            return Err(Error::Unavailable(status));
+        }
         _ => return Ok(false),
     }
     let mut copy = Carbon::of(key.clone(), Shape::List(encoding, None), Room::default(), &response);

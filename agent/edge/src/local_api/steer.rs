@@ -15,6 +15,7 @@ use tokio::time::timeout;
 
 use super::Handles;
 use super::{LocalApi, host, listen};
+use crate::Error;
 
 /// How often names are resolved again, and the rules looked for.
 const RESYNC: Duration = Duration::from_secs(60);
@@ -45,7 +46,7 @@ impl Orders {
         let _ = timeout(PATIENCE, self.done.subscribe().wait_for(|it| *it >= number)).await;
     }
 
-    pub async fn end(&self) -> Result<(), String> {
+    pub async fn end(&self) -> Result<(), Error> {
         *self.ended.lock().await = true;
         host::clear().await
     }
@@ -139,7 +140,7 @@ impl Applied {
         local: &Arc<LocalApi>,
         handles: &Handles,
         control: ControlPlane,
-    ) -> Result<(), String> {
+    ) -> Result<(), Error> {
         let service = local.steering.service.borrow().clone();
         let service = service.iter().filter_map(|(host, port)| Some(SocketAddr::new(host.parse().ok()?, *port)));
         let mut steering = Steering {
@@ -178,14 +179,14 @@ impl Applied {
         outcome
     }
 
-    async fn listen(&mut self, local: &Arc<LocalApi>, own: SocketAddr) -> Result<(), String> {
+    async fn listen(&mut self, local: &Arc<LocalApi>, own: SocketAddr) -> Result<(), Error> {
         let is_listening = self.listeners.contains_key(&own);
         if !is_listening || self.routed.is_none() {
             host::add_address(own.ip()).await?;
         }
         if !is_listening {
             let listener = TcpListener::bind(own).await;
-            let listener = listener.map_err(|error| format!("cannot listen on {own}: {error}; see localApi.port"))?;
+            let listener = listener.map_err(|error| Error::Listen(own, error))?;
             self.listeners.insert(own, Task::spawn(listen::serve(local.clone(), listener, self.tls.subscribe())));
         }
         Ok(())

@@ -165,6 +165,6 @@ impl LocalApi {
         let (files, own): (Vec<_>, _) =
             (bundles(pod).into_iter().map(file).collect(), self.authority.certificate.clone());
         let has_own = move |file: &PathBuf| read_bounded(file, MAX_FILE).is_ok_and(|it| it.ends_with(own.as_bytes()));
-        blocking(move || Ok::<_, String>(!files.is_empty() && files.iter().all(has_own))).await == Ok(true)
+        blocking(move || !files.is_empty() && files.iter().all(has_own)).await
     }
 }

@@ -7,7 +7,6 @@ use std::time::Duration;
 use bytes::Bytes;
 use holdfast_apiserver::Api;
 use holdfast_host::http_client::dial::Io;
-use holdfast_host::http_client::explain;
 use holdfast_host::task::{Retry, lock, publish};
 use holdfast_server::reply::Body;
 use http::header::{AUTHORIZATION, HOST, UPGRADE};
@@ -19,6 +18,8 @@ use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
+
+use crate::Error;
 
 /// Below the API server's limit for one connection.
 const MAX_STREAMS: usize = 90;
@@ -60,13 +61,13 @@ pub struct Download {
 }
 
 impl Download {
-    pub async fn next(&mut self) -> Result<Option<Bytes>, String> {
+    pub async fn next(&mut self) -> Result<Option<Bytes>, Error> {
         tokio::select! {
             biased;
             frame = self.body.frame() => {
-                Ok(frame.transpose().map_err(|error| explain(&error))?.map(|it| it.into_data().unwrap_or_default()))
+                Ok(frame.transpose()?.map(|it| it.into_data().unwrap_or_default()))
             }
-            _ = self.down.wait_for(|down| *down) => Err("the link is down".into()),
+            _ = self.down.wait_for(|down| *down) => Err(Error::LinkDown),
         }
     }
 }
@@ -114,8 +115,8 @@ impl Uplink {
         }
     }
 
-    async fn dial(&self, multiplex: bool) -> Result<(Io, bool, Uri), String> {
-        let late = |_| Err(format!("no connection within {CONNECT_TIMEOUT:?}"));
+    async fn dial(&self, multiplex: bool) -> Result<(Io, bool, Uri), Error> {
+        let late = |_| Err(holdfast_host::http_client::Error::NoConnection(CONNECT_TIMEOUT).into());
         let once =
             async || timeout(CONNECT_TIMEOUT, Box::pin(self.api.dial_as_nobody(multiplex))).await.unwrap_or_else(late);
         let (began, mut outcome) = (Instant::now(), once().await);
@@ -131,10 +132,10 @@ impl Uplink {
             (Ok(_), true) => tracing::info!("the node-local API passes requests on again"),
             _ => {}
         }
-        outcome
+        Ok(outcome?)
     }
 
-    async fn connection(&self, multiplex: bool) -> Result<Connection, String> {
+    async fn connection(&self, multiplex: bool) -> Result<Connection, Error> {
         let roomy = || {
             let mut shared = lock(&self.shared);
             shared.retain(|it| !it.sender.is_closed());
@@ -151,20 +152,19 @@ impl Uplink {
         let mut builder = http2::Builder::new(TokioExecutor::new());
         builder.initial_stream_window_size(WINDOW).initial_connection_window_size(WINDOW * MAX_STREAMS as u32);
         builder.timer(TokioTimer::new()).keep_alive_interval(SILENCE).keep_alive_timeout(SILENCE);
-        let (sender, driver) = builder.handshake(TokioIo::new(io)).await.map_err(|error| explain(&error))?;
+        let (sender, driver) = builder.handshake(TokioIo::new(io)).await?;
         tokio::spawn(driver);
         let shared = Arc::new(Shared { sender, server });
         lock(&self.shared).push(shared.clone());
         Ok(Connection::Shared(shared))
     }
 
-    async fn exchange(&self, head: &Parts, body: Body) -> Result<Response<Download>, String> {
+    async fn exchange(&self, head: &Parts, body: Body) -> Result<Response<Download>, Error> {
         // The API server closes a connection on which someone has called with no credential.
         let multiplex = head.headers.contains_key(AUTHORIZATION) && !head.headers.contains_key(UPGRADE);
         let (mut request, path) = (Request::new(body), head.uri.path_and_query().map_or("/", |it| it.as_str()));
         (*request.method_mut(), *request.headers_mut()) = (head.method.clone(), head.headers.clone());
-        let below =
-            |base: &str| Uri::try_from(format!("{}{path}", base.trim_end_matches('/'))).map_err(|it| explain(&it));
+        let below = |base: &str| Uri::try_from(format!("{}{path}", base.trim_end_matches('/'))).map_err(Error::setup);
         let (response, _connection) = match self.connection(multiplex).await? {
             Connection::Shared(shared) => {
                 *request.uri_mut() = below(&shared.server.to_string())?;
@@ -174,17 +174,17 @@ impl Uplink {
                 *request.uri_mut() = below(server.path())?;
                 let host = server.authority().and_then(|it| HeaderValue::from_str(it.as_str()).ok());
                 request.headers_mut().extend(host.map(|it| (HOST, it)));
-                let (mut sender, driver) = http1::handshake(TokioIo::new(io)).await.map_err(|error| explain(&error))?;
+                let (mut sender, driver) = http1::handshake(TokioIo::new(io)).await?;
                 tokio::spawn(driver.with_upgrades());
                 (sender.send_request(request).await, None)
             }
         };
-        let response = response.map_err(|error| explain(&error))?;
+        let response = response?;
         Ok(response.map(|body| Download { body, down: self.down.subscribe(), _connection }))
     }
 
     /// Sends a request with the headers that it has, and no others.
-    pub async fn send(&self, head: &Parts, body: Body) -> Result<Response<Download>, String> {
+    pub async fn send(&self, head: &Parts, body: Body) -> Result<Response<Download>, Error> {
         let may_repeat = head.method == Method::GET && body.is_end_stream() && !head.headers.contains_key(UPGRADE);
         let exchange = async {
             match Box::pin(self.exchange(head, body)).await {
@@ -203,7 +203,7 @@ impl Uplink {
         };
         tokio::select! {
             biased;
-            () = self.lost() => Err("the link is down".into()),
+            () = self.lost() => Err(Error::LinkDown),
             outcome = exchange => outcome,
             never = doubt => never,
         }

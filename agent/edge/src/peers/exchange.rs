@@ -22,7 +22,7 @@ const PATIENCE: Duration = Duration::from_secs(2);
 /// Connections at once, from members' addresses and from any other. Strangers cannot crowd the members out.
 const PLACES: [usize; 2] = [256, 16];
 
-pub async fn bind(port: u16) -> Result<TcpListener, String> {
+pub async fn bind(port: u16) -> std::io::Result<TcpListener> {
     holdfast_server::listen::bind((Ipv4Addr::UNSPECIFIED, port).into(), "peer health").await
 }
 

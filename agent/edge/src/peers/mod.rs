@@ -25,6 +25,8 @@ use ring::rand::{SecureRandom, SystemRandom};
 use serde_json::json;
 use tokio::sync::watch;
 
+use crate::Error;
+
 const KEY_RECORD: &str = "peer-key";
 const AT_ONCE: usize = 64;
 /// The least time between two sweeps, however often strangers ask.
@@ -55,7 +57,7 @@ struct Peers {
     overheard: watch::Sender<Option<Question>>,
 }
 
-pub async fn start(handles: &Arc<Handles>) -> Result<(), String> {
+pub async fn start(handles: &Arc<Handles>) -> Result<(), Error> {
     let settings = &handles.settings.own.peer_health;
     let Some(api) = handles.api.clone().filter(|_| settings.enabled) else {
         settings.enabled.then(|| tracing::warn!("peer health stays off: the node is standalone"));
@@ -76,17 +78,17 @@ pub async fn start(handles: &Arc<Handles>) -> Result<(), String> {
 }
 
 /// It is kept, so that a node which boots with no uplink is still known to its peers.
-fn own_key(handles: &Handles) -> Result<Key, String> {
+fn own_key(handles: &Handles) -> Result<Key, Error> {
     let (store, mut seed) = (&handles.store, [0; 32]);
     let sealed = store.disk.load_one::<String>(Shelf::Node, KEY_RECORD).and_then(|it| BASE64_STANDARD.decode(it).ok());
     if let Some(key) = sealed.and_then(|it| Key::of_seed(&store.vault.unseal(KEY_RECORD, &it)?)) {
         return Ok(key);
     }
-    SystemRandom::new().fill(&mut seed).map_err(|_| "the kernel gives no random bytes")?;
+    SystemRandom::new().fill(&mut seed).map_err(|_| Error::NoKey)?;
     if store.vault.lock.is_none() {
         store.disk.set(Shelf::Node, KEY_RECORD, Some(&BASE64_STANDARD.encode(store.vault.seal(KEY_RECORD, &seed))));
     }
-    Key::of_seed(&seed).ok_or_else(|| "cannot make a key for peer health".into())
+    Key::of_seed(&seed).ok_or(Error::NoKey)
 }
 
 impl Peers {

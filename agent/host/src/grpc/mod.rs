@@ -3,26 +3,60 @@
 pub mod counts;
 mod listener;
 
+use std::error::Error as _;
 use std::time::Duration;
 
+use holdfast_core::blocker::{Blocker, Symptom};
 pub use holdfast_grpc::{cause, channel, once_listening};
 use tokio::time::{Instant, timeout};
-use tonic::{Response, Status};
+use tonic::{Code, Response, Status};
 
 pub use self::listener::listen;
 
-/// Waits at most `limit` for a call. The error is a phrase that names `method` and the cause.
+/// Each has the name of the method.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{} failed: {}", .0, cause(.1))]
+    Failed(&'static str, #[source] Box<Status>),
+    #[error("{0} got no answer within {1:?}")]
+    TimedOut(&'static str, Duration),
+}
+
+impl Error {
+    /// The server's own code, or one that says that no answer came.
+    pub fn code(&self) -> Code {
+        match self {
+            // Only a failure of the connection has a source.
+            Self::Failed(_, status) if status.source().is_some() => Code::Unavailable,
+            Self::Failed(_, status) => status.code(),
+            Self::TimedOut(..) => Code::DeadlineExceeded,
+        }
+    }
+
+    /// The server's own words, if it answered.
+    pub fn said(&self) -> &str {
+        if let Self::Failed(_, status) = self { status.message() } else { "" }
+    }
+}
+
+impl From<Error> for Blocker {
+    fn from(error: Error) -> Self {
+        Self::Failed(Symptom::of_words(error.said()), error.to_string())
+    }
+}
+
+/// Waits at most `limit` for a call.
 pub async fn ask<T>(
-    method: &str,
+    method: &'static str,
     limit: Duration,
     call: impl Future<Output = Result<Response<T>, Status>>,
-) -> Result<T, String> {
+) -> Result<T, Error> {
     let (began, outcome) = (Instant::now(), timeout(limit, call).await);
     counts::note(method, began.elapsed(), matches!(outcome, Ok(Ok(_))));
     match outcome {
         Ok(Ok(response)) => Ok(response.into_inner()),
-        Ok(Err(status)) => Err(format!("{method} failed: {}", cause(&status))),
-        Err(_) => Err(format!("{method} got no answer within {limit:?}")),
+        Ok(Err(status)) => Err(Error::Failed(method, Box::new(status))),
+        Err(_) => Err(Error::TimedOut(method, limit)),
     }
 }
 

@@ -28,7 +28,7 @@ async fn a_channel_names_a_missing_socket_and_then_follows_its_server_through_a_
     let client = HealthClient::new(channel(&socket));
     let check = || async { client.clone().check(HealthCheckRequest::default()).await };
     let error = ask("Check", LIMIT, check()).await.unwrap_err();
-    assert!(error.starts_with(&format!("Check failed: {}: No such file", socket.display())), "{error}");
+    assert!(error.to_string().starts_with(&format!("Check failed: {}: No such file", socket.display())), "{error}");
     for _ in 0..2 {
         let (stop, stopped) = oneshot::channel::<()>();
         let service = HealthServer::new(Counter::default());

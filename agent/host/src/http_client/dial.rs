@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
+use holdfast_formats::Invalid;
 pub use holdfast_http::Io;
 use http::Uri;
 use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
@@ -15,16 +16,9 @@ use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
-use tower::ServiceExt;
+use tower::{BoxError, ServiceExt};
 
-use super::{explain, url_host};
-
-#[derive(Debug, thiserror::Error)]
-#[error("dial {address}: {source}")]
-pub struct Error {
-    address: String,
-    source: std::io::Error,
-}
+use super::{Error, url_host};
 
 pub fn host_and_port(url: &Uri) -> (&str, u16) {
     let default = match url.scheme_str() {
@@ -40,7 +34,7 @@ pub fn proxy_for(
     url: &Uri,
     named: Option<&str>,
     variable: impl Fn(&str) -> Option<String>,
-) -> Result<Option<Intercept>, String> {
+) -> Result<Option<Intercept>, Invalid> {
     let either = |name: &str| {
         [name, &name.to_lowercase()].into_iter().find_map(|name| variable(name).filter(|it| !it.is_empty()))
     };
@@ -70,10 +64,10 @@ pub fn environment(name: &str) -> Option<String> {
 }
 
 /// A TCP stream to the URL's host.
-pub async fn connect(url: &Uri, proxy: Option<&Intercept>) -> Result<Io, String> {
-    let Some(proxy) = proxy else { return direct(url).await.map_err(|error| error.to_string()) };
+pub async fn connect(url: &Uri, proxy: Option<&Intercept>) -> Result<Io, Error> {
+    let Some(proxy) = proxy else { return direct(url).await };
     let (host, port) = host_and_port(url);
-    let target: Uri = format!("https://{}:{port}", url_host(host)).parse().map_err(|error| explain(&error))?;
+    let target: Uri = format!("https://{}:{port}", url_host(host)).parse().map_err(Error::setup)?;
     let to_proxy = tower::service_fn(to_proxy as fn(Uri) -> _);
     let tunnel = if proxy.uri().scheme_str().is_some_and(|it| it.starts_with("socks")) {
         let mut socks = SocksV5::new(proxy.uri().clone(), to_proxy);
@@ -88,32 +82,30 @@ pub async fn connect(url: &Uri, proxy: Option<&Intercept>) -> Result<Io, String>
         }
         call(tunnel, target)
     };
-    tunnel.await.map_err(|why| format!("through proxy {}: {why}", proxy.uri()))
+    tunnel.await.map_err(|why| Error::Proxy(proxy.uri().to_string(), why))
 }
 
 /// Boxed, since the compiler cannot prove the connectors' own futures `Send` across an await.
-fn call<S>(connector: S, target: Uri) -> BoxFuture<'static, Result<Io, String>>
+fn call<S>(connector: S, target: Uri) -> BoxFuture<'static, Result<Io, BoxError>>
 where
-    S: tower::Service<Uri, Response = TokioIo<Io>, Error: std::error::Error, Future: Send> + Send + 'static,
+    S: tower::Service<Uri, Response = TokioIo<Io>, Error: Into<BoxError>, Future: Send> + Send + 'static,
 {
-    Box::pin(async { connector.oneshot(target).await.map(TokioIo::into_inner).map_err(|error| explain(&error)) })
+    Box::pin(async { connector.oneshot(target).await.map(TokioIo::into_inner).map_err(Into::into) })
 }
 
-fn to_proxy(proxy: Uri) -> BoxFuture<'static, std::io::Result<TokioIo<Io>>> {
-    let reach = async move {
-        let io = direct(&proxy).await.map_err(|error| error.to_string())?;
+fn to_proxy(proxy: Uri) -> BoxFuture<'static, Result<TokioIo<Io>, Error>> {
+    Box::pin(async move {
+        let mut io = direct(&proxy).await?;
         if proxy.scheme_str() == Some("https") {
-            Ok(secure(io, &proxy, None, client_tls(true)?).await?.0)
-        } else {
-            Ok(io)
+            io = secure(io, &proxy, None, client_tls(true)?).await?.0;
         }
-    };
-    Box::pin(async { reach.await.map(TokioIo::new).map_err(|why: String| std::io::Error::other(why)) })
+        Ok(TokioIo::new(io))
+    })
 }
 
 pub async fn direct(url: &Uri) -> Result<Io, Error> {
     let (host, port) = host_and_port(url);
-    let failed = |source| Error { address: format!("{}:{port}", url_host(host)), source };
+    let failed = |source| Error::Dial { address: format!("{}:{port}", url_host(host)), source };
     let stream = TcpStream::connect((host, port)).await.map_err(failed)?;
     stream.set_nodelay(true).map_err(failed)?;
     // Over HTTP/1.1 nothing else would find that a watch's link has dropped in silence. This takes a minute.
@@ -126,12 +118,12 @@ pub async fn direct(url: &Uri) -> Result<Io, Error> {
 }
 
 /// Adds TLS. The flag says whether the server chose HTTP/2.
-pub async fn secure(io: Io, url: &Uri, name: Option<&str>, tls: Arc<ClientConfig>) -> Result<(Io, bool), String> {
-    handshake(io, url, name, tls).await.map_err(|error| format!("TLS: {error}"))
+pub async fn secure(io: Io, url: &Uri, name: Option<&str>, tls: Arc<ClientConfig>) -> Result<(Io, bool), Error> {
+    handshake(io, url, name, tls).await.map_err(Error::Tls)
 }
 
 /// The same, with the error that rustls gave.
-pub async fn handshake(io: Io, url: &Uri, name: Option<&str>, tls: Arc<ClientConfig>) -> std::io::Result<(Io, bool)> {
+async fn handshake(io: Io, url: &Uri, name: Option<&str>, tls: Arc<ClientConfig>) -> std::io::Result<(Io, bool)> {
     let name = ServerName::try_from(name.unwrap_or(host_and_port(url).0).to_owned()).map_err(std::io::Error::other)?;
     let stream = TlsConnector::from(tls).connect(name, io).await?;
     let multiplexed = stream.get_ref().1.alpn_protocol() == Some(b"h2");
@@ -139,12 +131,12 @@ pub async fn handshake(io: Io, url: &Uri, name: Option<&str>, tls: Arc<ClientCon
 }
 
 /// TLS that trusts the system's authorities, or that checks nothing, as a probe does.
-pub fn client_tls(verify: bool) -> Result<Arc<ClientConfig>, String> {
+pub fn client_tls(verify: bool) -> Result<Arc<ClientConfig>, Error> {
     let mut config = kube::Config::new(Uri::default());
     if !verify {
         (config.accept_invalid_certs, config.root_cert) = (true, Some(Vec::new()));
     }
-    config.rustls_client_config().map(Arc::new).map_err(|error| explain(&error))
+    config.rustls_client_config().map(Arc::new).map_err(Error::setup)
 }
 
 #[cfg(test)]

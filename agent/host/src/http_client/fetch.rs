@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use holdfast_core::url::redirect;
-use holdfast_formats::base64;
+use holdfast_formats::{Invalid, base64, invalid};
 use http::header::{AUTHORIZATION, CONNECTION, DATE, HOST, LOCATION, PROXY_AUTHORIZATION};
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, Uri};
 use http_body_util::{BodyExt, Empty};
@@ -14,8 +14,8 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use jiff::fmt::rfc2822::DateTimeParser;
 use rustls::{AlertDescription, InvalidMessage};
 
+use super::Error;
 use super::dial::{self, Io};
-use super::explain;
 use super::lenient::Lenient;
 use crate::task::Task;
 
@@ -32,24 +32,6 @@ pub enum Peer {
     Stranger,
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("{0}")]
-    Dial(#[from] dial::Error),
-    #[error("TLS: the server offers no cipher that holdfast has: ECDHE with AES-GCM or ChaCha20, in TLS 1.2 or 1.3")]
-    NoCommonCipher,
-    #[error("TLS: the server's answer is not TLS")]
-    NotTls,
-    #[error("{0}")]
-    Other(String),
-}
-
-impl From<String> for Error {
-    fn from(why: String) -> Self {
-        Self::Other(why)
-    }
-}
-
 /// An answer whose body has not been read.
 pub struct Answer {
     response: Response<Incoming>,
@@ -64,17 +46,17 @@ pub struct Page {
     pub date: Option<jiff::Timestamp>,
 }
 
-pub fn headers<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<HeaderMap, String> {
+pub fn headers<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<HeaderMap, Invalid> {
     let header = |(name, value): (&str, &str)| {
         let pair = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
-        pair.ok_or_else(|| format!("header {name:?} has a name or value that HTTP does not allow"))
+        pair.ok_or_else(|| invalid!("header {name:?} has a name or value that HTTP does not allow"))
     };
     pairs.into_iter().map(header).collect()
 }
 
 /// Follows redirects on the same host, and reads the last answer. The caller sets the time limit.
-pub async fn get(url: Uri, headers: &HeaderMap, peer: Peer, limit: usize) -> Result<Page, String> {
-    async { open(url, headers, peer).await?.read(limit).await }.await.map_err(|error| error.to_string())
+pub async fn get(url: Uri, headers: &HeaderMap, peer: Peer, limit: usize) -> Result<Page, Error> {
+    open(url, headers, peer).await?.read(limit).await
 }
 
 /// The same, up to the head of the last answer.
@@ -88,7 +70,7 @@ pub async fn open(mut url: Uri, headers: &HeaderMap, peer: Peer) -> Result<Answe
         };
         let next = redirect(&url.to_string(), &String::from_utf8_lossy(location.as_bytes()));
         let next = next.and_then(|it| Some((it.url.parse::<Uri>().ok()?, it.is_absolute)));
-        let (next, is_absolute) = next.ok_or_else(|| format!("the Location {location:?} is not a URL"))?;
+        let (next, is_absolute) = next.ok_or_else(|| invalid!("the Location {location:?} is not a URL"))?;
         if next.host() != url.host() {
             return Ok(answer);
         }
@@ -97,13 +79,13 @@ pub async fn open(mut url: Uri, headers: &HeaderMap, peer: Peer) -> Result<Answe
         }
         url = next;
     }
-    Err(format!("stopped after {MAX_REDIRECTS} redirects").into())
+    Err(invalid!("stopped after {MAX_REDIRECTS} redirects").into())
 }
 
 async fn once(url: &Uri, headers: &HeaderMap, peer: Peer) -> Result<Answer, Error> {
     let is_secure = match url.scheme_str() {
         Some(scheme @ ("http" | "https")) => scheme == "https",
-        _ => return Err("the URL must begin with http:// or https://".to_owned().into()),
+        _ => return Err(invalid!("the URL must begin with http:// or https://").into()),
     };
     let proxy = if peer == Peer::Pod { None } else { dial::proxy_for(url, None, dial::environment)? };
     let mut request = request(url, headers)?;
@@ -144,19 +126,19 @@ async fn once(url: &Uri, headers: &HeaderMap, peer: Peer) -> Result<Answer, Erro
         let connection = Task::spawn(async { drop(connection.await) });
         Ok(Answer { response: sender.send_request(request).await?, _connection: connection })
     };
-    sent.await.map_err(|error: hyper::Error| explain(&error).into())
+    sent.await.map_err(Error::Http)
 }
 
-fn request(url: &Uri, headers: &HeaderMap) -> Result<Request<Empty<Bytes>>, String> {
+fn request(url: &Uri, headers: &HeaderMap) -> Result<Request<Empty<Bytes>>, Error> {
     let mut request = Request::new(Empty::new());
     *request.uri_mut() = url.path_and_query().cloned().map(Uri::from).unwrap_or_default();
     *request.headers_mut() = headers.clone();
     let authority = url.authority().and_then(|it| HeaderValue::try_from(it.as_str().rsplit('@').next()?).ok());
-    request.headers_mut().entry(HOST).or_insert(authority.ok_or("the URL has no host")?);
+    request.headers_mut().entry(HOST).or_insert(authority.ok_or_else(|| invalid!("the URL has no host"))?);
     if let Some((login, _)) = url.authority().and_then(|it| it.as_str().rsplit_once('@')) {
         let mut pair = Vec::from_iter(percent_encoding::percent_decode_str(login));
         pair.extend((!login.contains(':')).then_some(b':'));
-        let value = format!("Basic {}", base64::encode(&pair)).parse().map_err(|error| explain(&error))?;
+        let value = format!("Basic {}", base64::encode(&pair)).parse().map_err(Error::setup)?;
         request.headers_mut().entry(AUTHORIZATION).or_insert(value);
     }
     Ok(request)
@@ -166,17 +148,13 @@ async fn secure(io: Io, url: &Uri, peer: Peer) -> Result<(Io, bool), Error> {
     let mut tls = Arc::unwrap_or_clone(dial::client_tls(peer == Peer::Server)?);
     // The server chooses by its own order. One that also serves gRPC may speak nothing but HTTP/2.
     tls.alpn_protocols = vec![b"http/1.1".to_vec(), b"h2".to_vec()];
-    dial::handshake(io, url, None, Arc::new(tls)).await.map_err(|error| {
-        match error.get_ref().and_then(|it| it.downcast_ref()) {
-            Some(
-                rustls::Error::PeerIncompatible(_)
-                | rustls::Error::AlertReceived(
-                    AlertDescription::HandshakeFailure | AlertDescription::InsufficientSecurity,
-                ),
-            ) => Error::NoCommonCipher,
-            Some(rustls::Error::InvalidMessage(InvalidMessage::InvalidContentType)) => Error::NotTls,
-            _ => format!("TLS: {error}").into(),
-        }
+    dial::secure(io, url, None, Arc::new(tls)).await.map_err(|error| match error.tls() {
+        Some(
+            rustls::Error::PeerIncompatible(_)
+            | rustls::Error::AlertReceived(AlertDescription::HandshakeFailure | AlertDescription::InsufficientSecurity),
+        ) => Error::NoCommonCipher,
+        Some(rustls::Error::InvalidMessage(InvalidMessage::InvalidContentType)) => Error::NotTls,
+        _ => error,
     })
 }
 
@@ -187,7 +165,7 @@ impl Answer {
         while body.len() <= limit
             && let Some(frame) = rest.frame().await
         {
-            body.extend_from_slice(&frame.map_err(|error| explain(&error))?.into_data().unwrap_or_default());
+            body.extend_from_slice(&frame?.into_data().unwrap_or_default());
         }
         let date = head.headers.get(DATE).and_then(|it| DateTimeParser::new().parse_timestamp(it).ok());
         Ok(Page { status: head.status, body, date })

@@ -10,6 +10,7 @@ use std::sync::{LazyLock, Mutex};
 use std::time::Duration;
 
 use holdfast_core::repeats::{Repeats, shortened};
+use holdfast_formats::Invalid;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 use tracing::field::Field;
@@ -50,7 +51,7 @@ pub fn level() -> &'static str {
 }
 
 /// It holds until the agent ends.
-pub fn set_level(name: &str) -> Result<(), String> {
+pub fn set_level(name: &str) -> Result<(), Invalid> {
     let index = LEVELS.iter().position(|it| it.0 == name).ok_or("the levels are error, warn, info and debug")?;
     if LEVEL.swap(index, Relaxed) != index {
         write(Level::INFO, &format!("the log's level is now {name}"));

@@ -1,15 +1,14 @@
 //! The certificate by which the API server knows the node.
 
 use std::collections::BTreeSet;
-use std::convert::Infallible;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_apiserver::Api;
 use holdfast_core::settings::Certificates;
-use holdfast_formats::renewal;
 use holdfast_formats::renewal::{Credential, Step};
+use holdfast_formats::{Invalid, invalid, renewal};
 use holdfast_host::task::{Complaint, blocking, changed};
 use holdfast_store::clock;
 use http::StatusCode;
@@ -34,7 +33,7 @@ pub struct Place {
 #[derive(PartialEq)]
 struct Holding {
     /// `Err` says why nothing can be used.
-    certificate: Result<Option<Certificate>, String>,
+    certificate: Result<Option<Certificate>, Invalid>,
     /// Whether the certificate is the folder's, which then stands in for the kubeconfig's.
     is_stored: bool,
 }
@@ -59,11 +58,11 @@ impl Place {
     }
 
     /// Blocks.
-    fn holding(&self, now: Timestamp) -> Result<Holding, String> {
+    fn holding(&self, now: Timestamp) -> Result<Holding, Invalid> {
         let named = Context::read(&self.kubeconfig)?
             .certificate()
             .and_then(|texts| texts.map(|texts| Ok((Pair::parse(&texts.chain, &texts.key)?.leaf, texts))).transpose());
-        let named = named.map_err(|why| format!("{}: {why}", self.kubeconfig.display()));
+        let named = named.map_err(|why| invalid!("{}: {why}", self.kubeconfig.display()));
         let named_end = named.iter().flatten().map(|(leaf, _)| leaf.not_after).next();
         if self.settings.rotate_client {
             match (Pair::read(&self.stored(), &self.stored()), &named) {
@@ -91,9 +90,9 @@ impl Keeper {
         let place = self.place.clone();
         let read = move || {
             let bootstrap = place.settings.bootstrap_kubeconfig.clone().filter(|path| path.exists());
-            Ok::<_, Infallible>((place.holding(clock::surely()), bootstrap))
+            (place.holding(clock::surely()), bootstrap)
         };
-        let (holding, bootstrap) = blocking(read).await.unwrap_or_else(|why| (Err(why), None));
+        let (holding, bootstrap) = blocking(read).await;
         let holding = holding.unwrap_or_else(|why| Holding { certificate: Err(why), is_stored: false });
         if holding != self.holding {
             self.api.identify(holding.is_stored.then(|| self.place.stored())).await;
@@ -154,13 +153,17 @@ impl Keeper {
 
     async fn enrol(&self) -> Result<(), Failure> {
         let Some(bootstrap) = self.bootstrap.clone() else {
-            let trouble =
-                self.holding.certificate.as_ref().err().map_or("the node's has run out or is refused", |it| it);
+            let trouble = self
+                .holding
+                .certificate
+                .as_ref()
+                .err()
+                .map_or("the node's has run out or is refused".into(), Invalid::to_string);
             let remedy = match &self.place.settings.bootstrap_kubeconfig {
                 Some(path) => format!("write a kubeconfig with a bootstrap token to {}", path.display()),
                 None => "replace the kubeconfig, or give --bootstrap-kubeconfig".into(),
             };
-            return Err(Failure::Local(format!("{trouble}; {remedy}")));
+            return Err(Failure::Local(invalid!("{trouble}; {remedy}")));
         };
         let (api, place) = (Api::new(bootstrap.clone(), Duration::ZERO), self.place.clone());
         let context = blocking(move || Context::read(&bootstrap)).await.map_err(Failure::Local)?;

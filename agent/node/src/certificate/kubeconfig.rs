@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use holdfast_formats::{Invalid, invalid};
 use holdfast_host::http_client::explain;
 use holdfast_sys::file::{make_folder, write_durably};
 use kube::config::Kubeconfig;
@@ -22,8 +23,8 @@ pub struct Texts {
 }
 
 impl Context {
-    pub fn read(path: &Path) -> Result<Self, String> {
-        let in_file = |why: String| format!("{}: {why}", path.display());
+    pub fn read(path: &Path) -> Result<Self, Invalid> {
+        let in_file = |why: String| invalid!("{}: {why}", path.display());
         let absolute = std::path::absolute(path).map_err(|error| in_file(error.to_string()))?;
         let file = Kubeconfig::read_from(absolute).map_err(|error| in_file(explain(&error)))?;
         let context = file.contexts.iter().find(|it| Some(&it.name) == file.current_context.as_ref());
@@ -36,19 +37,19 @@ impl Context {
     }
 
     /// `None` where the user is known by something other than a certificate.
-    pub fn certificate(&self) -> Result<Option<Texts>, String> {
+    pub fn certificate(&self) -> Result<Option<Texts>, Invalid> {
         let pem = |field: &str| match (self.user[format!("{field}-data")].as_str(), self.user[field].as_str()) {
             (Some(data), _) => {
-                holdfast_formats::base64::decode(data).map(Some).map_err(|_| format!("{field}-data: not base64"))
+                holdfast_formats::base64::decode(data).map(Some).map_err(|_| invalid!("{field}-data: not base64"))
             }
-            (None, path) => path.map(|path| read_pem(Path::new(path))).transpose(),
+            (None, path) => path.map(|path| read_pem(Path::new(path)).map_err(Invalid::of)).transpose(),
         };
         Ok(pem("client-certificate")?.zip(pem("client-key")?).map(|(chain, key)| Texts { chain, key }))
     }
 
     /// Writes a kubeconfig for the same cluster, whose user is the certificate and key in `pem`.
-    pub fn write_for(&self, pem: &Path, path: &Path) -> Result<(), String> {
-        let pem = std::path::absolute(pem).map_err(|error| error.to_string())?;
+    pub fn write_for(&self, pem: &Path, path: &Path) -> Result<(), Invalid> {
+        let pem = std::path::absolute(pem).map_err(Invalid::of)?;
         let pem = scalar(&pem.to_string_lossy().into());
         let mut lines = vec!["apiVersion: v1\nkind: Config\nclusters:\n- name: default-cluster\n  cluster:".to_owned()];
         let fields = self.cluster.as_object().into_iter().flatten();
@@ -62,7 +63,7 @@ impl Context {
         ]);
         make_folder(path.parent().unwrap_or(path), 0o755)
             .and_then(|()| write_durably(path, lines.join("\n").as_bytes(), 0o600))
-            .map_err(|error| error.to_string())
+            .map_err(Invalid::of)
     }
 }
 

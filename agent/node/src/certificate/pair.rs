@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use holdfast_formats::{Invalid, invalid};
 pub use holdfast_http::pem::{certificates, read_pem};
 use holdfast_sys::file::{make_folder, write_durably};
 use jiff::Timestamp;
@@ -25,7 +26,7 @@ pub struct Pair {
 }
 
 impl Pair {
-    pub fn parse(chain: &[u8], key: &[u8]) -> Result<Self, String> {
+    pub fn parse(chain: &[u8], key: &[u8]) -> Result<Self, Invalid> {
         let chain = certificates(chain)?;
         let leaf = Certificate::parse(chain.first().map_or(&[], |it| it))?;
         let key = PrivateKeyDer::from_pem_slice(key).map_err(|_| "expected an unencrypted private key in PEM")?;
@@ -37,9 +38,10 @@ impl Pair {
         Ok(Self { leaf, signer: Arc::new(CertifiedKey::new(chain, key)) })
     }
 
-    pub fn read(chain: &Path, key: &Path) -> Result<Self, String> {
+    pub fn read(chain: &Path, key: &Path) -> Result<Self, Invalid> {
         let place = if chain == key { String::new() } else { format!(" and {}", key.display()) };
-        Self::parse(&read_pem(chain)?, &read_pem(key)?).map_err(|why| format!("{}{place}: {why}", chain.display()))
+        Self::parse(&read_pem(chain).map_err(Invalid::of)?, &read_pem(key).map_err(Invalid::of)?)
+            .map_err(|why| invalid!("{}{place}: {why}", chain.display()))
     }
 }
 
@@ -70,10 +72,11 @@ pub fn self_signed_files(folder: &Path) -> (PathBuf, PathBuf) {
 }
 
 /// The self-signed pair. One that is missing, damaged or not valid now is made anew.
-pub fn self_signed(folder: &Path, host: &str, now: Timestamp) -> Result<Pair, String> {
+pub fn self_signed(folder: &Path, host: &str, now: Timestamp) -> Result<Pair, Invalid> {
     let (chain_file, key_file) = self_signed_files(folder);
-    let leaf =
-        read_pem(&chain_file).and_then(|pem| Certificate::parse(certificates(&pem)?.first().map_or(&[], |it| it)));
+    let leaf = read_pem(&chain_file)
+        .map_err(Invalid::of)
+        .and_then(|pem| Certificate::parse(certificates(&pem)?.first().map_or(&[], |it| it)));
     let is_ours =
         |leaf: Certificate| leaf.subject(super::x509::COMMON_NAME).iter().any(|it| it.starts_with(&format!("{host}@")));
     // An operator may have put a certificate of their own under these names, and that is never replaced.
@@ -82,7 +85,7 @@ pub fn self_signed(folder: &Path, host: &str, now: Timestamp) -> Result<Pair, St
     if is_operators || found.as_ref().is_ok_and(|it| (it.leaf.not_before..it.leaf.not_after).contains(&now)) {
         return found;
     }
-    let (chain, key) = sign(host, now).map_err(|error| format!("cannot make a certificate for {host}: {error}"))?;
+    let (chain, key) = sign(host, now).map_err(|error| invalid!("cannot make a certificate for {host}: {error}"))?;
     let written = make_folder(folder, 0o755).and_then(|()| {
         for path in [&chain_file, &key_file].into_iter().filter(|path| path.exists()) {
             tracing::warn!("setting {} aside as .old: it is not of a pair that can be used now", path.display());
@@ -143,6 +146,6 @@ mod tests {
         let file = folder.path().join("both.pem");
         fs::write(&file, format!("\u{feff}{chain}a note\n{}", key.trim()).replace('\n', " \r\n  ")).unwrap();
         assert_eq!(Pair::read(&file, &file).unwrap().signer.cert.len(), 2);
-        assert!(Pair::parse(chain.as_bytes(), strange.as_bytes()).unwrap_err().contains("not that of"));
+        assert!(Pair::parse(chain.as_bytes(), strange.as_bytes()).unwrap_err().to_string().contains("not that of"));
     }
 }

@@ -9,7 +9,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use holdfast_apiserver::watch::{Change, follow};
 use holdfast_apiserver::{Api, Error};
-use holdfast_formats::renewal;
+use holdfast_formats::{Invalid, renewal};
 use holdfast_host::task::{Complaint, Retry, blocking};
 use holdfast_sys::file::{At, if_present, make_folder, write_durably};
 use jiff::Timestamp;
@@ -25,8 +25,8 @@ const REQUESTS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests"
 pub enum Failure {
     /// The API server did not take the request.
     Api(Error),
-    Local(String),
-    NotIssued(String),
+    Local(Invalid),
+    NotIssued(Invalid),
 }
 
 impl Failure {
@@ -42,7 +42,7 @@ impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Api(error) => error.fmt(f),
-            Self::Local(why) | Self::NotIssued(why) => f.write_str(why),
+            Self::Local(why) | Self::NotIssued(why) => why.fmt(f),
         }
     }
 }
@@ -65,7 +65,7 @@ pub fn user_name(node: &str) -> String {
 impl Request<'_> {
     pub async fn make(&self, api: &Api) -> Result<(), Failure> {
         let word = self.purpose.word();
-        let (request, key) = self.sign().map_err(|error| Failure::Local(error.to_string()))?;
+        let (request, key) = self.sign().map_err(|error| Failure::Local(Invalid::of(error)))?;
         let (signer, usage) = match self.purpose {
             Purpose::Client => ("kubernetes.io/kube-apiserver-client-kubelet", "client auth"),
             Purpose::Server => ("kubernetes.io/kubelet-serving", "server auth"),
@@ -77,7 +77,7 @@ impl Request<'_> {
         let created = api.create(REQUESTS, &object).await.map_err(Failure::Api)?;
         let name = created["metadata"]["name"].as_str().unwrap_or_default();
         tracing::info!("waiting for the approval of {name}, the request for a {word} certificate");
-        let not_issued = |why: String| Failure::NotIssued(format!("{name}: {why}"));
+        let not_issued = |why: Invalid| Failure::NotIssued(why.at(name));
         let issued = timeout(self.patience, settled(api, name)).await.unwrap_or(Err("not approved in time".into()));
         let chain = BASE64_STANDARD.decode(issued.map_err(not_issued)?).unwrap_or_default();
         let life = Pair::parse(&chain, key.as_bytes()).map_err(not_issued)?.leaf.life();
@@ -105,15 +105,17 @@ impl Request<'_> {
     }
 }
 
-async fn settled(api: &Api, name: &str) -> Result<String, String> {
+async fn settled(api: &Api, name: &str) -> Result<String, Invalid> {
     let (sender, mut outcomes) = mpsc::channel(1);
     let on = |change| {
-        let gone = Some(Err("it was deleted".to_owned()));
+        let gone = Some(Err("it was deleted".into()));
         let outcome = match change {
             Change::Listed(mut all) => all.pop().unwrap_or(gone),
             Change::Put(outcome) => outcome,
             Change::Deleted(outcome) => outcome.or(gone),
-            Change::Failed(Error::Refused(status, why)) if matches!(status.as_u16(), 401 | 403) => Some(Err(why)),
+            Change::Failed(Error::Refused(status, why)) if matches!(status.as_u16(), 401 | 403) => {
+                Some(Err(why.into()))
+            }
             Change::Failed(_) => None,
         };
         // Only the first counts.

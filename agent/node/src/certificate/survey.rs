@@ -3,18 +3,19 @@
 use std::path::Path;
 
 use holdfast_core::report::status;
+use holdfast_formats::{Invalid, invalid};
 
 use super::kubeconfig::Context;
 use super::pair::{Purpose, certificates, read_pem};
 use super::x509::Certificate;
 use crate::certificate::places::Places;
 
-fn leaf(pem: &[u8]) -> Result<Certificate, String> {
+fn leaf(pem: &[u8]) -> Result<Certificate, Invalid> {
     Certificate::parse(certificates(pem)?.first().map_or(&[], |it| it))
 }
 
-fn in_file(path: &Path) -> Result<Certificate, String> {
-    leaf(&read_pem(path)?).map_err(|why| format!("{}: {why}", path.display()))
+fn in_file(path: &Path) -> Result<Certificate, Invalid> {
+    leaf(&read_pem(path).map_err(Invalid::of)?).map_err(|why| invalid!("{}: {why}", path.display()))
 }
 
 /// Blocks. A node that is known by a token has no client certificate.
@@ -33,11 +34,11 @@ pub fn survey(places: &Places) -> Vec<status::Certificate> {
         }
         _ => in_file(path),
     });
-    let row = |(purpose, found): (Purpose, Option<Result<Certificate, String>>)| {
+    let row = |(purpose, found): (Purpose, Option<Result<Certificate, Invalid>>)| {
         let blank = status::Certificate { purpose: purpose.word().into(), ..Default::default() };
         Some(match found? {
             Ok(it) => status::Certificate { not_before: it.not_before, not_after: it.not_after, ..blank },
-            Err(why) => status::Certificate { problem: Some(why), ..blank },
+            Err(why) => status::Certificate { problem: Some(why.to_string()), ..blank },
         })
     };
     [(Purpose::Client, client), (Purpose::Server, server)].into_iter().filter_map(row).collect()

@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 use holdfast_core::model::PodUid;
-use holdfast_core::pod::pause::Cause;
+use holdfast_core::pod::pause::{Cause, Eviction};
 use holdfast_core::pod::roster::Order;
 use holdfast_core::pod::status;
 use holdfast_core::shutdown::{TERMINATED, stage_of, whole_period};
-use holdfast_state::pods::Eviction;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::Handles;
@@ -32,7 +31,7 @@ pub async fn drain(handles: &Handles) {
             stage.priority,
             stage.seconds
         );
-        let (message, grace_seconds) = (TERMINATED.1, Some(stage.seconds.into()));
+        let (message, grace_seconds) = (TERMINATED, Some(stage.seconds.into()));
         for uid in &pods {
             handles.pods.evict(uid, Eviction { cause: Cause::Shutdown, message: message.into(), grace_seconds });
         }

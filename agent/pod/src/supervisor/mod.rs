@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_apiserver::faults::Fault;
+use holdfast_core::blocker::Blocker;
 use holdfast_core::model::{Origin, Pod, PodUid, RestartPolicy};
 use holdfast_core::pod::roster::{Order, Roster, Trust};
 use holdfast_cri::Resident;
@@ -74,7 +75,7 @@ pub async fn supervise(handles: Arc<Handles>) {
 
 /// Every pod that has a sandbox, a folder, a cgroup, an address, a device, a resource claim or a stored status here.
 /// On a standalone node, also those of them that may be a cluster's.
-async fn search(handles: &Handles) -> Result<(BTreeMap<PodUid, Resident>, Vec<PodUid>), String> {
+async fn search(handles: &Handles) -> Result<(BTreeMap<PodUid, Resident>, Vec<PodUid>), Blocker> {
     let mut found = handles.runtime.residents().await?;
     let layout = handles.layout.clone();
     let folders = blocking(move || {
@@ -95,7 +96,7 @@ async fn search(handles: &Handles) -> Result<(BTreeMap<PodUid, Resident>, Vec<Po
     {
         found.entry(uid).or_default();
     }
-    let of_a_cluster = if handles.api.is_none() { unclaimed::find(handles, &found).await? } else { Vec::new() };
+    let of_a_cluster = if handles.api.is_none() { unclaimed::find(handles, &found).await } else { Vec::new() };
     Ok((found, of_a_cluster))
 }
 

@@ -12,7 +12,7 @@ use holdfast_store::disk::Shelf;
 use super::super::Handles;
 
 /// Which of these pods are a cluster's, or may be.
-pub async fn find(handles: &Handles, pods: &BTreeMap<PodUid, Resident>) -> Result<Vec<PodUid>, String> {
+pub async fn find(handles: &Handles, pods: &BTreeMap<PodUid, Resident>) -> Vec<PodUid> {
     let pods = Vec::from_iter(pods.iter().map(|(uid, it)| (uid.clone(), it.origin)));
     let (disk, renewed) =
         (handles.store.disk.clone(), handles.settings.certificates.folder.join("kubelet-client-current.pem"));
@@ -24,7 +24,7 @@ pub async fn find(handles: &Handles, pods: &BTreeMap<PodUid, Resident>) -> Resul
             Some(origin) => *origin == Origin::Api,
             None => has_credentials || may_exist(&disk.path(Shelf::Pods, uid.as_str())),
         };
-        Ok::<_, String>(pods.into_iter().filter(is_a_clusters).map(|(uid, _)| uid).collect())
+        pods.into_iter().filter(is_a_clusters).map(|(uid, _)| uid).collect()
     })
     .await
 }

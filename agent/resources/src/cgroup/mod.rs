@@ -21,6 +21,7 @@ use holdfast_state::pods::PodRegistry;
 
 pub use self::node::reconcile;
 pub use self::pod::PodCgroup;
+use crate::Error;
 use crate::policy::Policies;
 
 const CLASSES: [Qos; 3] = [Qos::Guaranteed, Qos::Burstable, Qos::BestEffort];
@@ -43,37 +44,37 @@ fn name_of(cgroups: &Cgroups, pod: &Pod) -> Name {
     Name::of_pod(&cgroups.settings.cgroup_root, pod.uid(), pod.qos())
 }
 
-fn from_systemd(name: &Name) -> impl Fn(holdfast_host::dbus::Error) -> String {
-    move |error| format!("the cgroup driver is systemd, which failed on {}: {error}", name.unit())
+fn from_systemd(name: &Name) -> impl Fn(holdfast_host::dbus::Error) -> Error {
+    move |error| Error::Systemd(name.unit(), error)
 }
 
 /// The files are written under systemd too: it rounds CPU quotas, and leaves some controllers alone.
-async fn make(driver: CgroupDriver, name: &Name, bounds: &Bounds) -> Result<(), String> {
+async fn make(driver: CgroupDriver, name: &Name, bounds: &Bounds) -> Result<(), Error> {
     if driver == CgroupDriver::Systemd {
         systemd::start(&name.unit(), bounds, tree::version()).await.map_err(from_systemd(name))?;
     }
     let (path, bounds) = (name.path(driver), bounds.clone());
-    blocking(move || tree::make(&path).and_then(|()| tree::set(&path, &bounds))).await
+    Ok(blocking(move || tree::make(&path).and_then(|()| tree::set(&path, &bounds))).await?)
 }
 
 /// For a cgroup that must exist already.
-async fn update(driver: CgroupDriver, name: &Name, bounds: &Bounds) -> Result<(), String> {
+async fn update(driver: CgroupDriver, name: &Name, bounds: &Bounds) -> Result<(), Error> {
     if !exists(name.path(driver)).await? {
-        return Err(format!("cgroup {} does not exist", name.path(driver)));
+        return Err(Error::NoCgroup(name.path(driver)));
     }
     if driver == CgroupDriver::Systemd {
         systemd::set(&name.unit(), bounds, tree::version()).await.map_err(from_systemd(name))?;
     }
     let (path, bounds) = (name.path(driver), bounds.clone());
-    blocking(move || tree::set(&path, &bounds)).await
+    Ok(blocking(move || tree::set(&path, &bounds)).await?)
 }
 
-async fn exists(path: String) -> Result<bool, String> {
-    blocking(move || tree::exists(&path)).await
+async fn exists(path: String) -> Result<bool, Error> {
+    Ok(blocking(move || tree::exists(&path)).await?)
 }
 
 /// Removes a pod's cgroup, and kills whatever its containers have left there.
-pub async fn remove_pod(cgroups: &Cgroups, uid: &PodUid) -> Result<(), String> {
+pub async fn remove_pod(cgroups: &Cgroups, uid: &PodUid) -> Result<(), Error> {
     let driver = driver(cgroups);
     for name in CLASSES.map(|qos| Name::of_pod(&cgroups.settings.cgroup_root, uid, qos)) {
         let (path, again) = (name.path(driver), name.path(driver));

@@ -40,7 +40,7 @@ pub async fn reconcile(cgroups: Arc<Cgroups>) {
                 };
                 match outcome {
                     Ok(()) => drop(written.insert(path, bounds)),
-                    Err(why) => failures.push(why),
+                    Err(why) => failures.push(why.to_string()),
                 }
             }
         }

@@ -7,6 +7,7 @@ use holdfast_host::task::blocking;
 
 use super::Cgroups;
 use super::{driver, make, name_of, tree};
+use crate::Error;
 
 /// Remembers only what spares it work, so a new one suits a pod that is already running.
 #[derive(Default)]
@@ -21,7 +22,7 @@ fn bounds(cgroups: &Cgroups, pod: &Pod, page_sizes: &[i64]) -> Bounds {
 
 impl PodCgroup {
     /// Makes the cgroup with the limits of this spec, before the sandbox.
-    pub async fn make(&mut self, cgroups: &Cgroups, pod: &Pod) -> Result<(), String> {
+    pub async fn make(&mut self, cgroups: &Cgroups, pod: &Pod) -> Result<(), Error> {
         let page_sizes: Vec<i64> = machine::huge_pages().into_keys().collect();
         make(driver(cgroups), &name_of(cgroups, pod), &bounds(cgroups, pod, &page_sizes)).await?;
         self.given = Some(bounds(cgroups, pod, &[]));
@@ -36,11 +37,10 @@ impl PodCgroup {
     /// Sets a running pod's cgroup to a changed spec. Until its containers have their new limits, its own only rise.
     ///
     /// The memory limit is not lowered to what the pod uses, as the kernel would kill it. That is an error.
-    pub async fn resize(&mut self, cgroups: &Cgroups, pod: &Pod, containers_are_resized: bool) -> Result<(), String> {
+    pub async fn resize(&mut self, cgroups: &Cgroups, pod: &Pod, containers_are_resized: bool) -> Result<(), Error> {
         let (name, wanted) = (name_of(cgroups, pod), bounds(cgroups, pod, &[]));
         let path = name.path(driver(cgroups));
-        let ((quota, limit), used) =
-            blocking(move || Ok::<_, String>((tree::limits(&path), tree::working_set(&path)))).await?;
+        let ((quota, limit), used) = blocking(move || (tree::limits(&path), tree::working_set(&path))).await;
         let rises = wanted.rises_from(quota, limit);
         let too_low = wanted.memory.filter(|bytes| rises.memory.is_none() && *bytes <= used);
         if containers_are_resized && too_low.is_none() {
@@ -49,7 +49,7 @@ impl PodCgroup {
         self.given = None;
         make(driver(cgroups), &name, &rises).await?;
         match too_low.filter(|_| containers_are_resized) {
-            Some(bytes) => Err(format!("the pod uses more memory than its new limit of {bytes} bytes")),
+            Some(bytes) => Err(Error::AboveLimit(bytes)),
             None => Ok(()),
         }
     }

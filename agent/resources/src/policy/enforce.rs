@@ -15,6 +15,7 @@ use tokio::time::Instant;
 
 use super::Policies;
 use super::{Inner, pinned};
+use crate::Error;
 
 /// One container that does not answer holds the others up for no longer than this.
 const CALL_LIMIT: Duration = Duration::from_secs(10);
@@ -38,7 +39,7 @@ pub async fn reconcile(policies: Arc<Policies>) {
             // A first failure is usually a container that ended meanwhile.
             Err(why) => {
                 if again.replace(Instant::now() + retry.next_pause()).is_some() {
-                    complaint.raise(why);
+                    complaint.raise(why.to_string());
                 }
             }
         }
@@ -51,7 +52,7 @@ pub async fn reconcile(policies: Arc<Policies>) {
 }
 
 /// `known` is what each running container was last seen or made to have. It goes on after a failure, and gives the first.
-async fn pass(policies: &Policies, inner: &Arc<Inner>, known: &mut BTreeMap<String, Live>) -> Result<(), String> {
+async fn pass(policies: &Policies, inner: &Arc<Inner>, known: &mut BTreeMap<String, Live>) -> Result<(), Error> {
     let mut running = policies.runtime.containers(BTreeMap::new()).await?;
     running.retain(|it| it.state() == cri::ContainerState::ContainerRunning && it.labels.contains_key(label::POD_UID));
     known.retain(|id, _| running.iter().any(|it| it.id == *id));
@@ -79,9 +80,12 @@ async fn pass(policies: &Policies, inner: &Arc<Inner>, known: &mut BTreeMap<Stri
     outcome.and(saved)
 }
 
-async fn look(policies: &Policies, listed: cri::Container) -> Result<(String, Live), String> {
+async fn look(policies: &Policies, listed: cri::Container) -> Result<(String, Live), Error> {
     let request = cri::ContainerStatusRequest { container_id: listed.id.clone(), verbose: false };
-    let status = ask("ContainerStatus", CALL_LIMIT, policies.runtime.client().container_status(request)).await?.status;
+    let status = ask("ContainerStatus", CALL_LIMIT, policies.runtime.client().container_status(request))
+        .await
+        .map_err(holdfast_cri::Error::Call)?
+        .status;
     let it = status.and_then(|it| it.resources?.linux).unwrap_or_default();
     let set = |text: &str| ids::parse(text).unwrap_or_default();
     let live = Live {
@@ -95,14 +99,13 @@ async fn look(policies: &Policies, listed: cri::Container) -> Result<(String, Li
 }
 
 /// Names only the sets and the quota. The runtime leaves the rest as it is, so this cannot undo a resize.
-async fn update(policies: &Policies, inner: &Inner, id: String, live: Live) -> Result<(String, Live), String> {
+async fn update(policies: &Policies, inner: &Inner, id: String, live: Live) -> Result<(String, Live), Error> {
     let pins = inner.pins(&live.pod, &live.container);
     let linux = Some(pinned(&pins, Default::default()));
     let request = cri::UpdateContainerResourcesRequest { container_id: id.clone(), linux, ..Default::default() };
     let outcome =
         ask("UpdateContainerResources", CALL_LIMIT, policies.runtime.client().update_container_resources(request))
             .await;
-    outcome
-        .map_err(|why| format!("pod {}: cannot move container {:?} to its CPUs: {why}", live.pod, live.container))?;
+    outcome.map_err(|why| Error::Unmoved { pod: live.pod.clone(), container: live.container.clone(), source: why })?;
     Ok((id, Live { pins, ..live }))
 }

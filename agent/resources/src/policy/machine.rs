@@ -4,6 +4,7 @@ use std::path::Path;
 
 use holdfast_core::policy::ids::{self, Ids};
 use holdfast_core::policy::{Cpu, Machine, NumaNode};
+use holdfast_formats::{Invalid, invalid};
 use holdfast_host::layout::file_name;
 use holdfast_host::machine;
 use holdfast_sys::file::children;
@@ -12,8 +13,8 @@ fn text(file: &Path) -> String {
     std::fs::read_to_string(file).unwrap_or_default().trim().to_owned()
 }
 
-fn list(file: &Path) -> Result<Ids, String> {
-    ids::parse(&text(file)).map_err(|cause| format!("{}: {cause}", file.display()))
+fn list(file: &Path) -> Result<Ids, Invalid> {
+    ids::parse(&text(file)).map_err(|cause| invalid!("{}: {cause}", file.display()))
 }
 
 fn pools(folder: &Path) -> std::collections::BTreeMap<i64, u64> {
@@ -21,11 +22,11 @@ fn pools(folder: &Path) -> std::collections::BTreeMap<i64, u64> {
 }
 
 /// Blocks. A kernel without NUMA is taken to have one node, with all of the `memory`.
-pub fn read(sys: &Path, memory: i64) -> Result<Machine, String> {
+pub fn read(sys: &Path, memory: i64) -> Result<Machine, Invalid> {
     let (system, mut machine) = (sys.join("devices/system"), Machine::default());
     let online = list(&system.join("cpu/online"))?;
     if online.is_empty() {
-        return Err(format!("{} lists no CPU", system.join("cpu/online").display()));
+        return Err(invalid!("{} lists no CPU", system.join("cpu/online").display()));
     }
     for &id in &online {
         let folder = system.join(format!("cpu/cpu{id}"));
@@ -38,7 +39,7 @@ pub fn read(sys: &Path, memory: i64) -> Result<Machine, String> {
             caches.iter().find(|it| text(&it.join("level")) == "3").and_then(|it| text(&it.join("id")).parse().ok());
         machine.cpus.push(Cpu { id, core, cache: cache.unwrap_or(socket), socket, node: 0 });
     }
-    for folder in children(&system.join("node")).map_err(|error| error.to_string())? {
+    for folder in children(&system.join("node")).map_err(Invalid::of)? {
         let Some(id) = file_name(&folder).strip_prefix("node").and_then(|it| it.parse().ok()) else { continue };
         let cpus = list(&folder.join("cpulist"))?;
         machine.cpus.iter_mut().filter(|it| cpus.contains(&it.id)).for_each(|it| it.node = id);
@@ -72,7 +73,7 @@ mod tests {
             std::fs::create_dir_all(file.parent().unwrap()).unwrap();
             std::fs::write(file, format!("{content}\n")).unwrap();
         };
-        assert!(read(sys.path(), 7).unwrap_err().ends_with("lists no CPU"));
+        assert!(read(sys.path(), 7).unwrap_err().to_string().ends_with("lists no CPU"));
         put("cpu/online", "0,2-3");
         for (id, siblings, socket) in [(0, "0,2", "-1"), (2, "0,2", "-1"), (3, "1,3", "1")] {
             put(&format!("cpu/cpu{id}/topology/thread_siblings_list"), siblings);

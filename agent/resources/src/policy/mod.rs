@@ -10,12 +10,14 @@ mod record;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
+use holdfast_core::blocker::Blocker;
 use holdfast_core::model::{Pod, PodUid};
 use holdfast_core::policy::state::File;
 use holdfast_core::policy::{Holding, Holdings, Pins, Placement, Policy, Refusal, ids};
 use holdfast_core::settings::Settings;
 use holdfast_cri::Runtime;
 use holdfast_device::Devices;
+use holdfast_formats::Invalid;
 use holdfast_host::task::{blocking, lock};
 use holdfast_proto::cri;
 use holdfast_state::pods::PodRegistry;
@@ -23,6 +25,7 @@ use tokio::sync::{Notify, watch};
 
 pub use self::enforce::reconcile;
 use self::record::Record;
+use crate::Error;
 
 /// To a runtime, zero would mean to leave the quota as it is.
 pub const NO_QUOTA: i64 = -1;
@@ -68,7 +71,7 @@ impl Policies {
         runtime: Arc<Runtime>,
         pods: Arc<PodRegistry>,
         devices: Devices,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, Invalid> {
         blocking(move || {
             let own = &settings.policies;
             let apply = || Policy::new(&settings, machine::read(Path::new("/sys"), memory)?, memory);
@@ -82,7 +85,7 @@ impl Policies {
                 wake: Notify::new(),
             };
             let inner = policy.map(inner).map(Arc::new);
-            Ok::<_, String>(Self { settings, runtime, pods, devices, inner })
+            Ok(Self { settings, runtime, pods, devices, inner })
         })
         .await
     }
@@ -116,7 +119,7 @@ impl Policies {
     }
 
     /// Returns once what pods hold now is on disk.
-    pub async fn save(&self) -> Result<(), String> {
+    pub async fn save(&self) -> Result<(), Error> {
         match &self.inner {
             Some(inner) => inner.save().await,
             None => Ok(()),
@@ -138,16 +141,18 @@ impl Policies {
             return Ok(None);
         }
         if !inner.lost.borrow().is_empty() {
-            return Err(Refusal::Wait("waiting to learn which CPUs and memory the running containers hold".into()));
+            return Err(Refusal::Wait(Blocker::failed(
+                "waiting to learn which CPUs and memory the running containers hold",
+            )));
         }
         let mut all = lock(&inner.holdings).clone();
         match policy.place(&all, pod, initialized, &shelf) {
-            Err(Refusal::Reject { reason, why }) => {
+            Err(Refusal::Reject(ruling)) => {
                 all.retain(|holder, _| holder == uid || staying(holder));
                 shelf.held.retain(|it| it.pod == uid || staying(&it.pod));
                 Err(match policy.place(&all, pod, initialized, &shelf) {
-                    Ok(_) => Refusal::Wait(format!("waiting for other pods to stop: {why}")),
-                    Err(_) => Refusal::Reject { reason, why },
+                    Ok(_) => Refusal::Wait(Blocker::OthersLeaving(ruling.message)),
+                    Err(_) => Refusal::Reject(ruling),
                 })
             }
             other => other.map(Some),
@@ -190,13 +195,13 @@ impl Inner {
         is_new
     }
 
-    async fn save(self: &Arc<Self>) -> Result<(), String> {
+    async fn save(self: &Arc<Self>) -> Result<(), Error> {
         let inner = self.clone();
         let saved = blocking(move || {
             let mut records = lock(&inner.records);
             let holdings = lock(&inner.holdings).clone();
             records.iter_mut().try_for_each(|it| it.save(&inner.policy, &holdings))
         });
-        saved.await.map_err(|why| format!("cannot record the CPUs and memory that pods hold: {why}"))
+        saved.await.map_err(Error::Unrecorded)
     }
 }

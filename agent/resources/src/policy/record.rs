@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use holdfast_core::policy::state::File;
 use holdfast_core::policy::{Holdings, Policy};
+use holdfast_formats::Invalid;
 use holdfast_store::unread;
 use holdfast_sys::file::write_durably;
 
@@ -35,7 +36,7 @@ pub fn load(root: &Path, policy: Option<&Policy>) -> Loaded {
                 tracing::warn!("cannot read {error}");
                 Ok(None)
             }
-            other => other.map_err(|error| error.to_string()),
+            other => other.map_err(Invalid::of),
         };
         let decode = |bytes: Vec<u8>| file.decode(policy, &bytes, &mut loaded.holdings).map(|()| bytes);
         let written = read.and_then(|bytes| bytes.map(decode).transpose()).unwrap_or_else(|cause| {
@@ -56,12 +57,12 @@ pub fn load(root: &Path, policy: Option<&Policy>) -> Loaded {
 
 impl Record {
     /// Blocks. Writes only what has changed.
-    pub fn save(&mut self, policy: &Policy, holdings: &Holdings) -> Result<(), String> {
-        let bytes = self.file.encode(policy, holdings)?;
+    pub fn save(&mut self, policy: &Policy, holdings: &Holdings) -> std::io::Result<()> {
+        let bytes = self.file.encode(policy, holdings).map_err(std::io::Error::other)?;
         if bytes != self.written {
             // A write that fails at its last sync has replaced the file all the same.
             self.written.clear();
-            write_durably(&self.path, &bytes, 0o600).map_err(|error| error.to_string())?;
+            write_durably(&self.path, &bytes, 0o600)?;
             self.written = bytes;
         }
         Ok(())

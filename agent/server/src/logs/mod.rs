@@ -23,6 +23,7 @@ use self::files::{Reader, Step};
 use super::Handles;
 use super::pods;
 use super::reply::{self, Refusal, Reply, TEXT};
+use crate::reply::BodyError;
 
 /// How often a quiet log's follower looks whether the container has ended.
 const QUIET: Duration = Duration::from_secs(1);
@@ -48,17 +49,18 @@ pub async fn answer(
         return Err(Refusal::not_found(format!("container {container:?} not found in pod {:?}", pod.name)));
     }
     let run = log::run_of(&view.status, pod.name, container, options.previous).map_err(Refusal::bad)?.to_owned();
-    let lost = |why| Refusal::bad(format!("unable to retrieve container logs for {run}: {why}"));
+    let lost =
+        |why: &dyn std::fmt::Display| Refusal::bad(format!("unable to retrieve container logs for {run}: {why}"));
     let container_id = run.rsplit('/').next().unwrap_or_default().into();
     let request = cri::ContainerStatusRequest { container_id, verbose: false };
     let status = handles.runtime.ask("ContainerStatus", handles.runtime.client().container_status(request)).await;
-    let path = PathBuf::from(status.map_err(lost)?.status.unwrap_or_default().log_path);
+    let path = PathBuf::from(status.map_err(|why| lost(&why))?.status.unwrap_or_default().log_path);
     let open = move || {
         let folder = Vec::from_iter(path.parent().map(PathBuf::from));
         let watch = options.follow.then(|| FolderWatch::new(&folder, false));
         Reader::open(path, options).map(|reader| (reader, watch))
     };
-    let (reader, watch) = blocking(open).await.map_err(lost)?;
+    let (reader, watch) = blocking(open).await.map_err(|why| lost(&why))?;
     let followed = watch.map(|watch| Followed { handles: handles.clone(), run, watch });
     let frames = try_unfold((Some(reader), followed), async |(reader, mut followed)| {
         let Some(reader) = reader else { return Ok(None) };
@@ -69,7 +71,7 @@ pub async fn answer(
 }
 
 /// The next output, and the reader unless that was the last.
-async fn next(mut reader: Reader, followed: &mut Option<Followed>) -> Result<(Vec<u8>, Option<Reader>), String> {
+async fn next(mut reader: Reader, followed: &mut Option<Followed>) -> Result<(Vec<u8>, Option<Reader>), BodyError> {
     loop {
         // Asked before reading, so that one more reading comes after the end.
         followed.take_if(|it| !it.is_running());

@@ -3,10 +3,10 @@
 mod series;
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
 use std::sync::Arc;
 
 use holdfast_core::stats::network::Interface;
+use holdfast_cri::Error;
 use holdfast_formats::exposition::{Labels, Page};
 use holdfast_host::machine;
 use holdfast_host::task::blocking;
@@ -47,18 +47,17 @@ impl<'a> Row<'a> {
     }
 }
 
-pub async fn page(stats: &Arc<Stats>) -> Result<Page, String> {
+pub async fn page(stats: &Arc<Stats>) -> Result<Page, Error> {
     let (pods, all_pods) = (pod_usage::pods(stats, true).await?, pod_usage::all_pods_cgroup(stats));
     let (root, all_pods, network, disks, info) = blocking(move || {
         let (root, all_pods) = (Group("/").usage(true), Group(&all_pods).usage(true));
-        Ok::<_, Infallible>((root, all_pods, pod_usage::network("self"), disk_names(), machine::system_info()))
+        (root, all_pods, pod_usage::network("self"), disk_names(), machine::system_info())
     })
-    .await?;
+    .await;
     let containers = pods.iter().flat_map(|it| &it.containers).filter(|it| it.processes.is_some());
     let paths: Vec<String> = containers.filter_map(|it| Some(it.usage.as_ref()?.path.clone())).collect();
     let count = |path: String| (path.clone(), process::tasks_of(&Group(&path).processes(1)));
-    let tasks: BTreeMap<String, Tasks> =
-        blocking(move || Ok::<_, Infallible>(paths.into_iter().map(count).collect())).await?;
+    let tasks: BTreeMap<String, Tasks> = blocking(move || paths.into_iter().map(count).collect()).await;
     let mut rows = Vec::new();
     rows.extend(root.iter().map(|it| Row { network: &network, ..Row::new(it, [""; 2], [""; 3]) }));
     rows.extend(all_pods.iter().map(|it| Row::new(it, [""; 2], [""; 3])));

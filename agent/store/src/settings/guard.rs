@@ -27,14 +27,13 @@ pub async fn run(named: Arc<Named>, rejected: Option<Rejected>, report: impl Fn(
         let judge = move || {
             let files = named.read();
             let fault = files.clone().and_then(|it| named.resolve(it)).err();
-            Ok::<_, String>((files, fault))
+            (files, fault)
         };
-        if let Ok((files, fault)) = blocking(judge).await {
-            report(match (rejected.as_ref().filter(|it| it.files == files), fault) {
-                (Some(Rejected { cause, .. }), _) => Some(format!("{cause}; the agent runs on its last good settings")),
-                (None, fault) => fault.map(|cause| format!("{cause}; a start would use the last good settings")),
-            });
-        }
+        let (files, fault) = blocking(judge).await;
+        report(match (rejected.as_ref().filter(|it| it.files == files), fault) {
+            (Some(Rejected { cause, .. }), _) => Some(format!("{cause}; the agent runs on its last good settings")),
+            (None, fault) => fault.map(|cause| format!("{cause}; a start would use the last good settings")),
+        });
         watch.changed().await;
         tokio::time::sleep(SETTLE).await;
     }

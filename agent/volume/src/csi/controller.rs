@@ -2,11 +2,13 @@
 
 use std::path::PathBuf;
 
+use holdfast_core::blocker::{Blocker, Symptom};
 use holdfast_core::model::{Strings, VolumeMode};
 use holdfast_core::volume::csi::Csi;
 use holdfast_core::volume::declared::Order;
 use holdfast_core::volume::driven::{Attach, Driven};
 use holdfast_device::registration::CsiDriver;
+use holdfast_formats::invalid;
 use holdfast_host::grpc::ask;
 use holdfast_host::task::blocking;
 use holdfast_proto::csi::controller_client::ControllerClient;
@@ -17,12 +19,13 @@ use serde_json::{Value, json};
 use tonic::Code;
 
 use super::{Driver, TIMEOUT, capability, folders, undo};
+use crate::Error;
 
 /// Beside the volume's record, from before the node attaches it until it is detached. It holds the publish context.
 const ATTACHMENT: &str = "attachment.json";
 
 /// What the service can do; nothing, where the driver has none on this socket.
-async fn abilities(driver: &CsiDriver) -> Result<Vec<rpc::Type>, String> {
+async fn abilities(driver: &CsiDriver) -> Result<Vec<rpc::Type>, Error> {
     let call = async {
         let mut client = ControllerClient::new(driver.channel.clone());
         match client.controller_get_capabilities(csi::ControllerGetCapabilitiesRequest {}).await {
@@ -37,9 +40,9 @@ async fn abilities(driver: &CsiDriver) -> Result<Vec<rpc::Type>, String> {
 }
 
 /// Has a volume made for a claim, and returns its PersistentVolume.
-pub async fn provision(driver: &CsiDriver, order: &Order) -> Result<Value, String> {
+pub async fn provision(driver: &CsiDriver, order: &Order) -> Result<Value, Error> {
     if !abilities(driver).await?.contains(&rpc::Type::CreateDeleteVolume) {
-        return Err(format!("driver {} makes no volumes through its socket on this node", driver.name));
+        return Err(invalid!("driver {} makes no volumes through its socket on this node", driver.name).into());
     }
     let (terms, mount_flags) = (&order.terms, order.class.mount_options.clone());
     let mount = volume_capability::MountVolume { fs_type: order.fs_type().into(), mount_flags, ..Default::default() };
@@ -54,9 +57,13 @@ pub async fn provision(driver: &CsiDriver, order: &Order) -> Result<Value, Strin
         accessibility_requirements: (!driver.topology.is_empty()).then_some(here),
         ..Default::default()
     };
+    let made = ask("CreateVolume", TIMEOUT, ControllerClient::new(driver.channel.clone()).create_volume(request)).await;
+    let made = made.map_err(|error| match error.code() {
+        Code::ResourceExhausted => Blocker::Failed(Symptom::StorageExhausted, error.to_string()),
+        _ => error.into(),
+    })?;
     let made =
-        ask("CreateVolume", TIMEOUT, ControllerClient::new(driver.channel.clone()).create_volume(request)).await?;
-    let made = made.volume.filter(|it| !it.volume_id.is_empty()).ok_or("CreateVolume named no volume")?;
+        made.volume.filter(|it| !it.volume_id.is_empty()).ok_or_else(|| invalid!("CreateVolume named no volume"))?;
     Ok(order.fulfilled(&made.volume_id, &made.volume_context))
 }
 
@@ -65,17 +72,17 @@ impl Driver<'_> {
         folders::stage(self.layout, self.id).join(ATTACHMENT)
     }
 
-    async fn note(&self, context: &Strings) -> Result<(), String> {
+    async fn note(&self, context: &Strings) -> Result<(), Error> {
         let (file, text) = (self.attachment(), json!(context).to_string());
-        blocking(move || write_durably(&file, text.as_bytes(), 0o600)).await
+        Ok(blocking(move || write_durably(&file, text.as_bytes(), 0o600)).await?)
     }
 
-    async fn noted(&self) -> Result<Option<Vec<u8>>, String> {
+    async fn noted(&self) -> Result<Option<Vec<u8>>, Error> {
         let file = self.attachment();
-        blocking(move || if_present(read_bounded(&file, 1 << 20))).await
+        Ok(blocking(move || if_present(read_bounded(&file, 1 << 20))).await?)
     }
 
-    pub(super) async fn publish_context(&self, volume: &Driven) -> Result<Strings, String> {
+    pub(super) async fn publish_context(&self, volume: &Driven) -> Result<Strings, Error> {
         match volume.attach {
             Attach::ByNode => {
                 Ok(self.noted().await?.and_then(|it| serde_json::from_slice(&it).ok()).unwrap_or_default())
@@ -84,7 +91,7 @@ impl Driver<'_> {
         }
     }
 
-    pub(super) async fn attach(&self, volume: &Driven, detail: &Csi) -> Result<(), String> {
+    pub(super) async fn attach(&self, volume: &Driven, detail: &Csi) -> Result<(), Error> {
         let abilities = abilities(&self.driver).await?;
         if !abilities.contains(&rpc::Type::PublishUnpublishVolume) {
             return Ok(());
@@ -106,7 +113,7 @@ impl Driver<'_> {
     }
 
     /// Undoes only what the node itself attached.
-    pub(super) async fn detach(&self) -> Result<(), String> {
+    pub(super) async fn detach(&self) -> Result<(), Error> {
         if self.noted().await?.is_none() {
             return Ok(());
         }

@@ -14,7 +14,7 @@ use holdfast_sys::file::{At, children, if_present, make_folder_durably, write_du
 use holdfast_sys::mount::Table;
 use serde_json::{Value, json};
 
-use crate::points;
+use crate::{Error, points};
 
 const RECORD: &str = "vol_data.json";
 const STAGE_POINT: &str = "globalmount";
@@ -86,10 +86,10 @@ pub fn staged(layout: &Layout, table: &Table) -> Vec<CsiId> {
     all
 }
 
-pub async fn write(folder: PathBuf, id: &CsiId, mut record: Value) -> Result<(), String> {
+pub async fn write(folder: PathBuf, id: &CsiId, mut record: Value) -> Result<(), Error> {
     (record["driverName"], record["volumeHandle"]) = (json!(id.driver), json!(id.handle));
     let id = id.clone();
-    blocking(move || {
+    Ok(blocking(move || {
         confirmed::unset(&folder)?;
         make_folder_durably(&folder, 0o750)?;
         match read(&folder, id.form.clone()) == Some(id) {
@@ -98,17 +98,17 @@ pub async fn write(folder: PathBuf, id: &CsiId, mut record: Value) -> Result<(),
         }
         .inspect(|()| unread::forget(&folder.join(RECORD)))
     })
-    .await
+    .await?)
 }
 
 /// It may be a broken mount, which is for the driver to mend.
-pub async fn make_point(point: PathBuf) -> Result<(), String> {
+pub async fn make_point(point: PathBuf) -> Result<(), Error> {
     points::make_parent(&point).await?;
-    blocking(move || match std::fs::create_dir(&point) {
+    Ok(blocking(move || match std::fs::create_dir(&point) {
         Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error).at(&point),
         _ => Ok(()),
     })
-    .await
+    .await?)
 }
 
 /// Removes a mount point and then its record. It deletes no content: a point that is mounted or not empty is an error.

@@ -4,11 +4,9 @@ mod controller;
 mod expand;
 pub mod folders;
 
-use std::error::Error as _;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use futures_util::TryFutureExt;
 use holdfast_core::model::{AccessMode, texts};
 use holdfast_core::volume::csi::Csi;
 use holdfast_core::volume::driven::{Attach, Driven};
@@ -29,6 +27,7 @@ use tonic::{Code, Response, Status};
 
 pub use self::controller::provision;
 use super::{disk, points};
+use crate::Error;
 
 const TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -59,24 +58,23 @@ fn is_final(code: Code) -> bool {
 
 /// Asks for a volume to be let go. Returns whether the driver did so. It has not where it knows no such volume, which
 /// no retry would change.
-async fn undo<T>(method: &str, call: impl Future<Output = Result<Response<T>, Status>>) -> Result<bool, String> {
-    let mut code = Code::Ok;
-    match ask(method, TIMEOUT, call.inspect_err(|it| code = it.code())).await {
+async fn undo<T>(method: &'static str, call: impl Future<Output = Result<Response<T>, Status>>) -> Result<bool, Error> {
+    match ask(method, TIMEOUT, call).await {
         Ok(_) => Ok(true),
-        Err(why) if matches!(code, Code::NotFound | Code::InvalidArgument) => {
+        Err(why) if matches!(why.code(), Code::NotFound | Code::InvalidArgument) => {
             tracing::warn!("{why}; the volume is unmounted without its driver");
             Ok(false)
         }
-        Err(why) => Err(why),
+        Err(why) => Err(why.into()),
     }
 }
 
 /// Takes down a staged volume that nothing names any more.
-pub async fn abandon_stage(layout: &Layout, id: &CsiId) -> Result<(), String> {
+pub async fn abandon_stage(layout: &Layout, id: &CsiId) -> Result<(), Error> {
     let (point, layout, id) = (folders::staging_path(layout, id), layout.clone(), id.clone());
     tracing::warn!("{}: its record is lost, so it is unmounted without its driver", point.display());
     disk::unmount(&point).await?;
-    blocking(move || folders::remove_stage(&layout, &id)).await
+    Ok(blocking(move || folders::remove_stage(&layout, &id)).await?)
 }
 
 /// With no `mount` it is a raw device.
@@ -99,9 +97,9 @@ fn capability(
 }
 
 /// Takes down a slot whose record is lost.
-pub async fn abandon(layout: &Layout, slot: &Slot) -> Result<(), String> {
+pub async fn abandon(layout: &Layout, slot: &Slot) -> Result<(), Error> {
     let (layout, slot) = (layout.clone(), slot.clone());
-    blocking(move || {
+    Ok(blocking(move || {
         let target = folders::target_path(&layout, &slot);
         folders::check_read(&layout.slot(&slot))?;
         folders::let_go(&layout, &slot)?;
@@ -111,7 +109,7 @@ pub async fn abandon(layout: &Layout, slot: &Slot) -> Result<(), String> {
         }
         folders::remove_slot(&layout, &slot)
     })
-    .await
+    .await?)
 }
 
 impl Driver<'_> {
@@ -149,7 +147,7 @@ impl Driver<'_> {
         })
     }
 
-    pub async fn stage(&self, volume: &Driven, detail: &Csi) -> Result<(), String> {
+    pub async fn stage(&self, volume: &Driven, detail: &Csi) -> Result<(), Error> {
         let folder = folders::stage(self.layout, self.id);
         match &self.id.form {
             Form::Device(name) => folders::write(folder.clone(), self.id, self.record(name)).await?,
@@ -179,7 +177,7 @@ impl Driver<'_> {
 
     /// A slot that is new, and that the driver refuses for good, is removed again. There is nothing to undo, and a driver
     /// that cannot publish a volume often cannot unpublish it either.
-    pub async fn publish(&self, slot: &Slot, volume: &Driven, detail: &Csi) -> Result<(), String> {
+    pub async fn publish(&self, slot: &Slot, volume: &Driven, detail: &Csi) -> Result<(), Error> {
         let (target, is_new) =
             (folders::target_path(self.layout, slot), points::is_absent(self.layout.slot(slot)).await);
         if slot.is_device {
@@ -188,9 +186,8 @@ impl Driver<'_> {
         } else {
             folders::write(self.layout.slot(slot), self.id, self.record(&slot.name)).await?;
         }
-        let mut code = Code::Ok;
-        let outcome = self.call_publish(slot, volume, detail, &mut code).await;
-        if is_new && is_final(code) {
+        let outcome = self.republish(slot, volume, detail).await;
+        if is_new && outcome.as_ref().is_err_and(|it| it.code().is_some_and(is_final)) {
             let (layout, slot) = (self.layout.clone(), slot.clone());
             // This fails, as it should, where the driver has left a mount or any content.
             let _ = blocking(move || folders::remove_slot(&layout, &slot)).await;
@@ -198,12 +195,7 @@ impl Driver<'_> {
         outcome
     }
 
-    pub async fn republish(&self, slot: &Slot, volume: &Driven, detail: &Csi) -> Result<(), String> {
-        self.call_publish(slot, volume, detail, &mut Code::Ok).await
-    }
-
-    /// `code` gets that of the driver's own refusal.
-    async fn call_publish(&self, slot: &Slot, volume: &Driven, detail: &Csi, code: &mut Code) -> Result<(), String> {
+    pub async fn republish(&self, slot: &Slot, volume: &Driven, detail: &Csi) -> Result<(), Error> {
         let target = folders::target_path(self.layout, slot);
         let request = csi::NodePublishVolumeRequest {
             volume_id: self.id.handle.clone(),
@@ -215,13 +207,11 @@ impl Driver<'_> {
             secrets: texts(&detail.publish_secrets)?,
             volume_context: detail.attributes.clone().into_iter().chain(texts(&detail.pod_info)?).collect(),
         };
-        // Only a failure of the connection has a source.
-        let note = |it: &Status| *code = if it.source().is_none() { it.code() } else { Code::Unavailable };
-        ask("NodePublishVolume", TIMEOUT, self.client().node_publish_volume(request).inspect_err(note)).await?;
+        ask("NodePublishVolume", TIMEOUT, self.client().node_publish_volume(request)).await?;
         points::give(target, volume.ownership.filter(|_| !self.driver.mount_group)).await
     }
 
-    pub async fn unpublish(&self, slot: &Slot) -> Result<(), String> {
+    pub async fn unpublish(&self, slot: &Slot) -> Result<(), Error> {
         let owned = || (self.layout.clone(), slot.clone());
         let ((layout, held), target) = (owned(), folders::target_path(self.layout, slot));
         blocking(move || folders::let_go(&layout, &held)).await?;
@@ -231,11 +221,11 @@ impl Driver<'_> {
             blocking(move || mount::clear(&target)).await?;
         }
         let (layout, slot) = owned();
-        blocking(move || folders::remove_slot(&layout, &slot)).await
+        Ok(blocking(move || folders::remove_slot(&layout, &slot)).await?)
     }
 
-    pub async fn unstage(&self) -> Result<(), String> {
-        confirmed::unset(&folders::stage(self.layout, self.id)).map_err(|error| error.to_string())?;
+    pub async fn unstage(&self) -> Result<(), Error> {
+        confirmed::unset(&folders::stage(self.layout, self.id))?;
         if self.stages() {
             let (volume_id, staging_target_path) = (self.id.handle.clone(), self.staging_path());
             let request = csi::NodeUnstageVolumeRequest { volume_id, staging_target_path };
@@ -245,11 +235,11 @@ impl Driver<'_> {
         }
         self.detach().await?;
         let (layout, id) = (self.layout.clone(), self.id.clone());
-        blocking(move || folders::remove_stage(&layout, &id)).await
+        Ok(blocking(move || folders::remove_stage(&layout, &id)).await?)
     }
 
     /// Empty where the driver does not tell.
-    pub async fn usage(&self, slot: &Slot) -> Result<Vec<csi::VolumeUsage>, String> {
+    pub async fn usage(&self, slot: &Slot) -> Result<Vec<csi::VolumeUsage>, Error> {
         let request = csi::NodeGetVolumeStatsRequest {
             volume_id: self.id.handle.clone(),
             volume_path: text(folders::target_path(self.layout, slot)),

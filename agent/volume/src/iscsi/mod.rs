@@ -9,6 +9,7 @@ use holdfast_core::model::not_text;
 use holdfast_core::volume::driven::{Driven, Iscsi};
 use holdfast_core::volume::id::{Lun, VolumeId};
 use holdfast_core::volume::slot::Slot;
+use holdfast_formats::invalid;
 use holdfast_host::layout::{Layout, file_name};
 use holdfast_host::program::{self, Command};
 use holdfast_host::task::blocking;
@@ -18,6 +19,7 @@ use tokio::time::{Instant, sleep};
 
 use self::sysfs::Unit;
 use super::{disk, points};
+use crate::Error;
 
 /// It lies under the mount, so it is read only after that has gone.
 const RECORD: &str = "iscsi.json";
@@ -59,14 +61,14 @@ pub fn staged(layout: &Layout) -> Vec<Lun> {
     all
 }
 
-async fn iscsiadm(subject: &[&str], action: &[&str], tolerated: &[i32]) -> Result<String, String> {
+async fn iscsiadm(subject: &[&str], action: &[&str], tolerated: &[i32]) -> Result<String, Error> {
     Ok(program::check(Command::new("iscsiadm").args(subject).args(action), points::PATIENCE, tolerated).await?.1)
 }
 
-async fn set(subject: &[&str], name: &str, value: &str) -> Result<(), String> {
+async fn set(subject: &[&str], name: &str, value: &str) -> Result<(), Error> {
     let outcome = iscsiadm(subject, &["-o", "update", "-n", name, &format!("--value={value}")], &[]).await;
     outcome.map(drop).map_err(|why| match name.contains("password") {
-        true => format!("iscsiadm does not take the Secret's {name}"),
+        true => invalid!("iscsiadm does not take the Secret's {name}").into(),
         false => why,
     })
 }
@@ -76,7 +78,7 @@ fn record<'a>(lun: &'a Lun, portal: &'a str) -> [&'a str; 8] {
 }
 
 /// A volume with an initiator name of its own has its own copy of the interface.
-async fn make_interface(lun: &Lun, initiator: &str, shown: &str) -> Result<(), String> {
+async fn make_interface(lun: &Lun, initiator: &str, shown: &str) -> Result<(), Error> {
     let own = ["-m", "iface", "-I", &lun.interface];
     iscsiadm(&own, &["-o", "new"], &[EXISTS]).await?;
     let settings = shown.lines().filter_map(|line| line.split_once(" = "));
@@ -89,7 +91,7 @@ async fn make_interface(lun: &Lun, initiator: &str, shown: &str) -> Result<(), S
     Ok(())
 }
 
-async fn log_in(lun: &Lun, portal: &str, detail: &Iscsi) -> Result<(), String> {
+async fn log_in(lun: &Lun, portal: &str, detail: &Iscsi) -> Result<(), Error> {
     let record = record(lun, portal);
     iscsiadm(&record, &["-o", "new"], &[EXISTS]).await?;
     // The agent logs in at boot, looks for its own LUNs alone, and retries at its own pace.
@@ -107,22 +109,22 @@ async fn log_in(lun: &Lun, portal: &str, detail: &Iscsi) -> Result<(), String> {
     iscsiadm(&record, &["--login"], &[EXISTS]).await.map(drop)
 }
 
-async fn look<T: Send + 'static>(unit: &Unit, at: fn(&Unit) -> T) -> Result<T, String> {
+async fn look<T: Send + 'static>(unit: &Unit, at: fn(&Unit) -> T) -> T {
     let unit = unit.clone();
-    blocking(move || Ok::<_, String>(at(&unit))).await
+    blocking(move || at(&unit)).await
 }
 
 /// The multipath device where there is one, and else the first path's disk.
-async fn device(unit: &Unit) -> Result<PathBuf, String> {
+async fn device(unit: &Unit) -> Result<PathBuf, Error> {
     let began = Instant::now();
     loop {
-        let (joined, disks) = look(unit, |unit| (sysfs::joined(&sysfs::disks(unit)), sysfs::disks(unit))).await?;
+        let (joined, disks) = look(unit, |unit| (sysfs::joined(&sysfs::disks(unit)), sysfs::disks(unit))).await;
         let may_join =
             joined.is_none() && unit.portals.len() > 1 && sysfs::has_multipath() && began.elapsed() < MULTIPATH_WAIT;
         match joined.or(disks.first().map(|it| sysfs::node_of(it))).filter(|it| it.exists()) {
             Some(device) if !may_join => return Ok(device),
             None if began.elapsed() > DISK_WAIT => {
-                return Err(format!("the target offers no disk as LUN {}", unit.lun.number));
+                return Err(invalid!("the target offers no disk as LUN {}", unit.lun.number).into());
             }
             _ => sleep(Duration::from_millis(100)).await,
         }
@@ -130,7 +132,7 @@ async fn device(unit: &Unit) -> Result<PathBuf, String> {
 }
 
 /// Logs in, and returns the device, or the folder at which it is mounted.
-async fn stage(layout: &Layout, lun: &Lun, volume: &Driven, detail: &Iscsi) -> Result<PathBuf, String> {
+async fn stage(layout: &Layout, lun: &Lun, volume: &Driven, detail: &Iscsi) -> Result<PathBuf, Error> {
     let (folder, unit) = (stage_of(layout, lun), &Unit { lun: lun.clone(), portals: detail.portals.clone() });
     if !points::make(&folder).await? {
         return Ok(folder);
@@ -141,19 +143,19 @@ async fn stage(layout: &Layout, lun: &Lun, volume: &Driven, detail: &Iscsi) -> R
         "InitIface": model, "Iface": lun.interface, "InitiatorName": initiator});
     let file = folder.join(RECORD);
     blocking(move || write_durably(&file, fields.to_string().as_bytes(), 0o640)).await?;
-    let (known, mut failure) = (look(unit, sysfs::sessions).await?, None);
+    let (known, mut failure) = (look(unit, sysfs::sessions).await, None);
     if known.is_empty() && !initiator.is_empty() {
         make_interface(lun, &initiator, &shown).await?;
     }
     for portal in detail.portals.iter().filter(|portal| known.iter().all(|it| it.portal != **portal)) {
         if let Err(why) = log_in(lun, portal, detail).await {
             tracing::debug!("portal {portal} of {}: {why}", lun.target);
-            failure.get_or_insert(format!("portal {portal}: {why}"));
+            failure.get_or_insert(why.within(format!("portal {portal}")));
         }
     }
     let scan = |unit: &Unit| sysfs::sessions(unit).iter().map(|it| it.scan(&unit.lun)).collect::<Result<Vec<()>, _>>();
-    match (look(unit, scan).await?.map_err(|error| error.to_string())?.len(), failure) {
-        (0, why) => return Err(why.unwrap_or_else(|| "iscsiadm made no session".into())),
+    match (look(unit, scan).await?.len(), failure) {
+        (0, why) => return Err(why.unwrap_or_else(|| invalid!("iscsiadm made no session").into())),
         (_, Some(why)) => tracing::warn!("{} is used without one of its paths: {why}", volume.id),
         _ => {}
     }
@@ -161,7 +163,7 @@ async fn stage(layout: &Layout, lun: &Lun, volume: &Driven, detail: &Iscsi) -> R
     if lun.is_device { Ok(device) } else { disk::mount(&device, &folder, volume).await.map(|()| folder) }
 }
 
-pub async fn publish(layout: &Layout, slot: &Slot, lun: &Lun, volume: &Driven, detail: &Iscsi) -> Result<(), String> {
+pub async fn publish(layout: &Layout, slot: &Slot, lun: &Lun, volume: &Driven, detail: &Iscsi) -> Result<(), Error> {
     let (note, text, source) =
         (note_of(layout, slot), json!(lun).to_string(), stage(layout, lun, volume, detail).await?);
     blocking(move || {
@@ -175,10 +177,10 @@ pub async fn publish(layout: &Layout, slot: &Slot, lun: &Lun, volume: &Driven, d
     }
 }
 
-pub async fn unpublish(layout: &Layout, slot: &Slot) -> Result<(), String> {
+pub async fn unpublish(layout: &Layout, slot: &Slot) -> Result<(), Error> {
     points::clear(&layout.slot(slot)).await?;
     let note = note_of(layout, slot);
-    blocking(move || remove_durably(&note)).await
+    Ok(blocking(move || remove_durably(&note)).await?)
 }
 
 /// `None` where there is no record, and so was no login.
@@ -190,7 +192,7 @@ async fn recorded(lun: &Lun, stage: &Path) -> Option<Unit> {
     Some(Unit { lun: lun.clone(), portals })
 }
 
-async fn log_out(Unit { lun, portals }: &Unit) -> Result<(), String> {
+async fn log_out(Unit { lun, portals }: &Unit) -> Result<(), Error> {
     for portal in portals {
         iscsiadm(&record(lun, portal), &["--logout"], &[NO_SESSION, NO_RECORD]).await?;
         iscsiadm(&record(lun, portal), &["-o", "delete"], &[NO_SESSION, NO_RECORD]).await?;
@@ -201,7 +203,7 @@ async fn log_out(Unit { lun, portals }: &Unit) -> Result<(), String> {
     Ok(())
 }
 
-pub async fn unstage(layout: &Layout, lun: &Lun) -> Result<(), String> {
+pub async fn unstage(layout: &Layout, lun: &Lun) -> Result<(), Error> {
     let (stage, own) = (stage_of(layout, lun), layout.clone());
     disk::unmount(&stage).await?;
     let folder = stage.clone();
@@ -209,19 +211,19 @@ pub async fn unstage(layout: &Layout, lun: &Lun) -> Result<(), String> {
         children(&folder).map(|all| all.into_iter().filter(|it| holdfast_formats::names::is_uid(file_name(it))))
     };
     blocking(move || holds()?.try_for_each(|it| points::release_kubelets_hold(&it))).await?;
-    let mut others = blocking(move || Ok::<_, String>(staged(&own))).await?;
+    let mut others = blocking(move || staged(&own)).await;
     others.retain(|it| it != lun && (&it.target, &it.interface) == (&lun.target, &lun.interface));
     if let Some(unit) = &recorded(lun, &stage).await {
         if others.iter().all(|it| it.number != lun.number) {
-            if let Some(joined) = look(unit, |unit| sysfs::joined(&sysfs::disks(unit))).await? {
+            if let Some(joined) = look(unit, |unit| sysfs::joined(&sysfs::disks(unit))).await {
                 program::check(Command::new("multipath").arg("-f").arg(joined), points::PATIENCE, &[]).await?;
             }
-            let deleted = look(unit, |unit| sysfs::disks(unit).iter().try_for_each(|it| sysfs::delete(it))).await?;
-            deleted.map_err(|error| error.to_string())?;
+            let deleted = look(unit, |unit| sysfs::disks(unit).iter().try_for_each(|it| sysfs::delete(it))).await;
+            deleted?;
         }
-        if others.is_empty() && !look(unit, sysfs::is_target_in_use).await? {
+        if others.is_empty() && !look(unit, sysfs::is_target_in_use).await {
             log_out(unit).await?;
         }
     }
-    blocking(move || remove_durably(&stage.join(RECORD)).and_then(|()| points::remove(&stage))).await
+    Ok(blocking(move || remove_durably(&stage.join(RECORD)).and_then(|()| points::remove(&stage))).await?)
 }

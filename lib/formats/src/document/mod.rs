@@ -10,6 +10,7 @@ mod yaml;
 use serde_json::Value;
 
 pub use self::scalar::integer;
+use crate::{Invalid, invalid};
 
 /// The largest file, which is also the largest request that the API server takes.
 pub const MAX_BYTES: usize = 3 << 20;
@@ -124,21 +125,21 @@ struct Size {
 }
 
 impl Size {
-    fn add(&mut self, values: usize, bytes: usize) -> Result<(), String> {
+    fn add(&mut self, values: usize, bytes: usize) -> Result<(), Invalid> {
         self.values += values;
         self.bytes += bytes;
         if self.values > MAX_VALUES {
-            return Err(format!("more than the limit of {MAX_VALUES} values"));
+            return Err(invalid!("more than the limit of {MAX_VALUES} values"));
         }
         if self.bytes > MAX_BYTES {
-            return Err(format!("more than the limit of {} MiB of text", MAX_BYTES >> 20));
+            return Err(invalid!("more than the limit of {} MiB of text", MAX_BYTES >> 20));
         }
         Ok(())
     }
 }
 
-fn check_depth(depth: usize) -> Result<(), String> {
-    if depth > MAX_DEPTH { Err(format!("nested deeper than the limit of {MAX_DEPTH} levels")) } else { Ok(()) }
+fn check_depth(depth: usize) -> Result<(), Invalid> {
+    if depth > MAX_DEPTH { Err(invalid!("nested deeper than the limit of {MAX_DEPTH} levels")) } else { Ok(()) }
 }
 
 fn duplicate(key: &str) -> String {

@@ -3,19 +3,21 @@
 
 use serde_json::Value;
 
+use crate::{Invalid, invalid};
+
 /// The value of an unquoted scalar with no tag.
-pub(super) fn plain(text: &str) -> Result<Value, String> {
+pub(super) fn plain(text: &str) -> Result<Value, Invalid> {
     Ok(match text {
         "" | "~" | "null" | "Null" | "NULL" => Value::Null,
         "y" | "Y" | "yes" | "Yes" | "YES" | "on" | "On" | "ON" | "true" | "True" | "TRUE" => true.into(),
         "n" | "N" | "no" | "No" | "NO" | "off" | "Off" | "OFF" | "false" | "False" | "FALSE" => false.into(),
-        _ if is_not_finite(text) => return Err(format!("{text} has no JSON form; quote it if it is text")),
+        _ if is_not_finite(text) => return Err(invalid!("{text} has no JSON form; quote it if it is text")),
         _ => number(text).unwrap_or_else(|| text.into()),
     })
 }
 
 /// The value of a scalar with a tag such as `!!str`, given without its `!!`.
-pub(super) fn tagged(text: &str, tag: &str) -> Result<Value, String> {
+pub(super) fn tagged(text: &str, tag: &str) -> Result<Value, Invalid> {
     let fits: fn(&Value) -> bool = match tag {
         "null" => Value::is_null,
         "bool" => Value::is_boolean,
@@ -29,7 +31,7 @@ pub(super) fn tagged(text: &str, tag: &str) -> Result<Value, String> {
         }
         _ => return Ok(text.into()),
     };
-    Some(plain(text)?).filter(fits).ok_or_else(|| format!("the value does not fit its tag !!{tag}"))
+    Some(plain(text)?).filter(fits).ok_or_else(|| invalid!("the value does not fit its tag !!{tag}"))
 }
 
 /// A whole float becomes an integer, as it does on its way through Go's JSON writer.

@@ -6,13 +6,14 @@ use granit_parser::{Event, Parser, ScalarStyle, Tag};
 use serde_json::{Map, Value};
 
 use super::{Error, Size, check_depth, duplicate, scalar};
+use crate::{Invalid, invalid};
 
 pub(super) fn parse(text: &str) -> Result<Vec<Value>, Error> {
     let mut builder = Builder::default();
     for step in Parser::new_from_str(text) {
         let (event, span) =
             step.map_err(|error| Error::Text { line: error.marker().line(), cause: error.kind().to_string() })?;
-        builder.take(event).map_err(|cause| Error::Text { line: span.start.line(), cause })?;
+        builder.take(event).map_err(|cause| Error::Text { line: span.start.line(), cause: cause.to_string() })?;
     }
     Ok(builder.documents)
 }
@@ -53,7 +54,7 @@ struct Anchored {
 }
 
 impl Builder {
-    fn take(&mut self, event: Event<'_>) -> Result<(), String> {
+    fn take(&mut self, event: Event<'_>) -> Result<(), Invalid> {
         match event {
             Event::Scalar { value, style, anchor_id, tag, .. } => self.scalar(&value, style, tag.as_deref(), anchor_id),
             Event::Alias { anchor_id, .. } => self.alias(anchor_id),
@@ -74,7 +75,7 @@ impl Builder {
         }
     }
 
-    fn scalar(&mut self, text: &str, style: ScalarStyle, tag: Option<&Tag>, anchor: usize) -> Result<(), String> {
+    fn scalar(&mut self, text: &str, style: ScalarStyle, tag: Option<&Tag>, anchor: usize) -> Result<(), Invalid> {
         let plain = matches!(style, ScalarStyle::Plain { .. });
         let is_key = self.awaited_key().is_some();
         if let Some(key) = self.awaited_key().filter(|_| plain && text == "<<") {
@@ -91,22 +92,22 @@ impl Builder {
         self.place(value, 0)
     }
 
-    fn alias(&mut self, anchor: usize) -> Result<(), String> {
+    fn alias(&mut self, anchor: usize) -> Result<(), Invalid> {
         let anchored = self.anchors.get(&anchor).ok_or("an alias refers to a value that contains it")?;
         check_depth(self.open.len() + anchored.height)?;
         self.size
             .add(anchored.size.values, anchored.size.bytes)
-            .map_err(|cause| format!("aliases expand to {cause}"))?;
+            .map_err(|cause| invalid!("aliases expand to {cause}"))?;
         self.place(anchored.value.clone(), anchored.height)
     }
 
-    fn start(&mut self, body: Body, anchor: usize) -> Result<(), String> {
+    fn start(&mut self, body: Body, anchor: usize) -> Result<(), Invalid> {
         check_depth(self.open.len() + 1)?;
         self.open.push(Open { body, anchor, size_before: self.size, height: 0 });
         self.size.add(1, 0)
     }
 
-    fn end(&mut self) -> Result<(), String> {
+    fn end(&mut self) -> Result<(), Invalid> {
         let Some(Open { body, anchor, size_before, height }) = self.open.pop() else { return Ok(()) };
         let value = match body {
             Body::List(items) => Value::Array(items),
@@ -122,16 +123,16 @@ impl Builder {
         self.place(value, height + 1)
     }
 
-    fn note_anchor(&mut self, anchor: usize, value: &Value, size: Size, height: usize) -> Result<(), String> {
+    fn note_anchor(&mut self, anchor: usize, value: &Value, size: Size, height: usize) -> Result<(), Invalid> {
         // The parser numbers anchors from 1.
         if anchor != 0 {
-            self.kept.add(size.values, size.bytes).map_err(|cause| format!("anchors hold {cause}"))?;
+            self.kept.add(size.values, size.bytes).map_err(|cause| invalid!("anchors hold {cause}"))?;
             self.anchors.insert(anchor, Anchored { value: value.clone(), size, height });
         }
         Ok(())
     }
 
-    fn place(&mut self, value: Value, height: usize) -> Result<(), String> {
+    fn place(&mut self, value: Value, height: usize) -> Result<(), Invalid> {
         let Some(parent) = self.open.last_mut() else {
             self.documents.push(value);
             return Ok(());
@@ -145,7 +146,7 @@ impl Builder {
                 None => {
                     let name = key_name(value)?;
                     if own.contains_key(&name) {
-                        return Err(duplicate(&name));
+                        return Err(duplicate(&name).into());
                     }
                     *key = Some(Key::Name(name));
                 }
@@ -155,7 +156,7 @@ impl Builder {
     }
 }
 
-fn key_name(key: Value) -> Result<String, String> {
+fn key_name(key: Value) -> Result<String, Invalid> {
     match key {
         Value::String(name) => Ok(name),
         Value::Bool(_) | Value::Number(_) => Ok(key.to_string()),
@@ -165,7 +166,7 @@ fn key_name(key: Value) -> Result<String, String> {
 }
 
 /// Adds the maps that a `<<` key names. The first to give a key wins.
-fn merge(merged: &mut Map<String, Value>, value: Value) -> Result<(), String> {
+fn merge(merged: &mut Map<String, Value>, value: Value) -> Result<(), Invalid> {
     let sources = match value {
         Value::Array(sources) => sources,
         source => vec![source],

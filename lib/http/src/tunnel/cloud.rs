@@ -9,12 +9,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use h2::client::{Connection, SendRequest};
 use h2::{Ping, Reason, RecvStream, SendStream};
+use holdfast_formats::Invalid;
 use http::Request;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{sleep, timeout};
 
 use super::{HTTP2_STREAMS, MAX_HEAD, Refusal, WELCOME, WINDOW, hear, say};
-use crate::Io;
+use crate::{Error, Io};
 
 /// Between pings, and for each one's answer. The node pings more often; these only clear a dead tunnel away.
 const SILENCE: Duration = Duration::from_secs(60);
@@ -29,16 +30,17 @@ pub struct Driver(Box<Connection<Io, Bytes>>);
 /// Hears the node's name, and tells it what `judge` makes of that.
 pub async fn admit(
     mut io: Io,
-    judge: impl FnOnce(&str) -> Result<(), String>,
-) -> Result<(String, Opener, Driver), String> {
+    judge: impl FnOnce(&str) -> Result<(), Invalid>,
+) -> Result<(String, Opener, Driver), Error> {
     let name = hear(&mut io).await?;
     let verdict = judge(&name);
-    let told = say(&mut io, verdict.as_ref().err().map_or(WELCOME, String::as_str)).await;
-    verdict.and(told)?;
+    let told = say(&mut io, &verdict.as_ref().map_or_else(Invalid::to_string, |()| WELCOME.into())).await;
+    verdict?;
+    told?;
     let mut http = h2::client::Builder::new();
     http.initial_window_size(WINDOW).initial_connection_window_size(WINDOW * HTTP2_STREAMS);
     http.enable_push(false).max_header_list_size(MAX_HEAD).max_send_buffer_size(64 << 10);
-    let (sender, connection) = http.handshake(io).await.map_err(|error| error.to_string())?;
+    let (sender, connection) = http.handshake(io).await?;
     Ok((name, Opener(sender), Driver(Box::new(connection))))
 }
 
@@ -65,13 +67,13 @@ impl Driver {
 
 impl Opener {
     /// The outer error says that the tunnel has failed, and the inner one is the node's answer.
-    pub async fn open(self, target: &str) -> Result<Result<Io, Refusal>, String> {
-        let request = Request::connect(target).body(()).map_err(|error| error.to_string())?;
+    pub async fn open(self, target: &str) -> Result<Result<Io, Refusal>, Error> {
+        let request = Request::connect(target).body(())?;
         let exchange = async {
             let (response, send) = self.0.ready().await?.send_request(request, false)?;
             Ok::<_, h2::Error>((response.await?, send))
         };
-        let (response, send) = exchange.await.map_err(|error| error.to_string())?;
+        let (response, send) = exchange.await?;
         if !response.status().is_success() {
             return Ok(Err(Refusal::of_response(&response)));
         }

@@ -10,10 +10,11 @@ mod tests;
 
 use std::time::Duration;
 
+use holdfast_formats::invalid;
 use http::{HeaderValue, Response, StatusCode};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::Io;
+use crate::{Error, Io};
 
 /// The name for ALPN.
 pub const PROTOCOL: &[u8] = b"holdfast-tunnel/1";
@@ -66,19 +67,19 @@ fn printable(text: &str) -> String {
     text.trim().chars().take(MAX_LINE - 1).map(|it| if it.is_ascii_graphic() { it } else { ' ' }).collect()
 }
 
-async fn say(io: &mut Io, line: &str) -> Result<(), String> {
-    io.write_all((printable(line) + "\n").as_bytes()).await.map_err(|error| error.to_string())?;
-    io.flush().await.map_err(|error| error.to_string())
+async fn say(io: &mut Io, line: &str) -> Result<(), Error> {
+    io.write_all((printable(line) + "\n").as_bytes()).await?;
+    io.flush().await.map_err(Error::from)
 }
 
 /// Reads a byte at a time, as what follows the line is HTTP/2's.
-async fn hear(io: &mut Io) -> Result<String, String> {
+async fn hear(io: &mut Io) -> Result<String, Error> {
     let mut line = String::new();
     for _ in 0..MAX_LINE {
-        match io.read_u8().await.map_err(|error| error.to_string())? {
+        match io.read_u8().await? {
             b'\n' => return Ok(printable(&line)),
             byte => line.push(byte.into()),
         }
     }
-    Err(format!("the greeting is longer than the limit of {MAX_LINE} bytes"))
+    Err(invalid!("the greeting is longer than the limit of {MAX_LINE} bytes").into())
 }

@@ -13,17 +13,17 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::sync::Semaphore;
 
 use super::{HTTP2_STREAMS, MAX_HEAD, MAX_STREAMS, Refusal, WELCOME, WINDOW, hear, say};
-use crate::{Io, Traffic, explain, splice};
+use crate::{Error, Io, Traffic, explain, splice};
 
 /// A silent tunnel is pinged after this long, which also keeps it in a NAT's table. It is given up when the ping
 /// takes as long again.
 const SILENCE: Duration = Duration::from_secs(30);
 
-pub async fn greet(io: &mut Io, name: &str) -> Result<(), String> {
+pub async fn greet(io: &mut Io, name: &str) -> Result<(), Error> {
     say(io, name).await?;
     match hear(io).await? {
         answer if answer == WELCOME => Ok(()),
-        why => Err(format!("refused: {why}")),
+        why => Err(Error::Refused(why)),
     }
 }
 

@@ -112,16 +112,18 @@ async fn a_refusal_arrives_with_its_cause_on_one_line() {
 
     let (near, far) = duplex(4096);
     let mut far: Io = Box::new(far);
-    let judge = |name: &str| Err(format!("not\n{name}"));
+    let judge = |name: &str| Err(format!("not\n{name}").into());
     let (admitted, greeted) = tokio::join!(cloud::admit(Box::new(near), judge), node::greet(&mut far, "till"));
-    assert_eq!((admitted.is_err(), greeted), (true, Err("refused: not till".into())));
+    assert_eq!((admitted.is_err(), greeted.map_err(|it| it.to_string())), (true, Err("refused: not till".into())));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_greeting_with_no_end_is_refused() {
     let (near, mut far) = duplex(4096);
     far.write_all(&[b'a'; MAX_LINE]).await.unwrap();
-    assert!(cloud::admit(Box::new(near), |_| Ok(())).await.err().unwrap().contains("longer than the limit"));
+    assert!(
+        cloud::admit(Box::new(near), |_| Ok(())).await.err().unwrap().to_string().contains("longer than the limit")
+    );
 }
 
 #[tokio::test(start_paused = true)]

@@ -31,7 +31,8 @@ fn a_sandbox_that_is_gone_is_deleted_and_live_starting_and_adopted_ones_are_vali
 #[test]
 fn nothing_is_freed_when_the_runtime_cannot_be_asked() {
     let host = Host::running(list("1.1.0", &["one"]));
-    let unreachable = || holdfast_cni::collect(&host.layout, &|| Err("socket closed".into())).unwrap_err();
+    let unreachable =
+        || holdfast_cni::collect(&host.layout, &|| Err(std::io::Error::other("socket closed"))).unwrap_err();
     assert_says(unreachable(), &["socket closed"]);
     host.call("ADD", "a").unwrap();
     host.backdate("a");

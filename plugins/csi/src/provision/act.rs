@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use anyhow::anyhow;
 use http::Method;
 use serde_json::{Value, json};
 use tonic::Code;
@@ -36,7 +37,7 @@ fn claim_path(claim: &Value) -> String {
 
 impl Actor<'_> {
     /// The error names its subject. A failure is also told to the claim or PersistentVolume, as an event.
-    pub async fn take(&self, step: Step<'_>) -> std::result::Result<(), String> {
+    pub async fn take(&self, step: Step<'_>) -> anyhow::Result<()> {
         let claim_kind = "PersistentVolumeClaim";
         let (kind, object, reason, outcome) = match step {
             Step::Provision { claim } => (claim_kind, claim, "ProvisioningFailed", self.provision(claim).await),
@@ -48,19 +49,19 @@ impl Actor<'_> {
             }
             Step::Release { volume } => ("PersistentVolume", volume, "VolumeFailedDelete", self.release(volume).await),
             Step::Settle(handle) => {
-                return self.driver.run(move |it| it.settle(&handle)).await.map_err(|it| it.message);
+                return self.driver.run(move |it| it.settle(&handle)).await.map_err(|it| anyhow!(it.message));
             }
             Step::Abandon(handle) => {
-                return self.driver.run(move |it| it.abandon(&handle)).await.map_err(|it| it.message);
+                return self.driver.run(move |it| it.abandon(&handle)).await.map_err(|it| anyhow!(it.message));
             }
         };
         let Err(error) = outcome else { return Ok(()) };
         self.warn(kind, object, reason, &error).await;
-        Err(format!("{kind} {}: {error}", name(object)))
+        Err(anyhow!("{kind} {}: {error}", name(object)))
     }
 
     async fn call(&self, method: Method, path: &str, body: Value) -> Result<Value> {
-        self.api.call(method, path, &body).await.or_else(|why| fail(Code::Unavailable, why))
+        self.api.call(method, path, &body).await.or_else(|why| fail(Code::Unavailable, why.to_string()))
     }
 
     /// With the uid in it, a patch cannot reach a later object of the same name.

@@ -4,6 +4,7 @@ use std::error::Error;
 use std::path::Path;
 use std::time::Duration;
 
+use anyhow::{anyhow, bail};
 use http::{Method, Request, Response, StatusCode};
 use http_body_util::BodyExt;
 use kube::client::Body;
@@ -20,8 +21,10 @@ const WATCH_SECONDS: u32 = 280;
 pub struct Api(kube::Client);
 
 /// The innermost error is the one that says what happened.
-fn cause(error: impl Error) -> String {
-    std::iter::successors(error.source(), |&it| it.source()).last().map_or(error.to_string(), |it| it.to_string())
+fn cause(error: impl Error + Send + Sync + 'static) -> anyhow::Error {
+    let error = anyhow::Error::new(error);
+    let innermost = error.root_cause().to_string();
+    error.context(innermost)
 }
 
 fn query(pairs: &[(&str, &str)]) -> String {
@@ -30,19 +33,19 @@ fn query(pairs: &[(&str, &str)]) -> String {
 
 impl Api {
     /// With no kubeconfig it uses the pod's service account.
-    pub async fn new(kubeconfig: Option<&Path>) -> Result<Self, String> {
+    pub async fn new(kubeconfig: Option<&Path>) -> anyhow::Result<Self> {
         let config = match kubeconfig {
             Some(path) => {
-                let named = |error| format!("{}: {}", path.display(), cause(error));
+                let named = |error| anyhow!("{}: {}", path.display(), cause(error));
                 let file = Kubeconfig::read_from(path).map_err(named)?;
                 kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await.map_err(named)?
             }
-            None => kube::Config::incluster().map_err(|error| format!("{error}; outside a pod, give --kubeconfig"))?,
+            None => kube::Config::incluster().map_err(|error| anyhow!("{error}; outside a pod, give --kubeconfig"))?,
         };
         kube::Client::try_from(config).map(Self).map_err(cause)
     }
 
-    async fn send(&self, method: &Method, path: &str, body: &Value) -> Result<Response<Body>, String> {
+    async fn send(&self, method: &Method, path: &str, body: &Value) -> anyhow::Result<Response<Body>> {
         let kind = if method == Method::PATCH { "application/strategic-merge-patch+json" } else { "application/json" };
         let body = if body.is_null() { Body::empty() } else { body.to_string().into_bytes().into() };
         let request = Request::builder().method(method).uri(path).header("content-type", kind).body(body);
@@ -50,28 +53,28 @@ impl Api {
     }
 
     /// An object that is not there gives null, unless it was to be made.
-    pub async fn call(&self, method: Method, path: &str, body: &Value) -> Result<Value, String> {
+    pub async fn call(&self, method: Method, path: &str, body: &Value) -> anyhow::Result<Value> {
         let exchange = async {
             let response = self.send(&method, path, body).await?;
             let (status, bytes) = (response.status(), response.into_body().collect_bytes().await.map_err(cause)?);
             match serde_json::from_slice::<Value>(&bytes) {
                 Ok(answer) if status.is_success() => Ok(answer),
                 Ok(_) if status == StatusCode::NOT_FOUND && method != Method::POST => Ok(Value::Null),
-                answer => Err(format!("{status}: {}", text(&answer.unwrap_or_default()["message"]))),
+                answer => Err(anyhow!("{status}: {}", text(&answer.unwrap_or_default()["message"]))),
             }
         };
-        let outcome = timeout(PATIENCE, exchange).await.unwrap_or_else(|_| Err(format!("no answer in {PATIENCE:?}")));
-        outcome.map_err(|why| format!("{method} {path}: {why}"))
+        let outcome = timeout(PATIENCE, exchange).await.unwrap_or_else(|_| Err(anyhow!("no answer in {PATIENCE:?}")));
+        outcome.map_err(|why| anyhow!("{method} {path}: {why}"))
     }
 
     /// The objects that `keep` picks from a complete list, read in small pages, and that list's version.
-    pub async fn list(&self, of: &Kind<'_>, keep: impl Fn(&Value) -> bool) -> Result<(Vec<Value>, String), String> {
+    pub async fn list(&self, of: &Kind<'_>, keep: impl Fn(&Value) -> bool) -> anyhow::Result<(Vec<Value>, String)> {
         let (mut kept, mut next) = (Vec::new(), String::new());
         loop {
             let query = query(&[("labelSelector", of.labels), ("limit", "100"), ("continue", &next)]);
             let page = self.call(Method::GET, &format!("{}?{query}", of.path), &Value::Null).await?;
             let Some(version) = page["metadata"]["resourceVersion"].as_str() else {
-                return Err(format!("GET {}: the answer is not a list", of.path));
+                bail!("GET {}: the answer is not a list", of.path);
             };
             kept.extend(items(&page["items"]).iter().filter(|it| keep(it)).cloned());
             next = text(&page["metadata"]["continue"]).into();
@@ -82,12 +85,12 @@ impl Api {
     }
 
     /// Returns when an object that `keep` picks has changed since a version, or when the watch ends.
-    pub async fn await_change(&self, of: &Kind<'_>, since: &str, keep: impl Fn(&Value) -> bool) -> Result<(), String> {
+    pub async fn await_change(&self, of: &Kind<'_>, since: &str, keep: impl Fn(&Value) -> bool) -> anyhow::Result<()> {
         let query = query(&[("labelSelector", of.labels), ("resourceVersion", since)]);
         let path = format!("{}?watch=true&timeoutSeconds={WATCH_SECONDS}&{query}", of.path);
         let response = self.send(&Method::GET, &path, &Value::Null).await?;
         if !response.status().is_success() {
-            return Err(format!("watching {}: {}", of.path, response.status()));
+            bail!("watching {}: {}", of.path, response.status());
         }
         let (mut body, mut unread) = (response.into_body(), Vec::new());
         while let Some(frame) = body.frame().await {

@@ -47,7 +47,7 @@ pub async fn run(driver: Arc<Driver>, kubeconfig: Option<&Path>) -> Infallible {
     loop {
         // The credentials are read again after each failure, as they may have been renewed.
         let Err(why) = follow(&driver, kubeconfig, &mut troubles).await;
-        troubles.replace([why].into());
+        troubles.replace([why.to_string()].into());
         sleep(troubles.pause()).await;
     }
 }
@@ -56,17 +56,18 @@ async fn follow(
     driver: &Arc<Driver>,
     kubeconfig: Option<&Path>,
     troubles: &mut Troubles,
-) -> Result<Infallible, String> {
+) -> anyhow::Result<Infallible> {
     let (api, site) = (Api::new(kubeconfig).await?, Site { driver: &driver.name, node: &driver.node });
     let own_volumes = Kind { path: VOLUMES, labels: &format!("{}={}", site.key(), site.node) };
     let all_claims = Kind { path: "/api/v1/persistentvolumeclaims", labels: "" };
     loop {
         let (volumes, volumes_version) = api.list(&own_volumes, |_| true).await?;
         let (claims, claims_version) = api.list(&all_claims, |it| site.concerns(it, &volumes)).await?;
-        let provisional = driver.run(Driver::provisional).await.map_err(|error| error.message)?;
+        let provisional =
+            driver.run(Driver::provisional).await.map_err(|error| error.message).map_err(anyhow::Error::msg)?;
         let (actor, mut failures) = (Actor { api: &api, driver, site: &site, volumes: &volumes }, BTreeSet::new());
         for step in site.plan(&claims, &volumes, &provisional) {
-            failures.extend(actor.take(step).await.err());
+            failures.extend(actor.take(step).await.err().map(|it| it.to_string()));
         }
         troubles.replace(failures);
         tokio::select! {

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Arg, ArgMatches, Command, value_parser};
+use holdfast_formats::Invalid;
 use holdfast_formats::duration::parse as parse_duration;
 
 use crate::cli::{flag, value};
@@ -69,7 +70,7 @@ pub fn respell(mut words: Vec<OsString>) -> Vec<OsString> {
 }
 
 impl Flags {
-    pub fn of(matches: &ArgMatches) -> Result<Self, String> {
+    pub fn of(matches: &ArgMatches) -> Result<Self, Invalid> {
         let health = match (value::<u16>(matches, "health-port")?, value::<String>(matches, "http-endpoint")?) {
             (0, address) => Some(address).filter(|it| !it.is_empty()),
             (port, address) if address.is_empty() => Some(format!(":{port}")),
@@ -90,9 +91,9 @@ impl Flags {
 mod tests {
     use super::*;
 
-    fn parse(line: &str) -> Result<Flags, String> {
+    fn parse(line: &str) -> Result<Flags, Invalid> {
         let words = respell(format!("program registrar {line}").split(' ').map(Into::into).collect());
-        Flags::of(&command().try_get_matches_from(&words[1..]).map_err(|error| error.to_string())?)
+        Flags::of(&command().try_get_matches_from(&words[1..]).map_err(Invalid::of)?)
     }
 
     #[test]
@@ -117,7 +118,7 @@ mod tests {
             ("--kubelet-registration-path=/a --health-port=1 --http-endpoint=:2", "not both"),
             ("--kubelet-registration-path=/a --csi-address=tcp://a:1", "not a unix socket"),
         ] {
-            assert!(parse(line).unwrap_err().contains(word), "{line}");
+            assert!(parse(line).unwrap_err().to_string().contains(word), "{line}");
         }
     }
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::anyhow;
 use holdfast_grpc::{cause, channel};
 use holdfast_proto::registration::InfoRequest;
 use holdfast_proto::registration::registration_client::RegistrationClient;
@@ -24,11 +25,11 @@ pub struct Subject {
 }
 
 /// An address with no host stands for every address, of both families where the machine has them.
-pub fn listen(address: &str) -> Result<TcpListener, String> {
+pub fn listen(address: &str) -> anyhow::Result<TcpListener> {
     let bind = |host: &str| std::net::TcpListener::bind(format!("{host}{address}"));
     let bound = if address.starts_with(':') { bind("[::]").or_else(|_| bind("0.0.0.0")) } else { bind("") };
     let listener = bound.and_then(|it| it.set_nonblocking(true).and_then(|()| TcpListener::from_std(it)));
-    listener.map_err(|error| format!("cannot listen at {address}: {error}"))
+    listener.map_err(|error| anyhow!("cannot listen at {address}: {error}"))
 }
 
 async fn check(Subject { socket, name, limit }: &Subject) -> (StatusCode, String) {

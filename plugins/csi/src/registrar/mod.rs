@@ -5,6 +5,7 @@ mod health;
 
 use std::time::Duration;
 
+use anyhow::{anyhow, bail};
 use clap::ArgMatches;
 use holdfast_grpc::{cause, channel, connections};
 use holdfast_proto::csi::GetPluginInfoRequest;
@@ -47,14 +48,14 @@ impl Registration for Introduction {
 }
 
 /// Waits for as long as the driver takes to come: an exit would only add a restart's back-off to the wait.
-async fn driver_name(flags: &Flags) -> Result<String, String> {
+async fn driver_name(flags: &Flags) -> anyhow::Result<String> {
     let (mut client, mut last) = (IdentityClient::new(channel(&flags.driver)), String::new());
     let mut pause = Duration::from_millis(10);
     loop {
         let why = match timeout(flags.timeout, client.get_plugin_info(GetPluginInfoRequest {})).await {
             Ok(Ok(info)) => return Ok(info.into_inner().name),
             Ok(Err(status)) if status.code() == Code::Unimplemented => {
-                return Err(format!("{} is not a CSI driver's socket", flags.driver.display()));
+                bail!("{} is not a CSI driver's socket", flags.driver.display());
             }
             Ok(Err(status)) => cause(&status),
             Err(_) => format!("no answer within {:?}", flags.timeout),
@@ -69,7 +70,7 @@ async fn driver_name(flags: &Flags) -> Result<String, String> {
 }
 
 /// Ends with an error if the agent refuses the driver, so that a restart asks again.
-pub async fn run(matches: &ArgMatches) -> Result<(), String> {
+pub async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
     let flags = Flags::of(matches)?;
     if flags.only_probe {
         return Ok(());
@@ -79,7 +80,7 @@ pub async fn run(matches: &ArgMatches) -> Result<(), String> {
     holdfast_formats::plugin::admit("CSIPlugin", &name, &supported_versions)?;
     let path = flags.registry.join(format!("{name}-reg.sock"));
     let checks = flags.health.as_deref().map(health::listen).transpose()?;
-    let (_socket, listener) = socket::listen(&path).map_err(|error| error.to_string())?;
+    let (_socket, listener) = socket::listen(&path)?;
     if let Some(checks) = checks {
         tokio::spawn(health::serve(checks, health::Subject { socket: path, name: name.clone(), limit: flags.timeout }));
     }
@@ -88,7 +89,7 @@ pub async fn run(matches: &ArgMatches) -> Result<(), String> {
     let (refusals, mut refused) = mpsc::channel(1);
     let service = RegistrationServer::new(Introduction { info, refusals });
     tokio::select! {
-        ended = Server::builder().serve_with_incoming(service, connections(listener)) => ended.map_err(|it| it.to_string()),
-        Some(why) = refused.recv() => Err(format!("the node's agent refused {name}: {why}")),
+        ended = Server::builder().serve_with_incoming(service, connections(listener)) => ended.map_err(anyhow::Error::from),
+        Some(why) = refused.recv() => Err(anyhow!("the node's agent refused {name}: {why}")),
     }
 }

@@ -38,8 +38,8 @@ impl Service {
     }
 }
 
-pub async fn serve(driver: Arc<Driver>, endpoint: &Path) -> std::result::Result<(), String> {
-    let (_socket, listener) = socket::listen(endpoint).map_err(|error| error.to_string())?;
+pub async fn serve(driver: Arc<Driver>, endpoint: &Path) -> anyhow::Result<()> {
+    let (_socket, listener) = socket::listen(endpoint)?;
     tracing::info!("{} serves node {} at {}", driver.name, driver.node, endpoint.display());
     let service = Service(driver);
     // tonic's own router would bring a web framework with it.
@@ -54,5 +54,5 @@ pub async fn serve(driver: Arc<Driver>, endpoint: &Path) -> std::result::Result<
         }
     });
     let incoming = holdfast_grpc::connections(listener);
-    Server::builder().serve_with_incoming(routes, incoming).await.map_err(|error| error.to_string())
+    Server::builder().serve_with_incoming(routes, incoming).await.map_err(anyhow::Error::from)
 }

@@ -66,8 +66,8 @@ pub fn open(path: &Path, doing: &'static str, is_quiet: bool) -> io::Result<Box<
 }
 
 /// Goes through the whole archive, so that one which was cut short is refused before the runtime sees it.
-pub fn names(path: &Path, is_quiet: bool) -> Result<Vec<Name>, String> {
-    let (file, length, is_gzipped) = inspect(path).map_err(|error| error.to_string())?;
+pub fn names(path: &Path, is_quiet: bool) -> anyhow::Result<Vec<Name>> {
+    let (file, length, is_gzipped) = inspect(path)?;
     let read = || {
         if is_gzipped {
             let mut tar = tar::Archive::new(open(path, "checking", is_quiet)?);
@@ -85,7 +85,7 @@ pub fn names(path: &Path, is_quiet: bool) -> Result<Vec<Name>, String> {
         // The library's own words quote the file's bytes.
         None => "it is no tar archive, or was damaged or cut short".to_owned(),
     });
-    archive::names(&lists?)
+    Ok(archive::names(&lists.map_err(anyhow::Error::msg)?)?)
 }
 
 fn lists(entries: tar::Entries<'_, impl Read>) -> io::Result<[Option<Vec<u8>>; 2]> {

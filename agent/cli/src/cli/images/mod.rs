@@ -6,6 +6,7 @@ use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use anyhow::anyhow;
 use clap::{Arg, ArgMatches, Command, value_parser};
 use holdfast_core::archive::Name;
 use holdfast_core::pod::image::in_full;
@@ -71,10 +72,10 @@ fn tell<T: DeserializeOwned>(client: &Client, step: &str, names: &[Name]) -> Res
 
 fn import(client: &Client, file: &Path, given: Option<&String>, is_quiet: bool) -> Result<Vec<Imported>, Failure> {
     let names = match (archive::names(file, is_quiet)?, given) {
-        (names, None) if names.is_empty() => Err("it names no image; give it a name with --name".to_owned()),
+        (names, None) if names.is_empty() => Err(anyhow!("it names no image; give it a name with --name")),
         (names, None) => Ok(names),
         (names, Some(name)) => match names.first() {
-            Some(own) => Err(format!("it names its image {}, so it takes no --name", own.full)),
+            Some(own) => Err(anyhow!("it names its image {}, so it takes no --name", own.full)),
             None => Ok(vec![Name { stored: name.clone(), full: name.clone() }]),
         },
     }?;
@@ -98,29 +99,31 @@ fn load(
     names: &[Name],
     given: Option<&String>,
     is_quiet: bool,
-) -> Result<(), String> {
+) -> anyhow::Result<()> {
     let options = [("--snapshotter", place.snapshotter.as_ref()), ("--index-name", given)];
     let options = options.into_iter().filter_map(|(flag, value)| Some([flag, value?.as_str()])).flatten();
     let words: Vec<&str> = ["images", "import"].into_iter().chain(options).chain(["-"]).collect();
-    ctr(place, &words, Some(&mut archive::open(file, "loading", is_quiet).map_err(|error| error.to_string())?))?;
+    ctr(place, &words, Some(&mut archive::open(file, "loading", is_quiet)?))?;
     let mut short = names.iter().filter(|it| it.stored != it.full);
     short.try_for_each(|it| ctr(place, &["images", "tag", "--force", "--", &it.stored, &it.full], None))
 }
 
-fn ctr(place: &Destination, words: &[&str], input: Option<&mut dyn Read>) -> Result<(), String> {
+fn ctr(place: &Destination, words: &[&str], input: Option<&mut dyn Read>) -> anyhow::Result<()> {
     let mut command = std::process::Command::new("ctr");
     command.arg("--address").arg(&place.socket).args(["--namespace", "k8s.io"]).args(words);
     let limit = if input.is_some() { IMPORT_LIMIT } else { CALL_LIMIT };
-    let done = holdfast_sys::program::run(&mut command, input, limit).map_err(|error| match error.kind() {
-        ErrorKind::NotFound => format!("{error}; it comes with containerd"),
-        ErrorKind::TimedOut => error.to_string(),
-        _ => format!("cannot read it: {error}"),
-    })?;
+    let done = holdfast_sys::program::run(&mut command, input, limit)
+        .map_err(|error| match error.kind() {
+            ErrorKind::NotFound => format!("{error}; it comes with containerd"),
+            ErrorKind::TimedOut => error.to_string(),
+            _ => format!("cannot read it: {error}"),
+        })
+        .map_err(anyhow::Error::msg)?;
     let said = String::from_utf8_lossy(&done.stderr);
     match done.status.success() {
         true => Ok(()),
         false => {
-            Err(format!("containerd did not take it: {}", said.lines().last().unwrap_or(&done.status.to_string())))
+            Err(anyhow!("containerd did not take it: {}", said.lines().last().unwrap_or(&done.status.to_string())))
         }
     }
 }

@@ -96,7 +96,7 @@ fn stored(client: &Client, places: &Places) -> Pods {
 }
 
 /// Also marks the pods that have a running container, and adds those that only the runtime knows.
-async fn runtime(places: &Places, pods: &mut Pods) -> Result<Part, String> {
+async fn runtime(places: &Places, pods: &mut Pods) -> anyhow::Result<Part> {
     let mut client = RuntimeServiceClient::new(grpc::channel(&places.runtime));
     let version = ask("Version", RUNTIME_PATIENCE, client.version(cri::VersionRequest::default())).await?;
     let sandboxes =

@@ -1,4 +1,5 @@
 use domain::base::{Message, MessageBuilder, Name};
+use holdfast_formats::Invalid;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
@@ -199,10 +200,10 @@ fn only_the_reply_to_the_question_asked_is_relayed_and_within_the_clients_limit(
 
 #[test]
 fn the_address_is_link_local_and_no_clouds() {
-    let read = |address| serde_json::from_value::<Dns>(json!({"address": address})).map_err(|it| it.to_string());
+    let read = |address| serde_json::from_value::<Dns>(json!({"address": address})).map_err(Invalid::of);
     assert!(read("169.254.20.10").is_ok());
     for (address, cause) in [("169.254.169.1", "metadata"), ("10.0.0.1", "link-local"), ("fe80::1", "IPv4")] {
-        assert!(read(address).unwrap_err().contains(cause), "{address}");
+        assert!(read(address).unwrap_err().to_string().contains(cause), "{address}");
     }
 }
 

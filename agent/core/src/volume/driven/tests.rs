@@ -30,7 +30,7 @@ fn wished(pod: &Pod, mut volume: Value, driver: Value, attachment: Value) -> Wis
     wishes(pod, &Default::default(), &[("zone".into(), "a".into())].into(), &objects)
 }
 
-fn resolved(pod: &Pod, spec: Value, driver: Value, attachment: Value) -> Result<Driven, Lack> {
+fn resolved(pod: &Pod, spec: Value, driver: Value, attachment: Value) -> Result<Driven, Blocker> {
     match wished(pod, json!({"spec": spec}), driver, attachment).wants.remove(0).source? {
         Source::Driven(driven) => Ok((*driven).clone()),
         Source::Local(_) => panic!("a volume of the node's own"),
@@ -48,8 +48,8 @@ fn a_volume_waits_for_its_attachment_unless_the_driver_or_the_node_says_otherwis
     let leaving = json!({"metadata": {"deletionTimestamp": "2026-01-01T00:00:00Z"}, "status": attached});
     assert_eq!(attach(json!({"spec": {"attachRequired": false}}), Value::Null), Attach::Never);
     assert_eq!(attach(Value::Null, json!({"isUpToNode": true})), Attach::ByNode);
-    assert!(matches!(attach(Value::Null, Value::Null), Attach::ByController(_, Err(Lack::Awaited(_)))));
-    assert!(matches!(attach(Value::Null, leaving), Attach::ByController(_, Err(Lack::Awaited(_)))));
+    assert!(matches!(attach(Value::Null, Value::Null), Attach::ByController(_, Err(why)) if why.is_awaited()));
+    assert!(matches!(attach(Value::Null, leaving), Attach::ByController(_, Err(why)) if why.is_awaited()));
     let context = Ok([("device".into(), "b".into())].into());
     assert_eq!(
         attach(Value::Null, json!({"status": attached})),
@@ -78,7 +78,7 @@ fn a_volume_that_is_not_this_pods_to_use_in_this_way_is_refused() {
         (user(json!({"name": "v", "csi": {"driver": "d"}}), "volumeMounts"), csi(), "Ephemeral in its"),
     ] {
         let lack = resolved(&pod, spec, Value::Null, Value::Null).unwrap_err();
-        assert!(matches!(&lack, Lack::Fault(why) if why.contains(cause)), "{lack:?}");
+        assert!(!lack.is_awaited() && lack.to_string().contains(cause), "{lack:?}");
     }
 }
 

@@ -1,7 +1,8 @@
 //! Each volume as it is wanted, beside how it is.
 
 use super::{Demand, Progress, State, Step};
-use crate::model::{Lack, PodUid};
+use crate::blocker::Blocker;
+use crate::model::PodUid;
 use crate::report::VolumeRow;
 use crate::volume::id::VolumeId;
 use crate::volume::slot::{Kind, Slot};
@@ -31,7 +32,7 @@ fn row(name: &str, slot: Option<&Slot>, id: Option<&VolumeId>, wanted: &str, act
 
 impl State {
     /// `why` tells what keeps a step from succeeding. A row comes with its pod, if it has one.
-    pub fn survey(&self, why: &dyn Fn(&Step) -> Option<String>) -> Vec<(Option<PodUid>, VolumeRow)> {
+    pub fn survey(&self, why: &dyn Fn(&Step) -> Option<Blocker>) -> Vec<(Option<PodUid>, VolumeRow)> {
         let actual = |slot: Option<&Slot>, id: Option<&VolumeId>| {
             let mount = slot.and_then(|it| self.actual.mounts.get(it)).map(|it| it.progress);
             match (mount, id.and_then(|it| self.actual.stages.get(it))) {
@@ -49,9 +50,9 @@ impl State {
                 let mounted = self.done(want).and_then(|it| it.volume.as_ref());
                 let id = if let Ok(Source::Driven(it)) = &want.source { Some(&it.id) } else { mounted };
                 let problem = match (self.next(want), &want.source) {
-                    (Err(Lack::Awaited(why) | Lack::Fault(why)), _) => Some(why),
+                    (Err(why), _) => Some(why),
                     // It serves as it is, and no longer follows its source.
-                    (_, Err(Lack::Fault(why))) => Some(why.clone()),
+                    (_, Err(why)) if !why.is_awaited() => Some(why.clone()),
                     (Ok(step), _) => step.into_iter().chain(self.tending(want)).find_map(|step| why(&step)),
                 };
                 let waits_offline = matches!(&want.source, Ok(Source::Driven(it)) if self.waits_offline(it));

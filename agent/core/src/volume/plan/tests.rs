@@ -269,11 +269,11 @@ proptest! {
 #[test]
 fn a_volume_whose_source_has_gone_stays_in_place_and_holds_nothing_up() {
     let (mut state, mut want) = (State::default(), wants(0).pop().unwrap());
-    want.source = Err(Lack::Fault("secret \"login\" not found".into()));
+    want.source = Err(Blocker::failed("secret \"login\" not found"));
     state.demands.insert(uid(0), Demand::Needs(vec![want.clone()]));
     assert_eq!(
         state.standing(&uid(0), |_| None),
-        Err(Lack::Fault("volume \"local\": secret \"login\" not found".into()))
+        Err(Blocker::failed("secret \"login\" not found").within("volume \"local\""))
     );
     state.finish(&Step::Fill(want.slot.unwrap(), Arc::default()), true);
     assert_eq!((state.standing(&uid(0), |_| None), state.plan(|_| true)), (Ok(()), Vec::new()));
@@ -329,7 +329,7 @@ fn a_volume_grows_once_for_each_size_and_a_start_waits_only_for_the_first_try() 
     for (size, is_awaited) in [(2, false), (3, true)] {
         state.demand(&uid(0), want(size, is_awaited));
         assert!(state.standing(&uid(0), |_| None).is_err());
-        assert_eq!(state.standing(&uid(0), |_| Some(Lack::Fault("full".into()))), Ok(()));
+        assert_eq!(state.standing(&uid(0), |_| Some(Blocker::failed("full"))), Ok(()));
         assert_eq!(settle(&mut state), 1);
     }
     state.demand(&uid(0), want(4, true));
