@@ -5,7 +5,6 @@ pub mod archive;
 pub mod blocker;
 pub mod cgroup;
 pub mod clock;
-pub mod dbus;
 pub mod device;
 pub mod dra;
 pub mod edge;

@@ -8,6 +8,7 @@ mod leases;
 mod logins;
 mod monitor;
 pub mod observe;
+pub mod spdy;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

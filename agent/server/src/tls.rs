@@ -9,16 +9,16 @@ use holdfast_core::settings::Settings;
 use holdfast_formats::access::User;
 use holdfast_formats::{Invalid, invalid, sha256_hex};
 use holdfast_host::task::{Complaint, lock};
+use holdfast_http::unjudged::Unjudged;
 use holdfast_node::certificate::pair::{self, Pair, Purpose};
 use holdfast_node::certificate::x509::{self, Certificate};
 use holdfast_store::clock;
-use rustls::client::danger::HandshakeSignatureValid;
+use rustls::ServerConfig;
 use rustls::crypto::CryptoProvider;
-use rustls::pki_types::{CertificateDer, UnixTime};
-use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::pki_types::CertificateDer;
+use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::sign::SingleCertAndKey;
-use rustls::{DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme};
 use tokio::time::{Instant, timeout};
 use tokio_rustls::TlsAcceptor;
 
@@ -108,7 +108,8 @@ impl Tls {
         let builder =
             ServerConfig::builder_with_provider(self.provider.clone()).with_protocol_versions(versions).ok()?;
         let builder = match held.authority.clone() {
-            Some(authority) => builder.with_client_cert_verifier(Arc::new(JudgedLater(authority))),
+            // The chain is left to `holder`.
+            Some(authority) => builder.with_client_cert_verifier(Unjudged::new(authority.root_hint_subjects())),
             None => builder.with_no_client_auth(),
         };
         let signer = held.pair.as_ref()?.signer.clone();
@@ -144,50 +145,4 @@ fn authority(path: &Path, provider: &Arc<CryptoProvider>) -> Result<Authority, I
         provider.clone(),
     );
     builder.build().map_err(|error| invalid!("{}: {error}", path.display()))
-}
-
-/// Has a caller prove that it holds its certificate's key, and leaves the chain to [`Tls::holder`]: one from
-/// another authority may still come with a good token.
-#[derive(Debug)]
-struct JudgedLater(Authority);
-
-impl ClientCertVerifier for JudgedLater {
-    fn client_auth_mandatory(&self) -> bool {
-        false
-    }
-
-    fn root_hint_subjects(&self) -> &[DistinguishedName] {
-        self.0.root_hint_subjects()
-    }
-
-    fn verify_client_cert(
-        &self,
-        _: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: UnixTime,
-    ) -> Result<ClientCertVerified, Error> {
-        Ok(ClientCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        self.0.verify_tls12_signature(message, certificate, signature)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        self.0.verify_tls13_signature(message, certificate, signature)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_verify_schemes()
-    }
 }

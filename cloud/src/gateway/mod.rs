@@ -1,6 +1,5 @@
 //! `holdfast-cloud gateway`: a proxy for kube-apiservers. See `docs/tasks/gateway.md`.
 
-mod attributes;
 mod cache;
 mod caller;
 mod cluster;

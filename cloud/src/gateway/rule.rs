@@ -1,9 +1,9 @@
 //! Which requests a rule matches.
 
 use holdfast_formats::access::User;
+use holdfast_formats::api_request::Attributes;
 use serde::Deserialize;
 
-use super::attributes::Attributes;
 use super::user;
 
 #[derive(Clone, Debug, Default, Deserialize)]

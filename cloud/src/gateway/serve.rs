@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use holdfast_controller::part::lock;
+use holdfast_formats::api_request::Attributes;
 use holdfast_http::drop_hop_headers;
 use holdfast_proxy::front::{self, GREETING, Seat, host_name};
 use holdfast_proxy::upgrade::{self, Upgrade};
@@ -16,7 +17,6 @@ use tokio::net::TcpStream;
 use tokio_rustls::LazyConfigAcceptor;
 
 use super::Gateway;
-use super::attributes::Attributes;
 use super::caller::Caller;
 use super::cluster::Cluster;
 use super::refusal::Refusal;

@@ -2,6 +2,7 @@
 //! a node and the cloud. There is no I/O here.
 
 pub mod access;
+pub mod api_request;
 pub mod base64;
 pub mod document;
 pub mod duration;
@@ -14,6 +15,7 @@ pub mod pool;
 pub mod quantity;
 pub mod renewal;
 pub mod site;
+pub mod text;
 pub mod tunnel;
 pub mod x509;
 

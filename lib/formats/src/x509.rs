@@ -4,21 +4,24 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use jiff::Timestamp;
-use yasna::tags::{TAG_BMPSTRING, TAG_UTCTIME};
-use yasna::{ASN1Error, ASN1ErrorKind, ASN1Result, BERReader, Tag};
+use x509_cert::certificate::{CertificateInner, Raw};
+use x509_cert::der::asn1::{Any, BmpString, ObjectIdentifier};
+use x509_cert::der::{self, Decode, Encode, Tag, Tagged};
+use x509_cert::ext::pkix::SubjectAltName;
+use x509_cert::ext::pkix::name::GeneralName;
+use x509_cert::time::Time;
 
 use crate::Invalid;
 use crate::renewal::Life;
 
-pub const COMMON_NAME: &[u64] = &[2, 5, 4, 3];
-pub const ORGANIZATION: &[u64] = &[2, 5, 4, 10];
+pub const COMMON_NAME: ObjectIdentifier = ObjectIdentifier::new_unwrap("2.5.4.3");
+pub const ORGANIZATION: ObjectIdentifier = ObjectIdentifier::new_unwrap("2.5.4.10");
 /// Where Kubernetes keeps a user's UID.
-pub const USER_UID: &[u64] = &[1, 3, 6, 1, 4, 1, 57683, 2];
-const ALTERNATIVE_NAMES: &[u64] = &[2, 5, 29, 17];
+pub const USER_UID: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.6.1.4.1.57683.2");
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Certificate {
-    subject: Vec<(Vec<u64>, String)>,
+    subject: Vec<(ObjectIdentifier, String)>,
     pub not_before: Timestamp,
     pub not_after: Timestamp,
     /// The SubjectPublicKeyInfo, in DER.
@@ -29,14 +32,21 @@ pub struct Certificate {
 
 impl Certificate {
     pub fn parse(der: &[u8]) -> Result<Self, Invalid> {
-        let whole = |reader: BERReader| {
-            reader.read_sequence(|parts| {
-                let certificate = signed_part(parts.next())?;
-                let (_algorithm, _signature) = (parts.next().read_der()?, parts.next().read_der()?);
-                Ok(certificate)
-            })
-        };
-        yasna::parse_ber(der, whole).map_err(|_| "not an X.509 certificate".into())
+        Self::read(der).map_err(|_| "not an X.509 certificate".into())
+    }
+
+    fn read(der: &[u8]) -> der::Result<Self> {
+        // Go takes serial numbers that the stricter profile refuses.
+        let certificate = CertificateInner::<Raw>::from_der(der)?;
+        let signed = certificate.tbs_certificate();
+        let names = signed.get_extension::<SubjectAltName>()?.map(|(_, all)| all.0).unwrap_or_default();
+        Ok(Self {
+            subject: signed.subject().iter().map(|it| Ok((it.oid, text(&it.value)?))).collect::<der::Result<_>>()?,
+            not_before: timestamp(signed.validity().not_before),
+            not_after: timestamp(signed.validity().not_after),
+            public_key: signed.subject_public_key_info().to_der()?,
+            names: names.iter().filter_map(host).collect(),
+        })
     }
 
     pub fn life(&self) -> Life {
@@ -44,86 +54,40 @@ impl Certificate {
     }
 
     /// The subject's values of one attribute.
-    pub fn subject(&self, attribute: &[u64]) -> Vec<String> {
-        self.subject.iter().filter(|(kind, _)| kind == attribute).map(|(_, value)| value.clone()).collect()
+    pub fn subject(&self, attribute: ObjectIdentifier) -> Vec<String> {
+        self.subject.iter().filter(|(kind, _)| *kind == attribute).map(|(_, value)| value.clone()).collect()
     }
 }
 
-fn signed_part(reader: BERReader) -> ASN1Result<Certificate> {
-    reader.read_sequence(|fields| {
-        let _version = fields.read_optional(|it| it.read_tagged(Tag::context(0), |it| it.read_u8()))?;
-        for _ in ["serial number", "algorithm", "issuer"] {
-            fields.next().read_der()?;
+/// The last day of 9999 stands for no end, and lies past the greatest timestamp.
+fn timestamp(time: Time) -> Timestamp {
+    Timestamp::UNIX_EPOCH.checked_add(time.to_unix_duration()).unwrap_or(Timestamp::MAX)
+}
+
+fn text(value: &Any) -> der::Result<String> {
+    match value.tag() {
+        Tag::BmpString => Ok(value.decode_as::<BmpString>()?.to_string()),
+        // It holds Latin-1 in practice, and Go reads it so.
+        Tag::TeletexString => Ok(encoding_rs::mem::decode_latin1(value.value()).into_owned()),
+        _ => Ok(str::from_utf8(value.value())?.into()),
+    }
+}
+
+fn host(name: &GeneralName) -> Option<String> {
+    match name {
+        GeneralName::DnsName(name) => Some(name.to_string()),
+        GeneralName::IpAddress(octets) => {
+            let v4 = <[u8; 4]>::try_from(octets.as_bytes()).map(IpAddr::from);
+            let v6 = <[u8; 16]>::try_from(octets.as_bytes()).map(IpAddr::from);
+            Some(v4.or(v6).ok()?.to_string())
         }
-        let (not_before, not_after) = fields.next().read_sequence(|it| Ok((time(it.next())?, time(it.next())?)))?;
-        let subject = fields.next().collect_sequence_of(|it| it.collect_set_of(attribute))?.concat();
-        let (public_key, mut names) = (fields.next().read_der()?, BTreeSet::new());
-        while let Some(field) = fields.read_optional(|it| it.read_tagged_der())? {
-            if field.tag() == Tag::context(3) {
-                names.extend(yasna::parse_ber(field.value(), |it| it.collect_sequence_of(extension))?.concat());
-            }
-        }
-        Ok(Certificate { subject, not_before, not_after, public_key, names })
-    })
-}
-
-fn invalid() -> ASN1Error {
-    ASN1Error::new(ASN1ErrorKind::Invalid)
-}
-
-fn time(reader: BERReader) -> ASN1Result<Timestamp> {
-    let field = reader.read_tagged_der()?;
-    let text = str::from_utf8(field.value()).map_err(|_| invalid())?;
-    let century = match field.tag() {
-        TAG_UTCTIME if text < "50" => "20",
-        TAG_UTCTIME => "19",
-        _ => "",
-    };
-    let whole = format!("{century}{text}");
-    let (date, clock) = whole.split_at_checked(8).ok_or_else(invalid)?;
-    // The last day of 9999 stands for no end, and lies past the greatest timestamp.
-    if date == "99991231" { Ok(Timestamp::MAX) } else { format!("{date}T{clock}").parse().map_err(|_| invalid()) }
-}
-
-fn attribute(reader: BERReader) -> ASN1Result<(Vec<u64>, String)> {
-    reader.read_sequence(|parts| {
-        let (kind, field) = (parts.next().read_oid()?, parts.next().read_tagged_der()?);
-        let bytes = field.value();
-        let text = if field.tag() == TAG_BMPSTRING {
-            let units: Vec<u16> = bytes.as_chunks().0.iter().map(|pair| u16::from_be_bytes(*pair)).collect();
-            String::from_utf16(&units).map_err(|_| invalid())?
-        } else {
-            // What is not UTF-8 is the old T.61 type, which holds Latin-1 in practice.
-            String::from_utf8(bytes.into()).unwrap_or_else(|_| bytes.iter().copied().map(char::from).collect())
-        };
-        Ok((kind.components().clone(), text))
-    })
-}
-
-/// The alternative names in an extension; any other has none.
-fn extension(reader: BERReader) -> ASN1Result<Vec<String>> {
-    reader.read_sequence(|parts| {
-        let (kind, _critical) = (parts.next().read_oid()?, parts.read_optional(|it| it.read_bool())?);
-        let value = parts.next().read_bytes()?;
-        if kind.components() != ALTERNATIVE_NAMES {
-            return Ok(Vec::new());
-        }
-        let names = yasna::parse_ber(&value, |it| it.collect_sequence_of(|it| it.read_tagged_der()))?;
-        let text = |name: &yasna::models::TaggedDerValue| match (name.tag().tag_number, name.value()) {
-            (2, bytes) => String::from_utf8(bytes.into()).ok(),
-            (7, bytes) => (<[u8; 4]>::try_from(bytes).map(IpAddr::from))
-                .or(<[u8; 16]>::try_from(bytes).map(IpAddr::from))
-                .ok()
-                .map(|address| address.to_string()),
-            _ => None,
-        };
-        Ok(names.iter().filter_map(text).collect())
-    })
+        _ => None,
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use rcgen::{CertificateParams, DnType, KeyPair, PublicKeyData, date_time_ymd};
+    use rcgen::{CertificateParams, DnType, DnValue, KeyPair, PublicKeyData, date_time_ymd};
 
     use super::*;
 
@@ -143,6 +107,17 @@ mod tests {
         assert_eq!(format!("{} {}", read.not_before, read.not_after), "1999-02-03T00:00:00Z 2051-04-05T00:00:00Z");
         assert_eq!(read.public_key, key.subject_public_key_info());
         assert_eq!(Vec::from_iter(read.names), ["10.0.0.1", "edge-1", "fd00::1"]);
+    }
+
+    #[test]
+    fn a_long_serial_number_a_name_in_utf_16_and_a_life_with_no_end_are_read() {
+        let mut params = CertificateParams::default();
+        params.serial_number = Some(vec![0x7f; 32].into());
+        params.distinguished_name.push(DnType::CommonName, DnValue::BmpString("zoë".try_into().unwrap()));
+        (params.not_before, params.not_after) = (date_time_ymd(1970, 1, 1), date_time_ymd(9999, 12, 31));
+        let read = Certificate::parse(params.self_signed(&KeyPair::generate().unwrap()).unwrap().der()).unwrap();
+        assert_eq!(read.subject(COMMON_NAME), ["zoë"]);
+        assert_eq!((read.not_before, read.not_after), (Timestamp::UNIX_EPOCH, Timestamp::MAX));
     }
 
     #[test]

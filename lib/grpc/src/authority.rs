@@ -37,6 +37,12 @@ struct Block {
     bytes: Vec<u8>,
 }
 
+impl Default for Rewriter {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl Rewriter {
     pub fn new() -> Self {
         let mut decoder = Decoder::new();

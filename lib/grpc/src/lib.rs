@@ -1,6 +1,6 @@
 //! gRPC over unix sockets, for more than one program.
 
-mod authority;
+pub mod authority;
 mod incoming;
 
 use std::error::Error;

@@ -6,6 +6,7 @@ pub mod pem;
 mod splice;
 pub mod tls;
 pub mod tunnel;
+pub mod unjudged;
 
 use tokio::io::{AsyncRead, AsyncWrite};
 

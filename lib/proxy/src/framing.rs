@@ -13,7 +13,7 @@ const NAMES: [&[u8]; 2] = [b"content-length:", b"transfer-encoding:"];
 
 /// It cannot tell a head from a body, so its word counts only against a request that is chunked.
 #[derive(Default)]
-struct Scanner {
+pub struct Scanner {
     /// The start of the present line.
     line: [u8; 18],
     length: usize,
@@ -28,7 +28,8 @@ pub struct Watched<T> {
 }
 
 impl Scanner {
-    fn finds_both(&mut self, bytes: &[u8]) -> bool {
+    /// Takes the next bytes of a connection.
+    pub fn finds_both(&mut self, bytes: &[u8]) -> bool {
         let mut found = false;
         for piece in bytes.split_inclusive(|it| *it == b'\n') {
             let taken = piece.len().min(self.line.len() - self.length);

@@ -2,7 +2,7 @@
 //! bodies between them. It stands on `holdfast-http`, which the agent's own proxy and the tunnel use too.
 
 mod body;
-mod framing;
+pub mod framing;
 pub mod front;
 mod lanes;
 mod pool;

@@ -19,22 +19,23 @@ impl<T, E: Into<io::Error>> At<T> for Result<T, E> {
     fn at(self, path: &Path) -> io::Result<T> {
         self.map_err(|error| {
             let error = error.into();
-            io::Error::new(error.kind(), AtPath { path: path.into(), source: error })
+            io::Error::new(error.kind(), AtPath { path: path.into(), cause: error })
         })
     }
 }
 
+/// It gives no source, so that whoever shows only the innermost error shows the path too.
 #[derive(Debug, thiserror::Error)]
-#[error("{}: {source}", path.display())]
+#[error("{}: {cause}", path.display())]
 struct AtPath {
     path: std::path::PathBuf,
-    source: io::Error,
+    cause: io::Error,
 }
 
 /// An error without the path that [`At`] put before it, so that one fault reads the same for every file.
 pub fn cause(error: &io::Error) -> io::Error {
     match error.get_ref().and_then(|it| it.downcast_ref()) {
-        Some(AtPath { source, .. }) => cause(source),
+        Some(AtPath { cause: inner, .. }) => cause(inner),
         None => io::Error::new(error.kind(), error.to_string()),
     }
 }

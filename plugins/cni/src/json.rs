@@ -1,5 +1,6 @@
 //! JSON as people save it.
 
+use holdfast_formats::{Invalid, text};
 use serde_json::{Map, Value};
 
 use crate::error::{Error, UNDECODABLE};
@@ -16,7 +17,8 @@ pub fn object(bytes: &[u8]) -> Result<Object, Error> {
     if bytes.len() > MAX_BYTES {
         return Err(refuse(format!("larger than the limit of {MAX_BYTES} bytes")));
     }
-    let text = without_comments(&decode(bytes).map_err(refuse)?).map_err(refuse)?;
+    let text = text::decode(bytes).map_err(|error| refuse(format!("line {}: {error}", error.line)))?;
+    let text = without_comments(&text).map_err(|why| refuse(why.to_string()))?;
     if text.trim().is_empty() {
         return Err(refuse("the file is empty".into()));
     }
@@ -29,28 +31,14 @@ pub fn object(bytes: &[u8]) -> Result<Object, Error> {
     }
 }
 
-fn without_comments(text: &str) -> Result<String, String> {
+fn without_comments(text: &str) -> Result<String, Invalid> {
     // The last line may be a comment with no end of line.
     let text = text.replace("\r\n", "\n").replace('\r', "\n") + "\n";
     let mut blanked = text.clone().into_bytes();
     json_strip_comments::strip_slice(&mut blanked).map_err(|_| "not JSON: a stray slash or an open comment")?;
     // Line breaks inside comments were blanked too, and errors count lines.
     blanked.iter_mut().zip(text.bytes()).filter(|(_, was)| *was == b'\n').for_each(|(byte, was)| *byte = was);
-    String::from_utf8(blanked).map_err(|error| error.to_string())
-}
-
-fn decode(bytes: &[u8]) -> Result<String, String> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = rest.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16(&units).map_err(|_| "not UTF-16, despite its byte-order mark".to_owned())
-    };
-    match bytes {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => {
-            str::from_utf8(rest).map(str::to_owned).map_err(|error| format!("not UTF-8: {error}"))
-        }
-    }
+    String::from_utf8(blanked).map_err(Invalid::of)
 }
 
 fn depth(value: &Value) -> usize {

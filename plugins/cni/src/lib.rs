@@ -37,6 +37,7 @@ pub use collect::collect;
 pub use config::judge;
 pub use error::Error;
 pub use front::FILES as OWN_LISTS;
+pub use kernel::netlink;
 pub use prepare::{Readiness, prepare, withdraw};
 pub use reservation::{Kept, release, reserve, reserved_pods};
 pub use serve::serve;

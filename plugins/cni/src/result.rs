@@ -5,6 +5,7 @@
 
 use std::net::IpAddr;
 
+use holdfast_formats::{Invalid, invalid};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -56,13 +57,13 @@ struct Family {
 struct Cidr(String);
 
 impl TryFrom<String> for Cidr {
-    type Error = String;
+    type Error = Invalid;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self, Invalid> {
         let parts = text.split_once('/').and_then(|(ip, bits)| Some((ip.parse().ok()?, bits.parse::<u8>().ok()?)));
         match parts {
             Some((IpAddr::V4(_), ..=32) | (IpAddr::V6(_), ..=128)) => Ok(Cidr(text)),
-            _ => Err(format!("{text:?} is not an address with a prefix length")),
+            _ => Err(invalid!("{text:?} is not an address with a prefix length")),
         }
     }
 }

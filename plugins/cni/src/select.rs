@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use holdfast_formats::{Invalid, invalid};
 use holdfast_sys::file::children;
 
 use crate::built_in::Standing;
@@ -41,10 +42,10 @@ impl Folder {
     }
 
     /// A name under which our list sorts first.
-    pub fn front_file(&self) -> Result<&'static str, String> {
+    pub fn front_file(&self) -> Result<&'static str, Invalid> {
         let Some((first, _)) = self.files.first() else { return Ok(front::FILES[0]) };
         let file = front::FILES.into_iter().find(|name| self.path.join(name) < *first);
-        file.ok_or_else(|| format!("{} sorts before every name of holdfast's list; rename it", first.display()))
+        file.ok_or_else(|| invalid!("{} sorts before every name of holdfast's list; rename it", first.display()))
     }
 
     pub fn choose(&self, named: Option<&str>) -> Choice<'_> {
@@ -61,7 +62,7 @@ impl Folder {
             (Some(file), Some(name), _) => Choice::Conflict(cilium_renames(&format!("network {name}"), file)),
             (Some(file), None, _) => Choice::StepAside(cilium_owns(file)),
             (None, _, Ok((_, config))) => Choice::Run(config),
-            (None, _, Err(reason)) => Choice::Await(reason),
+            (None, _, Err(reason)) => Choice::Await(reason.to_string()),
         }
     }
 
@@ -83,24 +84,24 @@ impl Folder {
     }
 
     /// containerd takes the first file, and fails if that one is broken.
-    fn first(&self) -> Result<(&Path, &Config), String> {
+    fn first(&self) -> Result<(&Path, &Config), Invalid> {
         match self.files.first() {
             Some((file, Ok(config))) => Ok((file, config)),
-            Some((_, Err(error))) => Err(error.to_string()),
-            None => Err(format!("no network configuration in {}", self.path.display())),
+            Some((_, Err(error))) => Err(Invalid::of(error)),
+            None => Err(invalid!("no network configuration in {}", self.path.display())),
         }
     }
 
-    fn by_name(&self, name: &str) -> Result<(&Path, &Config), String> {
+    fn by_name(&self, name: &str) -> Result<(&Path, &Config), Invalid> {
         let mut matching = self.usable().filter(|(_, config)| config.network.name == name);
         let Some((file, config)) = matching.next() else {
             let broken = self.files.iter().filter_map(|(_, config)| config.as_ref().err());
             let broken: String = broken.map(|error| format!("; {error}")).collect();
-            return Err(format!("waiting for network {name} in {}{broken}", self.path.display()));
+            return Err(invalid!("waiting for network {name} in {}{broken}", self.path.display()));
         };
         match matching.find(|(_, other)| other.network != config.network) {
             Some((other, _)) => {
-                Err(format!("{} and {} disagree about network {name}; remove one", file.display(), other.display()))
+                Err(invalid!("{} and {} disagree about network {name}; remove one", file.display(), other.display()))
             }
             None => Ok((file, config)),
         }

@@ -108,7 +108,8 @@ impl Client {
 
     fn unreachable(&self, error: &std::io::Error) -> Failure {
         let socket = self.own().join(socket::NAME);
-        let (socket, advice) = (socket.display(), "see `systemctl status holdfast`");
+        let socket = socket.display();
+        let advice = "see `systemctl status holdfast`";
         let why = match error.kind() {
             ErrorKind::PermissionDenied => "only root may talk to the agent; use sudo".into(),
             ErrorKind::ConnectionRefused => format!("the agent is not running: nothing listens at {socket}; {advice}"),

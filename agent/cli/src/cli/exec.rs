@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal, Read, Write};
 
 use clap::{Arg, ArgMatches, Command};
-use holdfast_core::server::spdy::{self, Frame, Stream};
+use holdfast_cri::spdy::{self, Frame, Stream};
 use holdfast_host::http_client::explain;
 use holdfast_server::reply::Body;
 use holdfast_sys::terminal::{self, Raw};

@@ -112,10 +112,9 @@ async fn agent(settings: &Settings, status: &anyhow::Result<Value>) -> Vec<Findi
             &format!("it has not run on {} yet", settings.root_dir.display()),
             "run `holdfast join`, or with no cluster `systemctl enable --now holdfast`",
         ),
-        Err(why) => failure(
-            why.to_string().split("; see").next().unwrap_or_default(),
-            "run `systemctl restart holdfast`; `journalctl -u holdfast` says why it stopped",
-        ),
+        Err(why) => {
+            failure(&why.to_string(), "run `systemctl restart holdfast`; `journalctl -u holdfast` says why it stopped")
+        }
     }];
     if status.is_err() && service::is_active("kubelet.service").await {
         found.push(warning("kubelet.service is active", "run `systemctl disable --now kubelet` first; pods run on"));

@@ -1,7 +1,6 @@
 //! Bounds as the kernel's files and as systemd's properties.
 
 use super::Bounds;
-use crate::dbus::Argument;
 use crate::pod::huge;
 
 /// The kernel refuses a higher `pids.max`, and could never reach one.
@@ -71,7 +70,7 @@ pub fn writes(bounds: &Bounds, version: Version) -> Vec<Write> {
 }
 
 /// systemd writes a slice's files again whenever it reloads, so it must hold the same figures.
-pub fn properties(bounds: &Bounds, version: Version) -> Vec<(&'static str, Argument<'static>)> {
+pub fn properties(bounds: &Bounds, version: Version) -> Vec<(&'static str, u64)> {
     let or_infinity = |limit: i64| if limit > 0 { limit.unsigned_abs() } else { u64::MAX };
     let (shares, memory) = match version {
         Version::V1 => (bounds.cpu_shares.map(|it| ("CPUShares", it)), "MemoryLimit"),
@@ -91,7 +90,7 @@ pub fn properties(bounds: &Bounds, version: Version) -> Vec<(&'static str, Argum
     }
     all.extend(bounds.memory.map(|bytes| (memory, or_infinity(bytes))));
     all.extend(bounds.pids.map(|pids| ("TasksMax", or_infinity(pids.min(MOST_PIDS)))));
-    all.into_iter().map(|(name, value)| (name, Argument::U64(value))).collect()
+    all
 }
 
 #[cfg(test)]
@@ -122,6 +121,6 @@ mod tests {
     fn systemd_never_gets_a_smaller_quota_than_the_kernel() {
         let expected =
             [("CPUWeight", 39), ("CPUQuotaPerSecUSec", 20_000), ("MemoryMax", u64::MAX), ("TasksMax", 1 << 22)];
-        assert_eq!(properties(&bounds(1500, 0), Version::V2), expected.map(|(name, it)| (name, Argument::U64(it))));
+        assert_eq!(properties(&bounds(1500, 0), Version::V2), expected);
     }
 }

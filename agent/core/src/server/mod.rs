@@ -3,7 +3,6 @@
 pub mod cache;
 pub mod log;
 pub mod route;
-pub mod spdy;
 
 /// Whether an `Accept-Encoding` header names gzip, and does not give it a weight of zero.
 pub fn accepts_gzip(header: &str) -> bool {

@@ -4,8 +4,8 @@ use std::io;
 use std::path::Path;
 use std::time::Duration;
 
-use holdfast_core::dbus::Argument::{I32, Text};
-use holdfast_core::dbus::Target;
+use holdfast_host::dbus::wire::Argument::{I32, Text};
+use holdfast_host::dbus::wire::Target;
 use holdfast_host::dbus::{Bus, Descriptor, Error};
 use holdfast_host::task::blocking;
 use holdfast_resources::cgroup::systemd::SYSTEMD;

@@ -1,8 +1,8 @@
 //! Slices. A connection lasts for one change, as systemd tells each peer of everything that happens to any unit.
 
-use holdfast_core::cgroup::{Bounds, Version, properties};
-use holdfast_core::dbus::Argument::{self, Bool, NoUnits, Properties, Text};
-use holdfast_core::dbus::Target;
+use holdfast_core::cgroup::{self, Bounds, Version};
+use holdfast_host::dbus::wire::Argument::{self, Bool, NoUnits, Properties, Text};
+use holdfast_host::dbus::wire::Target;
 use holdfast_host::dbus::{Bus, Error, patiently};
 
 /// Root's own way to systemd, which needs no message bus.
@@ -67,4 +67,8 @@ pub async fn stop(unit: &str) -> Result<(), Error> {
         Err(error) if error.is("org.freedesktop.systemd1.NoSuchUnit") => Ok(()),
         outcome => outcome,
     }
+}
+
+fn properties(bounds: &Bounds, version: Version) -> Vec<(&'static str, Argument<'static>)> {
+    cgroup::properties(bounds, version).into_iter().map(|(name, value)| (name, Argument::U64(value))).collect()
 }

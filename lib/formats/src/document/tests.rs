@@ -96,7 +96,7 @@ fn an_error_gives_the_place_and_cause() {
         (b"a:\n\tb: 1", "line 2: tab"),
         (b"a: 1\nb: caf\xe9", "line 2: not UTF-8"),
         (b"a: 1\n\0\0\0", "line 2: holds a zero byte"),
-        (b"\xff\xfea\0:", "line 1: UTF-16 that ends in half"),
+        (b"\xff\xfea\0:", "line 1: not UTF-16LE; save the file as UTF-8"),
         (b"a: &a [*a]", "line 1: an alias refers to a value that contains it"),
         (b"a: {{ name }}", "line 1: a key is a list or map"),
         (b"a: {<<: 1}", "line 1: << takes a map"),

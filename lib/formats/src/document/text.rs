@@ -1,18 +1,14 @@
-//! Bytes to text.
+//! A document's text, and the slips in it that a parser would not point out.
 
 use super::Error;
+use crate::text;
 
-/// Decodes UTF-8, or UTF-16 with a byte-order mark, and drops the marks.
 pub(super) fn decode(bytes: &[u8]) -> Result<String, Error> {
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes.to_vec())
-            .map_err(|error| after(&bytes[..error.utf8_error().valid_up_to()], "not UTF-8; save the file as UTF-8"))?,
-    };
+    let text = text::decode(bytes).map_err(|error| Error::Text { line: error.line, cause: error.to_string() })?;
     // A power cut can leave zeros in a file, which must not pass for its end.
-    if let Some(at) = text.find('\0') {
-        return Err(after(&text.as_bytes()[..at], "holds a zero byte; the file is damaged, or is not UTF-8"));
+    if let Some((before, _)) = text.split_once('\0') {
+        let cause = "holds a zero byte; the file is damaged, or is not UTF-8".into();
+        return Err(Error::Text { line: text::last_line(before), cause });
     }
     // Files joined by `cat` keep a mark at the start of each.
     Ok(text.trim_start_matches('\u{feff}').replace("\n\u{feff}", "\n"))
@@ -30,17 +26,4 @@ pub(super) fn with_hint(error: Error, text: &str) -> Error {
         }
     }
     Error::Text { line, cause }
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, Error> {
-    let (pairs, rest) = bytes.as_chunks::<2>();
-    let mut text = String::new();
-    for decoded in char::decode_utf16(pairs.iter().copied().map(unit)) {
-        text.push(decoded.map_err(|_| after(text.as_bytes(), "not valid UTF-16"))?);
-    }
-    if rest.is_empty() { Ok(text) } else { Err(after(text.as_bytes(), "UTF-16 that ends in half a character")) }
-}
-
-fn after(read: &[u8], cause: &str) -> Error {
-    Error::Text { line: 1 + read.iter().filter(|byte| **byte == b'\n').count(), cause: cause.into() }
 }

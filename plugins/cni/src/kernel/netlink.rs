@@ -221,23 +221,40 @@ impl Socket {
                 Err(Errno::EINTR) => continue,
                 other => other?,
             };
-            let mut rest = buffer.get(..length).ok_or(Errno::EMSGSIZE)?;
-            while let Some([l0, l1, l2, l3, k0, k1, f0, f1, s0, s1, s2, s3]) = at(rest, 0) {
-                let length = u32::from_ne_bytes([l0, l1, l2, l3]) as usize;
-                let body = rest.get(HEADER..length).ok_or(Errno::EBADMSG)?;
-                rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
-                if u32::from_ne_bytes([s0, s1, s2, s3]) != self.sequence.get() {
-                    continue;
-                }
-                consistent &= u16::from_ne_bytes([f0, f1]) & DUMP_INTERRUPTED == 0;
-                match (u16::from_ne_bytes([k0, k1]), at(body, 0).map_or(0, i32::from_ne_bytes)) {
-                    (ERROR | DONE, 0..) => return Ok(consistent),
-                    (ERROR | DONE, code) => return Err(Errno::from_raw(code.saturating_neg())),
-                    _ => each(body),
-                }
+            let datagram = buffer.get(..length).ok_or(Errno::EMSGSIZE)?;
+            let progress = read_answer(datagram, self.sequence.get(), each)?;
+            consistent &= progress.is_consistent;
+            if progress.is_complete {
+                return Ok(consistent);
             }
         }
     }
+}
+
+/// What one datagram has shown of an answer.
+pub struct Progress {
+    pub is_complete: bool,
+    pub is_consistent: bool,
+}
+
+/// Hands over the body of each message that answers the request of this number. The kernel's refusal is the error.
+pub fn read_answer(mut rest: &[u8], sequence: u32, each: &mut dyn FnMut(&[u8])) -> nix::Result<Progress> {
+    let mut is_consistent = true;
+    while let Some([l0, l1, l2, l3, k0, k1, f0, f1, s0, s1, s2, s3]) = at(rest, 0) {
+        let length = u32::from_ne_bytes([l0, l1, l2, l3]) as usize;
+        let body = rest.get(HEADER..length).ok_or(Errno::EBADMSG)?;
+        rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+        if u32::from_ne_bytes([s0, s1, s2, s3]) != sequence {
+            continue;
+        }
+        is_consistent &= u16::from_ne_bytes([f0, f1]) & DUMP_INTERRUPTED == 0;
+        match (u16::from_ne_bytes([k0, k1]), at(body, 0).map_or(0, i32::from_ne_bytes)) {
+            (ERROR | DONE, 0..) => return Ok(Progress { is_complete: true, is_consistent }),
+            (ERROR | DONE, code) => return Err(Errno::from_raw(code.saturating_neg())),
+            _ => each(body),
+        }
+    }
+    Ok(Progress { is_complete: false, is_consistent })
 }
 
 /// Takes one error to mean that the kernel is already as wanted.

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use holdfast_formats::api_request::{ResourcePath, is_on, terms};
+
 use super::encoding::Encoding;
 use super::identity::{Identity, Key};
 
@@ -98,36 +100,17 @@ impl Form {
     }
 }
 
-/// A selector's terms in one order. Commas part them, unless they are escaped or within parentheses.
-fn terms(selector: &str) -> Vec<&str> {
-    let (mut within, mut escaped) = (false, false);
-    let parts = selector.split(|letter| {
-        let is_plain = !std::mem::take(&mut escaped);
-        escaped = is_plain && letter == '\\';
-        within = letter == '(' || within && letter != ')';
-        letter == ',' && is_plain && !within
-    });
-    let mut terms: Vec<_> = parts.collect();
-    terms.sort_unstable();
-    terms
-}
-
 impl Request {
     pub fn parse(method: &str, path: &str, query: &str, accept: &str) -> Self {
         let pairs: Vec<(String, String)> =
             form_urlencoded::parse(query.as_bytes()).into_owned().take(MAX_PAIRS).collect();
         let first = |name: &str| pairs.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str());
-        let flag = |name| first(name).map(|it| it != "0" && !it.eq_ignore_ascii_case("false"));
+        let flag = |name| first(name).map(is_on);
         let parts: Vec<&str> = path.strip_suffix('/').unwrap_or(path).split('/').collect();
-        let (root, rest) = match parts[..] {
-            ["", "api", _, _, ..] => parts.split_at(3),
-            ["", "apis", _, _, _, ..] => parts.split_at(4),
-            _ => (&parts[..], &[][..]),
-        };
-        let (is_old_watch, rest) = rest.strip_prefix(&["watch"]).map_or((false, rest), |rest| (true, rest));
-        let (namespace, rest) = match rest {
-            ["namespaces", namespace, next, ..] if !["status", "finalize"].contains(next) => (*namespace, &rest[2..]),
-            _ => ("", rest),
+        let below_slash = parts.strip_prefix(&[""]).and_then(ResourcePath::of);
+        let (root, old_verb, namespace, rest) = match below_slash {
+            Some(it) => (&parts[..=it.root.len()], it.verb, it.namespace, it.rest),
+            None => (&parts[..], None, "", &[][..]),
         };
         // Go reads a query with a semicolon otherwise, and cleans a path.
         let is_odd = query.contains(';')
@@ -136,8 +119,8 @@ impl Request {
         let verb = match rest {
             _ if !matches!(method, "GET" | "HEAD" | "OPTIONS") => Verb::Write,
             _ if method != "GET" || is_odd => Verb::Passing,
-            [_] if is_old_watch || flag("watch") == Some(true) => Verb::Watch,
-            _ if is_old_watch => Verb::Passing,
+            [_] if old_verb.map_or(flag("watch") == Some(true), |it| it == "watch") => Verb::Watch,
+            _ if old_verb.is_some() => Verb::Passing,
             [] if matches!(root, ["", "api" | "apis" | "openapi" | "version", ..]) => Verb::Discovery,
             [_] => Verb::List,
             [_, _] | [_, _, "status" | "scale"] => Verb::Get,
@@ -155,7 +138,7 @@ impl Request {
         options.dedup_by(|later, earlier| later.0 == earlier.0 && later.0.ends_with("Selector"));
         options.retain_mut(|(key, value)| {
             if key.ends_with("Selector") {
-                *value = terms(value).join(",");
+                *value = terms(value, true).join(",");
             }
             !(key.ends_with("Selector") && value.is_empty())
         });
@@ -232,6 +215,6 @@ impl Request {
     }
 
     pub(super) fn field_terms(&self) -> impl Iterator<Item = &str> {
-        self.options.iter().filter(|(key, _)| key == "fieldSelector").flat_map(|(_, value)| terms(value))
+        self.options.iter().filter(|(key, _)| key == "fieldSelector").flat_map(|(_, value)| terms(value, true))
     }
 }

@@ -1,15 +1,18 @@
 //! A D-Bus client for the few calls to systemd and logind. It has no task of its own.
 
 use std::collections::VecDeque;
+pub mod wire;
+
 use std::io::{self, IoSliceMut};
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
-use holdfast_core::dbus::{self, Argument, Message, Target};
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
+
+use self::wire::{Argument, Message, Target};
 
 /// D-Bus's customary wait for an answer.
 pub const PATIENCE: Duration = Duration::from_secs(25);
@@ -124,7 +127,7 @@ impl Bus {
     pub async fn call(&mut self, target: Target, member: &str, arguments: &[Argument<'_>]) -> Result<Message, Error> {
         (self.serial, self.descriptor) = (self.serial % u32::MAX + 1, None);
         let answer = patiently(async {
-            self.stream.write_all(&dbus::call(self.serial, target, member, arguments)).await?;
+            self.stream.write_all(&wire::call(self.serial, target, member, arguments)).await?;
             loop {
                 if let Some(answer) = self.next().await?.filter(|it| it.answers == Some(self.serial)) {
                     return Ok(answer);

@@ -1,9 +1,10 @@
-//! What a request asks for, as kube-apiserver reads it. A test holds this against the real one.
+//! What a request asks for, as kube-apiserver reads it. The gateway's test holds this against the real one.
 
 use std::borrow::Cow;
 
-use holdfast_formats::Invalid;
 use percent_encoding::percent_decode_str;
+
+use crate::Invalid;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Attributes {
@@ -22,6 +23,58 @@ pub struct Resource {
     pub subresource: String,
 }
 
+/// The parts of a path below `/api/VERSION` or `/apis/GROUP/VERSION`.
+pub struct ResourcePath<'a> {
+    /// The parts up to the version.
+    pub root: &'a [&'a str],
+    pub group: &'a str,
+    /// `watch` or `proxy`, which an old form of path has before the rest.
+    pub verb: Option<&'a str>,
+    /// Empty for a resource of the cluster's, as a Namespace is.
+    pub namespace: &'a str,
+    /// The resource, the name and the subresource, as far as they are given.
+    pub rest: &'a [&'a str],
+}
+
+impl<'a> ResourcePath<'a> {
+    /// `parts` are those between the slashes. `None` for a path that is no resource's.
+    pub fn of(parts: &'a [&'a str]) -> Option<Self> {
+        let (group, (root, rest)) = match parts {
+            ["api", _, _, ..] => ("", parts.split_at(2)),
+            ["apis", group, _, _, ..] => (*group, parts.split_at(3)),
+            _ => return None,
+        };
+        let (verb, rest) = match rest {
+            [verb @ ("watch" | "proxy"), rest @ ..] => (Some(*verb), rest),
+            _ => (None, rest),
+        };
+        let (namespace, rest) = match rest {
+            ["namespaces", name, next, ..] if !matches!(*next, "status" | "finalize") => (*name, &rest[2..]),
+            _ => ("", rest),
+        };
+        Some(Self { root, group, verb, namespace, rest })
+    }
+}
+
+/// Whether the value of a parameter such as `watch` turns it on.
+pub fn is_on(value: &str) -> bool {
+    value != "0" && !value.eq_ignore_ascii_case("false")
+}
+
+/// A selector's terms, sorted. Commas part them unless they are escaped, or `has_sets` and they are within parentheses.
+pub fn terms(selector: &str, has_sets: bool) -> Vec<&str> {
+    let mut is_escaped = false;
+    let mut is_in_set = false;
+    let mut terms = Vec::from_iter(selector.split(|letter| {
+        let is_plain = !std::mem::take(&mut is_escaped);
+        is_escaped = is_plain && letter == '\\';
+        is_in_set = has_sets && (letter == '(' || is_in_set && letter != ')');
+        letter == ',' && is_plain && !is_in_set
+    }));
+    terms.sort_unstable();
+    terms
+}
+
 fn decode(text: &str) -> Option<Cow<'_, str>> {
     let is_escape = |it: &str| it.as_bytes().get(..2).is_some_and(|it| it.iter().all(u8::is_ascii_hexdigit));
     text.split('%').skip(1).all(is_escape).then(|| percent_decode_str(text).decode_utf8_lossy())
@@ -36,15 +89,8 @@ fn first(query: &str, name: &str) -> Option<String> {
 
 /// The name that a field selector pins. `None` also where it cannot be read.
 fn pinned_name(selector: &str) -> Option<String> {
-    let mut is_escaped = false;
-    let mut terms = Vec::from_iter(selector.split(|letter| {
-        let is_plain = !std::mem::take(&mut is_escaped);
-        is_escaped = is_plain && letter == '\\';
-        is_plain && letter == ','
-    }));
-    terms.sort_unstable();
     let mut found = None;
-    for term in terms.into_iter().filter(|it| !it.is_empty()) {
+    for term in terms(selector, false).into_iter().filter(|it| !it.is_empty()) {
         let (field, rest) = term.split_once('=')?;
         let mut letters = if field.ends_with('!') { rest } else { rest.strip_prefix('=').unwrap_or(rest) }.chars();
         let mut value = String::new();
@@ -64,26 +110,16 @@ impl Attributes {
     pub fn parse(method: &str, path: &str, query: &str) -> Result<Self, Invalid> {
         let path = decode(path).filter(|it| it.starts_with('/')).ok_or("the path cannot be read")?.into_owned();
         let parts = Vec::from_iter(path.trim_matches('/').split('/'));
-        let (group, rest) = match parts[..] {
-            ["api", _, _, ..] => ("", &parts[2..]),
-            ["apis", group, _, _, ..] => (group, &parts[3..]),
-            _ => return Ok(Self { verb: method.to_ascii_lowercase(), path, resource: None }),
+        let Some(ResourcePath { group, verb, namespace, rest, .. }) = ResourcePath::of(&parts) else {
+            return Ok(Self { verb: method.to_ascii_lowercase(), path, resource: None });
         };
-        let (verb, rest) = match (rest, method) {
-            (["watch" | "proxy"], _) => return Err("the path names no resource".into()),
-            ([verb @ ("watch" | "proxy"), rest @ ..], _) => (*verb, rest),
-            (_, "GET" | "HEAD") => ("get", rest),
-            (_, "POST") => ("create", rest),
-            (_, "PUT") => ("update", rest),
-            (_, "PATCH") => ("patch", rest),
-            (_, "DELETE") => ("delete", rest),
-            _ => ("", rest),
+        // A Namespace counts as lying in itself.
+        let namespace = match rest {
+            [] => return Err("the path names no resource".into()),
+            ["namespaces", name, ..] if namespace.is_empty() => name,
+            _ => namespace,
         };
-        let (namespace, rest) = match rest {
-            ["namespaces", name] | ["namespaces", name, "status" | "finalize", ..] => (*name, rest),
-            ["namespaces", name, rest @ ..] => (*name, rest),
-            _ => ("", rest),
-        };
+        let verb = verb.unwrap_or(crate::access::verb(if method == "HEAD" { "GET" } else { method }));
         let part = |at: usize| rest.get(at).copied().unwrap_or_default().to_owned();
         let subresource = if verb == "proxy" { String::new() } else { part(2) };
         let mut resource =
@@ -98,11 +134,7 @@ impl Attributes {
                     .filter(|_| is_sound)
                     .and_then(|it| pinned_name(&it))
                     .unwrap_or_default();
-                if first(query, "watch").is_some_and(|it| it != "0" && !it.eq_ignore_ascii_case("false")) {
-                    "watch"
-                } else {
-                    "list"
-                }
+                if first(query, "watch").is_some_and(|it| is_on(&it)) { "watch" } else { "list" }
             }
             _ => verb,
         };
