@@ -16,8 +16,6 @@ AutoReqProv: no
 Requires: libc.so.6(GLIBC_%{glibc})(64bit)
 Requires: libgcc_s.so.1()(64bit)
 Recommends: (containerd or containerd.io or cri-o)
-Recommends: iproute
-Recommends: nftables
 
 %description
 holdfast takes the kubelet's place, with the kubelet's flags and configuration.

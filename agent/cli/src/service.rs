@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::anyhow;
 use holdfast_core::host::defaults;
 use holdfast_core::settings::Settings;
-pub use holdfast_host::kubeadm::{AUTHORITY, BOOTSTRAP, CONFIG, DEFAULTS, KUBEADM_FLAGS, KUBECONFIG, cluster_flags};
+use holdfast_host::kubeadm::{DEFAULTS, KUBEADM_FLAGS, cluster_flags};
 use holdfast_host::program::{self, Command};
 use holdfast_sys::file::{if_present, read_bounded};
 

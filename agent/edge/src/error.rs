@@ -3,7 +3,7 @@
 use std::io;
 
 use holdfast_formats::Invalid;
-use holdfast_host::{http_client, program};
+use holdfast_host::http_client;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -18,11 +18,11 @@ pub enum Error {
     #[error(transparent)]
     Tunnel(#[from] holdfast_http::Error),
     #[error(transparent)]
-    Program(#[from] program::Error),
+    Network(#[from] holdfast_cni::Error),
     #[error(transparent)]
     Tls(#[from] rustls::Error),
-    #[error("`{line}`: {said}")]
-    Command { line: String, said: String },
+    #[error("cannot change the nftables table holdfast-api: {0}")]
+    Rules(#[source] nix::Error),
     #[error("cannot make its {0}: {1}")]
     Certificate(&'static str, #[source] rcgen::Error),
     #[error("the link is down")]

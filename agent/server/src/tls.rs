@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use holdfast_core::settings::Settings;
 use holdfast_formats::access::User;
+use holdfast_formats::x509::{self, Certificate};
 use holdfast_formats::{Invalid, invalid, sha256_hex};
 use holdfast_host::task::{Complaint, lock};
 use holdfast_http::unjudged::Unjudged;
 use holdfast_node::certificate::pair::{self, Pair, Purpose};
-use holdfast_node::certificate::x509::{self, Certificate};
 use holdfast_store::clock;
 use rustls::ServerConfig;
 use rustls::crypto::CryptoProvider;

@@ -52,9 +52,9 @@ enum StoredKey {
 /// Blocks. The operator's own goes before the one that `join` made. A TPM that fails leaves the store locked, and the
 /// node runs what needs no Secret.
 pub fn credentials(own: &Path) -> Result<Vec<Vec<u8>>, Error> {
-    let supplied = std::env::var_os("CREDENTIALS_DIRECTORY").map(|folder| holdfast_seal::credential(folder.as_ref()));
+    let supplied = holdfast_seal::credential()?;
     let sealed = tpm::secret(own).inspect_err(|error| tracing::warn!("the TPM does not open its secret: {error}"));
-    Ok(supplied.transpose()?.flatten().into_iter().chain(sealed.ok().flatten()).collect())
+    Ok(supplied.into_iter().chain(sealed.ok().flatten()).collect())
 }
 
 impl Vault {

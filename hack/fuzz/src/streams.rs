@@ -1,7 +1,7 @@
 //! The parsers of what comes over a socket or from a growing file.
 
 use bytes::BytesMut;
-use holdfast_cni::netlink::{self, Attributes};
+use holdfast_cni::kernel::netlink::{self, Attributes};
 use holdfast_core::server::log::{Options, Printer};
 use holdfast_cri::spdy;
 use holdfast_grpc::authority::{PREFACE, Rewriter};

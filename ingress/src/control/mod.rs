@@ -127,8 +127,7 @@ pub async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
         .cloned()
         .or_else(store::default_folder)
         .context("--state-dir is needed, as there is no home folder")?;
-    let credential = std::env::var_os("CREDENTIALS_DIRECTORY").map(|it| holdfast_seal::credential(it.as_ref()));
-    let credential = credential.transpose()?.flatten();
+    let credential = holdfast_seal::credential()?;
     let (part, store) = (Part::start(matches).await?, Store::open(&folder, credential)?);
     let proxy = Proxy::new(
         program::threads(matches, 1),

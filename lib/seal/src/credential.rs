@@ -10,8 +10,13 @@ use crate::Error;
 pub const CREDENTIAL: &str = "holdfast-store-key";
 const BYTES: std::ops::RangeInclusive<usize> = 32..=4096;
 
-/// The credential in systemd's folder of them, without the white space that an editor may have put round it.
-pub fn credential(folder: &Path) -> Result<Option<Vec<u8>>, Error> {
+/// The credential that systemd has handed to this process, if any.
+pub fn credential() -> Result<Option<Vec<u8>>, Error> {
+    std::env::var_os("CREDENTIALS_DIRECTORY").map_or(Ok(None), |folder| credential_in(folder.as_ref()))
+}
+
+/// It comes without the white space that an editor may have put round it.
+fn credential_in(folder: &Path) -> Result<Option<Vec<u8>>, Error> {
     let path = folder.join(CREDENTIAL);
     let Some(bytes) = if_present(read_bounded(&path, *BYTES.end())).map_err(Error::Unreadable)? else {
         return Ok(None);
@@ -29,12 +34,12 @@ mod tests {
     #[test]
     fn a_credential_reads_the_same_from_any_editor_and_a_short_one_is_refused() {
         let (folder, key) = (tempfile::tempdir().unwrap(), "k".repeat(32));
-        assert_eq!(credential(folder.path()).unwrap(), None);
+        assert_eq!(credential_in(folder.path()).unwrap(), None);
         for text in [key.clone(), format!("{key}\n"), format!("\u{feff}{key}\r\n")] {
             std::fs::write(folder.path().join(CREDENTIAL), text).unwrap();
-            assert_eq!(credential(folder.path()).unwrap(), Some(key.clone().into_bytes()));
+            assert_eq!(credential_in(folder.path()).unwrap(), Some(key.clone().into_bytes()));
         }
         std::fs::write(folder.path().join(CREDENTIAL), "short").unwrap();
-        assert!(matches!(credential(folder.path()), Err(Error::ShortCredential { length: 5, .. })));
+        assert!(matches!(credential_in(folder.path()), Err(Error::ShortCredential { length: 5, .. })));
     }
 }

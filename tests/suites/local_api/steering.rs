@@ -8,7 +8,8 @@ suite!(; holdfast_only:
 );
 
 fn only_pods_that_trust_it_are_steered_and_only_while_it_is_on(t: &Scope) {
-    let node = t.boot(t.spec());
+    // The agent needs neither `nft` nor `ip`.
+    let node = t.boot(t.spec().env("PATH", "/nowhere"));
     let host = || node.sh("nft list tables | grep holdfast || :; ip -brief address show lo; ip rule; ip -6 rule");
     let untouched = host();
     let earlier = [idle_pod("earlier"), host_pod("earlier-host")].map(|it| t.start(&node, it));

@@ -10,6 +10,7 @@ use holdfast_daemon::control::MAX_BODY;
 use holdfast_daemon::control::apply::{Order, Receipt};
 use holdfast_formats::document;
 use holdfast_host::layout::file_name;
+use holdfast_host::text::safe;
 use holdfast_sys::file::{children, read_bounded};
 use http::Method;
 use serde_json::Value;
@@ -17,7 +18,7 @@ use serde_json::Value;
 use super::client::{self, Client};
 use super::exit::{Exit, Outcome};
 use super::logs::flag;
-use super::output::{self, Table, Tone, safe};
+use super::output::{self, Table, Tone};
 
 pub fn shared_args() -> [Arg; 5] {
     let files = Arg::new("filename").short('f').long("filename").value_name("FILE").action(ArgAction::Append);

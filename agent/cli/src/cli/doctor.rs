@@ -6,12 +6,13 @@ use anyhow::anyhow;
 use clap::{Arg, ArgMatches, Command, value_parser};
 use holdfast_core::host::findings::Verdict;
 use holdfast_core::report::{List, VolumeRow};
+use holdfast_host::text::safe;
 use serde_json::{Value, json};
 
 use super::client::{Client, block_on, root_arg};
 use super::exit::{Exit, Failure, Outcome};
 use super::host::{flags_arg, given_flags, need_root, service_flags};
-use super::output::{Table, Tone, format_arg, print, print_json, safe, wants_json};
+use super::output::{Table, Tone, format_arg, print, print_json, wants_json};
 use crate::doctor::{Check, Patient, bundle, flags_of_agent};
 
 pub fn command() -> Command {

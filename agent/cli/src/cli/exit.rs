@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::process::ExitCode;
 
-use super::output::safe;
+use holdfast_host::text::safe;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Exit {

@@ -5,11 +5,12 @@ use std::time::Duration;
 use clap::{Arg, ArgMatches, Command};
 use holdfast_daemon::control::hold::Report;
 use holdfast_formats::duration::{parse as parse_duration, spell as spell_duration};
+use holdfast_host::text::safe;
 use http::Method;
 
 use super::client::{self, Client};
 use super::exit::{Exit, Outcome};
-use super::output::{self, Table, Tone, safe};
+use super::output::{self, Table, Tone};
 
 const NO_HOLD: &str = "There is no hold.";
 

@@ -1,9 +1,10 @@
 //! What the commands that work on the host itself share.
 
 use clap::{Arg, ArgMatches};
+use holdfast_host::text::safe;
 
 use super::exit::Failure;
-use super::output::{print, safe};
+use super::output::print;
 use crate::service;
 
 pub fn need_root() -> Result<(), Failure> {

@@ -2,12 +2,13 @@
 
 use clap::{Arg, ArgMatches, Command};
 use holdfast_host::logging::LEVELS;
+use holdfast_host::text::safe;
 use http::Method;
 use serde_json::Value;
 
 use super::client::{Client, block_on, root_arg};
 use super::exit::{Exit, Outcome};
-use super::output::{format_arg, print, print_json, safe, wants_json};
+use super::output::{format_arg, print, print_json, wants_json};
 
 pub fn command() -> Command {
     Command::new("log-level")

@@ -7,13 +7,14 @@ use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use holdfast_daemon::control::containers::Chosen;
 use holdfast_formats::duration::parse as parse_duration;
 use holdfast_host::http_client::explain;
+use holdfast_host::text::safe;
 use holdfast_server::reply::Body;
 use http::Request;
 use http_body_util::BodyExt;
 
 use super::client::{self, Client};
 use super::exit::{Exit, Failure, Outcome};
-use super::output::{self, safe};
+use super::output::{self};
 
 /// A longer line is printed in pieces.
 const MAX_LINE: usize = 1 << 20;

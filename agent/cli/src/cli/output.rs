@@ -4,8 +4,7 @@ use std::fmt::Write as _;
 use std::io::{ErrorKind, IsTerminal, Write};
 
 use clap::{Arg, ArgMatches};
-use holdfast_host::text::is_active;
-pub use holdfast_host::text::safe;
+use holdfast_host::text::{is_active, safe};
 use serde::Serialize;
 
 use super::exit::Failure;

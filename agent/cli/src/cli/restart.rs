@@ -5,12 +5,13 @@ use std::time::Duration;
 use clap::{Arg, ArgMatches, Command};
 use holdfast_daemon::control::containers::Chosen;
 use holdfast_formats::duration::parse as parse_duration;
+use holdfast_host::text::safe;
 use http::Method;
 
 use super::client::{self, Client};
 use super::exit::{Exit, Outcome};
 use super::logs::{container_arg, flag};
-use super::output::{self, safe};
+use super::output::{self};
 
 pub fn command() -> Command {
     Command::new("restart").about("Stop a pod's containers gracefully and start them again, with no back-off").args([

@@ -16,6 +16,7 @@ use holdfast_core::host::findings::{self, Finding, failure, ok, warning};
 use holdfast_core::report::VolumeRow;
 use holdfast_core::settings::Settings;
 use holdfast_daemon::control::socket;
+use holdfast_host::kubeadm::DEFAULTS;
 use holdfast_host::layout;
 use holdfast_host::task::blocking;
 use serde::Serialize;
@@ -23,7 +24,6 @@ use serde_json::Value;
 
 use self::runtime::Sight;
 use crate::service;
-use crate::service::DEFAULTS;
 
 /// For each thing that may hang.
 const PATIENCE: Duration = Duration::from_secs(10);

@@ -11,6 +11,7 @@ use holdfast_core::volume::slot::Kind;
 use holdfast_device::dra;
 use holdfast_formats::names::is_uid;
 use holdfast_formats::pool::{DRAFTS, IMAGE, SHELVES};
+use holdfast_host::kubeadm::{AUTHORITY, BOOTSTRAP, CONFIG, DEFAULTS, KUBEADM_FLAGS, KUBECONFIG};
 use holdfast_host::layout::{Layout, RUN, file_name, unlink_logs};
 use holdfast_sys::block::Loop;
 use holdfast_sys::file::{At, children, if_present, make_folder_durably, remove_durably, sync_parent, write_durably};
@@ -18,7 +19,7 @@ use holdfast_sys::mount::{self, Table, remove_tree};
 
 use super::reset::Order;
 use super::{EARLIER, Say, vacant};
-use crate::service::{self, AUTHORITY, BOOTSTRAP, CONFIG, DEFAULTS, KUBEADM_FLAGS, KUBECONFIG};
+use crate::service::{self};
 
 /// Under the root folder. It takes what a driver left in a pod's folder with nothing mounted over it.
 const KEPT: &str = "kept-volumes";

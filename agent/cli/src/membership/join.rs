@@ -11,6 +11,7 @@ use holdfast_core::host::defaults;
 use holdfast_core::settings;
 use holdfast_core::settings::Settings;
 use holdfast_formats::document;
+use holdfast_host::kubeadm::{AUTHORITY, BOOTSTRAP, CONFIG, DEFAULTS, KUBECONFIG, cluster_flags};
 use holdfast_store::tpm;
 use holdfast_sys::file::{At, if_present, make_folder_durably, remove_durably, write_durably};
 use http::StatusCode;
@@ -20,7 +21,7 @@ use tokio::time::{Instant, sleep};
 pub use super::discovery::Invitation;
 use super::discovery::discover;
 use super::{EARLIER, Say, refuse_control_plane, vacant};
-use crate::service::{self, AUTHORITY, BOOTSTRAP, CONFIG, DEFAULTS, KUBECONFIG, UNIT};
+use crate::service::{self, UNIT};
 
 const SOCKETS: [&str; 2] = ["unix:///run/containerd/containerd.sock", "unix:///run/crio/crio.sock"];
 const RESOLVED: &str = "/run/systemd/resolve/resolv.conf";
@@ -41,7 +42,7 @@ pub async fn join(order: &Order, say: Say<'_>) -> anyhow::Result<()> {
         let file = file.display();
         bail!("this host has joined a cluster already, as it has {file}; run `holdfast reset` first");
     }
-    let mut flags = service::cluster_flags();
+    let mut flags = cluster_flags();
     flags.extend(order.name.iter().map(|name| format!("--hostname-override={name}")));
     let name =
         holdfast_node::host::name(&without_config(&defaults::joined(&before, &flags))?).map_err(

@@ -8,6 +8,7 @@ mod host;
 mod listen;
 mod offline;
 mod online;
+mod rules;
 mod steer;
 mod tenants;
 mod uplink;

@@ -8,6 +8,7 @@ use std::time::Duration;
 use holdfast_apiserver::Api;
 use holdfast_core::settings::Certificates;
 use holdfast_formats::renewal::{Credential, Step};
+use holdfast_formats::x509::{COMMON_NAME, Certificate};
 use holdfast_formats::{Invalid, invalid, renewal};
 use holdfast_host::task::{Complaint, blocking, changed};
 use holdfast_store::clock;
@@ -17,7 +18,6 @@ use jiff::Timestamp;
 use super::kubeconfig::Context;
 use super::pair::{Pair, Purpose};
 use super::request::{self, Failure, Request};
-use super::x509::{COMMON_NAME, Certificate};
 use super::{LOOK_AGAIN, Pace};
 
 /// Where a person approves each request, it should still be the same one when they come to it.

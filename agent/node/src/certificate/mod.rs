@@ -14,7 +14,6 @@ use std::time::Duration;
 
 use holdfast_apiserver::Api;
 use holdfast_core::settings::Settings;
-pub use holdfast_formats::x509;
 use holdfast_host::task::Retry;
 use holdfast_state::node::NodeState;
 

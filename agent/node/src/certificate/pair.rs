@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use holdfast_formats::x509::Certificate;
 use holdfast_formats::{Invalid, invalid};
 pub use holdfast_http::pem::{certificates, read_pem};
 use holdfast_sys::file::{make_folder, write_durably};
@@ -13,8 +14,6 @@ use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose, Issuer, KeyPair,
 use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::sign::CertifiedKey;
-
-use super::x509::Certificate;
 
 const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 
@@ -77,8 +76,9 @@ pub fn self_signed(folder: &Path, host: &str, now: Timestamp) -> Result<Pair, In
     let leaf = read_pem(&chain_file)
         .map_err(Invalid::of)
         .and_then(|pem| Certificate::parse(certificates(&pem)?.first().map_or(&[], |it| it)));
-    let is_ours =
-        |leaf: Certificate| leaf.subject(super::x509::COMMON_NAME).iter().any(|it| it.starts_with(&format!("{host}@")));
+    let is_ours = |leaf: Certificate| {
+        leaf.subject(holdfast_formats::x509::COMMON_NAME).iter().any(|it| it.starts_with(&format!("{host}@")))
+    };
     // An operator may have put a certificate of their own under these names, and that is never replaced.
     let is_operators = leaf.is_ok_and(|leaf| !is_ours(leaf));
     let found = Pair::read(&chain_file, &key_file);

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_apiserver::Api;
+use holdfast_formats::x509::COMMON_NAME;
 use holdfast_host::task::{Complaint, blocking};
 use holdfast_state::node::Registered;
 use tokio::time::timeout;
@@ -13,7 +14,6 @@ use tokio::time::timeout;
 use super::Handles;
 use super::pair::{Pair, Purpose};
 use super::request::{Request, user_name};
-use super::x509::COMMON_NAME;
 use super::{LOOK_AGAIN, Pace};
 
 /// The Node's names and addresses, once it has an address. They are the cloud provider's where there is one.

@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use holdfast_core::report::status;
+use holdfast_formats::x509::Certificate;
 use holdfast_formats::{Invalid, invalid};
 
 use super::kubeconfig::Context;
 use super::pair::{Purpose, certificates, read_pem};
-use super::x509::Certificate;
 use crate::certificate::places::Places;
 
 fn leaf(pem: &[u8]) -> Result<Certificate, Invalid> {

@@ -17,6 +17,7 @@ const SUBSYSTEM: u16 = 10;
 const BATCH_BEGIN: u16 = 16;
 const BATCH_END: u16 = 17;
 const NEW_TABLE: u16 = SUBSYSTEM << 8;
+const DELETE_TABLE: u16 = NEW_TABLE | 2;
 const NEW_CHAIN: u16 = NEW_TABLE | 3;
 const GET_CHAIN: u16 = NEW_TABLE | 4;
 const DELETE_CHAIN: u16 = NEW_TABLE | 5;
@@ -110,11 +111,24 @@ impl Chain<'_> {
         [(NEW_TABLE, self.in_table()), (NEW_CHAIN, chain)].map(|(kind, body)| Message { kind, flags: CREATE, body })
     }
 
+    /// Makes a chain that is only jumped to, in a table that exists.
+    pub fn declare_target(&self) -> Message {
+        Message { kind: NEW_CHAIN, flags: CREATE, body: self.itself() }
+    }
+
+    /// Removes its whole table. That is made first, so that it is no error if it is missing.
+    pub fn remove_table(&self) -> [Message; 2] {
+        [(NEW_TABLE, CREATE), (DELETE_TABLE, 0)].map(|(kind, flags)| Message { kind, flags, body: self.in_table() })
+    }
+
     /// Puts a rule before all others.
     pub fn insert(&self, rule: &Rule, comment: &str) -> Message {
         let comment = comment.as_bytes().get(..MAX_COMMENT).unwrap_or(comment.as_bytes());
         let data = [&[0, comment.len() as u8 + 1], comment, &[0]].concat();
-        let body = self.its_rules().nest(RULE_EXPRESSIONS, rule.0.clone()).bytes(RULE_USER_DATA, &data);
+        let body = self
+            .its_rules()
+            .nest(RULE_EXPRESSIONS, rule.0.clone())
+            .with((!comment.is_empty()).then_some(&data), |body, data| body.bytes(RULE_USER_DATA, data));
         Message { kind: NEW_RULE, flags: CREATE, body }
     }
 

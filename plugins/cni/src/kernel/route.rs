@@ -1,14 +1,17 @@
 //! Addresses and routes. The numbers are those of `linux/if_addr.h` and `linux/rtnetlink.h`.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use nix::errno::Errno;
-use nix::libc::{RTM_DELADDR, RTM_DELROUTE, RTM_GETADDR, RTM_GETROUTE, RTM_NEWADDR, RTM_NEWROUTE};
+use nix::libc::{
+    IPPROTO_TCP, RTM_DELADDR, RTM_DELROUTE, RTM_DELRULE, RTM_GETADDR, RTM_GETROUTE, RTM_NEWADDR, RTM_NEWROUTE,
+    RTM_NEWRULE,
+};
 use serde::{Deserialize, Serialize};
 
 use super::link::{Link, Stack};
-use super::netlink::{Attributes, Body, CREATE, EXCLUSIVE, at, family, unless};
+use super::netlink::{Attributes, Body, CREATE, EXCLUSIVE, REPLACE, at, family, unless};
 use crate::error::{Context, Error};
 
 pub const NO_DAD: u32 = 0x2;
@@ -22,6 +25,7 @@ pub const SCOPE_HOST: u8 = 254;
 const ADDRESS_PEER: u16 = 1;
 const ADDRESS_LOCAL: u16 = 2;
 const ADDRESS_BROADCAST: u16 = 4;
+const ADDRESS_LIFE: u16 = 6;
 const ADDRESS_FLAGS: u16 = 8;
 const DESTINATION: u16 = 1;
 const DEVICE: u16 = 4;
@@ -35,6 +39,12 @@ const METRIC_MTU: u16 = 2;
 const METRIC_ADVMSS: u16 = 8;
 const PROTOCOL_BOOT: u8 = 3;
 const UNICAST: u8 = 1;
+const LOCAL: u8 = 2;
+/// These are of `linux/fib_rules.h`, where the destination, the priority and the table have a route's numbers.
+const RULE_INPUT_NAME: u16 = 3;
+const RULE_PROTOCOL: u16 = 22;
+const RULE_PORTS: u16 = 24;
+const LOOK_IN_TABLE: u8 = 1;
 
 pub struct Address {
     pub link: u32,
@@ -108,8 +118,14 @@ pub fn everywhere(ip: IpAddr) -> IpNet {
     IpNet::new(ip, 0).map(|net| net.trunc()).unwrap_or_default()
 }
 
-fn address_body(link: &Link, net: IpNet) -> Body {
-    let header = [family(net.addr()), net.prefix_len(), 0, 0];
+/// A rule that sends packets to a table. Its priority is the table's number.
+fn rule_body(ip: IpAddr, prefix: u8, table: u32) -> Body {
+    let header = [family(ip), prefix, 0, 0, 0, 0, 0, LOOK_IN_TABLE];
+    Body::after(&[&header, &[0; 4]]).number(PRIORITY, table).number(TABLE, table)
+}
+
+fn address_body(link: &Link, net: IpNet, scope: u8) -> Body {
+    let header = [family(net.addr()), net.prefix_len(), 0, scope];
     Body::after(&[&header, &link.index.to_ne_bytes()]).ip(ADDRESS_LOCAL, net.addr()).ip(ADDRESS_PEER, net.addr())
 }
 
@@ -129,15 +145,56 @@ impl Stack {
 
     pub fn add_address(&self, link: &Link, net: IpNet, flags: u32) -> Result<(), Error> {
         let is_v4 = net.addr().is_ipv4();
-        let body = address_body(link, net)
+        let body = address_body(link, net, 0)
             .number(ADDRESS_FLAGS, if is_v4 { flags & !NO_DAD } else { flags })
             .with((is_v4 && net.prefix_len() < 31).then(|| net.broadcast()), |it, ip| it.ip(ADDRESS_BROADCAST, ip));
         let outcome = self.0.change(RTM_NEWADDR, CREATE | EXCLUSIVE, body);
         unless(Errno::EEXIST, outcome).context(format_args!("adding address {net} to {}", link.name))
     }
 
+    /// Adds an address that the kernel never chooses as a source, so that no other program takes it for its own.
+    pub fn add_unchosen_address(&self, link: &Link, ip: IpAddr) -> Result<(), Error> {
+        // It is preferred for no time, and valid for ever.
+        let deprecated = [0, u32::MAX, 0, 0].map(u32::to_ne_bytes).concat();
+        let body = match ip {
+            IpAddr::V4(_) => address_body(link, ip.into(), SCOPE_HOST),
+            IpAddr::V6(_) => {
+                address_body(link, ip.into(), 0).number(ADDRESS_FLAGS, NO_DAD).bytes(ADDRESS_LIFE, &deprecated)
+            }
+        };
+        self.0.change(RTM_NEWADDR, CREATE | REPLACE, body).context(format_args!("adding address {ip} to {}", link.name))
+    }
+
+    /// Has the host's own TCP connections to `target` delivered to the host, from `source`, unless a table with a lower
+    /// number has a route for them.
+    pub fn deliver_here(&self, loopback: &Link, table: u32, target: SocketAddr, source: IpAddr) -> Result<(), Error> {
+        let ip = target.ip();
+        let prefix = IpNet::from(ip).prefix_len();
+        let header = [family(ip), prefix, 0, 0, 0, PROTOCOL_BOOT, SCOPE_HOST, LOCAL];
+        let route = Body::after(&[&header, &[0; 4]]).ip(DESTINATION, ip).ip(SOURCE, source);
+        let route = route.number(DEVICE, loopback.index).number(TABLE, table);
+        self.0.change(RTM_NEWROUTE, CREATE | REPLACE, route).context(format_args!("adding a local route to {ip}"))?;
+        let rule = rule_body(ip, prefix, table).ip(DESTINATION, ip).text(RULE_INPUT_NAME, &loopback.name);
+        let rule =
+            rule.bytes(RULE_PROTOCOL, &[IPPROTO_TCP as u8]).bytes(RULE_PORTS, &target.port().to_ne_bytes().repeat(2));
+        self.0.change(RTM_NEWRULE, CREATE, rule).context(format_args!("adding a routing rule for {target}"))
+    }
+
+    /// Removes a table's routes, and the rules that [`Self::deliver_here`] made for it.
+    pub fn remove_table(&self, table: u32) -> Result<(), Error> {
+        for any in [IpAddr::from([0_u8; 4]), IpAddr::from([0_u8; 16])] {
+            // Each call removes one, until none is left or the kernel turns out to lack the family.
+            while self.0.change(RTM_DELRULE, 0, rule_body(any, 0, table)).is_ok() {}
+        }
+        let is_its = |body: &[u8]| Attributes::after(12, body).number(TABLE) == Some(table);
+        let own =
+            self.0.dump(RTM_GETROUTE, Body::after(&[&[0; 12]]), |body| is_its(body).then(|| Body::after(&[body])));
+        let remove = |route| unless(Errno::ESRCH, self.0.change(RTM_DELROUTE, 0, route));
+        own.and_then(|all| all.into_iter().try_for_each(remove)).context(format_args!("emptying routing table {table}"))
+    }
+
     pub fn remove_address(&self, link: &Link, net: IpNet) -> Result<(), Error> {
-        let outcome = self.0.change(RTM_DELADDR, 0, address_body(link, net));
+        let outcome = self.0.change(RTM_DELADDR, 0, address_body(link, net, 0));
         unless(Errno::EADDRNOTAVAIL, outcome).context(format_args!("removing address {net} from {}", link.name))
     }
 

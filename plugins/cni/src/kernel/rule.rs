@@ -18,15 +18,23 @@ const LINK_HEADER: u32 = 0;
 const NETWORK_HEADER: u32 = 1;
 const TRANSPORT_HEADER: u32 = 2;
 const META_INPUT_NAME: u32 = 6;
+const META_FAMILY: u32 = 15;
 const META_TRANSPORT: u32 = 16;
+const CT_DIRECTION: u32 = 1;
 const CT_STATUS: u32 = 2;
 const CT_DESTINATION_PORT: u32 = 12;
+const CT_DESTINATION_V4: u32 = 20;
+const CT_DESTINATION_V6: u32 = 22;
+const ORIGINAL: u8 = 0;
+const SOCKET_CGROUP: u32 = 3;
+const REJECT_WITH_RESET: u32 = 1;
 const FIB_ADDRESS_TYPE: u32 = 3;
 const FIB_OF_DESTINATION: u32 = 2;
 const ROUTE_LOCAL: u32 = 2;
 const NAT_DESTINATION: u32 = 1;
 const DROP: u32 = 0;
 const ACCEPT: u32 = 1;
+const JUMP: u32 = (-3_i32).cast_unsigned();
 
 #[derive(Clone, Copy)]
 pub enum Test {
@@ -79,6 +87,11 @@ impl Rule {
         if is_whole { loaded } else { loaded.masked(&octets(net.netmask())) }.compare(test, &wanted)
     }
 
+    /// Whether the packet is of this address's family. In a table for both, it comes before any match of an address.
+    pub fn family_of(self, ip: IpAddr) -> Rule {
+        self.meta(META_FAMILY).compare(Test::Is, &[family(ip)])
+    }
+
     pub fn source(self, test: Test, net: impl Into<IpNet>) -> Rule {
         self.address([12, 8], test, net.into())
     }
@@ -107,8 +120,21 @@ impl Rule {
 
     /// The port that the connection's first packet named, before any translation.
     pub fn original_port(self, port: u16) -> Rule {
-        let key = fields().big(1, FIRST).big(2, CT_DESTINATION_PORT).bytes(3, &[0]);
+        let key = fields().big(1, FIRST).big(2, CT_DESTINATION_PORT).bytes(3, &[ORIGINAL]);
         self.then("ct", key).compare(Test::Is, &port.to_be_bytes())
+    }
+
+    /// Whether the packet goes the way of a connection's first, which named this address before any translation.
+    pub fn first_bound_for(self, ip: IpAddr) -> Rule {
+        let key = if ip.is_ipv4() { CT_DESTINATION_V4 } else { CT_DESTINATION_V6 };
+        let forward = self.then("ct", fields().big(1, FIRST).big(2, CT_DIRECTION)).compare(Test::Is, &[ORIGINAL]);
+        forward.then("ct", fields().big(1, FIRST).big(2, key).bytes(3, &[ORIGINAL])).compare(Test::Is, &octets(ip))
+    }
+
+    /// Whether the socket's cgroup has this ancestor at this level of the v2 hierarchy. Its id is its folder's inode.
+    pub fn in_cgroup(self, level: u32, id: u64) -> Rule {
+        let ancestor = fields().big(1, SOCKET_CGROUP).big(2, FIRST).big(3, level);
+        self.then("socket", ancestor).compare(Test::Is, &id.to_ne_bytes())
     }
 
     /// Whether the connection has any of these bits.
@@ -131,6 +157,15 @@ impl Rule {
 
     pub fn masquerade(self) -> Rule {
         self.then("masq", fields())
+    }
+
+    /// For TCP.
+    pub fn reset(self) -> Rule {
+        self.then("reject", fields().big(1, REJECT_WITH_RESET))
+    }
+
+    pub fn jump(self, chain: &str) -> Rule {
+        self.load(VERDICT, fields().nest(2, fields().big(1, JUMP).text(2, chain)))
     }
 
     pub fn discard(self) -> Rule {

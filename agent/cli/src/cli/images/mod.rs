@@ -109,8 +109,8 @@ fn load(
 }
 
 fn ctr(place: &Destination, words: &[&str], input: Option<&mut dyn Read>) -> anyhow::Result<()> {
-    let mut command = std::process::Command::new("ctr");
-    command.arg("--address").arg(&place.socket).args(["--namespace", "k8s.io"]).args(words);
+    let mut command = holdfast_cri::ctr(place.socket.as_ref());
+    command.args(words);
     let limit = if input.is_some() { IMPORT_LIMIT } else { CALL_LIMIT };
     let done = holdfast_sys::program::run(&mut command, input, limit)
         .map_err(|error| match error.kind() {
