@@ -10,7 +10,8 @@ pub fn normal(path: &str) -> Option<Cow<'_, str>> {
     if path.bytes().all(is_plain) && !path.contains("//") && !path.contains("/.") {
         return Some(path.into());
     }
-    let (mut text, mut bytes) = (String::new(), rest.bytes());
+    let mut text = String::new();
+    let mut bytes = rest.bytes();
     while let Some(byte) = bytes.next() {
         let mut digit = || char::from(bytes.next()?).to_digit(16);
         match if byte == b'%' { (digit()? * 16 + digit()?) as u8 } else { byte } {

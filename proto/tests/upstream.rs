@@ -94,7 +94,8 @@ fn facts(pool: &DescriptorPool) -> BTreeSet<String> {
     }
     for service in pool.services() {
         for call in service.methods() {
-            let (input, output) = (call.input(), call.output());
+            let input = call.input();
+            let output = call.output();
             let streams = (call.is_client_streaming(), call.is_server_streaming());
             facts.insert(format!("{}({}) -> {} {streams:?}", call.full_name(), input.full_name(), output.full_name()));
         }
@@ -108,7 +109,8 @@ fn contracts() -> PathBuf {
 
 #[test]
 fn every_name_number_type_and_label_is_upstreams() {
-    let (ours, theirs) = (facts(&compile(&contracts())), facts(&upstream()));
+    let ours = facts(&compile(&contracts()));
+    let theirs = facts(&upstream());
     assert!(ours.contains("runtime.v1.Mount.host_path = 2: Optional string"));
     assert_eq!(ours.difference(&theirs).collect::<Vec<_>>(), [""; 0]);
 }

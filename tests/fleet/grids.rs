@@ -60,7 +60,8 @@ fn children_follow_labels_and_a_removed_unit_keeps_its_claims(t: &Scope) {
 }
 
 fn drift_is_reverted_and_orphans_are_adopted_by_one_leader_or_the_next(t: &Scope) {
-    let (cloud, key) = (cloud(t), t.namespace());
+    let cloud = cloud(t);
+    let key = t.namespace();
     imagined(t, "1", json!({key: "a"}));
     let service = json!({"type": "NodePort", "selector": {"app": "till"}, "ports": [{"port": 80}]});
     let grids = [grid("DeploymentGrid", "till", key, idle("till")), grid("ServiceGrid", "till", key, service)];

@@ -82,8 +82,11 @@ fn refused(t: &Scope, cause: &str) -> f64 {
 }
 
 fn a_lost_uplink_moves_no_pod_though_it_does_with_peer_health_off(t: &Scope) {
-    let (on, off) = (site(t, "a", true), site(t, "b", false));
-    let (kept, failing, node) = (deploy(t, &on, "kept"), deploy(t, &on, "failing"), &on.nodes[0]);
+    let on = site(t, "a", true);
+    let off = site(t, "b", false);
+    let kept = deploy(t, &on, "kept");
+    let failing = deploy(t, &on, "failing");
+    let node = &on.nodes[0];
     deploy(t, &off, "moved");
     node.set_uplink(false);
     off.nodes[0].set_uplink(false);
@@ -134,7 +137,8 @@ fn a_power_cut_moves_pods_whatever_votes_are_forged(t: &Scope) {
 
 fn a_verdict_expires_though_its_votes_are_replayed(t: &Scope) {
     let site = site(t, "a", true);
-    let (node, peers) = (&site.nodes[0], &site.nodes[1..]);
+    let node = &site.nodes[0];
+    let peers = &site.nodes[1..];
     node.set_uplink(false);
     until("a verdict", || verdict(t, node) == "alive");
     let mut overheard = Vec::from_iter(peers.iter().flat_map(|it| items(&votes(t, it)).to_vec()));

@@ -35,7 +35,9 @@ pub fn cloud(t: &Scope) -> &'static Cloud {
 
 impl Cloud {
     fn start(t: &Scope) -> Self {
-        let (folder, deploy, program) = (world::folder(), checkout("deploy"), fleet::program("cloud"));
+        let folder = world::folder();
+        let deploy = checkout("deploy");
+        let program = fleet::program("cloud");
         let egress = fs::read_to_string(deploy.join("tunnel/egress-selector.yaml")).unwrap();
         fs::write(folder.join("egress.yaml"), egress.replace(SOCKET, "tunnel.sock")).unwrap();
         let server_flags = vec![
@@ -45,11 +47,13 @@ impl Cloud {
         ];
         // A controller manager behind the gateway runs that one.
         cluster::set_flags(server_flags, vec!["--controllers=*,-job-controller".into()]);
-        let (node, kubectl) = (Node::prepare(t.spec(), Some(t.cluster())), t.cluster().kubectl());
+        let node = Node::prepare(t.spec(), Some(t.cluster()));
+        let kubectl = t.cluster().kubectl();
         node.start_agent();
         t.await_node(&node, "Ready", is_ready);
         Addon::KubeProxy.assign(t, &node);
-        let (package, built) = (quote(checkout("hack/package")), quote(program.parent().unwrap()));
+        let package = quote(checkout("hack/package"));
+        let built = quote(program.parent().unwrap());
         let made = sh(&format!(
             "env -u SUDO_USER {package} --quick --programs {built} --output {} cloud ingress",
             quote(&folder)
@@ -119,7 +123,8 @@ pub fn await_output(script: &str, expected: &str) {
 /// get a 200.
 #[track_caller]
 pub fn under_load(arguments: &str, work: impl FnOnce()) {
-    let (is_over, rounds) = (AtomicBool::new(false), AtomicUsize::new(0));
+    let is_over = AtomicBool::new(false);
+    let rounds = AtomicUsize::new(0);
     let script = format!("curl -sS -o /dev/null -w '%{{http_code}}\\n' {arguments}'?n=[1-50]' 2>&1 | sort | uniq -c");
     let load = || {
         let going_on = std::iter::repeat_with(|| run(&script).stdout).take_while(|_| !is_over.load(SeqCst));

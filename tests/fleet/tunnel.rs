@@ -30,7 +30,8 @@ fn replica(t: &Scope, flags: &[String]) -> Replica {
 fn kubectl_reaches_a_node_behind_nat_also_after_a_replica_is_killed(t: &Scope) {
     let mut replicas = [replica(t, &[]), replica(t, &[])];
     let settings = json!({"tunnel": {"servers": replicas.each_ref().map(|it| &it.address)}});
-    let (router, node) = (t.standalone(t.spec()), rig::prepare(t, t.spec().flag("--node-ip=192.168.77.2"), &settings));
+    let router = t.standalone(t.spec());
+    let node = rig::prepare(t, t.spec().flag("--node-ip=192.168.77.2"), &settings);
     router.plug(t.namespace(), "192.168.77.1");
     router.sh("echo 1 >/proc/sys/net/ipv4/ip_forward; iptables -t nat -A POSTROUTING -o eth0 -j MASQUERADE");
     node.plug(t.namespace(), "192.168.77.2");
@@ -66,7 +67,8 @@ fn kubectl_reaches_a_node_behind_nat_also_after_a_replica_is_killed(t: &Scope) {
 }
 
 fn nodes_with_one_address_are_told_apart_and_one_dials_through_a_proxy(t: &Scope) {
-    let (cloud, replica) = (cloud(t), replica(t, &[]));
+    let cloud = cloud(t);
+    let replica = replica(t, &[]);
     let port: u16 = replica.address.rsplit(':').next().unwrap().parse().unwrap();
     let proxy = Proxy::leading_to(move |head| if head.contains("tunnel.example") { port } else { 6443 });
     let spec = t.spec().flag("--node-ip=192.168.77.2");
@@ -89,7 +91,9 @@ fn a_caller_reaches_only_what_both_its_rights_and_the_node_allow(t: &Scope) {
     let settings =
         json!({"tunnel": {"servers": [cloud(t).tunnel()], "ports": [2222], "podNamespaces": [t.namespace()]}});
     let node = rig::prepare(t, t.spec(), &settings);
-    let (name, own, [proxy, sni, mapped]) = (&node.name, t.namespace(), [(); 3].map(|()| fleet::port()));
+    let name = &node.name;
+    let own = t.namespace();
+    let [proxy, sni, mapped] = [(); 3].map(|()| fleet::port());
     let flags =
         [format!("--proxy-address=:{proxy}"), format!("--sni-address=:{sni}"), format!("--map=:{mapped}={name}")];
     let _replica = replica(t, &flags);
@@ -151,7 +155,8 @@ fn a_caller_reaches_only_what_both_its_rights_and_the_node_allow(t: &Scope) {
 }
 
 fn a_tunnel_under_another_name_is_refused(t: &Scope) {
-    let (replica, own) = (replica(t, &[]), t.namespace());
+    let replica = replica(t, &[]);
+    let own = t.namespace();
     let say = |certificate: &str, name: &str| {
         let client =
             format!("openssl s_client -quiet -alpn holdfast-tunnel/1 -cert {certificate}.crt -key {certificate}.key");
@@ -170,7 +175,8 @@ fn a_tunnel_under_another_name_is_refused(t: &Scope) {
 }
 
 fn the_clusters_certificate_is_renewed_again_and_again_and_another_authoritys_is_left(t: &Scope) {
-    let (own, kubeconfig) = (t.namespace(), rig::account_of(t, "tunnel"));
+    let own = t.namespace();
+    let kubeconfig = rig::account_of(t, "tunnel");
     // Each has run out.
     let start = |name: &str, signer: &str| {
         run(&format!(
@@ -189,8 +195,8 @@ fn the_clusters_certificate_is_renewed_again_and_again_and_another_authoritys_is
         (Replica::of(&fleet::program("cloud"), &Vec::from_iter(flags.split_whitespace().map(String::from))), address)
     };
     let other = format!("{own}-other");
-    let (foreign, (tunnel, address)) =
-        (start(&other, &format!("-key {other}.key")).0, start(own, "-CA ca.crt -CAkey ca.key"));
+    let foreign = start(&other, &format!("-key {other}.key")).0;
+    let (tunnel, address) = start(own, "-CA ca.crt -CAkey ca.key");
     let trusted = || {
         let check = format!(
             "-CAfile ca.crt -verify_hostname tunnel.example -verify_ip {CLOUD_IP} -cert admin.crt -key admin.key"

@@ -23,9 +23,12 @@ fn marks(node: &Value) -> Value {
 
 fn a_member_bears_its_units_marks_and_gets_its_own_back(t: &Scope) {
     cloud(t);
-    let (own, ready) = (t.namespace(), t.boot(t.spec()));
-    let (key, name) = (format!("{own}.example/shop"), format!("{own}-shop"));
-    let (listed, selected) = (t.node_object(&ready), imagined(t, "1", json!({&key: "1", "tier": "own"})));
+    let own = t.namespace();
+    let ready = t.boot(t.spec());
+    let key = format!("{own}.example/shop");
+    let name = format!("{own}-shop");
+    let listed = t.node_object(&ready);
+    let selected = imagined(t, "1", json!({&key: "1", "tier": "own"}));
     let taint = json!({"key": "dedicated", "value": "shop", "effect": "NoSchedule"});
     let set = json!({"labels": {"tier": "edge", &key: "1"}, "annotations": {"owner": "sales"}, "taints": [taint]});
     let spec =
@@ -102,7 +105,8 @@ fn what_is_not_supported_is_refused_by_name(t: &Scope) {
 
 fn a_node_cannot_label_itself_into_a_site_or_into_a_shipped_workload(t: &Scope) {
     cloud(t);
-    let (own, node) = (t.namespace(), imagined(t, "stolen", json!({})));
+    let own = t.namespace();
+    let node = imagined(t, "stolen", json!({}));
     let name = text(&node["metadata"]["name"]);
     let kubeconfig = holdfast_tests::cluster::kubeconfig(name, &format!("/O=system:nodes/CN=system:node:{name}"));
     let may_set = |label: &str| {
@@ -111,7 +115,9 @@ fn a_node_cannot_label_itself_into_a_site_or_into_a_shipped_workload(t: &Scope) 
         assert!(done.code == Some(0) || done.stderr.contains("forbidden"), "{done:?}");
         done.code == Some(0)
     };
-    let (shop, chosen, unit) = (format!("{own}.example/shop"), format!("{own}.example/chosen"), format!("{own}-unit"));
+    let shop = format!("{own}.example/shop");
+    let chosen = format!("{own}.example/chosen");
+    let unit = format!("{own}-unit");
     t.create(crate::rig::grid("ServiceGrid", "till", &shop, json!({"ports": [{"port": 80}]})));
     t.api().create(&object("NodeUnit", &unit, json!({"selector": {"matchLabels": {&chosen: "1"}}})));
     for key in [&shop, &chosen, &unit] {

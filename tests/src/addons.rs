@@ -130,7 +130,8 @@ impl Addon {
 
 /// The command that prints one of kubeadm's addons.
 fn kubeadm(addon: &str) -> String {
-    let (program, folder) = (quote(tool("k8s/bin/kubeadm")), world::folder());
+    let program = quote(tool("k8s/bin/kubeadm"));
+    let folder = world::folder();
     let version = "kubeadm.k8s.io/v1beta4";
     let documents = [
         json!({

@@ -116,7 +116,8 @@ impl Cluster {
 
     /// The start of a shell command that runs kubectl with every right.
     pub fn kubectl(&self) -> String {
-        let (program, cache) = (tool("k8s/bin/kubectl"), world::folder().join("kubectl-cache"));
+        let program = tool("k8s/bin/kubectl");
+        let cache = world::folder().join("kubectl-cache");
         format!("{} --kubeconfig={} --cache-dir={}", quote(program), quote(&self.admin), quote(cache))
     }
 

@@ -184,7 +184,8 @@ pub fn private_registry() -> String {
 }
 
 fn serve(port: u16, mut config: Value) {
-    let (file, address) = (format!("registry-{port}.json"), format!("{CLOUD_IP}:{port}"));
+    let file = format!("registry-{port}.json");
+    let address = format!("{CLOUD_IP}:{port}");
     (config["version"], config["http"]) = (json!("0.1"), json!({"addr": address}));
     config["storage"] = json!({"filesystem": {"rootdirectory": world::folder().join("registry-data")}});
     fs::write(world::folder().join(&file), config.to_string()).unwrap();

@@ -31,9 +31,11 @@ fn page(node: &Node, client: &Value, address: &str) -> String {
 fn kube_proxy_leads_a_service_to_its_ready_pods(t: &Scope) {
     let kernel_wide =
         || sh("cat /proc/sys/net/netfilter/nf_conntrack_max /proc/sys/net/netfilter/nf_conntrack_buckets");
-    let (before, node) = (kernel_wide(), t.boot(t.spec()));
+    let before = kernel_wide();
+    let node = t.boot(t.spec());
     Addon::KubeProxy.start(t, &node);
-    let (first, client) = (t.start(&node, till("first")), t.start(&node, idle_pod("client")));
+    let first = t.start(&node, till("first"));
+    let client = t.start(&node, idle_pod("client"));
     let spec = &tills_service(t)["spec"];
     let address = format!("{}:8000", text(&spec["clusterIP"]));
     until("the Service to answer a pod", || page(&node, &client, &address) == "first");
@@ -52,7 +54,8 @@ fn kube_proxy_leads_a_service_to_its_ready_pods(t: &Scope) {
 }
 
 fn a_service_name_resolves_through_coredns_and_answers(t: &Scope) {
-    let (node, namespace) = (t.boot(with_cluster_dns(t.spec())), t.namespace());
+    let node = t.boot(with_cluster_dns(t.spec()));
+    let namespace = t.namespace();
     Addon::KubeProxy.start(t, &node);
     Addon::CoreDns.start(t, &node);
     t.start(&node, till("till"));
@@ -82,7 +85,8 @@ fn metrics_server_serves_the_figures_of_the_node_and_of_a_pod(t: &Scope) {
     }));
     let (_, issued) = t.api().request("POST", &format!("{}/token", path_of(&reader)), &json!({"spec": {}})).unwrap();
     let service = t.api().get("/api/v1/namespaces/kube-system/services/metrics-server");
-    let (token, address) = (text(&issued["status"]["token"]), text(&service["spec"]["clusterIP"]));
+    let token = text(&issued["status"]["token"]);
+    let address = text(&service["spec"]["clusterIP"]);
     let figures = |path: &str| {
         find_within(PATIENCE, &format!("the figures of {path}"), || {
             // The cluster signs for only a minute at a time.

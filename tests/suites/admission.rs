@@ -53,7 +53,8 @@ fn a_pod_that_does_not_fit_fails_with_the_kubelets_reason(t: &Scope) {
 fn a_critical_pod_preempts_an_ordinary_one(t: &Scope) {
     let node = t.boot(t.spec());
     let all = cores(t, &node) * 1000;
-    let (ordinary, idle) = (t.start(&node, asking("ordinary", all, json!({}))), t.start(&node, idle_pod("idle")));
+    let ordinary = t.start(&node, asking("ordinary", all, json!({})));
+    let idle = t.start(&node, idle_pod("idle"));
     t.start(&node, asking("critical", all, json!({"priorityClassName": "system-node-critical"})));
     assert_eq!(t.await_phase(&ordinary, "Failed")["status"]["reason"], "Preempting");
     assert!(is_ready(&t.current(&idle)));
@@ -78,8 +79,8 @@ fn a_resize_changes_the_limits_with_no_restart_unless_the_policy_asks(t: &Scope)
 fn a_resize_that_does_not_fit_waits_for_room(t: &Scope) {
     let node = t.boot(t.spec());
     let all = cores(t, &node) * 1000;
-    let (pod, other) =
-        (t.start(&node, asking("growing", 100, json!({}))), t.start(&node, asking("other", all - 100, json!({}))));
+    let pod = t.start(&node, asking("growing", 100, json!({})));
+    let other = t.start(&node, asking("other", all - 100, json!({})));
     for (millicores, reason) in [(all + 1, "Infeasible"), (200, "Deferred")] {
         resize(t, &pod, json!({"requests": {"cpu": format!("{millicores}m")}}));
         let held = t.await_that(&pod, reason, |pod| condition(pod, "PodResizePending")["reason"] == reason);

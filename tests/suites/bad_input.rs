@@ -62,7 +62,9 @@ fn manifests_as_people_save_them_read_like_clean_ones(t: &Scope) {
 
 fn a_broken_or_half_written_manifest_leaves_its_last_good_pod_running(t: &Scope) {
     let node = t.standalone(t.spec());
-    let (file, good, till) = (format!("{MANIFESTS}/till.yaml"), yaml("till"), node.static_pod("till"));
+    let file = format!("{MANIFESTS}/till.yaml");
+    let good = yaml("till");
+    let till = node.static_pod("till");
     node.write(&file, &good);
     node.start_agent();
     let container = Some(node.await_running(&till));

@@ -49,7 +49,8 @@ fn routes(node: &Node) -> Vec<String> {
 
 /// The shipped role for one node alone, since another test needs a node that lacks it.
 fn grant(t: &Scope, node: &Node) {
-    let (name, user) = (format!("network-{}", node.name), format!("system:node:{}", node.name));
+    let name = format!("network-{}", node.name);
+    let user = format!("system:node:{}", node.name);
     for mut object in t.cluster().objects_in(&checkout("deploy/network-role.yaml")) {
         object["metadata"]["name"] = name.as_str().into();
         if object["kind"] == "ClusterRoleBinding" {
@@ -86,9 +87,11 @@ fn pods_of_two_nodes_meet_under_their_own_addresses_also_after_a_power_cut_with_
         give_ranges(t, &node, &[&format!("10.205.{number}.0/24"), &format!("fd00:205:{number}::/64")]);
         node
     });
-    let (till, scale) = (t.start(&one, mirror("till")), t.start(&two, with_host_port(mirror("scale"))));
+    let till = t.start(&one, mirror("till"));
+    let scale = t.start(&two, with_host_port(mirror("scale")));
     let ips = |pod: &Value| [0, 1].map(|index| text(&pod["status"]["podIPs"][index]["ip"]).to_owned());
-    let ([till_v4, till_v6], [scale_v4, scale_v6]) = (ips(&till), ips(&scale));
+    let [till_v4, till_v6] = ips(&till);
+    let [scale_v4, scale_v6] = ips(&scale);
     let meet = || {
         await_seen(&one, &till, &scale_v4, &till_v4);
         await_seen(&one, &till, &format!("[{scale_v6}]"), &till_v6);
@@ -140,7 +143,8 @@ fn routes_need_the_role_follow_the_nodes_and_leave_the_hosts_own_alone(t: &Scope
     };
     let near = add_peer(2, t.namespace(), "10.201.0.252");
     let taken = add_peer(4, t.namespace(), "10.201.0.253");
-    let (far, elsewhere) = (add_peer(6, t.namespace(), "192.0.2.6"), add_peer(8, "elsewhere", "10.201.0.254"));
+    let far = add_peer(6, t.namespace(), "192.0.2.6");
+    let elsewhere = add_peer(8, "elsewhere", "10.201.0.254");
     let foreign = "10.206.4.0/24 via 10.201.0.251 dev eth0 metric 50";
     node.sh(&format!("ip route add {foreign}"));
     node.start_agent();
@@ -281,7 +285,8 @@ fn pods_follow_a_node_that_is_registered_anew_into_its_new_range(t: &Scope) {
     give_ranges(t, &node, &["10.208.1.0/24"]);
     let till = t.start(&node, pod("till", IDLE, json!({}), json!({"restartPolicy": "OnFailure"})));
     let job = t.start(&node, pod("job", IDLE, json!({}), json!({"restartPolicy": "Never"})));
-    let (old, container) = (t.node_object(&node), node.running(&job));
+    let old = t.node_object(&node);
+    let container = node.running(&job);
     t.api().delete(&path_of(&old));
     let new = t.await_node(&node, "a new Node", |it| it.is_object() && it["metadata"]["uid"] != old["metadata"]["uid"]);
     t.patch(&new, json!({"spec": {"podCIDR": "10.208.2.0/24"}}));

@@ -42,11 +42,13 @@ fn cut_power(node: &Node) {
 }
 
 fn a_claim_is_bounded_and_keeps_its_data_through_a_power_cut(t: &Scope) {
-    let (node, name) = (t.boot(t.spec()), format!("{}.example", t.namespace()));
+    let node = t.boot(t.spec());
+    let name = format!("{}.example", t.namespace());
     let mut rig = Rig::on(&node, &name, &[]);
     let _registrar = rig.registrar(&[]);
     let handle = rig.create(order("ledger", "ext4", 32)).unwrap().volume_id;
-    let (metadata, spec) = (json!({"name": name}), json!({"attachRequired": false}));
+    let metadata = json!({"name": name});
+    let spec = json!({"attachRequired": false});
     t.api()
         .create(&json!({"apiVersion": "storage.k8s.io/v1", "kind": "CSIDriver", "metadata": metadata, "spec": spec}));
     let csi = json!({"driver": name, "volumeHandle": handle});
@@ -73,7 +75,8 @@ fn a_claim_is_bounded_and_keeps_its_data_through_a_power_cut(t: &Scope) {
 
 fn the_registrar_waits_for_its_driver_tells_its_health_and_ends_when_refused(t: &Scope) {
     let mut rig = Rig::alone(t, &[]);
-    let (node, socket) = (rig.node.clone(), "/var/lib/kubelet/plugins_registry/local.example-reg.sock");
+    let node = rig.node.clone();
+    let socket = "/var/lib/kubelet/plugins_registry/local.example-reg.sock";
     let log = || std::fs::read_to_string(node.log_path("registrar")).unwrap();
     let health = || node.run("curl --silent --output /dev/null --write-out %{http_code} 127.0.0.1:9809/healthz").stdout;
     rig.kill();
@@ -130,8 +133,8 @@ fn assert_another_nodes_driver_is_kept_off(t: &Scope, claim: &Value, volume: &Va
         assert!(status < 300 || text(&answer["message"]).contains("ValidatingAdmissionPolicy"), "{answer}");
         status
     };
-    let (of_volume, of_claim) =
-        (format!("/api/v1/persistentvolumes/{}", text(&volume["metadata"]["name"])), path_of(claim));
+    let of_volume = format!("/api/v1/persistentvolumes/{}", text(&volume["metadata"]["name"]));
+    let of_claim = path_of(claim);
     let label = json!({"metadata": {"labels": {"csi.holdfast.local/node": stolen}}});
     let handed_back = json!({"metadata": {"annotations": {"volume.kubernetes.io/selected-node": null}}});
     assert_eq!(status("DELETE", &of_volume, Value::Null), 403);
@@ -222,7 +225,8 @@ fn the_shipped_manifests_provision_copy_enlarge_and_delete_volumes(t: &Scope) {
 }
 
 fn a_driver_on_the_host_provisions_and_removes_what_no_claim_came_to_own(t: &Scope) {
-    let (node, name) = (t.standalone(t.spec()), format!("{}.example", t.namespace()));
+    let node = t.standalone(t.spec());
+    let name = format!("{}.example", t.namespace());
     let rig = Rig::on(&node, &name, &["--provision", &format!("--kubeconfig={}", t.cluster().admin.display())]);
     let class = json!({"provisioner": name, "reclaimPolicy": "Retain", "volumeBindingMode": "WaitForFirstConsumer"});
     let head = json!({"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": name}});
@@ -252,7 +256,8 @@ fn a_driver_on_the_host_provisions_and_removes_what_no_claim_came_to_own(t: &Sco
 }
 
 fn the_kubelet_gets_an_inline_volume_that_its_pods_group_can_write(t: &Scope) {
-    let (node, name) = (t.boot(NodeSpec { agent: Agent::Kubelet, ..t.spec() }), format!("{}.example", t.namespace()));
+    let node = t.boot(NodeSpec { agent: Agent::Kubelet, ..t.spec() });
+    let name = format!("{}.example", t.namespace());
     let rig = Rig::on(&node, &name, &[]);
     let _registrar = rig.registrar(&[]);
     deploy(t, &["class.yaml"], |object| object["metadata"]["name"] = name.as_str().into());

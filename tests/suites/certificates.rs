@@ -49,7 +49,8 @@ fn base64(file: &std::path::Path) -> String {
 
 /// Makes a token with further fields, and gives it to the node. Returns its id and its Secret.
 fn give_token(t: &Scope, node: &Node, fields: Value) -> (String, Value) {
-    let (id, key) = (sh("openssl rand -hex 3"), sh("openssl rand -hex 8"));
+    let id = sh("openssl rand -hex 3");
+    let key = sh("openssl rand -hex 8");
     let data = merge(json!({"token-id": id, "token-secret": key, "usage-bootstrap-authentication": "true"}), fields);
     let kind = json!({"type": "bootstrap.kubernetes.io/token", "metadata": {"namespace": "kube-system"}});
     let stored = t.api().create(&merge(secret(&format!("bootstrap-token-{id}"), data), kind));
@@ -60,8 +61,8 @@ fn give_token(t: &Scope, node: &Node, fields: Value) -> (String, Value) {
 /// Gives the node a token, with the rights that kubeadm gives.
 fn invite(t: &Scope, node: &Node) {
     let (id, _) = give_token(t, node, json!({}));
-    let (holder, approved) =
-        (format!("system:bootstrap:{id}"), "system:certificates.k8s.io:certificatesigningrequests");
+    let holder = format!("system:bootstrap:{id}");
+    let approved = "system:certificates.k8s.io:certificatesigningrequests";
     bind(t, "system:node-bootstrapper", &holder);
     bind(t, &format!("{approved}:nodeclient"), &holder);
     bind(t, &format!("{approved}:selfnodeclient"), &format!("system:node:{}", node.name));
@@ -87,7 +88,8 @@ pub fn settle(t: &Scope, node: &Node, verdict: &str) -> bool {
 
 /// The key that the server shows, if the cluster's authority vouches for it at the node's address.
 fn served_key(node: &Node) -> Option<String> {
-    let (ip, authority) = (&node.ip, quote(cluster::authority()));
+    let ip = &node.ip;
+    let authority = quote(cluster::authority());
     let script = format!(
         "shown=$(openssl s_client -connect {ip}:10250 -CAfile {authority} -verify_ip {ip} -verify_return_error)
          echo \"$shown\" | openssl x509 -noout -pubkey"

@@ -59,7 +59,8 @@ fn idle_with(name: &str, fields: Value) -> Value {
 }
 
 fn a_pods_cgroup_holds_the_sum_of_its_containers_and_goes_with_it(t: &Scope) {
-    let (node, overhead) = (t.node(), json!({"podFixed": {"cpu": "50m", "memory": "8Mi"}}));
+    let node = t.node();
+    let overhead = json!({"podFixed": {"cpu": "50m", "memory": "8Mi"}});
     let class = json!({"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": t.namespace()}});
     t.api().create(&merge(class, json!({"handler": "runc", "overhead": overhead})));
     let mut pod = idle_with("pair", limited("500m", "64Mi"));
@@ -80,8 +81,8 @@ fn reservations_and_the_pid_limit_reach_their_cgroups(t: &Scope) {
     let reserved = json!({"cpu": "250m", "memory": "256Mi", "pid": "1000"});
     let node = t.boot(t.spec().config(json!({"kubeReserved": reserved, "podPidsLimit": 40})));
     let number = |script| node.sh(script).parse::<u64>().unwrap();
-    let (total, cores) =
-        (number("awk '/^MemTotal/ { print $2 }' /proc/meminfo") * 1024, number("getconf _NPROCESSORS_ONLN"));
+    let total = number("awk '/^MemTotal/ { print $2 }' /proc/meminfo") * 1024;
+    let cores = number("getconf _NPROCESSORS_ONLN");
     let pids = number("cat /proc/sys/kernel/pid_max").min(number("cat /proc/sys/kernel/threads-max"));
     until("the reservations to hold", || {
         memory(&node, "/kubepods") == Some(total - 256 * MI)
@@ -98,7 +99,8 @@ fn reservations_and_the_pid_limit_reach_their_cgroups(t: &Scope) {
 fn a_pods_cgroup_follows_a_resize_in_both_directions_at_once(t: &Scope) {
     let node = t.node();
     let pod = t.start(&node, idle_with("elastic", limited("500m", "64Mi")));
-    let (path, running) = (format!("/kubepods/burstable/pod{}", uid(&pod)), node.running(&pod));
+    let path = format!("/kubepods/burstable/pod{}", uid(&pod));
+    let running = node.running(&pod);
     for (milli, mebibytes) in [(800, 48), (200, 96)] {
         let mut containers = t.current(&pod)["spec"]["containers"].take();
         containers[0]["resources"]["limits"] = json!({"cpu": format!("{milli}m"), "memory": format!("{mebibytes}Mi")});
@@ -112,8 +114,10 @@ fn a_pods_cgroup_follows_a_resize_in_both_directions_at_once(t: &Scope) {
 }
 
 fn a_cgroup_that_no_pod_owns_is_emptied_and_removed(t: &Scope) {
-    let (node, uid) = (t.prepare(t.spec()), "5e1f0000-0000-4000-8000-000000000000");
-    let (stray, other) = (folder("pids", &format!("/kubepods/besteffort/pod{uid}/a")), folder("pids", "/kubepods/own"));
+    let node = t.prepare(t.spec());
+    let uid = "5e1f0000-0000-4000-8000-000000000000";
+    let stray = folder("pids", &format!("/kubepods/besteffort/pod{uid}/a"));
+    let other = folder("pids", "/kubepods/own");
     node.sh(&format!("mkdir -p {stray} {other}"));
     let mut left = node.spawn("stray", &["sh", "-c", &format!("echo 0 >{stray}/cgroup.procs; exec sleep 1000")]);
     until("the process to be inside", || !node.sh(&format!("cat {stray}/cgroup.procs")).is_empty());
@@ -180,7 +184,8 @@ fn a_static_pod_that_a_shutdown_ended_runs_again_at_the_next_start(t: &Scope) {
 }
 
 fn a_pods_own_resources_size_its_cgroup_and_limit_its_containers(t: &Scope) {
-    let (node, limits) = (t.node(), json!({"limits": {"cpu": "200m", "memory": "96Mi"}}));
+    let node = t.node();
+    let limits = json!({"limits": {"cpu": "200m", "memory": "96Mi"}});
     let variable =
         json!({"name": "LIMIT", "valueFrom": {"resourceFieldRef": {"resource": "limits.memory", "divisor": "1Mi"}}});
     let whole = t.start(&node, pod("whole", IDLE, json!({"env": [variable]}), json!({"resources": limits})));

@@ -69,8 +69,11 @@ fn assert_named(t: &Scope, kit: Kit, own: Vec<Plant>) -> Site<'_> {
     site.change(Change::Write(Role::Ledger));
     // The agent would put some of these right.
     site.node.kill_agent();
-    let (ledger, job) = (site.ledger(), site.shop.wanted[&Role::Job].name.clone());
-    let (folder, lease, bridge) = ("/var/lib/kubelet/pods/stray", format!("{}/10.0.0.1", kit.leases()), kit.bridge());
+    let ledger = site.ledger();
+    let job = site.shop.wanted[&Role::Job].name.clone();
+    let folder = "/var/lib/kubelet/pods/stray";
+    let lease = format!("{}/10.0.0.1", kit.leases());
+    let bridge = kit.bridge();
     let devices = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint";
     let any = [
         ("synced data lost", format!("mv {ledger} {ledger}~"), format!("mv {ledger}~ {ledger}")),

@@ -57,7 +57,8 @@ fn a_volume_is_staged_once_for_two_pods_and_unstaged_after_the_last(t: &Scope) {
     assert_eq!(node.read(&format!("{}/entry", driver.data("ledger"))), "sold\n");
     assert_eq!(driver.script.order(&[STAGE, PUBLISH]), [STAGE, PUBLISH, PUBLISH]);
 
-    let (root, handle) = ("/var/lib/kubelet", sha256(b"ledger").replace("sha256:", ""));
+    let root = "/var/lib/kubelet";
+    let handle = sha256(b"ledger").replace("sha256:", "");
     let publish = driver.script.await_call(PUBLISH, 1);
     assert_eq!(publish["staging"], format!("{root}/plugins/kubernetes.io/csi/{}/{handle}/globalmount", driver.name));
     let uid = text(&writer["metadata"]["uid"]);

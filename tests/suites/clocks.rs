@@ -41,7 +41,8 @@ pub fn shift(node: &Node, seconds: i64) {
 fn await_true_heartbeat(t: &Scope, node: &Node) {
     let path = format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{}", node.name);
     let renewed = || t.api().get(&path)["spec"]["renewTime"].clone();
-    let (began, last) = (now(), renewed());
+    let began = now();
+    let last = renewed();
     let next = find("a renewal", || Some(renewed()).filter(|it| *it != last));
     assert!(text(&next) > text(&last) && (began - 60..now() + 60).contains(&seconds(&next)), "{next} after {last}");
 }
@@ -51,7 +52,8 @@ fn assert_serves_logs(t: &Scope, pod: &Value) {
 }
 
 fn a_node_that_has_never_known_the_time_joins_from_1970(t: &Scope) {
-    let (node, began) = (t.prepare(shiftable(t)), now());
+    let node = t.prepare(shiftable(t));
+    let began = now();
     shift(&node, 86_400 - began);
     node.start_agent();
     let pod = t.start(&node, idle_pod("first"));

@@ -18,7 +18,8 @@ fn the_node_waits_tainted_and_leaves_its_addresses_to_the_cloud_controller(t: &S
     let node = t.boot(
         t.spec().flag("--cloud-provider=external").flag("--node-ip=").config(json!({"providerID": "site://rack/7"})),
     );
-    let (first, host_name) = (t.node_object(&node), json!({"type": "Hostname", "address": node.name}));
+    let first = t.node_object(&node);
+    let host_name = json!({"type": "Hostname", "address": node.name});
     assert_eq!(taint(&first), &json!({"key": UNINITIALIZED, "value": "true", "effect": "NoSchedule"}));
     assert_eq!(first["spec"]["providerID"], "site://rack/7");
     assert_eq!(first["status"]["addresses"], json!([host_name]));

@@ -104,7 +104,8 @@ fn logs_are_rotated_compressed_and_bounded_and_no_line_is_lost(t: &Scope) {
     let lines = find("the logs to rest", || {
         let listing =
             || node.sh(&format!("cd {folder}; find . -name 0.log -size -4096c | cut -c 3-; ls 0.log.* | tr 1-9 0"));
-        let (before, lines) = (listing(), lines());
+        let before = listing();
+        let lines = lines();
         (before.lines().eq(shape) && listing() == before && lines.last()? == "end").then_some(lines)
     });
     let numbers: Vec<u32> = lines.iter().filter_map(|it| it.parse().ok()).collect();

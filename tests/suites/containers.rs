@@ -31,7 +31,8 @@ fn printed(t: &Scope, name: &str, main: Value) -> Vec<String> {
 fn a_running_pod_has_a_full_status_and_events(t: &Scope) {
     let node = t.node();
     let pod = t.start(&node, idle_pod("plain"));
-    let (status, main) = (&pod["status"], main_status(&pod));
+    let status = &pod["status"];
+    let main = main_status(&pod);
     assert_eq!(status["phase"], "Running");
     assert_eq!(status["qosClass"], "BestEffort");
     assert_eq!(status["hostIP"], node.ip);
@@ -137,7 +138,8 @@ fn services_appear_in_the_environment(t: &Scope) {
         t.create(json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "back-office"}, "spec": spec}));
     let script = json!({"command": ["sh", "-c", "echo ${BACK_OFFICE_PORT-none} ${BACK_OFFICE_SERVICE_PORT_WEB-none}"]});
     // The node hears of the Service and of the pod through different watches.
-    let (mut names, expected) = (1.., format!("tcp://{}:8000 8000", text(&service["spec"]["clusterIP"])));
+    let mut names = 1..;
+    let expected = format!("tcp://{}:8000 8000", text(&service["spec"]["clusterIP"]));
     until("the Service's variables", || {
         printed(t, &format!("linked-{}", names.next().unwrap()), script.clone()) == [&*expected]
     });
@@ -176,7 +178,8 @@ fn the_resolver_file_follows_the_dns_policy(t: &Scope) {
 }
 
 fn the_clusters_resolver_and_domain_reach_the_pods_that_ask_for_them(t: &Scope) {
-    let (node, namespace) = (t.boot(with_cluster_dns(t.spec())), t.namespace());
+    let node = t.boot(with_cluster_dns(t.spec()));
+    let namespace = t.namespace();
     let start = |name, spec| t.start(&node, pod(name, IDLE, json!({}), spec));
     let search = format!("{namespace}.svc.cluster.local svc.cluster.local cluster.local site.test");
     let clusters = format!("nameserver {CLUSTER_DNS}\noptions ndots:5\nsearch {search}");

@@ -17,7 +17,8 @@ const ROOT: &str = "/var/lib/kubelet";
 
 fn damaged_records_stop_no_pod_and_are_set_aside_and_rebuilt(t: &Scope) {
     let node = t.boot(t.spec());
-    let (pod, resident) = (t.start(&node, with_secret(t, "till")), node.add_manifest(&idle_pod("resident")));
+    let pod = t.start(&node, with_secret(t, "till"));
+    let resident = node.add_manifest(&idle_pod("resident"));
     let containers = [&pod, &t.await_ready(&resident)].map(|pod| node.running(pod));
     let list = |name: &str| node.sh(&format!("cd {STORE}; find . -name '*.{name}' | sed 's/[.]{name}$//' | sort"));
     for harm in ["truncate -s 0", "truncate -s 90", "sed -i s/e/E/3"] {

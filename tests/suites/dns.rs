@@ -111,7 +111,8 @@ fn records_follow_the_cluster_and_outlast_an_offline_power_cut(t: &Scope) {
     await_answer(&node, &format!("bank.{zone}"), "192.0.2.7, bank.example.");
     t.delete(&gone);
 
-    let (till_ip, db_ip) = (text(&till["spec"]["clusterIP"]), text(&db["status"]["podIP"]));
+    let till_ip = text(&till["spec"]["clusterIP"]);
+    let db_ip = text(&db["status"]["podIP"]);
     let records = [
         (format!("TILL.{zone}"), till_ip.into()),
         (format!("till.{zone} AAAA"), "NOERROR".into()),
@@ -189,7 +190,8 @@ fn without_the_role_cluster_names_go_to_the_clusters_dns(t: &Scope) {
 }
 
 fn other_names_are_forwarded_with_no_loop_and_other_hosts_get_no_answer(t: &Scope) {
-    let (node, neighbour) = (prepared(t.standalone(t.spec())), t.standalone(t.spec()));
+    let node = prepared(t.standalone(t.spec()));
+    let neighbour = t.standalone(t.spec());
     let long = format!("--txt-record=long.example{}", format!(",{}", "x".repeat(250)).repeat(3));
     let _upstream =
         resolver(&neighbour, &neighbour.ip, &["--host-record=bank.example,192.0.2.7", "--local=/example/", &long]);

@@ -227,7 +227,8 @@ fn the_pod_resources_socket_lists_a_claim(t: &Scope) {
         pool_name: node.name.clone(),
         device_name: text(&allocated["device"]).into(),
     };
-    let (claim_name, claim_namespace) = ("listed".into(), t.namespace().into());
+    let claim_name = "listed".into();
+    let claim_namespace = t.namespace().into();
     let expected = DynamicResource { claim_name, claim_namespace, claim_resources: vec![device] };
     assert_eq!(own.containers[0].dynamic_resources, [expected]);
     t.delete(&pod);

@@ -74,7 +74,8 @@ fn the_hard_thresholds_come_off_the_allocatable(t: &Scope) {
 }
 
 fn a_pod_past_its_own_storage_limit_is_evicted_and_one_within_stays(t: &Scope) {
-    let (node, limits) = (t.boot(watchful(t)), json!({"limits": {"ephemeral-storage": "4Mi"}}));
+    let node = t.boot(watchful(t));
+    let limits = json!({"limits": {"ephemeral-storage": "4Mi"}});
     let pods = [
         with_scratch("within", json!({"sizeLimit": "2Mi"}), limits.clone()),
         with_scratch("volume", json!({"sizeLimit": "2Mi"}), json!({})),
@@ -155,7 +156,8 @@ fn a_soft_threshold_evicts_by_priority_and_spares_critical_pods(t: &Scope) {
         t.assign(&node, pod(name, &format!("for _ in $(seq {sleepers}); do sleep 1d & done; wait"), json!({}), spec))
     };
     let order = [make("many", 12, ""), make("few", 2, ""), make("important", 20, t.namespace())];
-    let (critical, own) = (make("critical", 20, "system-cluster-critical"), node.add_manifest(&idle_pod("static")));
+    let critical = make("critical", 20, "system-cluster-critical");
+    let own = node.add_manifest(&idle_pod("static"));
     order.iter().chain([&critical]).for_each(|pod| drop(t.await_ready(pod)));
     let spared = [&critical, &own].map(|pod| node.await_running(pod));
 

@@ -35,7 +35,8 @@ struct Relay {
 impl Relay {
     /// It listens for as long as the test or a connection holds it.
     fn start(node: &Node, runtime: &str) -> Arc<Self> {
-        let (listener, runtime) = (UnixListener::bind(node.path(SOCKET)).unwrap(), node.path(runtime));
+        let listener = UnixListener::bind(node.path(SOCKET)).unwrap();
+        let runtime = node.path(runtime);
         listener.set_nonblocking(true).unwrap();
         let relay = Arc::new(Self::default());
         let weak = Arc::downgrade(&relay);
@@ -56,7 +57,8 @@ impl Relay {
         let Ok(runtime) = UnixStream::connect(runtime) else { return };
         thread::scope(|threads| {
             threads.spawn(|| {
-                let (mut from, mut to) = (&runtime, agent);
+                let mut from = &runtime;
+                let mut to = agent;
                 let _ = io::copy(&mut from, &mut to);
                 let _ = agent.shutdown(Shutdown::Both);
             });

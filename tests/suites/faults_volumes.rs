@@ -167,8 +167,9 @@ fn a_volume_that_mounts_itself_at_boot_still_goes_through_its_driver(t: &Scope) 
 
     let driver = start_driver(t, &node);
     for call in &published {
-        let (data, staging, target) =
-            (driver.data(text(&call["volume"])), text(&call["staging"]), text(&call["target"]));
+        let data = driver.data(text(&call["volume"]));
+        let staging = text(&call["staging"]);
+        let target = text(&call["target"]);
         node.sh(&format!(
             "for point in {staging} {target}; do mountpoint -q $point || mount --bind {data} $point; done"
         ));

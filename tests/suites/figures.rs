@@ -38,7 +38,8 @@ fn fetch(t: &Scope, node: &Node, path: &str) -> Value {
 
 /// Fails on a series that appears twice, as Prometheus does.
 pub fn scrape(t: &Scope, node: &Node, path: &str) -> Vec<Sample> {
-    let (page, mut seen) = (find(path, || fetch(t, node, path).as_str().map(String::from)), BTreeSet::new());
+    let page = find(path, || fetch(t, node, path).as_str().map(String::from));
+    let mut seen = BTreeSet::new();
     let sample = |line: &str| {
         let (series, numbers) = line.rsplit_once("} ").or(line.split_once(' ')).unwrap();
         assert!(seen.insert(series.to_owned()), "{series} appears twice");
@@ -136,7 +137,8 @@ fn the_metrics_pages_show_what_a_pod_really_uses(t: &Scope) {
     until("its page", || node.page_of(&pod).is_some());
     let started: f64 =
         sh(&format!("date +%s -d {}", main_status(&pod)["state"]["running"]["startedAt"])).parse().unwrap();
-    let (whole, main) = ([("namespace", t.namespace())], [("namespace", t.namespace()), ("container", "main")]);
+    let whole = [("namespace", t.namespace())];
+    let main = [("namespace", t.namespace()), ("container", "main")];
     let successful = [("namespace", t.namespace()), ("probe_type", "Readiness"), ("result", "successful")];
     await_within(|| {
         let [own, resource, cadvisor, probes] = PAGES.map(|path| scrape(t, &node, path));
@@ -170,14 +172,15 @@ fn the_metrics_pages_show_what_a_pod_really_uses(t: &Scope) {
 }
 
 fn the_pod_resources_socket_tells_who_holds_which_device(t: &Scope) {
-    let (node, resource) = (t.node(), format!("{}.example/sensor", t.namespace()));
+    let node = t.node();
+    let resource = format!("{}.example/sensor", t.namespace());
     let plugin = DevicePlugin::start(&node, &resource, Offer::of(&["a", "b", "c"]));
     plugin.register("v1beta1").unwrap();
     plugin.set_healthy("c", false);
     t.await_node(&node, "two devices", |it| it["status"]["allocatable"][&resource] == "2");
     let holder = t.start(&node, pod("holder", IDLE, json!({"resources": {"limits": {&resource: 1}}}), json!({})));
-    let (held, socket) =
-        (node.exec(&holder, "echo $DEVICES"), node.path("/var/lib/kubelet/pod-resources/kubelet.sock"));
+    let held = node.exec(&holder, "echo $DEVICES");
+    let socket = node.path("/var/lib/kubelet/pod-resources/kubelet.sock");
     let ids = |all: &[ContainerDevices]| -> BTreeSet<String> {
         all.iter().filter(|it| it.resource_name == resource).flat_map(|it| it.device_ids.clone()).collect()
     };
@@ -263,7 +266,8 @@ fn every_field_and_series_has_the_kubelets_shape(t: &Scope) {
     let node = t.boot(t.spec().config(json!({"volumeStatsAggPeriod": "2s"})).flag("--housekeeping-interval=1s"));
     t.start(&node, busy("busy"));
     let shapes = || {
-        let (mut summary, mut series) = (BTreeSet::new(), BTreeSet::new());
+        let mut summary = BTreeSet::new();
+        let mut series = BTreeSet::new();
         fields(&fetch(t, &node, "stats/summary"), "", &mut summary);
         for path in PAGES {
             for Sample { name, labels, is_dated, .. } in scrape(t, &node, path) {
@@ -289,10 +293,8 @@ fn every_field_and_series_has_the_kubelets_shape(t: &Scope) {
     until("the kubelet's figures", || {
         std::thread::sleep(std::time::Duration::from_secs(1));
         let theirs = shapes();
-        let (lacking, extra): (Vec<_>, Vec<_>) = (
-            theirs.0.difference(&ours.0).filter(|it| !is_unread(it)).collect(),
-            ours.0.difference(&theirs.0).collect(),
-        );
+        let lacking: Vec<_> = theirs.0.difference(&ours.0).filter(|it| !is_unread(it)).collect();
+        let extra: Vec<_> = ours.0.difference(&theirs.0).collect();
         let foreign: Vec<_> = ours.1.difference(&theirs.1).filter(|it| !is_our_own(it)).collect();
         let is_alike = lacking.is_empty() && extra.is_empty() && foreign.is_empty();
         assert!(is_alike || start.elapsed().as_secs() < 70, "lacking {lacking:#?}, extra {extra:#?} and {foreign:#?}");

@@ -10,7 +10,8 @@ suite!(
 );
 
 fn pods_on_two_nodes_reach_each_other(t: &Scope) {
-    let (near, far) = (t.node(), t.boot(t.spec()));
+    let near = t.node();
+    let far = t.boot(t.spec());
     let server = t.start(&far, pod("server", &serving("echo from afar"), json!({}), json!({})));
     let client = t.start(&near, idle_pod("client"));
     let fetch = format!("wget -qO- {}", text(&server["status"]["podIP"]));

@@ -26,7 +26,8 @@ fn using(name: &str, image: &str, policy: &str) -> Value {
 }
 
 fn a_missing_image_is_pulled_and_the_policy_decides_about_the_next_time(t: &Scope) {
-    let (node, image) = (t.node(), "registry.test/moving:1");
+    let node = t.node();
+    let image = "registry.test/moving:1";
     let edition = |pod: &Value| node.exec(pod, "echo $EDITION");
     push(image, 1);
     let first = t.start(&node, using("first", image, "IfNotPresent"));
@@ -39,7 +40,8 @@ fn a_missing_image_is_pulled_and_the_policy_decides_about_the_next_time(t: &Scop
 }
 
 fn the_policy_never_pulls_nothing(t: &Scope) {
-    let (node, image) = (t.node(), "registry.test/unwanted:1");
+    let node = t.node();
+    let image = "registry.test/unwanted:1";
     push(image, 1);
     let pod = t.assign(&node, using("abstinent", image, "Never"));
     t.await_that(&pod, "refused", |pod| waiting(pod, "reason") == "ErrImageNeverPull");
@@ -68,7 +70,8 @@ fn a_private_image_needs_a_pull_secret_or_a_credential_provider(t: &Scope) {
         "--image-credential-provider-bin-dir=/opt/providers",
     ];
     let node = t.prepare(flags.into_iter().fold(t.spec(), NodeSpec::flag));
-    let (version, login) = ("credentialprovider.kubelet.k8s.io/v1", json!({"username": "clerk", "password": "otter"}));
+    let version = "credentialprovider.kubelet.k8s.io/v1";
+    let login = json!({"username": "clerk", "password": "otter"});
     let provider =
         json!({"name": "login", "matchImages": ["plugged.test"], "defaultCacheDuration": "1h", "apiVersion": version});
     let config =
@@ -127,7 +130,8 @@ fn as_many_pulls_run_at_once_as_the_settings_allow(t: &Scope) {
     for (settings, allowed) in cases {
         node.configure(|spec| *spec = t.spec().config(settings));
         node.start_agent();
-        let (registry, names) = (slow_registry(&node), ["a", "b", "c"].map(|name| format!("crowd-{allowed}{name}")));
+        let registry = slow_registry(&node);
+        let names = ["a", "b", "c"].map(|name| format!("crowd-{allowed}{name}"));
         let pods = names.each_ref().map(|name| {
             push_bulky(name);
             pulling(t, &node, name)
@@ -143,7 +147,8 @@ fn as_many_pulls_run_at_once_as_the_settings_allow(t: &Scope) {
 
 fn a_slow_pull_outlasts_the_request_timeout(t: &Scope) {
     let node = t.boot(t.spec().config(json!({"runtimeRequestTimeout": "10s"})));
-    let (registry, bulk) = (slow_registry(&node), push_bulky("sluggish"));
+    let registry = slow_registry(&node);
+    let bulk = push_bulky("sluggish");
     let pod = pulling(t, &node, "sluggish");
     until("the layer to be asked for", || registry.asked_for(&bulk) > 0);
     t.start(&node, idle_pod("bystander"));
@@ -157,7 +162,8 @@ fn a_slow_pull_outlasts_the_request_timeout(t: &Scope) {
 
 fn the_pull_of_a_deleted_pod_makes_way_for_the_next(t: &Scope) {
     let node = t.boot(t.spec());
-    let (registry, [first, second]) = (slow_registry(&node), ["forsaken", "queued"].map(push_bulky));
+    let registry = slow_registry(&node);
+    let [first, second] = ["forsaken", "queued"].map(push_bulky);
     let forsaken = pulling(t, &node, "forsaken");
     until("the first pull", || registry.asked_for(&first) > 0);
     pulling(t, &node, "queued");
@@ -166,7 +172,8 @@ fn the_pull_of_a_deleted_pod_makes_way_for_the_next(t: &Scope) {
 }
 
 fn images_come_from_a_separate_service_which_may_start_late(t: &Scope) {
-    let (socket, image) = ("/run/images/images.sock", "registry.test/apart:1");
+    let socket = "/run/images/images.sock";
+    let image = "registry.test/apart:1";
     let node = t.boot(t.spec().config(json!({"imageServiceEndpoint": format!("unix://{socket}")})));
     let settings = json!({"Labels": {"name": image}});
     Image::new(image, settings.clone()).push();

@@ -85,9 +85,11 @@ pub fn shifted(node: &Node, offset: &str, arguments: &str) -> Output {
 
 fn a_join_that_cannot_succeed_names_the_cause_and_writes_nothing(t: &Scope) {
     let (node, good) = newcomer(t);
-    let (token, hash) = (after(&good, "--token"), after(&good, "--discovery-token-ca-cert-hash"));
+    let hash = after(&good, "--discovery-token-ca-cert-hash");
+    let token = after(&good, "--token");
     let files = || node.sh("find /etc/kubernetes /etc/default /var/lib/kubelet -type f 2>&1 | sort");
-    let (before, taken) = (files(), t.node());
+    let before = files();
+    let taken = t.node();
     let for_signing = invite(t, &node);
     let stored =
         format!("/api/v1/namespaces/kube-system/secrets/bootstrap-token-{}", &after(&for_signing, "--token")[..6]);
@@ -205,7 +207,8 @@ fn a_join_seals_the_stores_key_in_the_tpm_and_a_node_without_it_loses_nothing(t:
     throughout(3, "the disk alone opens nothing", || node.running(&pod).is_none());
     agent.stop(Signal::SIGTERM);
 
-    let (_tpm, _agent) = (start_tpm(), start_agent());
+    let _tpm = start_tpm();
+    let _agent = start_agent();
     node.await_running(&pod);
     assert_eq!(node.exec(&pod, "echo $KEY"), "beaver");
 }
@@ -291,7 +294,8 @@ fn a_driver_that_is_a_pod_outlives_the_volumes_that_it_must_release(t: &Scope) {
     spec["containers"][0]["command"] = json!(["holdfast-csi", "driver", format!("--node={}", node.name)]);
     let carried =
         format!("carry /usr/sbin/mkfs.ext4 {0}; mv .{0} usr/sbin; strip usr/sbin/holdfast-csi", quote(program()));
-    let (name, settings) = (text(&spec["containers"][0]["image"]), json!({"Env": ["PATH=/usr/sbin:/bin"]}));
+    let name = text(&spec["containers"][0]["image"]);
+    let settings = json!({"Env": ["PATH=/usr/sbin:/bin"]});
     node.import(&Image::layered(name, settings, vec![holdfast_tests::image::layer(&carried)]).archive());
     let driver = node.add_manifest(&pod("driver", "", json!({}), merge(spec, json!({"serviceAccountName": null}))));
     node.write(&format!("{MANIFESTS}/class.yaml"), std::fs::read(checkout("deploy/csi/class.yaml")).unwrap());

@@ -25,7 +25,8 @@ fn scratch() -> (Value, Value) {
 }
 
 fn init_containers_run_in_order_before_the_rest(t: &Scope) {
-    let (node, (mount, volumes)) = (t.node(), scratch());
+    let node = t.node();
+    let (mount, volumes) = scratch();
     let init = [("first", "sleep 1; echo 1 >>/notes/order"), ("second", "echo 2 >>/notes/order")];
     let spec = json!({"volumes": volumes, "initContainers": init.map(|(name, script)| container(name, script, mount.clone()))});
     let pod = t.start(&node, pod("ordered", &format!("cat /notes/order; {IDLE}"), mount, spec));
@@ -64,7 +65,8 @@ fn a_finished_pod_reports_its_exit_code_and_stays_finished(t: &Scope) {
 }
 
 fn on_failure_restarts_until_the_container_succeeds(t: &Scope) {
-    let (node, (mount, volumes)) = (t.node(), scratch());
+    let node = t.node();
+    let (mount, volumes) = scratch();
     let spec = json!({"restartPolicy": "OnFailure", "volumes": volumes});
     let pod = t.assign(&node, pod("retry", "echo >>/notes/tries; wc -l </notes/tries | grep 2", mount, spec));
     let pod = t.await_phase(&pod, "Succeeded");
@@ -73,7 +75,8 @@ fn on_failure_restarts_until_the_container_succeeds(t: &Scope) {
 }
 
 fn a_crashing_container_backs_off(t: &Scope) {
-    let (node, (mount, volumes)) = (t.node(), scratch());
+    let node = t.node();
+    let (mount, volumes) = scratch();
     let script = "cut -d. -f1 /proc/uptime >>/notes/starts; exit 5";
     let pod = t.assign(&node, pod("crash", script, mount, json!({"volumes": volumes})));
     let held = t.await_that(&pod, "backing off", |pod| waiting(pod, "reason") == "CrashLoopBackOff");
@@ -86,7 +89,8 @@ fn a_crashing_container_backs_off(t: &Scope) {
     let began = |attempt| {
         find("an attempt", || node.read(&format!("{notes}/starts")).lines().nth(attempt)?.parse::<u64>().ok())
     };
-    let (second, third) = (began(1), began(2));
+    let second = began(1);
+    let third = began(2);
     assert!(third - second >= 4, "a back-off of 5 s took from {second} to {third}");
 }
 
@@ -101,7 +105,8 @@ fn a_killed_container_restarts_in_the_same_sandbox(t: &Scope) {
 }
 
 fn a_killed_sandbox_is_replaced_and_runs_its_init_containers_again(t: &Scope) {
-    let (node, (mount, volumes)) = (t.node(), scratch());
+    let node = t.node();
+    let (mount, volumes) = scratch();
     let spec =
         json!({"volumes": volumes, "initContainers": [container("count", "printf + >>/notes/runs", mount.clone())]});
     let pod = t.start(&node, pod("rehoused", IDLE, mount, spec));
@@ -112,7 +117,8 @@ fn a_killed_sandbox_is_replaced_and_runs_its_init_containers_again(t: &Scope) {
 }
 
 fn a_changed_image_restarts_the_container(t: &Scope) {
-    let (node, image) = (t.node(), "registry.test/edition:2");
+    let node = t.node();
+    let image = "registry.test/edition:2";
     node.import(&Image::new(image, json!({"Env": ["PATH=/bin", "EDITION=2"]})).archive());
     let pod = t.start(&node, idle_pod("upgraded"));
     let mut containers = pod["spec"]["containers"].clone();
@@ -123,7 +129,8 @@ fn a_changed_image_restarts_the_container(t: &Scope) {
 
 /// Starts a pod that handles TERM with this script, and has a folder of the node's at `/notes`.
 fn start_with_trap(t: &Scope, handler: &str, grace: u32) -> Value {
-    let (node, (mount, _)) = (t.node(), scratch());
+    let node = t.node();
+    let (mount, _) = scratch();
     let folder = json!({"path": format!("/var/lib/{}", t.namespace()), "type": "DirectoryOrCreate"});
     let spec = json!({"terminationGracePeriodSeconds": grace, "volumes": [{"name": "notes", "hostPath": folder}]});
     let script = format!("trap '{handler}' TERM; echo armed; while :; do sleep 1d & wait; done");

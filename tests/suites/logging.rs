@@ -13,7 +13,8 @@ suite!(; holdfast_only:
 
 /// Starts the agent as systemd would, with `JOURNAL_STREAM` naming this file.
 fn start(node: &Node, stream: &str, flags: &str) -> Process {
-    let (variable, program) = (format!("JOURNAL_STREAM=$(stat -L -c %d:%i {stream})"), quote(node.cli_program()));
+    let variable = format!("JOURNAL_STREAM=$(stat -L -c %d:%i {stream})");
+    let program = quote(node.cli_program());
     node.spawn("agent", &["sh", "-c", &format!("exec env {variable} {program} agent --config {CONFIG_FILE} {flags}")])
 }
 
@@ -81,7 +82,8 @@ fn a_repeated_error_is_logged_once_and_then_counted(t: &Scope) {
 }
 
 fn the_events_that_a_deleted_namespace_refuses_are_no_warning(t: &Scope) {
-    let (node, doomed) = (t.boot(t.spec()), format!("{}-doomed", t.namespace()));
+    let node = t.boot(t.spec());
+    let doomed = format!("{}-doomed", t.namespace());
     t.cluster().add_namespace(&doomed);
     let place = json!({"metadata": {"namespace": doomed}, "spec": {"nodeName": node.name}});
     t.await_ready(&t.api().create(&merge(idle_pod("last"), place)));

@@ -16,7 +16,8 @@ fn each_shell_completes_commands_and_flags(_: &Scope) {
     let bash = "source ./bash; COMP_WORDS=(holdfast reset --del); COMP_CWORD=2; _holdfast holdfast --del reset; echo $COMPREPLY";
     assert_eq!(run(&format!("bash -c {}", quote(bash))), "--delete-volumes");
     let fish = "source ./fish; complete -C 'holdfast joi'; complete -C 'holdfast reset --del'";
-    let (program, libraries) = (tool("shells/usr/bin/fish"), tool("shells/usr/lib"));
+    let program = tool("shells/usr/bin/fish");
+    let libraries = tool("shells/usr/lib");
     let fish =
         format!("LD_LIBRARY_PATH=$(echo {}/*-gnu) {} --no-config -c {}", quote(libraries), quote(program), quote(fish));
     assert_eq!(run(&format!("{fish} | cut -f 1")), "join\n--delete-volumes");

@@ -31,7 +31,9 @@ fn a_pod_that_looks_for_the_kubelet_finds_the_agents_root_folder(t: &Scope) {
 }
 
 fn pods_get_their_network_through_multus_after_each_start_of_its_daemon(t: &Scope) {
-    let (node, kubectl, namespace) = (t.boot(t.spec()), t.cluster().kubectl(), t.namespace());
+    let node = t.boot(t.spec());
+    let kubectl = t.cluster().kubectl();
+    let namespace = t.namespace();
     let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
     t.api().create(&json!({
         "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",

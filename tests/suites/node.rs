@@ -118,7 +118,8 @@ fn the_uplink_goes_through_https_proxy(t: &Scope) {
 }
 
 fn the_uplink_goes_through_the_kubeconfigs_proxy_url(t: &Scope) {
-    let (proxy, node) = (Proxy::start(), t.prepare(t.spec()));
+    let proxy = Proxy::start();
+    let node = t.prepare(t.spec());
     let mut kubeconfig: Value = serde_json::from_str(&node.read(KUBECONFIG)).unwrap();
     kubeconfig["clusters"][0]["cluster"]["proxy-url"] = proxy.url().into();
     node.write(KUBECONFIG, kubeconfig.to_string());

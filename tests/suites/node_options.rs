@@ -86,7 +86,8 @@ fn metrics_are_compressed_for_a_caller_who_accepts_that(t: &Scope) {
 }
 
 fn the_pod_resources_socket_is_closed_to_other_users(t: &Scope) {
-    let (node, reach) = (t.node(), "test -w /var/lib/kubelet/pod-resources/kubelet.sock");
+    let node = t.node();
+    let reach = "test -w /var/lib/kubelet/pod-resources/kubelet.sock";
     until("the socket", || node.run(reach).code == Some(0));
     let answer = node.sh(&format!("setpriv --reuid=65534 --regid=65534 --clear-groups sh -c '{reach} || echo closed'"));
     assert_eq!(answer, "closed");
@@ -224,7 +225,8 @@ fn a_device_that_one_agent_gave_is_not_given_again_by_the_other(t: &Scope) {
 
 fn systemd_hears_that_the_agent_is_up_and_its_watchdog_is_fed(t: &Scope) {
     let node = t.standalone(t.spec().env("NOTIFY_SOCKET", "/run/notify").env("WATCHDOG_USEC", "400000"));
-    let (socket, mut buffer) = (std::os::unix::net::UnixDatagram::bind(node.path("/run/notify")).unwrap(), [0; 64]);
+    let socket = std::os::unix::net::UnixDatagram::bind(node.path("/run/notify")).unwrap();
+    let mut buffer = [0; 64];
     socket.set_read_timeout(Some(holdfast_tests::shell::PATIENCE)).unwrap();
     node.start_agent();
     for expected in ["READY=1", "WATCHDOG=1", "WATCHDOG=1"] {

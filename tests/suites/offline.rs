@@ -87,7 +87,8 @@ fn scale(node: &Arc<Node>) -> DevicePlugin {
 }
 
 fn come_back_whole(t: &Scope, runtime: Runtime) {
-    let (node, name) = (t.boot(NodeSpec { runtime, ..t.spec() }), format!("{}.example", t.namespace()));
+    let node = t.boot(NodeSpec { runtime, ..t.spec() });
+    let name = format!("{}.example", t.namespace());
     let driver = CsiDriver::start(&node, &name, Staging::Stages);
     driver.declare(t, json!({"attachRequired": true}));
     let plugins = (driver.register(), scale(&node));
@@ -141,7 +142,8 @@ fn come_back_whole(t: &Scope, runtime: Runtime) {
 }
 
 fn a_device_plugin_and_a_registrar_that_are_pods_come_back_before_those_that_need_them(t: &Scope) {
-    let (node, name) = (t.boot(t.spec()), format!("{}.example", t.namespace()));
+    let node = t.boot(t.spec());
+    let name = format!("{}.example", t.namespace());
     let driver = CsiDriver::start(&node, &name, Staging::Stages);
     driver.declare(t, json!({}));
     let device = json!({"name": "scale", "groups": [{"paths": [{"path": "/dev/zero", "mountPath": "/dev/scale"}]}]});

@@ -22,7 +22,8 @@ fn has_image(node: &Node, image: &str) -> bool {
 }
 
 fn always_falls_back_for_the_same_pod_only_and_not_when_the_registry_refuses(t: &Scope) {
-    let (node, image) = (t.boot(t.spec()), "registry.test/fallback:1");
+    let node = t.boot(t.spec());
+    let image = "registry.test/fallback:1";
     Image::with_file(image, "edition", "one").push();
     let owner = t.start(&node, showing("owner", image, "Always"));
     node.sh(&format!("iptables -A {BLOCK} REJECT"));
@@ -39,7 +40,8 @@ fn always_falls_back_for_the_same_pod_only_and_not_when_the_registry_refuses(t: 
 }
 
 fn an_image_that_a_power_cut_caught_before_its_sync_is_reported_and_fetched_again(t: &Scope) {
-    let (node, image) = (t.boot(t.spec()), "registry.test/caught:1");
+    let node = t.boot(t.spec());
+    let image = "registry.test/caught:1";
     Image::with_file(image, "edition", "whole").push();
     node.sh(&format!("iptables -A {BLOCK} DROP"));
     let pod = t.assign(&node, showing("caught", image, "IfNotPresent"));

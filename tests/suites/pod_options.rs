@@ -30,7 +30,8 @@ fn with_resources(name: &str, resources: Value) -> Value {
 }
 
 fn a_containers_user_overrides_its_pods_and_the_pods_overrides_the_images(t: &Scope) {
-    let (node, image) = (t.node(), "registry.test/nobodys:1");
+    let node = t.node();
+    let image = "registry.test/nobodys:1";
     node.import(&Image::new(image, json!({"User": "nobody"})).archive());
     let secured = |name: &str, own: Value, shared: Value| {
         pod(name, IDLE, json!({"image": image, "securityContext": own}), json!({"securityContext": shared}))
@@ -64,7 +65,8 @@ fn a_hardened_container_keeps_only_what_it_adds_back(t: &Scope) {
 }
 
 fn a_runtime_class_gives_the_sandbox_its_handler(t: &Scope) {
-    let (node, name) = (t.node(), t.namespace());
+    let node = t.node();
+    let name = t.namespace();
     let class = json!({"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": name}});
     t.api().create(&merge(class, json!({"handler": "runc"})));
     let classed = t.start(&node, with_spec("classed", json!({"runtimeClassName": name})));
@@ -103,7 +105,8 @@ fn a_pod_on_the_hosts_network_gets_the_hosts_file_and_its_aliases(t: &Scope) {
 }
 
 fn a_sidecar_restarts_whatever_the_pods_policy_and_sidecars_stop_in_reverse(t: &Scope) {
-    let (node, path) = (t.node(), format!("/var/tmp/{}", t.namespace()));
+    let node = t.node();
+    let path = format!("/var/tmp/{}", t.namespace());
     let noting = |turn: u32| format!("trap 'printf {turn} >>/v/log; exit' TERM; touch /v/{turn}; sleep 1d & wait");
     let mounts = json!({"volumeMounts": [{"name": "v", "mountPath": "/v"}]});
     let sidecar = merge(mounts.clone(), json!({"restartPolicy": "Always"}));
@@ -124,7 +127,8 @@ fn a_sidecar_restarts_whatever_the_pods_policy_and_sidecars_stop_in_reverse(t: &
 }
 
 fn a_sleep_hook_puts_off_the_stop(t: &Scope) {
-    let (node, main) = (t.node(), json!({"lifecycle": {"preStop": {"sleep": {"seconds": 6}}}}));
+    let node = t.node();
+    let main = json!({"lifecycle": {"preStop": {"sleep": {"seconds": 6}}}});
     let drowsy = t.start(&node, pod("drowsy", IDLE, main, json!({"terminationGracePeriodSeconds": 3600})));
     let began = Instant::now();
     t.api().delete(&path_of(&drowsy));
@@ -178,7 +182,8 @@ fn a_pod_must_match_the_node_by_affinity_and_fit_its_memory(t: &Scope) {
 }
 
 fn a_digest_wins_over_the_tag_beside_it(t: &Scope) {
-    let (node, tag) = (t.node(), "registry.test/digested:1");
+    let node = t.node();
+    let tag = "registry.test/digested:1";
     let start = |name: &str, image: &str| {
         t.start(&node, pod(name, IDLE, json!({"image": image, "imagePullPolicy": "Always"}), json!({})))
     };

@@ -57,7 +57,8 @@ fn users_groups_and_sysctls_reach_the_container_and_its_volumes(t: &Scope) {
 }
 
 fn a_seccomp_profile_of_the_nodes_own_is_enforced(t: &Scope) {
-    let (node, name) = (t.node(), format!("{}.json", t.namespace()));
+    let node = t.node();
+    let name = format!("{}.json", t.namespace());
     let profile = json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [{"names": ["mkdir", "mkdirat"], "action": "SCMP_ACT_ERRNO"}]});
     node.write(&format!("/var/lib/kubelet/seccomp/{name}"), profile.to_string());
     let security = json!({"securityContext": {"seccompProfile": {"type": "Localhost", "localhostProfile": name}}});
@@ -77,7 +78,8 @@ fn a_pod_can_share_its_processes_or_the_hosts_namespaces(t: &Scope) {
 }
 
 fn a_sidecar_starts_first_stops_last_and_does_not_keep_a_job_alive(t: &Scope) {
-    let (node, (path, volumes)) = (t.node(), kept(t));
+    let node = t.node();
+    let (path, volumes) = kept(t);
     let started = json!({"restartPolicy": "Always", "startupProbe": {"exec": {"command": ["cat", "/v/log"]}, "periodSeconds": 1, "failureThreshold": 99, "timeoutSeconds": 20}});
     let script = "trap 'printf 3 >>/v/log; exit' TERM; sleep 1; printf 1 >>/v/log; sleep 9999 & wait";
     let sidecar = container("side", script, merge(scratch(), started));
@@ -100,7 +102,8 @@ fn an_ephemeral_container_joins_its_targets_processes(t: &Scope) {
 }
 
 fn hooks_run_after_the_start_and_before_the_stop(t: &Scope) {
-    let (node, (path, volumes)) = (t.node(), kept(t));
+    let node = t.node();
+    let (path, volumes) = kept(t);
     let hook = |word: &str| json!({"exec": {"command": ["sh", "-c", format!("printf {word} >>/v/log")]}});
     let main = merge(scratch(), json!({"lifecycle": {"postStart": hook("1"), "preStop": hook("2")}}));
     let script = "trap 'printf 3 >>/v/log; exit' TERM; touch /v/up; sleep 9999 & wait";
@@ -159,7 +162,8 @@ fn mounting(t: &Scope, mounts: Value) -> Value {
 }
 
 fn a_later_mount_of_the_hosts_reaches_only_a_container_that_asks(t: &Scope) {
-    let (node, path) = (t.node(), kept(t).0);
+    let node = t.node();
+    let path = kept(t).0;
     let follower = t.start(&node, mounting(t, json!({"v": {"mountPropagation": "HostToContainer"}})));
     let private = t.start(&node, merge(mounting(t, json!({"v": {}})), json!({"metadata": {"name": "private"}})));
     node.sh(&format!("mkdir {path}/inner; mount -t tmpfs inner {path}/inner; touch {path}/inner/seen"));
@@ -167,7 +171,8 @@ fn a_later_mount_of_the_hosts_reaches_only_a_container_that_asks(t: &Scope) {
 }
 
 fn a_recursive_read_only_mount_covers_the_mounts_below_it(t: &Scope) {
-    let (node, path) = (with_recent_runtime(t), kept(t).0);
+    let node = with_recent_runtime(t);
+    let path = kept(t).0;
     node.sh(&format!("mkdir -p {path}/inner; mount -t tmpfs inner {path}/inner"));
     let mode = |mode| json!({"readOnly": true, "recursiveReadOnly": mode});
     let pod =
@@ -208,8 +213,8 @@ fn the_nodes_settings_give_a_default_seccomp_profile_and_allow_unsafe_sysctls(t:
     let node = t.boot(t.spec().config(json!({"seccompDefault": true, "allowedUnsafeSysctls": ["kernel.msg*"]})));
     let sysctls = json!({"sysctls": [{"name": "kernel.msgmax", "value": "4321"}]});
     let pod_with = |name, context| t.start(&node, pod(name, IDLE, json!({}), json!({"securityContext": context})));
-    let (plain, free) =
-        (pod_with("plain", sysctls), pod_with("free", json!({"seccompProfile": {"type": "Unconfined"}})));
+    let plain = pod_with("plain", sysctls);
+    let free = pod_with("free", json!({"seccompProfile": {"type": "Unconfined"}}));
     assert_eq!(node.exec(&plain, "cat /proc/sys/kernel/msgmax"), "4321");
     // A count, since the machine may have put a filter of its own on everything.
     let filters = |pod| node.exec(pod, "awk '/^Seccomp_filters/ {print $2}' /proc/1/status").parse::<u32>().unwrap();
@@ -217,7 +222,8 @@ fn the_nodes_settings_give_a_default_seccomp_profile_and_allow_unsafe_sysctls(t:
 }
 
 fn strict_groups_leave_out_those_of_the_image(t: &Scope) {
-    let (node, image) = (t.boot(t.spec().recent()), "registry.test/grouped:1");
+    let node = t.boot(t.spec().recent());
+    let image = "registry.test/grouped:1";
     let accounts = layer("mkdir etc; echo clerk:x:5:6::/:/bin/sh >etc/passwd; echo safe:x:9:clerk >etc/group");
     node.import(&Image::layered(image, json!({}), vec![accounts]).archive());
     for (policy, groups) in [("Merge", json!([6, 8, 9])), ("Strict", json!([6, 8]))] {
@@ -261,7 +267,8 @@ fn a_pod_that_does_not_tolerate_the_nodes_taint_is_refused(t: &Scope) {
         t.start(&node, pod("tolerant", IDLE, json!({}), json!({"tolerations": [{"key": "flooded", "value": "yes"}]})));
 
     // Or the controller manager would delete the next pod before the node had judged it.
-    let (version, name) = ("admissionregistration.k8s.io/v1", t.namespace());
+    let version = "admissionregistration.k8s.io/v1";
+    let name = t.namespace();
     let object = |kind, spec| {
         t.api().create(&json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec}))
     };

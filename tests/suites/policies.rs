@@ -89,7 +89,8 @@ fn await_recorded(node: &Node, pod: &Value) {
 
 /// The CPUs and memory of the pod's container `main`, and the node's allocatable ones.
 fn reported(t: &Scope, node: &Node, pod: &Value) -> [(Vec<i64>, Vec<ContainerMemory>); 2] {
-    let (socket, pod_name) = (node.path("/var/lib/kubelet/pod-resources/kubelet.sock"), text(&pod["metadata"]["name"]));
+    let socket = node.path("/var/lib/kubelet/pod-resources/kubelet.sock");
+    let pod_name = text(&pod["metadata"]["name"]);
     let request = GetPodResourcesRequest { pod_name: pod_name.into(), pod_namespace: t.namespace().into() };
     let ask = || async {
         let mut client = PodResourcesListerClient::new(dial(&socket).await.ok()?);
@@ -110,7 +111,8 @@ fn await_rejection(t: &Scope, node: &Node, pod: Value, reason: &str) {
 }
 
 fn an_exclusive_cpu_leaves_the_shared_pool_and_returns_to_it(t: &Scope) {
-    let (node, cpus) = (t.boot(pinning(t)), cpus());
+    let node = t.boot(pinning(t));
+    let cpus = cpus();
     assert_eq!(t.node_object(&node)["status"]["allocatable"]["cpu"], "1");
     let shared = t.start(&node, idle_pod("shared"));
     assert_eq!(cpuset(&node, &shared), cpus.all);
@@ -133,7 +135,8 @@ fn an_exclusive_cpu_leaves_the_shared_pool_and_returns_to_it(t: &Scope) {
     assert!(banks.iter().find(on_first).unwrap().size > 64 << 20);
     assert_eq!(reported(t, &node, &shared)[0], (vec![], vec![]));
 
-    let (id, amounts) = (node.await_running(&alone), json!({"cpu": "500m", "memory": "64Mi"}));
+    let id = node.await_running(&alone);
+    let amounts = json!({"cpu": "500m", "memory": "64Mi"});
     resize(t, &alone, json!({"limits": amounts, "requests": amounts}));
     t.await_that(&alone, "a refused resize", |it| condition(it, "PodResizePending")["reason"] == "Infeasible");
     node.kill(&id);
@@ -149,7 +152,9 @@ fn an_exclusive_cpu_leaves_the_shared_pool_and_returns_to_it(t: &Scope) {
 /// The node's mount namespace shows two NUMA nodes, the second of which has the CPU that can be given.
 fn a_device_and_a_cpu_on_different_numa_nodes_are_not_given_together(t: &Scope) {
     let spec = t.spec().config(cpu_policy()).config(json!({"topologyManagerPolicy": "single-numa-node"}));
-    let (node, cpus, resource) = (t.prepare(spec), cpus(), format!("{}.example/sensor", t.namespace()));
+    let node = t.prepare(spec);
+    let cpus = cpus();
+    let resource = format!("{}.example/sensor", t.namespace());
     crate::node_options::start_with_two_numa_nodes(t, &node);
     let plugin = DevicePlugin::start(&node, &resource, Offer { preferred: vec!["a"], ..Offer::of(&["a", "b"]) });
     plugin.set_numa_node("a", 0);
@@ -187,7 +192,9 @@ impl Pair {
     /// The agent knows what is held, and has restarted nothing.
     #[track_caller]
     fn assert_pinned(&self, t: &Scope) {
-        let (node, [(shared, _), (alone, _)], cpus) = (&*self.node, &self.pods, cpus());
+        let node = &*self.node;
+        let [(shared, _), (alone, _)] = &self.pods;
+        let cpus = cpus();
         until("the pod's CPU and memory to be reported", || {
             let [(own, memory), _] = reported(t, node, alone);
             own == [cpus.last.parse::<i64>().unwrap()] && memory.len() == 1
@@ -227,7 +234,8 @@ fn assignments_pass_from_the_kubelet_to_holdfast_and_back(t: &Scope) {
 
 fn a_lost_state_file_is_rebuilt_from_the_running_containers(t: &Scope) {
     let pair = Pair::start(t, pinning(t));
-    let (node, [cpu, memory]) = (&pair.node, FILES);
+    let node = &pair.node;
+    let [cpu, memory] = FILES;
     let foreign = r#"{"policyName":"none","defaultCpuSet":"","checksum":1353318690}"#;
     for (damage, set_aside) in [
         (format!("truncate -s 40 {cpu}; sed -i s/main/mein/ {memory}"), "2"),
@@ -257,7 +265,8 @@ fn a_lost_state_file_is_rebuilt_from_the_running_containers(t: &Scope) {
 fn with_a_full_disk_running_pods_keep_their_cpus(t: &Scope) {
     let eviction = json!({"evictionHard": {"memory.available": "100Mi"}, "imageGCHighThresholdPercent": 100});
     let pair = Pair::start(t, pinning(t).config(eviction));
-    let (node, alone) = (&pair.node, &pair.pods[1].0);
+    let node = &pair.node;
+    let alone = &pair.pods[1].0;
     await_recorded(node, alone);
     node.kill_agent();
     node.sh(&format!(

@@ -77,7 +77,8 @@ fn a_node_whose_address_changes_reconnects_and_reports_the_new_one(t: &Scope) {
     node.write("/etc/hosts", "127.0.0.1 localhost\n");
     node.start_agent();
     let pod = t.start(&node, idle_pod("resident"));
-    let (container, new) = (node.running(&pod), node.ip.replace("10.201.0.", "10.204.0."));
+    let container = node.running(&pod);
+    let new = node.ip.replace("10.201.0.", "10.204.0.");
     sh(&format!("ip route add {new} dev {BRIDGE}"));
     node.sh(&format!(
         "ip address flush dev eth0; ip address add {new}/32 dev eth0; ip route replace default via {CLOUD_IP} dev eth0 onlink"
@@ -90,7 +91,8 @@ fn a_node_whose_address_changes_reconnects_and_reports_the_new_one(t: &Scope) {
 }
 
 fn a_deleted_node_registers_again_and_drops_its_pods_but_not_their_data(t: &Scope) {
-    let (node, name) = (t.boot(t.spec()), format!("{}.example", t.namespace()));
+    let node = t.boot(t.spec());
+    let name = format!("{}.example", t.namespace());
     let driver = CsiDriver::start(&node, &name, Staging::Stages);
     driver.declare(t, json!({}));
     let registrar = driver.register();

@@ -38,7 +38,8 @@ fn a_pod_with_an_unbuilt_field_stays_pending_with_the_field_named(t: &Scope) {
 }
 
 fn a_pod_that_needs_a_handler_that_the_runtime_lacks_stays_pending(t: &Scope) {
-    let (node, name) = (t.node(), t.namespace());
+    let node = t.node();
+    let name = t.namespace();
     let class = json!({"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": name}});
     t.api().create(&merge(class, json!({"handler": "armoured"})));
     let pod = t.assign(&node, pod("sandboxed", IDLE, json!({}), json!({"runtimeClassName": name})));

@@ -37,7 +37,8 @@ fn a_csi_driver_reaches_the_csinode_the_annotation_and_the_labels(t: &Scope) {
     let driver = driver(t, &node);
     let registrar = driver.register();
     assert_eq!(registrar.await_verdict(), json!({"registered": true, "error": ""}));
-    let (id, key) = (format!("id-of-{}", node.name), format!("{}/shelf", driver.name));
+    let id = format!("id-of-{}", node.name);
+    let key = format!("{}/shelf", driver.name);
     let expected = json!({"name": driver.name, "nodeID": id, "topologyKeys": [key], "allocatable": {"count": 7}});
     assert_eq!(await_entry(t, &node, &driver), expected);
     t.await_node(&node, "the id and the label", |node| {
@@ -98,7 +99,8 @@ fn a_socket_that_does_not_answer_yet_is_asked_again(t: &Scope) {
 
 fn a_socket_that_hangs_holds_up_no_other(t: &Scope) {
     let node = t.node();
-    let (stuck, sound) = (driver(t, &node), CsiDriver::start(&node, "sound.example", Staging::Stages));
+    let stuck = driver(t, &node);
+    let sound = CsiDriver::start(&node, "sound.example", Staging::Stages);
     let hanging = faulty_registrar(&node, &stuck, Fault::Hang);
     assert_eq!(sound.register().await_verdict()["registered"], true);
     hanging.script.heal("GetInfo");

@@ -59,7 +59,9 @@ impl Drop for Plane {
 }
 
 fn a_node_follows_a_cluster_that_is_restored_with_its_link_up_or_down(t: &Scope) {
-    let (mut plane, node, data) = (Plane::start(t), t.prepare(t.spec()), quote(data()));
+    let mut plane = Plane::start(t);
+    let node = t.prepare(t.spec());
+    let data = quote(data());
     node.write(KUBECONFIG, node.read(KUBECONFIG).replace(":6443", ":16443"));
     node.start_agent();
     let run = |name: &str| {

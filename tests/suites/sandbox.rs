@@ -36,7 +36,8 @@ fn is_tighter(t: &Scope, node: &Node, name: &str) -> bool {
     let security = json!({"securityContext": {"seccompProfile": {"type": "RuntimeDefault"}}});
     let pod = t.start(node, pod(name, IDLE, security, json!({"shareProcessNamespace": true})));
     let sandbox = node.sandboxes(&pod).into_iter().max_by_key(|it| it.created_at).unwrap();
-    let (own, default) = (allowed(node, &sandbox.id), allowed(node, &node.await_running(&pod)));
+    let own = allowed(node, &sandbox.id);
+    let default = allowed(node, &node.await_running(&pod));
     assert_eq!(Vec::from_iter(own.difference(&default)), Vec::<&(String, String)>::new());
     let filters =
         node.exec(&pod, "awk '/^Seccomp_filters/ {print $2}' /proc/1/status /proc/self/status | uniq | wc -l");
@@ -96,7 +97,8 @@ fn a_failure_of_the_network_is_not_blamed_on_it(t: &Scope) {
 }
 
 fn a_sandbox_that_the_agent_stops_is_not_taken_for_lost(t: &Scope) {
-    let (node, slow) = (t.boot(on_containerd(t)), json!({"terminationGracePeriodSeconds": 5}));
+    let node = t.boot(on_containerd(t));
+    let slow = json!({"terminationGracePeriodSeconds": 5});
     let manifest = pod("again", "sleep 100000", json!({}), slow);
     let pod = node.add_manifest(&manifest);
     let first = node.await_running(&pod);

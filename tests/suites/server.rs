@@ -140,7 +140,8 @@ impl Beside {
     /// The output from where the last call stopped, up to the end of this text.
     #[track_caller]
     fn read_through(&mut self, text: &str) -> String {
-        let (mut seen, mut byte) = (Vec::new(), [0]);
+        let mut seen = Vec::new();
+        let mut byte = [0];
         while !seen.ends_with(text.as_bytes()) {
             let count = self.0.stdout.as_mut().unwrap().read(&mut byte).unwrap();
             assert!(count == 1, "no {text:?} in {:?}", String::from_utf8_lossy(&seen));
@@ -200,7 +201,8 @@ fn each_right_opens_its_own_routes_and_no_others(t: &Scope) {
 fn a_review_is_remembered_for_its_time_and_an_outage_lets_nobody_new_in(t: &Scope) {
     let brief = json!({"authorization": {"webhook": {"cacheAuthorizedTTL": "1s", "cacheUnauthorizedTTL": "1s"}}});
     let node = t.boot(t.spec().config(brief));
-    let (group, caller) = (format!("system:serviceaccounts:{}", t.namespace()), with_token(t, "scraper"));
+    let group = format!("system:serviceaccounts:{}", t.namespace());
+    let caller = with_token(t, "scraper");
     assert_eq!(ask(&node, &caller, "/healthz").0, 403);
     let binding = grant(t, &node, &group, "healthz");
     until("the refusal to be forgotten", || ask(&node, &caller, "/healthz").0 == 200);
@@ -241,7 +243,8 @@ fn logs_follow_their_options(t: &Scope) {
     let stamped = log("timestamps=true");
     let stamps: Vec<_> = stamped.lines().map(|line| line.split_once(' ').unwrap().0).collect();
     assert_eq!(stamps.len(), 3);
-    let (second, zone) = (&stamps[1][..19], stamps[1][29..].replace('+', "%2B"));
+    let second = &stamps[1][..19];
+    let zone = stamps[1][29..].replace('+', "%2B");
     assert!(log(&format!("sinceTime={second}{zone}")) == format!("{long}three\n"));
     assert!(log("sinceSeconds=3600") == log(""));
     until("the lines to be older than a second", || log("sinceSeconds=1").is_empty());
@@ -290,7 +293,9 @@ fn frame(text: &str) -> Vec<u8> {
 }
 
 fn exec_attach_and_port_forward_work_over_spdy_and_websocket(t: &Scope) {
-    let (node, kubectl, namespace) = (t.node(), kubectl(t), t.namespace());
+    let node = t.node();
+    let kubectl = kubectl(t);
+    let namespace = t.namespace();
     let script =
         "mkdir /tmp/www; echo page >/tmp/www/index.html; httpd -h /tmp/www; while read -r w; do echo \"<$w>\"; done";
     let pod = t.start(&node, pod("open", script, json!({"stdin": true}), json!({})));
@@ -309,7 +314,8 @@ fn exec_attach_and_port_forward_work_over_spdy_and_websocket(t: &Scope) {
     let port = forward.read_through(" ");
     assert_eq!(curl("", &format!("http://127.0.0.1:{}", port.trim())), (200, "page\n".into()));
 
-    let (uid, terminal) = (text(&pod["metadata"]["uid"]), "input=1&output=1&error=1&tty=1");
+    let uid = text(&pod["metadata"]["uid"]);
+    let terminal = "input=1&output=1&error=1&tty=1";
     websocket(
         &node,
         &format!("/exec/{namespace}/open/{uid}/main?command=sh&command=-c&command=tty%3Bread+w&{terminal}"),

@@ -118,9 +118,11 @@ fn a_deleted_mirror_comes_back_and_its_pod_runs_on(t: &Scope) {
 }
 
 fn a_manifest_that_is_deleted_and_put_back_restarts_its_pod_and_an_editors_save_does_not(t: &Scope) {
-    let (node, manifest) = (t.node(), idle_pod("reissued"));
+    let node = t.node();
+    let manifest = idle_pod("reissued");
     let mirror = t.await_ready(&node.add_manifest(&manifest));
-    let (file, container) = (node.path(&format!("{MANIFESTS}/reissued.yaml")), node.running(&mirror));
+    let file = node.path(&format!("{MANIFESTS}/reissued.yaml"));
+    let container = node.running(&mirror);
     let backup = file.with_extension("yaml~");
     std::fs::rename(&file, &backup).unwrap();
     std::fs::write(&file, manifest.to_string()).unwrap();

@@ -99,7 +99,8 @@ fn a_pod_that_went_unseen_gets_its_hook_and_its_grace_period(t: &Scope) {
 }
 
 fn a_pod_that_is_seen_to_be_deleted_by_force_gets_neither(t: &Scope) {
-    let (node, name) = (t.node(), t.namespace());
+    let node = t.node();
+    let name = t.namespace();
     let mut stubborn = database(name);
     stubborn["spec"]["containers"][0]["command"][2] = "trap '' TERM; sleep 1d".into();
     let pod = t.start(&node, stubborn);
@@ -109,7 +110,8 @@ fn a_pod_that_is_seen_to_be_deleted_by_force_gets_neither(t: &Scope) {
 }
 
 fn a_start_hook_that_a_restart_cut_short_runs_again_before_anything_after_it(t: &Scope) {
-    let (node, (main, spec)) = (t.boot(t.spec()), marks("hooked"));
+    let node = t.boot(t.spec());
+    let (main, spec) = marks("hooked");
     let script = "echo begun >>/v/log; until [ -e /v/go ]; do sleep 0.1; done; echo done >>/v/log";
     let hook = json!({"lifecycle": {"postStart": {"exec": {"command": ["sh", "-c", script]}}}});
     let containers = [container("main", IDLE, merge(main, hook)), container("later", IDLE, json!({}))];
@@ -135,7 +137,8 @@ fn a_start_hook_that_a_restart_cut_short_runs_again_before_anything_after_it(t: 
 }
 
 fn pods_with_odd_but_valid_hooks_and_limits_run_and_stop(t: &Scope) {
-    let (node, ages) = (t.node(), 1_i64 << 33);
+    let node = t.node();
+    let ages = 1_i64 << 33;
     let main = json!({"lifecycle": {"preStop": {"tcpSocket": {"port": 80}}}});
     t.delete(&t.start(&node, pod("socket", IDLE, main, json!({}))));
     let main = json!({"lifecycle": {"preStop": {"sleep": {"seconds": ages}}}});

@@ -42,12 +42,14 @@ fn pods_with_a_claim_and_a_device_run_on_from_the_kubelet_to_holdfast_and_back(t
         node.exec(&pod, "printf a >/ledger/a; printf b >/scratch/b");
         pod
     };
-    let (first, fixed) = (shop("first"), node.add_manifest(&idle_pod("fixed")));
+    let first = shop("first");
+    let fixed = node.add_manifest(&idle_pod("fixed"));
     let mut running: Vec<(Value, String)> =
         [first.clone(), fixed].map(|pod| (pod.clone(), node.await_running(&pod))).into();
     let mirror = || t.api().get(&path_of(&running[1].0))["metadata"]["uid"].clone();
     until("the mirror pod", || !mirror().is_null());
-    let (mirror_path, mirror_uid) = (path_of(&running[1].0), mirror());
+    let mirror_path = path_of(&running[1].0);
+    let mirror_uid = mirror();
     let assert_undisturbed = |running: &[(Value, String)], witness: &str| {
         t.start(&node, idle_pod(witness));
         throughout(5, "every container runs on", || {
@@ -95,7 +97,8 @@ fn a_static_pod_whose_manifest_changed_between_the_agents_is_replaced(t: &Scope)
 fn the_manuals_commands_move_a_node_to_holdfast_and_back(t: &Scope) {
     let node = t.boot(NodeSpec { agent: Agent::Kubelet, ..t.spec() });
     let pod = t.start(&node, idle_pod("till"));
-    let (container, program) = (node.await_running(&pod), Agent::chosen().program());
+    let container = node.await_running(&pod);
+    let program = Agent::chosen().program();
     let manual = std::fs::read_to_string(checkout("docs/start/moving.md")).unwrap().replace("sudo ", "");
     let follow = |words: &str| {
         let block = manual.split("```sh").skip(1).flat_map(|it| it.split("```").next()).find(|it| it.contains(words));

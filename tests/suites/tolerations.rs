@@ -47,7 +47,8 @@ fn hasty(name: &str) -> Value {
 
 fn tolerating_pods_outlast_an_outage_that_evicts_the_control_pod(t: &Scope) {
     kubectl(t, &format!("apply -f {}", quote(checkout("deploy/tolerations-policy.yaml"))));
-    let (node, other) = (t.boot(t.spec()), t.boot(t.spec()));
+    let node = t.boot(t.spec());
+    let other = t.boot(t.spec());
     // The controller stops evicting in a zone with too many lost nodes, and other tests lose theirs.
     for node in [&node, &other] {
         let zone = json!({"metadata": {"labels": {"topology.kubernetes.io/zone": t.namespace()}}});

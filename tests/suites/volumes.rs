@@ -47,7 +47,8 @@ fn an_empty_dir_is_on_disk_or_in_memory_and_goes_with_its_pod(t: &Scope) {
 }
 
 fn a_host_path_is_the_nodes_own_and_outlives_the_pod(t: &Scope) {
-    let (node, folder) = (t.node(), format!("/var/lib/{}/with space", t.namespace()));
+    let node = t.node();
+    let folder = format!("/var/lib/{}/with space", t.namespace());
     let pod = t.start(&node, with("writer", json!({"hostPath": {"path": folder, "type": "DirectoryOrCreate"}})));
     node.exec(&pod, "echo kept >/v/note");
     t.delete(&pod);
@@ -56,7 +57,8 @@ fn a_host_path_is_the_nodes_own_and_outlives_the_pod(t: &Scope) {
 }
 
 fn a_host_path_of_the_wrong_type_holds_the_pod_back(t: &Scope) {
-    let (node, path) = (t.node(), format!("/var/lib/{}", t.namespace()));
+    let node = t.node();
+    let path = format!("/var/lib/{}", t.namespace());
     node.write(&path, "a file");
     let pod = t.assign(&node, with("picky", json!({"hostPath": {"path": path, "type": "Directory"}})));
     t.await_complaint(&pod, &[&path]);
@@ -176,7 +178,8 @@ fn a_sub_path_shows_one_part_of_its_volume(t: &Scope) {
 }
 
 fn a_sub_path_cannot_leave_its_volume(t: &Scope) {
-    let (node, outside) = (t.node(), format!("/var/lib/{}", t.namespace()));
+    let node = t.node();
+    let outside = format!("/var/lib/{}", t.namespace());
     node.write(&format!("{outside}/private"), "the node's own");
     let climb = format!("../../../../../../../..{outside}");
     for (name, target, sub_path) in
@@ -205,7 +208,8 @@ fn a_volume_can_be_mounted_inside_a_read_only_one(t: &Scope) {
 }
 
 fn the_end_of_a_sub_path_leaves_the_hosts_mounts_below_it_alone(t: &Scope) {
-    let (node, top) = (t.node(), format!("/var/tmp/{}", t.namespace()));
+    let node = t.node();
+    let top = format!("/var/tmp/{}", t.namespace());
     node.sh(&format!("mkdir -p {top}/media/disk"));
     let mounts = json!({"volumeMounts": [{"name": "v", "mountPath": "/v", "subPath": "media"}]});
     let pod =

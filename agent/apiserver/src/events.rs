@@ -145,7 +145,8 @@ impl Events {
 
     fn add(&self, mut report: Report) {
         report.message.truncate(report.message.floor_char_boundary(MAX_MESSAGE));
-        let (it, reason) = (&report.subject.0, &report.reason);
+        let it = &report.subject.0;
+        let reason = &report.reason;
         let name = it.name.as_deref().unwrap_or_default();
         let about = it.namespace.as_ref().map_or(format!("node {name}"), |namespace| format!("pod {namespace}/{name}"));
         // A probe's output is the pod's own text, and must not start a line of the log.
@@ -181,7 +182,8 @@ struct Allowances(Vec<(u64, Instant)>);
 
 impl Allowances {
     fn take(&mut self, subject: &Subject) -> bool {
-        let (now, object) = (Instant::now(), digest(&subject.0.uid));
+        let now = Instant::now();
+        let object = digest(&subject.0.uid);
         let whole = self.0.iter().find(|it| it.0 == object).map_or(now, |it| it.1.max(now));
         let allowed = whole - now <= SLOWEST_REPEAT * (BURST - 1);
         self.0.retain(|it| it.0 != object && it.1 > now);
@@ -191,7 +193,8 @@ impl Allowances {
 }
 
 async fn send_all(api: Api, node: String, start_limiter: StartLimiter, shared: Arc<(Mutex<Backlog>, Notify)>) {
-    let (mut recent, mut complaint) = (VecDeque::<Series>::new(), Complaint::default());
+    let mut recent = VecDeque::<Series>::new();
+    let mut complaint = Complaint::default();
     let mut allowances = Allowances::default();
     loop {
         let slack = lock(&shared.0).slack();
@@ -280,7 +283,8 @@ mod tests {
 
     #[test]
     fn a_full_backlog_counts_repeats_and_drops_the_oldest_normal_event() {
-        let (mut backlog, at) = (Backlog::default(), Timestamp::UNIX_EPOCH);
+        let mut backlog = Backlog::default();
+        let at = Timestamp::UNIX_EPOCH;
         let report = |warning, n: usize| Report {
             subject: Subject::node("n"),
             warning,

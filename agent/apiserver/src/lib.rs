@@ -192,7 +192,8 @@ impl Api {
     /// Sends a request, and returns a successful reply with its body unread.
     async fn open(&self, method: Method, path: &str, kind: &'static str, body: Vec<u8>) -> Result<Reply, Error> {
         let reply = self.0.send(method, path, kind, body).await?;
-        let (status, retry_after) = (reply.status, reply.retry_after);
+        let status = reply.status;
+        let retry_after = reply.retry_after;
         if status.is_success() {
             return Ok(reply);
         }
@@ -227,7 +228,8 @@ fn too_large() -> Error {
 }
 
 async fn whole_body(mut reply: Reply) -> Result<Vec<u8>, Error> {
-    let (mut bytes, stalled) = (Vec::new(), |_| LinkError::Stalled);
+    let mut bytes = Vec::new();
+    let stalled = |_| LinkError::Stalled;
     while let Some(frame) = tokio::time::timeout(PATIENCE, reply.body.frame()).await.map_err(stalled)? {
         bytes.extend_from_slice(&frame.map_err(LinkError::from)?.into_data().unwrap_or_default());
         if bytes.len() > MAX_BODY {

@@ -86,7 +86,8 @@ pub struct Reply {
 
 impl Link {
     pub fn new(kubeconfig: PathBuf, quiet: Duration) -> Self {
-        let (state, pace) = (watch::Sender::new(State::Untried), Mutex::new((Retry::uplink(), Instant::now())));
+        let state = watch::Sender::new(State::Untried);
+        let pace = Mutex::new((Retry::uplink(), Instant::now()));
         Self {
             own: Routes::new(kubeconfig.clone()),
             beside: Routes::new(kubeconfig.clone()),
@@ -182,7 +183,8 @@ impl Link {
     }
 
     fn note(&self, is_news: bool, is_accepted: bool, trouble: &Option<String>) {
-        let (mut contact, now) = (lock(&self.contact), Some(holdfast_store::clock::now()));
+        let mut contact = lock(&self.contact);
+        let now = Some(holdfast_store::clock::now());
         contact.since = now.filter(|_| is_news).or(contact.since);
         contact.last_sync = now.filter(|_| is_accepted).or(contact.last_sync);
         contact.problem.clone_from(trouble);
@@ -232,7 +234,8 @@ impl Connection {
         kind: &'static str,
         body: Vec<u8>,
     ) -> Result<Reply, LinkError> {
-        let (server, accepted) = (&self.route.server, if method == Method::GET { kind } else { JSON });
+        let server = &self.route.server;
+        let accepted = if method == Method::GET { kind } else { JSON };
         let request = Request::builder()
             .method(method)
             .header(USER_AGENT, concat!("holdfast/", env!("CARGO_PKG_VERSION")))

@@ -56,7 +56,8 @@ impl Routes {
             (Err(_), Some(earlier)) => return Ok(earlier.clone()),
             (Err(_), None) => self.turn.clone().lock_owned().await,
         };
-        let (kubeconfig, last) = (self.kubeconfig.clone(), self.last.clone());
+        let kubeconfig = self.kubeconfig.clone();
+        let last = self.last.clone();
         // A task of its own, so that a slow reading still serves the next connection.
         let reading = tokio::spawn(async move {
             let route = read(&kubeconfig, edit).await.map_err(|why| LinkError::Kubeconfig(kubeconfig, why))?;
@@ -170,7 +171,8 @@ mod tests {
     #[tokio::test]
     async fn a_kubeconfig_that_is_gone_or_never_answers_leaves_the_last_route() {
         let folder = tempfile::tempdir().unwrap();
-        let (file, host) = (folder.path().join("config"), |it: Arc<Route>| it.server.host().unwrap().to_owned());
+        let file = folder.path().join("config");
+        let host = |it: Arc<Route>| it.server.host().unwrap().to_owned();
         let routes = Routes::new(file.clone());
         let current = async || routes.current(Box::new(|_| ())).await.map(host);
         assert!(current().await.unwrap_err().to_string().contains("No such file"));

@@ -91,7 +91,8 @@ mod tests {
 
     /// The milliseconds after which each of these starts began, and after which news could go.
     async fn times(starts: &[u64]) -> (Vec<u128>, u128) {
-        let (start_limiter, began) = (StartLimiter::with_places(2), Instant::now());
+        let start_limiter = StartLimiter::with_places(2);
+        let began = Instant::now();
         let start = async |lasts| {
             let at = began.elapsed().as_millis();
             sleep(Duration::from_millis(lasts)).await;

@@ -96,11 +96,13 @@ mod tests {
     #[test]
     fn a_certificate_passes_only_if_it_is_the_authoritys_and_had_not_run_out_by_the_earliest_time() {
         let authority = || {
-            let (mut params, key) = (CertificateParams::default(), KeyPair::generate().unwrap());
+            let mut params = CertificateParams::default();
+            let key = KeyPair::generate().unwrap();
             params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
             (params.self_signed(&key).unwrap(), Issuer::new(params, key))
         };
-        let ((root, issuer), (_, stranger)) = (authority(), authority());
+        let (root, issuer) = authority();
+        let (_, stranger) = authority();
         let mut store = RootCertStore::empty();
         store.add(root.der().clone()).unwrap();
         #[expect(deprecated, reason = "the agent's own provider")]

@@ -79,7 +79,9 @@ pub async fn follow_closely<T>(
     // A bookmark comes each minute. For one object, that costs more than reading it again when its version has grown old.
     let marks = u8::from(!selector.starts_with("metadata.name="));
     let watched = format!("{base}&watch=1&allowWatchBookmarks={marks}");
-    let (mut position, mut retry, mut page) = (None::<Position>, Retry::uplink(), PAGE);
+    let mut position = None::<Position>;
+    let mut retry = Retry::uplink();
+    let mut page = PAGE;
     loop {
         let began = Instant::now();
         let outcome = match &mut position {
@@ -140,7 +142,8 @@ async fn list(
         #[serde(borrow, deserialize_with = "Option::deserialize")]
         items: Option<Vec<&'a RawValue>>,
     }
-    let (mut position, mut token) = (Position::default(), String::new());
+    let mut position = Position::default();
+    let mut token = String::new();
     loop {
         // With no version, the list is current even from a replica that lags, so no old pod comes back.
         let path = format!("{base}&limit={size}&continue={}", escape(&token));
@@ -227,15 +230,18 @@ mod tests {
     /// Answers each request that holds the one text with the other. Returns the versions of the objects in each list that
     /// was passed on, and when each request came.
     async fn play(script: &[(&str, String)]) -> (Vec<Vec<Value>>, Vec<Instant>) {
-        let (listener, folder) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), tempfile::tempdir().unwrap());
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let folder = tempfile::tempdir().unwrap();
         let cluster = json!({"server": format!("http://{}", listener.local_addr().unwrap())});
         let config = json!({"clusters": [{"name": "c", "cluster": cluster}], "current-context": "x",
             "contexts": [{"name": "x", "context": {"cluster": "c"}}]});
         std::fs::write(folder.path().join("config"), config.to_string()).unwrap();
-        let (mut lists, mut times) = (Vec::new(), Vec::new());
+        let mut lists = Vec::new();
+        let mut times = Vec::new();
         let serve = async {
             for (expected, answer) in script {
-                let (mut stream, mut request) = (listener.accept().await.unwrap().0, Vec::new());
+                let mut stream = listener.accept().await.unwrap().0;
+                let mut request = Vec::new();
                 while !request.ends_with(b"\r\n\r\n") {
                     request.push(stream.read_u8().await.unwrap());
                 }

@@ -45,7 +45,8 @@ mod tests {
         let bytes = |value: Value| Some(value.to_string().into_bytes());
         let oci = |key: &str, name: &str| bytes(json!({"manifests": [{"annotations": {key: name}}, {}]}));
         let docker = || bytes(json!([{"RepoTags": ["till:2"]}, {"RepoTags": null}]));
-        let (full, reference) = ("docker.io/library/till:2", "org.opencontainers.image.ref.name");
+        let full = "docker.io/library/till:2";
+        let reference = "org.opencontainers.image.ref.name";
         for (lists, expected) in [
             ([oci("io.containerd.image.name", "a.example/b:1"), docker()], vec![("a.example/b:1", "a.example/b:1")]),
             ([oci(reference, "till:2"), None], vec![("till:2", full)]),

@@ -53,7 +53,8 @@ impl Clock {
     /// Returns whether it was news.
     pub fn hear(&mut self, host: Reading, date: Timestamp, round_trip: Duration, accepted: bool) -> bool {
         self.confirmed = if accepted { Some(date) } else { self.confirmed };
-        let (before, latest) = (self.surely(host), plus(date, round_trip + Duration::from_secs(1)));
+        let before = self.surely(host);
+        let latest = plus(date, round_trip + Duration::from_secs(1));
         let fits = |time: Timestamp| plus(time, TOLERANCE) >= date && time <= plus(latest, TOLERANCE);
         let is_news = !self.is_heard || !fits(before);
         let guess = if is_news || fits(host.wall) { host.wall } else { before };

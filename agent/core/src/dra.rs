@@ -154,8 +154,8 @@ mod tests {
             device("4", json!(["a/x"])),
         ];
         let claim = json!({"ClaimUID": "c1", "ClaimName": "c", "PodUIDs": {"u1": {}}, "DriverState": {"d": {"Devices": devices}}});
-        let (pod, all) =
-            (pod(json!([{"name": "gpu", "resourceClaimName": "c"}])), [Claim::deserialize(claim).unwrap()]);
+        let pod = pod(json!([{"name": "gpu", "resourceClaimName": "c"}]));
+        let all = [Claim::deserialize(claim).unwrap()];
         let names = |it| {
             of_container(&pod, it, &all).into_iter().flat_map(|it| it.1).map(|it| it.1.device_name.as_str()).collect()
         };

@@ -68,7 +68,8 @@ pub fn defers(key: &Key, news: &Entry) -> bool {
 /// What the cluster wants of a held pod, if anything. `listed` is its present version there.
 pub fn awaited(held: &Pod, listed: Option<&Pod>) -> Option<&'static str> {
     let Some(listed) = listed.filter(|it| it.metadata.deletion_timestamp.is_none()) else { return Some("deletion") };
-    let (old, new) = (&held.metadata, &listed.metadata);
+    let old = &held.metadata;
+    let new = &listed.metadata;
     let is_relabelled = (&old.labels, &old.annotations) != (&new.labels, &new.annotations);
     (held.spec != listed.spec).then_some("a new spec").or(is_relabelled.then_some("new labels or annotations"))
 }

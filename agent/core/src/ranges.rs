@@ -59,7 +59,8 @@ mod tests {
     #[test]
     fn an_address_is_lost_only_with_a_range_that_the_node_had_and_replaced_only_once_the_network_has_followed() {
         let [old, new, foreign] = ["10.0.1.5", "10.0.2.5", "192.168.0.5"].map(|it| it.parse::<IpAddr>().unwrap());
-        let (mut ranges, second) = (Ranges::default(), ["10.0.2.0/24".to_owned()]);
+        let mut ranges = Ranges::default();
+        let second = ["10.0.2.0/24".to_owned()];
         for heard in [&["10.0.1.0/24".to_owned()][..], &[], &["10.0.1.0/24".into()]] {
             ranges.hear(heard);
             assert!(!ranges.has_former());

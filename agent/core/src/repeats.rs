@@ -88,7 +88,8 @@ mod tests {
 
     /// The log that these lines make, each given with its second.
     fn log(lines: impl IntoIterator<Item = (u64, String)>) -> (Vec<String>, Repeats<()>) {
-        let (mut repeats, mut log) = (Repeats::new(), Vec::new());
+        let mut repeats = Repeats::new();
+        let mut log = Vec::new();
         for (second, text) in lines {
             let now = Duration::from_secs(second);
             while let Some(due) = repeats.next().filter(|due| *due <= now) {

@@ -38,7 +38,8 @@ pub struct Redirect {
 
 /// Where a `Location` header leads.
 pub fn redirect(from: &str, location: &str) -> Option<Redirect> {
-    let ((base, old_query), (reference, query)) = (parse(from)?, parse(location)?);
+    let (base, old_query) = parse(from)?;
+    let (reference, query) = parse(location)?;
     let resolved = reference.resolve_against(&Uri::parse(base.as_str()).ok()?).ok()?;
     let root = if resolved.path().is_empty() { "/" } else { "" };
     let query = if reference.as_str().is_empty() && query.is_empty() { old_query } else { query };

@@ -34,11 +34,10 @@ impl Runtime {
         limit: Option<Duration>,
     ) -> Result<cri::ExecSyncResponse, Error> {
         let seconds = limit.map_or(0, |limit| limit.as_secs().cast_signed());
-        let (request, limit) = (
-            cri::ExecSyncRequest { container_id: id.to_string(), cmd, timeout: seconds },
-            limit.unwrap_or(Duration::MAX),
-        );
-        let (mut client, mut has_stalled) = (self.client(), false);
+        let request = cri::ExecSyncRequest { container_id: id.to_string(), cmd, timeout: seconds };
+        let limit = limit.unwrap_or(Duration::MAX);
+        let mut client = self.client();
+        let mut has_stalled = false;
         // A late answer may be the command's fault, as the runtime waits for its children. So the runtime is asked too.
         let check = async {
             sleep(limit).await;

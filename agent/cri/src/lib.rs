@@ -192,7 +192,8 @@ impl Runtime {
 
     /// Gives the runtime a fixed pod range, each time that it comes up.
     pub async fn sync_pod_cidr(self: Arc<Self>, pod_cidr: String) {
-        let (mut state, mut told) = (self.state.subscribe(), 0);
+        let mut state = self.state.subscribe();
+        let mut told = 0;
         while let Ok(connection) = state.wait_for(|it| it.connection != told).await.map(|it| it.connection) {
             told = connection;
             if let Err(why) = self.set_pod_cidr(&pod_cidr).await {

@@ -27,7 +27,8 @@ const APP_ARMOR: &str = "/sys/module/apparmor/parameters/enabled";
 const STATUS_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub async fn run(runtime: Arc<Runtime>, endpoint: PathBuf) {
-    let (mut retry, mut told) = (Retry::new(Duration::from_millis(20), Duration::from_secs(1)), None);
+    let mut retry = Retry::new(Duration::from_millis(20), Duration::from_secs(1));
+    let mut told = None;
     loop {
         let before = runtime.state.borrow().connection;
         let Err(why) = connection(&runtime).await;

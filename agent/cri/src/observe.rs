@@ -60,7 +60,8 @@ impl Observer {
             if !self.runs.contains_key(&listed.id) {
                 let watched =
                     self.has_looked || self.sandboxes.get(&listed.pod_sandbox_id).is_some_and(|(_, it)| it.ready);
-                let (id, (state, run)) = (listed.id.clone(), run(runtime, listed, watched).await?);
+                let id = listed.id.clone();
+                let (state, run) = run(runtime, listed, watched).await?;
                 self.runs.insert(id, (state, run, Instant::now()));
             }
         }
@@ -137,11 +138,14 @@ async fn run(runtime: &Runtime, listed: cri::Container, watched: bool) -> Result
             let written = blocking(move || last_words(&copy)).await.unwrap_or_default();
             let parts: Vec<&str> =
                 [status.message.as_str(), &written].into_iter().filter(|it| !it.is_empty()).collect();
-            let (code, reason, message) = (status.exit_code, status.reason, parts.join(": "));
+            let code = status.exit_code;
+            let reason = status.reason;
+            let message = parts.join(": ");
             RunState::Exited(Exit { code, reason, message, finished_at, ago: watched.then(|| ago.unwrap_or_default()) })
         }
     };
-    let (metadata, note) = (listed.metadata.unwrap_or_default(), |key: &str| listed.annotations.get(key));
+    let metadata = listed.metadata.unwrap_or_default();
+    let note = |key: &str| listed.annotations.get(key);
     let on_stop = note(label::PRE_STOP).and_then(|it| from_json(it)).map(|hook| {
         Arc::new(Container {
             name: metadata.name.clone(),
@@ -196,7 +200,8 @@ fn last_words(status: &cri::ContainerStatus) -> std::io::Result<String> {
 }
 
 fn tail(path: &Path, most: u64) -> std::io::Result<String> {
-    let (mut file, mut bytes) = (std::fs::File::open(path)?, Vec::new());
+    let mut file = std::fs::File::open(path)?;
+    let mut bytes = Vec::new();
     file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(most)))?;
     file.take(most).read_to_end(&mut bytes)?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())

@@ -55,12 +55,16 @@ impl Grant {
             }
         }
         for mount in answer.mounts {
-            let (container_path, host_path, readonly) = (mount.container_path, mount.host_path, mount.read_only);
+            let container_path = mount.container_path;
+            let host_path = mount.host_path;
+            let readonly = mount.read_only;
             let mount = cri::Mount { container_path, host_path, readonly, ..Default::default() };
             conflicts.extend(add(&mut self.mounts, mount, |mount| &mount.container_path));
         }
         for spec in answer.devices {
-            let (container_path, host_path, permissions) = (spec.container_path, spec.host_path, spec.permissions);
+            let container_path = spec.container_path;
+            let host_path = spec.host_path;
+            let permissions = spec.permissions;
             let device = cri::Device { container_path, host_path, permissions };
             conflicts.extend(add(&mut self.devices, device, |device| &device.container_path));
         }

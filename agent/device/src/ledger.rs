@@ -115,7 +115,8 @@ impl Ledger {
             Ok(None) | Err(unread::Error::Io(_)) => Ok(None),
             Err(unread::Error::Damaged(why)) => Err(why.into()),
         };
-        let (lost, read) = (AtomicBool::new(!matches!(read, Ok(Some(_)))), read.map(Option::unwrap_or_default));
+        let lost = AtomicBool::new(!matches!(read, Ok(Some(_))));
+        let read = read.map(Option::unwrap_or_default);
         let Checkpoint { assignments, resources } = read.unwrap_or_else(|cause| {
             let aside = file.with_extension("corrupt");
             let fate = match std::fs::rename(&file, &aside) {

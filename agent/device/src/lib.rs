@@ -116,7 +116,8 @@ impl Devices {
 
     /// What a topology policy needs to know to place this pod.
     pub fn shelf(&self, pod: &Pod) -> Shelf {
-        let (state, mut requests) = (self.ledger.state(), holdfast_core::device::requests(pod));
+        let state = self.ledger.state();
+        let mut requests = holdfast_core::device::requests(pod);
         requests.retain(|it| state.resources.contains_key(&it.resource));
         let inventories =
             requests.iter().filter_map(|it| Some((it.resource.clone(), state.inventory(&it.resource)?.clone())));
@@ -142,7 +143,8 @@ impl Devices {
             reserved.is_some() || state.assignments.iter().any(|one| one.pod == pod_uid)
         };
         if holds {
-            let (ledger, pod) = (self.ledger.clone(), pod_uid.to_owned());
+            let ledger = self.ledger.clone();
+            let pod = pod_uid.to_owned();
             let _ = spawn_blocking(move || ledger.release(&pod)).await;
         }
     }

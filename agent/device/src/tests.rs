@@ -37,7 +37,9 @@ impl Node {
     }
 
     async fn register(&self, resource: &str, endpoint: &str, version: &str) -> Result<(), String> {
-        let (resource_name, endpoint, version) = (resource.into(), endpoint.into(), version.into());
+        let resource_name = resource.into();
+        let endpoint = endpoint.into();
+        let version = version.into();
         let mut client = RegistrationClient::new(holdfast_host::grpc::channel(&self.path("kubelet.sock")));
         let answer = client.register(RegisterRequest { resource_name, endpoint, version, options: None }).await;
         answer.map(drop).map_err(|status| status.message().into())
@@ -142,7 +144,8 @@ async fn pods_that_ask_at_once_get_different_devices() {
 #[tokio::test]
 async fn a_failed_call_or_write_leaves_the_pod_with_nothing() {
     let node = Node::new().await;
-    let (_gpu, nic) = (node.plugin(GPU, "a").await, node.plugin(NIC, "x").await);
+    let _gpu = node.plugin(GPU, "a").await;
+    let nic = node.plugin(NIC, "x").await;
     let both = [wants(GPU, 1), wants(NIC, 1)];
     nic.mood.send_replace(Mood::Failing);
     let error = node.devices.allocate("p", &both).await.unwrap_err();
@@ -162,7 +165,8 @@ async fn a_failed_call_or_write_leaves_the_pod_with_nothing() {
 #[tokio::test]
 async fn a_hung_plugin_holds_up_only_its_own_pods_and_a_cancelled_call_frees_what_it_reserved() {
     let node = Node::new().await;
-    let (gpu, _nic) = (node.plugin(GPU, "a").await, node.plugin(NIC, "xy").await);
+    let gpu = node.plugin(GPU, "a").await;
+    let _nic = node.plugin(NIC, "xy").await;
     gpu.mood.send_replace(Mood::Hung);
     let devices = node.devices.clone();
     let stuck = tokio::spawn(async move { devices.allocate("p", &[wants(NIC, 1), wants(GPU, 1)]).await });

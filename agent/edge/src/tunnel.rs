@@ -52,7 +52,8 @@ pub fn start(handles: &Arc<Handles>) {
 }
 
 async fn run(handles: Arc<Handles>, api: Api) {
-    let (mut failures, mut complaint) = (0_u32, Complaint::default());
+    let mut failures = 0_u32;
+    let mut complaint = Complaint::default();
     let show = |part| drop(handles.tunnel.send_replace(Some(part)));
     show(Part::new(String::new(), Some("no answer yet".into())));
     loop {
@@ -88,10 +89,13 @@ async fn reach_any(handles: &Handles, api: &Api) -> Result<(Io, String), Error> 
         return Err(Error::NoClientCertificate);
     }
     tls.alpn_protocols = vec![PROTOCOL.to_vec()];
-    let (tls, mut servers, mut causes) = (Arc::new(tls), settings.servers.clone(), Vec::new());
+    let tls = Arc::new(tls);
+    let mut servers = settings.servers.clone();
+    let mut causes = Vec::new();
     fastrand::shuffle(&mut servers);
     for (host, port) in servers {
-        let (server, url) = (format!("{}:{port}", url_host(&host)), url_of(&host, port)?);
+        let server = format!("{}:{port}", url_host(&host));
+        let url = url_of(&host, port)?;
         let proxy = dial::proxy_for(&url, named_proxy.as_deref(), dial::environment)?;
         // A site behind a proxy may be unable to resolve outside names.
         let routes = if proxy.is_some() { Ok(vec![url.clone()]) } else { addresses(&host, port).await };
@@ -128,7 +132,8 @@ async fn addresses(host: &str, port: u16) -> Result<Vec<Uri>, Error> {
 async fn open(handles: Arc<Handles>, target: String) -> Result<Io, Refusal> {
     let target =
         Target::parse(&target).ok_or_else(|| Refusal::new(StatusCode::BAD_REQUEST, "unknown kind of target"))?;
-    let (settings, pod) = (&handles.settings, |namespace: &str, name: &str| pod_address(&handles, namespace, name));
+    let settings = &handles.settings;
+    let pod = |namespace: &str, name: &str| pod_address(&handles, namespace, name);
     let address = permit(&target, &settings.own.tunnel, settings.server.https, pod)
         .map_err(|why| Refusal::new(StatusCode::FORBIDDEN, why.to_string()))?;
     let stream = timeout(CONNECTING, TcpStream::connect(address)).await.unwrap_or_else(|late| Err(late.into()));

@@ -49,7 +49,8 @@ pub fn system_info() -> NodeSystemInfo {
 
 /// The disk is the one that holds `root`.
 pub fn readings(root: &Path) -> io::Result<Readings> {
-    let (memory, load) = (read("/proc/meminfo")?, read("/proc/loadavg")?);
+    let memory = read("/proc/meminfo")?;
+    let load = read("/proc/loadavg")?;
     let bytes = |name: &str| {
         let kibibytes =
             memory.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<i64>().ok());

@@ -54,8 +54,12 @@ pub async fn run(command: &mut Command, input: &[u8], limit: Duration) -> Result
 }
 
 async fn supervise(mut child: Child, name: String, input: Vec<u8>, limit: Duration) -> Result<Output, Error> {
-    let (group, mut stdout, mut stderr) = (child.id(), Vec::new(), Vec::new());
-    let (to, from, errors) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
+    let group = child.id();
+    let mut stdout = Vec::new();
+    let mut stderr = Vec::new();
+    let to = child.stdin.take();
+    let from = child.stdout.take();
+    let errors = child.stderr.take();
     let ended = async {
         // A program need not read its input.
         let tell = async move { to?.write_all(&input).await.ok() };

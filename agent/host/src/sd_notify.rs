@@ -77,7 +77,8 @@ pub async fn run() {
     let number = |name| env::var(name).ok()?.parse::<u64>().ok();
     let is_ours = number("WATCHDOG_PID").is_none_or(|pid| pid == u64::from(std::process::id()));
     let period = number("WATCHDOG_USEC").filter(|it| *it > 0 && is_ours).map(|it| Duration::from_micros(it / 2));
-    let (mut news, mut complaint) = ("READY=1", Complaint::default());
+    let mut news = "READY=1";
+    let mut complaint = Complaint::default();
     loop {
         match send(news) {
             Ok(_) => news = "WATCHDOG=1",

@@ -28,9 +28,10 @@ fn is_evicted(view: &PodView) -> bool {
 
 /// An evicted pod gives back its disk at once, as that may be what it was evicted for.
 pub async fn run(handles: Arc<Handles>) {
-    let (mut changes, mut done) = (handles.pods.changes.subscribe(), BTreeSet::<PodUid>::new());
-    let (mut retry, mut complaint) =
-        (Retry::new(Duration::from_secs(1), Duration::from_secs(60)), Complaint::default());
+    let mut changes = handles.pods.changes.subscribe();
+    let mut done = BTreeSet::<PodUid>::new();
+    let mut retry = Retry::new(Duration::from_secs(1), Duration::from_secs(60));
+    let mut complaint = Complaint::default();
     loop {
         let pods: Vec<Arc<Pod>> = handles.pods.all().into_iter().filter(is_evicted).map(|it| it.pod).collect();
         done.retain(|uid| pods.iter().any(|it| it.uid() == uid));

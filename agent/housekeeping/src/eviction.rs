@@ -47,8 +47,11 @@ pub struct Evictor {
 
 impl Evictor {
     pub fn new(handles: Arc<Handles>, facts: watch::Sender<Facts>, collector: Collector) -> Self {
-        let (began, image_folder, watch) = (Instant::now(), Default::default(), Watch::default());
-        let (told, leaving) = (None, None);
+        let began = Instant::now();
+        let image_folder = Default::default();
+        let watch = Watch::default();
+        let told = None;
+        let leaving = None;
         Self { handles, facts, collector, image_folder, began, watch, told, reclaimed: None, leaving, settled: began }
     }
 
@@ -63,7 +66,8 @@ impl Evictor {
     /// Reads the supplies and publishes the conditions.
     pub async fn look(&mut self) -> (Supplies, Option<Breach>) {
         let supplies = signals::read(&self.handles, self.image_folder.get(&self.handles).await).await;
-        let (policy, now) = (&self.handles.settings.housekeeping, self.began.elapsed());
+        let policy = &self.handles.settings.housekeeping;
+        let now = self.began.elapsed();
         let breach = self.watch.observe(&policy.thresholds, &supplies.by_signal, now);
         let pressure = self.watch.pressure(policy.transition, now);
         self.facts.send_if_modified(|facts| std::mem::replace(&mut facts.pressure, pressure) != pressure);

@@ -89,15 +89,19 @@ impl Books {
     }
 
     async fn run(mut self, mut requests: mpsc::Receiver<Option<(Need, oneshot::Sender<bool>)>>) {
-        let (handles, file) = (self.handles.clone(), self.file());
+        let handles = self.handles.clone();
+        let file = self.file();
         let stored = blocking(move || read_bounded(&file, 1 << 20)).await.unwrap_or_default();
         self.retired = String::from_utf8_lossy(&stored).lines().map(|line| (line.into(), None)).collect();
         drop(stored);
-        let (mut pods, mut roster) = (handles.pods.changes.subscribe(), handles.store.roster.subscribe());
-        let (mut pulled, mut runtime) = (handles.runtime.images_changed.subscribe(), handles.runtime.state.subscribe());
+        let mut pods = handles.pods.changes.subscribe();
+        let mut roster = handles.store.roster.subscribe();
+        let mut pulled = handles.runtime.images_changed.subscribe();
+        let mut runtime = handles.runtime.state.subscribe();
         let policy = handles.settings.housekeeping.images;
         let age_check = || policy.most_idle.map(|most| Instant::now() + (most / 2).min(LONGEST_AGE_CHECK));
-        let (mut aged, mut rested) = (age_check(), Instant::now());
+        let mut aged = age_check();
+        let mut rested = Instant::now();
         runtime.mark_changed();
         loop {
             tokio::select! {
@@ -139,7 +143,8 @@ impl Books {
             self.retired.push((name.clone(), Some(Instant::now())));
         }
         self.retired.drain(..self.retired.len().saturating_sub(MOST_RETIRED));
-        let (text, file) = (order(&self.retired), self.file());
+        let text = order(&self.retired);
+        let file = self.file();
         if text != written
             && let Err(why) = blocking(move || write_durably(&file, text.as_bytes(), 0o600)).await
         {
@@ -148,7 +153,8 @@ impl Books {
     }
 
     async fn list(&mut self) -> Result<Vec<cri::Image>, Error> {
-        let (all, now) = (self.handles.runtime.images().await?, Instant::now());
+        let all = self.handles.runtime.images().await?;
+        let now = Instant::now();
         let times = |id: &String| match &self.known {
             Some(known) => known.get(id).copied().unwrap_or((Some(now), now)),
             None => (None, self.began),
@@ -170,7 +176,8 @@ impl Books {
     }
 
     async fn survey(&mut self, named: &BTreeSet<String>) -> Result<Vec<Image>, Error> {
-        let (runtime, listed) = (self.handles.runtime.clone(), self.list().await?);
+        let runtime = self.handles.runtime.clone();
+        let listed = self.list().await?;
         let mut wanted = BTreeSet::new();
         // Only the runtime knows what a short name stands for.
         for image in named.iter().cloned().chain(self.sandbox_image().await?) {
@@ -180,7 +187,8 @@ impl Books {
             wanted.extend([it.image_id, it.image_ref, it.image.unwrap_or_default().image]);
         }
         let imported = holdfast_image::import::names(&self.handles.images).await?;
-        let (known, now) = (self.known.get_or_insert_default(), Instant::now());
+        let known = self.known.get_or_insert_default();
+        let now = Instant::now();
         let image = |it: cri::Image| {
             let mut image = Image {
                 id: it.id,
@@ -231,8 +239,10 @@ impl Books {
         enough: Option<(Signal, &(dyn Fn(Supply) -> bool + Sync))>,
         removed: &mut usize,
     ) -> Result<(), Error> {
-        let (handles, named) = (self.handles.clone(), self.named()?);
-        let (policy, all) = (handles.settings.housekeeping.images, self.survey(&named).await?);
+        let handles = self.handles.clone();
+        let named = self.named()?;
+        let policy = handles.settings.housekeeping.images;
+        let all = self.survey(&named).await?;
         let folder = self.folder.get(&handles).await.map(PathBuf::from);
         // Images share layers, so their sizes do not tell what a removal frees. The disk does.
         let is_short = async || match enough.zip(folder.as_ref()) {

@@ -17,7 +17,8 @@ use super::Handles;
 const DUTY: u32 = 20;
 
 pub async fn run(handles: Arc<Handles>) {
-    let (mut changes, mut pause) = (handles.pods.changes.subscribe(), super::period(&handles));
+    let mut changes = handles.pods.changes.subscribe();
+    let mut pause = super::period(&handles);
     let limited = || super::unevicted(&handles).filter(|it| limits::apply_to(&it.pod));
     loop {
         while limited().next().is_none() {

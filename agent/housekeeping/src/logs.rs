@@ -58,7 +58,9 @@ pub async fn run(handles: Arc<Handles>, size: u64) {
 }
 
 async fn rotate(handles: &Handles, id: &str, log: &Path) -> Result<(), Error> {
-    let (log, most, runtime) = (log.to_owned(), handles.settings.housekeeping.log_files, &handles.runtime);
+    let log = log.to_owned();
+    let most = handles.settings.housekeeping.log_files;
+    let runtime = &handles.runtime;
     runtime.state.borrow().health.clone()?;
     let own = log.clone();
     let set_aside = blocking(move || set_aside(&own, most)).await?;

@@ -47,7 +47,8 @@ pub fn of_disk(disk: Option<Space>, signal: Signal) -> Option<Supply> {
 pub async fn read(handles: &Handles, images: Option<&Path>) -> Supplies {
     let reserved = [&handles.settings.kube_reserved, &handles.settings.system_reserved];
     let reserved = reserved.iter().filter_map(|it| it.get("memory")).map(|it| it.value().unsigned_abs());
-    let (reserved, all_pods) = (reserved.fold(0, u64::saturating_add), pod_usage::all_pods_cgroup(&handles.stats));
+    let reserved = reserved.fold(0, u64::saturating_add);
+    let all_pods = pod_usage::all_pods_cgroup(&handles.stats);
     let kernel = blocking(move || {
         // Page cache counts as available in both, since the kernel takes it back before it runs short.
         let memory = process::text("/proc/meminfo");

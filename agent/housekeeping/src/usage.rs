@@ -46,7 +46,8 @@ pub async fn of(
 }
 
 async fn on_disk(handles: &Handles, views: &[PodView], signal: Signal, images_apart: bool) -> BTreeMap<PodUid, u64> {
-    let (layers, mut all) = (storage::layers(&handles.stats, Space::default()).await, BTreeMap::new());
+    let layers = storage::layers(&handles.stats, Space::default()).await;
+    let mut all = BTreeMap::new();
     for view in views {
         let holdings = storage::holdings(&handles.stats, &view.pod, &view.status, &layers).await;
         let on_node = holdings.on_node().filter(|_| !images_apart || !signal.is_of_images());

@@ -23,7 +23,8 @@ pub struct Fetch {
 
 impl Fetch {
     pub async fn run(mut self) -> Result<(), Error> {
-        let (images, name) = (self.images.clone(), self.spec.user_specified_image.clone());
+        let images = self.images.clone();
+        let name = self.spec.user_specified_image.clone();
         images.events.normal(self.about.clone(), "Pulling", format!("Pulling image {name:?}"));
         let _turn = images.runtime.pulls.acquire().await;
         // Another pod may have pulled it while this one queued.
@@ -39,7 +40,8 @@ impl Fetch {
     }
 
     async fn pull_and_sync(&self) -> Result<(), Error> {
-        let (images, name) = (&*self.images, &self.spec.image);
+        let images = &*self.images;
+        let name = &self.spec.image;
         let Images { runtime, events, .. } = images;
         if let Some(damaged) = runtime.image(&self.spec).await?
             && images.may_be_damaged(&damaged.id).await?
@@ -61,7 +63,8 @@ impl Fetch {
 
     /// Returns the image's id.
     async fn pull(&self) -> Result<String, Error> {
-        let (runtime, mut failures) = (&self.images.runtime, Vec::new());
+        let runtime = &self.images.runtime;
+        let mut failures = Vec::new();
         let anonymous = self.logins.is_empty().then_some(None);
         for login in self.logins.iter().cloned().map(Some).chain(anonymous) {
             match runtime.pull(&self.spec, login, &self.sandbox).await {

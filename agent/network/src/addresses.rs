@@ -44,7 +44,9 @@ impl Addresses {
             return self.release(uid).await.map(|()| Vec::new());
         }
         let ips: Vec<IpAddr> = ips.iter().flat_map(|ip| ip.parse()).collect();
-        let (layout, uid, sandbox) = (self.layout().await, uid.clone(), sandbox.clone());
+        let layout = self.layout().await;
+        let uid = uid.clone();
+        let sandbox = sandbox.clone();
         match blocking(move || holdfast_cni::reserve(&layout, uid.as_str(), sandbox.as_str(), &ips))
             .await
             .map_err(blocker)?
@@ -61,7 +63,8 @@ impl Addresses {
     }
 
     pub async fn release(&self, uid: &PodUid) -> Result<(), Blocker> {
-        let (folder, uid) = (self.cni.state_dir.clone(), uid.clone());
+        let folder = self.cni.state_dir.clone();
+        let uid = uid.clone();
         blocking(move || holdfast_cni::release(&folder, uid.as_str())).await.map_err(blocker)
     }
 

@@ -10,11 +10,15 @@ use tokio::time::{Instant, sleep};
 use super::Network;
 
 pub async fn run(network: &Network, layout: Arc<holdfast_cni::Layout>) {
-    let (Network { runtime, settings, .. }, mut chain, mut checked) =
-        (network, network.chain_changes(), None::<Instant>);
-    let (mut state, mut complaint) = (runtime.state.subscribe(), Complaint::default());
+    let Network { runtime, settings, .. } = network;
+    let mut chain = network.chain_changes();
+    let mut checked = None::<Instant>;
+    let mut state = runtime.state.subscribe();
+    let mut complaint = Complaint::default();
     while state.wait_for(|state| state.health.is_ok()).await.is_ok() && chain.wait_for(Result::is_ok).await.is_ok() {
-        let (own, lister, handle) = (layout.clone(), runtime.clone(), tokio::runtime::Handle::current());
+        let own = layout.clone();
+        let lister = runtime.clone();
+        let handle = tokio::runtime::Handle::current();
         // Every sandbox counts as live, whoever made it.
         let live = move || {
             Ok(handle

@@ -47,7 +47,8 @@ impl BuiltIn {
                 (watch::channel(ranges.map(|it| it.trim().into()).collect()).1, watch::channel(Peers::default()).1)
             }
         };
-        let (state_dir, retry) = (cni.state_dir.clone(), Retry::new(Duration::from_secs(1), Duration::from_secs(60)));
+        let state_dir = cni.state_dir.clone();
+        let retry = Retry::new(Duration::from_secs(1), Duration::from_secs(60));
         Self { standing, state_dir, ranges, peers, routes: None, retry, due: None, complaint: Complaint::default() }
     }
 
@@ -64,7 +65,8 @@ impl BuiltIn {
         }
         let offer = self.standing.filter(|_| is_selected).map(|it| Offer::new(it, &self.ranges.borrow()));
         let listening = self.listen(is_selected);
-        let (state_dir, peers) = (self.state_dir.clone(), self.peers.borrow_and_update().clone());
+        let state_dir = self.state_dir.clone();
+        let peers = self.peers.borrow_and_update().clone();
         let tended =
             blocking(move || built_in::tend(&state_dir, &offer.map(|it| it.ranges).unwrap_or_default(), &peers));
         match tended.await.map_err(std::io::Error::other).and(listening) {

@@ -27,9 +27,11 @@ const LINK_LABEL: &str = "holdfast.local/link";
 
 pub fn start(network: &Arc<Network>, api: &Api) -> watch::Receiver<Peers> {
     let (sender, peers) = watch::channel(network.store.disk.load_one(Shelf::Node, RECORD).unwrap_or_default());
-    let (network, api) = (network.clone(), api.clone());
+    let network = network.clone();
+    let api = api.clone();
     tokio::spawn(async move {
-        let (mut registered, mut complaint) = (network.node.registered.subscribe(), Complaint::default());
+        let mut registered = network.node.registered.subscribe();
+        let mut complaint = Complaint::default();
         loop {
             let own = registered.borrow_and_update().as_ref().map(|it| link_of(&it.0));
             // Until its own Node is heard, it cannot know which others it wants.
@@ -59,8 +61,8 @@ async fn sync(
     complaint: &mut Complaint,
 ) -> Infallible {
     let labels = link.map(|it| format!("?labelSelector={}", escape(&format!("{LINK_LABEL}={it}"))));
-    let (path, others) =
-        (format!("/api/v1/nodes{}", labels.unwrap_or_default()), format!("metadata.name!={}", network.node.name));
+    let path = format!("/api/v1/nodes{}", labels.unwrap_or_default());
+    let others = format!("metadata.name!={}", network.node.name);
     let read = |node: Value| (node["metadata"]["name"].as_str().unwrap_or_default().to_owned(), Peer::of(&node));
     let mut retry = Retry::new(Duration::from_secs(2), Duration::from_secs(300));
     loop {

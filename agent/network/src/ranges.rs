@@ -19,11 +19,14 @@ fn addresses(view: &PodView) -> impl Iterator<Item = IpAddr> {
 }
 
 pub async fn follow(network: Arc<Network>) {
-    let (mut registered, mut activity) = (network.node.registered.subscribe(), network.pods.activity.subscribe());
-    let (mut served, disk) = (network.addresses.served.subscribe(), &network.store.disk);
+    let mut registered = network.node.registered.subscribe();
+    let mut activity = network.pods.activity.subscribe();
+    let mut served = network.addresses.served.subscribe();
+    let disk = &network.store.disk;
     let mut stored: Ranges = disk.load_one(Shelf::Node, RECORD).unwrap_or_default();
     // Each address is given up once, in case the network hands it out again.
-    let (mut ranges, mut given_up) = (stored.clone(), BTreeSet::new());
+    let mut ranges = stored.clone();
+    let mut given_up = BTreeSet::new();
     loop {
         network.node.object().inspect(|node| ranges.hear(&node.spec.pod_cidrs));
         if ranges.has_former() {

@@ -25,14 +25,17 @@ pub async fn monitor(
 ) {
     let period = network.settings.own.cni.upkeep_period();
     let folders: Vec<PathBuf> = layout.bin_dirs.iter().chain([&layout.conf_dir]).cloned().collect();
-    let (mut watch, mut told) = (FolderWatch::new(&folders, true), String::new());
+    let mut watch = FolderWatch::new(&folders, true);
+    let mut told = String::new();
     let mut retry = Retry::new(Duration::from_secs(1), period.min(Duration::from_secs(10)));
     // Found once: after an upgrade has replaced the agent's file, the link names a deleted one.
     let own = std::env::current_exe().unwrap_or_default();
     // An agent that was installed alone serves as the plugin too, at the cost of a larger copy.
     let companion = Some(own.with_file_name(holdfast_cni::PROGRAM)).filter(|it| it.exists()).unwrap_or(own);
     loop {
-        let (layout, companion, offer) = (layout.clone(), companion.clone(), built_in.offer());
+        let layout = layout.clone();
+        let companion = companion.clone();
+        let offer = built_in.offer();
         let offered = offer.iter().flat_map(|it| &it.ranges).map(ToString::to_string).collect();
         let prepare = move || holdfast_cni::prepare(&layout, &companion, offer.as_ref());
         let readiness = blocking(prepare).await;

@@ -13,13 +13,15 @@ use super::Handles;
 const CSI_NODES: &str = "/apis/storage.k8s.io/v1/csinodes";
 
 pub async fn run(handles: Arc<Handles>, api: Api, mut drivers: CsiDrivers) {
-    let (mut registered, mut complaint, mut retry) =
-        (handles.node.registered.subscribe(), Complaint::default(), Retry::uplink());
+    let mut registered = handles.node.registered.subscribe();
+    let mut complaint = Complaint::default();
+    let mut retry = Retry::uplink();
     let mut written = None;
     loop {
         let owner = registered.borrow_and_update().as_ref().map(|it| it.owner_reference(&handles.node.name));
         let list: Vec<Value> = drivers.borrow_and_update().values().map(entry).collect();
-        let (wanted, mut again) = (owner.map(|owner| (owner, list)), None);
+        let wanted = owner.map(|owner| (owner, list));
+        let mut again = None;
         if let Some((owner, list)) = wanted.as_ref().filter(|_| wanted != written) {
             match write(&api, &handles.node.name, owner, list).await {
                 Ok(()) => {

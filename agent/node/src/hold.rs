@@ -62,7 +62,8 @@ pub async fn begin(hold: &Hold, length: Duration, reason: &str) -> Result<(), Er
     if !hold.is_clustered {
         return Err(Error::NothingToHold);
     }
-    let (_turn, earlier) = (hold.turn.lock().await, hold.current());
+    let _turn = hold.turn.lock().await;
+    let earlier = hold.current();
     let reason = earlier.as_ref().filter(|_| reason.is_empty()).map_or(reason, |(term, _)| &term.reason);
     let term = Term::new(length, reason, boot_id(), uptime())?;
     hold.state.send_replace(None);
@@ -93,7 +94,8 @@ async fn end(hold: &Hold, why: &str) {
 
 /// Writes down what is left of the term.
 fn note(hold: &Hold, term: Term) {
-    let (term, now) = (term.at(boot_id(), uptime()), clock::now());
+    let term = term.at(boot_id(), uptime());
+    let now = clock::now();
     let until = now.saturating_add(term.left(uptime())).unwrap_or(now);
     let shown = hold.current().map(|(_, it)| it).filter(|it| it.duration_since(until).unsigned_abs() < DRIFT);
     hold.store.store_term(Some(&term));
@@ -105,7 +107,8 @@ fn note(hold: &Hold, term: Term) {
 
 /// A pod that has yet to start may need the very change that the cluster brings, and one that has ended loses nothing.
 async fn follow_pods(hold: &Hold) -> Result<(), holdfast_store::Error> {
-    let (views, roster) = (hold.pods.all(), hold.store.roster.borrow().clone());
+    let views = hold.pods.all();
+    let roster = hold.store.roster.borrow().clone();
     let view = |pod: &Pod| views.iter().find(|it| it.pod.uid() == pod.uid());
     let runs = |pod: &Pod| match view(pod) {
         Some(view) => view.status.phase == Phase::Running && !view.leaving,
@@ -141,7 +144,8 @@ async fn tend(hold: &Hold, complaint: &mut Complaint) -> Option<Duration> {
 }
 
 async fn run(hold: Arc<Hold>) {
-    let (mut state, mut activity) = (hold.state.subscribe(), hold.pods.activity.subscribe());
+    let mut state = hold.state.subscribe();
+    let mut activity = hold.pods.activity.subscribe();
     let mut complaint = Complaint::default();
     loop {
         let Some(pause) = Box::pin(tend(&hold, &mut complaint)).await else {

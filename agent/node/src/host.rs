@@ -33,7 +33,8 @@ pub fn name(settings: &Settings) -> Result<String, Error> {
 
 /// What about the kernel keeps the agent from starting, each with its fix.
 pub fn objections(settings: &Settings) -> Vec<(String, String)> {
-    let (read, mut all) = (|path: &str| std::fs::read_to_string(path).unwrap_or_default(), Vec::new());
+    let read = |path: &str| std::fs::read_to_string(path).unwrap_or_default();
+    let mut all = Vec::new();
     if settings.fail_swap_on && read("/proc/swaps").lines().count() > 1 {
         all.push(("swap is on".into(), "turn it off, or set failSwapOn to false".into()));
     }

@@ -16,11 +16,15 @@ use super::Handles;
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 
 pub async fn run(handles: Arc<Handles>, api: Api) {
-    let (name, duration) = (&handles.node.name, handles.settings.node_lease_duration);
-    let (mut registered, mut complaint, mut retry) =
-        (handles.node.registered.subscribe(), Complaint::default(), Retry::uplink());
-    let (mut settled_for, mut renewed) = (None, Timestamp::MIN);
-    let (mut votes, mut sent) = (handles.votes.subscribe(), None);
+    let name = &handles.node.name;
+    let duration = handles.settings.node_lease_duration;
+    let mut registered = handles.node.registered.subscribe();
+    let mut complaint = Complaint::default();
+    let mut retry = Retry::uplink();
+    let mut settled_for = None;
+    let mut renewed = Timestamp::MIN;
+    let mut votes = handles.votes.subscribe();
+    let mut sent = None;
     loop {
         let Some(node) = registered.wait_for(Option::is_some).await.ok().and_then(|it| it.clone()) else { return };
         let owner = node.owner_reference(name);

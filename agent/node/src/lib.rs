@@ -51,10 +51,12 @@ pub struct Handles {
 /// Reads the machine now, and again at each status period. The pressure is for the evictor to set.
 /// While the host has no address, as with no uplink and no DHCP, pods go on seeing its last.
 pub async fn facts(settings: Arc<Settings>, name: &str, last: Option<&Node>) -> Result<watch::Sender<Facts>, Error> {
-    let (named, period) = (address::of_name(name, &settings).await, settings.node_status_update_frequency);
+    let named = address::of_name(name, &settings).await;
+    let period = settings.node_status_update_frequency;
     let read = move |earlier: &Facts| {
         let has_had_one = !earlier.addresses.is_empty();
-        let (settings, named) = (settings.clone(), named.clone());
+        let settings = settings.clone();
+        let named = named.clone();
         blocking(move || {
             let readings = machine::readings(&settings.root_dir)?;
             let (mut capacity, mut allocatable) = readings.amounts(&settings);

@@ -52,17 +52,23 @@ fn read(value: &Value) -> Arc<Node> {
 pub async fn run(handles: Arc<Handles>, api: Api, drivers: CsiDrivers) {
     let (sender, mut sighting) = watch::channel(Sighting::Unheard);
     tokio::spawn(sight(handles.clone(), api.clone(), sender));
-    let (mut facts, mut network, mut own_drivers) =
-        (handles.node.facts.clone(), handles.network.chain_changes(), drivers.clone());
-    let (mut runtime, mut images) = (handles.runtime.state.subscribe(), handles.runtime.images_changed.subscribe());
-    let (mut devices, mut in_use) = (handles.devices.capacity(), handles.volumes.in_use.subscribe());
+    let mut facts = handles.node.facts.clone();
+    let mut network = handles.network.chain_changes();
+    let mut own_drivers = drivers.clone();
+    let mut runtime = handles.runtime.state.subscribe();
+    let mut images = handles.runtime.images_changed.subscribe();
+    let mut devices = handles.devices.capacity();
+    let mut in_use = handles.volumes.in_use.subscribe();
     let mut shutting_down = handles.node.shutting_down.subscribe();
-    let (system, complaint, mut retry) = (machine::system_info(), Complaint::default(), Retry::uplink());
+    let system = machine::system_info();
+    let complaint = Complaint::default();
+    let mut retry = Retry::uplink();
     let period = handles.settings.node_status_report_frequency;
     let mut reporter =
         Reporter { handles, api, drivers, system, images: None, sent: None, pod_cidr: String::new(), complaint };
     let mut pod_changes = reporter.handles.pods.changes.subscribe();
-    let (mut seen, mut complaint) = (Sighting::Unheard, Complaint::default());
+    let mut seen = Sighting::Unheard;
+    let mut complaint = Complaint::default();
     loop {
         if sighting.has_changed().unwrap_or(false) {
             seen = sighting.borrow_and_update().clone();
@@ -120,7 +126,8 @@ async fn sight(handles: Arc<Handles>, api: Api, sender: watch::Sender<Sighting>)
 impl Reporter {
     /// `seen` is brought up to date with each answer, since the watch may lag behind our own writes.
     async fn pass(&mut self, seen: &mut Sighting) -> Result<(), Error> {
-        let (handles, path) = (self.handles.clone(), format!("{NODES}/{}", self.handles.node.name));
+        let handles = self.handles.clone();
+        let path = format!("{NODES}/{}", self.handles.node.name);
         let node = match seen {
             Sighting::Present(node) => node.clone(),
             Sighting::Absent if handles.settings.register_node => match self.register().await {
@@ -207,7 +214,8 @@ impl Reporter {
         let handles = self.handles.clone();
         // A restart must not show as a moment of NotReady, which would taint the node.
         handles.network.first_check().await;
-        let (facts, runtime) = (handles.node.facts.borrow().clone(), handles.runtime.state.borrow().clone());
+        let facts = handles.node.facts.borrow().clone();
+        let runtime = handles.runtime.state.borrow().clone();
         if self.images.is_none() && runtime.health.is_ok() {
             self.images =
                 handles.runtime.images().await.ok().map(|all| images(all, handles.settings.node_status_max_images));
@@ -225,7 +233,8 @@ impl Reporter {
         let hold = handles.hold.current();
         let hold = hold.as_ref().map(|(term, until)| (term.reason.as_str(), *until));
         conditions.extend(holdfast_core::hold::condition(hold, &node.status.conditions, holdfast_store::clock::now()));
-        let (mut capacity, mut allocatable) = (facts.capacity, facts.allocatable);
+        let mut capacity = facts.capacity;
+        let mut allocatable = facts.allocatable;
         let unknown =
             node.status.capacity.keys().filter(|it| is_extended_resource(it) && handles.devices.may_have_forgotten());
         let devices =

@@ -22,7 +22,8 @@ impl Worker {
                 self.sandbox.reserved = Some(sandbox.id.clone());
                 if !lost.is_empty() {
                     let lost: Vec<_> = lost.iter().map(ToString::to_string).collect();
-                    let (lost, now) = (lost.join(", "), sandbox.ips.join(", "));
+                    let lost = lost.join(", ");
+                    let now = sandbox.ips.join(", ");
                     let message = format!("The network no longer offers {lost}, so the pod now has {now}");
                     self.handles.events.warning(Subject::pod(pod), "PodAddressChanged", message);
                 }

@@ -22,7 +22,8 @@ impl Worker {
     }
 
     fn call(&mut self, work: impl Future<Output = Result<(), Blocker>> + Send + 'static) {
-        let ((sender, outcome), wake) = (oneshot::channel(), self.wake.clone());
+        let (sender, outcome) = oneshot::channel();
+        let wake = self.wake.clone();
         tokio::spawn(async move {
             let _ = sender.send(work.await);
             wake.notify_one();
@@ -31,7 +32,8 @@ impl Worker {
     }
 
     pub(super) fn prepare_claims(&mut self, needs: Vec<Claim>) -> Result<(), Blocker> {
-        let (handles, may_call) = (self.handles.clone(), self.may_call());
+        let handles = self.handles.clone();
+        let may_call = self.may_call();
         if handles.claims.are_ready(&self.uid, &needs) {
             return Ok(());
         }
@@ -48,7 +50,9 @@ impl Worker {
 
     /// Returns whether the pod has none left.
     pub(super) fn release_claims(&mut self) -> bool {
-        let (handles, uid, may_call) = (self.handles.clone(), self.uid.clone(), self.may_call());
+        let handles = self.handles.clone();
+        let uid = self.uid.clone();
+        let may_call = self.may_call();
         if self.claiming.is_none() && handles.claims.of_pod(&uid).is_empty() {
             return true;
         }

@@ -28,7 +28,8 @@ pub struct Progress {
 impl Worker {
     /// For a pod of which nothing runs. Returns whether it holds nothing that another pod could want.
     pub(super) async fn release(&mut self, goal: Goal) -> bool {
-        let (handles, uid) = (self.handles.clone(), self.uid.clone());
+        let handles = self.handles.clone();
+        let uid = self.uid.clone();
         if !self.retries.is_due(&Job::Cleanup) {
             return false;
         }
@@ -61,7 +62,8 @@ impl Worker {
     /// For a released pod of which the runtime has no trace. Returns whether the disk has none either.
     pub(super) async fn erase(&mut self) -> bool {
         if !self.cleaned.is_erased && self.retries.is_due(&Job::Cleanup) {
-            let (handles, uid) = (self.handles.clone(), self.uid.clone());
+            let handles = self.handles.clone();
+            let uid = self.uid.clone();
             // Removing its sandboxes may have left more to free.
             let outcome = match handles.network.addresses.release(&uid).await {
                 Ok(()) => blocking(move || erase(&handles.layout, &uid)).await.map_err(Blocker::from),

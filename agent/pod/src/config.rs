@@ -170,7 +170,9 @@ pub fn sandbox(
     host_resolver: Option<Resolver>,
 ) -> Result<cri::PodSandboxConfig, Invalid> {
     let Context { handles, pod, .. } = *context;
-    let (settings, meta, security) = (&handles.settings, &pod.metadata, &pod.spec.security_context);
+    let settings = &handles.settings;
+    let meta = &pod.metadata;
+    let security = &pod.spec.security_context;
     let cluster_dns = handles.local_dns.get().map_or(&settings.cluster_dns[..], std::slice::from_ref);
     let Resolver { servers, searches, options } =
         dns::resolver(pod, host_resolver, cluster_dns, &settings.cluster_domain);
@@ -232,7 +234,8 @@ fn security(
     image: &cri::Image,
 ) -> Result<cri::LinuxContainerSecurityContext, Invalid> {
     let Context { handles, pod, .. } = *context;
-    let (shared, own) = (&pod.spec.security_context, container.security_context.clone().unwrap_or_default());
+    let shared = &pod.spec.security_context;
+    let own = container.security_context.clone().unwrap_or_default();
     let user = own.run_as_user.or(shared.run_as_user);
     if own.run_as_non_root.or(shared.run_as_non_root) == Some(true) {
         support::check_non_root(user, image.uid.map(|it| it.value), &image.username)?;
@@ -284,7 +287,8 @@ pub fn container(
     (spec, image): (cri::ImageSpec, &cri::Image),
     variables: &Strings,
 ) -> Result<cri::ContainerConfig, Invalid> {
-    let (pod, mut room) = (context.pod, env::MAX_BYTES);
+    let pod = context.pod;
+    let mut room = env::MAX_BYTES;
     let mut expand =
         |words: &[String]| words.iter().map(|it| env::expand(it, variables, &mut room)).collect::<Result<Vec<_>, _>>();
     let message_policy = match container.termination_message_policy {

@@ -87,7 +87,8 @@ impl Target<'_> {
 
     /// Any answer counts. As under the kubelet, a server that turns out not to speak TLS is asked again in the clear.
     async fn deliver(&self, get: &HttpGet) -> Result<(), Invalid> {
-        let (url, mut headers) = (self.url(get, get.scheme)?, headers(get, HOOK_AGENT)?);
+        let url = self.url(get, get.scheme)?;
+        let mut headers = headers(get, HOOK_AGENT)?;
         let mut outcome = fetch::open(url.clone(), &headers, Peer::Pod).await;
         if matches!(outcome, Err(http_client::Error::NotTls)) {
             headers.remove(AUTHORIZATION);
@@ -111,14 +112,16 @@ impl Target<'_> {
     }
 
     async fn probe_http(&self, get: &HttpGet, limit: Duration) -> Result<Outcome, Invalid> {
-        let (url, headers) = (self.url(get, get.scheme)?, headers(get, PROBE_AGENT)?);
+        let url = self.url(get, get.scheme)?;
+        let headers = headers(get, PROBE_AGENT)?;
         look_up(&get.host, limit).await?;
         Ok(get_within(url, &headers, limit).await)
     }
 
     async fn probe_tcp(&self, host: &str, port: Result<u16, Invalid>, limit: Duration) -> Result<Outcome, Invalid> {
         look_up(host, limit).await?;
-        let (host, port) = (self.host(host)?, port?);
+        let host = self.host(host)?;
+        let port = port?;
         let failed = |error| blame(&error, format!("dial {}:{port}: {error}", url_host(host)));
         let connect = async { TcpStream::connect((host, port)).await.map_or_else(failed, |_| Outcome::Success) };
         Ok(within(limit, connect).await.unwrap_or_else(|| silence(limit)))
@@ -149,7 +152,8 @@ impl Target<'_> {
 
     fn url(&self, get: &HttpGet, scheme: Scheme) -> Result<Uri, Invalid> {
         let scheme = if scheme == Scheme::Https { "https" } else { "http" };
-        let (host, port) = (url_host(self.host(&get.host)?), self.container.port_number(&get.port)?);
+        let host = url_host(self.host(&get.host)?);
+        let port = self.container.port_number(&get.port)?;
         let url = format!("{scheme}://{host}:{port}{}", request_target(&get.path));
         url.parse().map_err(|error| invalid!("{url:?}: {error}"))
     }
@@ -175,7 +179,8 @@ fn complaint(done: holdfast_proto::cri::ExecSyncResponse) -> Option<String> {
 
 /// As under the kubelet, an answer that begins and does not end gives no verdict.
 async fn get_within(url: Uri, headers: &HeaderMap, limit: Duration) -> Outcome {
-    let (said, mut has_begun) = (|why: &dyn std::fmt::Display| format!("Get \"{url}\": {why}"), false);
+    let said = |why: &dyn std::fmt::Display| format!("Get \"{url}\": {why}");
+    let mut has_begun = false;
     let get = async {
         let answer = fetch::open(url.clone(), headers, Peer::Pod).await?;
         has_begun = true;

@@ -142,7 +142,8 @@ async fn volume(
         return Err(invalid!("subPath {relative:?} must be a relative path with no '..'").into());
     }
     if let Some(image) = image {
-        let (image, image_sub_path) = (Some(image.clone()), relative);
+        let image = Some(image.clone());
+        let image_sub_path = relative;
         return Ok(cri::Mount {
             image,
             image_sub_path,
@@ -152,11 +153,13 @@ async fn volume(
         });
     }
     let spot = spot(context, &mount.name)?;
-    let (slot, mut path) = (spot.slot(), path(context, spot));
+    let slot = spot.slot();
+    let mut path = path(context, spot);
     if !relative.is_empty() {
         let name = slot.map_or(&mount.name, |slot| &slot.name);
         let target = handles.layout.sub_paths(pod.uid()).join(name).join(&container.name).join(index.to_string());
-        let (within, shown) = (std::mem::replace(&mut path, target.clone()), relative.clone());
+        let within = std::mem::replace(&mut path, target.clone());
+        let shown = relative.clone();
         blocking(move || sub_path::prepare(&within, &relative, &target))
             .await
             .map_err(|why| Blocker::from(why).within(format!("subPath {shown:?}")))?;

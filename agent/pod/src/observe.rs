@@ -46,7 +46,8 @@ impl Worker {
     }
 
     pub(super) fn place(&self, observed: &Observed) -> Place {
-        let (facts, node) = (self.handles.node.facts.borrow(), self.handles.node.registered.borrow());
+        let facts = self.handles.node.facts.borrow();
+        let node = self.handles.node.registered.borrow();
         let before = self.status.host_ips.iter().map(|it| it.ip.clone()).collect();
         let host_ips =
             addresses::of_host(&self.handles.settings, &facts.addresses, node.as_ref().map(|it| &*it.0), before);

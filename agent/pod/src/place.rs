@@ -12,7 +12,8 @@ use super::worker::Worker;
 impl Worker {
     /// What the pod asks of device plugins. `Err` names a resource that may be a device whose plugin is yet to come.
     pub(super) fn device_requests(&self, pod: &Pod) -> Result<Vec<Request>, Blocker> {
-        let (devices, node) = (&self.handles.devices, self.handles.node.object());
+        let devices = &self.handles.devices;
+        let node = self.handles.node.object();
         let (served, others): (Vec<_>, _) =
             device::requests(pod).into_iter().partition(|it| devices.knows(&it.resource));
         let counted = |it: &Request| {

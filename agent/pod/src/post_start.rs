@@ -45,7 +45,8 @@ impl Worker {
         place: &Place,
     ) -> bool {
         let Some(hook) = container.post_start() else { return true };
-        let (handles, ending) = (self.handles.clone(), ending(self.orders.clone()));
+        let handles = self.handles.clone();
+        let ending = ending(self.orders.clone());
         let target = Target { runtime: &handles.runtime, container, id, pod_ip: place.pod_ips.first() };
         self.note_busy(Topic::Hook, Some(&container.name));
         let overruled = async {

@@ -127,7 +127,8 @@ impl Worker {
 
     /// CPUs and memory, devices and user ids.
     async fn claim_from_host(&self, pod: &Pod, observed: &Observed) -> Result<Option<Block>, Blocker> {
-        let (devices, requests) = (&self.handles.devices, self.device_requests(pod)?);
+        let devices = &self.handles.devices;
+        let requests = self.device_requests(pod)?;
         self.claim_place(pod).await?;
         if !requests.is_empty() {
             let runs = |name: &str| observed.runs.iter().any(|it| it.name == name && it.is_live());
@@ -137,7 +138,8 @@ impl Worker {
         if !pod.has_own_users() {
             return Ok(None);
         }
-        let (layout, uid) = (self.handles.layout.clone(), self.uid.clone());
+        let layout = self.handles.layout.clone();
+        let uid = self.uid.clone();
         Ok(Some(blocking(move || users::block(&layout, &uid)).await?))
     }
 }

@@ -119,19 +119,22 @@ impl Prober {
 
     async fn repeat(&self, kind: Kind, container: &Container, probe: Option<&Probe>) {
         let Some(probe) = probe else { return };
-        let (period, delay) = (probe::period(probe), Duration::from_secs(probe.initial_delay_seconds.into()));
+        let period = probe::period(probe);
+        let delay = Duration::from_secs(probe.initial_delay_seconds.into());
         let mut due = (self.age.1 + delay.saturating_sub(self.age.0)).max(Instant::now());
         // A first look in the very moment of the start can only help: the kubelet's comes up to a period later.
         let mut forgiven = kind != Kind::Readiness && delay.is_zero();
         let mut early = (kind == Kind::Readiness && self.health.borrow().ready != Some(true)).then_some(0);
-        let (mut tally, mut lacks_cipher) = (Tally::default(), false);
+        let mut tally = Tally::default();
+        let mut lacks_cipher = false;
         loop {
             sleep_until(due).await;
             // A pod that is being stopped is not killed for being slow about it.
             if kind != Kind::Readiness && self.ending.load(Ordering::Relaxed) {
                 return;
             }
-            let (began, pod_ip) = (Instant::now(), self.pod_ip.borrow().clone());
+            let began = Instant::now();
+            let pod_ip = self.pod_ip.borrow().clone();
             let pod_ip = pod_ip.map(|ip| if self.pod.spec.host_network { own_or_loopback(ip) } else { ip });
             let target = Target { runtime: &self.handles.runtime, container, id: &self.id, pod_ip: pod_ip.as_ref() };
             let outcome = Box::pin(target.probe(probe)).await;

@@ -44,9 +44,11 @@ impl Worker {
     }
 
     pub(super) fn publish(&self, pod: &Arc<Pod>, goal: Goal) {
-        let (active, leaving) =
-            (self.standing.is_admitted && !self.status.phase.is_terminal(), matches!(goal, Goal::Stop | Goal::Remove));
-        let (pod, status, paused) = (pod.clone(), self.status.clone(), self.standing.paused());
+        let active = self.standing.is_admitted && !self.status.phase.is_terminal();
+        let leaving = matches!(goal, Goal::Stop | Goal::Remove);
+        let pod = pod.clone();
+        let status = self.status.clone();
+        let paused = self.standing.paused();
         self.handles.pods.publish(PodView { pod, status, active, leaving, paused }, &self.wake);
     }
 

@@ -142,8 +142,8 @@ impl Pulls {
                 }
             };
         }
-        let (policy, about) =
-            (image::pull_policy(need.image, need.policy), Subject::container(pod, &need.container.name));
+        let policy = image::pull_policy(need.image, need.policy);
+        let about = Subject::container(pod, &need.container.name);
         if policy != PullPolicy::Always || matches!(pull.phase, Phase::Done) {
             match handles.images.find(&spec).await {
                 Err(why) => return failed(Stage::ImageLookup.held_by(why), 2),
@@ -198,7 +198,8 @@ impl Pulls {
             (!awaited).then(|| image::logins(pod, &name, objects))
         });
         let Some(logins) = logins else { return Progress::UnderWay };
-        let ((sender, outcome), wake) = (oneshot::channel(), wake.clone());
+        let (sender, outcome) = oneshot::channel();
+        let wake = wake.clone();
         let always = policy == PullPolicy::Always;
         let work =
             Fetch { images: handles.images.clone(), about, spec, sandbox: sandbox.clone(), logins, always }.run();

@@ -43,7 +43,8 @@ impl Reporter {
     }
 
     pub fn offer(&self, target: &Pod, status: &PodStatus) {
-        let (meta, delete) = (&target.metadata, self.letter.borrow().delete);
+        let meta = &target.metadata;
+        let delete = self.letter.borrow().delete;
         let letter = Letter {
             path: core_path(&meta.namespace, "pods", Some(&meta.name)),
             uid: meta.uid.clone(),
@@ -64,7 +65,8 @@ impl Reporter {
 }
 
 async fn run(api: Api, disk: Disk, start_limiter: StartLimiter, mut letters: watch::Receiver<Letter>) {
-    let (mut retry, mut complaint) = (Retry::uplink(), Complaint::default());
+    let mut retry = Retry::uplink();
+    let mut complaint = Complaint::default();
     // A pod with finalizers outlives its deletion, and may still have news.
     let mut deleted = None;
     loop {
@@ -84,8 +86,8 @@ async fn run(api: Api, disk: Disk, start_limiter: StartLimiter, mut letters: wat
                 break;
             };
             // These also come when the name has passed to a new pod, and then this worker ends soon.
-            let (pause, may_pass) =
-                (retry.next_pause(), error.is(StatusCode::CONFLICT) || error.is(StatusCode::UNPROCESSABLE_ENTITY));
+            let pause = retry.next_pause();
+            let may_pass = error.is(StatusCode::CONFLICT) || error.is(StatusCode::UNPROCESSABLE_ENTITY);
             if !may_pass || pause.as_secs() > 0 {
                 error.complain(&mut complaint, &format!("write {}", letter.path));
             }

@@ -70,7 +70,8 @@ impl Worker {
     }
 
     async fn update(&mut self, pod: &Pod, Change { container, run, .. }: &Change<'_>) -> Result<(), Blocker> {
-        let (runtime, container_id) = (&self.handles.runtime, run.id.to_string());
+        let runtime = &self.handles.runtime;
+        let container_id = run.id.to_string();
         let limit = container.resources.limit("memory").value();
         // On cgroup v2 the kernel would meet a limit below the usage by killing the container.
         if limit > 0 && run.resources.as_ref().is_some_and(|old| old.limit("memory").value() != limit) {

@@ -59,7 +59,8 @@ impl Trial {
         }
         let is_wanted = handles.settings.own.sandbox.tight_seccomp && !node.is_given_up.load(Relaxed);
         (is_wanted && seccomp::suits(&runtime.name, handler)).then_some(())?;
-        let (file, turn) = (handles.layout.own().join(FILE), node.writing.take(FILE).await);
+        let file = handles.layout.own().join(FILE);
+        let turn = node.writing.take(FILE).await;
         let localhost_ref = file.to_str()?.into();
         blocking(move || write_profile(&file).inspect(|()| drop(turn))).await.ok()?;
         self.0 = Some(Instant::now());

@@ -64,7 +64,9 @@ impl Worker {
         place: &Place,
         prerequisites: &Prerequisites,
     ) -> bool {
-        let (handles, mut moved, mut queued) = (self.handles.clone(), false, false);
+        let handles = self.handles.clone();
+        let mut moved = false;
+        let mut queued = false;
         for step in &plan.steps {
             if !matches!(step, Step::RunSandbox { .. } | Step::Start { .. }) {
                 continue;
@@ -109,7 +111,8 @@ impl Worker {
                         .latest(&container.target_container_name)
                         .filter(|run| run.is_live())
                         .map(|run| &run.id);
-                    let (earlier, is_first) = (observed.latest(name), observed.runs.is_empty());
+                    let earlier = observed.latest(name);
+                    let is_first = observed.runs.is_empty();
                     let attempt = Attempt {
                         number: *attempt,
                         streak: *streak,
@@ -152,7 +155,8 @@ impl Worker {
     async fn run_sandbox(&mut self, context: &Context<'_>, attempt: u32) -> Result<(), Blocker> {
         let mut config = self.sandbox_config(context, attempt).await?;
         // The pod's folder comes first: it is how a pod is found again after a crash, even with no sandbox.
-        let (own, logs) = (self.handles.layout.pod(&self.uid), self.handles.layout.pod_logs(&context.pod.metadata));
+        let own = self.handles.layout.pod(&self.uid);
+        let logs = self.handles.layout.pod_logs(&context.pod.metadata);
         blocking(move || make_folder(&own, 0o750).and_then(|()| make_folder(&logs, 0o755))).await?;
         self.resizing.cgroup.make(&self.handles.cgroups, context.pod).await?;
         if let Some(security) = config.linux.as_mut().and_then(|it| it.security_context.as_mut()) {

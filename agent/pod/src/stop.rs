@@ -61,8 +61,8 @@ impl Stops {
         for step in &plan.steps {
             let Step::Stop(id, cause) = step else { continue };
             let Some(run) = observed.runs.iter().find(|run| run.id == *id) else { continue };
-            let (mut deadline, ending) =
-                (after(grace_seconds(pod.map(Arc::as_ref), run, *cause)), *cause == StopCause::PodEnding);
+            let mut deadline = after(grace_seconds(pod.map(Arc::as_ref), run, *cause));
+            let ending = *cause == StopCause::PodEnding;
             if ending {
                 deadline = *self.pod_deadline.insert(self.pod_deadline.map_or(deadline, |it| it.min(deadline)));
             }
@@ -77,8 +77,10 @@ impl Stops {
                             message(&run.name, *cause),
                         );
                     }
-                    let (handles, pod, run, pod_ip) =
-                        (handles.clone(), pod.cloned(), run.clone(), place.pod_ips.first().cloned());
+                    let handles = handles.clone();
+                    let pod = pod.cloned();
+                    let run = run.clone();
+                    let pod_ip = place.pod_ips.first().cloned();
                     let (running, ended) = watch::channel(());
                     let hook = async move {
                         pre_stop(&handles, pod.as_deref(), &run, pod_ip, deadline).await;
@@ -90,7 +92,9 @@ impl Stops {
             if self.runs.get(id).is_some_and(|(earlier, _)| *earlier <= deadline) {
                 continue;
             }
-            let (handles, run, wake) = (handles.clone(), run.clone(), wake.clone());
+            let handles = handles.clone();
+            let run = run.clone();
+            let wake = wake.clone();
             let hook = self.hooks.get(id).map(|(ended, _)| ended.clone());
             let task = Task::spawn(async move {
                 if let Some(mut ended) = hook {
@@ -146,8 +150,8 @@ async fn pre_stop(handles: &Handles, pod: Option<&Pod>, run: &Run, pod_ip: Optio
 }
 
 async fn stop(handles: &Handles, run: &Run, deadline: Instant) {
-    let (mut retry, mut complaint) =
-        (Retry::new(Duration::from_millis(250), Duration::from_secs(15)), Complaint::default());
+    let mut retry = Retry::new(Duration::from_millis(250), Duration::from_secs(15));
+    let mut complaint = Complaint::default();
     while let Err(why) = handles
         .runtime
         .stop_container(&run.id, deadline.saturating_duration_since(Instant::now()).max(LEAST_GRACE))

@@ -26,7 +26,8 @@ pub struct StopRecord {
 impl Worker {
     /// Takes up what an earlier agent decided.
     pub(super) async fn recall_stop_record(&mut self) {
-        let (disk, uid) = (self.handles.store.disk.clone(), self.uid.clone());
+        let disk = self.handles.store.disk.clone();
+        let uid = self.uid.clone();
         self.stop_record = blocking(move || disk.load_one(Shelf::StopRecords, uid.as_str())).await.unwrap_or_default();
         self.stop_record.runs.iter().for_each(|(id, failure)| self.probes.condemn(id.clone(), *failure));
         self.standing.verdict =

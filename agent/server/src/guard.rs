@@ -141,7 +141,8 @@ impl<T: Clone + Default> Reviews<T> {
             lock(&self.complaint).raise(crate::Error::NoReviewer.to_string());
             return Err(crate::Error::NoReviewer);
         };
-        let (mut retry, mut tries) = (Retry::new(Duration::from_millis(250), REVIEW_TIME), 1);
+        let mut retry = Retry::new(Duration::from_millis(250), REVIEW_TIME);
+        let mut tries = 1;
         loop {
             let error = match api.create(self.path, review).await {
                 Ok(answer) => return Ok(answer),

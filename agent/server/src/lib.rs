@@ -63,18 +63,21 @@ pub async fn health(address: SocketAddr) -> Result<(), Error> {
 pub async fn start(handles: &Arc<Handles>) -> Result<(), Error> {
     let settings = &handles.settings.server;
     if let Some(address) = settings.https {
-        let (all, name) = (handles.settings.clone(), handles.node.name.clone());
+        let all = handles.settings.clone();
+        let name = handles.node.name.clone();
         let tls = blocking(move || Tls::open(&all, &name)).await.map_err(Error::Https)?;
         let listener = listen::bind(address, "HTTPS").await?;
         if settings.anonymous && settings.authorization == Authorization::AlwaysAllow {
             tracing::warn!("anyone who reaches {address} may do anything there: anonymous callers are always allowed");
         }
-        let (handles, guard) = (handles.clone(), Arc::new(Guard::new(tls.clone())));
+        let handles = handles.clone();
+        let guard = Arc::new(Guard::new(tls.clone()));
         let answer = move |caller, request| answer(handles.clone(), Some(guard.clone()), caller, request);
         tokio::spawn(listen::serve(listener, Some(tls), answer));
     }
     if let Some(address) = settings.read_only {
-        let (handles, listener) = (handles.clone(), listen::bind(address, "read-only requests").await?);
+        let handles = handles.clone();
+        let listener = listen::bind(address, "read-only requests").await?;
         tokio::spawn(listen::serve(listener, None, move |caller, request| {
             answer(handles.clone(), None, caller, request)
         }));
@@ -89,7 +92,8 @@ async fn answer(
     caller: Arc<Caller>,
     request: Request<Incoming>,
 ) -> Result<Reply, Refusal> {
-    let (path, method) = (Path::parse(request.uri().path()), request.method().clone());
+    let path = Path::parse(request.uri().path());
+    let method = request.method().clone();
     let port = match guard {
         Some(guard) => {
             let user = guard.authenticate(&handles, &caller.chain, request.headers()).await?;

@@ -134,8 +134,10 @@ pub async fn serve<F>(
 ) where
     F: Future<Output = Result<Reply, Refusal>> + Send + 'static,
 {
-    let (places, mut strangers) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), VecDeque::<Weak<Visit>>::new());
-    let (port, mut complaint) = (listener.local_addr().map_or(0, |it| it.port()), Complaint::default());
+    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let mut strangers = VecDeque::<Weak<Visit>>::new();
+    let port = listener.local_addr().map_or(0, |it| it.port());
+    let mut complaint = Complaint::default();
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(100)).await;
@@ -147,13 +149,15 @@ pub async fn serve<F>(
             strangers.pop_front().and_then(|it| it.upgrade()).inspect(|it| it.dismissed.notify_one());
         }
         let Ok(place) = places.clone().acquire_owned().await else { return };
-        let (tls, answer, visit) = (tls.clone(), answer.clone(), Arc::<Visit>::default());
+        let tls = tls.clone();
+        let answer = answer.clone();
+        let visit = Arc::<Visit>::default();
         strangers.push_back(Arc::downgrade(&visit));
         tokio::spawn(async move {
             let talk = async {
                 let (io, chain) = greet(stream, tls).await?;
-                let (caller, visit) =
-                    (Arc::new(Caller { chain, place: Mutex::new(Place::Port { _permit: place }) }), visit.clone());
+                let caller = Arc::new(Caller { chain, place: Mutex::new(Place::Port { _permit: place }) });
+                let visit = visit.clone();
                 let service = hyper::service::service_fn(move |request: Request<Incoming>| {
                     let size = request.body().size_hint().lower();
                     bounded(visit.clone(), size, Box::pin(answer(caller.clone(), request)))

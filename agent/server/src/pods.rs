@@ -59,7 +59,8 @@ pub async fn wanted(handles: &Handles) -> Result<Reply, Refusal> {
 pub async fn running(handles: &Handles) -> Result<Reply, Refusal> {
     let lists =
         tokio::try_join!(handles.runtime.sandboxes(BTreeMap::new()), handles.runtime.containers(BTreeMap::new()));
-    let ((sandboxes, containers), mut list) = (lists.map_err(Refusal::internal)?, List::default());
+    let (sandboxes, containers) = lists.map_err(Refusal::internal)?;
+    let mut list = List::default();
     for sandbox in sandboxes.iter().filter(|it| it.labels.contains_key(label::POD_UID)) {
         let runs = containers.iter().filter(|it| it.pod_sandbox_id == sandbox.id);
         let runs: Vec<Value> = (runs.filter(|it| it.state() == cri::ContainerState::ContainerRunning))

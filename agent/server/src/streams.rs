@@ -60,7 +60,8 @@ pub async fn answer(
     if response.status() != StatusCode::SWITCHING_PROTOCOLS {
         return Ok(response.map(|body| body.map_err(Into::into).boxed_unsync()));
     }
-    let (outer, inner) = (hyper::upgrade::on(&mut request), hyper::upgrade::on(&mut response));
+    let outer = hyper::upgrade::on(&mut request);
+    let inner = hyper::upgrade::on(&mut response);
     let idle = handles.settings.server.stream_idle_timeout.unwrap_or(Duration::MAX);
     tokio::spawn(async move {
         let _place = caller;
@@ -79,8 +80,8 @@ async fn prepare(
     query: &Query,
     is_websocket: bool,
 ) -> Result<String, Refusal> {
-    let (mut client, mut selector) =
-        (runtime.client(), BTreeMap::from([(label::POD_UID.into(), pod.uid().to_string())]));
+    let mut client = runtime.client();
+    let mut selector = BTreeMap::from([(label::POD_UID.into(), pod.uid().to_string())]);
     let (Stream::Exec(name) | Stream::Attach(name)) = stream else {
         let port = if is_websocket { route::ports(query).map_err(Refusal::bad)? } else { Vec::new() };
         let mut sandboxes = runtime.sandboxes(selector).await.map_err(Refusal::internal)?.into_iter();
@@ -142,8 +143,8 @@ pub async fn splice(caller: Upgraded, runtime: Upgraded, idle: Duration) {
     let (from_runtime, to_runtime) = tokio::io::split(TokioIo::new(runtime));
     let moved = Notify::new();
     let both = async {
-        let (mut up, mut down) =
-            (pin!(pump(from_caller, to_runtime, &moved)), pin!(pump(from_runtime, to_caller, &moved)));
+        let mut up = pin!(pump(from_caller, to_runtime, &moved));
+        let mut down = pin!(pump(from_runtime, to_caller, &moved));
         tokio::select! {
             () = &mut up => down.await,
             () = &mut down => drop(timeout(LINGER, up).await),

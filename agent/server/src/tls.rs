@@ -49,14 +49,16 @@ struct Held {
 impl Tls {
     /// Blocks. A file that the settings name must be good.
     pub fn open(settings: &Settings, host: &str) -> Result<Arc<Self>, Invalid> {
-        let (server, folder) = (&settings.server, &settings.certificates.folder);
+        let server = &settings.server;
+        let folder = &settings.certificates.folder;
         #[expect(deprecated, reason = "the provider with post-quantum algorithms is far larger")]
         let mut provider = rustls::crypto::ring::default_provider();
         provider.cipher_suites.retain(|it| it.tls13().is_some() || server.tls12_suites.contains(&it.suite().into()));
         let provider = Arc::new(provider);
         let authority = server.client_ca_file.as_ref().map(|path| authority(path, &provider)).transpose()?;
         let mut pair = server.tls_files.as_ref().map(|(chain, key)| Pair::read(chain, key)).transpose()?;
-        let (mut pairs, mut own) = (Vec::from_iter(server.tls_files.clone()), None);
+        let mut pairs = Vec::from_iter(server.tls_files.clone());
+        let mut own = None;
         if settings.certificates.request_serving && settings.kubeconfig.is_some() {
             pairs.insert(0, (Purpose::Server.current(folder), Purpose::Server.current(folder)));
         } else if pair.is_none() {
@@ -82,7 +84,9 @@ impl Tls {
             pair = (!is_mended).then(|| pair::self_signed(folder, host, now));
         }
         let authority = self.authority.as_ref().map(|path| authority(path, &self.provider));
-        let (pair, authority, mut held) = (pair.transpose(), authority.transpose(), lock(&self.held));
+        let pair = pair.transpose();
+        let authority = authority.transpose();
+        let mut held = lock(&self.held);
         match pair.as_ref().err().or(authority.as_ref().err()) {
             Some(why) => held.complaint.raise(format!("the server keeps the certificates that it has: {why}")),
             None => drop(held.complaint.clear()),

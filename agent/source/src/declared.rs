@@ -15,7 +15,8 @@ pub async fn follow(handles: &Handles, key: &Key) {
     if let (Key::Claim(_) | Key::Volume(_), Err(error)) = (key, handles.store.check_history()) {
         return handles.store.put_own(key, Entry::Unknown(Blocker::failed(error)));
     }
-    let (mut declared, mut drivers) = (handles.store.declared.subscribe(), handles.volumes.drivers.clone());
+    let mut declared = handles.store.declared.subscribe();
+    let mut drivers = handles.volumes.drivers.clone();
     let mut retry = Retry::new(Duration::from_secs(1), Duration::from_secs(60));
     loop {
         let is_meant = |origin: &Origin| (*origin == Origin::Local) == key.is_local();

@@ -26,10 +26,12 @@ const SETTLE: Duration = Duration::from_millis(100);
 pub async fn follow(path: PathBuf, recheck: Duration, mut manifests: Manifests, handles: Arc<Handles>) {
     manifests.predecessors = Predecessors::find(&handles.runtime).await;
     let watched = if path.is_file() { path.parent().unwrap_or(&path) } else { &path };
-    let (mut watch, mut complaint) = (FolderWatch::new(&[watched.to_owned()], false), Complaint::default());
+    let mut watch = FolderWatch::new(&[watched.to_owned()], false);
+    let mut complaint = Complaint::default();
     let mut has_changed = true;
     loop {
-        let (folder, deleted) = (path.clone(), watch.take_deleted());
+        let folder = path.clone();
+        let deleted = watch.take_deleted();
         let look = move || {
             // A manifest that a power cut leaves empty keeps its pod, and one whose name it loses does not.
             if has_changed {

@@ -67,7 +67,8 @@ fn read(
 ) -> Result<(Vec<Arc<StaticPod>>, Vec<Declaration>), Invalid> {
     let (declared, documents) = declarations(documents, node)?;
     let one = |document: &Value| {
-        let (it, mut document) = (as_static(document.clone(), origin, node)?, document.clone());
+        let it = as_static(document.clone(), origin, node)?;
+        let mut document = document.clone();
         let Some(uid) = adopt(&it.pod) else { return Ok(Arc::new(it)) };
         document["metadata"]["uid"] = uid.as_str().into();
         as_static(document, origin, node).map(Arc::new)
@@ -86,7 +87,8 @@ impl Manifests {
             let (pods, declared) = read(&documents, origin, node, |pod| adopted.get(pod.uid()).cloned()).ok().unzip();
             (name, File { pods, declared: declared.unwrap_or_default(), adopted, seniority, ..File::default() })
         };
-        let (files, predecessors) = (records.map(file).collect(), Predecessors::default());
+        let files = records.map(file).collect();
+        let predecessors = Predecessors::default();
         let Host { node, standalone } = node;
         Self { origin, node: node.into(), standalone, files, store, clashes: Complaint::default(), predecessors }
     }
@@ -177,7 +179,8 @@ impl Manifests {
         let mut all: Vec<_> =
             self.files.iter().flat_map(|(name, file)| file.pods.iter().flatten().map(move |it| (name, it))).collect();
         all.sort_by_key(|(name, _)| self.files.get(*name).map(|file| file.seniority));
-        let (mut chosen, mut clashes) = (Vec::<(&String, &Arc<StaticPod>)>::new(), Vec::new());
+        let mut chosen = Vec::<(&String, &Arc<StaticPod>)>::new();
+        let mut clashes = Vec::new();
         for (name, it) in all {
             match chosen.iter().find(|(_, other)| clash(&other.pod, &it.pod)) {
                 Some((first, _)) => {
@@ -249,7 +252,8 @@ mod tests {
                 Arc::new(Store::open(folder.path(), false, &[]).unwrap()),
             )
         };
-        let (mut manifests, edited) = (open(), GOOD.replace("image: i", "image: new"));
+        let mut manifests = open();
+        let edited = GOOD.replace("image: i", "image: new");
         feed(&mut manifests, &[("web", GOOD)]);
         assert_eq!(feed(&mut manifests, &[("a-copy", GOOD), ("web", &edited)]), ["new"]);
         manifests.store.disk.flush().await.unwrap();

@@ -14,8 +14,10 @@ use serde_json::{Value, json};
 use super::Handles;
 
 pub async fn reconcile(api: Api, handles: Arc<Handles>) {
-    let (mut registered, mut pod_changes) = (handles.node.registered.subscribe(), handles.pods.changes.subscribe());
-    let (mut roster, mut complaints) = (handles.store.roster.subscribe(), BTreeMap::<String, Complaint>::new());
+    let mut registered = handles.node.registered.subscribe();
+    let mut pod_changes = handles.pods.changes.subscribe();
+    let mut roster = handles.store.roster.subscribe();
+    let mut complaints = BTreeMap::<String, Complaint>::new();
     let mut retry = Retry::new(Duration::from_millis(250), Duration::from_secs(30));
     loop {
         let present: Vec<_> = handles.pods.all().iter().map(|it| it.pod.uid().clone()).collect();

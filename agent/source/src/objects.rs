@@ -28,7 +28,8 @@ const MARK_PERIODS: u32 = 5;
 const LONGEST_TOKEN_AGE: Duration = Duration::from_secs(24 * 3600);
 
 pub async fn run(handles: Arc<Handles>) {
-    let (mut wanted, mut tasks) = (handles.store.wanted.subscribe(), BTreeMap::<(Key, u64), Task>::new());
+    let mut wanted = handles.store.wanted.subscribe();
+    let mut tasks = BTreeMap::<(Key, u64), Task>::new();
     loop {
         let keys = wanted.borrow_and_update().clone();
         tasks.retain(|(key, number), _| keys.get(key) == Some(number));
@@ -40,7 +41,8 @@ pub async fn run(handles: Arc<Handles>) {
 }
 
 async fn fetch(handles: Arc<Handles>, key: Key) {
-    let (store, settings) = (handles.store.clone(), &handles.settings);
+    let store = handles.store.clone();
+    let settings = &handles.settings;
     match (&key, handles.api.clone().filter(|_| !key.is_local())) {
         (Key::FlexDriver(name), _) => Box::pin(flex::follow(&settings.volume_plugin_dir, name, &store)).await,
         (Key::Attachment(_) | Key::Attached(_), api) if api.is_none() || !settings.enable_controller_attach_detach => {
@@ -75,7 +77,8 @@ impl Fetcher {
                 return self.follow_size(&path, handles.settings.sync_frequency).await;
             }
             Key::ResourceClaim(it, _) => {
-                let (namespace, name) = (escape(&it.namespace), escape(&it.name));
+                let namespace = escape(&it.namespace);
+                let name = escape(&it.name);
                 return self
                     .poll(&format!("/apis/resource.k8s.io/v1/namespaces/{namespace}/resourceclaims/{name}"))
                     .await;
@@ -198,7 +201,8 @@ impl Fetcher {
         let audiences = [token.audience.clone()].into_iter().filter(|it| !it.is_empty()).collect();
         let spec = TokenRequestSpec { audiences, bound_object_ref: Some(pod), expiration_seconds: Some(token.seconds) };
         let request = TokenRequest { spec, ..Default::default() };
-        let (mut retry, mut complaint) = (Retry::uplink(), Complaint::default());
+        let mut retry = Retry::uplink();
+        let mut complaint = Complaint::default();
         loop {
             match self.api.create(&path, &request).await {
                 Ok(answer) => {

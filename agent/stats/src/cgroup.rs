@@ -62,7 +62,9 @@ impl Group<'_> {
 
     /// `None` where there is no such cgroup.
     pub fn usage(self, detailed: bool) -> Option<Usage> {
-        let (memory, cpu, time) = (self.memory(), self.cpu(), Timestamp::now());
+        let memory = self.memory();
+        let cpu = self.cpu();
+        let time = Timestamp::now();
         // The folder's own time moves with each child that is made.
         let made = || self.folder("cpu").join("cgroup.procs").metadata().ok()?.modified().ok()?.try_into().ok();
         (cpu.is_some() || memory.is_some()).then(|| Usage {

@@ -52,7 +52,8 @@ pub fn probe(
         Kind::Liveness => "Liveness",
         Kind::Readiness => "Readiness",
     };
-    let (probes, key) = (&mut lock(&COUNTS).probes, (pod.clone(), container.to_owned(), kind));
+    let probes = &mut lock(&COUNTS).probes;
+    let key = (pod.clone(), container.to_owned(), kind);
     if !probes.contains_key(&key) {
         let views = pods.all();
         probes.retain(|(uid, ..), _| views.iter().any(|it| it.pod.uid() == uid));
@@ -73,7 +74,9 @@ pub fn eviction(signal: &'static str) {
 
 /// `/metrics/probes`.
 pub(super) fn probes_page(stats: &Stats) -> Page {
-    let (views, counts, mut page) = (stats.pods.all(), lock(&COUNTS), Page::default());
+    let views = stats.pods.all();
+    let counts = lock(&COUNTS);
+    let mut page = Page::default();
     let rows = counts.probes.iter().filter_map(|((uid, container, kind), probed)| {
         let meta = &views.iter().find(|it| it.pod.uid() == uid)?.pod.metadata;
         let labels = [

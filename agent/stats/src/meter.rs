@@ -47,8 +47,8 @@ impl Meter {
 
     /// Waits for the measurements under way. Returns whether any has come, or may yet come, late.
     pub async fn finish(&self, limit: Duration) -> bool {
-        let (waits, deadline): (Vec<_>, _) =
-            (lock(&self.0).values().map(|it| it.under_way.clone()).collect(), Instant::now() + limit);
+        let waits: Vec<_> = lock(&self.0).values().map(|it| it.under_way.clone()).collect();
+        let deadline = Instant::now() + limit;
         for (_, mut outcome) in waits.iter().flatten().cloned().collect::<Vec<_>>() {
             let _ = timeout_at(deadline, outcome.changed()).await;
         }
@@ -60,9 +60,12 @@ impl Meter {
         name: String,
         work: impl Future<Output = Option<Space>> + Send + 'static,
     ) -> (Instant, watch::Receiver<Option<Space>>) {
-        let (entries, deadline, (sender, outcome)) = (self.0.clone(), Instant::now() + PATIENCE, watch::channel(None));
+        let entries = self.0.clone();
+        let deadline = Instant::now() + PATIENCE;
+        let (sender, outcome) = watch::channel(None);
         tokio::spawn(async move {
-            let (space, now) = (work.await, Instant::now());
+            let space = work.await;
+            let now = Instant::now();
             match space.filter(|_| now >= deadline) {
                 Some(space) => lock(&entries).insert(name, Entry { under_way: None, late: Some((now, space)) }),
                 None => lock(&entries).remove(&name),
@@ -79,7 +82,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_hung_measurement_is_not_doubled_holds_up_no_other_and_counts_when_it_ends() {
-        let (meter, (release, released)) = (Meter::default(), tokio::sync::oneshot::channel());
+        let meter = Meter::default();
+        let (release, released) = tokio::sync::oneshot::channel();
         let space = |used| Some(Space { used: Some(used), ..Space::default() });
         assert_eq!(meter.read("slow".into(), async move { released.await.ok().and(space(1)) }).await, None);
         assert_eq!(meter.read("slow".into(), async move { space(2) }).await, None);

@@ -32,8 +32,10 @@ const CLAIMS: [(&str, &str, Figure); 6] = [
 pub async fn page(stats: &Arc<Stats>) -> Result<Page, Error> {
     let mut page = blocking(own_process).await;
     page.family("kubelet_node_name", "gauge", "The node's name.").sample(&[("node", &stats.node.name)], Some(1));
-    let (mut parts, platform) = (VERSION[1..].split('.'), format!("linux/{}", architecture(std::env::consts::ARCH)));
-    let (major, minor) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
+    let mut parts = VERSION[1..].split('.');
+    let platform = format!("linux/{}", architecture(std::env::consts::ARCH));
+    let major = parts.next().unwrap_or_default();
+    let minor = parts.next().unwrap_or_default();
     let build = [("git_version", VERSION), ("major", major), ("minor", minor), ("platform", &platform)];
     page.family("kubernetes_build_info", "gauge", "The agent's version.").sample(&build, Some(1));
     let version = if cgroup::is_unified() { 2 } else { 1 };
@@ -71,7 +73,8 @@ pub async fn page(stats: &Arc<Stats>) -> Result<Page, Error> {
 
 /// Blocks.
 fn own_process() -> Page {
-    let (mut page, status) = (Page::default(), process::text("/proc/self/status"));
+    let mut page = Page::default();
+    let status = process::text("/proc/self/status");
     page.family("process_cpu_seconds_total", "counter", "The agent's processor time.");
     page.sample(&[], process::own_cpu_seconds());
     let gauges = [

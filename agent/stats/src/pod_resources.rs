@@ -62,18 +62,20 @@ fn dynamic((claim, devices): (&dra::Claim, Vec<(&str, &dra::Device)>)) -> Dynami
         pool_name: it.pool_name.clone(),
         device_name: it.device_name.clone(),
     };
-    let (claim_name, claim_namespace) = (claim.claim_name.clone(), claim.namespace.clone());
+    let claim_name = claim.claim_name.clone();
+    let claim_namespace = claim.namespace.clone();
     DynamicResource { claim_name, claim_namespace, claim_resources: devices.into_iter().map(device).collect() }
 }
 
 /// An init container that ends has handed its share on, so it is not listed.
 fn describe(stats: &Stats, pod: &Pod, assignments: &[Assignment]) -> PodResources {
-    let (mut held, claims) = (stats.policies.holding(pod.uid()), stats.claims.of_pod(pod.uid()));
+    let mut held = stats.policies.holding(pod.uid());
+    let claims = stats.claims.of_pod(pod.uid());
     let container = |container: &Container| {
         let own = assignments.iter().filter(|it| it.pod == pod.uid().as_str() && it.container == container.name);
         let devices = own.flat_map(|it| devices(&it.resource, &it.devices)).collect();
-        let (cpu_ids, memory) =
-            (cpu_ids(held.cpus.remove(&container.name)), memory(held.memory.remove(&container.name)));
+        let cpu_ids = cpu_ids(held.cpus.remove(&container.name));
+        let memory = memory(held.memory.remove(&container.name));
         let dynamic_resources = dra::of_container(pod, container, &claims).into_iter().map(dynamic).collect();
         ContainerResources { name: container.name.clone(), devices, cpu_ids, memory, dynamic_resources }
     };
@@ -118,8 +120,8 @@ impl PodResourcesLister for Lister {
         counters::lookup(Lookup::Allocatable);
         let devices = self.0.devices.healthy().iter().flat_map(|(resource, all)| devices(resource, all)).collect();
         let policy = self.0.policies.policy();
-        let (cpu_ids, memory) =
-            (cpu_ids(policy.map(Policy::allocatable_cpus)), memory(policy.map(Policy::allocatable_memory)));
+        let cpu_ids = cpu_ids(policy.map(Policy::allocatable_cpus));
+        let memory = memory(policy.map(Policy::allocatable_memory));
         Ok(AllocatableResourcesResponse { devices, cpu_ids, memory }.into())
     }
 }

@@ -75,7 +75,8 @@ fn read(group: Group, view: &PodView, detailed: bool) -> PodUsage {
     // CRI-O's monitor has a cgroup named after the container, and lives in the host's network.
     let children: Vec<String> = group.children().into_iter().filter(|it| !it.contains("crio-conmon-")).collect();
     let container = |status: &ContainerStatus| {
-        let (id, started) = (container_id(status), status.state.running.as_ref()?.started_at);
+        let id = container_id(status);
+        let started = status.state.running.as_ref()?.started_at;
         let own = children.iter().find(|child| !id.is_empty() && child.contains(id));
         // The processes of a virtual machine or of gVisor are not in it, and then only the runtime knows.
         let own = own.map(|path| (Group(path), Group(path).processes(1).len() as u64)).filter(|(_, count)| *count > 0);
@@ -107,14 +108,16 @@ pub fn network(pid: &str) -> Vec<Interface> {
 
 /// The runtime's figures by container id; none where it does not answer.
 pub async fn runtime_stats(stats: &Stats) -> BTreeMap<String, cri::ContainerStats> {
-    let (mut client, request) = (stats.runtime.client(), cri::ListContainerStatsRequest::default());
+    let mut client = stats.runtime.client();
+    let request = cri::ListContainerStatsRequest::default();
     let answer = ask("ListContainerStats", RUNTIME_PATIENCE, client.list_container_stats(request)).await;
     let all = answer.inspect_err(|why| tracing::debug!("{why}")).unwrap_or_default().stats;
     all.into_iter().filter_map(|mut it| Some((it.attributes.take()?.id, it))).collect()
 }
 
 fn from_runtime(stats: &cri::ContainerStats) -> Option<Usage> {
-    let (cpu, memory) = (stats.cpu.as_ref()?, stats.memory.as_ref()?);
+    let cpu = stats.cpu.as_ref()?;
+    let memory = stats.memory.as_ref()?;
     let value = |it: &Option<cri::UInt64Value>| it.as_ref().map(|it| it.value);
     let working_set = value(&memory.working_set_bytes)?;
     let memory = Memory {

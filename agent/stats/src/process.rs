@@ -18,7 +18,8 @@ pub fn bytes(text: &str, key: &str) -> Option<u64> {
 /// The machine's swap: what is used, and what is free.
 pub fn swap() -> Option<(u64, u64)> {
     let memory = text("/proc/meminfo");
-    let (total, free) = (bytes(&memory, "SwapTotal:")?, bytes(&memory, "SwapFree:")?);
+    let total = bytes(&memory, "SwapTotal:")?;
+    let free = bytes(&memory, "SwapFree:")?;
     Some((total.saturating_sub(free), free))
 }
 

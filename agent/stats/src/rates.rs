@@ -53,7 +53,8 @@ mod tests {
 
     #[test]
     fn a_rate_needs_two_readings_that_are_neither_too_close_nor_too_far_apart() {
-        let (rates, start) = (Rates::default(), Instant::now());
+        let rates = Rates::default();
+        let start = Instant::now();
         let table =
             [(0, 0, None), (2000, 1000, Some(500)), (2001, 9000, Some(500)), (3000, 5, None), (999_000, 9, None)];
         for (millis, used, expected) in table {
@@ -64,7 +65,8 @@ mod tests {
 
     #[test]
     fn a_second_look_for_a_newcomer_leaves_the_others_their_rates() {
-        let (rates, start) = (Rates::default(), Instant::now());
+        let rates = Rates::default();
+        let start = Instant::now();
         rates.note([("old", 0)].into_iter(), start);
         let later = start + Duration::from_secs(10);
         assert!(!rates.note([("old", 1000), ("new", 0)].into_iter(), later));

@@ -25,7 +25,9 @@ pub async fn page(stats: &Arc<Stats>) -> Result<Page, Error> {
         memory.swap = swap.map(|(used, _)| used);
     }
     let pod_usage = pod_usage::pods(stats, false).await?;
-    let (mut pods, mut containers, mut starts) = (Vec::new(), Vec::new(), Vec::new());
+    let mut pods = Vec::new();
+    let mut containers = Vec::new();
+    let mut starts = Vec::new();
     for it in &pod_usage {
         let labels = vec![("namespace", it.pod.metadata.namespace.as_str()), ("pod", &it.pod.metadata.name)];
         // metrics-server drops the whole pod where one container has a figure missing.
@@ -36,7 +38,8 @@ pub async fn page(stats: &Arc<Stats>) -> Result<Page, Error> {
         }
         pods.extend(it.usage.as_ref().map(|usage| (labels, usage)));
     }
-    let (mut page, whole): (_, Vec<Row>) = (Page::default(), node.iter().map(|it| (Vec::new(), it)).collect());
+    let mut page = Page::default();
+    let whole: Vec<Row> = node.iter().map(|it| (Vec::new(), it)).collect();
     for ([cpu, memory, swap], rows) in NAMES.into_iter().zip([&whole, &pods, &containers]) {
         add(page.family(cpu, "counter", "Processor time used, in core-seconds."), rows, |it| it.cpu.map(seconds));
         add(page.family(memory, "gauge", "Memory in use, less cold page cache."), rows, |it| {

@@ -100,7 +100,8 @@ pub fn statvfs(path: &Path) -> Option<Space> {
 
 /// The whole filesystem that holds a path.
 pub async fn filesystem(stats: &Stats, path: &Path) -> Option<Space> {
-    let (name, path) = (format!("filesystem {}", path.display()), path.to_owned());
+    let name = format!("filesystem {}", path.display());
+    let path = path.to_owned();
     stats.meter.read(name, async { spawn_blocking(move || statvfs(&path)).await.ok()? }).await
 }
 
@@ -138,7 +139,8 @@ pub async fn layers(stats: &Stats, filesystem: Space) -> BTreeMap<String, Space>
 
 /// The logs of each container, all its runs together.
 pub async fn logs(stats: &Stats, pod: &Pod) -> BTreeMap<String, Space> {
-    let (mut all, folder) = (BTreeMap::new(), stats.layout.pod_logs(&pod.metadata));
+    let mut all = BTreeMap::new();
+    let folder = stats.layout.pod_logs(&pod.metadata);
     for container in pod.all_containers() {
         all.extend(tree(stats, folder.join(&container.name)).await.map(|space| (container.name.clone(), space)));
     }
@@ -174,7 +176,8 @@ pub async fn driver_volumes(stats: &Stats, pod: &Pod) -> Vec<VolumeSpace> {
 }
 
 async fn ask_driver(stats: &Stats, slot: Slot, id: CsiId) -> Option<Space> {
-    let (volumes, name) = (stats.volumes.clone(), format!("volume {}", id.unique_name()));
+    let volumes = stats.volumes.clone();
+    let name = format!("volume {}", id.unique_name());
     let call = async move {
         let answer = volumes.csi(&id).ok()?.usage(&slot).await;
         let usage = answer.inspect_err(|why| tracing::debug!("driver {}: {why}", id.driver)).ok()?;
@@ -182,7 +185,8 @@ async fn ask_driver(stats: &Stats, slot: Slot, id: CsiId) -> Option<Space> {
             Some(it) => [it.available, it.total, it.used].map(|number| number.try_into().ok()),
             None => [None; 3],
         };
-        let ([available, capacity, used], [inodes_free, inodes, inodes_used]) = (of(Unit::Bytes), of(Unit::Inodes));
+        let [available, capacity, used] = of(Unit::Bytes);
+        let [inodes_free, inodes, inodes_used] = of(Unit::Inodes);
         let time = Timestamp::now();
         let space = Space { time, filesystem: 0, available, capacity, used, inodes_free, inodes, inodes_used };
         capacity.or(inodes).map(|_| space)

@@ -36,7 +36,9 @@ pub async fn answer(stats: &Arc<Stats>, query: &str) -> Result<Vec<u8>, Error> {
     let host = || (process::swap(), process::tasks(), pod_usage::network("self"));
     let (swap, tasks, interfaces) = blocking(host).await;
     let mut node = node(stats, &reading, swap);
-    let (mut own, mut layers, mut claims) = (None, Default::default(), Vec::new());
+    let mut own = None;
+    let mut layers = Default::default();
+    let mut claims = Vec::new();
     if !brief {
         let of_runtime = async {
             let [images, containers] = storage::runtime_filesystems(stats).await?;
@@ -107,8 +109,8 @@ fn now() -> Timestamp {
 fn usage(stats: &Stats, name: &str, started: Option<Timestamp>, usage: Option<&Usage>) -> Value {
     let mut all = json!({"startTime": started.map(whole_seconds)});
     let Some(usage) = usage else { return all };
-    let (time, [cpu, memory, io]) =
-        (whole_seconds(usage.time), usage.detail.as_ref().map_or([None; 3], |it| it.stalls));
+    let time = whole_seconds(usage.time);
+    let [cpu, memory, io] = usage.detail.as_ref().map_or([None; 3], |it| it.stalls);
     // The kubelet gives zeros where the kernel has no stall figures, and its clients count on the fields.
     let [cpu, memory] = [cpu, memory].map(Option::unwrap_or_default);
     if let Some(used) = usage.cpu {
@@ -137,7 +139,8 @@ fn swap(used: u64, available: Option<u64>) -> Value {
 }
 
 fn node(stats: &Stats, reading: &Reading, node_swap: Option<(u64, u64)>) -> Value {
-    let (mut node, mut system) = (json!({}), Vec::new());
+    let mut node = json!({});
+    let mut system = Vec::new();
     let total = stats.node.facts.borrow().capacity.get("memory").map(|it| it.value().unsigned_abs());
     for (name, started, it) in &reading.system {
         let mut entry = usage(stats, name, *started, Some(it));

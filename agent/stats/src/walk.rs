@@ -15,7 +15,9 @@ const MAX_LINKED: usize = 50_000;
 /// Blocks. The bytes and inodes that a folder takes on its own filesystem.
 pub fn usage(folder: &Path) -> Option<(u64, u64)> {
     let root = folder.symlink_metadata().ok().filter(|it| it.is_dir())?;
-    let (mut blocks, mut inodes, mut linked) = (root.blocks(), 1, BTreeSet::new());
+    let mut blocks = root.blocks();
+    let mut inodes = 1;
+    let mut linked = BTreeSet::new();
     // Where a folder was moved meanwhile, what has been counted is still there.
     let _ = tree::walk(folder, Mounts::Skip, &mut |entry| {
         let stat = entry.stat()?;

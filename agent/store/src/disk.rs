@@ -138,7 +138,8 @@ impl Disk {
 
     /// Removes the records that were not loaded and have not been set since, once a complete list has outdated them.
     pub fn remove_unread(&self, shelf: Shelf) {
-        let (folder, mut pending) = (self.shelf(shelf), lock(&self.0.pending));
+        let folder = self.shelf(shelf);
+        let mut pending = lock(&self.0.pending);
         for path in unread::concerning(&folder).into_keys().filter(|it| it.parent() == Some(&folder)) {
             pending.entry(path).or_insert(Pending { content: None, has_failed: false });
             self.0.dirty.notify_one();
@@ -214,7 +215,8 @@ impl Disk {
         }
         let work = async {
             // The turn goes with the work, which a caller that gives up does not stop.
-            let (turn, inner) = (self.0.writing.clone().lock_owned().await, self.0.clone());
+            let turn = self.0.writing.clone().lock_owned().await;
+            let inner = self.0.clone();
             if is_done() {
                 return Ok(());
             }
@@ -237,8 +239,8 @@ impl Disk {
     }
 
     async fn write_behind(self) {
-        let (mut complaint, mut retry) =
-            (Complaint::default(), Retry::new(Duration::from_secs(1), Duration::from_secs(60)));
+        let mut complaint = Complaint::default();
+        let mut retry = Retry::new(Duration::from_secs(1), Duration::from_secs(60));
         loop {
             // A record that keeps failing must not put the others off.
             tokio::select! {
@@ -260,7 +262,8 @@ impl Disk {
 impl Inner {
     /// Returns the records that failed, each with the cause.
     fn write_all(&self) -> Vec<(PathBuf, io::Error)> {
-        let (all, mut batch) = (lock(&self.pending).clone(), Vec::new());
+        let all = lock(&self.pending).clone();
+        let mut batch = Vec::new();
         for (path, Pending { content, has_failed }) in all {
             // A relist hands every record over again, and flash wears out.
             match !(has_failed && content.is_some()) && record::stands(&path, &content) {
@@ -379,7 +382,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn only_the_first_to_meet_a_stalled_disk_waits_for_it() {
         let folder = tempfile::tempdir().unwrap();
-        let (disk, began) = (Disk::open(folder.path()), Instant::now());
+        let disk = Disk::open(folder.path());
+        let began = Instant::now();
         let _stalled = disk.0.writing.lock().await;
         *lock(&disk.0.busy_since) = Some(began);
         disk.set(Shelf::Pods, "a", Some(&1));

@@ -95,8 +95,8 @@ impl Store {
     pub fn open(own: &Path, clustered: bool, credentials: &[Vec<u8>]) -> Result<Self, Error> {
         let disk = Disk::open(own);
         let vault = Vault::open(&disk, credentials, || has_sealed_records(&disk))?;
-        let (mut roster, mut held) = (Roster::default(), Held::default());
-        held.statuses = disk.load(Shelf::Statuses).collect();
+        let mut roster = Roster::default();
+        let mut held = Held { statuses: disk.load(Shelf::Statuses).collect(), ..Held::default() };
         let last_node = clustered.then(|| disk.load_one(Shelf::Node, NODE)).flatten();
         if clustered {
             let pods = disk.load::<Value>(Shelf::Pods).map(|mut value| Arc::new(decode_from_api(&mut value)));
@@ -112,7 +112,8 @@ impl Store {
                 .insert(pod.uid().clone(), Reader { keys: needs::keys(pod, &held.objects), ..Reader::default() });
         }
         let history = Mutex::new(disk.load_one(Shelf::Node, HISTORY).unwrap_or_default());
-        let (roster, held) = (watch::Sender::new(roster), Mutex::new(held));
+        let roster = watch::Sender::new(roster);
+        let held = Mutex::new(held);
         let store = Self {
             disk,
             vault,
@@ -131,7 +132,8 @@ impl Store {
 
     /// Keeps the parts of the API server's Node that a boot with no uplink needs. They seldom change.
     pub fn keep_node(&self, node: &Value) {
-        let (metadata, status) = (&node["metadata"], &node["status"]);
+        let metadata = &node["metadata"];
+        let status = &node["status"];
         let or = |value: &Value, empty| Some(value.clone()).filter(|it| !it.is_null()).unwrap_or(empty);
         let record = json!({
             "metadata": {"labels": or(&metadata["labels"], json!({}))},

@@ -57,7 +57,8 @@ impl Record {
     }
 
     pub fn read(&self, store: &Store, node: &str) -> Result<Item, Error> {
-        let (id, seniority) = (self.id.clone(), self.seniority);
+        let id = self.id.clone();
+        let seniority = self.seniority;
         let manifest = match (&self.manifest, store.vault.lock) {
             (Manifest::Plain(manifest), _) => manifest.clone(),
             (Manifest::Sealed(_), Some(lock)) => {
@@ -69,7 +70,8 @@ impl Record {
                 .and_then(|bytes| serde_json::from_slice(&bytes).ok())
                 .ok_or(Error::WrongKey)?,
         };
-        let (hash, is_immutable) = (sha256_hex(manifest.to_string().as_bytes()), manifest["immutable"] == true);
+        let hash = sha256_hex(manifest.to_string().as_bytes());
+        let is_immutable = manifest["immutable"] == true;
         Ok(Item { content: Content::read(&id, manifest, &self.uid, node)?, id, hash, is_immutable, seniority })
     }
 }
@@ -90,7 +92,8 @@ impl Applied {
 
 /// The values of the local Secrets, for another process than the agent. `None` where they cannot be opened.
 pub fn secrets_in(own: &Path) -> Option<Vec<Bytes>> {
-    let (vault, mut all) = (Vault::peek(own), Vec::new());
+    let vault = Vault::peek(own);
+    let mut all = Vec::new();
     for Record { id, manifest, .. } in peek(own, Shelf::LocalObjects).into_iter().flat_map(serde_json::from_value) {
         let Manifest::Sealed(sealed) = manifest else { continue };
         let manifest = vault.as_ref()?.unseal(&place(&id).1, &sealed.0).unwrap_or_default();
@@ -111,7 +114,8 @@ pub fn is_damaged(store: &Store, id: &Id) -> bool {
 
 /// Writes or removes records, and then has the node follow `after`. If the disk refuses, all stays as it was.
 pub async fn commit(store: &Store, changes: &[(Id, Option<Record>)], after: &[Item]) -> Result<(), Error> {
-    let (disk, mut earlier) = (&store.disk, Vec::new());
+    let disk = &store.disk;
+    let mut earlier = Vec::new();
     for (id, _) in changes {
         let (shelf, key) = place(id);
         let old = match disk.get(shelf, &key).await {
@@ -123,7 +127,8 @@ pub async fn commit(store: &Store, changes: &[(Id, Option<Record>)], after: &[It
         };
         earlier.push(old);
     }
-    let (mut paths, mut asides) = (vec![store.key_record()], Vec::new());
+    let mut paths = vec![store.key_record()];
+    let mut asides = Vec::new();
     for (id, record) in changes {
         let (shelf, key) = place(id);
         disk.set(shelf, &key, record.as_ref());

@@ -40,7 +40,9 @@ pub fn load(disk: &Disk, vault: &Vault) -> Objects {
 
 /// The value of every stored Secret and token, for another process than the agent. `None` where they cannot be opened.
 pub fn secrets_in(own: &Path) -> Option<Vec<Bytes>> {
-    let (records, vault, mut all) = (peek(own, Shelf::Secrets), Vault::peek(own), Vec::new());
+    let records = peek(own, Shelf::Secrets);
+    let vault = Vault::peek(own);
+    let mut all = Vec::new();
     for (key, sealed) in records.into_iter().flat_map(serde_json::from_value::<(Key, Bytes)>) {
         match serde_json::from_slice(&vault.as_ref()?.unseal(&place(&key).1, &sealed.0).unwrap_or_default()) {
             Ok(Some(Object::Data(data))) => all.extend(data.values.into_values()),

@@ -36,8 +36,9 @@ pub async fn await_mended(store: &Store, root: &Path, report: impl Fn(Option<Str
 async fn has_mended(store: &Store, root: &Path) -> bool {
     // What is about to be replaced needs no second reading.
     store.disk.flush_briefly().await;
-    let (disk, all, awaits_key) =
-        (store.disk.clone(), unread::concerning(root), store.vault.lock.is_some_and(Lock::gives_way));
+    let disk = store.disk.clone();
+    let all = unread::concerning(root);
+    let awaits_key = store.vault.lock.is_some_and(Lock::gives_way);
     let look = move || {
         let is_readable = all.iter().any(|(path, it)| it.is_readable_now(path));
         is_readable || (awaits_key && !has_sealed_records(&disk))
@@ -46,7 +47,8 @@ async fn has_mended(store: &Store, root: &Path) -> bool {
 }
 
 fn describe(store: &Store, root: &Path) -> Option<String> {
-    let (all, key) = (unread::concerning(root), store.key_record());
+    let all = unread::concerning(root);
+    let key = store.key_record();
     let files = all.first_key_value().map(|(path, it)| {
         let others = if all.len() > 1 { format!(" and {} more", all.len() - 1) } else { String::new() };
         let cause = &it.cause;

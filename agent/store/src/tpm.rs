@@ -47,7 +47,8 @@ pub fn is_present() -> bool {
 /// Makes the secret, unless there is one. It is bound to no measurement of the boot, or an update of the firmware would
 /// lock a node that nobody can visit out of its Secrets.
 pub fn enrol(own: &Path) -> io::Result<()> {
-    let (path, trial) = (file(own), own.join("store-key.trial"));
+    let path = file(own);
+    let trial = own.join("store-key.trial");
     if path.try_exists().at(&path)? {
         return Ok(());
     }

@@ -25,7 +25,8 @@ impl Volumes {
     pub(super) async fn act(&self, step: &Step) -> Result<(), Error> {
         match step {
             Step::Fill(slot, volume) => {
-                let (folder, volume) = (self.layout.slot(slot), volume.clone());
+                let folder = self.layout.slot(slot);
+                let volume = volume.clone();
                 Ok(blocking(move || own::fill(&folder, &volume)).await?)
             }
             Step::Stage(volume) => match (&volume.id, &volume.detail) {
@@ -80,7 +81,8 @@ impl Volumes {
         // Each slot of a FlexVolume has its own lane, and those of one device share its mount.
         let is_shared_flex = matches!(volume.detail, Detail::Flex(_)) && volume.attach != Attach::Never;
         let _turn = if is_shared_flex { Some(self.turns.take(&volume.id.to_string()).await) } else { None };
-        let (layout, point) = (&self.layout, self.layout.slot(slot));
+        let layout = &self.layout;
+        let point = self.layout.slot(slot);
         let mut ownership = volume.ownership;
         match (&volume.id, &volume.detail) {
             (VolumeId::Csi(id), Detail::Csi(detail)) => return self.csi(id)?.publish(slot, volume, detail).await,
@@ -101,7 +103,8 @@ impl Volumes {
     }
 
     async fn undo(&self, slot: &Slot, id: Option<&VolumeId>) -> Result<(), Error> {
-        let (layout, point) = (&self.layout, self.layout.slot(slot));
+        let layout = &self.layout;
+        let point = self.layout.slot(slot);
         confirmed::unset(&point)?;
         match (&slot.kind, id) {
             (Kind::Csi, Some(VolumeId::Csi(id))) => self.csi(id)?.unpublish(slot).await,

@@ -54,7 +54,8 @@ pub async fn mount(device: &Path, point: &Path, volume: &Driven) -> Result<(), E
     if !points::make(point).await? {
         return Ok(());
     }
-    let (shown, wanted) = (device.display(), Some(volume.fs_type.as_str()).filter(|it| !it.is_empty()));
+    let shown = device.display();
+    let wanted = Some(volume.fs_type.as_str()).filter(|it| !it.is_empty());
     let kind = match probe(device).await? {
         None if volume.read_only => {
             return Err(invalid!("{shown} is blank, and a read-only volume is not formatted").into());

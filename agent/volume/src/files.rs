@@ -94,7 +94,8 @@ mod tests {
     #[test]
     fn an_update_swaps_one_link_and_leaves_nothing_of_the_old_version() {
         let folder = tempfile::tempdir().unwrap();
-        let (folder, version) = (folder.path(), || fs::read_link(folder.path().join(CURRENT)).unwrap());
+        let version = || fs::read_link(folder.path().join(CURRENT)).unwrap();
+        let folder = folder.path();
         write(folder, &files(&[("a", "1"), ("deep/b", "2")])).unwrap();
         let first = version();
         write(folder, &files(&[("a", "1"), ("deep/b", "2")])).unwrap();

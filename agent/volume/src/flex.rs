@@ -55,7 +55,8 @@ async fn call(program: &Path, words: &[&str]) -> Result<Option<Value>, Error> {
 
 /// Keeps in the store what a driver says of itself, as it comes, changes and goes.
 pub async fn follow(folder: &Path, name: &str, store: &Store) {
-    let (program, key) = (program_of(folder, name), Key::FlexDriver(name.into()));
+    let program = program_of(folder, name);
+    let key = Key::FlexDriver(name.into());
     let mut watch = FolderWatch::new(&[program.parent().unwrap_or(folder).to_owned()], false);
     let mut retry = Retry::new(Duration::from_secs(1), Duration::from_secs(60));
     loop {
@@ -69,7 +70,8 @@ pub async fn follow(folder: &Path, name: &str, store: &Store) {
         let pause = if matches!(entry, Entry::Found(_)) { Duration::MAX } else { retry.next_pause() };
         store.put(&key, entry);
         // A driver that writes beside itself must not keep this busy.
-        let (before, _) = (stamp(&program), timeout(pause, watch.changed()).await);
+        let before = stamp(&program);
+        let _ = timeout(pause, watch.changed()).await;
         while pause == Duration::MAX && stamp(&program) == before {
             watch.changed().await;
         }
@@ -118,7 +120,8 @@ impl Driver<'_> {
     }
 
     async fn stage(&self, name: &str, volume: &Driven, detail: &Flex, is_shared: bool) -> Result<(), Error> {
-        let (stage, options) = (self.stage_of(name), detail.options.as_str());
+        let stage = self.stage_of(name);
+        let options = detail.options.as_str();
         let record = Record { options: detail.identity.clone(), by_node: volume.attach == Attach::ByNode };
         match self.record(name).await {
             Some(old) if old.options == record.options && confirmed::is_set(&stage) => return Ok(()),
@@ -129,7 +132,8 @@ impl Driver<'_> {
             Some(_) => self.unstage(name, false).await?,
             None => {}
         }
-        let (file, bytes) = (self.record_of(name), serde_json::to_vec(&record).unwrap_or_default());
+        let file = self.record_of(name);
+        let bytes = serde_json::to_vec(&record).unwrap_or_default();
         blocking(move || {
             make_folder_durably(file.parent().unwrap_or(&file), 0o700).and(write_durably(&file, &bytes, 0o600))
         })
@@ -156,7 +160,8 @@ impl Driver<'_> {
 
     /// `is_shared` says whether another pod has a volume of this name.
     pub async fn publish(&self, point: &Path, volume: &Driven, detail: &Flex, is_shared: bool) -> Result<(), Error> {
-        let (name, stage) = (file_name(point), self.stage_of(file_name(point)));
+        let name = file_name(point);
+        let stage = self.stage_of(file_name(point));
         if volume.attach != Attach::Never {
             self.stage(name, volume, detail, is_shared).await?;
         }
@@ -184,7 +189,8 @@ impl Driver<'_> {
 
     /// `attaches` says who did so for a volume that the kubelet left, which has no record.
     pub async fn unstage(&self, name: &str, attaches: bool) -> Result<(), Error> {
-        let (stage, file) = (self.stage_of(name), self.record_of(name));
+        let stage = self.stage_of(name);
+        let file = self.record_of(name);
         confirmed::unset(&stage)?;
         if points::is_mounted(&stage).await? && self.call(&["unmountdevice", text(&stage)]).await?.is_none() {
             disk::unmount(&stage).await?;

@@ -79,7 +79,8 @@ impl Volumes {
         api: Option<&Api>,
         store: Option<&Store>,
     ) -> std::io::Result<Arc<Self>> {
-        let (own, stored) = (layout.clone(), store.map(Store::csi_volumes).unwrap_or_default());
+        let own = layout.clone();
+        let stored = store.map(Store::csi_volumes).unwrap_or_default();
         let actual = blocking(move || rebuild::actual(&own, &stored)).await?;
         let confirmed = store.map_or_else(|| watch::channel(BTreeSet::new()).1, |it| it.confirmed.subscribe());
         let books = Mutex::new(Books { state: State { actual, ..State::default() }, ..Books::default() });
@@ -197,10 +198,13 @@ impl Volumes {
     }
 
     async fn run(self: Arc<Self>, mut uplink: watch::Receiver<holdfast_apiserver::State>) {
-        let (mut drivers, mut confirmed, mut republish) = (self.drivers.clone(), self.confirmed.clone(), None);
+        let mut drivers = self.drivers.clone();
+        let mut confirmed = self.confirmed.clone();
+        let mut republish = None;
         loop {
             lock(&self.books).state.offline = *uplink.borrow_and_update() != holdfast_apiserver::State::Up;
-            let (again, next) = (self.pass(), republish.unwrap_or(Instant::now() + self.settings.sync_frequency));
+            let again = self.pass();
+            let next = republish.unwrap_or(Instant::now() + self.settings.sync_frequency);
             republish = lock(&self.books).state.republishes().then_some(next);
             tokio::select! {
                 () = self.dirty.notified() => {}
@@ -224,7 +228,8 @@ impl Volumes {
 
     /// Starts every step that is due, and returns when the next retry is.
     fn pass(self: &Arc<Self>) -> Option<Instant> {
-        let (mut books, now) = (lock(&self.books), Instant::now());
+        let mut books = lock(&self.books);
+        let now = Instant::now();
         books.state.confirmed.clone_from(&self.confirmed.borrow());
         books.state.node_ids =
             self.drivers.borrow().iter().map(|(name, it)| (name.clone(), it.node_id.clone())).collect();

@@ -68,7 +68,8 @@ pub async fn unpublish(layout: &Layout, slot: &Slot) -> Result<(), Error> {
 }
 
 pub async fn unstage(layout: &Layout, name: &str) -> Result<(), Error> {
-    let (stage, holds) = (stages(layout).join(name), kubelets_holds(layout, name));
+    let stage = stages(layout).join(name);
+    let holds = kubelets_holds(layout, name);
     disk::unmount(&stage).await?;
     Ok(blocking(move || points::remove(&stage).and(points::remove(&holds))).await?)
 }

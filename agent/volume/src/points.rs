@@ -30,7 +30,8 @@ pub async fn is_absent(path: PathBuf) -> bool {
 
 /// Makes a mount point. Returns whether it has yet to be mounted.
 pub async fn make(point: &Path) -> Result<bool, Error> {
-    let (is_free, point) = (!is_mounted(point).await?, point.to_owned());
+    let is_free = !is_mounted(point).await?;
+    let point = point.to_owned();
     Ok(blocking(move || if is_free { make_folder_durably(&point, 0o750).map(|()| true) } else { Ok(false) }).await?)
 }
 

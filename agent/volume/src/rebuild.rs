@@ -52,7 +52,8 @@ fn mount(layout: &Layout, table: &Table, slot: &Slot, stored: &BTreeMap<String, 
 
 /// Reads no mounted volume, since one may be a dead network mount. `stored` are the CSI volumes that the store knows, by name.
 pub fn actual(layout: &Layout, stored: &BTreeMap<String, CsiId>) -> io::Result<Actual> {
-    let (table, mut actual) = (Table::read()?, Actual::default());
+    let table = Table::read()?;
+    let mut actual = Actual::default();
     let mut listed = |folder: &Path| {
         let found = unread::list(folder);
         actual.is_partial |= matches!(found, Err(unread::Error::Io(_)));

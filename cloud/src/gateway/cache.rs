@@ -24,7 +24,8 @@ impl<T> Default for Cache<T> {
 
 impl<T: Clone> Cache<T> {
     fn slot(&self, key: &[u8]) -> Slot<T> {
-        let (key, [new, old]) = (digest(&SHA256, key), &mut *lock(&self.0));
+        let key = digest(&SHA256, key);
+        let [new, old] = &mut *lock(&self.0);
         let is_good = |it: &Slot<T>| it.get().is_none_or(|it| it.1 > Instant::now());
         if let Some(slot) = new.get(key.as_ref()).filter(|it| is_good(it)) {
             return slot.clone();

@@ -111,7 +111,8 @@ impl Caller {
         cluster: &Cluster,
         head: &mut Parts,
     ) -> Result<(Arc<Known>, Option<Arc<Known>>), Refusal> {
-        let (headers, bad) = (&mut head.headers, |why| Refusal::new(StatusCode::BAD_REQUEST, why));
+        let headers = &mut head.headers;
+        let bad = |why| Refusal::new(StatusCode::BAD_REQUEST, why);
         let token = take_token(headers);
         let is_anonymous = token.is_none() && self.chain.is_empty() && cluster.config.has_credentials();
         let own = self.authenticate(gateway, cluster, token).await?;

@@ -57,8 +57,8 @@ impl Clusters {
 
 impl Cluster {
     fn new(config: Arc<Config>, old: Option<&Self>) -> Self {
-        let (spec, same_client) =
-            (&config.spec, old.filter(|it| it.config.spec.client_config == config.spec.client_config));
+        let spec = &config.spec;
+        let same_client = old.filter(|it| it.config.spec.client_config == config.spec.client_config);
         let kept = |url: &http::Uri| same_client?.servers.iter().find(|it| it.url == *url).cloned();
         let enabled = spec.servers.iter().zip(&config.urls).filter(|it| !it.0.disabled);
         let named = Vec::from_iter(
@@ -120,7 +120,8 @@ impl Ring {
         body: &str,
         may_pause: bool,
     ) -> Result<(Response<Body>, &Arc<Server>), Refusal> {
-        let (mut order, mut last) = (self.order(), None);
+        let mut order = self.order();
+        let mut last = None;
         // A lone server is tried twice, as it may only have closed a connection.
         order.extend(order.first().copied().filter(|_| order.len() == 1));
         for server in order {

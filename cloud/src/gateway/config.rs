@@ -198,8 +198,8 @@ impl Spec {
         }
         require(!self.dispatch_policies.is_empty(), "spec.dispatchPolicies", "expected at least one")?;
         for (index, policy) in self.dispatch_policies.iter().enumerate() {
-            let (field, schema) =
-                (|name: &str| format!("spec.dispatchPolicies[{index}].{name}"), &policy.flow_control_schema_name);
+            let field = |name: &str| format!("spec.dispatchPolicies[{index}].{name}");
+            let schema = &policy.flow_control_schema_name;
             require(matches!(&*policy.strategy, "" | "RoundRobin"), &field("strategy"), "only RoundRobin is known")?;
             for endpoint in &policy.upstream_subset {
                 let is_listed = self.servers.iter().any(|it| it.endpoint == *endpoint);
@@ -225,7 +225,9 @@ impl Spec {
 impl Config {
     pub fn read(object: &Value) -> Result<Self, Invalid> {
         let spec: Spec = spec::read(object)?;
-        let (client, serving, urls) = (&spec.client_config, &spec.secure_serving, spec.urls()?);
+        let client = &spec.client_config;
+        let serving = &spec.secure_serving;
+        let urls = spec.urls()?;
         spec.check_policies()?;
         let mut names = vec![host_name(name(object))];
         names.extend(serving.server_names.iter().map(|it| host_name(it)));
@@ -251,7 +253,8 @@ impl Config {
         require(client.qps == 0 || client.burst >= client.qps, "spec.clientConfig.burst", "must be at least qps")?;
         let roots = data("spec.clientConfig.caData", &client.ca_data, |pem| authorities(&pem).map_err(Invalid::of))?;
         let own = pair("spec.clientConfig", &client.cert_data, &client.key_data)?;
-        let (mut tls, mut anonymous_tls) = (None, None);
+        let mut tls = None;
+        let mut anonymous_tls = None;
         if urls.iter().any(|it| it.scheme_str() == Some("https")) {
             require(roots.is_some() || client.insecure, "spec.clientConfig.caData", "https needs it, or insecure")?;
             require(
@@ -289,7 +292,8 @@ mod tests {
     fn what_is_wrong_is_refused_by_its_field() {
         let policy = |key: &str, value: Value| json!([{"rules": [{}], key: value}]);
         let schema = |fields: Value| json!({"flowControlSchemas": [fields]});
-        let (bucket, secure) = (json!({"qps": 5, "burst": 5}), json!([{"endpoint": "https://a:1"}]));
+        let bucket = json!({"qps": 5, "burst": 5});
+        let secure = json!([{"endpoint": "https://a:1"}]);
         for (section, value, field) in [
             ("servers", json!(null), "spec.servers:"),
             ("servers", json!([{"endpoint": "a:1"}]), "spec.servers[0].endpoint"),

@@ -75,7 +75,9 @@ impl Drop for Permit {
 
 impl Schema {
     pub fn check(&self, field: &str) -> Result<(), Invalid> {
-        let (count, bucket, at) = (self.max_requests_inflight, self.token_bucket, |name| format!("{field}.{name}"));
+        let count = self.max_requests_inflight;
+        let bucket = self.token_bucket;
+        let at = |name| format!("{field}.{name}");
         require(!self.name.is_empty(), &at("name"), "it is required")?;
         let kinds = [self.exempt.is_some(), count.is_some(), bucket.is_some()].into_iter().filter(|it| *it).count();
         require(kinds == 1, field, "expected exactly one of exempt: {}, maxRequestsInflight and tokenBucket")?;
@@ -123,7 +125,8 @@ impl Meter {
         }
         let most = if let Limit::InFlight(most) = limit { *most } else { u32::MAX };
         // A permit that is dropped at once gives its place back.
-        let (before, permit) = (self.in_flight.fetch_add(1, Relaxed), Permit(self.clone()));
+        let before = self.in_flight.fetch_add(1, Relaxed);
+        let permit = Permit(self.clone());
         (before < most).then_some(permit)
     }
 }
@@ -138,8 +141,9 @@ mod tests {
 
     #[test]
     fn a_bucket_gives_its_burst_and_then_its_rate() {
-        let (meter, limit, began) =
-            (Arc::<Meter>::default(), Limit::Rate(Bucket { qps: 5.0, burst: 10.0 }), Instant::now());
+        let meter = Arc::<Meter>::default();
+        let limit = Limit::Rate(Bucket { qps: 5.0, burst: 10.0 });
+        let began = Instant::now();
         let taken = |millis| (0..99).filter_map(|_| meter.admit(&limit, began + Duration::from_millis(millis))).count();
         assert_eq!([0, 100, 210, 1210, 60_000].map(taken), [10, 0, 1, 5, 10]);
     }

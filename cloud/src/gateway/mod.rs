@@ -113,7 +113,8 @@ pub async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
         }
     }
     // The port opens only now, so that a balancer which tries it sends nobody too soon.
-    let (listener, own) = (listen::bind(value(matches, "listen")?, "callers")?, gateway.clone());
+    let listener = listen::bind(value(matches, "listen")?, "callers")?;
+    let own = gateway.clone();
     tracing::info!("serving at {}", listener.local_addr()?);
     gateway.front.open(listener, move |stream, from, seat| serve::talk(own.clone(), stream, from, seat));
     match &part {

@@ -75,8 +75,11 @@ mod tests {
     /// KubeGateway's table, by its design, and then the cases that its text adds.
     #[test]
     fn each_row_of_the_matching_table_holds() {
-        let (pods, log, services) = ("/api/v1/pods", "/api/v1/namespaces/a/pods/web/log", "/api/v1/services");
-        let (bot, accounts) = ("system:serviceaccount:ci:bot", json!([{"namespace": "ci", "name": "bot"}]));
+        let log = "/api/v1/namespaces/a/pods/web/log";
+        let pods = "/api/v1/pods";
+        let services = "/api/v1/services";
+        let accounts = json!([{"namespace": "ci", "name": "bot"}]);
+        let bot = "system:serviceaccount:ci:bot";
         for (fields, path, user, expected) in [
             (json!({"resources": ["pods"]}), pods, "alice", true),
             (json!({"resources": ["pods"]}), log, "alice", false),

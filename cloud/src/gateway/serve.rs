@@ -37,7 +37,8 @@ struct Trail {
 pub async fn talk(gateway: Arc<Gateway>, stream: TcpStream, from: SocketAddr, seat: Seat) -> Option<()> {
     let greet = async {
         let hello = LazyConfigAcceptor::new(rustls::server::Acceptor::default(), stream).await.ok()?;
-        let (name, clusters) = (hello.client_hello().server_name().map(host_name), gateway.clusters());
+        let name = hello.client_hello().server_name().map(host_name);
+        let clusters = gateway.clusters();
         let own = name.as_ref().and_then(|it| clusters.by_host.get(it)?.config.identity.as_ref());
         let config = tls::showing(&gateway.tls, own.unwrap_or(&gateway.fallback));
         drop(clusters);
@@ -45,8 +46,8 @@ pub async fn talk(gateway: Arc<Gateway>, stream: TcpStream, from: SocketAddr, se
     };
     let (server_name, stream) = Box::pin(tokio::time::timeout(GREETING, greet)).await.ok()??;
     let session = stream.get_ref().1;
-    let (chain, is_http2) =
-        (session.peer_certificates().unwrap_or_default().into(), session.alpn_protocol() == Some(b"h2"));
+    let chain = session.peer_certificates().unwrap_or_default().into();
+    let is_http2 = session.alpn_protocol() == Some(b"h2");
     let caller = Arc::new(Caller { address: from.ip(), server_name, chain, seat, judged: Default::default() });
     gateway
         .front
@@ -57,8 +58,8 @@ pub async fn talk(gateway: Arc<Gateway>, stream: TcpStream, from: SocketAddr, se
 }
 
 fn cluster_of(gateway: &Gateway, caller: &Caller, request: &Request<Body>) -> Result<Arc<Cluster>, Refusal> {
-    let (clusters, host) =
-        (gateway.clusters(), front::authority(request).map(|it| host_name(it.host())).unwrap_or_default());
+    let clusters = gateway.clusters();
+    let host = front::authority(request).map(|it| host_name(it.host())).unwrap_or_default();
     match (clusters.by_host.get(&host), caller.server_name.as_ref().and_then(|it| clusters.by_host.get(it))) {
         (Some(named), Some(dialled)) if !Arc::ptr_eq(named, dialled) => Err(Refusal::new(
             StatusCode::MISDIRECTED_REQUEST,
@@ -72,7 +73,8 @@ fn cluster_of(gateway: &Gateway, caller: &Caller, request: &Request<Body>) -> Re
 }
 
 async fn answer(gateway: Arc<Gateway>, caller: Arc<Caller>, request: Request<Body>) -> Response<Body> {
-    let (began, uri) = (Instant::now(), request.uri());
+    let began = Instant::now();
+    let uri = request.uri();
     let asked = Attributes::parse(request.method().as_str(), uri.path(), uri.query().unwrap_or_default());
     let (cluster, asked) = match (cluster_of(&gateway, &caller, &request), asked) {
         (Ok(cluster), Ok(asked)) => (cluster, asked),
@@ -87,7 +89,8 @@ async fn answer(gateway: Arc<Gateway>, caller: Arc<Caller>, request: Request<Bod
         refusal.wait.take_if(|_| is_event && refusal.status == StatusCode::TOO_MANY_REQUESTS);
         refusal.response()
     });
-    let (status, took) = (response.status(), began.elapsed());
+    let status = response.status();
+    let took = began.elapsed();
     if cluster.config.gates.closes_connections && status != StatusCode::SWITCHING_PROTOCOLS {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     }
@@ -106,7 +109,8 @@ async fn pass(
     mut request: Request<Body>,
     trail: &mut Trail,
 ) -> Result<Response<Body>, Refusal> {
-    let (config, too_many) = (&cluster.config, |why: String| Refusal::new(StatusCode::TOO_MANY_REQUESTS, why));
+    let config = &cluster.config;
+    let too_many = |why: String| Refusal::new(StatusCode::TOO_MANY_REQUESTS, why);
     if config.gates.denies_all {
         return Err(too_many("the gateway is set to deny all requests".into()));
     }
@@ -139,7 +143,8 @@ async fn pass(
     trail.server = Some(server.clone());
     response.body_mut().hold((permit, caller.seat.clone()));
     if asked.verb == "watch" {
-        let (retired, front) = (server.retired(), gateway.front.clone());
+        let retired = server.retired();
+        let front = gateway.front.clone();
         response.body_mut().end_when(Box::pin(async move {
             tokio::select! {
                 () = retired => {}
@@ -154,7 +159,8 @@ async fn pass(
 
 /// For the audit log. What the caller claims comes before, as it does with no gateway.
 fn add_source(headers: &mut HeaderMap, address: IpAddr) {
-    let (name, own) = (http::HeaderName::from_static("x-forwarded-for"), address.to_string());
+    let name = http::HeaderName::from_static("x-forwarded-for");
+    let own = address.to_string();
     let all = Vec::from_iter(headers.get_all(&name).iter().map(HeaderValue::as_bytes).chain([own.as_bytes()]))
         .join(&b", "[..]);
     headers.extend(HeaderValue::from_bytes(&all).map(|it| (name, it)));

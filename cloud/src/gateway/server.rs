@@ -36,12 +36,15 @@ pub struct Server {
 
 impl Server {
     pub fn start(url: &Uri, config: &Config) -> Option<Arc<Self>> {
-        let (host, is_secure) = (url.authority()?.clone(), config.tls.is_some());
+        let host = url.authority()?.clone();
+        let is_secure = config.tls.is_some();
         let address = format!("{}:{}", host.host(), host.port_u16().unwrap_or(if is_secure { 443 } else { 80 }));
         let [pool, anonymous_pool] = [&config.tls, &config.anonymous_tls].map(|tls| {
             Pool::new(Place { address: address.clone(), tls: tls.clone(), is_http2: is_secure, ping: Some(CHECKING) })
         });
-        let (authorization, health, in_use) = (config.authorization.clone(), UNCHECKED.into(), watch::Sender::new(()));
+        let authorization = config.authorization.clone();
+        let health = UNCHECKED.into();
+        let in_use = watch::Sender::new(());
         let server = Arc::new(Self { url: url.clone(), pool, anonymous_pool, host, authorization, health, in_use });
         tokio::spawn(watch_health(Arc::downgrade(&server)));
         Some(server)
@@ -85,7 +88,8 @@ impl Server {
         for path in ["/healthz", "/readyz"] {
             let request = Request::get(path).body(Body::default())?;
             let mut response = self.send(request).await.map_err(|it| it.why).map_err(anyhow::Error::msg)?;
-            let (status, _) = (response.status(), response.body_mut().whole(64 << 10).await);
+            let status = response.status();
+            let _ = response.body_mut().whole(64 << 10).await;
             if status.is_server_error() || path == "/healthz" && status != StatusCode::OK {
                 bail!("{path} answers {status}");
             }

@@ -51,7 +51,8 @@ fn essence(object: &Value) -> Value {
 
 impl Accepted {
     fn offer(&mut self, object: &Value, find: Find) -> Result<(), Invalid> {
-        let (own, written) = (name(object), essence(object));
+        let own = name(object);
+        let written = essence(object);
         let filled = secrets::filled(written.clone(), find)?;
         if self.0.get(own).is_some_and(|it| it.written == written && it.filled == filled) {
             return Ok(());
@@ -73,7 +74,8 @@ impl Accepted {
 
     /// All of a file, or none of it.
     fn of_file(bytes: &[u8]) -> Result<Self, Invalid> {
-        let (objects, mut new) = (document::read(bytes).map_err(Invalid::of)?, Self::default());
+        let objects = document::read(bytes).map_err(Invalid::of)?;
+        let mut new = Self::default();
         for object in &objects {
             let own = name(object);
             if object["apiVersion"] != KIND.api_version || object["kind"] != KIND.name {
@@ -93,7 +95,9 @@ impl Accepted {
 
 /// Fails unless the file is good now.
 pub fn follow_file(gateway: &Arc<Gateway>, path: &Path) -> Result<(), Invalid> {
-    let (gateway, path, mut last) = (gateway.clone(), path.to_owned(), None);
+    let gateway = gateway.clone();
+    let path = path.to_owned();
+    let mut last = None;
     let own = gateway.clone();
     let mut load = move || {
         let bytes = read_bounded(&path, document::MAX_BYTES).map_err(Invalid::of)?;
@@ -119,11 +123,16 @@ pub fn follow_file(gateway: &Arc<Gateway>, path: &Path) -> Result<(), Invalid> {
 
 /// Returns once the first list is in force. Each status holds the last good version, for a replica that starts later.
 pub async fn follow_objects(gateway: &Arc<Gateway>, part: &Part) {
-    let (gateway, api, namespace) = (gateway.clone(), part.api.clone(), part.namespace.clone());
-    let (wake, (began, has_begun)) = (Arc::<Notify>::default(), oneshot::channel());
+    let gateway = gateway.clone();
+    let api = part.api.clone();
+    let namespace = part.namespace.clone();
+    let wake = Arc::<Notify>::default();
+    let (began, has_begun) = oneshot::channel();
     let mirror = Mirror::follow(&api, KIND, &EVERYTHING, &wake);
     tokio::spawn(async move {
-        let (mut accepted, mut complaints, mut began) = (Accepted::default(), Complaints::default(), Some(began));
+        let mut accepted = Accepted::default();
+        let mut complaints = Complaints::default();
+        let mut began = Some(began);
         // Followed from when an object first names one.
         let mut followed = None::<(Mirror, Instant)>;
         loop {

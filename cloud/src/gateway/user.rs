@@ -57,7 +57,8 @@ pub fn asked_in(headers: &HeaderMap) -> Result<Option<User>, Invalid> {
 /// What a caller must be allowed, to be this user: the `resourceAttributes` of reviews.
 pub fn rights(user: &User) -> Vec<Value> {
     let right = |group: &str, resource: &str, part: &str, namespace: &str, name: &str| json!({"verb": "impersonate", "group": group, "resource": resource, "subresource": part, "namespace": namespace, "name": name});
-    let (authentication, mut all) = ("authentication.k8s.io", Vec::new());
+    let authentication = "authentication.k8s.io";
+    let mut all = Vec::new();
     all.push(
         account(user).map_or(right("", "users", "", "", &user.name), |it| right("", "serviceaccounts", "", it.0, it.1)),
     );

@@ -76,7 +76,8 @@ fn names(webhooks: &Value) -> Vec<String> {
 
 /// Mends the Secret and the configuration, and signs a certificate. One that lasts a month rides out any outage.
 async fn renew(part: &Part) -> anyhow::Result<TlsAcceptor> {
-    let (api, _said) = (&part.api, |error: holdfast_controller::api::Error| error.why);
+    let api = &part.api;
+    let _said = |error: holdfast_controller::api::Error| error.why;
     let mut secret = api.get(&SECRET.path(&part.namespace, NAME)).await?.unwrap_or_default();
     if key_in(&secret).is_none() {
         let make = || {
@@ -100,7 +101,8 @@ async fn renew(part: &Part) -> anyhow::Result<TlsAcceptor> {
     }
     let issuer_key = key_in(&secret).context("the Secret was changed as it was written")?;
     let sign = || {
-        let (mut params, key) = (params(names(&webhooks), "webhooks", 30 * DAY)?, KeyPair::generate()?);
+        let mut params = params(names(&webhooks), "webhooks", 30 * DAY)?;
+        let key = KeyPair::generate()?;
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         let certificate = params.signed_by(&key, &Issuer::new(authority_params()?, issuer_key))?;
         Ok::<_, rcgen::Error>((certificate.der().clone(), key.serialize_der()))

@@ -46,8 +46,10 @@ fn trouble<T>(doing: &str, outcome: Result<T, Error>) -> Option<String> {
 }
 
 async fn post_notices(health: &Health, api: &Api) -> Result<Vec<String>, Unready> {
-    let (count, mut left) = (health.count()?, BTreeMap::clone(&*health.notices.objects()?));
-    let (mut writes, mut problems) = (Vec::new(), Vec::new());
+    let count = health.count()?;
+    let mut left = BTreeMap::clone(&*health.notices.objects()?);
+    let mut writes = Vec::new();
+    let mut problems = Vec::new();
     for (id, site) in &count.sites {
         problems.extend((site.size > MAX_MEMBERS).then(|| {
             format!("site {} has more than the limit of {MAX_MEMBERS} nodes, so it gets no verdicts", site.name)
@@ -93,7 +95,8 @@ async fn settle_nodes(
     api: &Api,
     settled: &mut BTreeMap<String, (Standing, Instant)>,
 ) -> Result<Vec<String>, Unready> {
-    let (nodes, mut problems) = (health.nodes.objects()?, Vec::new());
+    let nodes = health.nodes.objects()?;
+    let mut problems = Vec::new();
     settled.retain(|node, _| nodes.get(node).is_some_and(|it| condition(&it.object, "Ready") == "Unknown"));
     for node in values(&nodes) {
         let count = health.count()?;
@@ -123,7 +126,8 @@ async fn mark(health: &Health, api: &Api, node: &Value, standing: Option<&Standi
     if standing.is_some_and(|it| it.verdict == Verdict::Pending) {
         return Ok(());
     }
-    let (word, taints) = (json!(standing.map(|it| it.verdict.word())), shield::taints(node, standing));
+    let word = json!(standing.map(|it| it.verdict.word()));
+    let taints = shield::taints(node, standing);
     let is_news = node["metadata"]["annotations"][VERDICT_ANNOTATION] != word;
     if is_news || taints.is_some() {
         let mut patch = json!({"metadata": {"annotations": {VERDICT_ANNOTATION: word}}});

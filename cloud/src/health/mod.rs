@@ -111,7 +111,8 @@ impl Health {
     }
 
     async fn keep_count(self: Arc<Self>) {
-        let (mut tallies, mut read_until) = (BTreeMap::new(), Instant::now());
+        let mut tallies = BTreeMap::new();
+        let mut read_until = Instant::now();
         loop {
             let count = tokio::task::block_in_place(|| self.recount(&mut tallies, &mut read_until));
             *lock(&self.count) = count.map(Arc::new);
@@ -121,8 +122,10 @@ impl Health {
 
     /// `read_until` is the moment up to which the Leases' changes have been read.
     fn recount(&self, tallies: &mut BTreeMap<String, Tally>, read_until: &mut Instant) -> Result<Count, Unready> {
-        let (now, nodes, leases, notices) =
-            (Instant::now(), self.nodes.objects()?, self.leases.objects()?, self.notices.objects()?);
+        let now = Instant::now();
+        let nodes = self.nodes.objects()?;
+        let leases = self.leases.objects()?;
+        let notices = self.notices.objects()?;
         let sites = census::take(&self.site_label, &nodes, &leases, now);
         let unread = std::mem::replace(read_until, now.checked_sub(SKEW).unwrap_or(now))..*read_until;
         tallies.retain(|id, _| sites.get(id).is_some_and(|it| !it.missed.is_empty()));

@@ -46,7 +46,8 @@ pub fn with_ready(pod: &Value, ready: &Value) -> Value {
 
 /// The patch for an admission request, if it needs one. `standing` looks a node up.
 pub fn admit<'a>(request: &Value, standing: impl Fn(&str) -> Option<&'a Standing>) -> Option<Value> {
-    let (new, old) = (&request["object"], &request["oldObject"]);
+    let new = &request["object"];
+    let old = &request["oldObject"];
     let (path, value) = if request["kind"]["kind"] == "Node" {
         ("/spec/taints", taints(new, standing(text(&new["metadata"]["name"])))?)
     } else {
@@ -89,7 +90,8 @@ mod tests {
             (Verdict::Undecided, Some(""), "True", "True", "", false),
             (Verdict::Dead, None, "True", "True", "", false),
         ] {
-            let (old, standing) = (pod("True", "True", "True"), standing(verdict, unready));
+            let old = pod("True", "True", "True");
+            let standing = standing(verdict, unready);
             let request =
                 json!({"object": pod("False", containers, gate), "oldObject": old, "userInfo": {"groups": [group]}});
             let kept = admit(&request, |_| Some(&standing)).map(|patch| patch[0]["value"].clone());

@@ -159,7 +159,9 @@ mod tests {
             ("??--", Verdict::Undecided),
             ("?+++", Verdict::Alive),
         ] {
-            let (mut tally, site, now) = (Tally::default(), site(marks.len()), began + LIFETIME);
+            let mut tally = Tally::default();
+            let site = site(marks.len());
+            let now = began + LIFETIME;
             assert_eq!(tally.standings(&site, began)["0"].verdict, Verdict::Pending);
             tally.pose(question("r"), now);
             for (voter, mark) in marks.chars().enumerate().filter(|it| it.1 != '?') {
@@ -174,7 +176,9 @@ mod tests {
 
     #[test]
     fn a_forged_or_replayed_vote_is_refused_and_a_verdict_ends_with_its_votes() {
-        let (mut tally, site, began) = (Tally::default(), site(3), Instant::now());
+        let mut tally = Tally::default();
+        let site = site(3);
+        let began = Instant::now();
         let verdict = |tally: &mut Tally, now| tally.standings(&site, now)["0"].verdict;
         tally.pose(question("first"), began);
         for (carried, cause) in [

@@ -27,7 +27,8 @@ const IDLE: Duration = Duration::from_secs(120);
 
 pub async fn serve(health: Arc<Health>, listener: TcpListener) {
     listen::serve(listener, |stream, _| {
-        let (health, acceptor) = (health.clone(), lock(&health.acceptor).clone());
+        let acceptor = lock(&health.acceptor).clone();
+        let health = health.clone();
         async move {
             let stream = timeout(PATIENCE, acceptor.ok()?.accept(stream)).await.ok()?.ok()?;
             let service = hyper::service::service_fn(|request| answer(&health, request));
@@ -54,7 +55,8 @@ async fn answer(health: &Health, request: Request<Incoming>) -> Result<Response<
         *response.status_mut() = StatusCode::BAD_REQUEST;
         return Ok(response);
     };
-    let (count, mut verdict) = (health.count().ok(), json!({"uid": review["request"]["uid"], "allowed": true}));
+    let count = health.count().ok();
+    let mut verdict = json!({"uid": review["request"]["uid"], "allowed": true});
     if let Some(patch) = shield::admit(&review["request"], |node| count.as_ref()?.standings.get(node)) {
         verdict["patchType"] = "JSONPatch".into();
         verdict["patch"] = BASE64_STANDARD.encode(patch.to_string()).into();

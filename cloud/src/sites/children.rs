@@ -79,7 +79,8 @@ impl Grids {
 
     /// Returns what it could not do.
     pub async fn pass(&self, api: &Api, written: &mut Written) -> Result<Vec<String>, Unready> {
-        let (nodes, mut problems) = (self.nodes.objects()?, Vec::new());
+        let nodes = self.nodes.objects()?;
+        let mut problems = Vec::new();
         for family in &self.families {
             let (Ok(grids), Ok(children)) = (family.grids.objects(), family.children.objects()) else { continue };
             for grid in values(&grids).filter(|it| !is_leaving(it)) {
@@ -101,7 +102,8 @@ impl Family {
         children: &Objects,
         written: &mut Written,
     ) -> Result<(), Error> {
-        let (kind, own) = (self.kind.grid, (self.kind.grid, &self.grids));
+        let kind = self.kind.grid;
+        let own = (self.kind.grid, &self.grids);
         let units = grid::units(grid, values(nodes));
         // With no unit yet, a child is rehearsed for an imagined one, so that a bad template is told of at once.
         let is_rehearsal = units.is_empty() && kind != SERVICE_GRID;
@@ -113,7 +115,9 @@ impl Family {
         if let Some(patch) = grid::pruning(grid) {
             return api.patch(kind, grid, "", patch).await.map(|it| self.grids.note(it));
         }
-        let (mut states, mut fault, mut trouble) = (Map::new(), None, Ok(()));
+        let mut states = Map::new();
+        let mut fault = None;
+        let mut trouble = Ok(());
         for (unit, child) in &wanted {
             let live = children.get(&title(child)).map(|it| &*it.object).filter(|_| !is_rehearsal);
             states.extend(live.filter(|it| is_child(it, grid)).map(|it| (unit.clone(), it["status"].clone())));
@@ -158,7 +162,8 @@ impl Family {
         live: Option<&Value>,
         is_rehearsal: bool,
     ) -> Result<Write, Error> {
-        let (kind, at) = (self.kind.child, Instant::now());
+        let kind = self.kind.child;
+        let at = Instant::now();
         let untouched = |fault| Write { left_as: look(live), fault, at };
         let about = |why: &str| format!("{} {}: {why}", kind.name, name(wanted));
         // One that has lost its label is not followed.

@@ -32,7 +32,8 @@ pub fn units<'a>(grid: &Value, nodes: impl Iterator<Item = &'a Value>) -> BTreeS
 
 /// By unit. A ServiceGrid's one child has the empty unit.
 pub fn children(kind: Kind, grid: &Value, units: &BTreeSet<&str>) -> Result<BTreeMap<String, Value>, Fault> {
-    let (spec, key) = (&grid["spec"], text(&grid["spec"]["gridUniqKey"]));
+    let key = text(&grid["spec"]["gridUniqKey"]);
+    let spec = &grid["spec"];
     if key.is_empty() {
         return Err(Fault { reason: "Empty", message: "spec.gridUniqKey is empty: give a node label's key".into() });
     }
@@ -126,7 +127,8 @@ pub fn mended(live: &Value, wanted: &Value) -> Value {
     if wanted["spec"]["replicas"].is_null() && !live["spec"]["replicas"].is_null() {
         new["spec"]["replicas"] = live["spec"]["replicas"].clone();
     }
-    let (metadata, wanted) = (&mut new["metadata"], &wanted["metadata"]);
+    let wanted = &wanted["metadata"];
+    let metadata = &mut new["metadata"];
     metadata["labels"] = wanted["labels"].clone();
     for (key, value) in wanted["annotations"].as_object().into_iter().flatten() {
         metadata["annotations"][key] = value.clone();

@@ -84,7 +84,8 @@ mod tests {
         let object = json!({"metadata": {"name": "g", "uid": "1"}, "spec": {"autoFindNodeKeys": ["town", "shop"]}});
         let labels = [("a", "x"), ("a", "x"), ("b", "x"), ("C_1", "x"), ("d", "")];
         let nodes = labels.map(|(shop, town)| Face::of(&json!({"metadata": {"labels": {"shop": shop, "town": town}}})));
-        let (group, stranger) = (Group::read(&object).unwrap(), json!({}));
+        let group = Group::read(&object).unwrap();
+        let stranger = json!({});
         let mut units = BTreeMap::from([("b-x", &stranger)]);
         let (made, spare) = group.find(&nodes, &units);
         assert_eq!((Vec::from_iter(made.iter().map(|it| &name(it)[..3])), spare), (vec!["uni", "a-x", "uni"], vec![]));

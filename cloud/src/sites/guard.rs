@@ -20,7 +20,8 @@ fn keys_of(map: &Value) -> impl Iterator<Item = &str> {
 }
 
 fn of_unit(unit: &Value) -> impl Iterator<Item = &str> {
-    let (selector, set) = (&unit["spec"]["selector"], &unit["spec"]["setNode"]);
+    let selector = &unit["spec"]["selector"];
+    let set = &unit["spec"]["setNode"];
     let expressions = items(&selector["matchExpressions"]).iter().map(|it| text(&it["key"]));
     let maps = [&selector["matchLabels"], &selector["annotations"], &set["labels"]];
     maps.into_iter().flat_map(keys_of).chain(expressions).chain([name(unit)])
@@ -34,7 +35,9 @@ fn of_group(group: &Value) -> impl Iterator<Item = &str> {
 pub async fn pass(sites: &Sites, part: &Part) -> Result<Vec<String>, Unready> {
     let members = &sites.members;
     let grids = sites.grids.families.iter().map(|it| it.grids.objects()).collect::<Result<Vec<_>, _>>()?;
-    let (units, groups, stored) = (members.units.objects()?, members.groups.objects()?, members.records.objects()?);
+    let units = members.units.objects()?;
+    let groups = members.groups.objects()?;
+    let stored = members.records.objects()?;
     let of_grids = grids.iter().flat_map(values).map(|it| text(&it["spec"]["gridUniqKey"]));
     let keys = of_grids.chain(values(&units).flat_map(of_unit)).chain(values(&groups).flat_map(of_group));
     let data = json!({"keys": Vec::from_iter(BTreeSet::from_iter(keys)).join(",")});

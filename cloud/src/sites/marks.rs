@@ -89,14 +89,16 @@ impl Record {
 
     /// The record to store, and then the merge patch to apply, if the node needs one.
     pub fn plan(&self, node: &Value, wanted: &Marks) -> (Self, Option<Value>) {
-        let (mut record, mut marked) = (Self::default(), node.clone());
+        let mut record = Self::default();
+        let mut marked = node.clone();
         for (place, old) in self.0.iter().filter(|it| !wanted.contains_key(it.0)) {
             let original = self.original(node, place);
             record.0.extend((original != read(node, place)).then(|| (place.clone(), old.clone())));
             write(&mut marked, place, &original);
         }
         for (place, Mark { value, by }) in wanted {
-            let (original, live) = (self.original(node, place), read(node, place));
+            let original = self.original(node, place);
+            let live = read(node, place);
             let former = (live != original && live != *value).then_some(live);
             let ours = former.into_iter().chain([value.clone()]).collect();
             record.0.insert(place.clone(), Entry { original, ours, by: by.clone() });
@@ -135,7 +137,8 @@ mod tests {
         let choices = [None, Some("own"), Some("a"), Some("b")];
         for (place, original) in PLACES.iter().flat_map(|it| [(it, json!(null)), (it, json!("own"))]) {
             for history in 0..8_usize.pow(4) {
-                let (mut record, mut node) = (Record::default(), json!({}));
+                let mut record = Record::default();
+                let mut node = json!({});
                 write(&mut node, place, &original);
                 for step in (0..4).map(|it| history >> (3 * it) & 7) {
                     pass(&mut record, &mut node, place, choices[step & 3], step > 3);
@@ -150,7 +153,8 @@ mod tests {
 
     #[test]
     fn what_someone_else_sets_meanwhile_is_what_comes_back() {
-        let (mut record, mut node) = (Record::default(), json!({"metadata": {"labels": {"k": "a"}}}));
+        let mut record = Record::default();
+        let mut node = json!({"metadata": {"labels": {"k": "a"}}});
         pass(&mut record, &mut node, PLACES[0], Some("a"), false);
         write(&mut node, PLACES[0], &json!("b"));
         assert_eq!(read(&record.bare(&node), PLACES[0]), "b");

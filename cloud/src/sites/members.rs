@@ -52,7 +52,8 @@ fn standing(all: &Objects) -> impl Iterator<Item = &Value> {
 impl<'a> Plan<'a> {
     /// `faces` are those of `nodes`, bare.
     fn new(nodes: &[&'a Value], faces: &[Face], units: &'a Objects, groups: &'a Objects) -> Self {
-        let (mut plan, mut members) = (Self::default(), BTreeMap::new());
+        let mut plan = Self::default();
+        let mut members = BTreeMap::new();
         for object in standing(units) {
             let by = known_as(UNIT, object);
             let Some(unit) = plan.accept(&by, Unit::read(object)) else { continue };
@@ -69,7 +70,8 @@ impl<'a> Plan<'a> {
             let Some(group) = plan.accept(&by, Group::read(object)) else { continue };
             let own = Vec::from_iter(standing(units).filter(|it| group.has(it)));
             for unit in &own {
-                let (place, value) = (format!("label {}", name(object)), json!(name(unit)));
+                let place = format!("label {}", name(object));
+                let value = json!(name(unit));
                 match members.get(name(unit)) {
                     Some(nodes) => nodes.iter().for_each(|node| plan.mark(node, &place, &value, &by)),
                     None => drop(plan.frozen.insert(by.clone())),
@@ -124,9 +126,13 @@ impl Members {
 
     /// Returns what it could not do.
     pub async fn pass(&self, part: &Part) -> Result<Vec<String>, Unready> {
-        let (nodes, units, groups, stored) =
-            (self.nodes.objects()?, self.units.objects()?, self.groups.objects()?, self.records.objects()?);
-        let (api, nodes, mut problems) = (&part.api, Vec::from_iter(values(&nodes)), Vec::new());
+        let nodes = self.nodes.objects()?;
+        let units = self.units.objects()?;
+        let groups = self.groups.objects()?;
+        let stored = self.records.objects()?;
+        let api = &part.api;
+        let nodes = Vec::from_iter(values(&nodes));
+        let mut problems = Vec::new();
         let stored = |node| stored.get(&format!("{}/{}", part.namespace, record_name(node))).map(|it| &*it.object);
         let read = |node| stored(node).and_then(|it| serde_json::from_str::<Record>(text(&it["data"][RECORD])).ok());
         let records = Vec::from_iter(nodes.iter().map(|it| read(it).unwrap_or_default()));
@@ -170,14 +176,16 @@ impl Members {
         old: &Record,
         marks: &Marks,
     ) -> Result<(), Error> {
-        let (api, (record, patch)) = (&part.api, old.plan(node, marks));
+        let api = &part.api;
+        let (record, patch) = old.plan(node, marks);
         let data = json!({"node": name(node), RECORD: json!(record).to_string()});
         match stored {
             _ if record == *old => {}
             Some(stored) if record.is_empty() => api.delete(CONFIG_MAP, stored).await?,
             Some(stored) => self.records.note(api.patch(CONFIG_MAP, stored, "", json!({"data": data})).await?),
             None => {
-                let (name, owners) = (record_name(node), [NODE.owner(node)]);
+                let name = record_name(node);
+                let owners = [NODE.owner(node)];
                 let metadata = json!({"name": name, "namespace": part.namespace, "labels": {RECORD: ""}, "ownerReferences": owners});
                 api.create(CONFIG_MAP, json!({"metadata": metadata, "data": data})).await?;
             }

@@ -54,7 +54,8 @@ pub async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
     });
     part.monitor.show(sites.clone());
     let work = async || {
-        let (mut written, on_time) = (children::Written::default(), Notify::new());
+        let mut written = children::Written::default();
+        let on_time = Notify::new();
         tokio::select! {
             never = repeat(&sites.grids.wake, async || sites.grids.pass(&part.api, &mut written).await) => never,
             never = repeat(&sites.members.wake, async || sites.members.pass(&part).await) => never,

@@ -77,7 +77,8 @@ pub fn check(is_good: bool, field: &str, found: &str, expected: &str) -> Result<
 impl Unit {
     /// The definition refuses some of this already, but SuperEdge's own may be the one that is installed.
     pub fn read(unit: &Value) -> Result<Self, Fault> {
-        let (spec, set) = (&unit["spec"], &unit["spec"]["setNode"]);
+        let set = &unit["spec"]["setNode"];
+        let spec = &unit["spec"];
         let fields = ["autonomyLevel", "unitCredentialConfigMapRef", "unitClusterInfo"];
         if let Some(field) = fields.iter().find(|it| !spec[it].is_null() && spec[it] != "L3") {
             return Err(Fault::invalid(format!("spec.{field} is not supported: {NO_CLUSTER}")));

@@ -70,7 +70,8 @@ impl Given {
     /// `None` for another authority's, as nodes that trust only that one would refuse its successor.
     fn renewable(&self) -> Option<Certificate> {
         let (first, rest) = self.chain.split_first()?;
-        let (leaf, parsed) = (Certificate::parse(first).ok()?, ParsedCertificate::try_from(first).ok()?);
+        let leaf = Certificate::parse(first).ok()?;
+        let parsed = ParsedCertificate::try_from(first).ok()?;
         let then = UnixTime::since_unix_epoch(Duration::from_secs(leaf.not_before.as_second().try_into().ok()?));
         let algorithms = provider().signature_verification_algorithms.all;
         verify_server_cert_signed_by_trust_anchor(&parsed, &self.authorities, rest, then, algorithms)
@@ -81,7 +82,8 @@ impl Given {
 
 /// The request and its new key, in PEM.
 fn signing_request(old: &Certificate) -> Result<(String, String), rcgen::Error> {
-    let (mut params, key) = (CertificateParams::new(Vec::from_iter(old.names.iter().cloned()))?, KeyPair::generate()?);
+    let mut params = CertificateParams::new(Vec::from_iter(old.names.iter().cloned()))?;
+    let key = KeyPair::generate()?;
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::OrganizationName, "system:nodes");
     params.distinguished_name.push(DnType::CommonName, "system:node:holdfast:tunnel");
@@ -120,8 +122,12 @@ async fn renew(api: &Api, old: &Certificate, given: &Given) -> anyhow::Result<Re
 
 /// Keeps the acceptors current.
 pub async fn maintain(api: &Api, files: &Files, acceptors: &Mutex<Acceptors>) -> Infallible {
-    let (mut renewed, mut failure, mut complaints) = (None::<Renewed>, None, Complaints::default());
-    let (chance, mut next_request, mut pause) = (fastrand::f64(), Instant::now(), FIRST_PAUSE);
+    let mut renewed = None::<Renewed>;
+    let mut failure = None;
+    let mut complaints = Complaints::default();
+    let chance = fastrand::f64();
+    let mut next_request = Instant::now();
+    let mut pause = FIRST_PAUSE;
     loop {
         let files = files.clone();
         let mut pass = async |given: Given| {

@@ -47,7 +47,8 @@ pub async fn connect(io: Io, request: Builder) -> anyhow::Result<Result<Io, Refu
 }
 
 pub async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
-    let (server, target) = (value::<String>(matches, "server")?, value::<String>(matches, "target")?);
+    let server = value::<String>(matches, "server")?;
+    let target = value::<String>(matches, "target")?;
     let mut config = holdfast_controller::part::config(Some(&value::<PathBuf>(matches, "kubeconfig")?)).await?;
     if let Some(path) = matches.get_one::<PathBuf>("ca-file") {
         let all = certificates(&read_pem(path)?).map_err(|why| anyhow!("{}: {why}", path.display()))?;

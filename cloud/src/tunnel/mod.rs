@@ -86,7 +86,8 @@ pub async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
     }
     let part = Part::start(matches).await?;
     let open = |name, purpose| address(name).map(|it| listen::bind(it, purpose)).transpose();
-    let (of_replicas, of_nodes) = (open("replica-address", "replicas")?, open("node-address", "nodes")?);
+    let of_replicas = open("replica-address", "replicas")?;
+    let of_nodes = open("node-address", "nodes")?;
     let tunnel = Arc::new(Tunnel {
         api: part.api.clone(),
         tls,

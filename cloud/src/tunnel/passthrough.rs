@@ -37,7 +37,8 @@ impl Mapping {
 
     pub async fn serve(self, tunnel: Arc<Tunnel>, listener: TcpListener) {
         listen::serve(listener, |stream, _| {
-            let (tunnel, Self { node, target, .. }) = (tunnel.clone(), self.clone());
+            let tunnel = tunnel.clone();
+            let Self { node, target, .. } = self.clone();
             async move { join(&tunnel, stream, &node, &target, &[]).await }
         })
         .await;

@@ -51,7 +51,8 @@ impl Replicas {
         let name = random_name()?;
         // Its dates are from 1975 to 4096, so no clock matters.
         let make = || {
-            let (mut params, key) = (rcgen::CertificateParams::new([SERVER_NAME.into()])?, rcgen::KeyPair::generate()?);
+            let mut params = rcgen::CertificateParams::new([SERVER_NAME.into()])?;
+            let key = rcgen::KeyPair::generate()?;
             params.distinguished_name.push(rcgen::DnType::CommonName, &name);
             Ok::<_, rcgen::Error>((params.self_signed(&key)?.der().clone(), key.serialize_der()))
         };

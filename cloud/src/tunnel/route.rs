@@ -49,7 +49,8 @@ impl Named {
             return Some(Self::Pod { namespace, name, port });
         }
         let (host, port) = authority.rsplit_once(':')?;
-        let (host, port) = (host.strip_suffix('.').unwrap_or(host), port.parse::<NonZeroU16>().ok()?.get());
+        let host = host.strip_suffix('.').unwrap_or(host);
+        let port = port.parse::<NonZeroU16>().ok()?.get();
         match host.trim_matches(['[', ']']).parse::<IpAddr>() {
             Ok(ip) => Some(Self::Address((ip.to_canonical(), port).into())),
             Err(_) => is_subdomain(host).then(|| Self::Host(host.into(), port)),
@@ -99,7 +100,8 @@ impl Tunnel {
             Named::Host(host, port) => return self.open_host(caller, &host, port).await,
             Named::Address(address) => {
                 caller.needs(&self.api, Right::Pod { namespace: "", name: "" }).await?;
-                let (ip, port) = (address.ip().to_string(), address.port());
+                let ip = address.ip().to_string();
+                let port = address.port();
                 let pods = self.api.get(&format!("{}?fieldSelector=status.podIP%3D{ip}", POD.path("", ""))).await;
                 let place = place_of(items(&pods.map_err(unavailable)?.unwrap_or_default()["items"]), port)?;
                 // Some fleets name their nodes by address.

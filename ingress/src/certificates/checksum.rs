@@ -58,7 +58,8 @@ pub fn digest(mut ids: Vec<&str>) -> String {
 
 impl Secret {
     pub fn id(&self) -> Result<(String, Arc<Pair>), Invalid> {
-        let (stem, pair) = (self.stem.clone()?, self.pair.clone()?);
+        let stem = self.stem.clone()?;
+        let pair = self.pair.clone()?;
         Ok((format!("{stem}-{}", pair.sha), pair))
     }
 }
@@ -154,8 +155,10 @@ mod tests {
                 json!({"metadata": metadata, "stringData": {"tls.crt": made.cert.pem(), "tls.key": key}}),
             ))
         };
-        let (good, titles) = (secret(&made.signing_key.serialize_pem()), ["x/a-1", "y/a-1"].map(String::from));
-        let (bad, id) = (secret(&rcgen::KeyPair::generate().unwrap().serialize_pem()), good.id().unwrap().0);
+        let good = secret(&made.signing_key.serialize_pem());
+        let titles = ["x/a-1", "y/a-1"].map(String::from);
+        let bad = secret(&rcgen::KeyPair::generate().unwrap().serialize_pem());
+        let id = good.id().unwrap().0;
         let sum = Arc::new(Checksum::read(CHECKSUM, json!({"spec": {"checksum": digest(vec![&id]), "ids": [id]}})));
         let mut gate = Gate::default();
         let mut judge = |all: &[&Arc<Secret>], sums: &[_]| gate.judge(titles.iter().zip(all.iter().copied()), sums);

@@ -38,7 +38,8 @@ pub fn command() -> Command {
 }
 
 fn in_files<'a>(paths: impl Iterator<Item = &'a PathBuf>) -> anyhow::Result<Vec<Value>> {
-    let (mut all, mut titles) = (Vec::new(), BTreeSet::new());
+    let mut all = Vec::new();
+    let mut titles = BTreeSet::new();
     for path in paths {
         let bytes = read_bounded(path, document::MAX_BYTES)?;
         let objects = document::read(&bytes).map_err(|error| anyhow!("{}: {error}", path.display()))?;
@@ -81,7 +82,8 @@ pub async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
     if let Some(own) = own.filter(|it| !it.is_empty()) {
         metadata["namespace"] = own.into();
     }
-    let (checksum, now) = (digest(ids.iter().map(String::as_str).collect()), format!("{:.0}", jiff::Timestamp::now()));
+    let checksum = digest(ids.iter().map(String::as_str).collect());
+    let now = format!("{:.0}", jiff::Timestamp::now());
     program::print(
         CHECKSUM.object(json!({"metadata": metadata, "spec": {"timestamp": now, "checksum": checksum, "ids": ids}})),
     )

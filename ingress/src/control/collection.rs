@@ -39,8 +39,10 @@ impl Watcher {
         T: PartialEq + Send + Sync + 'static,
     {
         let all = Arc::new(Mutex::new(Err::<All<T>, _>(Unready::of(format!("waiting for the {}", kind.plural)))));
-        let (own, wake) = (all.clone(), self.wake.clone());
-        let (is_forbidden, mut complaints) = (Arc::<AtomicBool>::default(), Complaints::default());
+        let own = all.clone();
+        let wake = self.wake.clone();
+        let is_forbidden = Arc::<AtomicBool>::default();
+        let mut complaints = Complaints::default();
         let was_forbidden = is_forbidden.clone();
         let on = move |change| {
             let refusal = match &change {

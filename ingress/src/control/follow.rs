@@ -146,7 +146,8 @@ impl Follower {
         let secrets = self.secrets(&objects, &sums)?;
         objects.certificates = self.certificates(&secrets, &sums, last);
         (objects.secrets, objects.closed_namespaces) = (secrets.all, secrets.closed);
-        let (built, mut certificates) = (objects.build(), objects.certificates);
+        let built = objects.build();
+        let mut certificates = objects.certificates;
         let secrets = built.table.hosts.iter().filter_map(|(host, it)| match &it.tls {
             Some(Tls::Terminated { secret, .. }) => Some((host, secret)),
             _ => None,

@@ -83,8 +83,9 @@ async fn serve(matches: &ArgMatches, proxy: &Arc<Proxy>, part: &Part) -> anyhow:
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
     let open = |name, purpose| listen::bind_shared(value(matches, name)?, purpose, is_shared);
-    let (plain, secure, [first, second]) =
-        (open("http", "HTTP")?, open("https", "HTTPS")?, [proxy.clone(), proxy.clone()]);
+    let plain = open("http", "HTTP")?;
+    let secure = open("https", "HTTPS")?;
+    let [first, second] = [proxy.clone(), proxy.clone()];
     proxy.front.open(plain, move |stream, from, seat| first.clone().talk_plain(stream, from, seat));
     proxy.front.open(secure, move |stream, from, seat| second.clone().talk_secure(stream, from, seat));
     while tokio::time::timeout(TRIM, part.stop.asked()).await.is_err() {
@@ -128,7 +129,8 @@ pub async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
         .or_else(store::default_folder)
         .context("--state-dir is needed, as there is no home folder")?;
     let credential = holdfast_seal::credential()?;
-    let (part, store) = (Part::start(matches).await?, Store::open(&folder, credential)?);
+    let part = Part::start(matches).await?;
+    let store = Store::open(&folder, credential)?;
     let proxy = Proxy::new(
         program::threads(matches, 1),
         value(matches, "max-connections")?,

@@ -66,7 +66,8 @@ impl Report {
                     "certificates are withheld; IDs with no Secret: {missing:?}; Secrets' IDs that are not listed: {unlisted:?}"
                 );
                 tracing::warn!("{message}");
-                let (api, newest) = (api.clone(), newest.clone());
+                let api = api.clone();
+                let newest = newest.clone();
                 tokio::spawn(async move {
                     api.tell(newest.kind, &newest.meta.stub(), true, "ChecksumMismatch", &message).await
                 });
@@ -78,12 +79,15 @@ impl Report {
     /// Every site's ingress writes the same, so there is no leader. Each writes a verdict once, so that two which
     /// differ do not take turns for ever.
     pub async fn write_statuses(self: Arc<Self>, api: Api, routes: Arc<Collection<IngressRoute>>) {
-        let (mut changes, mut written, mut complaints) =
-            (self.verdicts.subscribe(), BTreeMap::new(), Complaints::default());
-        let (hasher, mut is_done) = (RandomState::new(), false);
+        let mut changes = self.verdicts.subscribe();
+        let mut written = BTreeMap::new();
+        let mut complaints = Complaints::default();
+        let hasher = RandomState::new();
+        let mut is_done = false;
         loop {
             let _ = tokio::time::timeout(if is_done { Duration::MAX } else { RETRY }, changes.changed()).await;
-            let (verdicts, mut problem) = (changes.borrow_and_update().clone(), None);
+            let verdicts = changes.borrow_and_update().clone();
+            let mut problem = None;
             written.retain(|title, _| verdicts.contains_key(title));
             is_done = true;
             for (title, verdict) in verdicts.iter() {
@@ -118,7 +122,8 @@ impl Subject for Report {
     }
 
     fn metrics(&self, page: &mut Page) {
-        let (verdicts, state) = (self.verdicts.borrow().clone(), lock(&self.state));
+        let verdicts = self.verdicts.borrow().clone();
+        let state = lock(&self.state);
         for (name, help, status) in [
             ("contour_ingressroute_total", "IngressRoutes.", ""),
             ("contour_ingressroute_root_total", "Root IngressRoutes.", "root"),
@@ -126,7 +131,8 @@ impl Subject for Report {
             ("contour_ingressroute_valid_total", "Valid IngressRoutes.", "valid"),
             ("contour_ingressroute_invalid_total", "Invalid IngressRoutes.", "invalid"),
         ] {
-            let (mut counts, has_vhost) = (BTreeMap::<_, usize>::new(), status.ends_with("valid"));
+            let mut counts = BTreeMap::<_, usize>::new();
+            let has_vhost = status.ends_with("valid");
             for (title, it) in verdicts.iter() {
                 let key = (crate::objects::namespace_of(title), if has_vhost { it.vhost.as_str() } else { "" });
                 *counts.entry(key).or_default() +=

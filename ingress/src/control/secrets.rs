@@ -42,7 +42,8 @@ impl Secrets {
         };
         let each = namespaces.iter().map(|it| (it.to_string(), old.remove(*it).unwrap_or_else(|| follow(watcher, it))));
         let each = BTreeMap::from_iter(each);
-        let (mut all, mut closed) = (BTreeMap::new(), BTreeSet::new());
+        let mut all = BTreeMap::new();
+        let mut closed = BTreeSet::new();
         let outcome: Result<(), Unready> = each.iter().try_for_each(|(namespace, one)| {
             match one.is_forbidden() {
                 true => _ = closed.insert(namespace.clone()),

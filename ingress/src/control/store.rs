@@ -114,7 +114,8 @@ impl Store {
             return Ok(Some(Loaded { accepted, is_outdated: true }));
         }
         let Some(Stored { table, certificates }) = self.parse(FILE)? else { return Ok(None) };
-        let (sealed, bare) = (base64::decode(&certificates).unwrap_or_default(), self.read(KEY)?);
+        let sealed = base64::decode(&certificates).unwrap_or_default();
+        let bare = self.read(KEY)?;
         let open =
             |secret: &Vec<u8>| serde_json::from_slice(&Cipher::new(secret).ok()?.unseal(SEALED_AS, &sealed)?).ok();
         let certificates: Option<Certificates> = self.credential.iter().chain(&bare).find_map(open);
@@ -156,7 +157,9 @@ impl Store {
 
     /// Writes each change, until the sender has gone and the last is written.
     pub async fn write_changes(self, mut changes: watch::Receiver<Arc<Accepted>>, stop: Stop) {
-        let (mut complaints, mut has_failed, mut has_written) = (Complaints::default(), false, false);
+        let mut complaints = Complaints::default();
+        let mut has_failed = false;
+        let mut has_written = false;
         loop {
             if !has_failed || stop.is_asked() {
                 match tokio::time::timeout(SWEEP, changes.changed()).await {
@@ -166,7 +169,8 @@ impl Store {
                     Err(_) => continue,
                 }
             }
-            let (store, accepted) = (self.clone(), changes.borrow_and_update().clone());
+            let store = self.clone();
+            let accepted = changes.borrow_and_update().clone();
             let written = tokio::task::spawn_blocking(move || store.write(&accepted)).await;
             let error = written.unwrap_or_else(|it| Err(it.into())).err();
             (has_failed, has_written) = (error.is_some(), true);
@@ -208,7 +212,8 @@ mod tests {
     #[test]
     fn the_first_format_opens_whole_and_its_keys_leave_the_clear() {
         let folder = tempfile::tempdir().unwrap();
-        let (mut written, store) = (first_format(folder.path()), Store::open(folder.path(), None).unwrap());
+        let mut written = first_format(folder.path());
+        let store = Store::open(folder.path(), None).unwrap();
         let first = store.load().unwrap().unwrap();
         assert!(first.is_outdated);
         store.write(&first.accepted).unwrap();

@@ -28,7 +28,8 @@ pub fn all() -> Value {
     );
     sum["required"] = json!(["timestamp"]);
     let mut checksum = definition(CHECKSUM, "Namespaced", &[], sum, &[["Checksum", "string", ".spec.checksum"]]);
-    let (current, mut old) = (checksum["spec"]["versions"][0].clone(), checksum["spec"]["versions"][0].clone());
+    let current = checksum["spec"]["versions"][0].clone();
+    let mut old = checksum["spec"]["versions"][0].clone();
     (old["name"], old["storage"]) = ("v1alpha1".into(), false.into());
     checksum["spec"]["versions"] = json!([current, old]);
     bundle([

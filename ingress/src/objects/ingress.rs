@@ -38,7 +38,8 @@ pub struct Backend {
 
 impl Backend {
     fn read(backend: &Value) -> Self {
-        let (service, port) = (text(&backend["service"]["name"]).into(), &backend["service"]["port"]);
+        let port = &backend["service"]["port"];
+        let service = text(&backend["service"]["name"]).into();
         Self { service, port: port["name"].as_str().map_or_else(|| port["number"].to_string(), String::from) }
     }
 }
@@ -57,7 +58,8 @@ impl Path {
 
 impl Ingress {
     pub fn read(object: Value) -> Self {
-        let (spec, rules) = (&object["spec"], items(&object["spec"]["rules"]));
+        let rules = items(&object["spec"]["rules"]);
+        let spec = &object["spec"];
         let paths = rules.iter().flat_map(|rule| items(&rule["http"]["paths"]).iter().map(|it| Path::read(rule, it)));
         let default_backend = spec.get("defaultBackend").map(Backend::read);
         let mut hosts = BTreeSet::from_iter(rules.iter().map(|it| text(&it["host"]).to_owned()));
@@ -65,7 +67,8 @@ impl Ingress {
             let secured = items(&spec["tls"]).iter().flat_map(|it| items(&it["hosts"])).map(text);
             hosts.extend(secured.filter(|it| !it.starts_with('*')).chain([""]).map(String::from));
         }
-        let (mut tls, mut unnamed) = (Vec::new(), Vec::new());
+        let mut tls = Vec::new();
+        let mut unnamed = Vec::new();
         for entry in items(&spec["tls"]) {
             let with_secret = |host: &str| (host.to_owned(), text(&entry["secretName"]).to_owned());
             match items(&entry["hosts"]) {

@@ -116,7 +116,8 @@ impl Meta {
 impl Service {
     pub fn read(object: Value) -> Self {
         let port = |port: &Value| {
-            let (name, number) = (text(&port["name"]), port["port"].as_i64().unwrap_or_default());
+            let name = text(&port["name"]);
+            let number = port["port"].as_i64().unwrap_or_default();
             let is_listed = |kind: &str| {
                 let list = |domain| {
                     text(&object["metadata"]["annotations"][format!("{domain}/upstream-protocol.{kind}")]).split(',')

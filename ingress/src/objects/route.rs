@@ -137,7 +137,8 @@ impl IngressRoute {
     }
 
     pub fn read(object: Value) -> Self {
-        let (host, status) = (&object["spec"]["virtualhost"], &object["status"]);
+        let host = &object["spec"]["virtualhost"];
+        let status = &object["status"];
         Self {
             meta: Meta::of(&object),
             class: class_of(&object).into(),

@@ -74,10 +74,8 @@ impl Endpoint {
 }
 
 async fn watch_health(endpoint: Weak<Endpoint>, check: Box<HealthCheck>) {
-    let ([interval, patience], mut health) = (
-        [check.interval_seconds, check.timeout_seconds].map(|it| Duration::from_secs(it.into())),
-        Health(UNCHECKED, 0),
-    );
+    let [interval, patience] = [check.interval_seconds, check.timeout_seconds].map(|it| Duration::from_secs(it.into()));
+    let mut health = Health(UNCHECKED, 0);
     let mut has_passed = false;
     while let Some(endpoint) = endpoint.upgrade() {
         let answer = tokio::time::timeout(patience, endpoint.ask(&check)).await.ok().flatten();

@@ -65,8 +65,8 @@ impl Forward<'_> {
             body.hold(uploading);
             (None, Some(uploaded))
         };
-        let (mut expiry, mut attempts) =
-            (Box::pin(expiry(self.route.timeout, uploaded)), pin!(self.attempts(request, kept)));
+        let mut expiry = Box::pin(expiry(self.route.timeout, uploaded));
+        let mut attempts = pin!(self.attempts(request, kept));
         let mut response = tokio::select! {
             biased;
             outcome = &mut attempts => outcome?,
@@ -78,7 +78,8 @@ impl Forward<'_> {
 
     /// Unless its body is `kept`, a request goes to another endpoint only after one that was never reached.
     async fn attempts(&self, original: &mut Request<Body>, kept: Option<Bytes>) -> Result<Response<Body>, Refusal> {
-        let (mut failed, mut retries) = (Vec::new(), if kept.is_some() { self.route.retries } else { 0 });
+        let mut failed = Vec::new();
+        let mut retries = if kept.is_some() { self.route.retries } else { 0 };
         let mut request = {
             let body = kept.clone().map_or_else(|| std::mem::take(original.body_mut()), Body::of);
             copy(original, body)

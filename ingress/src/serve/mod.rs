@@ -74,8 +74,8 @@ impl Proxy {
         server_name: Option<String>,
         seat: Seat,
     ) -> Option<()> {
-        let (address, is_trusted) =
-            (from.to_string().try_into().ok()?, self.trusted.iter().any(|it| it.contains(&from)));
+        let address = from.to_string().try_into().ok()?;
+        let is_trusted = self.trusted.iter().any(|it| it.contains(&from));
         let caller = Arc::new(Caller { proxy: self.clone(), address, is_trusted, server_name, seat });
         self.front.serve(io, is_http2, move |request| request::answer(caller.clone(), request)).await;
         Some(())
@@ -89,7 +89,8 @@ impl Proxy {
 
     pub async fn talk_secure(self: Arc<Self>, mut stream: TcpStream, from: SocketAddr, seat: Seat) -> Option<()> {
         let (name, hello) = Box::pin(timeout(GREETING, server_name(&mut stream))).await.ok()?.ok()?;
-        let (name, routing) = (host_name(&name), self.routing()?);
+        let name = host_name(&name);
+        let routing = self.routing()?;
         let host = routing.accepted.table.host(&name)?.1;
         let (tcp, Tls::Terminated { secret, only_newest }) = (host.tcp.clone(), host.tls.as_ref()?) else {
             let tcp = host.tcp.clone();
@@ -118,7 +119,8 @@ impl Proxy {
 
 /// `first` has been read from the caller already.
 async fn join(caller: Io, routing: Arc<Routing>, targets: &[Target], first: &[u8]) -> Option<()> {
-    let (mut failed, session) = (Vec::new(), fastrand::u64(..).to_string());
+    let mut failed = Vec::new();
+    let session = fastrand::u64(..).to_string();
     let session = routing.is_sticky(targets).then_some(session.as_str());
     let mut server = loop {
         let endpoint = routing.choose(targets, session, &failed).filter(|_| failed.len() < DIALS)?;

@@ -33,7 +33,8 @@ pub async fn answer(caller: Arc<Caller>, mut request: Request<Body>) -> Response
     let Some(authority) = front::authority(&request) else {
         return plain(StatusCode::BAD_REQUEST, "the request names no host");
     };
-    let (table, name) = (&routing.accepted.table, host_name(authority.host()));
+    let table = &routing.accepted.table;
+    let name = host_name(authority.host());
     let Some((key, host)) = table.host(&name) else { return plain(StatusCode::NOT_FOUND, "no such host") };
     // A host's certificate and its least version of TLS hold for each of its requests.
     let is_its_own = |dialled: &String| {
@@ -56,7 +57,8 @@ async fn pass(
     request: &mut Request<Body>,
 ) -> Result<Response<Body>, Refusal> {
     let upgrade = Upgrade::of(request).filter(Upgrade::is_websocket);
-    let (table, sent) = (&routing.accepted.table, request.uri().path());
+    let table = &routing.accepted.table;
+    let sent = request.uri().path();
     let normal = path::normal(sent).ok_or(BAD_PATH)?;
     let route = table.route(host, &normal).ok_or((StatusCode::NOT_FOUND, "no such route"))?;
     let has_the_route = |path: &str| table.route(host, path).is_some_and(|it| std::ptr::eq(it, route));

@@ -43,17 +43,16 @@ impl Routing {
         let old = self.accepted.table.backends.iter().zip(&self.balancers);
         let old =
             old.flat_map(|(backend, it)| it.endpoints.iter().map(move |it| ((it.address, &backend.link), it.clone())));
-        let (mut known, mut balancers): (HashMap<(SocketAddr, &Link), _>, _) = (old.collect(), Vec::new());
+        let mut known: HashMap<(SocketAddr, &Link), _> = old.collect();
+        let mut balancers = Vec::new();
         for backend in &accepted.table.backends {
             let endpoint = |address: &SocketAddr| {
                 let key = (*address, &backend.link);
                 let endpoint = known.get(&key).cloned().or_else(|| Endpoint::start(*address, &backend.link).ok())?;
                 Some(known.entry(key).or_insert(endpoint).clone())
             };
-            let (endpoints, [turn, spin]) = (
-                backend.endpoints.iter().filter_map(endpoint).collect(),
-                [(); 2].map(|()| fastrand::u64(..1 << 62).into()),
-            );
+            let endpoints = backend.endpoints.iter().filter_map(endpoint).collect();
+            let [turn, spin] = [(); 2].map(|()| fastrand::u64(..1 << 62).into());
             balancers.push(Balancer { strategy: backend.strategy, endpoints, turn, spin });
         }
         let metrics = accepted
@@ -105,7 +104,8 @@ impl Balancer {
             // Only the sessions of an endpoint that goes are moved.
             Strategy::Cookie => all().max_by_key(|it| digest((session, it.address))),
             Strategy::WeightedLeastRequest => {
-                let (first, step) = (fastrand::usize(..count), fastrand::usize(1..count.max(2)));
+                let first = fastrand::usize(..count);
+                let step = fastrand::usize(1..count.max(2));
                 [first, (first + step) % count]
                     .into_iter()
                     .filter_map(|it| all().nth(it))

@@ -66,7 +66,8 @@ impl<'a> Backends<'a> {
 
     /// Gives the table those that it uses.
     pub fn finish(self, table: &mut Table) {
-        let (mut used, mut moved) = (Vec::new(), HashMap::new());
+        let mut used = Vec::new();
+        let mut moved = HashMap::new();
         for target in table.targets() {
             target.backend = *moved.entry(target.backend).or_insert_with(|| {
                 used.push(self.made[target.backend].clone());

@@ -143,7 +143,8 @@ impl Objects {
         holder: Option<&str>,
         owners: &Owners,
     ) -> Result<Option<Tls>, Invalid> {
-        let (namespace, fqdn) = (&root.meta.namespace, root.fqdn.as_deref().unwrap_or_default());
+        let namespace = &root.meta.namespace;
+        let fqdn = root.fqdn.as_deref().unwrap_or_default();
         let fault = match holder {
             _ if !self.may_be_root(root) => format!("namespace {namespace} is not permitted to have roots"),
             _ if fqdn.is_empty() => "virtualhost.fqdn is blank".into(),
@@ -167,7 +168,8 @@ impl Objects {
     fn add_routes<'a>(&'a self, owners: &Owners, backends: &mut Backends<'a>, built: &mut Built) {
         let all = BTreeMap::from_iter(self.own_routes());
         let mut check = |title: &str, route: &'a IngressRoute| {
-            let (spec, namespace) = (route.spec.as_ref().map_err(Invalid::clone)?, &route.meta.namespace);
+            let spec = route.spec.as_ref().map_err(Invalid::clone)?;
+            let namespace = &route.meta.namespace;
             let checked = Checker { objects: self, backends, namespace, spec, strategies: BTreeMap::new() }.check()?;
             let root = checked
                 .delegates()
@@ -244,7 +246,8 @@ impl Objects {
         let roots = roots.filter_map(|(_, it)| Some((it.fqdn.as_deref().filter(|it| is_subdomain(it))?, &it.meta)));
         let ingresses = self.own_ingresses().flat_map(|(_, it)| it.hosts.iter().map(|host| (host.as_str(), &it.meta)));
         let owners = Owners::new(roots.chain(ingresses).collect(), &self.earlier_claims, &self.root_namespaces);
-        let (mut backends, mut built) = (Backends::new(&self.services, &self.slices, &self.mates), Built::default());
+        let mut backends = Backends::new(&self.services, &self.slices, &self.mates);
+        let mut built = Built::default();
         self.add_routes(&owners, &mut backends, &mut built);
         self.add_ingresses(&owners, &mut backends, &mut built);
         backends.finish(&mut built.table);

@@ -182,7 +182,8 @@ impl<'a> Checker<'a, '_> {
     }
 
     fn target(&mut self, service: &'a route::Service, is_tcp: bool) -> Result<Target, Invalid> {
-        let (name, port) = (service.name.as_str(), service.port);
+        let name = service.name.as_str();
+        let port = service.port;
         let about = |why: &str| format!("service {name:?}: {why}");
         if !(1..=65535).contains(&port) {
             return Err(about("port must be from 1 to 65535").into());

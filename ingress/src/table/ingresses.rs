@@ -55,9 +55,11 @@ impl Objects {
     pub(super) fn add_ingresses<'a>(&'a self, owners: &Owners, backends: &mut Backends<'a>, built: &mut Built) {
         let mut all = Vec::from_iter(self.own_ingresses());
         all.sort_by_key(|it| &it.1.meta.created);
-        let (mut hosts, mut offers) = (BTreeMap::<String, Host>::new(), Offers::new());
+        let mut hosts = BTreeMap::<String, Host>::new();
+        let mut offers = Offers::new();
         for (title, ingress) in all {
-            let (namespace, mut notes) = (&ingress.meta.namespace, BTreeSet::new());
+            let namespace = &ingress.meta.namespace;
+            let mut notes = BTreeSet::new();
             let mut open = BTreeSet::new();
             for host in &ingress.hosts {
                 if !owners.admits(host, namespace) {

@@ -137,7 +137,8 @@ fn arrange(routes: &mut Vec<Route>) {
 impl Host {
     /// The longest that fits a normal path.
     fn route(&self, path: &str) -> Option<&Route> {
-        let (mut routes, mut most) = (&self.routes[..], path.as_bytes());
+        let mut routes = &self.routes[..];
+        let mut most = path.as_bytes();
         loop {
             let route;
             (route, routes) = routes[..routes.partition_point(|it| it.prefix.as_bytes() <= most)].split_last()?;

@@ -82,7 +82,8 @@ fn each_invalid_root_says_why_and_serves_nothing() {
     let second = |route: Value| json!({"routes": [serve("/"), route]});
     let service = |fields: Value| second(json!({"match": "/x", "services": [fields]}));
     let tcp = |proxy: Value| json!({"virtualhost": tls("good")["virtualhost"], "tcpproxy": proxy});
-    let (web, child) = (json!({"name": "web", "port": 80}), json!({"name": "x"}));
+    let web = json!({"name": "web", "port": 80});
+    let child = json!({"name": "x"});
     for (change, words) in [
         (host("other.example"), "is also that of b/r"),
         (host(" "), "is blank"),
@@ -163,7 +164,8 @@ fn a_delegate_names_its_roots_and_spoils_nobody_else() {
 
 #[test]
 fn no_set_of_objects_lets_a_delegate_serve_outside_its_prefix() {
-    let (mut random, mut delegated) = (fastrand::Rng::with_seed(1), 0);
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut delegated = 0;
     for _ in 0..2000 {
         let pieces = ["/a", "/a", "/a", "/b", "b", "/", "/..", "/%2e%2e", "%2F", "/%61"];
         let path = |random: &mut fastrand::Rng, most| {
@@ -171,7 +173,8 @@ fn no_set_of_objects_lets_a_delegate_serve_outside_its_prefix() {
                 + &(0..random.usize(..most)).map(|_| pieces[random.usize(..pieces.len())]).collect::<String>()
         };
         let mut routes = || {
-            let (base, count) = (path(&mut random, 2), random.usize(1..4));
+            let base = path(&mut random, 2);
+            let count = random.usize(1..4);
             let route = |_| {
                 let prefix = base.clone() + &path(&mut random, 2)[1..];
                 if random.bool() { serve(&prefix) } else { delegate(&prefix, NAMESPACES[random.usize(..5)]) }
@@ -302,7 +305,8 @@ fn neither_kind_takes_a_host_from_an_older_claimant_of_either() {
     let build = |routes, ingresses: &[Value]| {
         Objects { ingresses: all(ingresses.to_vec(), Ingress::read), ..objects(routes) }.build()
     };
-    let (owner, stranger) = (root_of(2, "b/r", json!([serve("/")])), root_of(3, "a/r", json!([])));
+    let owner = root_of(2, "b/r", json!([serve("/")]));
+    let stranger = root_of(3, "a/r", json!([]));
     let built =
         build(vec![owner.clone(), stranger, root_of(4, "b/a", json!([]))], &[ingress(5, "a", "www.example", "/x")]);
     assert_servers(&built, &[("www.example/x", Some("b"))]);

@@ -41,10 +41,8 @@ impl Kind {
 
     /// Either may be empty. Both must be names that the API server would take, as nothing is escaped.
     pub fn path(self, namespace: &str, name: &str) -> String {
-        let (root, scope) = (
-            if self.api_version == "v1" { "/api" } else { "/apis" },
-            if namespace.is_empty() { "" } else { "namespaces" },
-        );
+        let root = if self.api_version == "v1" { "/api" } else { "/apis" };
+        let scope = if namespace.is_empty() { "" } else { "namespaces" };
         let parts = [root, self.api_version, scope, namespace, self.plural, name];
         Vec::from_iter(parts.into_iter().filter(|it| !it.is_empty())).join("/")
     }
@@ -153,8 +151,8 @@ impl Api {
     pub async fn tell(&self, kind: Kind, about: &Value, is_warning: bool, reason: &str, message: &str) {
         let message = &message[..message.floor_char_boundary(1024)];
         tracing::info!("{} {}: {reason}: {}", kind.name, title(about), message.replace(char::is_control, " "));
-        let (place, now) =
-            (Some(namespace(about)).filter(|it| !it.is_empty()), format!("{:.0}", jiff::Timestamp::now()));
+        let place = Some(namespace(about)).filter(|it| !it.is_empty());
+        let now = format!("{:.0}", jiff::Timestamp::now());
         let event = json!({
             "metadata": {"generateName": format!("{}-", name(about)), "namespace": place.unwrap_or("default")},
             "involvedObject": kind.object(json!({"name": name(about), "namespace": place, "uid": about["metadata"]["uid"]})),

@@ -98,7 +98,8 @@ impl Candidate<'_> {
 
     /// Returns whether this replica holds it now.
     async fn attempt(&mut self) -> Result<bool, Error> {
-        let (api, now) = (&self.part.api, format!("{:.6}", jiff::Timestamp::now()));
+        let api = &self.part.api;
+        let now = format!("{:.6}", jiff::Timestamp::now());
         let spec =
             json!({"holderIdentity": self.identity, "leaseDurationSeconds": VACANCY.as_secs(), "renewTime": now});
         let Some(lease) = self.read().await? else {

@@ -51,7 +51,9 @@ impl Mirror {
         let mirror = Self(Arc::new(Inner { objects, trim: scope.trim, wake: wake.clone() }));
         let selection =
             Selection { namespace: scope.namespace.into(), labels: scope.labels.into(), fields: String::new() };
-        let (reader, own, mut complaints) = (mirror.clone(), mirror.clone(), Complaints::default());
+        let reader = mirror.clone();
+        let own = mirror.clone();
+        let mut complaints = Complaints::default();
         let on = move |change| match change {
             Change::Listed(all) => own.relist(all),
             Change::Put(_, one) => own.put(one, true),
@@ -97,8 +99,8 @@ impl Mirror {
 
     fn put(&self, object: Value, is_watched: bool) {
         self.change(|all| {
-            let (key, version) =
-                (title(&object), |it: &Value| text(&it["metadata"]["resourceVersion"]).parse::<u64>().ok());
+            let key = title(&object);
+            let version = |it: &Value| text(&it["metadata"]["resourceVersion"]).parse::<u64>().ok();
             let old = all.get(&key);
             if old.map_or(!is_watched, |old| version(&old.object) > version(&object)) {
                 return false;

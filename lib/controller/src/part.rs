@@ -32,7 +32,8 @@ pub struct Stop(watch::Receiver<bool>);
 
 impl Stop {
     fn on_signals() -> std::io::Result<Self> {
-        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
         let (sender, receiver) = watch::channel(false);
         tokio::spawn(async move {
             tokio::select! {
@@ -76,7 +77,8 @@ impl Part {
 
     /// For a part that has no cluster. Only a port that was asked for must be free.
     pub fn start_alone(matches: &ArgMatches) -> anyhow::Result<(Monitor, Stop)> {
-        let (monitor, stop) = (Monitor::default(), Stop::on_signals()?);
+        let monitor = Monitor::default();
+        let stop = Stop::on_signals()?;
         let is_shared = matches!(matches.try_get_one("reuse-port"), Ok(Some(true)));
         match listen::bind_shared(value(matches, "monitor-address")?, "health and metrics", is_shared) {
             Ok(listener) => drop(tokio::spawn(monitor.clone().serve(listener))),

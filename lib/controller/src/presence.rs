@@ -25,7 +25,8 @@ pub struct Presence {
 impl Presence {
     /// `kind` is that of the part. The others can read `holder` and `annotations`.
     pub fn start(part: &Part, kind: &str, holder: &str, annotations: Value) -> anyhow::Result<Self> {
-        let (name, label) = (format!("{kind}-{}", random_name()?), format!("holdfast.local/{kind}-replica"));
+        let name = format!("{kind}-{}", random_name()?);
+        let label = format!("holdfast.local/{kind}-replica");
         let scope = Scope { namespace: &part.namespace, labels: &label, ..EVERYTHING };
         let leases = Mirror::follow(&part.api, LEASE, &scope, &Arc::default());
         let metadata =
@@ -51,7 +52,8 @@ impl Presence {
 
     /// Keeps the Lease until the part is asked to stop, and then deletes it.
     pub async fn renew_until_stopped(&self, part: &Part) {
-        let (mut complaints, mut heard_since) = (Complaints::default(), Instant::now());
+        let mut complaints = Complaints::default();
+        let mut heard_since = Instant::now();
         let renew = async {
             loop {
                 let outcome = self.renew(part).await;

@@ -77,8 +77,11 @@ pub async fn follow<T>(
     };
     let config = Config::default().labels(&selection.labels).fields(&selection.fields).page_size(PAGE);
     let start = || watcher(collection.clone(), config.clone()).boxed();
-    let (mut events, mut listed, mut complaints) = (start(), Vec::new(), Complaints::default());
-    let (mut pause, mut last_failure) = (FIRST_PAUSE, Instant::now());
+    let mut events = start();
+    let mut listed = Vec::new();
+    let mut complaints = Complaints::default();
+    let mut pause = FIRST_PAUSE;
+    let mut last_failure = Instant::now();
     while let Some(event) = events.next().await {
         let read = |object: DynamicObject| {
             let object = json!(object);

@@ -112,7 +112,8 @@ mod tests {
 
     #[test]
     fn a_bucket_counts_all_that_is_below_it() {
-        let (mut page, mut histogram) = (Page::default(), Histogram::new(&[0.5, 1.0]));
+        let mut page = Page::default();
+        let mut histogram = Histogram::new(&[0.5, 1.0]);
         [0.5, 1.0, 4.0].into_iter().for_each(|seconds| histogram.add(seconds));
         page.family("h", "histogram", "H.").histogram(&[], &histogram);
         let buckets = "h_bucket{le=\"0.5\"} 1\nh_bucket{le=\"1\"} 2\nh_bucket{le=\"+Inf\"} 3\n";

@@ -74,7 +74,8 @@ async fn answered(socket: &Path) -> usize {
 #[tokio::test]
 async fn a_path_as_authority_is_served_where_a_plain_listener_resets_it() {
     let folder = tempfile::tempdir().unwrap();
-    let (ours, plain) = (folder.path().join("ours"), folder.path().join("plain"));
+    let ours = folder.path().join("ours");
+    let plain = folder.path().join("plain");
     let service = || HealthServer::new(Serving);
     tokio::spawn(Server::builder().serve_with_incoming(service(), connections(UnixListener::bind(&ours).unwrap())));
     let incoming = futures_util::stream::unfold(UnixListener::bind(&plain).unwrap(), |listener| async {
@@ -88,7 +89,8 @@ async fn a_path_as_authority_is_served_where_a_plain_listener_resets_it() {
 fn how_the_bytes_are_split_changes_nothing() {
     let sent = calls_with_a_path_as_authority();
     let rewrite = |size| {
-        let (mut rewriter, mut out) = (Rewriter::new(), BytesMut::new());
+        let mut rewriter = Rewriter::new();
+        let mut out = BytesMut::new();
         sent.chunks(size).for_each(|chunk| rewriter.feed(chunk, &mut out).unwrap());
         out
     };

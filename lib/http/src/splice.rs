@@ -26,7 +26,8 @@ enum End {
 
 /// Copies both ways until both have ended. Either may end first, as in TCP.
 pub async fn splice(caller: Io, target: Io, traffic: &Traffic) {
-    let ((from_caller, to_caller), (from_target, to_target)) = (split(caller), split(target));
+    let (from_caller, to_caller) = split(caller);
+    let (from_target, to_target) = split(target);
     let mut up = pin!(pump(from_caller, to_target, &traffic.from_caller));
     let mut down = pin!(pump(from_target, to_caller, &traffic.to_caller));
     let (end, other) = tokio::select! {

@@ -72,7 +72,8 @@ impl Identity {
 impl Files {
     /// Blocks. Also returns the chain.
     pub fn identity(&self) -> Result<(Identity, Vec<CertificateDer<'static>>), Error> {
-        let (chain_file, key_file) = (self.chain.display(), self.key.display());
+        let chain_file = self.chain.display();
+        let key_file = self.key.display();
         let chain = certificates(&read_pem(&self.chain)?).map_err(|why| why.at(&chain_file))?;
         let key =
             PrivateKeyDer::from_pem_slice(&read_pem(&self.key)?).map_err(|_| Invalid::from(NO_KEY).at(&key_file))?;
@@ -84,7 +85,9 @@ impl Files {
 
 /// The name in a client's first message, and the bytes that were read to find it.
 pub async fn server_name(client: &mut (impl AsyncRead + Unpin)) -> Result<(String, Vec<u8>), Error> {
-    let (mut acceptor, mut seen, mut fed) = (Acceptor::default(), Vec::with_capacity(2048), 0);
+    let mut acceptor = Acceptor::default();
+    let mut seen = Vec::with_capacity(2048);
+    let mut fed = 0;
     while seen.len() < MAX_HELLO {
         if fed == seen.len() && client.read_buf(&mut seen).await? == 0 {
             return Err(invalid!("it closed before it had named a server").into());

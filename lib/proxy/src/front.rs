@@ -152,7 +152,8 @@ impl Front {
             let _ = setsockopt(&stream, sockopt::TcpUserTimeout, &(STALL.as_millis() as u32))
                 .and_then(|()| setsockopt(&stream, sockopt::KeepAlive, &true))
                 .and_then(|()| setsockopt(&stream, sockopt::TcpKeepIdle, &60));
-            let (lane, from) = (self.lanes.next(), SocketAddr::new(from.ip().to_canonical(), from.port()));
+            let lane = self.lanes.next();
+            let from = SocketAddr::new(from.ip().to_canonical(), from.port());
             let _inside = lane.enter();
             lane.spawn(talk(TcpStream::from_std(stream).ok()?, from, seat));
             Some(())
@@ -187,11 +188,15 @@ impl Front {
     where
         F: Future<Output = Response<Body>> + Send + 'static,
     {
-        let (overseen, watched) = (Arc::<Activity>::default(), Arc::<AtomicBool>::default());
-        let (activity, is_ambiguous, closing) = (overseen.clone(), watched.clone(), self.is_closing.subscribe());
+        let overseen = Arc::<Activity>::default();
+        let watched = Arc::<AtomicBool>::default();
+        let activity = overseen.clone();
+        let is_ambiguous = watched.clone();
+        let closing = self.is_closing.subscribe();
         let service = hyper::service::service_fn(move |request: Request<Incoming>| {
             activity.begun.fetch_add(1, Relaxed);
-            let (visit, is_last) = (Visit(activity.clone()), activity.is_closing.load(Relaxed));
+            let visit = Visit(activity.clone());
+            let is_last = activity.is_closing.load(Relaxed);
             let is_http2 = request.version() == Version::HTTP_2;
             let answer = match flaw(&request, is_ambiguous.load(Relaxed)) {
                 Some(why) => Err(why),
@@ -236,7 +241,8 @@ impl Front {
 impl Activity {
     /// Ready once no request has been under way for as long as is allowed.
     async fn silent(&self, first: Duration, later: Duration) {
-        let (mut seen, mut since) = (self.begun.load(Relaxed), Instant::now());
+        let mut seen = self.begun.load(Relaxed);
+        let mut since = Instant::now();
         while since.elapsed() < if seen == 0 { first } else { later } {
             sleep(TICK).await;
             let begun = self.begun.load(Relaxed);

@@ -151,7 +151,8 @@ impl Pool {
     }
 
     fn kept(&self) -> Option<Own> {
-        let (home, mut idle) = (Handle::current().id(), lock(&self.idle));
+        let home = Handle::current().id();
+        let mut idle = lock(&self.idle);
         let latest = || idle.iter().rposition(|it| it.0.home == home).map(|at| idle.remove(at).0);
         std::iter::from_fn(latest).find(|it| it.sender.is_ready())
     }
@@ -191,7 +192,8 @@ impl Pool {
     }
 
     async fn dial_shared(&self) -> Result<(http2::SendRequest<Body>, Arc<()>), DialError> {
-        let (asked, mut failure) = (Instant::now(), self.dialling.lock().await);
+        let asked = Instant::now();
+        let mut failure = self.dialling.lock().await;
         if let Some(outcome) =
             self.free_stream().map(Ok).or(failure.clone().filter(|it| it.0 > asked).map(|it| Err(it.1)))
         {

@@ -43,7 +43,8 @@ pub fn pass_on(mut response: Response<Body>, upgrade: Option<Upgrade>) -> Result
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
         let upgrade = upgrade.ok_or("the server has switched protocols unasked")?;
         upgrade.ask(response.headers_mut());
-        let (server, held) = (hyper::upgrade::on(&mut response), std::mem::take(response.body_mut()));
+        let server = hyper::upgrade::on(&mut response);
+        let held = std::mem::take(response.body_mut());
         tokio::spawn(async move {
             if let Ok((caller, server)) = tokio::try_join!(upgrade.caller, server) {
                 splice(Box::new(TokioIo::new(caller)), Box::new(TokioIo::new(server)), &Traffic::default()).await;

@@ -20,7 +20,8 @@ pub fn random_key() -> Result<[u8; 32], Error> {
 
 impl Cipher {
     pub fn new(secret: &[u8]) -> Result<Self, Error> {
-        let (root, failed) = (Salt::new(HKDF_SHA256, b"holdfast store").extract(secret), |_| Error::Derivation);
+        let root = Salt::new(HKDF_SHA256, b"holdfast store").extract(secret);
+        let failed = |_| Error::Derivation;
         let key = UnboundKey::from(root.expand(&[b"cipher"], &CHACHA20_POLY1305).map_err(failed)?);
         let nonces = root.expand(&[b"nonces"], hmac::HMAC_SHA256).map_err(failed)?.into();
         Ok(Self { key: LessSafeKey::new(key), nonces })

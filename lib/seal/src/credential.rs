@@ -33,7 +33,8 @@ mod tests {
 
     #[test]
     fn a_credential_reads_the_same_from_any_editor_and_a_short_one_is_refused() {
-        let (folder, key) = (tempfile::tempdir().unwrap(), "k".repeat(32));
+        let folder = tempfile::tempdir().unwrap();
+        let key = "k".repeat(32);
         assert_eq!(credential_in(folder.path()).unwrap(), None);
         for text in [key.clone(), format!("{key}\n"), format!("\u{feff}{key}\r\n")] {
             std::fs::write(folder.path().join(CREDENTIAL), text).unwrap();

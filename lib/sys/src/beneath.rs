@@ -130,7 +130,8 @@ mod tests {
     #[test]
     fn a_group_gets_the_tree_and_nothing_that_a_link_points_to() {
         let top = tempfile::tempdir().unwrap();
-        let (root, outside) = (top.path().join("volume"), top.path().join("outside"));
+        let root = top.path().join("volume");
+        let outside = top.path().join("outside");
         fs::create_dir(&root).unwrap();
         for file in [&outside, &root.join("file")] {
             fs::write(file, "").unwrap();

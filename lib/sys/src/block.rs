@@ -81,7 +81,8 @@ impl Loop {
     pub fn attach(image: &Path, read_only: bool, lifetime: Lifetime) -> io::Result<Self> {
         let open = |path: &Path| File::options().read(true).write(!read_only).open(path).at(path);
         let control_path = Path::new("/dev/loop-control");
-        let (backing, control) = (open(image)?, open(control_path)?);
+        let backing = open(image)?;
+        let control = open(control_path)?;
         let flags = DIRECT_IO
             | if read_only { READ_ONLY } else { 0 }
             | if lifetime == Lifetime::WhileUsed { AUTOCLEAR } else { 0 };
@@ -166,8 +167,10 @@ pub fn thaw(folder: &File) -> io::Result<()> {
 pub fn bind_read_only(source: &Path, target: &Path) -> io::Result<()> {
     const OPEN_TREE_CLONE: libc::c_int = 1;
     const MOVE_MOUNT_F_EMPTY_PATH: libc::c_int = 4;
-    let (from, to) = (CString::new(source.as_os_str().as_bytes())?, CString::new(target.as_os_str().as_bytes())?);
-    let (here, empty) = (libc::AT_FDCWD, c"".as_ptr());
+    let from = CString::new(source.as_os_str().as_bytes())?;
+    let to = CString::new(target.as_os_str().as_bytes())?;
+    let here = libc::AT_FDCWD;
+    let empty = c"".as_ptr();
     // SAFETY: the path ends in a NUL and outlives the call.
     let tree = unsafe { libc::syscall(libc::SYS_open_tree, here, from.as_ptr(), OPEN_TREE_CLONE | libc::O_CLOEXEC) };
     let tree = Errno::result(tree).at(source)?;
@@ -175,7 +178,8 @@ pub fn bind_read_only(source: &Path, target: &Path) -> io::Result<()> {
     let tree = unsafe { OwnedFd::from_raw_fd(tree as libc::c_int) };
     // The kernel's `mount_attr`, whose first word holds the attributes to set; 1 is read-only.
     let attributes: [u64; 4] = [1, 0, 0, 0];
-    let (fd, size) = (tree.as_raw_fd(), size_of_val(&attributes));
+    let fd = tree.as_raw_fd();
+    let size = size_of_val(&attributes);
     // SAFETY: the kernel reads an empty string and `size` bytes of `attributes`, which outlive the call.
     let set = unsafe { libc::syscall(libc::SYS_mount_setattr, fd, empty, libc::AT_EMPTY_PATH, &attributes, size) };
     Errno::result(set).at(source)?;

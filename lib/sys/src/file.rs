@@ -173,7 +173,8 @@ mod tests {
     #[test]
     fn reading_leaves_access_times_alone() {
         let folder = tempfile::tempdir().unwrap();
-        let (path, long_ago) = (folder.path().join("record"), std::time::UNIX_EPOCH);
+        let path = folder.path().join("record");
+        let long_ago = std::time::UNIX_EPOCH;
         fs::write(&path, "x").unwrap();
         let both = [folder.path(), &path];
         both.iter()

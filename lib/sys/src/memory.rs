@@ -36,8 +36,8 @@ pub fn restart_without_thread_caches(arguments: Vec<OsString>) {
     let in_c = |text: OsString| CString::new(text.into_vec()).ok();
     let others = std::env::vars_os().filter(|(name, _)| name != TUNABLES);
     let variables = others.chain([(TUNABLES.into(), tunables)]).map(|(name, value)| [name, value].join("=".as_ref()));
-    let (arguments, variables): (Vec<_>, Vec<_>) =
-        (arguments.into_iter().filter_map(in_c).collect(), variables.filter_map(in_c).collect());
+    let arguments: Vec<_> = arguments.into_iter().filter_map(in_c).collect();
+    let variables: Vec<_> = variables.filter_map(in_c).collect();
     let _ = nix::unistd::execve(path, &arguments, &variables);
 }
 

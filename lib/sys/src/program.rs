@@ -15,7 +15,8 @@ pub fn run(command: &mut Command, input: Option<&mut dyn Read>, limit: Duration)
     let stdout = if input.is_some() { Stdio::null() } else { Stdio::piped() };
     let child = command.stdin(Stdio::piped()).stdout(stdout).stderr(Stdio::piped()).process_group(0).spawn();
     let mut child = child.map_err(|error| io::Error::new(error.kind(), format!("cannot run {name}: {error}")))?;
-    let (group, (running, ended)) = (Pid::from_raw(child.id().cast_signed()), channel::<()>());
+    let group = Pid::from_raw(child.id().cast_signed());
+    let (running, ended) = channel::<()>();
     let timer = std::thread::Builder::new().spawn(move || {
         ended.recv_timeout(limit) == Err(RecvTimeoutError::Timeout) && killpg(group, Signal::SIGKILL).is_ok()
     });

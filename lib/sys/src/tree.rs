@@ -107,14 +107,16 @@ impl Walk<'_> {
         folder: &OwnedFd,
         resume: Option<(u64, Identity)>,
     ) -> io::Result<Option<(OwnedFd, Identity, u64)>> {
-        let (mut next, mut left) = (resume.map_or(0, |it| it.0), resume.map(|it| it.1));
+        let mut next = resume.map_or(0, |it| it.0);
+        let mut left = resume.map(|it| it.1);
         if resume.is_some() {
             seek(folder, SeekFrom::Start(next))?;
         }
         let mut buffer = [MaybeUninit::uninit(); BUFFER];
         let mut listing = RawDir::new(folder, &mut buffer);
         while let Some(found) = listing.next().transpose()? {
-            let (offset, name) = (std::mem::replace(&mut next, found.next_entry_cookie()), found.file_name());
+            let offset = std::mem::replace(&mut next, found.next_entry_cookie());
+            let name = found.file_name();
             if name == c"." || name == c".." {
                 continue;
             }
@@ -186,7 +188,8 @@ mod tests {
     fn a_deep_and_wide_tree_is_walked_once_and_removed_on_a_small_stack() {
         // The first is on a disk or an overlay, and the second in memory. Their listings are numbered differently.
         for top in [tempfile::tempdir().unwrap(), tempfile::tempdir_in("/dev/shm").unwrap()] {
-            let (root, outside) = (top.path().join("volume"), top.path().join("outside"));
+            let root = top.path().join("volume");
+            let outside = top.path().join("outside");
             (0..500).for_each(|it| fs::create_dir_all(root.join(format!("wide/{it}/inner"))).unwrap());
             fs::create_dir_all(outside.join("kept")).unwrap();
             std::os::unix::fs::symlink(&outside, root.join("link")).unwrap();
@@ -210,7 +213,8 @@ mod tests {
     #[test]
     fn a_folder_that_is_moved_out_meanwhile_does_not_lead_the_walk_out() {
         let top = tempfile::tempdir().unwrap();
-        let (root, mut seen) = (top.path().join("volume"), Vec::new());
+        let root = top.path().join("volume");
+        let mut seen = Vec::new();
         fs::create_dir_all(root.join("a")).unwrap();
         fs::write(root.join("a/file"), "").unwrap();
         let outcome = walk(&root, Mounts::Enter, &mut |it| {

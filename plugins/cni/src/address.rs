@@ -48,7 +48,8 @@ impl<'a> Wish<'a> {
 
     /// The chain and the attachment with which ADD asks.
     pub fn request(&self) -> (Chain, Attachment) {
-        let (mut chain, mut attachment) = (self.chain.clone(), self.attachment.clone());
+        let mut chain = self.chain.clone();
+        let mut attachment = self.attachment.clone();
         if !self.addresses.is_empty() {
             let text = |it: &Address| it.prefix.map_or(it.ip.to_string(), |prefix| format!("{}/{prefix}", it.ip));
             attachment.capability_args.insert(IPS.into(), self.addresses.iter().map(text).collect());
@@ -147,7 +148,8 @@ impl<'a> Wish<'a> {
 /// Turns a sandbox's leases of reserved addresses into placeholders, so that its DEL leaves them taken.
 pub fn shield(state_dir: &Path, chain: &Chain, key: &Key) -> std::io::Result<()> {
     let Some(folder) = lease::folder_of(&chain.network).filter(|it| it.is_dir()) else { return Ok(()) };
-    let (leases, owner) = (Leases::lock(&folder)?, Owner::Sandbox(key.clone()));
+    let leases = Leases::lock(&folder)?;
+    let owner = Owner::Sandbox(key.clone());
     for reservation in Reservations(state_dir).within(&folder)? {
         reservation
             .ips()

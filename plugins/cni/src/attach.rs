@@ -26,7 +26,8 @@ pub fn add(
     let declared = |name: &str| chain.network.plugins.iter().any(|plugin| plugin.capabilities().any(|c| c == name));
     attachment.capability_args.retain(|name, _| declared(name));
 
-    let (records, key) = (Records(state_dir), &attachment.key);
+    let records = Records(state_dir);
+    let key = &attachment.key;
     let turn = Turn::take(state_dir, key, PATIENCE)?;
     let subject = Subject { attachment: &attachment, turn: Some(&turn) };
     match records.read(key) {
@@ -80,7 +81,8 @@ pub fn del(
 ) -> Result<(), Error> {
     let turn = turn_if_writable(state_dir, &attachment.key)?;
     let records = Records(state_dir);
-    let (found, boot) = (records.read(&attachment.key), machine::now()?.boot_id);
+    let found = records.read(&attachment.key);
+    let boot = machine::now()?.boot_id;
     // A pod gets no new sandbox until this succeeds. The record stays for the agent's own DEL, which names no address.
     let may_leave = matches!(&found, Found::Whole(record) if record.abandoned && record.at.boot_id != boot);
     undo(&records, found, Subject { attachment, turn: turn.as_ref() }, current, cached).or_else(|error| match may_leave

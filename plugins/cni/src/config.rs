@@ -103,7 +103,8 @@ pub fn parse(file: &Path, bytes: &[u8]) -> Result<Config, Error> {
             .filter(|seconds| (1..=MAX_TIMEOUT_SECONDS).contains(seconds))
             .ok_or_else(|| bad("pluginTimeoutSeconds", format!("must be from 1 to {MAX_TIMEOUT_SECONDS}")))?,
     };
-    let (disable_check, disable_gc) = (flag(&top, "disableCheck")?, flag(&top, "disableGC")?);
+    let disable_check = flag(&top, "disableCheck")?;
+    let disable_gc = flag(&top, "disableGC")?;
     let network = Network { name, cni_version, disable_check, disable_gc, plugin_timeout_seconds, plugins };
     Ok(Config { network, versions, warnings })
 }
@@ -141,7 +142,8 @@ fn versions(top: &Object, warnings: &mut Vec<String>) -> Result<(Version, Vec<Ve
             offered.push(("cniVersions", version.as_str().ok_or_else(wrong)?));
         }
     }
-    let (mut known, mut unknown) = (Vec::new(), Vec::new());
+    let mut known = Vec::new();
+    let mut unknown = Vec::new();
     for (key, version) in offered {
         match version.parse::<Version>() {
             Ok(version) => known.push(version),

@@ -90,7 +90,8 @@ impl<'a> Leases<'a> {
 
     /// The addresses of an attachment, or failing those, the ones that an early host-local leased to its id alone.
     pub fn of(&self, key: &Key) -> io::Result<Vec<IpAddr>> {
-        let (mut own, mut early) = (Vec::new(), Vec::new());
+        let mut own = Vec::new();
+        let mut early = Vec::new();
         for address in self.addresses()? {
             let Ok(lease) = read_bounded(&self.path(address), 4096) else { continue };
             match Owner::of(&lease) {

@@ -139,7 +139,8 @@ mod tests {
         let path = folder.path().join("lock");
         let take = || on_file(&path, Mode::Alone, Duration::ZERO);
         for (moves, attempts, is_taken) in [(9, 6, true), (2, 3, false)] {
-            let (holder, made) = (Cell::new(Some(take().unwrap())), Cell::new(0));
+            let holder = Cell::new(Some(take().unwrap()));
+            let made = Cell::new(0);
             let attempt = || {
                 if made.replace(made.get() + 1) == 5 {
                     holder.take();

@@ -120,9 +120,11 @@ fn negotiate(config: &Config, layout: &Layout) -> Result<Chain, Error> {
     let mut chain = Chain { network: config.network.clone(), bin_dirs };
     let network = format!("network {}", chain.network.name);
     chain.installed().map_err(|error| error.within(&network))?;
-    let (mut shared, mut highest) = (config.versions.clone(), chain.network.cni_version);
+    let mut shared = config.versions.clone();
+    let mut highest = chain.network.cni_version;
     for program in chain.programs() {
-        let (wanted, spoken) = (listed(&shared), chain.versions_of(program)?);
+        let wanted = listed(&shared);
+        let spoken = chain.versions_of(program)?;
         shared.retain(|version| spoken.contains(version));
         highest = *shared.last().ok_or_else(|| {
             let cause = format!("plugin {program} does not support version {wanted}, only [{}]", listed(&spoken));
@@ -157,7 +159,8 @@ fn is_executable_copy(original: &Path, copy: &Path) -> io::Result<bool> {
     if metadata.len() != original.metadata()?.len() || metadata.permissions().mode() & 0o100 == 0 {
         return Ok(false);
     }
-    let (mut original, mut copy) = (BufReader::new(File::open(original)?), File::open(copy)?);
+    let mut original = BufReader::new(File::open(original)?);
+    let mut copy = File::open(copy)?;
     let mut theirs = Vec::new();
     loop {
         let ours = original.fill_buf()?;

@@ -127,8 +127,10 @@ pub fn reserved_pods(state_dir: &Path) -> io::Result<Vec<String>> {
 
 /// Reserves a running sandbox's addresses for its pod, and syncs that. Writes nothing where it is so already.
 pub fn reserve(layout: &Layout, pod: &str, sandbox_id: &str, ips: &[IpAddr]) -> Result<Kept, Error> {
-    let (reservations, sandbox) = (Reservations(&layout.state_dir), Key::new(sandbox_id, POD_INTERFACE)?);
-    let (path, earlier) = (reservations.path(pod)?, reservations.read(pod));
+    let reservations = Reservations(&layout.state_dir);
+    let sandbox = Key::new(sandbox_id, POD_INTERFACE)?;
+    let path = reservations.path(pod)?;
+    let earlier = reservations.read(pod);
     if let Some(error) = earlier.as_ref().err().filter(|it| it.code() == IO) {
         return Err(error.clone());
     }

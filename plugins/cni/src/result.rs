@@ -152,7 +152,9 @@ mod tests {
     use super::*;
 
     fn shape(version: Version) -> Value {
-        let (dns, v4, v6) = (json!({"nameservers": ["10.0.0.1"]}), json!({"dst": "0.0.0.0/0"}), json!({"dst": "::/0"}));
+        let dns = json!({"nameservers": ["10.0.0.1"]});
+        let v4 = json!({"dst": "0.0.0.0/0"});
+        let v6 = json!({"dst": "::/0"});
         if version < Version::V0_3_0 {
             return json!({"cniVersion": version, "dns": dns,
                 "ip4": {"ip": "10.0.0.2/24", "gateway": "10.0.0.1", "routes": [v4]},

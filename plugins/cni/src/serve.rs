@@ -38,7 +38,8 @@ struct Request {
 /// Answers the one request that this process was started for, as the plugin that it is named after.
 pub fn serve() -> ExitCode {
     let Some(verb) = std::env::var_os("CNI_COMMAND").filter(|verb| !verb.is_empty()) else {
-        let (release, versions) = (env!("CARGO_PKG_VERSION"), listed(&Version::ALL));
+        let release = env!("CARGO_PKG_VERSION");
+        let versions = listed(&Version::ALL);
         let _ = writeln!(io::stderr(), "{PROGRAM} {release}: run by the container runtime. CNI versions: {versions}");
         return ExitCode::SUCCESS;
     };
@@ -94,7 +95,8 @@ fn answer(verb: &str, version: Version, input: Value) -> Result<Option<Value>, E
     let Request { front, runtime_config, prev_result, valid_attachments, attachments } =
         serde_json::from_value(input).map_err(|error| Error::new(BAD_CONFIG, error).within("stdin"))?;
     let previous = prev_result.map(|result| Attached::read(result, version).map_err(|e| e.within("prevResult")));
-    let (state_dir, current) = (&front.state_dir, front.chain.as_ref());
+    let state_dir = &front.state_dir;
+    let current = front.chain.as_ref();
     let attachment = || attachment(verb, runtime_config.unwrap_or_default());
     match verb {
         "ADD" => {

@@ -53,14 +53,16 @@ fn driver_command() -> Command {
 }
 
 async fn run_driver(matches: &ArgMatches) -> anyhow::Result<()> {
-    let (name, node): (String, String) = (value(matches, "name")?, value(matches, "node")?);
+    let name: String = value(matches, "name")?;
+    let node: String = value(matches, "node")?;
     admit("CSIPlugin", &name, &[registrar::CSI_VERSION.into()])?;
     admit_node_info(&node, &topology(&name, &node).segments).map_err(|why| anyhow!("--name or --node: {why}"))?;
     let endpoint = matches.get_one::<PathBuf>("endpoint").cloned();
     let endpoint = endpoint.unwrap_or_else(|| format!("/var/lib/kubelet/plugins/{name}/csi.sock").into());
     let limits = Limits { capacity: matches.get_one("capacity").copied(), reserve_percent: value(matches, "reserve")? };
     let pool = Pool::open(&value::<PathBuf>(matches, "pool")?, limits)?;
-    let (default_format, inline_limit) = (value(matches, "filesystem")?, value(matches, "inline-limit")?);
+    let default_format = value(matches, "filesystem")?;
+    let inline_limit = value(matches, "inline-limit")?;
     let driver = Arc::new(Driver { name, node, pool, default_format, inline_limit });
     driver.thaw_all()?;
     let kubeconfig = matches.get_one::<PathBuf>("kubeconfig").map(PathBuf::as_path);
@@ -72,7 +74,8 @@ async fn run_driver(matches: &ArgMatches) -> anyhow::Result<()> {
 
 async fn run(matches: ArgMatches) -> anyhow::Result<()> {
     let listen = |kind| signal(kind).map_err(anyhow::Error::from);
-    let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+    let mut terminate = listen(SignalKind::terminate())?;
+    let mut interrupt = listen(SignalKind::interrupt())?;
     let work = async {
         match matches.subcommand() {
             Some(("driver", matches)) => run_driver(matches).await,

@@ -76,7 +76,8 @@ pub fn options(words: &[String]) -> (MsFlags, Vec<&str>) {
         ("strictatime", "nostrictatime", MsFlags::MS_STRICTATIME),
         ("lazytime", "nolazytime", MsFlags::MS_LAZYTIME),
     ];
-    let (mut flags, mut rest) = (MsFlags::empty(), Vec::new());
+    let mut flags = MsFlags::empty();
+    let mut rest = Vec::new();
     for word in words.iter().flat_map(|it| it.split(',')).filter(|it| !matches!(*it, "" | "defaults")) {
         match FLAGS.iter().find(|(on, off, _)| word == *on || word == *off) {
             Some((on, _, flag)) => flags.set(*flag, word == *on),

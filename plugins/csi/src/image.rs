@@ -21,13 +21,15 @@ pub fn open(path: &Path) -> io::Result<File> {
 
 /// Gives an extent blocks of its own where it has none. The content and the file's length stay as they are.
 pub fn reserve(path: &Path, extent: Extent) -> io::Result<()> {
-    let (start, length) = (extent.start.cast_signed(), (extent.end - extent.start).cast_signed());
+    let start = extent.start.cast_signed();
+    let length = (extent.end - extent.start).cast_signed();
     fallocate(open(path)?, FallocateFlags::FALLOC_FL_KEEP_SIZE, start, length).at(path)
 }
 
 /// Changes the length in one step, after the blocks are there, so that a crash leaves the old size or the new.
 pub fn lengthen(path: &Path, old: u64, new: u64) -> io::Result<()> {
-    let (file, reserved) = (open(path)?, reserve(path, old..new));
+    let file = open(path)?;
+    let reserved = reserve(path, old..new);
     // Setting the old length again frees what a failure left beyond it.
     file.set_len(if reserved.is_ok() { new } else { old }).and_then(|()| file.sync_all()).at(path)?;
     reserved
@@ -35,7 +37,9 @@ pub fn lengthen(path: &Path, old: u64, new: u64) -> io::Result<()> {
 
 /// The parts that were ever written. The rest reads as zeros.
 pub fn written(path: &Path) -> io::Result<Vec<Extent>> {
-    let (file, mut extents, mut end) = (File::open(path).at(path)?, Vec::new(), 0);
+    let file = File::open(path).at(path)?;
+    let mut extents = Vec::new();
+    let mut end = 0;
     loop {
         let start = match lseek(&file, end, Whence::SeekData) {
             Err(Errno::ENXIO) => return Ok(extents),
@@ -48,7 +52,9 @@ pub fn written(path: &Path) -> io::Result<Vec<Extent>> {
 
 /// Copies by reading and writing: a reflink would share blocks, and a later write could then find the disk full.
 pub fn copy(from: &Path, to: &Path, extents: &[Extent]) -> io::Result<()> {
-    let (source, target, mut buffer) = (File::open(from).at(from)?, open(to)?, vec![0; MIB as usize]);
+    let source = File::open(from).at(from)?;
+    let target = open(to)?;
+    let mut buffer = vec![0; MIB as usize];
     for extent in extents {
         for at in extent.clone().step_by(MIB as usize) {
             let piece = &mut buffer[..MIB.min(extent.end - at) as usize];

@@ -165,7 +165,8 @@ impl Pool {
         if if_present(folder.symlink_metadata()).at(&folder)?.is_none() {
             return Ok(None);
         }
-        let (record, image) = (folder.join(RECORD), image_in(&folder));
+        let record = folder.join(RECORD);
+        let image = image_in(&folder);
         let record = serde_json::from_slice(&read_bounded(&record, 1 << 16)?).at(&record)?;
         Ok(Some(Entry { handle: handle.clone(), size: image.metadata().at(&image)?.len(), folder, record }))
     }
@@ -250,7 +251,8 @@ impl Pool {
 
     /// It needs no record, so a damaged entry can be removed too.
     pub fn remove(&self, shelf: Shelf, handle: &Handle) -> io::Result<()> {
-        let (folder, doomed) = (self.folder(shelf, handle), self.draft_name());
+        let folder = self.folder(shelf, handle);
+        let doomed = self.draft_name();
         if_present(fs::rename(&folder, &doomed)).at(&folder)?;
         sync_parent(&folder)?;
         remove_tree(&doomed)

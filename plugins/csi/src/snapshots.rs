@@ -21,7 +21,8 @@ const FROZEN: &str = "frozen";
 
 /// Lends an image while nothing changes it. The caller holds the entry's turn.
 pub fn at_rest<T>(entry: &Entry, read: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
-    let (image, mark) = (entry.image(), entry.folder.join(FROZEN));
+    let image = entry.image();
+    let mark = entry.folder.join(FROZEN);
     let Some(device) = sight::writable(&image)? else { return read(&image) };
     let Some((point, root)) = sight::filesystem_on(&device)? else {
         let why = format!("volume {} is in use as a device, which cannot be held still; stop its pods", entry.handle);
@@ -77,7 +78,8 @@ impl Driver {
         let _source_turn = self.pool.turn(Shelf::Volumes, source)?;
         let volume = self.pool.get(Shelf::Volumes, source)?;
         let (draft, created) = at_rest(&volume, |from| {
-            let (extents, now) = (image::written(from)?, SystemTime::now());
+            let extents = image::written(from)?;
+            let now = SystemTime::now();
             let draft = self.pool.draft(volume.size, &extents)?;
             image::copy(from, &draft.image(), &extents)?;
             Ok((draft, now))

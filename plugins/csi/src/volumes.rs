@@ -56,7 +56,8 @@ impl Driver {
                 let source = self.pool.get(from, source)?;
                 let format = format_for(uses, Some(source.record.format), self.default_format)?;
                 let size = range.size_from(source.size)?;
-                let (draft, mut formatted) = (self.pool.full_draft(size)?, source.record.formatted);
+                let draft = self.pool.full_draft(size)?;
+                let mut formatted = source.record.formatted;
                 snapshots::at_rest(&source, |from| Ok(image::copy(from, &draft.image(), &image::written(from)?)?))?;
                 if format == Format::Ext4 && formatted < size {
                     filesystem::grow_unmounted_ext4(&draft.image())?;
@@ -78,7 +79,8 @@ impl Driver {
     pub fn expand(&self, handle: &Handle, range: Range) -> Result<u64> {
         let _turn = self.pool.turn(Shelf::Volumes, handle)?;
         let volume = self.pool.get(Shelf::Volumes, handle)?;
-        let (path, size) = (volume.image(), range.size_from(volume.size)?);
+        let path = volume.image();
+        let size = range.size_from(volume.size)?;
         if size > volume.size {
             // An earlier call may have ended with blocks beyond the end, which would count against this one.
             image::open(&path)?.set_len(volume.size).at(&path)?;

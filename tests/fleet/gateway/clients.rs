@@ -16,7 +16,8 @@ suite!(; holdfast_only:
 );
 
 fn kubectl_a_controller_manager_and_a_node_work_through_it_and_a_killed_server_fails_no_read(t: &Scope) {
-    let (tunnel, port) = (cloud(t).tunnel(), fleet::port());
+    let tunnel = cloud(t).tunnel();
+    let port = fleet::port();
     let own = [format!("--secure-port={port}"), "--endpoint-reconciler-type=none".into()];
     let mut second = Replica::of(&tool("k8s/bin/kube-apiserver"), &[&t.cluster().server_flags[..], &own].concat());
     let gateway =
@@ -55,8 +56,8 @@ fn kubectl_a_controller_manager_and_a_node_work_through_it_and_a_killed_server_f
         let kubectl = format!(
             "env KUBECTL_REMOTE_COMMAND_WEBSOCKETS={websockets} KUBECTL_PORT_FORWARD_WEBSOCKETS={websockets} {kubectl}"
         );
-        let (kubectl, port) =
-            (kubectl.replace("kubectl-cache", &quote(world::folder().join("kubectl-cache"))), fleet::port());
+        let kubectl = kubectl.replace("kubectl-cache", &quote(world::folder().join("kubectl-cache")));
+        let port = fleet::port();
         assert_eq!(sh(&format!("echo in | {kubectl} exec -i till -- cat")), "in");
         Stream::start(&format!("{kubectl} attach till"), "tick");
         let _forward =
@@ -81,7 +82,8 @@ fn kubectl_a_controller_manager_and_a_node_work_through_it_and_a_killed_server_f
 }
 
 fn the_shipped_pods_follow_objects_and_keep_the_last_good_one_across_a_restart(t: &Scope) {
-    let (filled, name) = (shipped(t, &[6443]), format!("{}.example", t.namespace()));
+    let filled = shipped(t, &[6443]);
+    let name = format!("{}.example", t.namespace());
     let mut object =
         t.cluster().objects_in(&holdfast_tests::parts::checkout("deploy/gateway/upstream-cluster.yaml")).remove(0);
     (object["metadata"], object["spec"]["servers"]) = (json!({"name": name}), filled["spec"]["servers"].clone());
@@ -123,7 +125,8 @@ fn a_stalled_watch_holds_up_no_other_and_a_shutdown_ends_watches_cleanly(t: &Sco
     let watch = gateway.at(&gateway.name, &format!("/api/v1/namespaces/{}/configmaps?watch=1", t.namespace()));
     let start =
         |more: &str| Stream::start(&format!("env -C {} curl -sN {more} {ADMIN} {watch}", quote(world::folder())), "{");
-    let (stalled, mut lively) = (["--http2", "--http1.1"].map(start), start(""));
+    let stalled = ["--http2", "--http1.1"].map(start);
+    let mut lively = start("");
     let mut output = lively.0.stdout.take().unwrap();
     let reader = std::thread::spawn(move || {
         let mut all = String::new();

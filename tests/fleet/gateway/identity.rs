@@ -16,7 +16,8 @@ fn grant(t: &Scope, suffix: &str, rules: Value, subject: &str) {
 }
 
 fn whoami_and_can_i_are_the_same_directly_and_through_it(t: &Scope) {
-    let (gateway, own) = (Gateway::start(&[shipped(t, &[6443])], &[]), t.namespace());
+    let gateway = Gateway::start(&[shipped(t, &[6443])], &[]);
+    let own = t.namespace();
     let reviews = json!({"apiGroups": ["*"], "resources": ["selfsubjectreviews", "selfsubjectrulesreviews"], "verbs": ["create"]});
     grant(t, "anonymous", json!([reviews]), "--user system:anonymous");
     let named = |group: &str, resource: &str, name: &str| json!({"apiGroups": [group], "resources": [resource], "resourceNames": [name], "verbs": ["impersonate"]});
@@ -70,7 +71,9 @@ fn whoami_and_can_i_are_the_same_directly_and_through_it(t: &Scope) {
 }
 
 fn no_caller_gains_the_gateways_rights_or_another_clusters(t: &Scope) {
-    let (east, echo, own) = (shipped(t, &[6443]), Echo::start(), t.namespace());
+    let east = shipped(t, &[6443]);
+    let echo = Echo::start();
+    let own = t.namespace();
     let make = format!(
         "openssl req -x509 -noenc -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -subj /O=system:masters/CN={own}"
     );
@@ -86,8 +89,8 @@ fn no_caller_gains_the_gateways_rights_or_another_clusters(t: &Scope) {
     });
     let west = merge(east.clone(), json!({"metadata": {"name": "west.example"}, "spec": spec}));
     let gateway = Gateway::start(&[merge(east, json!({"spec": {"logging": {"mode": "on"}}})), west], &[]);
-    let (westerner, token) =
-        (format!("--cert {own}.crt --key {own}.key"), sh(&format!("{} create token default", rig::kubectl(t))));
+    let westerner = format!("--cert {own}.crt --key {own}.key");
+    let token = sh(&format!("{} create token default", rig::kubectl(t)));
     let in_west = |arguments: &str| {
         run(&format!("curl -s {} --cacert {own}-ca.crt {arguments}", gateway.at("west.example", "/api"))).stdout
     };
@@ -206,7 +209,8 @@ fn requests_are_read_as_the_api_server_reads_them(t: &Scope) {
 }
 
 fn anonymous_callers_and_revoked_tokens_get_no_further_than_at_the_api_server(t: &Scope) {
-    let (open, port) = (Gateway::start(&[shipped(t, &[6443])], &[]), fleet::port());
+    let open = Gateway::start(&[shipped(t, &[6443])], &[]);
+    let port = fleet::port();
     let own =
         [format!("--secure-port={port}"), "--endpoint-reconciler-type=none".into(), "--anonymous-auth=false".into()];
     let program = holdfast_tests::parts::tool("k8s/bin/kube-apiserver");

@@ -124,7 +124,8 @@ fn lists_are_throttled_while_leases_pass_and_replicas_share_a_limit(t: &Scope) {
     };
     echo.script(&[Act::Wait(600); 4]);
     let list = format!("env -C {} curl -sv {} 2>&1", quote(world::folder()), gateway.at(&gateway.name, "/api/v1/pods"));
-    let (lists, mut seen) = ([(); 4].map(|()| Stream::start(&list, "> GET")), 0);
+    let lists = [(); 4].map(|()| Stream::start(&list, "> GET"));
+    let mut seen = 0;
     until("four lists", || {
         seen += echo.take().len();
         seen == 4
@@ -135,7 +136,8 @@ fn lists_are_throttled_while_leases_pass_and_replicas_share_a_limit(t: &Scope) {
     until("their places to be free", || head("/api/v1/pods") == "200 ");
 
     // The shipped role, in a namespace where no other replica has a Lease.
-    let (kubectl, own) = (rig::kubectl(t), t.namespace());
+    let kubectl = rig::kubectl(t);
+    let own = t.namespace();
     let rules =
         t.api().get("/apis/rbac.authorization.k8s.io/v1/namespaces/holdfast-gateway/roles/holdfast-gateway")["rules"]
             .take();

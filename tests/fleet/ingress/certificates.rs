@@ -11,7 +11,9 @@ suite!(; holdfast_only:
 );
 
 fn tls_ends_here_or_passes_through_and_a_backend_is_verified(t: &Scope) {
-    let (ingress, echo, lender) = (Ingress::start(t, &[]), Echo::start(), Scope::default());
+    let ingress = Ingress::start(t, &[]);
+    let echo = Echo::start();
+    let lender = Scope::default();
     backend(t, "web", json!({}), &[(echo.port, "a")]);
     backend(
         t,
@@ -92,7 +94,9 @@ fn tls_ends_here_or_passes_through_and_a_backend_is_verified(t: &Scope) {
 
 fn a_half_published_set_is_withheld_also_after_a_restart(t: &Scope) {
     rig::cloud(t);
-    let (own, echo, kubectl) = (t.namespace(), Echo::start(), rig::kubectl(t));
+    let own = t.namespace();
+    let echo = Echo::start();
+    let kubectl = rig::kubectl(t);
     opt_in(t);
     let mut ingress = Ingress::start(t, &["--use-secret-checksum", &format!("--checksum-namespace={own}")]);
     backend(t, "web", json!({}), &[(echo.port, "a")]);
@@ -113,17 +117,15 @@ fn a_half_published_set_is_withheld_also_after_a_restart(t: &Scope) {
         let keys = ["nginx.ingress.kubernetes.io/version", "fs.ingress.alibaba/version", "fs.ingress.alibaba/version"];
         names.into_iter().zip(keys).map(one).unzip::<_, _, Vec<_>, Vec<_>>()
     };
-    let ([(old_files, old), (new_files, new)], address) =
-        (["1", "2"].map(make), format!("{CLOUD_IP}:{}", ingress.ports[1]));
+    let [(old_files, old), (new_files, new)] = ["1", "2"].map(make);
+    let address = format!("{CLOUD_IP}:{}", ingress.ports[1]);
     let shown = || {
         names.map(|it| {
             run(&format!("openssl s_client -connect {address} -servername {it}.example | openssl x509")).stdout
         })
     };
-    let (apply, checksum) = (
-        |file: &String| sh(&format!("{kubectl} apply -f {file}")),
-        format!("{} checksum", quote(fleet::program("ingress"))),
-    );
+    let apply = |file: &String| sh(&format!("{kubectl} apply -f {file}"));
+    let checksum = format!("{} checksum", quote(fleet::program("ingress")));
     old_files.iter().for_each(|it| drop(apply(it)));
     await_verdict(t, &roots[1], "invalid", "is withheld");
     sh(&format!(
@@ -167,7 +169,8 @@ fn a_half_published_set_is_withheld_also_after_a_restart(t: &Scope) {
 }
 
 fn secrets_come_only_from_namespaces_that_opt_in_and_https_is_demanded_without_them(t: &Scope) {
-    let (mut ingress, echo) = (Ingress::start(t, &[]), Echo::start());
+    let mut ingress = Ingress::start(t, &[]);
+    let echo = Echo::start();
     let account = quote(rig::account_of(t, "ingress"));
     for place in ["--all-namespaces", "-n holdfast-gateway", &format!("-n {}", t.namespace())] {
         let said = run(&format!("{} --kubeconfig {account} get secrets {place}", t.cluster().kubectl()));

@@ -27,7 +27,8 @@ fn deploy(t: &Scope, node: &Node, name: &str, replicas: u32) -> Value {
 }
 
 fn weights_hold_and_no_request_is_lost_to_a_rolling_update_to_changes_or_to_a_restart(t: &Scope) {
-    let (mut ingress, node) = (Ingress::start(t, &["--reuse-port"]), t.boot(t.spec()));
+    let mut ingress = Ingress::start(t, &["--reuse-port"]);
+    let node = t.boot(t.spec());
     let [_, main, _] =
         [("canary", 1), ("main", 2), ("dark", 1)].map(|(name, replicas)| deploy(t, &node, name, replicas));
     let services = [("canary", json!(20)), ("main", json!(60)), ("dark", json!(null))]
@@ -47,7 +48,8 @@ fn weights_hold_and_no_request_is_lost_to_a_rolling_update_to_changes_or_to_a_re
     let [canary, main_share] = ["canary", "main"].map(|it| pages.matches(it).count());
     assert!(canary + main_share == 10_000 && canary.abs_diff(2500) <= 50, "{canary} and {main_share}");
 
-    let (plain, secure) = (ingress.at("http://shop.example/"), ingress.at("https://shop.example/"));
+    let plain = ingress.at("http://shop.example/");
+    let secure = ingress.at("https://shop.example/");
     under_load(&secure, || {
         let old = pods_of(t, "main");
         t.patch(&main, json!({"spec": {"template": {"metadata": {"annotations": {"round": "2"}}}}}));
@@ -94,7 +96,8 @@ fn weights_hold_and_no_request_is_lost_to_a_rolling_update_to_changes_or_to_a_re
 }
 
 fn the_shipped_pod_serves_https_again_after_an_offline_power_cut(t: &Scope) {
-    let (image, node) = (&cloud(t).ingress_image, t.boot(t.spec()));
+    let image = &cloud(t).ingress_image;
+    let node = t.boot(t.spec());
     t.patch(
         &t.node_object(&node),
         json!({"metadata": {"labels": {"holdfast.node-restriction.kubernetes.io/ingress": "true"}}}),

@@ -16,7 +16,8 @@ suite!(; holdfast_only:
 
 /// Sends the bytes, and returns all that comes until the connection ends.
 fn exchange(ingress: &Ingress, sent: &str) -> String {
-    let (mut stream, mut answer) = (TcpStream::connect(&ingress.replica.address).unwrap(), Vec::new());
+    let mut stream = TcpStream::connect(&ingress.replica.address).unwrap();
+    let mut answer = Vec::new();
     stream.set_read_timeout(Some(holdfast_tests::shell::PATIENCE)).unwrap();
     let _ = stream.write_all(sent.as_bytes());
     let end = stream.read_to_end(&mut answer);
@@ -26,7 +27,9 @@ fn exchange(ingress: &Ingress, sent: &str) -> String {
 
 fn statuses_and_gauges_follow_delegation_and_paths_cannot_leave_it(t: &Scope) {
     rig::cloud(t);
-    let (own, team, [home, shop]) = (t.namespace(), Scope::default(), [(); 2].map(|()| Echo::start()));
+    let own = t.namespace();
+    let team = Scope::default();
+    let [home, shop] = [(); 2].map(|()| Echo::start());
     let ingress = Ingress::start(t, &[&format!("--root-namespaces={own}"), "--no-ingress"]);
     backend(t, "web", json!({}), &[(home.port, "a")]);
     backend(&team, "web", json!({}), &[(shop.port, "a")]);
@@ -95,8 +98,9 @@ fn statuses_and_gauges_follow_delegation_and_paths_cannot_leave_it(t: &Scope) {
 }
 
 fn a_stranger_adds_no_path_to_a_host_until_its_owner_shares_it(t: &Scope) {
-    let (mut ingress, team, [home, login]) =
-        (Ingress::start(t, &[]), Scope::default(), [(); 2].map(|()| Echo::start()));
+    let mut ingress = Ingress::start(t, &[]);
+    let team = Scope::default();
+    let [home, login] = [(); 2].map(|()| Echo::start());
     backend(t, "web", json!({}), &[(home.port, "a")]);
     backend(&team, "web", json!({}), &[(login.port, "a")]);
     let older = team.create(ingress_object(t.namespace(), "team.example", "/login"));
@@ -115,7 +119,8 @@ fn a_stranger_adds_no_path_to_a_host_until_its_owner_shares_it(t: &Scope) {
 }
 
 fn timeouts_retries_and_websockets_are_the_routes_own(t: &Scope) {
-    let (mut ingress, echo) = (Ingress::start(t, &[]), Echo::start());
+    let mut ingress = Ingress::start(t, &[]);
+    let echo = Echo::start();
     backend(t, "web", json!({}), &[(echo.port, "a")]);
     backend(t, "half", json!({}), &[(echo.port, "a"), (fleet::port(), "a")]);
     let with = |prefix, fields| merge(to(prefix, "web"), fields);
@@ -140,7 +145,8 @@ fn timeouts_retries_and_websockets_are_the_routes_own(t: &Scope) {
     ] {
         echo.take();
         echo.script(acts);
-        let (answered, sent) = (ingress.call(arguments, &format!("http://www.example{path}")).0, echo.take());
+        let answered = ingress.call(arguments, &format!("http://www.example{path}")).0;
+        let sent = echo.take();
         assert_eq!((answered, sent.len()), (status, tries), "{path} {arguments}");
         assert!(sent.iter().all(|it| it["body"] == arguments.trim_start_matches("-d ")));
     }
@@ -172,7 +178,8 @@ fn timeouts_retries_and_websockets_are_the_routes_own(t: &Scope) {
 
 fn endpoints_are_chosen_by_strategy_health_and_site(t: &Scope) {
     rig::cloud(t);
-    let (own, echoes) = (t.namespace(), [(); 3].map(|()| Echo::start()));
+    let own = t.namespace();
+    let echoes = [(); 3].map(|()| Echo::start());
     let nodes = [("0", "a"), ("1", "a"), ("2", "b")].map(|(name, site)| rig::imagined(t, name, json!({own: site})));
     let endpoints = [0, 1, 2].map(|it| (echoes[it].port, text(&nodes[it]["metadata"]["name"])));
     let ingress = Ingress::start(t, &[&format!("--node-name={own}-0")]);
@@ -217,12 +224,14 @@ fn endpoints_are_chosen_by_strategy_health_and_site(t: &Scope) {
 }
 
 fn bad_framing_large_heads_and_slow_clients_are_refused_and_forwarding_headers_replaced(t: &Scope) {
-    let (ingress, echo) = (Ingress::start(t, &["--trusted-proxies=127.0.0.0/8"]), Echo::start());
+    let ingress = Ingress::start(t, &["--trusted-proxies=127.0.0.0/8"]);
+    let echo = Echo::start();
     backend(t, "web", json!({}), &[(echo.port, "a")]);
     root(t, "www", json!({"routes": [to("/", "web")]}));
     ingress.await_status("http://www.example/", 200);
     echo.take();
-    let (length, chunked) = ("Content-Length: 5", "Transfer-Encoding: chunked");
+    let length = "Content-Length: 5";
+    let chunked = "Transfer-Encoding: chunked";
     for (fields, status) in [
         (format!("{length}\r\n{chunked}"), 400),
         (format!("{chunked}\r\n{length}"), 400),

@@ -34,8 +34,12 @@ fn main() -> ExitCode {
         workers.into_iter().flat_map(|it| it.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
     });
     let sum = |of: fn(&Outcome) -> usize| outcomes.iter().map(of).sum::<usize>();
-    let (cuts, kills, violations) = (sum(|it| it.done.cuts), sum(|it| it.done.kills), sum(|it| it.violations.len()));
-    let (first, last, disk_faults) = (seeds.start(), seeds.end(), sum(|it| it.done.disk_faults));
+    let cuts = sum(|it| it.done.cuts);
+    let kills = sum(|it| it.done.kills);
+    let violations = sum(|it| it.violations.len());
+    let first = seeds.start();
+    let last = seeds.end();
+    let disk_faults = sum(|it| it.done.disk_faults);
     println!(
         "seeds {first}-{last}: {cuts} power cuts, {kills} kills, {disk_faults} disk faults, {violations} violations"
     );
@@ -45,19 +49,24 @@ fn main() -> ExitCode {
 fn seeds(arguments: &[String]) -> Option<RangeInclusive<u64>> {
     let [range] = arguments else { return arguments.is_empty().then_some(USUAL) };
     let (first, last) = range.split_once('-').unwrap_or((range, range));
-    let (first, last): (u64, u64) = (first.parse().ok()?, last.parse().ok()?);
+    let first: u64 = first.parse().ok()?;
+    let last: u64 = last.parse().ok()?;
     (last.checked_sub(first)? < MOST_SEEDS).then_some(first..=last)
 }
 
 fn run(seed: u64, plant: bool) -> Outcome {
-    let (t, began, runtime) = (Scope::default(), Instant::now(), script::runtime(seed));
-    let (spec, kit) = (NodeSpec { runtime, ..t.spec() }, script::kit(seed));
+    let t = Scope::default();
+    let began = Instant::now();
+    let runtime = script::runtime(seed);
+    let spec = NodeSpec { runtime, ..t.spec() };
+    let kit = script::kit(seed);
     let spec = if plant { chaos::without_syncs(spec) } else { spec };
     let outcome =
         catch_unwind(AssertUnwindSafe(|| chaos::play(&t, spec, kit, &script::rounds(seed, script::FULL), PATIENCE)))
             .unwrap_or_else(|_| Outcome { violations: vec!["the seed broke off".into()], ..Outcome::default() });
     let Outcome { done, violations } = &outcome;
-    let (script::Size { cuts, kills, disk_faults }, seconds) = (done, began.elapsed().as_secs());
+    let script::Size { cuts, kills, disk_faults } = done;
+    let seconds = began.elapsed().as_secs();
     let mut report = format!(
         "seed {seed} on {runtime:?}, {kit:?}: {cuts} power cuts, {kills} kills and {disk_faults} disk faults in {seconds} s\n"
     );

@@ -21,7 +21,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     node.write(&format!("{MANIFESTS}/{POD}.yaml"), fs::read(checkout("deploy/example-pod.yaml"))?);
     node.start_agent();
 
-    let (url, log) = (format!("http://{}:{PORT}/", node.ip), node.log_path("agent"));
+    let url = format!("http://{}:{PORT}/", node.ip);
+    let log = node.log_path("agent");
     let fetch = || {
         node.assert_no_crash();
         ureq::get(&url).call().ok()?.body_mut().read_to_string().ok()

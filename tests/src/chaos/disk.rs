@@ -18,7 +18,8 @@ const LEASE: Duration = Duration::from_secs(40);
 pub fn sit_out_stall(t: &Scope, node: &Node, online: bool) -> Vec<String> {
     sleep(SPELL);
     node.run(&format!("ss --kill --tcp dst {CLOUD_IP}"));
-    let (before, began) = (t.lease_time(node), Instant::now());
+    let before = t.lease_time(node);
+    let began = Instant::now();
     while online && t.lease_time(node) == before {
         if began.elapsed() > LEASE {
             return vec!["lease not renewed while the disk was stalled".into()];
@@ -30,7 +31,8 @@ pub fn sit_out_stall(t: &Scope, node: &Node, online: bool) -> Vec<String> {
 
 /// Of the store's shelves, one in eight cannot be listed, and a third of the others' records cannot be read.
 pub fn begin_read_errors(node: &Node, choice: u64) {
-    let (mut dice, mut paths) = (Rng::with_seed(choice), Vec::new());
+    let mut dice = Rng::with_seed(choice);
+    let mut paths = Vec::new();
     for shelf in node.sh(&format!("ls -d {STORE}/*")).lines() {
         let records = node.sh(&format!("find {shelf} -name '*.json' | sort"));
         match dice.u8(..8) {

@@ -40,7 +40,8 @@ impl Driver {
             let driver = CsiDriver::start(node, &name(t), Staging::Stages);
             return Self::Double { _registrar: driver.register_with_upstream(), driver };
         }
-        let (program, socket) = (Agent::chosen().program().with_file_name("holdfast-csi"), socket(t));
+        let program = Agent::chosen().program().with_file_name("holdfast-csi");
+        let socket = socket(t);
         let program = &*program.to_string_lossy();
         let registrar = [
             program,
@@ -76,7 +77,8 @@ impl Driver {
         until("the claim's volume", || block_on(create()).is_ok());
 
         let object = |version, kind, name: &str, spec| json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec});
-        let (name, size) = (name(t), json!({"storage": "16Mi"}));
+        let name = name(t);
+        let size = json!({"storage": "16Mi"});
         let terms = |own| merge(json!({"accessModes": ["ReadWriteOnce"], "storageClassName": ""}), own);
         t.api().create(&object("storage.k8s.io/v1", "CSIDriver", &name, json!({"attachRequired": false})));
         let volume = terms(json!({"capacity": size, "csi": {"driver": name, "volumeHandle": CLAIM}}));

@@ -17,7 +17,8 @@ type Residents = BTreeMap<String, Resident>;
 pub fn runtime(shop: &Shop, residents: &Residents, online: bool) -> Vec<String> {
     let mut found = Vec::new();
     for (role, pod) in &shop.wanted {
-        let (title, resident) = (&pod.title, residents.get(&pod.title));
+        let title = &pod.title;
+        let resident = residents.get(&pod.title);
         let address = resident.filter(|it| it.main().is_some()).and_then(|it| it.addresses.first());
         match (role, address, &pod.address) {
             (Role::Job, ..) => {}
@@ -45,7 +46,8 @@ pub fn cluster(shop: &Shop, residents: &Residents, listed: &BTreeMap<String, Val
     let mut found = Vec::new();
     for (role, pod) in &shop.wanted {
         let object = listed.get(&pod.title).unwrap_or(&Value::Null);
-        let (status, id) = (main_status(object), residents.get(&pod.title).and_then(Resident::main));
+        let status = main_status(object);
+        let id = residents.get(&pod.title).and_then(Resident::main);
         let is_told = match role {
             Role::Job => object["status"]["phase"] == "Succeeded",
             _ => is_ready(object) && id.is_some_and(|id| text(&status["containerID"]).ends_with(id)),
@@ -67,7 +69,8 @@ pub fn content(shop: &Shop, pages: &BTreeMap<String, Pages>, ledger: &str, onlin
         let lost = Vec::from_iter(lines.iter().filter(|line| record.lines().all(|it| it != *line)));
         (!lost.is_empty()).then(|| format!("synced data lost: {whose} lacks {lost:?}"))
     };
-    let (mut found, mut sensors) = (Vec::from_iter(lost("the claim", &shop.ledger, ledger)), BTreeSet::new());
+    let mut found = Vec::from_iter(lost("the claim", &shop.ledger, ledger));
+    let mut sensors = BTreeSet::new();
     for (role, pod) in &shop.wanted {
         let Some(pages) = pod.address.as_ref().and_then(|it| pages.get(it)) else { continue };
         found.extend(lost(&pod.title, if role.has_claim() { &shop.ledger } else { &pod.lines }, &pages.record));
@@ -90,7 +93,8 @@ pub fn leaks(shop: &Shop, residents: &Residents, held: &Holdings, kit: Kit) -> V
     };
     let addresses = BTreeSet::from_iter(shop.wanted.values().flat_map(|it| it.address.clone()));
     let ports = shop.wanted.iter().flat_map(|(role, pod)| role.host_port().zip(pod.address.as_ref()));
-    let (staged, bundled) = (uids(Role::has_claim).len().min(1), usize::from(kit == Kit::Bundled));
+    let staged = uids(Role::has_claim).len().min(1);
+    let bundled = usize::from(kit == Kit::Bundled);
     // The bundled `portmap` redirects in two chains, and masquerades calls from the pod's subnet and from localhost.
     let rules =
         Vec::from_iter(ports.clone().flat_map(|((port, _), address)| vec![format!("{port}>{address}"); 1 + bundled]));

@@ -34,7 +34,8 @@ pub fn without_syncs(spec: NodeSpec) -> NodeSpec {
 
 /// `patience` is how long the node has to put things right after each fault.
 pub fn play(t: &Scope, spec: NodeSpec, kit: Kit, rounds: &[Round], patience: Duration) -> Outcome {
-    let (mut site, mut done) = (Site::open(t, spec, kit), Size::default());
+    let mut site = Site::open(t, spec, kit);
+    let mut done = Size::default();
     let mut violations = settle(&mut site, PATIENCE);
     for (number, round) in rounds.iter().enumerate() {
         if !violations.is_empty() {

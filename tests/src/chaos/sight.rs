@@ -36,7 +36,8 @@ pub fn residents(node: &Node) -> BTreeMap<String, Resident> {
     let look = node.cri(async |runtime| {
         let mut found = BTreeMap::<String, Resident>::new();
         for sandbox in runtime.list_pod_sandbox(cri::ListPodSandboxRequest::default()).await?.into_inner().items {
-            let (is_ready, own) = (sandbox.state() == PodSandboxState::SandboxReady, sandbox.metadata.unwrap());
+            let is_ready = sandbox.state() == PodSandboxState::SandboxReady;
+            let own = sandbox.metadata.unwrap();
             let resident = found.entry(own.name).or_default();
             resident.uid = own.uid;
             let request = cri::PodSandboxStatusRequest { pod_sandbox_id: sandbox.id, verbose: false };
@@ -102,7 +103,8 @@ pub fn holdings(node: &Node, kit: Kit) -> Holdings {
     let checkpoint = node.read(&format!("{ROOT}/device-plugins/kubelet_internal_checkpoint"));
     let checkpoint: Value = serde_json::from_str(&checkpoint).unwrap_or_default();
     let classes = ["", "/memory"].map(|it| names(node, &format!("/sys/fs/cgroup{it}/kubepods/besteffort")));
-    let (own, foreign) = (node.own_rules(), node.sh("iptables-save -t nat"));
+    let own = node.own_rules();
+    let foreign = node.sh("iptables-save -t nat");
     let rule = |line: &str| {
         let port = line.split_once("dport ")?.1.split(' ').next()?;
         let (_, target) = line.split_once("--to-destination ").or(line.split_once("dnat to "))?;
@@ -113,7 +115,8 @@ pub fn holdings(node: &Node, kit: Kit) -> Holdings {
     let subject = |line: &String| line.split(' ').find(|it| it.starts_with("10.")).unwrap_or(line).to_owned();
     let mut masquerades = Vec::from_iter(own.iter().filter(|it| it.contains("masquerade")).map(subject));
     masquerades.sort();
-    let (leases, bridge) = (names(node, kit.leases()), kit.bridge());
+    let leases = names(node, kit.leases());
+    let bridge = kit.bridge();
     Holdings {
         mounts: points.iter().flat_map(|it| it.strip_prefix(&pods)?.split('/').next().map(String::from)).collect(),
         staged: points.iter().filter(|it| it.ends_with("/globalmount")).count(),

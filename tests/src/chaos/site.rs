@@ -37,7 +37,9 @@ pub struct Site<'a> {
 impl<'a> Site<'a> {
     /// Boots a node, and asks for a pod of each role.
     pub fn open(t: &'a Scope, spec: NodeSpec, kit: Kit) -> Self {
-        let (node, shop, down) = (t.prepare(spec), Shop::default(), PARTS.into());
+        let node = t.prepare(spec);
+        let shop = Shop::default();
+        let down = PARTS.into();
         if kit == Kit::Bundled {
             node.remove_network();
             node.set_built_in_network(true);
@@ -197,7 +199,8 @@ impl<'a> Site<'a> {
             Part::DevicePlugin => {
                 let group = |path| json!({"paths": [{"path": path, "mountPath": "/dev/sensor"}]});
                 let device = json!({"name": "sensor", "groups": [group("/dev/zero"), group("/dev/full")]});
-                let (program, device) = (tool("bin/generic-device-plugin"), format!("--device={device}"));
+                let program = tool("bin/generic-device-plugin");
+                let device = format!("--device={device}");
                 let command =
                     [&*program.to_string_lossy(), "--domain=devices.example", "--listen=127.0.0.1:0", &device];
                 self.node.sh("mkdir -p /var/lib/kubelet/device-plugins");
@@ -232,7 +235,8 @@ impl<'a> Site<'a> {
         }
         if found.is_empty() {
             let addresses = Vec::from_iter(self.shop.wanted.values().flat_map(|it| it.address.as_deref()));
-            let (pages, ledger) = (sight::pages(&self.node, &addresses), self.node.read(&self.ledger()));
+            let pages = sight::pages(&self.node, &addresses);
+            let ledger = self.node.read(&self.ledger());
             found = judge::content(&self.shop, &pages, &ledger, self.online);
         }
         if self.online && found.is_empty() {

@@ -25,7 +25,8 @@ pub(super) fn tolerate(connection: UnixStream) -> DuplexStream {
 
 /// gRPC clients neither pad their small header blocks nor split them, so a HEADERS frame is one whole block.
 async fn rewrite(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
-    let (mut decoder, mut encoder) = (Decoder::new(), Encoder::new());
+    let mut decoder = Decoder::new();
+    let mut encoder = Encoder::new();
     let mut preface = [0; PREFACE_BYTES];
     from.read_exact(&mut preface).await?;
     to.write_all(&preface).await?;

@@ -56,7 +56,8 @@ impl CsiDriver {
 
     /// What a registrar says of this driver.
     pub fn info(&self) -> PluginInfo {
-        let (name, supported_versions) = (self.name.clone(), vec!["1.0.0".into()]);
+        let name = self.name.clone();
+        let supported_versions = vec!["1.0.0".into()];
         PluginInfo { r#type: "CSIPlugin".into(), endpoint: endpoint(&name), name, supported_versions }
     }
 
@@ -67,7 +68,8 @@ impl CsiDriver {
 
     /// Starts upstream's node-driver-registrar as its registrar.
     pub fn register_with_upstream(&self) -> Process {
-        let (program, socket) = (tool("bin/csi-node-driver-registrar"), endpoint(&self.name));
+        let program = tool("bin/csi-node-driver-registrar");
+        let socket = endpoint(&self.name);
         self.node.sh("mkdir -p /var/lib/kubelet/plugins_registry");
         let arguments = [
             &*program.to_string_lossy(),
@@ -178,7 +180,8 @@ impl node_server::Node for Service {
             "capability": describe(call.volume_capability),
         });
         self.script.arrive("NodeStageVolume", record).await?;
-        let (source, target) = (quote(data(&self.name, &call.volume_id)), quote(call.staging_target_path));
+        let source = quote(data(&self.name, &call.volume_id));
+        let target = quote(call.staging_target_path);
         // CSI has the caller make the staging folder, so a missing one is an error here.
         self.perform(&format!("mkdir -p {source}; mountpoint -q {target} || mount --bind {source} {target}"))
     }
@@ -199,7 +202,8 @@ impl node_server::Node for Service {
             Staging::Stages if !is_inline => ("mountpoint", quote(call.staging_target_path)),
             _ => ("mkdir -p", quote(data(&self.name, &call.volume_id))),
         };
-        let (target, mode) = (quote(call.target_path), if call.readonly { "ro" } else { "rw" });
+        let target = quote(call.target_path);
+        let mode = if call.readonly { "ro" } else { "rw" };
         // The caller makes the target's parent, and the driver the target.
         self.perform(&format!(
             "{check} {source}; [ -d {target} ] || mkdir {target}

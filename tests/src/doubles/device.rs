@@ -64,7 +64,8 @@ impl DevicePlugin {
     pub fn start(node: &Arc<Node>, resource: &str, offer: Offer) -> Self {
         let healthy = |id: &&str| Device { id: (*id).into(), health: "Healthy".into(), topology: None };
         let devices = watch::Sender::new(offer.devices.iter().map(healthy).collect());
-        let (script, options) = (Script::default(), offer.options());
+        let script = Script::default();
+        let options = offer.options();
         let service = Service { offer, devices: devices.subscribe(), script: script.clone() };
         let socket = node.path(&format!("{FOLDER}/{}", socket_name(resource)));
         let _server = Server::unix(socket, Routes::new(DevicePluginServer::new(service)));

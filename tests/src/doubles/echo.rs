@@ -84,8 +84,8 @@ impl Echo {
                 .by_ref()
                 .take(headers["content-length"].as_str().map_or(0, |it| it.parse().unwrap()))
                 .read_to_string(&mut body)?;
-            let (told, mut state) =
-                (json!({"port": self.port, "line": line, "headers": headers, "body": body}), lock(&self.state));
+            let told = json!({"port": self.port, "line": line, "headers": headers, "body": body});
+            let mut state = lock(&self.state);
             let is_check = line.contains(" /healthz ") || line.contains(" /readyz ");
             state.seen.extend((!is_check).then(|| told.clone()));
             let act =

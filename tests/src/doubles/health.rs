@@ -36,7 +36,8 @@ impl HealthServer {
             TcpListener::bind(("0.0.0.0", port)).unwrap()
         };
         let listener = std::thread::spawn(bind).join().expect("a listener in the pod");
-        let (script, serving) = (Script::default(), Arc::<AtomicBool>::default());
+        let script = Script::default();
+        let serving = Arc::<AtomicBool>::default();
         let service = health_server::HealthServer::new(Service { script: script.clone(), serving: serving.clone() });
         Self { script, serving, _server: Server::tcp(listener, Routes::new(service)) }
     }

@@ -47,7 +47,8 @@ impl Drop for Listener {
 
 /// Byte by byte, so that what follows the head stays in the socket.
 fn read_head(client: &mut TcpStream) -> io::Result<String> {
-    let (mut head, mut byte) = (Vec::new(), [0]);
+    let mut head = Vec::new();
+    let mut byte = [0];
     while !head.ends_with(b"\r\n\r\n") {
         client.read_exact(&mut byte)?;
         head.push(byte[0]);

@@ -152,7 +152,8 @@ impl Node {
 
     /// What remains of a pod, given as it was while it ran: a word for each kind of thing.
     pub fn remains(&self, pod: &Value) -> Vec<&'static str> {
-        let (uid, ip) = (text(&pod["metadata"]["uid"]), text(&pod["status"]["podIP"]));
+        let uid = text(&pod["metadata"]["uid"]);
+        let ip = text(&pod["status"]["podIP"]);
         assert!(!uid.is_empty() && !ip.is_empty(), "the pod has no uid or no address: {pod}");
         let names_it = |rule: &String| rule.split([' ', ':']).any(|word| word == ip);
         let kinds = [

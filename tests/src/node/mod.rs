@@ -192,8 +192,8 @@ impl Node {
 
     /// Gives this boot a second link, `lan`, with an address on a bridge that the cloud has no address on.
     pub fn plug(&self, bridge: &str, address: &str) {
-        let (link, pid) =
-            (format!("{}-lan", self.name), self.machine().as_ref().expect("a node with power").init.pid());
+        let link = format!("{}-lan", self.name);
+        let pid = self.machine().as_ref().expect("a node with power").init.pid();
         sh(&format!(
             "ip link show {bridge} || ip link add {bridge} up type bridge; ip link delete {link} || :
              ip link add {link} up master {bridge} type veth peer name lan netns {pid}"

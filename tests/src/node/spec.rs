@@ -35,7 +35,8 @@ pub struct NodeSpec {
 
 impl Default for NodeSpec {
     fn default() -> Self {
-        let (agent, runtime) = (Agent::chosen(), Runtime::chosen());
+        let agent = Agent::chosen();
+        let runtime = Runtime::chosen();
         Self {
             agent,
             runtime,

@@ -71,7 +71,8 @@ fn a_call_that_a_kill_cuts_short_can_be_repeated(t: &Scope) {
         |rig| rig.stage("second", "ext4"),
     ];
     // The first round only times each call, and the others kill the driver at a share of that time.
-    let (mut times, mut cut_short) = ([Duration::ZERO; 12], 0);
+    let mut times = [Duration::ZERO; 12];
+    let mut cut_short = 0;
     for share in [None, Some(0.3), Some(0.6), Some(0.9)] {
         for (step, time) in steps.iter().zip(&mut times) {
             if let Some(share) = share {

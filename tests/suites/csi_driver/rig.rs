@@ -159,7 +159,8 @@ impl Rig {
     pub fn stage(&self, id: &str, format: &str) -> Outcome<()> {
         let staging_target_path = format!("/run/stage/{id}");
         std::fs::create_dir_all(self.node.path(&staging_target_path)).unwrap();
-        let (volume_id, volume_capability) = (id.into(), capability(format));
+        let volume_id = id.into();
+        let volume_capability = capability(format);
         let call = NodeStageVolumeRequest { volume_id, staging_target_path, volume_capability, ..Default::default() };
         self.on_node(async |mut it| it.node_stage_volume(call).await).map(drop)
     }

@@ -19,7 +19,9 @@ fn lists_follow_their_watches_and_a_miss_is_an_error(t: &Scope) {
         ))
     };
     // The API server compresses an answer of this size.
-    let (a, _, _) = (map("a", "top", 1), map("b", "top", 200_000), map("c", "low", 1));
+    let a = map("a", "top", 1);
+    let _ = map("b", "top", 200_000);
+    let _ = map("c", "low", 1);
     let [top, low, any] =
         ["shelf%3Dtop", "shelf%3Dlow", "shelf"].map(|it| path(t, &format!("configmaps?labelSelector={it}")));
     let version = text(&inside.fetch(&top)["metadata"]["resourceVersion"]).to_owned();
@@ -88,7 +90,8 @@ fn the_cache_is_sealed_bounded_and_written_only_on_change(t: &Scope) {
         Inside::of(&node, &t.start(&node, pod_of(name, name)))
     });
     let small = t.create(config_map("small", json!({"word": "swordfish"})));
-    let (one, list) = (path(t, "configmaps/small"), path(t, "configmaps?fieldSelector=metadata.name%3Dsmall"));
+    let one = path(t, "configmaps/small");
+    let list = path(t, "configmaps?fieldSelector=metadata.name%3Dsmall");
     let ask = || (modest.fetch(&one), modest.fetch(&list), modest.get(&format!("{list}&watch=1&timeoutSeconds=1")));
     ask();
     assert!(modest.is_steered(SERVICE));

@@ -43,7 +43,8 @@ fn requests_pass_with_the_callers_own_rights(t: &Scope) {
     assert_eq!(t.api().get(&path(t, "configmaps/made"))["data"]["a"], large);
     assert_eq!(inside.get(&path(t, "pods/till/log")), (200, "said\n".into()));
     for websockets in [true, false] {
-        let (program, namespace) = (quote(tool("k8s/bin/kubectl")), t.namespace());
+        let program = quote(tool("k8s/bin/kubectl"));
+        let namespace = t.namespace();
         let access = format!("-s {SERVICE} --certificate-authority $bundle --token $token --cache-dir /run/kubectl");
         let exec =
             format!("KUBECTL_REMOTE_COMMAND_WEBSOCKETS={websockets} {program} {access} -n {namespace} exec -i till");
@@ -61,20 +62,27 @@ fn no_caller_reads_what_only_another_was_given(t: &Scope) {
     let keeper = t.start(&node, pod("keeper", IDLE, json!({"volumeMounts": [{"name": "v", "mountPath": "/v"}]}), spec));
     let spec = json!({"serviceAccountName": "keeper", "restartPolicy": "Never"});
     let brief = t.start(&node, pod("brief", IDLE, json!({}), spec));
-    let (inside, other) = (Inside::of(&node, &keeper), Inside::of(&node, &t.start(&node, pod_of("other", "other"))));
-    let (own_token, brief_token) = (inside.sh("echo $token"), Inside::of(&node, &brief).sh("echo $token"));
+    let inside = Inside::of(&node, &keeper);
+    let other = Inside::of(&node, &t.start(&node, pod_of("other", "other")));
+    let own_token = inside.sh("echo $token");
+    let brief_token = Inside::of(&node, &brief).sh("echo $token");
     let mint = || {
         let request = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest"});
         let (_, answer) = t.api().request("POST", &path(t, "serviceaccounts/keeper/token"), &request).unwrap();
         text(&answer["status"]["token"]).to_owned()
     };
-    let (used, unused) = (mint(), mint());
+    let used = mint();
+    let unused = mint();
     for name in ["pin", "acted", "taken"] {
         t.create(secret(name, json!({"pin": "1234"})));
     }
-    let (pin, acted, taken) = (path(t, "secrets/pin"), path(t, "secrets/acted"), path(t, "secrets/taken"));
+    let pin = path(t, "secrets/pin");
+    let acted = path(t, "secrets/acted");
+    let taken = path(t, "secrets/taken");
     let list = path(t, "secrets?fieldSelector=metadata.name%3Dpin");
-    let (given, _, _) = (inside.fetch(&pin), inside.fetch(&list), inside.fetch(&taken));
+    let given = inside.fetch(&pin);
+    let _ = inside.fetch(&list);
+    let _ = inside.fetch(&taken);
     assert_eq!(inside.curl(&bearer(&used), &pin).0, 200);
     let acting = format!("-H 'Impersonate-User: system:serviceaccount:{}:other'", t.namespace());
     until("the other's role", || inside.call(&acting, &acted).0 == 200);

@@ -78,7 +78,8 @@ impl<'a> Inside<'a> {
     }
 
     pub fn kubectl(&self, arguments: &str) -> Output {
-        let (program, home) = (quote(tool("k8s/bin/kubectl")), "HOME=$(mktemp -d -p /run)");
+        let program = quote(tool("k8s/bin/kubectl"));
+        let home = "HOME=$(mktemp -d -p /run)";
         self.run(&format!("{home} {program} -s {SERVICE} --certificate-authority $bundle --token $token {arguments}"))
     }
 

@@ -48,7 +48,8 @@ fn stop_agent(node: &Node) {
 
 /// Makes an account that may do these things in the test's namespace.
 fn account(t: &Scope, name: &str, verbs: &[&str], resources: &[&str]) -> Value {
-    let (rbac, metadata) = ("rbac.authorization.k8s.io/v1", json!({"name": name}));
+    let rbac = "rbac.authorization.k8s.io/v1";
+    let metadata = json!({"name": name});
     t.create(json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}));
     let rules = json!([{"apiGroups": [""], "verbs": verbs, "resources": resources}]);
     t.create(json!({"apiVersion": rbac, "kind": "Role", "metadata": metadata, "rules": rules}));

@@ -74,7 +74,8 @@ fn steering_wins_over_kube_proxy_in_either_mode_and_needs_no_route(t: &Scope) {
     let tokenless = pod("direct", IDLE, json!({}), json!({"automountServiceAccountToken": false}));
     let [own, hosted, direct] =
         [idle_pod("own"), host_pod("hosted"), tokenless].map(|it| Inside::of(&node, &t.start(&node, it)));
-    let (program, admin) = (tool("k8s/bin/kube-proxy"), t.cluster().admin.display());
+    let program = tool("k8s/bin/kube-proxy");
+    let admin = t.cluster().admin.display();
     for mode in ["iptables", "nftables"] {
         until("no rule for the Service", || direct.run(&format!("curl -sk --max-time 1 {SERVICE}")).code != Some(0));
         let flags = format!("--kubeconfig={admin} --proxy-mode={mode} --conntrack-max-per-core=0 --oom-score-adj=0");

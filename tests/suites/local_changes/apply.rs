@@ -15,7 +15,8 @@ suite!(; holdfast_only:
 );
 
 fn local_objects_and_the_clusters_of_the_same_names_never_meet(t: &Scope) {
-    let (node, namespace) = (t.boot(t.spec()), t.namespace());
+    let node = t.boot(t.spec());
+    let namespace = t.namespace();
     let allocatable = |node: &Value| ["cpu", "pods"].map(|it| text(&node["status"]["allocatable"][it]).to_owned());
     let whole = allocatable(&t.node_object(&node));
     t.create(config_map("prices", json!({"tea": "dear"})));
@@ -23,9 +24,11 @@ fn local_objects_and_the_clusters_of_the_same_names_never_meet(t: &Scope) {
     let theirs = t.start(&node, till(&format!("echo theirs; {IDLE}"), json!({})));
     let named = json!([{"name": "NS", "valueFrom": {"fieldRef": {"fieldPath": "metadata.namespace"}}}]);
     let main = json!({"resources": {"requests": {"cpu": "250m"}}, "env": named});
-    let (manifest, ours) = (till(&format!("echo ours $NS; {IDLE}"), main), local_pod(namespace, "till"));
+    let manifest = till(&format!("echo ours $NS; {IDLE}"), main);
+    let ours = local_pod(namespace, "till");
     let apply = |documents: &[&Value]| format!("apply -n {namespace} {}", file(&node, documents));
-    let (prices, login) = (config_map("prices", json!({"tea": "cheap"})), secret("login", json!({"word": "otter"})));
+    let prices = config_map("prices", json!({"tea": "cheap"}));
+    let login = secret("login", json!({"word": "otter"}));
 
     assert_refused(&node, &apply(&[&manifest, &prices]), 1, "secret \"login\" not found among the local objects");
     assert_refused(&node, &format!("delete pod till -n {namespace}"), 4, "there is no local pod");
@@ -71,7 +74,8 @@ fn what_is_applied_offline_outlasts_a_power_cut_and_so_does_its_deletion(t: &Sco
     manifest["spec"]["volumes"].as_array_mut().unwrap().push(volume);
     let mounts = manifest["spec"]["containers"][0]["volumeMounts"].as_array_mut().unwrap();
     mounts.push(json!({"name": "ledger", "mountPath": "/ledger"}));
-    let (prices, pod) = (config_map("prices", json!({"tea": "2"})), local_pod("default", "till"));
+    let prices = config_map("prices", json!({"tea": "2"}));
+    let pod = local_pod("default", "till");
     let all = |manifest: &Value, word: &str| {
         file(&node, &[manifest, &prices, &secret("login", json!({"word": word})), &claim])
     };
@@ -115,7 +119,8 @@ fn a_request_with_any_fault_changes_nothing(t: &Scope) {
     node.start_agent();
     let port = json!({"ports": [{"containerPort": 80, "hostPort": 8080}]});
     node.await_running(&node.add_manifest(&pod("first", IDLE, port.clone(), json!({}))));
-    let (good, asking) = (config_map("prices", json!({"tea": "2"})), |main| pod("till", IDLE, main, json!({})));
+    let good = config_map("prices", json!({"tea": "2"}));
+    let asking = |main| pod("till", IDLE, main, json!({}));
     let variable = json!({"env": [{"name": "A", "valueFrom": {"configMapKeyRef": {"name": "prices", "key": "cake"}}}]});
     let sysctl = json!({"securityContext": {"sysctls": [{"name": "kernel.msgmax", "value": "1"}]}});
     for (bad, words) in [
@@ -164,7 +169,8 @@ fn a_request_with_any_fault_changes_nothing(t: &Scope) {
 }
 
 fn a_damaged_record_stops_no_pod_until_it_is_deleted(t: &Scope) {
-    let (node, pod) = (t.standalone(t.spec()), local_pod("default", "till"));
+    let node = t.standalone(t.spec());
+    let pod = local_pod("default", "till");
     node.start_agent();
     await_agent(&node);
     done(&node, &format!("apply {}", file(&node, &[&idle_pod("till")])));

@@ -122,7 +122,8 @@ fn restart_replaces_containers_with_no_back_off_and_keeps_the_address(t: &Scope)
         done(&node, "restart crasher");
         done(&node, "restart till -c main");
     }
-    let (address, sandbox) = (node.pod_ip(&till), node.sandboxes(&till)[0].id.clone());
+    let address = node.pod_ip(&till);
+    let sandbox = node.sandboxes(&till)[0].id.clone();
     assert_eq!([attempts(&till, "main"), attempts(&till, "side")], [Some(5), Some(0)]);
     assert_eq!(done(&node, "restart till"), format!("pod {}/till restarted: main, side", t.namespace()));
     assert_eq!(Vec::from_iter(node.sandboxes(&till).into_iter().map(|it| it.id)), std::slice::from_ref(&sandbox));

@@ -21,7 +21,8 @@ fn await_deferred(node: &Node, count: usize) {
 }
 
 fn the_clusters_changes_wait_across_a_reboot_until_the_release(t: &Scope) {
-    let (node, second) = (t.boot(t.spec()), "registry.test/held:2");
+    let node = t.boot(t.spec());
+    let second = "registry.test/held:2";
     node.import(&Image::with_file(second, "edition", "second").archive());
     node.sh("sync -f /var");
     let prices = t.create(config_map("prices", json!({"tea": "2"})));

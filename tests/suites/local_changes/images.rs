@@ -94,8 +94,10 @@ fn an_imported_image_is_not_collected_even_where_the_runtime_knows_no_pins(t: &S
 }
 
 fn an_import_that_the_power_cut_short_is_not_used_and_is_mended_by_another(t: &Scope) {
-    let (node, image) = (t.standalone(t.spec()), "registry.test/interrupted:1");
-    let (archive, pod) = (quote(Image::with_file(image, "edition", "whole").archive()), local_pod("default", "till"));
+    let node = t.standalone(t.spec());
+    let image = "registry.test/interrupted:1";
+    let archive = quote(Image::with_file(image, "edition", "whole").archive());
+    let pod = local_pod("default", "till");
     node.start_agent();
     await_agent(&node);
     // This one never tells the command that the import is over.

@@ -52,7 +52,8 @@ fn status_follows_an_outage_and_says_what_it_can_with_no_agent(t: &Scope) {
     node.kill_agent();
     node.write("/var/lib/kubelet/holdfast/store/v1/pods/torn.json", "{");
     let files = || node.sh("find /var/lib/kubelet/holdfast -printf '%p %T@\\n'");
-    let (before, status) = (files(), node.cli_json("status"));
+    let before = files();
+    let status = node.cli_json("status");
     assert_eq!((node.cli("status").code, node.cli("pods").code, files()), (Some(3), Some(3), before));
     assert!(
         check(&status, "agent").1.contains("not running") && check(&status, "runtime").1.contains('.'),
@@ -89,8 +90,8 @@ fn a_running_pod_shows_its_last_start_and_why_it_last_restarted(t: &Scope) {
         let all = items(&why["timeline"]).iter().map(|it| text(&it["what"]).to_owned());
         Vec::from_iter(all.filter(|it| !it.starts_with("waited")))
     };
-    let (why, [init, main]) =
-        (await_well(&node, "till"), ["container \"prepare\" started", "container \"main\" started"]);
+    let why = await_well(&node, "till");
+    let [init, main] = ["container \"prepare\" started", "container \"main\" started"];
     let sandbox = format!("sandbox ready at {}", node.pod_ip(&till).unwrap());
     let first =
         ["the node took the pod up", "admitted, with volumes and devices in place", &sandbox, init, main, "ready"];
@@ -147,7 +148,8 @@ fn only_root_reaches_the_agent_and_a_wrong_name_gets_suggestions(t: &Scope) {
     node.write(&format!("{MANIFESTS}/db.yaml"), format!("{}\n---\n{}", in_namespace("shop"), in_namespace("lab")));
     node.start_agent();
     ["shop/db", "db -n lab"].iter().for_each(|name| drop(await_well(&node, &format!("{name} --root-dir {root}"))));
-    let (program, socket) = (quote(node.cli_program()), format!("{root}/holdfast/control.sock"));
+    let program = quote(node.cli_program());
+    let socket = format!("{root}/holdfast/control.sock");
     let fails = |script: String, code, words: &str| {
         let done = node.run(&format!("export HOLDFAST_ROOT_DIR={root}; {script}"));
         assert!(done.code == Some(code) && done.stdout.is_empty() && done.stderr.contains(words), "{script}: {done:?}");

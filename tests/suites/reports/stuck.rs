@@ -25,7 +25,9 @@ fn explained(node: &Node, mut cases: Vec<Case>) {
     let mut moved = Instant::now();
     while !cases.is_empty() {
         node.assert_no_crash();
-        let (pods, mut wrong, is_late) = (node.cli_json("pods"), String::new(), moved.elapsed() > PATIENCE);
+        let pods = node.cli_json("pods");
+        let mut wrong = String::new();
+        let is_late = moved.elapsed() > PATIENCE;
         cases.retain(|Case(pod, cause, words)| {
             let name = text(&pod["metadata"]["name"]);
             let rows = [name, &format!("{name}-{}", node.name)].map(|name| item(&pods["items"], "name", name));
@@ -191,7 +193,8 @@ fn why_names_what_is_wrong_with_the_node(t: &Scope) {
     node.start_agent();
     stuck(idle_pod("first"), "NetworkNotReady", &["no network configuration"]);
 
-    let (mut network, only) = (node.network(), node.pod_subnet().replace(".0/24", ".9"));
+    let mut network = node.network();
+    let only = node.pod_subnet().replace(".0/24", ".9");
     network["plugins"][0]["ipam"]["ranges"] =
         json!([[{"subnet": node.pod_subnet(), "rangeStart": only, "rangeEnd": only}]]);
     node.write(NETWORK_FILE, network.to_string());

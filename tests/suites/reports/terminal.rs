@@ -77,8 +77,8 @@ fn a_watch_redraws_a_screen_and_writes_plain_pages_to_a_dumb_terminal(t: &Scope)
         let command = format!("TERM={kind} exec {} status --watch", quote(node.cli_program()));
         node.spawn(kind, &["script", "--quiet", "--flush", "--command", &command, "/dev/null"])
     };
-    let (_watches, shown) =
-        (["xterm", "dumb"].map(watch), |kind| std::fs::read_to_string(node.log_path(kind)).unwrap());
+    let _watches = ["xterm", "dumb"].map(watch);
+    let shown = |kind| std::fs::read_to_string(node.log_path(kind)).unwrap();
     until("three pages", || shown("xterm").split(CLEAR).filter(|page| page.contains("runtime")).count() >= 3);
     until("a plain page", || shown("dumb").contains("runtime"));
     assert!(!shown("dumb").contains('\x1b'), "{:?}", shown("dumb"));

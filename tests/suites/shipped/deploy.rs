@@ -27,7 +27,8 @@ fn apply(t: &Scope, folder: &Path, options: &str) -> Vec<Value> {
 /// Applies the base with the test's own names, and its roles bound to a service account of the test's, as other tests
 /// need nodes that lack them.
 fn apply_privately(t: &Scope) {
-    let (folder, own) = (new_folder(), t.namespace());
+    let folder = new_folder();
+    let own = t.namespace();
     sh(&format!("cp -r {} {}", quote(checkout("deploy")), quote(&folder)));
     let subjects = json!([{"kind": "ServiceAccount", "name": "default", "namespace": own}]);
     let patch = json!([{"op": "replace", "path": "/subjects", "value": subjects}]).to_string();
@@ -59,7 +60,8 @@ fn the_base_applies_and_its_roles_only_read(t: &Scope) {
 fn each_alert_fires_for_its_own_trouble_and_no_other(_: &Scope) {
     let cases = checkout("tests/suites/shipped/alerts.yaml");
     sh(&format!("{} test rules {}", quote(tool("promtool/usr/bin/promtool")), quote(&cases)));
-    let (cases, rules) = (fs::read_to_string(cases).unwrap(), shipped("alerts.yaml"));
+    let cases = fs::read_to_string(cases).unwrap();
+    let rules = shipped("alerts.yaml");
     for (_, name) in rules.lines().filter_map(|line| line.split_once("- alert: ")) {
         assert!(cases.contains(&format!("alertname=\"{name}\"")), "{name} has no case");
     }
@@ -71,7 +73,8 @@ fn shipped(name: &str) -> String {
 
 /// Each series that a query reads, with its matchers. A series with none would escape this, so it is refused.
 fn selectors(query: &str) -> Vec<String> {
-    let (mut found, mut rest) = (Vec::new(), query);
+    let mut found = Vec::new();
+    let mut rest = query;
     while let Some(start) = rest.find(|it: char| it.is_ascii_alphabetic()) {
         rest = &rest[start..];
         let word = rest.split(|it: char| !it.is_ascii_alphanumeric() && !"_:".contains(it)).next().unwrap();
@@ -92,7 +95,8 @@ fn selectors(query: &str) -> Vec<String> {
 
 /// The shipped configuration, with what a pod would have been given, and for this node alone.
 fn configure_prometheus(t: &Scope, node: &Node) -> String {
-    let (folder, own) = (new_folder(), t.namespace());
+    let folder = new_folder();
+    let own = t.namespace();
     apply_privately(t);
     let role = format!("--clusterrole=holdfast:metrics-{own} --serviceaccount={own}:prometheus");
     let kubectl = format!("{} -n {own}", t.cluster().kubectl());
@@ -135,8 +139,10 @@ fn a_prometheus_with_the_shipped_role_finds_all_that_the_rules_and_the_dashboard
     driver.declare(t, json!({}));
     let _registrar = driver.register();
     stage_troubles(t, &node, &driver);
-    let (program, folder) = (tool("prometheus/bin/prometheus"), configure_prometheus(t, &node));
-    let (config, data) = (format!("--config.file={folder}/prometheus.yaml"), format!("--storage.tsdb.path={folder}"));
+    let program = tool("prometheus/bin/prometheus");
+    let folder = configure_prometheus(t, &node);
+    let config = format!("--config.file={folder}/prometheus.yaml");
+    let data = format!("--storage.tsdb.path={folder}");
     let _prometheus =
         node.spawn("prometheus", &[program.to_str().unwrap(), &config, &data, "--web.listen-address=127.0.0.1:9090"]);
     let ask = |path: &str| -> Value {

@@ -41,7 +41,8 @@ fn the_three_formats_hold_the_same_and_the_tarballs_agent_runs_a_pod(t: &Scope) 
     let folder = new_folder();
     let in_folder = |script: &str| sh(&format!("cd {}; {script}", quote(&folder)));
     // Each is installed and removed in a root of its own. Only the machine's systemd could run their scripts.
-    let (dpkg, rpm_in) = ("dpkg --root=$PWD/deb --log=/dev/null --force-script-chrootless", "rpm --root $PWD/rpm");
+    let dpkg = "dpkg --root=$PWD/deb --log=/dev/null --force-script-chrootless";
+    let rpm_in = "rpm --root $PWD/rpm";
     in_folder(&format!(
         "mkdir -p deb/var/lib/dpkg rpm tar/usr; {dpkg} --force-depends --install {deb}; {dpkg} --verify holdfast
          {rpm_in} --install --nodeps --noscripts --includedocs {rpm}; tar -C tar/usr --strip-components=1 -xf {tar}"
@@ -79,7 +80,8 @@ fn the_three_formats_hold_the_same_and_the_tarballs_agent_runs_a_pod(t: &Scope) 
 }
 
 fn what_cannot_be_packaged_is_named_and_nothing_is_made(_: &Scope) {
-    let (scripts, output) = (new_folder(), new_folder());
+    let scripts = new_folder();
+    let output = new_folder();
     std::fs::write(scripts.join("holdfast"), "#!/bin/sh\n").unwrap();
     for (programs, arguments, cause) in [
         (built(), "snap", "no format 'snap'"),

@@ -59,7 +59,9 @@ impl Deployment {
     }
 
     fn start_driver(&mut self) {
-        let (socket, name, node) = (self.socket(), self.name.clone(), self.node.clone());
+        let socket = self.socket();
+        let name = self.name.clone();
+        let node = self.node.clone();
         node.sh(&format!("mkdir -p /var/lib/kubelet/plugins/{name}"));
         match self.hostpath.clone() {
             None => {

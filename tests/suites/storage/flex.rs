@@ -37,8 +37,8 @@ fn install(t: &Scope, node: &Node) -> std::path::PathBuf {
     for (name, cases) in [("share", SHARE), ("disk", DISK)] {
         let path = format!("{}~{name}/{name}", t.namespace());
         node.write(&format!("{FOLDER}/{path}"), script(cases, "/var/calls"));
-        let (draft, folder) =
-            (tempfile::tempdir_in(holdfast_tests::world::folder()).unwrap().keep(), flex_folder().join(&path));
+        let draft = tempfile::tempdir_in(holdfast_tests::world::folder()).unwrap().keep();
+        let folder = flex_folder().join(&path);
         std::fs::write(draft.join(name), script(cases, &quote(&log))).unwrap();
         sh(&format!("chmod +x {0}/*; mv {0} {1}", quote(draft), quote(folder.parent().unwrap())));
     }
@@ -55,7 +55,8 @@ fn attachments(calls: &str) -> Vec<&str> {
 }
 
 fn drivers_that_come_late_mount_and_the_controller_or_the_node_attaches(t: &Scope) {
-    let (node, disk) = (t.boot(t.spec().config(json!({"volumePluginDir": FOLDER}))), Disk::new());
+    let node = t.boot(t.spec().config(json!({"volumePluginDir": FOLDER})));
+    let disk = Disk::new();
     t.create(merge(secret("key", json!({"word": "stoat"})), json!({"type": format!("{}/share", t.namespace())})));
     let share = merge(
         source(t, "share", json!({"id": "a"})),
@@ -93,7 +94,8 @@ fn drivers_that_come_late_mount_and_the_controller_or_the_node_attaches(t: &Scop
 }
 
 fn flex_volumes_keep_their_data_through_an_offline_power_cut_and_namesakes_stay_apart(t: &Scope) {
-    let (node, disks) = (t.boot(t.spec().config(json!({"volumePluginDir": FOLDER}))), [(); 4].map(|()| Disk::new()));
+    let node = t.boot(t.spec().config(json!({"volumePluginDir": FOLDER})));
+    let disks = [(); 4].map(|()| Disk::new());
     install(t, &node);
     let on_disk = |index: usize| source(t, "disk", json!({"device": disks[index].0}));
     let named = |name: &str, source| merge(source, json!({"name": name}));

@@ -22,7 +22,8 @@ struct Stock {
 
 impl Stock {
     fn new(t: &Scope, node: &std::sync::Arc<Node>) -> Self {
-        let (name, disks) = (format!("{}.example", t.namespace()), [Disk::new(), Disk::new()]);
+        let name = format!("{}.example", t.namespace());
+        let disks = [Disk::new(), Disk::new()];
         let rig = Rig::on(node, &name, &[]);
         let spec = json!({"attachRequired": false, "podInfoOnMount": true, "volumeLifecycleModes": ["Persistent", "Ephemeral"]});
         t.api().create(
@@ -104,7 +105,8 @@ fn each_kind_passes_from_the_kubelet_to_holdfast_and_back(t: &Scope) {
 }
 
 fn a_local_device_is_formatted_only_when_blank_and_used_only_on_its_node(t: &Scope) {
-    let (node, disk) = (t.node(), Disk::new());
+    let node = t.node();
+    let disk = Disk::new();
     sh(&format!("mkswap {}", disk.0));
     let taken = t.assign(&node, using("taken", &[claim(t, "data", local(&node.name, &disk.0))], json!({})));
     let astray = t.assign(&node, using("astray", &[claim(t, "other", local("elsewhere", "/var"))], json!({})));

@@ -20,7 +20,8 @@ fn using(name: &str, volumes: &[Value], spec: Value) -> Value {
 
 /// A PersistentVolume with these fields, a claim on it, and the entry for a pod's `volumes`.
 fn declare(prefix: &str, name: &str, spec: Value) -> [Value; 3] {
-    let (volume, size) = (format!("{prefix}-{name}"), json!({"storage": "16Mi"}));
+    let volume = format!("{prefix}-{name}");
+    let size = json!({"storage": "16Mi"});
     let mode = if name.starts_with("raw") { "Block" } else { "Filesystem" };
     let terms = json!({"accessModes": ["ReadWriteOnce"], "storageClassName": "", "volumeMode": mode});
     let object = |kind, name: &str, spec| json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": merge(terms.clone(), spec)});

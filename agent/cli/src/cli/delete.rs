@@ -28,7 +28,8 @@ pub fn command() -> Command {
 
 pub fn run(matches: &ArgMatches) -> Outcome {
     let words: Vec<&str> = matches.get_many::<String>("OBJECT").into_iter().flatten().map(String::as_str).collect();
-    let (wait, ignore_not_found) = (matches.get_one("wait") == Some(&true), matches.get_flag("ignore-not-found"));
+    let wait = matches.get_one("wait") == Some(&true);
+    let ignore_not_found = matches.get_flag("ignore-not-found");
     apply::send(matches, "/v1/local/delete", Order { named: named(&words), wait, ignore_not_found, ..Order::default() })
 }
 

@@ -36,7 +36,9 @@ pub fn command() -> Command {
 }
 
 pub fn run(matches: &ArgMatches) -> Outcome {
-    let (client, is_quiet, stdin) = (Client::new(matches), matches.get_flag("quiet"), matches.get_flag("stdin"));
+    let client = Client::new(matches);
+    let is_quiet = matches.get_flag("quiet");
+    let stdin = matches.get_flag("stdin");
     let tty = matches.get_flag("tty") && stdin && io::stdin().is_terminal();
     if matches.get_flag("tty") && !tty && !is_quiet {
         remark("holdfast: going on without a terminal: -t needs -i, and a terminal as the standard input");
@@ -85,7 +87,8 @@ async fn converse(
     let is_tty = streams.contains(&Stream::Resize);
     let _raw = is_tty.then(Raw::enter).transpose()?;
     if is_tty {
-        let (mut resized, frames) = (signal(SignalKind::window_change())?, frames.clone());
+        let mut resized = signal(SignalKind::window_change())?;
+        let frames = frames.clone();
         tokio::spawn(async move {
             while let Ok((width, height)) = terminal::size() {
                 let _ = frames
@@ -115,7 +118,9 @@ async fn converse(
 
 async fn ending() -> io::Result<i32> {
     let kinds = [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()];
-    let (mut terminate, mut interrupt, mut hangup) = (signal(kinds[0])?, signal(kinds[1])?, signal(kinds[2])?);
+    let mut terminate = signal(kinds[0])?;
+    let mut interrupt = signal(kinds[1])?;
+    let mut hangup = signal(kinds[2])?;
     let kind = tokio::select! {
         _ = terminate.recv() => kinds[0],
         _ = interrupt.recv() => kinds[1],

@@ -39,7 +39,8 @@ pub fn run(matches: &ArgMatches) -> Outcome {
             client::block_on(client.call(Method::PUT, &format!("/v1/hold?{query}"), Vec::new()))?
         }
     };
-    let (left, count) = (spell_duration(Duration::from_secs(report.seconds_left)), report.pods.len());
+    let left = spell_duration(Duration::from_secs(report.seconds_left));
+    let count = report.pods.len();
     let pods = if count == 1 { "1 running pod".into() } else { format!("{count} running pods") };
     let end = if report.reason.is_empty() { ".".into() } else { format!(": {}", report.reason) };
     show(matches, &report, &format!("Holding changes to {pods} for another {left}{end}"), "DEFERRED")

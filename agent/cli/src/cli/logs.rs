@@ -65,7 +65,8 @@ pub async fn choose(client: &Client, matches: &ArgMatches, announce: bool) -> Re
 }
 
 pub fn run(matches: &ArgMatches) -> Outcome {
-    let (client, wants_all) = (Client::new(matches), matches.get_flag("all-containers"));
+    let client = Client::new(matches);
+    let wants_all = matches.get_flag("all-containers");
     let number = |id, least| matches.get_one::<i64>(id).filter(|it| **it >= least).map(ToString::to_string);
     let since = matches.get_one::<Duration>("since").filter(|it| !it.is_zero());
     let flags = ["follow", "previous", "timestamps"].map(|it| (it, matches.get_flag(it).then(|| "true".into())));
@@ -119,7 +120,8 @@ impl Lines {
 
 async fn copy(client: &Client, path: &str, lines: Lines) -> Result<(), Failure> {
     let request = Request::get(path).body(Body::default()).map_err(|error| explain(&error))?;
-    let (mut body, mut pending) = (client.send(request).await?.into_body(), Vec::new());
+    let mut body = client.send(request).await?.into_body();
+    let mut pending = Vec::new();
     loop {
         let frame = body.frame().await.transpose().map_err(client::lost)?;
         pending.extend(frame.iter().filter_map(|it| it.data_ref()).flatten());
@@ -127,7 +129,8 @@ async fn copy(client: &Client, path: &str, lines: Lines) -> Result<(), Failure> 
             Some(_) if pending.len() < MAX_LINE => pending.iter().rposition(|it| *it == b'\n').map_or(0, |at| at + 1),
             _ => pending.len(),
         };
-        let (page, mut out) = (lines.render(pending.drain(..whole).as_slice()), std::io::stdout());
+        let page = lines.render(pending.drain(..whole).as_slice());
+        let mut out = std::io::stdout();
         match out.write_all(&page).and_then(|()| out.flush()) {
             Err(error) if error.kind() != ErrorKind::BrokenPipe => {
                 return Err(format!("cannot write the output: {error}").into());

@@ -25,7 +25,8 @@ pub fn completions(matches: &ArgMatches) -> Outcome {
         Some("fish") => &Fish,
         _ => &Bash,
     };
-    let (mut command, mut script) = (super::command().bin_name("holdfast").disable_help_subcommand(true), Vec::new());
+    let mut command = super::command().bin_name("holdfast").disable_help_subcommand(true);
+    let mut script = Vec::new();
     command.build();
     shell.try_generate(&command, &mut script).map_err(|error| error.to_string())?;
     print(&String::from_utf8_lossy(&script))?;
@@ -49,7 +50,8 @@ pub fn run(matches: &ArgMatches) -> Outcome {
 
 fn write_pages(command: &Command, folder: &Path) -> io::Result<()> {
     let page = clap_mangen::Man::new(command.clone()).source(concat!("holdfast ", env!("CARGO_PKG_VERSION")));
-    let (path, mut text) = (folder.join(page.get_filename()), Vec::new());
+    let path = folder.join(page.get_filename());
+    let mut text = Vec::new();
     page.render(&mut text)?;
     std::fs::write(&path, text).at(&path)?;
     command.get_subcommands().filter(|it| !it.is_hide_set()).try_for_each(|it| write_pages(it, folder))

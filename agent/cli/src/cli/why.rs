@@ -26,7 +26,8 @@ pub fn run(matches: &ArgMatches) -> Outcome {
 }
 
 fn page(why: &Why) -> String {
-    let (pod, mut table) = (&why.pod, Table::default());
+    let pod = &why.pod;
+    let mut table = Table::default();
     let state = match (pod.wanted.as_str(), pod.actual.as_str()) {
         ("Removed", _) => "is being removed",
         ("Paused", _) => "has been stopped by the node",
@@ -72,6 +73,7 @@ fn page(why: &Why) -> String {
         1 => ", 1 restart".into(),
         count => format!(", {count} restarts"),
     };
-    let (title, state) = (paint(Strong, &pod.title()), paint(tone(pod.health()), state));
+    let title = paint(Strong, &pod.title());
+    let state = paint(tone(pod.health()), state);
     format!("{title} {state} ({} of {} containers ready{restarts})\n{}", pod.ready, pod.containers, table.render())
 }

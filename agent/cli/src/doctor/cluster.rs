@@ -91,8 +91,8 @@ impl Contact {
         let mut found = settings.kubeconfig.as_ref().map(|it| client(settings, it, now)).unwrap_or_default();
         found.extend(serving(settings, now));
         if let Some(file) = &settings.server.client_ca_file {
-            let (name, remedy) =
-                (format!("the authority in {}", file.display()), "copy the cluster's current authority there");
+            let name = format!("the authority in {}", file.display());
+            let remedy = "copy the cluster's current authority there";
             let all = read_pem(file)
                 .and_then(|pem| certificates(&pem).map_err(|why| std::io::Error::other(why.at(file.display()))));
             match all.map(|all| all.iter().flat_map(|it| Certificate::parse(it)).max_by_key(|it| it.not_after)) {
@@ -134,7 +134,8 @@ fn client(settings: &Settings, kubeconfig: &Path, now: Timestamp) -> Vec<Finding
         settings.certificates.rotate_client,
         ENROL,
     )];
-    let (user, name) = (leaf.subject(COMMON_NAME).concat(), holdfast_node::host::name(settings).unwrap_or_default());
+    let user = leaf.subject(COMMON_NAME).concat();
+    let name = holdfast_node::host::name(settings).unwrap_or_default();
     if let Some(holder) = user.strip_prefix("system:node:").filter(|it| *it != name) {
         let fix = format!("give the agent --hostname-override={holder}, or reset and join again");
         found.push(failure(&format!("the certificate is for node {holder}, and this one is named {name}"), &fix));
@@ -144,8 +145,10 @@ fn client(settings: &Settings, kubeconfig: &Path, now: Timestamp) -> Vec<Finding
 
 fn serving(settings: &Settings, now: Timestamp) -> Option<Finding> {
     settings.server.https?;
-    let (folder, name) = (&settings.certificates.folder, "the server's certificate");
-    let (signed, is_requested) = (Purpose::Server.current(folder), settings.certificates.request_serving);
+    let folder = &settings.certificates.folder;
+    let name = "the server's certificate";
+    let signed = Purpose::Server.current(folder);
+    let is_requested = settings.certificates.request_serving;
     let approve = "approve the node's request: `kubectl get csr`, then `kubectl certificate approve NAME`";
     let ((chain, key), is_renewed, remedy) = match &settings.server.tls_files {
         _ if is_requested && signed.exists() => ((signed.clone(), signed), true, approve),

@@ -78,12 +78,15 @@ pub fn cgroups(settings: &Settings, sight: Option<&Sight>) -> Vec<Finding> {
 }
 
 pub async fn disk(settings: &Settings, sight: Option<&Sight>) -> Vec<Finding> {
-    let (node, images) = ([Signal::NodeBytes, Signal::NodeInodes], [Signal::ImageBytes, Signal::ImageInodes]);
+    let node = [Signal::NodeBytes, Signal::NodeInodes];
+    let images = [Signal::ImageBytes, Signal::ImageInodes];
     let mut places = vec![(settings.root_dir.clone(), node), (settings.pod_logs_dir.clone(), node)];
     places.extend(sight.and_then(|it| it.image_folder.as_ref().ok()?.clone()).map(|it| (it, images)));
     let mut found = Vec::new();
     for (index, (folder, signals)) in places.into_iter().enumerate() {
-        let (own, thresholds, is_log) = (folder.clone(), settings.housekeeping.thresholds.clone(), index == 1);
+        let own = folder.clone();
+        let thresholds = settings.housekeeping.thresholds.clone();
+        let is_log = index == 1;
         let seen = in_time(move || filesystem(&own, signals, &thresholds, !is_log)).await.and_then(|seen| Ok(seen?));
         let seen = seen.unwrap_or_else(|why| {
             vec![failure(&format!("{}: {why}", folder.display()), "see `dmesg` for a failing disk")]
@@ -101,8 +104,10 @@ fn filesystem(
     thresholds: &[Threshold],
     must_last: bool,
 ) -> nix::Result<Vec<Finding>> {
-    let (real, place) = (folder.ancestors().find(|it| it.exists()).unwrap_or(folder), folder.display().to_string());
-    let (disk, mut found) = (statvfs(real)?, Vec::new());
+    let real = folder.ancestors().find(|it| it.exists()).unwrap_or(folder);
+    let place = folder.display().to_string();
+    let disk = statvfs(real)?;
+    let mut found = Vec::new();
     if disk.flags().contains(FsFlags::ST_RDONLY) {
         found.push(failure(
             &format!("{place} is read-only"),

@@ -86,7 +86,8 @@ impl Patient {
 
     /// `status` is the agent's own report, or why there is none, and `volumes` are those that it has.
     pub async fn examine(&self, status: &anyhow::Result<Value>, volumes: &[VolumeRow]) -> Vec<Check> {
-        let (settings, sight) = (&self.settings, self.sight.as_ref().ok());
+        let settings = &self.settings;
+        let sight = self.sight.as_ref().ok();
         let (cluster, disk) = tokio::join!(cluster::Contact::make(settings), host::disk(settings, sight));
         let areas = [
             ("agent", agent(settings, status).await),

@@ -32,7 +32,8 @@ pub fn content(file: &Path) -> Value {
 }
 
 pub fn judge(settings: &Settings, sight: Option<&Sight>, status: Option<&Value>) -> Vec<Finding> {
-    let (layout, cni) = (layout(settings, sight), &settings.own.cni);
+    let layout = layout(settings, sight);
+    let cni = &settings.own.cni;
     let mut own = files(&layout);
     own.retain(|it| !holdfast_cni::OWN_LISTS.contains(&file_name(it)));
     let chosen = own.iter().find(|it| layout.network.as_deref().is_none_or(|name| content(it)["name"] == name));

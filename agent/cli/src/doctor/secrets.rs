@@ -19,7 +19,9 @@ use super::{Patient, network};
 
 /// `pods` is the agent's report of them. Also returns what could not be searched for.
 pub async fn gather(patient: &Patient, pods: Option<&Value>) -> (Redactor, Vec<String>) {
-    let (settings, mut redactor, mut gaps) = (&patient.settings, Redactor::default(), Vec::new());
+    let settings = &patient.settings;
+    let mut redactor = Redactor::default();
+    let mut gaps = Vec::new();
     let own = holdfast_host::layout::own(&settings.root_dir);
     let mut kinds = vec![Kind::Secret];
     match holdfast_store::secrets_in(&own).zip(holdfast_store::local::secrets_in(&own)) {

@@ -120,7 +120,8 @@ fn is_out_of_date(error: &holdfast_apiserver::Error) -> bool {
 
 /// Only the authorities that a hash names, in PEM. Anyone who has the token could have added the others.
 fn pinned(authorities: &[u8], pins: &[String]) -> anyhow::Result<Vec<u8>> {
-    let (mut pem, mut shown) = (String::new(), Vec::new());
+    let mut pem = String::new();
+    let mut shown = Vec::new();
     for der in certificates(authorities).map_err(|why| anyhow!("the authority in cluster-info: {why}"))? {
         let pin = pin_of(&Certificate::parse(&der)?.public_key);
         if pins.contains(&pin) {
@@ -141,7 +142,8 @@ fn pinned(authorities: &[u8], pins: &[String]) -> anyhow::Result<Vec<u8>> {
 
 /// The token is sent nowhere, and only checks a signature.
 pub async fn discover(invitation: &Invitation, patience: Duration, say: Say<'_>) -> anyhow::Result<Cluster> {
-    let (began, mut told) = (Instant::now(), String::new());
+    let began = Instant::now();
+    let mut told = String::new();
     let (content, date) = loop {
         match hearsay(invitation).await {
             Ok(heard) => break heard,
@@ -186,7 +188,8 @@ mod tests {
     #[test]
     fn an_authority_that_rides_along_with_the_pinned_one_is_not_trusted() {
         let [ours, theirs] = [(); 2].map(|()| rcgen::generate_simple_self_signed([]).unwrap());
-        let (both, pin) = (theirs.cert.pem() + &ours.cert.pem(), pin_of(&ours.signing_key.subject_public_key_info()));
+        let both = theirs.cert.pem() + &ours.cert.pem();
+        let pin = pin_of(&ours.signing_key.subject_public_key_info());
         let trusted = pinned(both.as_bytes(), std::slice::from_ref(&pin)).unwrap();
         assert_eq!(certificates(&trusted).unwrap(), [ours.cert.der().clone()]);
         assert!(pinned(theirs.cert.pem().as_bytes(), &[pin]).unwrap_err().to_string().contains("hash is wrong"));

@@ -121,7 +121,8 @@ fn delete_pool(pool: &Path) -> io::Result<usize> {
 }
 
 fn credentials(order: &Order, layout: &Layout) -> io::Result<()> {
-    let (settings, certificates) = (&order.settings, &order.settings.certificates);
+    let settings = &order.settings;
+    let certificates = &order.settings.certificates;
     let is_operators = |it: &PathBuf| settings.server.tls_files.iter().any(|(chain, key)| it == chain || it == key);
     let is_ours = |it: &PathBuf| {
         ["kubelet-client", "kubelet-server", "kubelet.crt", "kubelet.key"]
@@ -143,7 +144,8 @@ fn credentials(order: &Order, layout: &Layout) -> io::Result<()> {
 
 /// Takes back what join wrote, and puts back what it replaced. Where no join ran, these files are the operator's.
 fn unjoin(say: Say<'_>) -> io::Result<()> {
-    let (file, before) = (Path::new(DEFAULTS), service::read_variables(DEFAULTS).map_err(io::Error::other)?);
+    let file = Path::new(DEFAULTS);
+    let before = service::read_variables(DEFAULTS).map_err(io::Error::other)?;
     let after = defaults::unjoined(&before);
     if after == before {
         return Ok(());

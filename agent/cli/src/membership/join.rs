@@ -63,7 +63,8 @@ pub async fn join(order: &Order, say: Say<'_>) -> anyhow::Result<()> {
     let own = defaults::words(&defaults::unjoined(&before), defaults::VARIABLE).unwrap_or_default();
     flags.extend(host_flags(order, &config, &own).await);
 
-    let (after, bootstrap) = (defaults::joined(&before, &flags), cluster.kubeconfig(token));
+    let after = defaults::joined(&before, &flags);
+    let bootstrap = cluster.kubeconfig(token);
     let is_again = defaults::unjoined(&before) != before;
     (|| {
         for (path, bytes) in [(AUTHORITY, &*cluster.authorities), (CONFIG, text.as_bytes())] {
@@ -166,7 +167,8 @@ async fn host_flags(order: &Order, config: &Value, own: &[String]) -> Vec<String
 
 /// Copies a file to a name beside it. The first copy has the name that a reset looks for.
 fn back_up(path: &Path, say: Say<'_>) -> io::Result<()> {
-    let (aside, mode) = (vacant(&path.with_added_extension(EARLIER)), path.metadata().at(path)?.permissions().mode());
+    let aside = vacant(&path.with_added_extension(EARLIER));
+    let mode = path.metadata().at(path)?.permissions().mode();
     write_durably(&aside, &std::fs::read(path).at(path)?, mode & 0o777)?;
     say(&format!("Kept the earlier {} as {}.", path.display(), aside.display()));
     Ok(())

@@ -38,7 +38,8 @@ pub async fn check(order: &Order) -> anyhow::Result<()> {
     refuse_control_plane("use `kubeadm reset`")?;
     // Another runtime would list no pods, and their volumes would be taken from under them.
     if let Some(last) = Places::read(&order.layout().own()).filter(|it| it.runtime != order.settings.runtime_endpoint) {
-        let (used, named) = (last.runtime.display(), order.settings.runtime_endpoint.display());
+        let used = last.runtime.display();
+        let named = order.settings.runtime_endpoint.display();
         bail!("the agent last ran with {used}, not {named}; give its flags: holdfast reset -- FLAGS");
     }
     if service::is_active("kubelet.service").await {

@@ -113,9 +113,11 @@ async fn release_volumes(
     }
     let devices = Devices::start(&layout.root).await?;
     let (drivers, ..) = holdfast_device::registration::start(&layout.root, devices);
-    let (volumes, wake) =
-        (Volumes::start(layout.clone(), node, settings.clone(), drivers, None, None).await?, Arc::default());
-    let (began, mut active, mut most) = (Instant::now(), Instant::now(), usize::MAX);
+    let volumes = Volumes::start(layout.clone(), node, settings.clone(), drivers, None, None).await?;
+    let wake = Arc::default();
+    let began = Instant::now();
+    let mut active = Instant::now();
+    let mut most = usize::MAX;
     loop {
         users.iter().for_each(|uid| drop(volumes.demand(uid, Demand::Released, &wake)));
         let (left, is_busy) = volumes.driven();
@@ -143,7 +145,8 @@ fn release_network(network: &holdfast_cni::Layout) -> anyhow::Result<()> {
 
 /// Under either driver, since the runtime's word may have overruled the setting.
 async fn remove_cgroups(settings: &Settings) -> anyhow::Result<()> {
-    let (name, mut retry) = (Name::of_class(&settings.cgroup_root, Qos::Guaranteed), Retry::uplink());
+    let name = Name::of_class(&settings.cgroup_root, Qos::Guaranteed);
+    let mut retry = Retry::uplink();
     if crate::service::is_managed() && tree::exists(&name.path(CgroupDriver::Systemd)).unwrap_or(false) {
         systemd::stop(&name.unit()).await.map_err(|error| anyhow!("cannot stop {}: {error}", name.unit()))?;
     }

@@ -35,7 +35,8 @@ impl Bounds {
     /// no quota, which could only throttle a container on CPUs that nobody else may use.
     pub fn of_pod(pod: &Pod, settings: &Settings, page_sizes: &[i64], exclusive: bool) -> Self {
         let overhead = |resource| pod.spec.overhead.get(resource).copied().unwrap_or_default();
-        let (cpu, memory) = (overhead("cpu").milli(), overhead("memory").value());
+        let cpu = overhead("cpu").milli();
+        let memory = overhead("memory").value();
         let limits = Limits::new(
             pod.request("cpu").milli().saturating_add(cpu),
             pod.limit("cpu").filter(|_| !exclusive).map_or(0, |it| it.milli().saturating_add(cpu)),
@@ -91,7 +92,8 @@ pub fn node_tree<'a>(
         let overhead = pod.spec.overhead.get("cpu").map_or(0, |it| it.milli());
         sum.saturating_add(pod.request("cpu").milli()).saturating_add(overhead)
     });
-    let (burstable, best_effort) = (class(asked), class(0));
+    let burstable = class(asked);
+    let best_effort = class(0);
     // Where nothing is left, a limit would kill every pod; the node offers the scheduler nothing instead.
     let all = Bounds {
         cpu_shares: Some(cpu_shares(cpu)),

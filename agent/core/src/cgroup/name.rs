@@ -83,7 +83,8 @@ mod tests {
     #[test]
     fn a_pods_folder_leads_back_to_the_pod_and_no_other_folder_does() {
         for (driver, qos) in [(Cgroupfs, Qos::Guaranteed), (Systemd, Qos::Guaranteed), (Systemd, Qos::Burstable)] {
-            let (class, path) = (Name::of_class("/a-b", qos), Name::of_pod("/a-b", &"1-f".into(), qos).path(driver));
+            let class = Name::of_class("/a-b", qos);
+            let path = Name::of_pod("/a-b", &"1-f".into(), qos).path(driver);
             assert_eq!(class.pod_of(driver, path.rsplit('/').next().unwrap()), Some("1-f".into()));
             for other in ["burstable", "a_b-kubepods-burstable.slice", "pod", "pod.x", "other-pod1.slice"] {
                 assert_eq!(class.pod_of(driver, other), None, "{other}");

@@ -98,7 +98,8 @@ mod tests {
     use super::*;
 
     fn bounds(quota: i64, memory: i64) -> Bounds {
-        let (cpu_quota, memory) = (Some((quota, 100_000)), Some(memory));
+        let cpu_quota = Some((quota, 100_000));
+        let memory = Some(memory);
         Bounds { cpu_shares: Some(1024), cpu_quota, memory, pids: Some(i64::MAX), huge_pages: [].into() }
     }
 

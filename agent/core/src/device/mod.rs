@@ -233,7 +233,8 @@ mod tests {
 
     #[test]
     fn a_record_stands_only_with_its_plugin_its_health_and_its_count() {
-        let (mut held, requests) = (vec![], [request("app", 1)]);
+        let mut held = vec![];
+        let requests = [request("app", 1)];
         assert_eq!(assign(&mut held, "p", &requests, "a").unwrap(), ["b"]);
         assert_eq!(assign(&mut held, "p", &requests, "").unwrap(), ["b"]);
         assert!(assign(&mut held, "p", &requests, "b").unwrap_err().to_string().contains("\"b\" of r to be healthy"));
@@ -249,7 +250,8 @@ mod tests {
 
     #[test]
     fn a_lost_device_is_given_up_only_by_a_container_that_is_down_and_only_for_another() {
-        let (mut held, requests) = (vec![], [request("app", 1)]);
+        let mut held = vec![];
+        let requests = [request("app", 1)];
         assign(&mut held, "p", &requests, "").unwrap();
         assign(&mut held, "q", &[request("app", 2)], "").unwrap();
         let mut unplugged = inventory("");

@@ -28,7 +28,8 @@ pub fn misread(file: &str) -> Option<(&'static str, &'static str)> {
 
 /// The last assignment counts.
 fn as_systemd(file: &str, name: &str) -> Option<Vec<String>> {
-    let (mut rest, mut found) = (file.chars().peekable(), None);
+    let mut rest = file.chars().peekable();
+    let mut found = None;
     while rest.peek().is_some() {
         let key: String = std::iter::from_fn(|| rest.next_if(|it| !matches!(it, '=' | '\n' | '\r'))).collect();
         if key.trim_start().starts_with(['#', ';']) {
@@ -42,7 +43,9 @@ fn as_systemd(file: &str, name: &str) -> Option<Vec<String>> {
 
 /// Quotes count only at the start of a value, or straight after other quotes.
 fn value(rest: &mut Peekable<Chars<'_>>) -> String {
-    let (mut value, mut quote, mut is_bare) = (String::new(), None, false);
+    let mut value = String::new();
+    let mut quote = None;
+    let mut is_bare = false;
     while let Some(it) = rest.next() {
         match (quote, it) {
             (None, '\n' | '\r') => break,
@@ -67,7 +70,10 @@ fn value(rest: &mut Peekable<Chars<'_>>) -> String {
 }
 
 fn split(value: &str) -> Vec<String> {
-    let (mut words, mut word, mut quote, mut rest) = (Vec::new(), None::<String>, None, value.chars());
+    let mut words = Vec::new();
+    let mut word = None::<String>;
+    let mut quote = None;
+    let mut rest = value.chars();
     while let Some(it) = rest.next() {
         match (quote, it) {
             (_, '\\') => word.get_or_insert_default().extend(rest.next()),
@@ -93,7 +99,8 @@ pub fn for_shell(words: &[String]) -> String {
 
 /// Leaves out each use of a flag that takes a value. The agent takes an underscore in a name for a dash.
 pub fn without_flag(words: &[String], flag: &str) -> Vec<String> {
-    let (mut kept, mut rest) = (Vec::new(), words.iter());
+    let mut kept = Vec::new();
+    let mut rest = words.iter();
     let is_it = |name: &str| name.replace('_', "-") == flag;
     while let Some(word) = rest.next() {
         match word.split_once('=') {

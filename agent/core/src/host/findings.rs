@@ -125,7 +125,8 @@ pub fn room(place: &str, signal: Signal, Supply { total, available }: Supply, th
 
 /// `remedy` says how to get another.
 pub fn certificate(name: &str, life: Life, now: Timestamp, is_renewed: bool, remedy: &str) -> Finding {
-    let (left, end) = (life.left(now), life.not_after);
+    let left = life.left(now);
+    let end = life.not_after;
     let whole = end.duration_since(life.not_before).unsigned_abs();
     let finding = format!("{name} is valid until {end:.0}");
     match is_renewed {

@@ -145,7 +145,8 @@ impl Redactor {
             at += word.len() + 1;
         }
         spans.sort_by_key(|it| it.start);
-        let (mut clean, mut done) = (String::new(), None);
+        let mut clean = String::new();
+        let mut done = None;
         for span in spans.into_iter().filter(|it| !it.is_empty()) {
             if done.is_none_or(|done| done < span.start) {
                 clean.extend([&text[done.unwrap_or(0)..span.start], MARK]);
@@ -246,7 +247,9 @@ mod tests {
 
     #[test]
     fn of_a_pod_that_has_left_only_the_reasons_stay() {
-        let (mut redactor, here, gone) = (Redactor::default(), "1".repeat(32), "2".repeat(32));
+        let mut redactor = Redactor::default();
+        let here = "1".repeat(32);
+        let gone = "2".repeat(32);
         redactor.vouch_for("shop", "till", &here);
         for (start, is_kept) in [
             ("WARN pod shop/till: Failed: ", true),

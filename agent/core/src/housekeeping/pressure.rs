@@ -140,7 +140,8 @@ impl Watch {
         supplies: &BTreeMap<Signal, Supply>,
         now: Duration,
     ) -> Option<Breach> {
-        let (earlier, mut breaches) = (std::mem::take(&mut self.crossed), Vec::new());
+        let earlier = std::mem::take(&mut self.crossed);
+        let mut breaches = Vec::new();
         for (index, it) in thresholds.iter().enumerate() {
             // A filesystem that makes inodes as it needs them reports none at all.
             let Some(&Supply { total, available }) = supplies.get(&it.signal).filter(|it| it.total > 0) else {
@@ -155,7 +156,8 @@ impl Watch {
             let is_due = now.saturating_sub(since) >= it.grace.unwrap_or_default();
             self.crossed.insert(index, (since, is_due));
             self.last_crossed.insert(it.signal, now);
-            let (is_soft, shortfall) = (it.grace.is_some(), goal.saturating_sub(available));
+            let is_soft = it.grace.is_some();
+            let shortfall = goal.saturating_sub(available);
             breaches.extend(is_due.then_some(Breach { signal: it.signal, is_soft, least, available, shortfall }));
         }
         breaches.into_iter().min_by_key(|it| (it.is_soft, it.signal))
@@ -185,8 +187,8 @@ mod tests {
     fn follow(threshold: Threshold, transition: u64, rows: &[(u64, i64, bool, bool)]) {
         let mut watch = Watch::default();
         for &(second, available, pressed, breached) in rows {
-            let (now, supplies) =
-                (Duration::from_secs(second), [(threshold.signal, Supply { total: 1000, available })]);
+            let now = Duration::from_secs(second);
+            let supplies = [(threshold.signal, Supply { total: 1000, available })];
             let breach = watch.observe(&[threshold], &supplies.into(), now);
             let pressure = watch.pressure(Duration::from_secs(transition), now);
             assert_eq!((pressure.memory, breach.is_some()), (pressed, breached), "at {second}");
@@ -216,7 +218,8 @@ mod tests {
     #[test]
     fn memory_comes_first_and_an_unknown_supply_crosses_nothing() {
         let thresholds = [Signal::NodeBytes, Signal::NodeInodes, Signal::Memory, Signal::Pids].map(hard);
-        let (short, mut watch) = (Supply { total: 1000, available: 0 }, Watch::default());
+        let short = Supply { total: 1000, available: 0 };
+        let mut watch = Watch::default();
         assert_eq!(watch.observe(&thresholds, &[(Signal::NodeInodes, Supply::default())].into(), Duration::ZERO), None);
         let breach =
             watch.observe(&thresholds, &[(Signal::NodeBytes, short), (Signal::Memory, short)].into(), Duration::ZERO);

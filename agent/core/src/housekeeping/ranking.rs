@@ -56,7 +56,8 @@ mod tests {
             ("static", 0, 0, 999),
         ];
         let order = |signal| {
-            let (mut left, mut order) = (pods.map(make).to_vec(), Vec::new());
+            let mut left = pods.map(make).to_vec();
+            let mut order = Vec::new();
             while let Some((pod, _)) = victim(signal, left.iter().map(|(pod, used)| (pod, Some(*used)))) {
                 order.push(pod.metadata.name.clone());
                 left.retain(|(pod, _)| !order.contains(&pod.metadata.name));

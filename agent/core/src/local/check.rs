@@ -54,7 +54,8 @@ pub fn lack(pod: &Pod, place: &Place, labels: &Strings, objects: &Objects) -> Op
 
 /// Why `after` must not replace `before`. A pod that stays as it is counts only if the change is what breaks it.
 pub fn faults(before: &[Item], after: &[Item], ground: &Ground<'_>) -> Vec<String> {
-    let (old, new) = (declarations(before), declarations(after));
+    let old = declarations(before);
+    let new = declarations(after);
     let lack = |pod: &Pod, declared: &[Declaration]| {
         lack(pod, ground.place, ground.labels, &objects(pod, &Declared(declared, ground.history)))
     };

@@ -10,7 +10,8 @@ use crate::volume::declared::{Declared, History};
 fn read(document: Value) -> Result<Item, Invalid> {
     let id = Id::of(&document, None)?;
     let document = id.tidy(document);
-    let (hash, is_immutable) = (sha256_hex(document.to_string().as_bytes()), document["immutable"] == true);
+    let hash = sha256_hex(document.to_string().as_bytes());
+    let is_immutable = document["immutable"] == true;
     let content = Content::read(&id, document, "u1", "box")?;
     match &content {
         Content::Pod(it) if !it.pod.refusals.is_empty() => Err(it.pod.refusals.join("; ").into()),
@@ -94,7 +95,8 @@ fn a_manifest_that_cannot_be_served_names_its_field_and_no_secret() {
 fn a_change_is_refused_if_a_pod_could_not_start_after_it() {
     let pod = mounting(json!({"configMap": {"name": "prices", "items": [{"key": "tea", "path": "t"}]}}));
     let prices = |fields| object("ConfigMap", "prices", fields);
-    let (good, bare) = (prices(json!({"data": {"tea": "2"}})), prices(json!({})));
+    let good = prices(json!({"data": {"tea": "2"}}));
+    let bare = prices(json!({}));
     let fixed = prices(json!({"data": {"tea": "3"}, "immutable": true}));
     let claimant = mounting(json!({"persistentVolumeClaim": {"claimName": "data"}}));
     let claim = object("PersistentVolumeClaim", "data", json!({"spec": {"storageClassName": "fast"}}));
@@ -113,7 +115,8 @@ fn a_change_is_refused_if_a_pod_could_not_start_after_it() {
 #[test]
 fn an_object_is_found_by_kubectls_words() {
     let id = |namespace: &str| Id { kind: Kind::ConfigMap, namespace: super::namespace(namespace), name: "db".into() };
-    let (shop, lab) = (id("shop"), id("lab"));
+    let shop = id("shop");
+    let lab = id("lab");
     let find = |typed, namespace| check::find(&[&shop, &lab], Kind::typed("cm").unwrap(), typed, namespace);
     assert_eq!([find("shop/db", None), find("db", Some("shop.local"))], [Ok(&shop), Ok(&shop)]);
     assert!(find("db", None).unwrap_err().to_string().contains("ambiguous"));

@@ -71,7 +71,8 @@ impl Pod {
                 .map(|it| (it.resources.request(resource), it.resources.limit(resource)))
                 .collect(),
         };
-        let (all, zero) = (["cpu", "memory"].map(pairs).concat(), Quantity::default());
+        let all = ["cpu", "memory"].map(pairs).concat();
+        let zero = Quantity::default();
         if all.iter().all(|(request, limit)| *request <= zero && *limit <= zero) {
             Qos::BestEffort
         } else if all.iter().all(|(request, limit)| *limit > zero && request == limit) {
@@ -122,7 +123,8 @@ mod tests {
     fn they_size_the_pod_and_limit_the_containers_that_have_no_limit() {
         let own = json!({"requests": {"cpu": 1, "memory": "400Mi"}, "limits": {"cpu": 2, "memory": "1Gi", "hugepages-2Mi": "4Mi"}});
         let pod = pair(own, json!({"limits": {"cpu": "500m", "memory": "200Mi"}}));
-        let (settings, [a, b]) = (Settings::default(), [0, 1].map(|index| &pod.spec.containers[index]));
+        let settings = Settings::default();
+        let [a, b] = [0, 1].map(|index| &pod.spec.containers[index]);
         assert_eq!(pod.refusals, [""; 0]);
         let asked = [("cpu", 1000), ("hugepages-2Mi", 4 * MI), ("memory", 400 * MI), ("pods", 1)];
         assert_eq!(admission::requests(&pod), asked.into());
@@ -141,7 +143,8 @@ mod tests {
 
     #[test]
     fn a_pod_within_its_own_request_is_evicted_after_one_that_exceeds_its_containers() {
-        let (within, over) = (pair(json!({"requests": {"memory": 900}}), json!({})), pair(Value::Null, json!({})));
+        let within = pair(json!({"requests": {"memory": 900}}), json!({}));
+        let over = pair(Value::Null, json!({}));
         assert_eq!(victim(Signal::Memory, [(&within, Some(800)), (&over, Some(1))].into_iter()).unwrap().0, &over);
     }
 

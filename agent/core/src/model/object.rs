@@ -174,7 +174,8 @@ impl Object {
             Key::CsiDriver(_) => Self::CsiDriver(part(value)?),
             Key::FlexDriver(_) => Self::FlexDriver(part(&value["capabilities"])?),
             Key::ResourceClaim(_, pod) => {
-                let (metadata, status) = (&value["metadata"], &value["status"]);
+                let metadata = &value["metadata"];
+                let status = &value["status"];
                 let is_pod = |it: &Value| it["uid"] == pod.as_str();
                 let results = items(&status["allocation"]["devices"]["results"]);
                 Self::ResourceClaim(ResourceClaim {

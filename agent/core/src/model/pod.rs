@@ -167,7 +167,8 @@ impl Pod {
 
     /// The most that the containers which run at one time add up to. `None` where any of them gives that.
     pub fn peak(&self, amount: impl Fn(&Container) -> Option<i64>) -> Option<i64> {
-        let (mut beside, mut peak) = (0_i64, 0);
+        let mut beside = 0_i64;
+        let mut peak = 0;
         for it in &self.spec.init_containers {
             let with = beside.saturating_add(amount(it)?);
             peak = peak.max(with);

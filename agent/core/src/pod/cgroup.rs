@@ -43,7 +43,8 @@ impl Limits {
 
     /// The pod's own limit stands in for one that the container lacks, and so for a request that it lacks too.
     pub fn of(pod: &Pod, container: &Container, settings: &Settings) -> Self {
-        let (cpu, memory) = (pod.limit_of(container, "cpu"), pod.limit_of(container, "memory"));
+        let cpu = pod.limit_of(container, "cpu");
+        let memory = pod.limit_of(container, "memory");
         let request = container.resources.requests.get("cpu").unwrap_or(&cpu);
         let period = settings.cpu_cfs_quota.then_some(settings.cpu_cfs_quota_period);
         Self::new(request.milli(), cpu.milli(), memory.value(), period)
@@ -64,7 +65,8 @@ impl Limits {
 /// Bytes of swap under `LimitedSwap`: the share that the container's request is of the node's memory. Only one that
 /// may outgrow its request gets any, and none of a critical pod.
 pub fn limited_swap(pod: &Pod, container: &Container, node_memory: i64, node_swap: i64) -> i64 {
-    let (request, limit) = (container.resources.request("memory").value(), container.resources.limit("memory").value());
+    let request = container.resources.request("memory").value();
+    let limit = container.resources.limit("memory").value();
     if pod.is_critical() || request == limit || request > node_memory {
         return 0;
     }

@@ -111,7 +111,9 @@ fn segments(path: &serde_ignored::Path<'_>) -> Vec<Segment> {
 }
 
 fn refusal(path: &[Segment], root: &Value) -> Option<String> {
-    let (mut shown, mut names, mut value) = (String::new(), Vec::new(), root);
+    let mut shown = String::new();
+    let mut names = Vec::new();
+    let mut value = root;
     for segment in path {
         match segment {
             Segment::Member(name) => {

@@ -89,7 +89,8 @@ fn keep_first(list: &mut Vec<String>, most: usize) {
 fn host_names(pod: &Pod, domain: &str) -> (String, Option<String>) {
     let name = if pod.spec.hostname.is_empty() { &pod.metadata.name } else { &pod.spec.hostname };
     let short = name.chars().take(63).collect::<String>().trim_end_matches(['-', '.']).to_owned();
-    let (subdomain, namespace) = (&pod.spec.subdomain, pod.written_namespace());
+    let subdomain = &pod.spec.subdomain;
+    let namespace = pod.written_namespace();
     let full = (!subdomain.is_empty()).then(|| format!("{short}.{subdomain}.{namespace}.svc.{domain}"));
     (short, full)
 }

@@ -85,7 +85,8 @@ fn service_variables(pod: &Pod, objects: &Objects) -> Result<Strings, Blocker> {
     let shout = |name: &str| name.replace('-', "_").to_uppercase();
     let mut all = Strings::new();
     for (name, service) in services {
-        let (name, ip) = (shout(name), &service.spec.cluster_ip);
+        let name = shout(name);
+        let ip = &service.spec.cluster_ip;
         if ip.is_empty() || ip == "None" {
             continue;
         }
@@ -97,7 +98,8 @@ fn service_variables(pod: &Pod, objects: &Objects) -> Result<Strings, Blocker> {
                 Protocol::Udp => "udp",
                 Protocol::Sctp => "sctp",
             };
-            let (number, url) = (port.port.to_string(), format!("{protocol}://{host}:{}", port.port));
+            let number = port.port.to_string();
+            let url = format!("{protocol}://{host}:{}", port.port);
             if index == 0 {
                 all.insert(format!("{name}_SERVICE_PORT"), number.clone());
                 all.insert(format!("{name}_PORT"), url.clone());
@@ -115,7 +117,8 @@ fn service_variables(pod: &Pod, objects: &Objects) -> Result<Strings, Blocker> {
 
 /// Replaces `$(NAME)`. An unknown name stays as written, and `$$` is one `$`. What is put in comes off `room`.
 pub fn expand(text: &str, variables: &Strings, room: &mut usize) -> Result<String, Invalid> {
-    let (mut out, mut rest) = (String::new(), text);
+    let mut out = String::new();
+    let mut rest = text;
     while let Some((before, after)) = rest.split_once('$') {
         out.push_str(before);
         rest = if let Some((name, after)) = after.strip_prefix('(').and_then(|inner| inner.split_once(')')) {

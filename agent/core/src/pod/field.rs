@@ -26,7 +26,8 @@ impl Place {
 }
 
 pub fn of_pod(pod: &Pod, place: &Place, field: &FieldRef) -> Result<String, Invalid> {
-    let (meta, path) = (&pod.metadata, field.field_path.as_str());
+    let meta = &pod.metadata;
+    let path = field.field_path.as_str();
     let first = |addresses: &[String]| addresses.first().cloned().unwrap_or_default();
     if let Some((map, key)) = path.strip_suffix("']").and_then(|path| path.split_once("['")) {
         return match map {

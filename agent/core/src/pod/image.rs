@@ -108,7 +108,8 @@ pub fn fits(pattern: &str, image: &str) -> bool {
         let name = if name == "index.docker.io" { HUB } else { name };
         (name.split('.').map(str::to_owned).collect::<Vec<_>>(), port.to_owned())
     };
-    let ((globs, port), (names, image_port)) = (pieces(host), pieces(image_host));
+    let (globs, port) = pieces(host);
+    let (names, image_port) = pieces(image_host);
     let glob = |(glob, name): (&String, &String)| match glob.split_once('*') {
         Some((start, end)) => name.strip_prefix(start).is_some_and(|rest| rest.ends_with(end)),
         None => glob == name,

@@ -116,7 +116,8 @@ pub fn as_static(
 
 /// Parts the storage that a standalone node's manifests declare from their other documents.
 pub fn declarations<'a>(documents: &'a [Value], host: Host<'_>) -> Result<(Vec<Declaration>, Vec<&'a Value>), Invalid> {
-    let (mut declared, mut others) = (Vec::new(), Vec::new());
+    let mut declared = Vec::new();
+    let mut others = Vec::new();
     for document in documents {
         match Declaration::read(document).filter(|_| host.standalone) {
             Some(declaration) => declared.push(declaration?),

@@ -158,7 +158,8 @@ fn run(pod: &Pod, observed: &Observed, max_back_off: Duration) -> Plan {
         plan.steps.push(Step::RunSandbox { attempt });
         return plan;
     };
-    let (inits, pending) = (&pod.spec.init_containers, pending_inits(pod, observed));
+    let inits = &pod.spec.init_containers;
+    let pending = pending_inits(pod, observed);
     // Once its last containers are being stopped for good, a pod has no use for a new run of a sidecar.
     let is_last = |it: &Container| {
         observed

@@ -86,7 +86,8 @@ mod tests {
 
     #[test]
     fn a_verdict_needs_its_threshold_of_results_in_a_row() {
-        let (probe, mut tally) = (Probe { success_threshold: 2, ..Probe::default() }, Tally::default());
+        let probe = Probe { success_threshold: 2, ..Probe::default() };
+        let mut tally = Tally::default();
         let verdicts = [false, false, true, false, false, false, true, true].map(|result| tally.add(&probe, result));
         assert_eq!(verdicts, [None, None, None, None, None, Some(false), None, Some(true)]);
     }

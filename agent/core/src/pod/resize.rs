@@ -91,7 +91,8 @@ pub struct Change<'a> {
 pub fn changes<'a>(pod: &'a Pod, observed: &'a Observed) -> Vec<Change<'a>> {
     let change = |container: &'a Container| {
         let run = observed.latest(&container.name).filter(|run| run.state == RunState::Running)?;
-        let (old, new) = (run.resources.as_ref()?, &container.resources);
+        let old = run.resources.as_ref()?;
+        let new = &container.resources;
         let moved = |name: &str| (old.request(name), old.limit(name)) != (new.request(name), new.limit(name));
         let needs_restart = RESIZABLE.into_iter().any(|name| moved(name) && restarts_for(container, name));
         RESIZABLE
@@ -123,7 +124,8 @@ mod tests {
         let status = serde_json::from_value(json!({"containerStatuses": [main]})).unwrap();
         assert_eq!(as_granted(&asking("1000m"), &status), None);
         assert_eq!(as_granted(&asking("2"), &status), Some(asking("1")));
-        let (node, other) = ([("cpu".into(), Quantity::from_value(3))].into(), asking("1"));
+        let node = [("cpu".into(), Quantity::from_value(3))].into();
+        let other = asking("1");
         let reason = |cpu| judge(&asking(cpu), &node, [&other].into_iter()).err().map(|it| it.reason);
         assert_eq!([reason("2"), reason("3"), reason("4")], [None, Some("Deferred"), Some("Infeasible")]);
     }

@@ -108,7 +108,8 @@ impl Roster {
 
     /// Whether it is a held pod, or the successor of one that was deleted by force. Two of one name must not run at once.
     pub fn is_held_name(&self, pod: &Pod) -> bool {
-        let (namespace, name) = (&pod.metadata.namespace, &pod.metadata.name);
+        let namespace = &pod.metadata.namespace;
+        let name = &pod.metadata.name;
         self.held.values().any(|it| it.metadata.name == *name && it.metadata.namespace == *namespace)
     }
 
@@ -198,7 +199,8 @@ mod tests {
     #[test]
     fn a_held_pod_runs_as_it_was_and_its_namesake_waits() {
         let held = Arc::new(crate::pod::fixture::pod(json!({})));
-        let (mut edited, mut namesake) = ((*held).clone(), (*held).clone());
+        let mut edited = (*held).clone();
+        let mut namesake = (*held).clone();
         (edited.spec.containers[0].image, namesake.metadata.uid) = ("app:2".into(), "u2".into());
         for (listed, has_target) in [(edited, true), (namesake, false)] {
             let listed = Arc::new(listed);

@@ -54,7 +54,8 @@ pub fn any_runtime() -> impl Strategy<Value = Runtime> {
     let runs = prop::collection::vec((name, 0..3_u32, state, 0..4_u32, prop::bool::weighted(0.1)), 0..8);
     let policy = prop::sample::select(vec!["Always", "OnFailure", "Never"]);
     (policy, prop::collection::vec(any::<bool>(), 0..4), runs).prop_map(|(policy, sandboxes, runs)| {
-        let (pod, count) = (sample_pod(policy), sandboxes.len() as u32);
+        let pod = sample_pod(policy);
+        let count = sandboxes.len() as u32;
         let sandboxes = (0..).zip(sandboxes).map(|(attempt, ready)| sandbox(attempt, ready)).collect();
         let runs = (0..).zip(runs).filter(|_| count > 0).map(|(attempt, (name, place, state, streak, outdated))| {
             let mut it = run(&pod, name, attempt, state);

@@ -119,7 +119,8 @@ fn phase(facts: &Facts<'_>) -> Phase {
 
 fn container(facts: &Facts<'_>, it: &Container, is_init: bool, phase: Phase, initializing: bool) -> ContainerStatus {
     let mut history = facts.observed.history(&it.name);
-    let (latest, earlier) = (history.next(), history.next());
+    let latest = history.next();
+    let earlier = history.next();
     let id = |run: &Run| format!("{}://{}", facts.runtime, run.id);
     let ended = |exit: &Exit, run: Option<&Run>| ContainerState {
         terminated: Some(Box::new(Terminated {
@@ -141,7 +142,8 @@ fn container(facts: &Facts<'_>, it: &Container, is_init: bool, phase: Phase, ini
         _ => waiting(Waiting::new("ContainerStatusUnknown", "The runtime cannot tell this container's state")),
     };
     let back_off = facts.plan.back_offs.get(&it.name).map(|back_off| {
-        let (seconds, title) = (back_off.whole.as_secs(), facts.pod.title());
+        let seconds = back_off.whole.as_secs();
+        let title = facts.pod.title();
         Waiting::new(
             "CrashLoopBackOff",
             format!("back-off {seconds}s restarting failed container={} pod={title}", it.name),
@@ -183,7 +185,8 @@ fn container(facts: &Facts<'_>, it: &Container, is_init: bool, phase: Phase, ini
         let recursive =
             facts.recursive_read_only && it.recursive_read_only.is_some_and(|it| it != RecursiveReadOnly::Disabled);
         let mode = if recursive { RecursiveReadOnly::Enabled } else { RecursiveReadOnly::Disabled };
-        let (name, mount_path) = (it.name.clone(), it.mount_path.clone());
+        let name = it.name.clone();
+        let mount_path = it.mount_path.clone();
         MountStatus { name, mount_path, read_only: it.read_only, recursive_read_only: it.read_only.then_some(mode) }
     };
     ContainerStatus {

@@ -35,7 +35,8 @@ impl Faults {
 
 pub fn faults(pod: &Pod) -> Vec<String> {
     let mut all = Faults::default();
-    let (meta, spec) = (&pod.metadata, &pod.spec);
+    let meta = &pod.metadata;
+    let spec = &pod.spec;
     all.need(is_subdomain(&meta.name), "metadata", "name", "must be up to 253 lower-case letters, digits, '-' and '.'");
     let namespace = if pod.is_local() { pod.written_namespace() } else { &meta.namespace };
     all.need(is_label(namespace), "metadata", "namespace", LABEL);

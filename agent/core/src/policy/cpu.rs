@@ -12,7 +12,8 @@ use crate::settings::Settings;
 
 /// The CPUs that are named, or else as many as cover the reservations.
 pub(super) fn reserved(settings: &Settings, machine: &Machine) -> Result<Ids, Invalid> {
-    let (named, online) = (&settings.policies.reserved_cpus, machine.cpus_where(|_| true));
+    let named = &settings.policies.reserved_cpus;
+    let online = machine.cpus_where(|_| true);
     if !named.is_subset(&online) {
         return Err(invalid!(
             "reservedSystemCPUs: {} are not all online; the machine has {}",
@@ -72,8 +73,9 @@ impl Policy {
         let within = |counts: &[(Mask, usize)], mask: Mask| -> usize {
             counts.iter().filter(|(bit, _)| mask & bit != 0).map(|(_, count)| count).sum()
         };
-        let (online, free, held) =
-            (by_node(&machine.cpus_where(|_| true)), by_node(&self.free_cpus(all)), by_node(own));
+        let online = by_node(&machine.cpus_where(|_| true));
+        let free = by_node(&self.free_cpus(all));
+        let held = by_node(own);
         let bare: Mask = online.iter().filter(|(_, count)| *count == 0).map(|(bit, _)| bit).sum();
         hint::survey(
             machine,
@@ -84,7 +86,9 @@ impl Policy {
 
     /// As many as there are on the `near` nodes, and the rest from anywhere.
     pub(super) fn take_cpus(&self, all: &Holdings, pod: &Pod, count: usize, near: &Ids) -> Result<Ids, Refusal> {
-        let (machine, options, free) = (&self.machine, self.settings.cpu.unwrap_or_default(), self.free_cpus(all));
+        let machine = &self.machine;
+        let options = self.settings.cpu.unwrap_or_default();
+        let free = self.free_cpus(all);
         if options.whole_cores {
             self.check_whole_cores(&free, count)?;
         }
@@ -99,7 +103,8 @@ impl Policy {
     }
 
     fn check_whole_cores(&self, free: &Ids, count: usize) -> Result<(), Refusal> {
-        let (machine, threads) = (&self.machine, self.machine.cpus_per(CORE));
+        let machine = &self.machine;
+        let threads = self.machine.cpus_per(CORE);
         let spoilt: Ids = machine.cpus.iter().filter(|it| self.reserved.contains(&it.id)).map(CORE).collect();
         let whole = machine.cpus_where(|it| free.contains(&it.id) && !spoilt.contains(&it.core)).len();
         let why = if !count.is_multiple_of(threads) {

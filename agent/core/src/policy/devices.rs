@@ -66,7 +66,8 @@ impl Shelf {
     /// For the most of each resource that the pod's containers have at one time.
     pub(super) fn pod_hints(&self, machine: &Machine, pod: &str) -> Vec<Vec<Hint>> {
         let of = |(resource, inventory): (&String, &Inventory)| {
-            let (mut lasting, mut count) = (0_usize, 0);
+            let mut lasting = 0_usize;
+            let mut count = 0;
             for request in self.requests.iter().filter(|it| it.resource == *resource) {
                 count = count.max(lasting.saturating_add(request.count));
                 lasting = lasting.saturating_add(if request.transient { 0 } else { request.count });
@@ -87,8 +88,9 @@ impl Shelf {
             let placed = ids.filter_map(|id| inventory.get(id)).filter(|it| !it.numa_nodes.is_empty());
             placed.map(|it| machine.mask(|node| it.numa_nodes.contains(&node.into()))).collect()
         };
-        let (all, own, free) =
-            (masks(&mut inventory.keys()), masks(&mut offer.reused.iter()), masks(&mut offer.free.iter()));
+        let all = masks(&mut inventory.keys());
+        let own = masks(&mut offer.reused.iter());
+        let free = masks(&mut offer.free.iter());
         let within = |devices: &[Mask], mask: Mask| devices.iter().filter(|it| *it & mask != 0).count();
         Some(hint::survey(
             machine,

@@ -27,7 +27,8 @@ pub(super) fn survey(machine: &Machine, could: impl Fn(Mask) -> bool, can: impl 
 
 /// Merges the hints of each resource that has a preference. An empty list is a resource that cannot be had.
 pub(super) fn merge(machine: &Machine, policy: &Topology, resources: &[Vec<Hint>]) -> Result<Affinity, Refusal> {
-    let (all, single) = (machine.mask(|_| true), policy.alignment == Alignment::SingleNumaNode);
+    let all = machine.mask(|_| true);
+    let single = policy.alignment == Alignment::SingleNumaNode;
     let closeness =
         |mask: &Mask| (mask.count_ones(), if policy.closest && !single { machine.span(*mask) } else { 0 }, *mask);
     let preferred = |hints: &Vec<Hint>| -> Ids {
@@ -66,7 +67,8 @@ fn overlaps(all: Mask, resources: &[Vec<Hint>]) -> Vec<Mask> {
         counts
     };
     resources.iter().filter(|hints| !hints.is_empty()).fold(vec![all], |so_far, hints| {
-        let (left, right) = (supersets(so_far), supersets(hints.iter().map(|it| it.mask).collect()));
+        let left = supersets(so_far);
+        let right = supersets(hints.iter().map(|it| it.mask).collect());
         let mut pairs: Vec<i64> = left.iter().zip(right).map(|(left, right)| left * right).collect();
         sweep(&mut pairs, -1);
         (1..=all).filter(|mask| pairs[*mask as usize] > 0).collect()

@@ -12,7 +12,8 @@ const LIMIT: u32 = 8192;
 pub fn parse(text: &str) -> Result<Ids, Invalid> {
     let range = |part: &str| {
         let (first, last) = part.split_once('-').unwrap_or((part, part));
-        let (first, last) = (first.parse::<u32>().ok()?, last.parse::<u32>().ok()?);
+        let first = first.parse::<u32>().ok()?;
+        let last = last.parse::<u32>().ok()?;
         (first <= last && last < LIMIT).then_some(first..=last)
     };
     let mut ids = Ids::new();

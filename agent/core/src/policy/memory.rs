@@ -153,7 +153,8 @@ impl Policy {
 
     /// Empty for a container whose memory is not pinned.
     pub(super) fn wanted_memory(&self, pod: &Pod, container: &Container) -> Sizes {
-        let (it, is_pinned) = (&container.resources, self.settings.memory.is_some() && is_eligible(pod));
+        let it = &container.resources;
+        let is_pinned = self.settings.memory.is_some() && is_eligible(pod);
         let names = it.requests.keys().chain(it.limits.keys());
         let kinds = names.filter(|name| is_pinned && (*name == "memory" || huge::page_size(name).is_some()));
         kinds.map(|kind| (kind.clone(), it.request(kind).value().unsigned_abs())).collect()
@@ -183,7 +184,8 @@ impl Policy {
         wanted: &Sizes,
         near: &Affinity,
     ) -> Result<Ids, Refusal> {
-        let (stock, nodes) = (self.stock(all, pod), &near.nodes);
+        let stock = self.stock(all, pod);
+        let nodes = &near.nodes;
         let refuse = |why: &str| Err(Refusal::unexpected(&format!("[memorymanager] {why}")));
         if !nodes.is_empty() && stock.has_room(nodes, wanted) {
             match stock.keeps_groups(nodes) {

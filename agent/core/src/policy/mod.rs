@@ -66,7 +66,8 @@ pub struct Policy {
 impl Policy {
     /// `memory` is the node's capacity. The error names the setting that does not suit the machine.
     pub fn new(settings: &Settings, machine: Machine, memory: i64) -> Result<Self, Invalid> {
-        let (own, nodes) = (settings.policies.clone(), machine.nodes.len());
+        let own = settings.policies.clone();
+        let nodes = machine.nodes.len();
         if let Some(most) = own.topology.as_ref().map(|it| it.most_nodes).filter(|most| nodes > *most) {
             return Err(invalid!(
                 "topologyManagerPolicy: the machine has {nodes} NUMA nodes, and max-allowable-numa-nodes is {most}"
@@ -77,7 +78,8 @@ impl Policy {
                 "topologyManagerPolicy and memoryManagerPolicy: the machine has {nodes} NUMA nodes; the limit is {MOST_NODES}"
             ));
         }
-        let (reserved, banks) = (cpu::reserved(settings, &machine)?, memory::banks(settings, &machine, memory)?);
+        let reserved = cpu::reserved(settings, &machine)?;
+        let banks = memory::banks(settings, &machine, memory)?;
         Ok(Self { settings: own, machine, reserved, banks })
     }
 

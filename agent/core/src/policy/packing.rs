@@ -83,7 +83,8 @@ impl<'a> Pile<'a> {
 
     /// The units of `level` that have free CPUs. At each level of `path`, the one with the fewest comes first.
     fn ordered_by(&self, path: &[Level], level: Level) -> Vec<u32> {
-        let (mut cpus, mut seen) = (self.free.clone(), Ids::new());
+        let mut cpus = self.free.clone();
+        let mut seen = Ids::new();
         for unit in path.iter().rev() {
             let sizes = self.sizes(*unit);
             cpus.sort_by_key(|it| (sizes.get(&unit(it)), unit(it)));
@@ -115,7 +116,8 @@ impl<'a> Pile<'a> {
     /// Whole caches, and then the rest from one cache, if there is one whose first cores make it up exactly.
     fn take_by_cache(&mut self) {
         let [outer, _] = self.levels();
-        let (caches, threads) = (self.ordered_by(&[outer, NODE, CACHE], CACHE), self.machine.cpus_per(CORE));
+        let caches = self.ordered_by(&[outer, NODE, CACHE], CACHE);
+        let threads = self.machine.cpus_per(CORE);
         if self.needed >= self.machine.cpus_per(CACHE) {
             self.take_whole(CACHE, caches.clone());
         }

@@ -45,7 +45,10 @@ impl Policy {
 
     /// Gives each container what it lacks, beside what it has.
     pub fn place(&self, all: &Holdings, pod: &Pod, initialized: bool, shelf: &Shelf) -> Result<Placement, Refusal> {
-        let (uid, mut all, mut shelf, mut earmarks) = (pod.uid().as_str(), all.clone(), shelf.clone(), Vec::new());
+        let uid = pod.uid().as_str();
+        let mut all = all.clone();
+        let mut shelf = shelf.clone();
+        let mut earmarks = Vec::new();
         shelf.offer(uid, &shelf.requests).map_err(Refusal::Wait)?;
         let topology = self.settings.topology.as_ref();
         let whole = topology
@@ -63,7 +66,8 @@ impl Policy {
             };
             earmarks.extend(shelf.earmark(uid, name, &near.nodes).map_err(Refusal::Wait)?);
             let mut own = all.get(uid).cloned().unwrap_or_default();
-            let (count, sizes) = (self.wanted_cpus(pod, container), self.wanted_memory(pod, container));
+            let count = self.wanted_cpus(pod, container);
+            let sizes = self.wanted_memory(pod, container);
             if count > 0 && !own.cpus.contains_key(name) {
                 own.cpus.insert(name.clone(), self.take_cpus(&all, pod, count, &near.nodes)?);
             }
@@ -82,7 +86,8 @@ impl Policy {
         it: &Container,
         shelf: &Shelf,
     ) -> Result<Vec<Vec<Hint>>, Refusal> {
-        let (uid, count) = (pod.uid().as_str(), self.wanted_cpus(pod, it));
+        let uid = pod.uid().as_str();
+        let count = self.wanted_cpus(pod, it);
         let mut hints = shelf.container_hints(&self.machine, uid, &it.name).map_err(Refusal::Wait)?;
         let own = all.get(uid).and_then(|held| held.cpus.get(&it.name)).cloned();
         hints.extend(
@@ -97,7 +102,8 @@ impl Policy {
     fn pod_hints(&self, all: &Holdings, pod: &Pod, shelf: &Shelf) -> Vec<Vec<Hint>> {
         let peak =
             |amount: &dyn Fn(&Container) -> u64| pod.peak(|it| amount(it).try_into().ok()).unwrap_or(0).unsigned_abs();
-        let (held, mut hints) = (all.get(pod.uid().as_str()), shelf.pod_hints(&self.machine, pod.uid().as_str()));
+        let held = all.get(pod.uid().as_str());
+        let mut hints = shelf.pod_hints(&self.machine, pod.uid().as_str());
         let count = usize::try_from(peak(&|it| self.wanted_cpus(pod, it) as u64)).unwrap_or(usize::MAX);
         let own: Ids = held.iter().flat_map(|it| it.cpus.values()).flatten().copied().collect();
         hints.extend((count > 0).then(|| self.cpu_hints(all, &own, count)));

@@ -29,7 +29,8 @@ impl Live {
 impl Policy {
     /// A container is taken to own its CPUs if they could be given to one, and are as many as it asked for.
     pub fn recover_cpus<'a>(&self, all: &mut Holdings, live: impl Iterator<Item = &'a Live>) {
-        let (mut live, mut free) = (Vec::from_iter(live), self.allocatable_cpus());
+        let mut live = Vec::from_iter(live);
+        let mut free = self.allocatable_cpus();
         // With a strict reservation the shared pool can look the same, but for the quota.
         live.sort_by_key(|it| !it.pins.exclusive);
         for Live { pod, container, pins: Pins { cpus, .. }, cpu_shares: shares, memory_limit } in live {
@@ -60,7 +61,8 @@ impl Policy {
             kept.cpus.extend(cpus.map(|cpus| (it.name.clone(), cpus.clone())));
         }
         for it in members(pod, initialized) {
-            let (wanted, had) = (self.wanted_memory(pod, it), held.memory.get(&it.name));
+            let wanted = self.wanted_memory(pod, it);
+            let had = held.memory.get(&it.name);
             let Some((had, first)) = had.and_then(|had| Some((had, had.first()?))).filter(|_| !wanted.is_empty())
             else {
                 continue;

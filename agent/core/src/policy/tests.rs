@@ -43,8 +43,8 @@ fn cpus_are_taken_in_whole_units_and_else_from_the_fullest() {
 fn only_whole_cpus_of_a_guaranteed_pod_without_its_own_resources_are_exclusive() {
     let mut node = dual(json!({}));
     assert_eq!(node.add(&[("a", json!({"cpu": "1500m"})), ("b", json!({"cpu": 1}))]), "@0 8@0");
-    let (mut burstable, mut whole) =
-        (guaranteed("b", &[("app", json!({"cpu": 1}))]), guaranteed("w", &[("app", json!({"cpu": 1}))]));
+    let mut burstable = guaranteed("b", &[("app", json!({"cpu": 1}))]);
+    let mut whole = guaranteed("w", &[("app", json!({"cpu": 1}))]);
     burstable.spec.containers[0].resources.limits.remove("memory");
     whole.spec.resources = Some(whole.spec.containers[0].resources.clone().into());
     assert_eq!(
@@ -196,7 +196,8 @@ fn a_file_that_is_cut_altered_or_of_another_policy_or_machine_adds_nothing() {
     node.one(json!({"cpu": 8, "memory": 8 * GI}));
     let smaller = policy(machine(1, 1, 4, 1), config(json!({}))).unwrap();
     for file in File::ALL {
-        let (bytes, mut all) = (file.encode(&node.policy, &node.all).unwrap(), Holdings::new());
+        let bytes = file.encode(&node.policy, &node.all).unwrap();
+        let mut all = Holdings::new();
         let mut refusal = |policy, bytes: &[u8]| file.decode(policy, bytes, &mut all).unwrap_err();
         (0..bytes.len()).for_each(|end| drop(refusal(Some(&node.policy), &bytes[..end])));
         let altered = String::from_utf8_lossy(&bytes).replace("app", "apt");
@@ -221,7 +222,8 @@ fn a_shared_container_that_looks_exclusive_is_told_by_its_spec() {
     let node = Node::new(machine(1, 1, 2, 1), option("strict-cpu-reservation"));
     let pins = Pins { cpus: [1].into(), ..Pins::default() };
     let live = Live { pod: "p".into(), container: "app".into(), pins, cpu_shares: 1024, memory_limit: 1 };
-    let (mut all, mut pod) = (Holdings::new(), guaranteed("p", &[("app", json!({"cpu": 1}))]));
+    let mut all = Holdings::new();
+    let mut pod = guaranteed("p", &[("app", json!({"cpu": 1}))]);
     node.policy.recover_cpus(&mut all, [&live].into_iter());
     assert_eq!(node.policy.confirm(&all["p"], &pod, true), all["p"]);
     pod.spec.containers[0].resources.limits.remove("memory");
@@ -262,14 +264,20 @@ fn any_containers() -> impl Strategy<Value = Vec<(&'static str, Value)>> {
 
 /// What must hold whatever came and went.
 fn assert_sound(node: &Node, pods: &[Pod]) {
-    let (policy, all) = (&node.policy, &node.all);
-    let (options, pool, mut seen) = (policy.settings.cpu.unwrap(), policy.shared_pool(all), Ids::new());
+    let policy = &node.policy;
+    let all = &node.all;
+    let options = policy.settings.cpu.unwrap();
+    let pool = policy.shared_pool(all);
+    let mut seen = Ids::new();
     let topology =
         policy.settings.topology.as_ref().filter(|it| it.alignment == crate::settings::Alignment::SingleNumaNode);
     for pod in pods {
-        let (uid, mut lasting, mut used) = (pod.uid().as_str(), Ids::new(), Ids::new());
+        let uid = pod.uid().as_str();
+        let mut lasting = Ids::new();
+        let mut used = Ids::new();
         for it in members(pod, false) {
-            let (pins, count) = (policy.pins(all, uid, &it.name), policy.wanted_cpus(pod, it));
+            let pins = policy.pins(all, uid, &it.name);
+            let count = policy.wanted_cpus(pod, it);
             let own = if pins.exclusive { pins.cpus } else { Ids::new() };
             assert_eq!(own.len(), count);
             assert!([&pool, &seen, &lasting, &policy.reserved].iter().all(|other| own.is_disjoint(other)));
@@ -292,8 +300,8 @@ fn assert_sound(node: &Node, pods: &[Pod]) {
         assert_eq!(policy.confirm(&all[uid], pod, false), all[uid]);
     }
     assert_eq!(&(&seen | &pool) | &policy.reserved, policy.machine.cpus_where(|_| true));
-    let (banks, blocks) =
-        (policy.banks_with(all), Vec::from_iter(all.values().flat_map(|it| it.memory.values()).flatten()));
+    let banks = policy.banks_with(all);
+    let blocks = Vec::from_iter(all.values().flat_map(|it| it.memory.values()).flatten());
     let taken: u64 = banks.values().flat_map(|it| it.memory_map.values()).map(|it| it.reserved).sum();
     assert_eq!(taken, blocks.iter().map(|it| it.size).sum::<u64>(), "more memory is promised than there is");
     assert!(blocks.iter().all(|it| it.nodes.iter().all(|id| banks[id].cells == it.nodes)));
@@ -312,7 +320,8 @@ proptest! {
         (machine, fields) in any_node(),
         steps in prop::collection::vec((any_containers(), 0..8_usize), 1..8),
     ) {
-        let (mut node, mut pods) = (Node::new(machine, fields), Vec::<Pod>::new());
+        let mut node = Node::new(machine, fields);
+        let mut pods = Vec::<Pod>::new();
         for (number, (containers, leaver)) in steps.iter().enumerate() {
             if *leaver < pods.len() {
                 let uid = pods.remove(*leaver).uid().to_string();
@@ -323,10 +332,14 @@ proptest! {
             pods.extend(node.admit(&pod).is_ok().then_some(pod));
             assert_sound(&node, &pods);
         }
-        let (policy, mut live, mut rebuilt) = (&node.policy, Vec::new(), Holdings::new());
+        let policy = &node.policy;
+        let mut live = Vec::new();
+        let mut rebuilt = Holdings::new();
         for (pod, it) in pods.iter().flat_map(|pod| members(pod, true).map(move |it| (pod, it))) {
             let limits = crate::pod::cgroup::Limits::of(pod, it, &Settings::default());
-            let (pod, container, cpu_shares) = (pod.uid().to_string(), it.name.clone(), limits.cpu_shares);
+            let pod = pod.uid().to_string();
+            let container = it.name.clone();
+            let cpu_shares = limits.cpu_shares;
             let pins = policy.pins(&node.all, &pod, &container);
             live.push(Live { pod, container, pins, cpu_shares, memory_limit: limits.memory as u64 });
         }

@@ -59,7 +59,8 @@ impl Ring {
         let named = |text: &str| (!text.is_empty()).then(|| text.to_owned());
         let event =
             |(&Entry { warning, count, first, last, .. }, [pod, container, reason, message]): (_, [&str; 4])| {
-                let (pod, container) = (named(pod), named(container));
+                let pod = named(pod);
+                let container = named(container);
                 Event { pod, container, warning, reason: reason.into(), message: message.into(), count, first, last }
             };
         self.entries.iter().zip(self.texts()).map(event).collect()
@@ -89,14 +90,16 @@ mod tests {
 
     fn event(pod: usize, message: i64) -> Event {
         let at = Timestamp::from_second(message).unwrap();
-        let (pod, message) = (Some(pod.to_string()), message.to_string());
+        let pod = Some(pod.to_string());
+        let message = message.to_string();
         Event { pod, message, count: 1, first: at, last: at, ..Event::default() }
     }
 
     #[test]
     fn every_field_reads_back_after_an_event_before_it_has_gone() {
         let full = Event { container: Some("ü".into()), warning: true, reason: "Größe".into(), ..event(1, 7) };
-        let (of_node, mut ring) = (Event { pod: None, message: "é\0\n".into(), ..event(0, 0) }, Ring::default());
+        let of_node = Event { pod: None, message: "é\0\n".into(), ..event(0, 0) };
+        let mut ring = Ring::default();
         [&of_node, &full, &of_node].into_iter().for_each(|it| ring.add(it.clone()));
         assert_eq!(ring.all(), [full, Event { count: 2, ..of_node }]);
     }

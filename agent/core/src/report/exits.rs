@@ -31,7 +31,8 @@ pub(super) fn read(pod: &Pod, end: &End, worklog: &Worklog, around: &Surrounding
 }
 
 fn by_itself(pod: &Pod, end: &End, logs: &str, around: &Surroundings) -> Reading {
-    let (exit, container) = (end.exit.clone().unwrap_or_default(), pod.container(&end.container));
+    let exit = end.exit.clone().unwrap_or_default();
+    let container = pod.container(&end.container);
     let message = Some(clip(&exit.message)).filter(|it| !it.is_empty());
     let signal = match exit.code {
         132 => " (SIGILL: the program may be for another processor)",

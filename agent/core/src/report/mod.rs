@@ -123,7 +123,8 @@ impl Disk {
     }
 
     pub fn describe(&self) -> String {
-        let (free, all) = (words::bytes(self.available_bytes), words::bytes(self.capacity_bytes));
+        let free = words::bytes(self.available_bytes);
+        let all = words::bytes(self.capacity_bytes);
         format!("{} has {free} free of {all}{}", self.path, if self.has_no_inodes() { ", and no inodes" } else { "" })
     }
 }

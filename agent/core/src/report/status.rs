@@ -174,7 +174,8 @@ impl PodRow {
 
 impl Certificate {
     fn verdict(&self, now: Timestamp) -> Verdict {
-        let (purpose, life) = (&self.purpose, Life { not_before: self.not_before, not_after: self.not_after });
+        let purpose = &self.purpose;
+        let life = Life { not_before: self.not_before, not_after: self.not_after };
         let left = format!("{purpose} has {} left", age(now, self.not_after));
         match &self.problem {
             Some(why) => (Health::Failing, format!("{purpose}: {why}")),

@@ -36,7 +36,8 @@ impl Life {
     }
 
     fn pass_with(&mut self, now: i64, lack: Option<&HoldUp>, runs: Option<Vec<Run>>, objects: &Objects) -> Why {
-        let (Self(pod, worklog), status) = (self, &PodStatus::default());
+        let Self(pod, worklog) = self;
+        let status = &PodStatus::default();
         let observed =
             &Observed::new(runs.iter().map(|_| sandbox(0, true)).collect(), runs.unwrap_or_default(), status);
         worklog.follow(&Pass {
@@ -89,7 +90,8 @@ fn a_wait_keeps_its_age_while_its_words_change_and_then_shows_in_the_timeline() 
 
 #[test]
 fn a_crash_loop_dates_from_its_first_crash_and_a_pods_own_words_name_no_cause() {
-    let (mut life, mut last) = (Life::new(), Why::default());
+    let mut life = Life::new();
+    let mut last = Why::default();
     let crash =
         |life: &Life, n: u32| life.run(n, (n * 20).into(), ended(3, (n * 20 + 1).into(), "no space left on device"));
     for n in 0..100_u32 {

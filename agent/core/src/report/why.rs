@@ -114,7 +114,8 @@ impl Reading {
 }
 
 pub fn explain(case: &Case, around: &Surroundings) -> Why {
-    let (findings, unopened) = (findings(case, around), Worklog::default());
+    let findings = findings(case, around);
+    let unopened = Worklog::default();
     let worklog = case.worklog.unwrap_or(&unopened);
     let restart = worklog.ends.iter().filter(|it| it.is_followed).max_by_key(|it| it.at).map(|end| {
         let Reading { cause, because, .. } = exits::read(case.pod, end, worklog, around);
@@ -156,7 +157,8 @@ pub fn row(pod: &Pod, status: &PodStatus, goal: Option<Goal>) -> PodRow {
 }
 
 fn findings(case: &Case, around: &Surroundings) -> Vec<Finding> {
-    let (&Case { pod, status, .. }, unopened) = (case, Worklog::open(around.now));
+    let &Case { pod, status, .. } = case;
+    let unopened = Worklog::open(around.now);
     let worklog = case.worklog.unwrap_or(&unopened);
     let mut all = worklog.obstacles.clone();
     // No plan tells of a liveness probe that gives no verdict, as it holds nothing up.

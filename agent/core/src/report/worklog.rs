@@ -345,7 +345,8 @@ impl Worklog {
             history.extend(last.filter(|last| matches!(&history[..], [only] if only.id != last.id)));
             for (index, run) in history.iter().enumerate() {
                 let known = before().find(|it| it.id == run.id);
-                let (exit, failure) = (run.exit(), (pass.condemned)(&run.id).or(known.and_then(|it| it.failure)));
+                let exit = run.exit();
+                let failure = (pass.condemned)(&run.id).or(known.and_then(|it| it.failure));
                 if exit.is_none() && failure.is_none() {
                     continue;
                 }

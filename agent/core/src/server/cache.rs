@@ -39,7 +39,8 @@ mod tests {
 
     #[test]
     fn an_answer_lasts_for_its_life_and_no_longer() {
-        let (mut cache, now) = (Cache::default(), Instant::now());
+        let mut cache = Cache::default();
+        let now = Instant::now();
         cache.put("a", true, MINUTE, now, |it| *it);
         cache.put("b", true, Duration::ZERO, now, |it| *it);
         assert_eq!(cache.get("a", now + MINUTE / 2), Some(true));
@@ -48,7 +49,8 @@ mod tests {
 
     #[test]
     fn a_flood_of_refusals_neither_grows_it_nor_pushes_a_grant_out() {
-        let (mut cache, now) = (Cache::default(), Instant::now());
+        let mut cache = Cache::default();
+        let now = Instant::now();
         cache.put("good", true, MINUTE, now, |it| *it);
         (0..CAPACITY + 50).for_each(|number| cache.put(&number.to_string(), false, 2 * MINUTE, now, |it| *it));
         assert_eq!((cache.0.len(), cache.get("good", now)), (CAPACITY, Some(true)));

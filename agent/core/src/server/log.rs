@@ -101,7 +101,10 @@ impl<'a> Record<'a> {
             return Some(Self { time: time.into(), text: log.into_bytes().into() });
         }
         let mut fields = line.splitn(4, |byte| *byte == b' ');
-        let (time, stream, tag, text) = (fields.next()?, fields.next()?, fields.next()?, fields.next()?);
+        let time = fields.next()?;
+        let stream = fields.next()?;
+        let tag = fields.next()?;
+        let text = fields.next()?;
         let text = text.strip_suffix(b"\n").filter(|_| tag.starts_with(b"P")).unwrap_or(text);
         let time = str::from_utf8(time).ok().filter(|_| matches!(stream, b"stdout" | b"stderr"))?;
         Some(Self { time: time.into(), text: text.into() })
@@ -188,7 +191,8 @@ mod tests {
     }
 
     fn print(log: &str, query: &str, piece: usize) -> String {
-        let (mut printer, mut out) = (Printer::new(options(query).unwrap()), Vec::new());
+        let mut printer = Printer::new(options(query).unwrap());
+        let mut out = Vec::new();
         for bytes in log.as_bytes().chunks(piece) {
             printer.feed(bytes, &mut out);
             assert!(printer.pending.len() <= MAX_RECORD);

@@ -89,7 +89,8 @@ fn thresholds(values: &Values) -> Result<Vec<Threshold>, Error> {
                 return Err(Error::new(values.place(key), cause));
             }
             // To the kubelet, a soft threshold with no grace is a hard one.
-            let (grace, reclaim) = (grace.filter(|it| !it.is_zero()), reclaims.get(&signal).copied());
+            let grace = grace.filter(|it| !it.is_zero());
+            let reclaim = reclaims.get(&signal).copied();
             all.push(Threshold { signal, least, grace, reclaim });
         }
     }

@@ -35,7 +35,8 @@ pub(super) fn review(values: &Values, defaults: &Values) -> Result<Vec<String>, 
     };
     let mut warnings = values.unknown.clone();
     for field in FIELDS {
-        let (value, default) = (values.get(field.key), defaults.get(field.key));
+        let value = values.get(field.key);
+        let default = defaults.get(field.key);
         if value == default || (field.kind.is_zero(value) && field.kind.is_zero(default)) {
             continue;
         }

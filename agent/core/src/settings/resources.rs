@@ -69,7 +69,8 @@ pub(super) fn shutdown(values: &Values) -> Result<Vec<Stage>, Error> {
         period if period.is_zero() || period >= Duration::from_secs(1) => Ok(period),
         _ => Err(refuse(key, "must be zero, or at least 1s")),
     };
-    let (whole, critical) = (period("shutdownGracePeriod")?, period("shutdownGracePeriodCriticalPods")?);
+    let whole = period("shutdownGracePeriod")?;
+    let critical = period("shutdownGracePeriodCriticalPods")?;
     let rows = Option::<Vec<Row>>::deserialize(values.get(BY_PRIORITY));
     let rows = rows.map_err(|error| refuse(BY_PRIORITY, &error.to_string()))?.unwrap_or_default();
     let ordinary = whole

@@ -107,11 +107,13 @@ impl Files<'_> {
     pub fn memory(&self) -> Option<Memory> {
         let text = (self.read)("memory.stat")?;
         let stat = |v1, v2| keyed(&text, self.either(v1, v2));
-        let (rss, cache) = (stat("total_rss", "anon"), stat("total_cache", "file"));
+        let rss = stat("total_rss", "anon");
+        let cache = stat("total_cache", "file");
         // The root of v2 has no counter of its own.
         let usage = (self.number(self.either("memory.usage_in_bytes", "memory.current")))
             .or_else(|| rss?.checked_add(cache?))?;
-        let (cold, warm) = (stat("total_inactive_file", "inactive_file")?, stat("total_active_file", "active_file")?);
+        let cold = stat("total_inactive_file", "inactive_file")?;
+        let warm = stat("total_active_file", "active_file")?;
         let mapped = stat("total_mapped_file", "file_mapped");
         let limit = self.number(self.either("memory.limit_in_bytes", "memory.max"));
         let (swap, swap_limit) = match self.unified {
@@ -156,7 +158,8 @@ impl Files<'_> {
         for (file, in_bytes) in [("io_serviced", false), ("io_service_bytes", true)] {
             for line in self.text(&format!("blkio.throttle.{file}_recursive")).lines() {
                 let [disk, way @ ("Read" | "Write"), count] = line.split(' ').collect::<Vec<_>>()[..] else { continue };
-                let (disk, count) = (disks.entry(disk.into()).or_default(), count.parse().unwrap_or(0));
+                let disk = disks.entry(disk.into()).or_default();
+                let count = count.parse().unwrap_or(0);
                 match (way, in_bytes) {
                     ("Read", false) => disk.reads = count,
                     ("Read", true) => disk.read_bytes = count,
@@ -182,7 +185,8 @@ impl Files<'_> {
 
     fn detail_v2(&self, stat: &str, shared: Detail) -> Detail {
         let nanos = |key| keyed(stat, key).map(|micros| micros.saturating_mul(1000));
-        let (bandwidth, events) = (self.text("cpu.max"), self.text("memory.events"));
+        let bandwidth = self.text("cpu.max");
+        let events = self.text("memory.events");
         let word = |index| bandwidth.split_whitespace().nth(index)?.parse().ok();
         let disk = |line: &str| {
             let transfers = Transfers {
@@ -214,7 +218,9 @@ fn stalls(text: &str) -> Option<Stalls> {
     let stall = |kind: &str| {
         let line = text.lines().find(|line| line.starts_with(kind))?;
         let average = |key| assigned(line, key);
-        let (avg10, avg60, avg300) = (average("avg10")?, average("avg60")?, average("avg300")?);
+        let avg10 = average("avg10")?;
+        let avg60 = average("avg60")?;
+        let avg300 = average("avg300")?;
         Some(Stall { total: assigned(line, "total")?, avg10, avg60, avg300 })
     };
     // Before Linux 5.13 the processor has no second line.

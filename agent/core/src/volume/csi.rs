@@ -86,7 +86,8 @@ fn expiry(token: &str) -> Option<Timestamp> {
 }
 
 fn pod_info(it: &Use<'_>, driver: &CsiDriverSpec) -> Result<Secrets, Blocker> {
-    let (meta, mut tokens) = (&it.pod.metadata, serde_json::Map::new());
+    let meta = &it.pod.metadata;
+    let mut tokens = serde_json::Map::new();
     for request in &driver.token_requests {
         let key = token_for(it.pod, &request.audience, request.expiration_seconds);
         let Object::Token(token) = it.objects.required(&key)? else { return Err(Blocker::object(&key, Flaw::Damaged)) };
@@ -133,7 +134,8 @@ fn driven(it: &Use<'_>, driver: &CsiDriverSpec, id: CsiId, fs_type: &str, detail
 }
 
 pub(super) fn persistent(it: &Use<'_>, source: &CsiSource) -> Result<Driven, Blocker> {
-    let (driver, id) = (driver(it, &source.driver)?.cloned().unwrap_or_default(), id(it, source));
+    let driver = driver(it, &source.driver)?.cloned().unwrap_or_default();
+    let id = id(it, source);
     let modes = &driver.volume_lifecycle_modes;
     if !modes.is_empty() && !modes.iter().any(|it| it == "Persistent") {
         return Err(invalid!("the CSIDriver {} lacks Persistent in its volumeLifecycleModes", id.driver).into());

@@ -93,7 +93,8 @@ impl Declaration {
     }
 
     fn of_kind(kind: &str, document: &Value) -> Result<Self, Invalid> {
-        let (head, spec): (Head, _) = (part(&document["metadata"], "metadata.")?, &document["spec"]);
+        let head: Head = part(&document["metadata"], "metadata.")?;
+        let spec = &document["spec"];
         if !is_subdomain(&head.name) {
             return Err("metadata.name: must be up to 253 lower-case letters, digits, '-' and '.'".into());
         }

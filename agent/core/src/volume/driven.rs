@@ -179,7 +179,8 @@ impl<'a> Use<'a> {
                 Ok(self.driven(VolumeId::Local(name), &source.fs_type, Detail::Local(source.path.clone())))
             }
             Backing::Nfs(source) => {
-                let (id, detail) = (VolumeId::nfs(self.pod.uid(), &name), Detail::Nfs(backing::export(source)));
+                let id = VolumeId::nfs(self.pod.uid(), &name);
+                let detail = Detail::Nfs(backing::export(source));
                 Ok(Driven { ownership: None, ..self.driven(id, "nfs", detail) })
             }
         })
@@ -187,7 +188,8 @@ impl<'a> Use<'a> {
 
     /// With what most kinds have: no attachment, and the pod's group.
     pub(super) fn driven(&self, id: VolumeId, fs_type: &str, detail: Detail) -> Driven {
-        let (security, read_only) = (&self.pod.spec.security_context, self.is_read_only());
+        let security = &self.pod.spec.security_context;
+        let read_only = self.is_read_only();
         let group = security.fs_group.filter(|_| !read_only && !self.is_device());
         Driven {
             id,

@@ -39,7 +39,8 @@ pub(super) fn keys(it: &Use<'_>, source: &model::Flex) -> Vec<Key> {
 }
 
 pub(super) fn resolve(it: &Use<'_>, source: &model::Flex) -> Result<Driven, Blocker> {
-    let (driver, pod) = (driver(it, source)?, it.pod);
+    let driver = driver(it, source)?;
+    let pod = it.pod;
     let own = |(key, value): (&str, &str)| (format!("kubernetes.io/{key}"), value.to_owned());
     let access = if it.is_read_only() { "ro" } else { "rw" };
     let mut options: Strings = source.options.clone();
@@ -57,7 +58,8 @@ pub(super) fn resolve(it: &Use<'_>, source: &model::Flex) -> Result<Driven, Bloc
     for (key, value) in it.secrets(it.secret_key(source.secret_ref.as_ref()))? {
         for_mount.extend([own((&format!("secret/{key}"), &holdfast_formats::base64::encode(&value.0)))]);
     }
-    let (options, mount_options) = (json!(options).to_string(), json!(for_mount).to_string().as_str().into());
+    let options = json!(options).to_string();
+    let mount_options = json!(for_mount).to_string().as_str().into();
     let identity = sha256_hex(json!([source.fs_type, source.options]).to_string().as_bytes());
     let detail = Detail::Flex(Flex { options, mount_options, identity, relabel: driver.selinux_relabel });
     let attach = match entry(it, source) {

@@ -34,7 +34,8 @@ pub fn is_under_way(claim: &Claim) -> bool {
 
 impl Growth {
     pub fn of(name: &Name, claim: &Claim, volume: &PersistentVolume) -> Option<Self> {
-        let (status, asked) = (&claim.status, storage(&claim.spec.resources.requests));
+        let status = &claim.status;
+        let asked = storage(&claim.spec.resources.requests);
         let is_shared = volume.spec.access_modes.contains(&AccessMode::ReadWriteMany)
             && claim.metadata.annotations.grows_without_node.is_none();
         let (size, is_awaited) = match stage(claim) {
@@ -87,7 +88,8 @@ mod tests {
         status["capacity"] = json!({"storage": "1Gi"});
         let claim = json!({"spec": {"resources": {"requests": {"storage": "3Gi"}}}, "status": status});
         let volume = json!({"spec": {"accessModes": [mode], "capacity": {"storage": "4Gi"}}});
-        let (claim, volume) = (Claim::deserialize(claim).unwrap(), PersistentVolume::deserialize(volume).unwrap());
+        let claim = Claim::deserialize(claim).unwrap();
+        let volume = PersistentVolume::deserialize(volume).unwrap();
         Growth::of(&Name::new("n", "c"), &claim, &volume)
             .map(|it| (format!("{}Gi", it.size.value() >> 30), it.is_awaited))
     }

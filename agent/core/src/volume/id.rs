@@ -84,8 +84,9 @@ impl Lun {
         // A host's name may hold a dash, but the port after it may not.
         let is_end = |at: &usize| rest[..*at].rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
         let end = rest.match_indices('-').map(|(at, _)| at).find(is_end)?;
-        let (interface, portal, target) =
-            (outer.strip_prefix("iface-")?.into(), rest[..end].into(), rest[end + 1..].into());
+        let interface = outer.strip_prefix("iface-")?.into();
+        let portal = rest[..end].into();
+        let target = rest[end + 1..].into();
         Some(Self { interface, portal, target, number: number.parse().ok()?, is_device })
     }
 }
@@ -141,7 +142,8 @@ mod tests {
     #[test]
     fn a_lun_is_found_again_from_its_folders_and_in_either_spelling() {
         for portal in ["san-1.shop-a.example:3260", "[fd00::1]:860", "10.0.0.1:3260"] {
-            let (interface, target) = ("default".into(), "iqn.2001-04.com.example:1-lun-x".into());
+            let interface = "default".into();
+            let target = "iqn.2001-04.com.example:1-lun-x".into();
             let lun = Lun { interface, portal: portal.into(), target, number: 7, is_device: true };
             let [outer, inner] = lun.folders();
             assert_eq!(Lun::of_folders([&outer, &inner], true), Some(lun));

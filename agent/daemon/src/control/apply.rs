@@ -74,8 +74,10 @@ pub async fn apply(handles: Arc<Handles>, request: Request<Incoming>) -> Result<
 }
 
 pub async fn delete(handles: Arc<Handles>, request: Request<Incoming>) -> Result<Reply, Refusal> {
-    let (order, own): (Order, _) = (super::body(request).await?, handles.clone());
-    let (waits, mut activity) = (order.wait && !order.dry_run, handles.pods.activity.subscribe());
+    let order: Order = super::body(request).await?;
+    let own = handles.clone();
+    let waits = order.wait && !order.dry_run;
+    let mut activity = handles.pods.activity.subscribe();
     let (receipt, pods) = super::to_the_end(async move { remove(&own, order).await }).await?;
     while waits && handles.pods.all().iter().any(|it| pods.contains(it.pod.uid())) {
         changed(&mut activity).await;
@@ -93,7 +95,10 @@ fn refuse_if(mut faults: Vec<String>) -> Result<(), Refusal> {
 
 async fn put(handles: &Handles, order: Order) -> Result<Receipt, Refusal> {
     let mut items = handles.applied.0.lock().await;
-    let (mut after, mut changes, mut receipt, mut faults) = (items.clone(), Vec::new(), Receipt::default(), Vec::new());
+    let mut after = items.clone();
+    let mut changes = Vec::new();
+    let mut receipt = Receipt::default();
+    let mut faults = Vec::new();
     for (place, manifest) in order.manifests {
         let take = || {
             let id = Id::of(&manifest, order.namespace.as_deref())?;
@@ -159,13 +164,15 @@ fn terms(item: &Item) -> Option<&holdfast_core::volume::declared::Terms> {
 
 /// Also returns the pods that are to go.
 async fn remove(handles: &Handles, order: Order) -> Result<(Receipt, Vec<PodUid>), Refusal> {
-    let (mut items, namespace) = (handles.applied.0.lock().await, order.namespace.as_deref());
+    let mut items = handles.applied.0.lock().await;
+    let namespace = order.namespace.as_deref();
     let mut named = order.named;
     for (place, manifest) in &order.manifests {
         let id = Id::of(manifest, namespace).map_err(|why| Refusal::bad(format!("{place}: {why}")))?;
         named.push((id.kind, format!("{}/{}", id.namespace, id.name).trim_start_matches('/').into()));
     }
-    let (known, mut receipt) = (Vec::from_iter(items.iter().map(|it| &it.id)), Receipt::default());
+    let known = Vec::from_iter(items.iter().map(|it| &it.id));
+    let mut receipt = Receipt::default();
     let mut changes = Vec::<(Id, _)>::new();
     for (kind, typed) in named {
         let id = match check::find(&known, kind, &typed, namespace) {
@@ -217,7 +224,8 @@ fn broken(handles: &Handles, before: &[Item], after: &[Item]) -> Vec<String> {
 
 /// Why this node would not start the pod, or only at another's cost.
 fn misfit(handles: &Handles, pod: &Pod, after: &[Item]) -> Option<String> {
-    let (runtime, sysctls) = (handles.runtime.state.borrow().clone(), &handles.settings.allowed_unsafe_sysctls);
+    let runtime = handles.runtime.state.borrow().clone();
+    let sysctls = &handles.settings.allowed_unsafe_sysctls;
     // A runtime that was never heard seems to offer nothing.
     if runtime.connection > 0 {
         let objects = check::objects(pod, &Declared(&check::declarations(after), &lock(&handles.store.history)));
@@ -233,7 +241,8 @@ fn misfit(handles: &Handles, pod: &Pod, after: &[Item]) -> Option<String> {
     let local = after.iter().filter_map(Item::pod).filter(|it| it.uid() != pod.uid() && !has_ended(it));
     let others = views.iter().filter(|it| it.active && !it.leaving && !it.pod.is_local()).map(|it| &it.pod);
     // Just after a start, or while the runtime is down, pods are known only by their status.
-    let (facts, roster) = (handles.node.facts.borrow().clone(), handles.store.roster.borrow().clone());
+    let facts = handles.node.facts.borrow().clone();
+    let roster = handles.store.roster.borrow().clone();
     let is_unposted = |pod: &Pod| views.iter().all(|it| it.pod.uid() != pod.uid()) && pod.mirror_of().is_none();
     let others = others.chain(roster.api.values().filter(|it| is_unposted(it) && !it.status.phase.is_terminal()));
     let room = Room {

@@ -62,7 +62,8 @@ pub async fn exec(handles: &Handles, query: &Query, request: Request<Incoming>) 
 /// Answers once each container has a new run, or after `wait` seconds.
 pub async fn restart(handles: &Handles, query: &Query) -> Result<Reply, Refusal> {
     let (PodView { pod, status, leaving, paused, .. }, _) = find(handles, query)?;
-    let (title, mut activity) = (pod.title(), handles.pods.activity.subscribe());
+    let title = pod.title();
+    let mut activity = handles.pods.activity.subscribe();
     let picked = choice::to_restart(&pod, &status, query.first("container")).map_err(Refusal::bad)?;
     let is_refused = (!pod.refusals.is_empty()).then_some("is refused, so nothing of it would start again");
     let is_stopped = (leaving || paused.is_some()).then_some("is being stopped");

@@ -34,7 +34,8 @@ pub struct Deferred {
 
 pub fn report(handles: &Handles) -> Report {
     let Some((term, until)) = handles.hold.current() else { return Report::default() };
-    let (keys, roster) = (handles.store.deferred(), handles.store.roster.borrow());
+    let keys = handles.store.deferred();
+    let roster = handles.store.roster.borrow();
     let edits =
         roster.held.values().filter_map(|it| Some((it, awaited(it, roster.api.get(it.uid()).map(|it| &**it))?)));
     let namesakes = roster.api.values().filter(|it| roster.is_held_name(it) && !roster.held.contains_key(it.uid()));

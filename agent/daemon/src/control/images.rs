@@ -27,7 +27,8 @@ pub struct Imported {
 
 /// Each of these routes takes the images' full names.
 pub async fn begin(handles: &Handles, request: Request<Incoming>) -> Result<Reply, Refusal> {
-    let (names, runtime): (Vec<String>, _) = (super::body(request).await?, handles.runtime.state.borrow().clone());
+    let names: Vec<String> = super::body(request).await?;
+    let runtime = handles.runtime.state.borrow().clone();
     runtime.health.map_err(Refusal::bad)?;
     if runtime.name != "containerd" {
         let why =

@@ -78,13 +78,15 @@ pub struct Handles {
 
 pub fn start(handles: &Arc<Handles>) {
     tokio::spawn(socket::serve(handles.clone()));
-    let (places, own) = (Places::of(&handles.settings, &handles.node.name), handles.layout.own());
+    let places = Places::of(&handles.settings, &handles.node.name);
+    let own = handles.layout.own();
     tokio::task::spawn_blocking(move || places.leave(&own).inspect_err(|error| tracing::debug!("{error}")).is_ok());
 }
 
 /// No time limit is set here, since an answer may be a stream; it is dropped when its caller goes.
 async fn answer(handles: Arc<Handles>, request: Request<Incoming>) -> Result<Reply, Refusal> {
-    let (method, path) = (request.method().clone(), request.uri().path().to_owned());
+    let method = request.method().clone();
+    let path = request.uri().path().to_owned();
     let query = Query::parse(request.uri().query().unwrap_or_default());
     match (method.as_str(), path.as_str()) {
         ("GET", "/v1/status") => reports::status(&handles).await,

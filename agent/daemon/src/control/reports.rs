@@ -46,16 +46,19 @@ fn hold(handles: &Handles, now: Timestamp) -> Option<String> {
 /// The `namespace/name` that the query means, among these.
 fn meant<'a>(handles: &Handles, query: &Query, titles: &'a [String]) -> Result<String, Invalid> {
     let name = |title: &'a String| title.split_once('/').map(|(namespace, name)| Name { namespace, name });
-    let (typed, known) = (query.first("pod").unwrap_or_default(), Vec::from_iter(titles.iter().filter_map(name)));
+    let typed = query.first("pod").unwrap_or_default();
+    let known = Vec::from_iter(titles.iter().filter_map(name));
     lookup::find(typed, query.first("namespace"), &handles.node.name, &known)
         .map(|it| format!("{}/{}", it.namespace, it.name))
 }
 
 pub async fn status(handles: &Handles) -> Answer {
-    let (survey, places) = (Survey::take(handles).await, Places::of(&handles.settings, &handles.node.name));
+    let survey = Survey::take(handles).await;
+    let places = Places::of(&handles.settings, &handles.node.name);
     let certificates = blocking(move || holdfast_node::certificate::survey(&places)).await;
-    let (time, runtime, pressure) =
-        (clock::now(), handles.runtime.state.borrow().clone(), handles.node.facts.borrow().pressure);
+    let time = clock::now();
+    let runtime = handles.runtime.state.borrow().clone();
+    let pressure = handles.node.facts.borrow().pressure;
     let pressure =
         [("MemoryPressure", pressure.memory), ("DiskPressure", pressure.disk), ("PIDPressure", pressure.pids)];
     let lasted = age(time.checked_sub(handles.node.began.elapsed()).unwrap_or(time), time);

@@ -44,7 +44,8 @@ fn bind(folder: &Path) -> io::Result<UnixListener> {
 
 /// Serves for ever. On a full or read-only disk it begins once that is mended.
 pub(super) async fn serve(handles: Arc<Handles>) {
-    let (folder, mut complaint) = (handles.layout.own(), Complaint::default());
+    let folder = handles.layout.own();
+    let mut complaint = Complaint::default();
     let mut retry = Retry::new(Duration::from_secs(1), Duration::from_secs(30));
     let listener = loop {
         match bind(&folder).at(&folder.join(NAME)) {

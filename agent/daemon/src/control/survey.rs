@@ -45,7 +45,8 @@ pub struct Survey {
 impl Survey {
     pub async fn take(handles: &Handles) -> Self {
         let runtime = async {
-            let (health, mut client) = (handles.runtime.state.borrow().health.clone(), handles.runtime.client());
+            let health = handles.runtime.state.borrow().health.clone();
+            let mut client = handles.runtime.client();
             health.map_err(|why| why.to_string())?;
             let answer = ask("Version", RUNTIME_PATIENCE, client.version(cri::VersionRequest::default())).await;
             answer.map(drop).map_err(|why| format!("container runtime does not answer: {why}"))
@@ -74,9 +75,11 @@ impl Survey {
     }
 
     pub fn explain(&self, handles: &Handles, it: &Known) -> Why {
-        let (worklog, Self { uplink, plugins, disks, listening, .. }) = (handles.worklogs.read(it.pod.uid()), self);
+        let worklog = handles.worklogs.read(it.pod.uid());
+        let Self { uplink, plugins, disks, listening, .. } = self;
         let case = Case { pod: &it.pod, status: &it.status, worklog: worklog.as_deref(), volumes: &it.volumes };
-        let (now, runtime) = (holdfast_store::clock::now(), self.runtime.as_deref());
+        let now = holdfast_store::clock::now();
+        let runtime = self.runtime.as_deref();
         handles.store.read(|objects| {
             why::explain(&case, &Surroundings { now, uplink, runtime, objects, plugins, disks, listening })
         })
@@ -99,7 +102,8 @@ pub fn disks(spaces: Vec<(Option<Space>, PathBuf)>) -> Vec<Disk> {
 
 async fn uplink(handles: &Handles) -> Uplink {
     let Some(api) = &handles.api else { return Uplink { state: "Standalone".into(), ..Uplink::default() } };
-    let (mut uplink, own) = (api.contact(), handles.layout.own());
+    let mut uplink = api.contact();
+    let own = handles.layout.own();
     if uplink.last_sync.is_none() {
         uplink.last_sync = blocking(move || holdfast_store::clock::stored(&own)).await;
         uplink.last_sync_is_stored = uplink.last_sync.is_some();
@@ -118,7 +122,8 @@ fn listening() -> Vec<u16> {
 
 /// Those that workers have, and those that are listed and wait for a worker or for the runtime.
 fn pods(handles: &Handles) -> (Vec<Known>, Vec<VolumeRow>) {
-    let (mut orders, mut volumes) = (handles.store.roster.borrow().orders(), handles.volumes.survey());
+    let mut orders = handles.store.roster.borrow().orders();
+    let mut volumes = handles.volumes.survey();
     let mut all = Vec::new();
     for view in handles.pods.all() {
         let is_listed = orders.remove(view.pod.uid()).is_some();
@@ -133,7 +138,9 @@ fn pods(handles: &Handles) -> (Vec<Known>, Vec<VolumeRow>) {
         for volume in pod.spec.volumes.iter().filter(|it| pod.mounts(&it.name) && !status.phase.is_terminal()) {
             let kind = volume.host_path.as_ref().map(|_| "hostPath").or(volume.image.as_ref().map(|_| "image"));
             let Some(kind) = kind else { continue };
-            let (name, wanted, actual) = (volume.name.clone(), "Mounted".into(), "Direct".into());
+            let name = volume.name.clone();
+            let wanted = "Mounted".into();
+            let actual = "Direct".into();
             own.push(VolumeRow { name, kind: kind.into(), wanted, actual, ..VolumeRow::default() });
         }
         own.iter_mut().for_each(|it| it.pod = pod.title());
@@ -145,8 +152,8 @@ fn pods(handles: &Handles) -> (Vec<Known>, Vec<VolumeRow>) {
 }
 
 fn plugins(handles: &Handles, pods: &[Known]) -> Vec<Plugin> {
-    let (network, ready) =
-        (handles.network.check(), |kind, name: &str, detail| Plugin::new(kind, name, "Ready", detail));
+    let network = handles.network.check();
+    let ready = |kind, name: &str, detail| Plugin::new(kind, name, "Ready", detail);
     let mut present = vec![match network {
         Ok(()) => ready("cni", "network", handles.network.chain_summary()),
         Err(why) => Plugin::new("cni", "network", "Failing", why.to_string()),

@@ -39,7 +39,8 @@ fn verdict(method: &str, error: Option<&String>) -> Result<(), Blocker> {
 }
 
 pub async fn prepare(driver: &DraDriver, claim: &Claim, limit: Duration) -> Result<Vec<Device>, Blocker> {
-    let (method, request) = ("NodePrepareResources", NodePrepareResourcesRequest { claims: named(claim) });
+    let method = "NodePrepareResources";
+    let request = NodePrepareResourcesRequest { claims: named(claim) };
     let answer = ask(method, limit, client(driver).node_prepare_resources(request)).await?.claims.remove(&claim.uid);
     verdict(method, answer.as_ref().map(|it| &it.error))?;
     let device = |it: dra::Device| Device {
@@ -52,7 +53,8 @@ pub async fn prepare(driver: &DraDriver, claim: &Claim, limit: Duration) -> Resu
 }
 
 pub async fn unprepare(driver: &DraDriver, claim: &Claim, limit: Duration) -> Result<(), Blocker> {
-    let (method, request) = ("NodeUnprepareResources", NodeUnprepareResourcesRequest { claims: named(claim) });
+    let method = "NodeUnprepareResources";
+    let request = NodeUnprepareResourcesRequest { claims: named(claim) };
     let answer = ask(method, limit, client(driver).node_unprepare_resources(request)).await?;
     verdict(method, answer.claims.get(&claim.uid).map(|it| &it.error))
 }

@@ -51,7 +51,8 @@ mod tests {
     #[test]
     fn a_checkpoint_reads_back_and_one_that_was_changed_is_set_aside() {
         let folder = tempfile::tempdir().unwrap();
-        let (file, claims) = (folder.path().join("state"), [Claim { uid: "c1".into(), ..Claim::default() }]);
+        let file = folder.path().join("state");
+        let claims = [Claim { uid: "c1".into(), ..Claim::default() }];
         assert_eq!((read(&file), checksum("123456789")), (Vec::new(), 0xcbf4_3926));
         write(&file, &claims).unwrap();
         assert_eq!(read(&file), claims);

@@ -53,7 +53,10 @@ impl Claims {
         if let Some(api) = api {
             tokio::spawn(slices::delete_orphans(api.clone(), node.into(), drivers.clone()));
         }
-        let (layout, api, turns, writing) = (layout.clone(), api.cloned(), Turns::new(), Default::default());
+        let layout = layout.clone();
+        let api = api.cloned();
+        let turns = Turns::new();
+        let writing = Default::default();
         Self { layout, api, drivers, all, excused: Mutex::default(), turns, writing, began: Instant::now() }
     }
 
@@ -102,7 +105,8 @@ impl Claims {
     }
 
     fn is_served(&self, claim: &Claim, driver: &str, share: &Share) -> bool {
-        let (mark, mut excused) = (self.mark(claim, driver), lock(&self.excused));
+        let mark = self.mark(claim, driver);
+        let mut excused = lock(&self.excused);
         excused.retain(|_, since| since.elapsed() < OFFLINE_REST && self.is_offline());
         share.devices.is_some() && (excused.contains_key(&mark) || confirmed::is_set(&mark))
     }
@@ -122,7 +126,8 @@ impl Claims {
         }
         let claim = self.enter(need).await?;
         for (name, share) in claim.driver_state.iter().filter(|(name, share)| !self.is_served(&claim, name, share)) {
-            let (mark, driver) = (self.mark(&claim, name), self.driver(name));
+            let mark = self.mark(&claim, name);
+            let driver = self.driver(name);
             let may_skip = || share.devices.is_some() && self.is_offline();
             let outcome = match &driver {
                 Ok(driver) => {

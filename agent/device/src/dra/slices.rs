@@ -15,9 +15,10 @@ const GRACE: Duration = Duration::from_secs(30);
 
 pub async fn delete_orphans(api: Api, node: String, mut drivers: DraDrivers) {
     // One may have gone while the agent was away.
-    let (mut due, mut known) = (Some(Instant::now() + GRACE), BTreeSet::new());
-    let (mut retry, mut complaint) =
-        (Retry::new(Duration::from_secs(1), Duration::from_secs(300)), Complaint::default());
+    let mut due = Some(Instant::now() + GRACE);
+    let mut known = BTreeSet::new();
+    let mut retry = Retry::new(Duration::from_secs(1), Duration::from_secs(300));
+    let mut complaint = Complaint::default();
     loop {
         let now: BTreeSet<String> = drivers.borrow_and_update().keys().cloned().collect();
         if !known.is_subset(&now) {

@@ -35,7 +35,8 @@ impl<T: Clone> Drivers<T> {
     pub fn list(&self, socket: &Socket, name: &str, driver: T) -> Listing<T> {
         self.edit(|all| {
             if let Some((other, _)) = all.iter().find(|(_, (other, _))| other == name) {
-                let (older, newer) = (&other.min(socket).path, &other.max(socket).path);
+                let older = &other.min(socket).path;
+                let newer = &other.max(socket).path;
                 tracing::warn!("driver {name} has two sockets; preferring {newer:?} to the older {older:?}");
             }
             all.insert(socket.clone(), (name.into(), driver));
@@ -44,7 +45,8 @@ impl<T: Clone> Drivers<T> {
     }
 
     fn edit(&self, edit: impl FnOnce(&mut BTreeMap<Socket, (String, T)>)) {
-        let (mut all, mut by_name) = (lock(&self.by_socket), BTreeMap::new());
+        let mut all = lock(&self.by_socket);
+        let mut by_name = BTreeMap::new();
         edit(&mut all);
         by_name.extend(all.values().cloned());
         self.by_name.send_replace(by_name);

@@ -50,7 +50,8 @@ async fn run(folder: PathBuf, lists: Lists) {
     let mut reported = BTreeMap::new();
     let mut first = true;
     loop {
-        let (folder, make) = (folder.clone(), std::mem::take(&mut first));
+        let folder = folder.clone();
+        let make = std::mem::take(&mut first);
         let Ok(found) = spawn_blocking(move || scan::sockets(&folder, make)).await else { return };
         for (path, cause) in found.unreadable.iter().filter(|(path, _)| !reported.contains_key(*path)) {
             tracing::warn!("cannot look for plugins in {}: {cause}", path.display());

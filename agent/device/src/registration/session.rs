@@ -30,7 +30,8 @@ pub async fn run(socket: Socket, lists: Lists) {
     let path = socket.path.display();
     let mut pause = FIRST_PAUSE;
     let mut reported = String::new();
-    let (mut fault, list_fault) = (None, |cause| lists.unregistered.list(&socket, &path.to_string(), cause));
+    let mut fault = None;
+    let list_fault = |cause| lists.unregistered.list(&socket, &path.to_string(), cause);
     loop {
         let began = Instant::now();
         let mut client = RegistrationClient::new(grpc::channel(&socket.path));

@@ -29,7 +29,8 @@ pub fn open(server: &Arc<Server>) -> io::Result<()> {
     let tcp = TcpSocket::new_v4()?;
     tcp.set_reuseaddr(true)?;
     tcp.bind((server.address, PORT).into())?;
-    let (udp, tcp) = (UdpSocket::from_std(udp)?, tcp.listen(128)?);
+    let udp = UdpSocket::from_std(udp)?;
+    let tcp = tcp.listen(128)?;
     tokio::spawn(serve_udp(server.clone(), Arc::new(udp)));
     tokio::spawn(serve_tcp(server.clone(), tcp));
     let _ = server.handles.local_dns.set(server.address.into());

@@ -64,8 +64,8 @@ pub fn start(handles: &Arc<Handles>, feed: Option<Arc<Mutex<Feed>>>) {
     });
     let mut outcome = listen::open(&server);
     tokio::spawn(async move {
-        let (mut retry, mut complaint) =
-            (Retry::new(Duration::from_secs(1), Duration::from_secs(30)), Complaint::default());
+        let mut retry = Retry::new(Duration::from_secs(1), Duration::from_secs(30));
+        let mut complaint = Complaint::default();
         while let Err(error) = outcome {
             complaint.raise(format!("dns: cannot listen on {address}:53, so new pods get the cluster's DNS: {error}"));
             retry.pause().await;

@@ -21,7 +21,8 @@ impl Quota {
     }
 
     pub fn take(self: &Arc<Self>, client: IpAddr) -> Option<Place> {
-        let (mut held, (in_all, each)) = (lock(&self.held), self.most);
+        let mut held = lock(&self.held);
+        let (in_all, each) = self.most;
         if held.len() >= in_all || held.iter().filter(|it| **it == client).count() >= each {
             let what = self.what;
             self.told

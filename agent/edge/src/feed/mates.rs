@@ -33,8 +33,8 @@ fn change(feed: &Mutex<Feed>, edit: impl FnOnce(&mut Mates)) {
 }
 
 pub async fn run(handles: Arc<Handles>, api: Api, feed: Arc<Mutex<Feed>>, news: Arc<Notify>) {
-    let (mut registered, mut watches) =
-        (handles.node.registered.subscribe(), BTreeMap::<(String, String), Task>::new());
+    let mut registered = handles.node.registered.subscribe();
+    let mut watches = BTreeMap::<(String, String), Task>::new();
     loop {
         let mut wanted = handles.node.labels();
         {
@@ -57,8 +57,8 @@ pub async fn run(handles: Arc<Handles>, api: Api, feed: Arc<Mutex<Feed>>, news: 
 }
 
 async fn follow_unit(api: Api, feed: Arc<Mutex<Feed>>, (key, value): (String, String)) {
-    let (path, mut complaint) =
-        (format!("/api/v1/nodes?labelSelector={}", escape(&format!("{key}={value}"))), Complaint::default());
+    let path = format!("/api/v1/nodes?labelSelector={}", escape(&format!("{key}={value}")));
+    let mut complaint = Complaint::default();
     let read = |node: Value| node["metadata"]["name"].as_str().unwrap_or_default().to_owned();
     let edit = |edit: &mut dyn FnMut(&mut BTreeSet<String>)| {
         change(&feed, |mates| mates.0.get_mut(&key).into_iter().for_each(|it| edit(Arc::make_mut(&mut it.nodes))));

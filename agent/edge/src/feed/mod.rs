@@ -66,7 +66,8 @@ struct Sites {
 
 /// `None` where nothing that is on needs it.
 pub fn start(handles: &Arc<Handles>) -> Option<Arc<Mutex<Feed>>> {
-    let (disk, is_sited) = (handles.store.disk.clone(), handles.settings.own.sites.enabled && handles.api.is_some());
+    let disk = handles.store.disk.clone();
+    let is_sited = handles.settings.own.sites.enabled && handles.api.is_some();
     (is_sited || handles.settings.own.dns.enabled).then_some(())?;
     let mut zone = handles.api.as_ref().map(|_| Zone::restore(disk.load(Shelf::Dns))).unwrap_or_default();
     let sites = is_sited.then(|| {

@@ -35,7 +35,8 @@ fn timeless(name: &str, hosts: Vec<String>) -> Result<CertificateParams, rcgen::
 impl Authority {
     /// The one in this folder, or a new one where that is missing or damaged.
     pub fn open(folder: &Path) -> Result<Self, Error> {
-        let (chain_file, key_file) = (folder.join("ca.crt"), folder.join("ca.key"));
+        let chain_file = folder.join("ca.crt");
+        let key_file = folder.join("ca.key");
         let text = |path| String::from_utf8(read_pem(path).ok()?).ok();
         let kept = Pair::read(&chain_file, &key_file).ok();
         let kept = kept.and_then(|_| Some((text(&chain_file)?, KeyPair::from_pem(&text(&key_file)?).ok()?)));
@@ -65,8 +66,8 @@ impl Authority {
     /// TLS for a server of these names and addresses. It asks no caller for a certificate, as it could pass none on.
     pub fn serve_as(&self, hosts: &BTreeSet<String>) -> Result<Arc<ServerConfig>, Error> {
         let sign = || {
-            let (mut params, key) =
-                (timeless("holdfast node-local API", Vec::from_iter(hosts.clone()))?, KeyPair::generate()?);
+            let mut params = timeless("holdfast node-local API", Vec::from_iter(hosts.clone()))?;
+            let key = KeyPair::generate()?;
             params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
             params.use_authority_key_identifier_extension = true;
             Ok((params.signed_by(&key, &self.issuer)?.pem(), key.serialize_pem()))

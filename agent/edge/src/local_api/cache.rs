@@ -120,9 +120,12 @@ impl Cache {
             Lookup::Held(entry) => return Some(entry),
             Lookup::OnDisk(stamp) => stamp,
         };
-        let (path, store, name) = (self.folder.join(key.as_str()), self.store.clone(), key.clone());
+        let path = self.folder.join(key.as_str());
+        let store = self.store.clone();
+        let name = key.clone();
         // Settings may have shrunk since it was written.
-        let (limit, turn) = (self.limit() * 2, turn.clone());
+        let limit = self.limit() * 2;
+        let turn = turn.clone();
         let read = blocking(move || {
             let _turn = turn;
             let sealed = match read_bounded(&path, limit) {
@@ -209,7 +212,8 @@ impl Cache {
 
     /// A pod can call both as its account and as a stranger, and the two shares together leave room for others.
     fn share(&self, owner: &str) -> Arc<Semaphore> {
-        let (mut shares, most) = (lock(&self.shares), self.limit() / if owner == STRANGERS { 2 } else { 1 });
+        let mut shares = lock(&self.shares);
+        let most = self.limit() / if owner == STRANGERS { 2 } else { 1 };
         shares.retain(|_, it| it.strong_count() > 0);
         let share = shares.get(owner).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(Semaphore::new(most)));
         shares.insert(owner.into(), Arc::downgrade(&share));
@@ -260,7 +264,9 @@ impl Cache {
             let Some((key, entry)) = lock(&self.ledger).next_write(is_urgent, self.began.elapsed()) else {
                 return Ok(());
             };
-            let (folder, store, name) = (self.folder.clone(), self.store.clone(), key.clone());
+            let folder = self.folder.clone();
+            let store = self.store.clone();
+            let name = key.clone();
             let mut booking = Booking { cache: self, key, succeeded: false };
             let turn = turn.clone();
             blocking(move || {
@@ -278,8 +284,8 @@ impl Cache {
     }
 
     pub async fn write_behind(&self) {
-        let (mut complaint, mut retry) =
-            (Complaint::default(), Retry::new(Duration::from_secs(1), Duration::from_secs(60)));
+        let mut complaint = Complaint::default();
+        let mut retry = Retry::new(Duration::from_secs(1), Duration::from_secs(60));
         loop {
             let due = lock(&self.ledger).next_due().map(|due| self.began + due);
             tokio::select! {

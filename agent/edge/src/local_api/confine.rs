@@ -80,7 +80,8 @@ struct Watch {
 impl Watch {
     /// It ends with its view. The caller then resumes it, and is told to list again.
     async fn next(mut self) -> Result<Option<(Bytes, Self)>, BodyError> {
-        let (mut views, mut searched) = (self.call.local.view.subscribe(), 0);
+        let mut views = self.call.local.view.subscribe();
+        let mut searched = 0;
         loop {
             if let Some(length) = self.encoding.frame_length(&self.pending, searched) {
                 let event = self.view.event(self.encoding, &self.pending.split_to(length));

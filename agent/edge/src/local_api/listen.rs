@@ -100,7 +100,8 @@ async fn answer(local: Arc<LocalApi>, peer: Peer, mut http: Request<Incoming>) -
     let acting = headers.iter().map(|(name, value)| (name.as_str(), value.as_bytes()));
     let caller =
         Identity::new(credential, account, acting.filter(|(name, _)| name.starts_with("impersonate-")).collect());
-    let (mut request, mut view) = (read(&http), None);
+    let mut request = read(&http);
+    let mut view = None;
     if local.has_sites && request.is_for_endpoints() {
         view = Some(confine::prepare(&local, &request, &mut http)?);
         request = read(&http);
@@ -128,7 +129,8 @@ async fn answer(local: Arc<LocalApi>, peer: Peer, mut http: Request<Incoming>) -
 }
 
 fn read(http: &Request<Incoming>) -> request::Request {
-    let (accept, uri) = (http.headers().get(ACCEPT).map_or(&[][..], HeaderValue::as_bytes), http.uri());
+    let accept = http.headers().get(ACCEPT).map_or(&[][..], HeaderValue::as_bytes);
+    let uri = http.uri();
     request::Request::parse(
         http.method().as_str(),
         uri.path(),

@@ -76,7 +76,8 @@ impl LocalApi {
     pub async fn open(handles: Arc<Handles>) -> Option<Arc<Self>> {
         let Handles { settings, layout, store, .. } = &*handles;
         let api = handles.api.as_ref();
-        let (own, folder) = (&settings.own.local_api, layout.own().join(FOLDER));
+        let own = &settings.own.local_api;
+        let folder = layout.own().join(FOLDER);
         let why = match api.filter(|_| own.enabled).map(|api| (api, Authority::open(&run_folder()))) {
             Some((api, Ok(authority))) => {
                 // What is sealed under a key that this process lacks must stay as it is.
@@ -110,7 +111,8 @@ impl LocalApi {
     pub fn start(self: &Arc<Self>) {
         let handles = &self.handles;
         self.learn_service(handles);
-        let (local, other) = (self.clone(), handles.clone());
+        let local = self.clone();
+        let other = handles.clone();
         tokio::spawn(async move { tokio::join!(local.uplink.monitor(), local.sweep_cache(&other)) });
         tokio::spawn(steer::reconcile(self.clone(), handles.clone()));
     }

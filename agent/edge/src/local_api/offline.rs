@@ -53,7 +53,8 @@ pub async fn answer(call: Arc<Call>) -> Result<Reply, Failure> {
     }
     for form in &request.forms {
         let key = request.key(caller, form);
-        let (own, mut lists) = (local.cache.get(&key).await, Vec::new());
+        let own = local.cache.get(&key).await;
+        let mut lists = Vec::new();
         for key in request.lists(caller, form) {
             lists.extend(local.cache.get(&key).await);
         }
@@ -86,7 +87,8 @@ fn news(call: Arc<Call>, key: Key, watch: Watch) -> impl Stream<Item = Piece> {
     let mut sightings = call.local.tenants.sightings.subscribe();
     sightings.mark_changed();
     let next = move |(mut watch, mut sightings): (Watch, _)| {
-        let (call, key) = (call.clone(), key.clone());
+        let call = call.clone();
+        let key = key.clone();
         async move {
             tokio::select! {
                 biased;

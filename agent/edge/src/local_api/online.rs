@@ -46,7 +46,8 @@ pub async fn answer(call: &Arc<Call>, mut http: Request<Incoming>) -> Result<Rep
     let mut response = local.uplink.send(&head, sent).await.map_err(|why| Failure::Broken(why.to_string()))?;
     match (response.status(), request.verb) {
         (StatusCode::SWITCHING_PROTOCOLS, _) => {
-            let (inner, call) = (hyper::upgrade::on(&mut response), call.clone());
+            let inner = hyper::upgrade::on(&mut response);
+            let call = call.clone();
             tokio::spawn(async move {
                 if let Ok((outer, inner)) = tokio::try_join!(outer, inner) {
                     splice(outer, inner, UPGRADED_IDLE).await;
@@ -112,7 +113,8 @@ impl Carbon {
     fn begin(call: &Call, response: &Response<Download>) -> Option<Self> {
         let Call { local, caller, request, .. } = call;
         let media = media(response.headers());
-        let (encoding, form) = (Encoding::of(&media), request.form_of(&media));
+        let encoding = Encoding::of(&media);
+        let form = request.form_of(&media);
         let key = request.key(caller, form.or(request.forms.first().filter(|_| request.verb == Verb::Discovery))?);
         let (shape, room) = match (request.verb, response.status().as_u16()) {
             (Verb::Discovery, 200 | 404) => (Shape::Whole, Room::default()),
@@ -133,7 +135,8 @@ impl Carbon {
     fn of(key: Key, shape: Shape, room: Room, response: &Response<Download>) -> Option<Self> {
         let is_zipped =
             response.headers().get(CONTENT_ENCODING).map_or(Some(false), |it| (it == "gzip").then_some(true))?;
-        let (status, media) = (response.status().as_u16(), media(response.headers()));
+        let status = response.status().as_u16();
+        let media = media(response.headers());
         Some(Self { key, status, media, is_zipped, shape, bytes: Vec::new(), room })
     }
 
@@ -209,7 +212,8 @@ impl Feed {
     async fn begin(call: &Arc<Call>, head: &Parts, status: StatusCode, media: String) -> Option<Self> {
         let Call { local, caller, request, .. } = &**call;
         let form = request.form_of(&media).filter(|it| status == StatusCode::OK && !it.is_table())?;
-        let (key, encoding) = (request.key(caller, form), Encoding::of(&media)?);
+        let key = request.key(caller, form);
+        let encoding = Encoding::of(&media)?;
         let kept = async || local.cache.get(&key).await?.list().map(|it| it.version).filter(|it| *it > 0);
         let state = match request.since {
             _ if request.initial_events == Some(true) => State::Gathering(List::empty(encoding), Room::default()),
@@ -258,7 +262,8 @@ impl Feed {
     }
 
     async fn after(&self, state: State, frame: &[u8]) -> Option<State> {
-        let (cache, event) = (&self.call.local.cache, || self.encoding.event(frame).filter(|it| it.item.version > 0));
+        let cache = &self.call.local.cache;
+        let event = || self.encoding.event(frame).filter(|it| it.item.version > 0);
         match state {
             State::Gathering(mut list, mut room) => {
                 cache.grow(&self.key, &mut room, frame.len())?;
@@ -283,7 +288,8 @@ impl Feed {
 /// Lists for a watch whose list the cache lacks or has an earlier version of, with that watch's own credentials.
 /// Returns whether a list came.
 async fn refill(call: &Call, watch: &Parts, form: &Form, key: &Key, encoding: Encoding) -> Result<bool, Error> {
-    let (mut head, (path, accept)) = (watch.clone(), call.request.as_list(form));
+    let mut head = watch.clone();
+    let (path, accept) = call.request.as_list(form);
     head.uri = path.parse().map_err(Error::setup)?;
     head.headers.insert(ACCEPT, accept.parse().map_err(Error::setup)?);
     head.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));

@@ -101,10 +101,14 @@ pub async fn reconcile(local: Arc<LocalApi>, handles: Arc<Handles>) {
     let _locating = Task::spawn(locate(handles.clone(), found));
     // Rules that an earlier agent left are better than rules with no target.
     let _ = timeout(PATIENCE / 2, control_plane.changed()).await;
-    let (orders, mut applied, mut told) = (&local.steering, Applied::default(), None);
-    let (mut asked, mut retry) = (orders.asked.subscribe(), Retry::new(Duration::from_secs(1), RESYNC));
+    let orders = &local.steering;
+    let mut applied = Applied::default();
+    let mut told = None;
+    let mut asked = orders.asked.subscribe();
+    let mut retry = Retry::new(Duration::from_secs(1), RESYNC);
     loop {
-        let (number, control) = (*asked.borrow_and_update(), control_plane.borrow_and_update().clone());
+        let number = *asked.borrow_and_update();
+        let control = control_plane.borrow_and_update().clone();
         let ended = orders.ended.lock().await;
         if *ended {
             return;

@@ -57,7 +57,8 @@ impl Tenants {
 
     /// Changes or removes a pod's record. Returns whether its steering has changed.
     fn change(&self, uid: &PodUid, change: impl FnOnce(Tenant) -> Option<Tenant>) -> bool {
-        let (mut running, path) = (lock(&self.running), self.folder.join(uid.as_str()));
+        let mut running = lock(&self.running);
+        let path = self.folder.join(uid.as_str());
         let old = running.remove(uid);
         let new = change(old.clone().unwrap_or_default());
         let written = match &new {
@@ -88,7 +89,8 @@ impl Tenants {
 
     fn see(&self, pod: &Pod, status: &Arc<PodStatus>) {
         self.sightings.send_if_modified(|all| {
-            let (uid, old) = ((!pod.is_static()).then(|| pod.uid().clone()), all.get(&title(pod)));
+            let uid = (!pod.is_static()).then(|| pod.uid().clone());
+            let old = all.get(&title(pod));
             let is_news = old.is_none_or(|old| old.uid != uid || old.status != *status);
             // A count that began again with the agent could repeat one that a caller holds.
             let revision = old.map_or_else(|| fastrand::u8(..), |old| old.revision.wrapping_add(is_news.into()));
@@ -162,8 +164,8 @@ impl LocalApi {
         let file = |(volume, path): (&str, &str)| {
             handles.layout.content(&Slot::folder(pod.uid(), Kind::Projected, volume)).join(path)
         };
-        let (files, own): (Vec<_>, _) =
-            (bundles(pod).into_iter().map(file).collect(), self.authority.certificate.clone());
+        let files: Vec<_> = bundles(pod).into_iter().map(file).collect();
+        let own = self.authority.certificate.clone();
         let has_own = move |file: &PathBuf| read_bounded(file, MAX_FILE).is_ok_and(|it| it.ends_with(own.as_bytes()));
         blocking(move || !files.is_empty() && files.iter().all(has_own)).await
     }

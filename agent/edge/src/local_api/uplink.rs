@@ -119,7 +119,8 @@ impl Uplink {
         let late = |_| Err(holdfast_host::http_client::Error::NoConnection(CONNECT_TIMEOUT).into());
         let once =
             async || timeout(CONNECT_TIMEOUT, Box::pin(self.api.dial_as_nobody(multiplex))).await.unwrap_or_else(late);
-        let (began, mut outcome) = (Instant::now(), once().await);
+        let began = Instant::now();
+        let mut outcome = once().await;
         // One of a balancer's servers may be away.
         if outcome.is_err() && began.elapsed() < DOUBT / 3 && !self.is_down() {
             outcome = once().await;
@@ -162,7 +163,8 @@ impl Uplink {
     async fn exchange(&self, head: &Parts, body: Body) -> Result<Response<Download>, Error> {
         // The API server closes a connection on which someone has called with no credential.
         let multiplex = head.headers.contains_key(AUTHORIZATION) && !head.headers.contains_key(UPGRADE);
-        let (mut request, path) = (Request::new(body), head.uri.path_and_query().map_or("/", |it| it.as_str()));
+        let mut request = Request::new(body);
+        let path = head.uri.path_and_query().map_or("/", |it| it.as_str());
         (*request.method_mut(), *request.headers_mut()) = (head.method.clone(), head.headers.clone());
         let below = |base: &str| Uri::try_from(format!("{}{path}", base.trim_end_matches('/'))).map_err(Error::setup);
         let (response, _connection) = match self.connection(multiplex).await? {

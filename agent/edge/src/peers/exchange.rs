@@ -37,7 +37,8 @@ pub async fn serve(peers: &Arc<Peers>, listener: TcpListener) {
         let Ok(place) = if is_member { &members } else { &strangers }.clone().try_acquire_owned() else { continue };
         let peers = peers.clone();
         tokio::spawn(timeout(PATIENCE, async move {
-            let (_place, ask) = (place, hear::<Ask>(&mut stream, MAX_ASK).await.filter(Ask::is_sound)?);
+            let _place = place;
+            let ask = hear::<Ask>(&mut stream, MAX_ASK).await.filter(Ask::is_sound)?;
             let vote = peers.vote(&ask.question, &ask.challenge);
             publish(&peers.overheard, Some(ask.question));
             say(&mut stream, &vote).await

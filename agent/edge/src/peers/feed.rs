@@ -31,7 +31,8 @@ pub fn stored(handles: &Handles) -> Arc<Roster> {
 }
 
 pub async fn run(peers: &Peers, api: &Api) {
-    let (handles, mut registered) = (&peers.handles, peers.handles.node.registered.subscribe());
+    let handles = &peers.handles;
+    let mut registered = peers.handles.node.registered.subscribe();
     let label = &handles.settings.own.peer_health.site_label;
     let site = || handles.node.labels().remove(label).filter(|it| !it.is_empty());
     loop {
@@ -64,8 +65,8 @@ fn read(object: Value) -> Option<Item> {
 
 async fn follow_site(peers: &Peers, api: &Api, site: &str) -> Infallible {
     let selector = escape(&format!("{SITE_ID}={}", peers::id(site)));
-    let (path, mut complaint) =
-        (format!("{}?labelSelector={selector}", core_path(NAMESPACE, "configmaps", None)), Complaint::default());
+    let path = format!("{}?labelSelector={selector}", core_path(NAMESPACE, "configmaps", None));
+    let mut complaint = Complaint::default();
     let show = || {
         let roster = lock(&peers.roster).clone();
         peers.show(match roster.get(&peers.handles.node.name) {

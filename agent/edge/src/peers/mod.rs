@@ -64,7 +64,8 @@ pub async fn start(handles: &Arc<Handles>) -> Result<(), Error> {
         return Ok(());
     };
     let listener = exchange::bind(settings.port.get()).await?;
-    let (roster, (sight, asked, overheard)) = (Mutex::new(feed::stored(handles)), Default::default());
+    let roster = Mutex::new(feed::stored(handles));
+    let (sight, asked, overheard) = Default::default();
     let peers = Arc::new(Peers { handles: handles.clone(), key: own_key(handles)?, roster, sight, asked, overheard });
     tokio::spawn(async move {
         tokio::join!(
@@ -79,7 +80,8 @@ pub async fn start(handles: &Arc<Handles>) -> Result<(), Error> {
 
 /// It is kept, so that a node which boots with no uplink is still known to its peers.
 fn own_key(handles: &Handles) -> Result<Key, Error> {
-    let (store, mut seed) = (&handles.store, [0; 32]);
+    let store = &handles.store;
+    let mut seed = [0; 32];
     let sealed = store.disk.load_one::<String>(Shelf::Node, KEY_RECORD).and_then(|it| BASE64_STANDARD.decode(it).ok());
     if let Some(key) = sealed.and_then(|it| Key::of_seed(&store.vault.unseal(KEY_RECORD, &it)?)) {
         return Ok(key);
@@ -99,12 +101,11 @@ impl Peers {
     /// Keeps the port and the key on the Node, which no other node can write.
     async fn announce(&self, api: &Api) {
         let own = format!("{} {}", self.handles.settings.own.peer_health.port, self.key.public());
-        let (path, patch) = (
-            format!("/api/v1/nodes/{}", self.handles.node.name),
-            json!({"metadata": {"annotations": {KEY_ANNOTATION: own}}}),
-        );
-        let (mut registered, mut retry, mut complaint) =
-            (self.handles.node.registered.subscribe(), Retry::uplink(), Complaint::default());
+        let path = format!("/api/v1/nodes/{}", self.handles.node.name);
+        let patch = json!({"metadata": {"annotations": {KEY_ANNOTATION: own}}});
+        let mut registered = self.handles.node.registered.subscribe();
+        let mut retry = Retry::uplink();
+        let mut complaint = Complaint::default();
         loop {
             let node = registered.borrow_and_update().clone();
             if node.is_some_and(|it| it.0.metadata.annotations.get(KEY_ANNOTATION) != Some(&own))
@@ -119,7 +120,8 @@ impl Peers {
     }
 
     async fn answer_the_cloud(&self) {
-        let (mut asked, mut overheard) = (self.asked.subscribe(), self.overheard.subscribe());
+        let mut asked = self.asked.subscribe();
+        let mut overheard = self.overheard.subscribe();
         loop {
             tokio::select! {
                 biased;
@@ -127,7 +129,8 @@ impl Peers {
                     let question = asked.borrow_and_update().clone();
                     let mut votes = None;
                     if let Some(question) = question {
-                        let (others, members) = (self.sweep(&question).await, lock(&self.roster).len());
+                        let others = self.sweep(&question).await;
+                        let members = lock(&self.roster).len();
                         votes = Some(vote::carried(self.vote(&question, ""), others, members, question.subjects.len()));
                     }
                     publish(&self.handles.votes, votes);
@@ -162,7 +165,8 @@ impl Peers {
     }
 
     fn vote(&self, question: &Question, challenge: &str) -> Vote {
-        let (handles, now) = (&self.handles, self.handles.node.began.elapsed());
+        let handles = &self.handles;
+        let now = self.handles.node.began.elapsed();
         let is_ready = |it: &holdfast_core::model::Condition| it.kind == "ContainersReady" && it.status == "True";
         let ready =
             Vec::from_iter(handles.pods.all().into_iter().filter(|it| it.status.conditions.iter().any(is_ready)));

@@ -88,7 +88,8 @@ impl Bus {
 
     async fn receive(&mut self) -> io::Result<()> {
         let read = || {
-            let (mut bytes, mut space) = ([0; 4096], nix::cmsg_space!([RawFd; 16]));
+            let mut bytes = [0; 4096];
+            let mut space = nix::cmsg_space!([RawFd; 16]);
             let mut parts = [IoSliceMut::new(&mut bytes)];
             let got = recvmsg::<()>(self.stream.as_raw_fd(), &mut parts, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC)?;
             for control in got.cmsgs()? {

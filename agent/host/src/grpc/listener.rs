@@ -14,7 +14,8 @@ use crate::task::{Complaint, Retry};
 /// Listens at `socket`, in place of whatever an earlier run left there. Clients may send any
 /// `:authority`. The stream never ends, and on a full or read-only disk it begins once that is mended.
 pub fn listen(socket: &Path) -> impl Stream<Item = io::Result<Connection>> + Send + use<> {
-    let (socket, mut complaint) = (socket.to_owned(), Complaint::default());
+    let socket = socket.to_owned();
+    let mut complaint = Complaint::default();
     let mut bind = move || {
         let bound = make_folder(socket.parent().unwrap_or(&socket), 0o750).and_then(|()| {
             if_present(std::fs::remove_file(&socket)).and_then(|_| UnixListener::bind(&socket)).at(&socket)

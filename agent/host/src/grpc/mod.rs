@@ -51,7 +51,8 @@ pub async fn ask<T>(
     limit: Duration,
     call: impl Future<Output = Result<Response<T>, Status>>,
 ) -> Result<T, Error> {
-    let (began, outcome) = (Instant::now(), timeout(limit, call).await);
+    let began = Instant::now();
+    let outcome = timeout(limit, call).await;
     counts::note(method, began.elapsed(), matches!(outcome, Ok(Ok(_))));
     match outcome {
         Ok(Ok(response)) => Ok(response.into_inner()),

@@ -161,7 +161,8 @@ async fn secure(io: Io, url: &Uri, peer: Peer) -> Result<(Io, bool), Error> {
 impl Answer {
     /// Reads the body to its end, or until it is past the limit.
     pub async fn read(self, limit: usize) -> Result<Page, Error> {
-        let ((head, mut rest), mut body) = (self.response.into_parts(), Vec::new());
+        let (head, mut rest) = self.response.into_parts();
+        let mut body = Vec::new();
         while body.len() <= limit
             && let Some(frame) = rest.frame().await
         {

@@ -122,7 +122,8 @@ impl tracing::Subscriber for Lines {
     }
 
     fn event(&self, event: &Event<'_>) {
-        let (level, mut text) = (*event.metadata().level(), String::new());
+        let level = *event.metadata().level();
+        let mut text = String::new();
         event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
             let _ =
                 if field.name() == "message" { write!(text, "{value:?}") } else { write!(text, " {field}={value:?}") };

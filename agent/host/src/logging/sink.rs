@@ -54,7 +54,8 @@ impl Sink {
         loop {
             let idle = self.changed.wait_while(lock(&self.state), |it| it.waiting.is_empty());
             let mut state = idle.unwrap_or_else(PoisonError::into_inner);
-            let (mut lines, dropped) = (std::mem::take(&mut state.waiting), std::mem::take(&mut state.dropped));
+            let mut lines = std::mem::take(&mut state.waiting);
+            let dropped = std::mem::take(&mut state.dropped);
             state.is_writing = true;
             drop(state);
             lines.extend((dropped > 0).then(|| gap(dropped)));
@@ -76,9 +77,12 @@ mod tests {
         static SINK: Sink = Sink::new();
         let (reader, writer) = std::io::pipe().unwrap();
         SINK.start(writer, |count| format!("{count}\n"));
-        let (line, total) = ("x".repeat(999) + "\n", 2000);
+        let line = "x".repeat(999) + "\n";
+        let total = 2000;
         (0..total).for_each(|_| SINK.push(&line));
-        let (mut lines, mut written, mut dropped) = (BufReader::new(reader).lines(), 0, 0);
+        let mut lines = BufReader::new(reader).lines();
+        let mut written = 0;
+        let mut dropped = 0;
         while written + dropped < total {
             match lines.next().unwrap().unwrap().parse::<u64>() {
                 Ok(count) => dropped += count,

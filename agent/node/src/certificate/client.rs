@@ -110,10 +110,13 @@ impl Keeper {
     }
 
     async fn run(mut self) {
-        let (mut pace, mut complaint, chance) = (Pace::FRESH, Complaint::default(), fastrand::f64());
+        let mut pace = Pace::FRESH;
+        let mut complaint = Complaint::default();
+        let chance = fastrand::f64();
         let mut corrections = clock::corrections();
         loop {
-            let (rotates, can_enrol) = (self.place.settings.rotate_client, self.bootstrap.is_some());
+            let rotates = self.place.settings.rotate_client;
+            let can_enrol = self.bootstrap.is_some();
             let outcome = match renewal::plan(self.credential(), rotates, can_enrol, chance, clock::surely()) {
                 Step::Rest(time) => {
                     (pace, complaint) = (Pace::FRESH, Complaint::default());
@@ -165,7 +168,8 @@ impl Keeper {
             };
             return Err(Failure::Local(invalid!("{trouble}; {remedy}")));
         };
-        let (api, place) = (Api::new(bootstrap.clone(), Duration::ZERO), self.place.clone());
+        let api = Api::new(bootstrap.clone(), Duration::ZERO);
+        let place = self.place.clone();
         let context = blocking(move || Context::read(&bootstrap)).await.map_err(Failure::Local)?;
         self.ask(&api, PATIENCE).await?;
         blocking(move || context.write_for(&place.stored(), &place.kubeconfig)).await.map_err(Failure::NotIssued)

@@ -84,7 +84,8 @@ mod tests {
     #[test]
     fn the_written_kubeconfig_keeps_the_cluster_and_any_path_but_not_the_token() {
         let folder = tempfile::tempdir().unwrap();
-        let (bootstrap, written) = (folder.path().join("bootstrap"), folder.path().join("new/kubelet.conf"));
+        let bootstrap = folder.path().join("bootstrap");
+        let written = folder.path().join("new/kubelet.conf");
         let cluster = json!({"server": "https://[fd00::1]:6443", "certificate-authority": "ca.crt",
             "proxy-url": "https://proxy.test:3128", "tls-server-name": "true", "disable-compression": true});
         let file = json!({"clusters": [{"name": "c", "cluster": cluster}], "current-context": "x",

@@ -35,7 +35,8 @@ pub async fn start(handles: &Arc<Handles>) {
     let (Some(api), Some(kubeconfig)) = (&handles.api, &handles.settings.kubeconfig) else { return };
     let settings = &handles.settings.certificates;
     if settings.rotate_client || settings.bootstrap_kubeconfig.is_some() {
-        let (settings, kubeconfig) = (settings.clone(), kubeconfig.clone());
+        let settings = settings.clone();
+        let kubeconfig = kubeconfig.clone();
         client::start(api.clone(), client::Place { settings, kubeconfig, node: handles.node.name.clone() }).await;
     }
     if settings.request_serving && handles.settings.server.https.is_some() {

@@ -112,12 +112,14 @@ fn sign(host: &str, now: Timestamp) -> Result<(String, String), rcgen::Error> {
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         Ok::<_, rcgen::Error>(params)
     };
-    let (mut authority, mut leaf) = (params(Vec::new(), "-ca")?, params(vec![host.into()], "")?);
+    let mut authority = params(Vec::new(), "-ca")?;
+    let mut leaf = params(vec![host.into()], "")?;
     authority.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
     authority.key_usages.push(KeyUsagePurpose::KeyCertSign);
     leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
     leaf.use_authority_key_identifier_extension = true;
-    let (authority_key, key) = (KeyPair::generate()?, KeyPair::generate()?);
+    let authority_key = KeyPair::generate()?;
+    let key = KeyPair::generate()?;
     let root = authority.self_signed(&authority_key)?;
     let leaf = leaf.signed_by(&key, &Issuer::new(authority, authority_key))?;
     Ok((leaf.pem() + &root.pem(), key.serialize_pem()))
@@ -129,7 +131,8 @@ mod tests {
 
     #[test]
     fn a_self_signed_pair_is_kept_while_it_is_whole_and_valid() {
-        let (folder, now) = (tempfile::tempdir().unwrap(), Timestamp::now());
+        let folder = tempfile::tempdir().unwrap();
+        let now = Timestamp::now();
         let key_at = |now| self_signed(folder.path(), "edge-1", now).unwrap().leaf.public_key;
         let first = key_at(now + YEAR);
         assert_eq!(key_at(now + YEAR + YEAR / 2), first);
@@ -141,8 +144,10 @@ mod tests {
 
     #[test]
     fn a_file_from_any_editor_is_read_and_a_strange_key_is_refused() {
-        let (folder, now) = (tempfile::tempdir().unwrap(), Timestamp::now());
-        let ((chain, key), (_, strange)) = (sign("a", now).unwrap(), sign("a", now).unwrap());
+        let folder = tempfile::tempdir().unwrap();
+        let now = Timestamp::now();
+        let (chain, key) = sign("a", now).unwrap();
+        let (_, strange) = sign("a", now).unwrap();
         let file = folder.path().join("both.pem");
         fs::write(&file, format!("\u{feff}{chain}a note\n{}", key.trim()).replace('\n', " \r\n  ")).unwrap();
         assert_eq!(Pair::read(&file, &file).unwrap().signer.cert.len(), 2);

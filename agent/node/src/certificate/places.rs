@@ -25,7 +25,8 @@ pub struct Places {
 impl Places {
     pub fn of(settings: &Settings, node: &str) -> Self {
         let certificates = &settings.certificates;
-        let (folder, whole) = (&certificates.folder, |path: &PathBuf| std::path::absolute(path).ok());
+        let folder = &certificates.folder;
+        let whole = |path: &PathBuf| std::path::absolute(path).ok();
         let issued = Some(Purpose::Server.current(folder))
             .filter(|_| certificates.request_serving && settings.kubeconfig.is_some());
         let given = settings.server.tls_files.as_ref().map(|(chain, _)| chain.clone());

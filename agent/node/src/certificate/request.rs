@@ -83,9 +83,13 @@ impl Request<'_> {
         let life = Pair::parse(&chain, key.as_bytes()).map_err(not_issued)?.leaf.life();
 
         // The key is nowhere else, and asking again would not make room on the disk.
-        let (mut retry, mut complaint) = (Retry::uplink(), Complaint::default());
+        let mut retry = Retry::uplink();
+        let mut complaint = Complaint::default();
         loop {
-            let (purpose, folder, chain, key) = (self.purpose, self.folder.to_owned(), chain.clone(), key.clone());
+            let purpose = self.purpose;
+            let folder = self.folder.to_owned();
+            let chain = chain.clone();
+            let key = key.clone();
             let Err(why) = blocking(move || store(purpose, &folder, &chain, key.as_bytes())).await else { break };
             complaint.raise(format!("cannot store the new {word} certificate: {why}"));
             retry.pause().await;
@@ -130,7 +134,8 @@ async fn settled(api: &Api, name: &str) -> Result<String, Invalid> {
 
 /// Writes a certificate and its key to one file, and turns the link to it in one step.
 pub fn store(purpose: Purpose, folder: &Path, chain: &[u8], key: &[u8]) -> io::Result<()> {
-    let (folder, word) = (std::path::absolute(folder).at(folder)?, purpose.word());
+    let folder = std::path::absolute(folder).at(folder)?;
+    let word = purpose.word();
     let file = folder.join(format!("kubelet-{word}-{}.pem", Timestamp::now().strftime("%Y-%m-%d-%H-%M-%S")));
     make_folder(&folder, 0o755)?;
     write_durably(&file, &[chain.trim_ascii(), b"\n", key.trim_ascii(), b"\n"].concat(), 0o600)?;

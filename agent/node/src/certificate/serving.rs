@@ -24,8 +24,11 @@ fn names_of(node: &Option<Registered>) -> Option<BTreeSet<String>> {
 }
 
 pub async fn renew(handles: Arc<Handles>, api: Api) {
-    let (folder, mut node) = (&handles.settings.certificates.folder, handles.node.registered.subscribe());
-    let (mut pace, mut complaint, chance) = (Pace::FRESH, Complaint::default(), fastrand::f64());
+    let folder = &handles.settings.certificates.folder;
+    let mut node = handles.node.registered.subscribe();
+    let mut pace = Pace::FRESH;
+    let mut complaint = Complaint::default();
+    let chance = fastrand::f64();
     while let Some(names) = node.wait_for(|it| names_of(it).is_some()).await.ok().and_then(|it| names_of(&it)) {
         let path = Purpose::Server.current(folder);
         let held = blocking(move || Pair::read(&path, &path)).await.ok().map(|pair| pair.leaf);

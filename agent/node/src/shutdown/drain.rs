@@ -31,7 +31,8 @@ pub async fn drain(handles: &Handles) {
             stage.priority,
             stage.seconds
         );
-        let (message, grace_seconds) = (TERMINATED, Some(stage.seconds.into()));
+        let message = TERMINATED;
+        let grace_seconds = Some(stage.seconds.into());
         for uid in &pods {
             handles.pods.evict(uid, Eviction { cause: Cause::Shutdown, message: message.into(), grace_seconds });
         }

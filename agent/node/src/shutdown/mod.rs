@@ -41,8 +41,8 @@ pub fn start(handles: &Arc<Handles>) {
 }
 
 async fn run(handles: Arc<Handles>) {
-    let (mut retry, mut complaint) =
-        (Retry::new(Duration::from_secs(1), Duration::from_secs(60)), Complaint::default());
+    let mut retry = Retry::new(Duration::from_secs(1), Duration::from_secs(60));
+    let mut complaint = Complaint::default();
     // The lock is good for as long as it is open, so it outlives a connection.
     let mut lock = None;
     loop {
@@ -57,7 +57,8 @@ async fn run(handles: Arc<Handles>) {
 
 async fn follow(handles: &Handles, lock: &mut Option<Descriptor>, retry: &mut Retry) -> Result<Infallible, Error> {
     let mut logind = Logind::connect().await?;
-    let (period, mut asked) = (whole_period(&handles.settings.shutdown), false);
+    let period = whole_period(&handles.settings.shutdown);
+    let mut asked = false;
     loop {
         let going_down = logind.is_shutting_down().await?;
         if publish(&handles.node.shutting_down, going_down) {

@@ -8,10 +8,12 @@ use super::*;
 async fn probed(scheme: &str, answers: &[&[u8]]) -> (Outcome, Vec<String>) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("{scheme}://{}/ui/a", listener.local_addr().unwrap()).parse().unwrap();
-    let (headers, mut requests) = (fetch::headers([("Host", "shop.test")]).unwrap(), Vec::new());
+    let headers = fetch::headers([("Host", "shop.test")]).unwrap();
+    let mut requests = Vec::new();
     let serve = async {
         for answer in answers {
-            let (mut stream, mut request) = (listener.accept().await.unwrap().0, vec![0; 4096]);
+            let mut stream = listener.accept().await.unwrap().0;
+            let mut request = vec![0; 4096];
             // It does not wait for the request, as `nc` does not.
             stream.write_all(answer).await.unwrap();
             let length = stream.read(&mut request).await.unwrap();

@@ -38,10 +38,12 @@ struct Supervisor {
 
 pub async fn supervise(handles: Arc<Handles>) {
     let (done, mut finished) = mpsc::unbounded_channel();
-    let (mut roster, mut runtime) = (handles.store.roster.subscribe(), handles.runtime.state.subscribe());
+    let mut roster = handles.store.roster.subscribe();
+    let mut runtime = handles.runtime.state.subscribe();
     let mut supervisor =
         Supervisor { handles, workers: BTreeMap::new(), strays: BTreeMap::new(), spared: BTreeMap::new(), done };
-    let (mut searched, mut timer) = (None, tokio::time::interval(SEARCH_PERIOD));
+    let mut searched = None;
+    let mut timer = tokio::time::interval(SEARCH_PERIOD);
     loop {
         let connection =
             Some(runtime.borrow_and_update().clone()).filter(|it| it.health.is_ok()).map(|it| it.connection);
@@ -107,7 +109,8 @@ impl Supervisor {
         if self.handles.api.is_some() {
             return;
         }
-        let (roster, orders) = (&self.handles.store.roster, self.handles.store.roster.borrow().orders());
+        let roster = &self.handles.store.roster;
+        let orders = self.handles.store.roster.borrow().orders();
         of_a_cluster.retain(|uid| !orders.contains_key(uid) && !self.workers.contains_key(uid));
         let trust = if of_a_cluster.is_empty() { Trust::Synced } else { Trust::Partial };
         roster.send_if_modified(|it| it.trust.insert(Origin::Api, trust) != Some(trust));
@@ -168,7 +171,8 @@ impl Supervisor {
 
     fn hire(&mut self, uid: PodUid, title: String, order: Order) {
         let (sender, orders) = watch::channel(order);
-        let (worker, done) = (Worker::new(self.handles.clone(), uid.clone(), orders), self.done.clone());
+        let worker = Worker::new(self.handles.clone(), uid.clone(), orders);
+        let done = self.done.clone();
         self.workers.insert(uid.clone(), (sender, title));
         tokio::spawn(async move {
             worker.run().await;

@@ -14,8 +14,8 @@ use super::super::Handles;
 /// Which of these pods are a cluster's, or may be.
 pub async fn find(handles: &Handles, pods: &BTreeMap<PodUid, Resident>) -> Vec<PodUid> {
     let pods = Vec::from_iter(pods.iter().map(|(uid, it)| (uid.clone(), it.origin)));
-    let (disk, renewed) =
-        (handles.store.disk.clone(), handles.settings.certificates.folder.join("kubelet-client-current.pem"));
+    let disk = handles.store.disk.clone();
+    let renewed = handles.settings.certificates.folder.join("kubelet-client-current.pem");
     blocking(move || {
         let may_exist = |path: &Path| path.try_exists().unwrap_or(true);
         let has_credentials = may_exist(KUBECONFIG.as_ref()) || may_exist(&renewed);

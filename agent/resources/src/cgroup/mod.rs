@@ -53,7 +53,8 @@ async fn make(driver: CgroupDriver, name: &Name, bounds: &Bounds) -> Result<(), 
     if driver == CgroupDriver::Systemd {
         systemd::start(&name.unit(), bounds, tree::version()).await.map_err(from_systemd(name))?;
     }
-    let (path, bounds) = (name.path(driver), bounds.clone());
+    let path = name.path(driver);
+    let bounds = bounds.clone();
     Ok(blocking(move || tree::make(&path).and_then(|()| tree::set(&path, &bounds))).await?)
 }
 
@@ -65,7 +66,8 @@ async fn update(driver: CgroupDriver, name: &Name, bounds: &Bounds) -> Result<()
     if driver == CgroupDriver::Systemd {
         systemd::set(&name.unit(), bounds, tree::version()).await.map_err(from_systemd(name))?;
     }
-    let (path, bounds) = (name.path(driver), bounds.clone());
+    let path = name.path(driver);
+    let bounds = bounds.clone();
     Ok(blocking(move || tree::set(&path, &bounds)).await?)
 }
 
@@ -77,7 +79,8 @@ async fn exists(path: String) -> Result<bool, Error> {
 pub async fn remove_pod(cgroups: &Cgroups, uid: &PodUid) -> Result<(), Error> {
     let driver = driver(cgroups);
     for name in CLASSES.map(|qos| Name::of_pod(&cgroups.settings.cgroup_root, uid, qos)) {
-        let (path, again) = (name.path(driver), name.path(driver));
+        let path = name.path(driver);
+        let again = name.path(driver);
         if !exists(path.clone()).await? {
             continue;
         }
@@ -92,7 +95,8 @@ pub async fn remove_pod(cgroups: &Cgroups, uid: &PodUid) -> Result<(), Error> {
 
 /// Every pod that has a cgroup. With no hierarchy to read there are none, and making one says why.
 pub async fn holders(cgroups: &Cgroups) -> Vec<PodUid> {
-    let (driver, classes) = (driver(cgroups), CLASSES.map(|qos| Name::of_class(&cgroups.settings.cgroup_root, qos)));
+    let driver = driver(cgroups);
+    let classes = CLASSES.map(|qos| Name::of_class(&cgroups.settings.cgroup_root, qos));
     let search = move || {
         let mut found = Vec::new();
         for class in classes {

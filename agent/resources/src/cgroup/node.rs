@@ -15,9 +15,11 @@ use super::{make, update};
 
 /// Writes only what has changed, and has a timer only while something fails.
 pub async fn reconcile(cgroups: Arc<Cgroups>) {
-    let (mut runtime, mut facts) = (cgroups.runtime.state.subscribe(), cgroups.node.facts.clone());
+    let mut runtime = cgroups.runtime.state.subscribe();
+    let mut facts = cgroups.node.facts.clone();
     let mut pods = cgroups.pods.changes.subscribe();
-    let (mut written, mut told) = (BTreeMap::new(), Vec::new());
+    let mut written = BTreeMap::new();
+    let mut told = Vec::new();
     let mut retry = Retry::new(Duration::from_secs(1), Duration::from_secs(60));
     loop {
         // Until the runtime has answered, the driver is not known.

@@ -38,7 +38,8 @@ impl PodCgroup {
     ///
     /// The memory limit is not lowered to what the pod uses, as the kernel would kill it. That is an error.
     pub async fn resize(&mut self, cgroups: &Cgroups, pod: &Pod, containers_are_resized: bool) -> Result<(), Error> {
-        let (name, wanted) = (name_of(cgroups, pod), bounds(cgroups, pod, &[]));
+        let name = name_of(cgroups, pod);
+        let wanted = bounds(cgroups, pod, &[]);
         let path = name.path(driver(cgroups));
         let ((quota, limit), used) = blocking(move || (tree::limits(&path), tree::working_set(&path))).await;
         let rises = wanted.rises_from(quota, limit);

@@ -61,7 +61,8 @@ pub fn container(cgroups: &Cgroups, pod: &Pod, container: &Container) -> cri::Li
         _ => {}
     }
     for size in machine::huge_pages().into_keys() {
-        let (page_size, bytes) = (huge::kernel_name(size), pod.limit_of(container, &huge::resource(size)).value());
+        let page_size = huge::kernel_name(size);
+        let bytes = pod.limit_of(container, &huge::resource(size)).value();
         if ["max", "limit_in_bytes"].iter().any(|ending| has("hugetlb", &format!("hugetlb.{page_size}.{ending}"))) {
             it.hugepage_limits.push(cri::HugepageLimit { page_size, limit: bytes.unsigned_abs() });
         }

@@ -24,7 +24,10 @@ async fn run(bus: &mut Bus, method: &str, arguments: &[Argument<'_>]) -> Result<
         loop {
             let signal = bus.signal().await?;
             let mut body = signal.body();
-            let (_id, job, _unit, result) = (body.u32(), body.text(), body.text(), body.text());
+            let _id = body.u32();
+            let job = body.text();
+            let _unit = body.text();
+            let result = body.text();
             match result.filter(|_| job == answer.body().text()) {
                 Some("done") => return Ok(()),
                 Some(other) => return Err(std::io::Error::other(format!("{method} ended as {other:?}")).into()),

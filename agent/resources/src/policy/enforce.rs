@@ -24,9 +24,10 @@ const AT_ONCE: usize = 4;
 /// Runs when a holding changes, a container starts or the runtime returns. It has a timer only while something fails.
 pub async fn reconcile(policies: Arc<Policies>) {
     let Some(inner) = policies.inner.clone() else { return };
-    let (mut runtime, mut known) = (policies.runtime.state.subscribe(), BTreeMap::new());
-    let (mut retry, mut complaint) =
-        (Retry::new(Duration::from_millis(250), Duration::from_secs(15)), Complaint::default());
+    let mut runtime = policies.runtime.state.subscribe();
+    let mut known = BTreeMap::new();
+    let mut retry = Retry::new(Duration::from_millis(250), Duration::from_secs(15));
+    let mut complaint = Complaint::default();
     let mut again = None;
     loop {
         let is_up = runtime.borrow_and_update().health.is_ok();

@@ -23,7 +23,8 @@ fn pools(folder: &Path) -> std::collections::BTreeMap<i64, u64> {
 
 /// Blocks. A kernel without NUMA is taken to have one node, with all of the `memory`.
 pub fn read(sys: &Path, memory: i64) -> Result<Machine, Invalid> {
-    let (system, mut machine) = (sys.join("devices/system"), Machine::default());
+    let system = sys.join("devices/system");
+    let mut machine = Machine::default();
     let online = list(&system.join("cpu/online"))?;
     if online.is_empty() {
         return Err(invalid!("{} lists no CPU", system.join("cpu/online").display()));

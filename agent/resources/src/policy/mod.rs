@@ -135,7 +135,8 @@ impl Policies {
         staying: impl Fn(&str) -> bool,
     ) -> Result<Option<Placement>, Refusal> {
         let Some(inner) = &self.inner else { return Ok(None) };
-        let (policy, uid) = (&inner.policy, pod.uid().as_str());
+        let policy = &inner.policy;
+        let uid = pod.uid().as_str();
         let mut shelf = self.settings.policies.topology.as_ref().map(|_| self.devices.shelf(pod)).unwrap_or_default();
         if !policy.lacks(&lock(&inner.holdings), pod, initialized, &shelf) {
             return Ok(None);

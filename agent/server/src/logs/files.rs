@@ -42,7 +42,9 @@ struct Part {
 
 impl Reader {
     pub fn open(path: PathBuf, options: Options) -> io::Result<Self> {
-        let (mut parts, mut later, mut wanted) = (parts(&path, "")?, VecDeque::new(), options.tail);
+        let mut parts = parts(&path, "")?;
+        let mut later = VecDeque::new();
+        let mut wanted = options.tail;
         while let Some(part) = parts.pop() {
             let bytes = match &mut wanted {
                 Some(wanted) => part.tail(wanted).at(&path)?,
@@ -60,7 +62,8 @@ impl Reader {
         if self.printer.is_full() {
             return Ok(Step::Full);
         }
-        let (mut block, mut out) = (vec![0; BLOCK], Vec::new());
+        let mut block = vec![0; BLOCK];
+        let mut out = Vec::new();
         let count = self.bytes.read(&mut block).at(&self.path)?;
         if count > 0 {
             self.printer.feed(&block[..count], &mut out);
@@ -86,7 +89,8 @@ impl Reader {
         if if_present(fs::metadata(&self.path))?.is_none_or(|live| self.part.is(&live)) {
             return Ok(VecDeque::new());
         }
-        let (mut parts, head) = (parts(&self.path, &self.part.stamp)?, self.part.head()?);
+        let mut parts = parts(&self.path, &self.part.stamp)?;
+        let head = self.part.head()?;
         // Ours is the first of these if it has been rotated since. Where it is gone, all of them are newer.
         let ours = parts.iter().rposition(|it| !head.is_empty() && it.head().is_ok_and(|other| other == head));
         Ok(parts.split_off(ours.map_or(0, |at| at + 1)).into())
@@ -99,7 +103,8 @@ fn parts(path: &Path, after: &str) -> io::Result<Vec<Part>> {
         if_present(File::open(path).map(|file| Part { file, is_packed, stamp: stamp.to_owned() })).at(path)
     };
     // The live file is opened first, so that a rotation meanwhile cannot hide it.
-    let (live, mut parts) = (open(path, false, after)?, Vec::<Part>::new());
+    let live = open(path, false, after)?;
+    let mut parts = Vec::<Part>::new();
     let files = children(path.parent().unwrap_or(path))?;
     let stamps: BTreeSet<_> = files.iter().filter_map(|it| rotation_stamp(file_name(path), file_name(it))).collect();
     for stamp in stamps.into_iter().filter(|stamp| *stamp > after) {
@@ -135,7 +140,8 @@ impl Part {
 
     fn head(&self) -> io::Result<Vec<u8>> {
         // Every handle of a file shares its position, and the reader may go on from there.
-        let (position, mut head) = ((&self.file).stream_position()?, Vec::new());
+        let position = (&self.file).stream_position()?;
+        let mut head = Vec::new();
         self.whole()?.take(HEAD).read_to_end(&mut head)?;
         (&self.file).seek(SeekFrom::Start(position))?;
         Ok(head)
@@ -145,7 +151,8 @@ impl Part {
     fn tail(&self, wanted: &mut u64) -> io::Result<Box<dyn Read + Send>> {
         let mut block = vec![0; BLOCK];
         if self.is_packed {
-            let (mut bytes, mut records) = (self.whole()?, 0_u64);
+            let mut bytes = self.whole()?;
+            let mut records = 0_u64;
             while let count @ 1.. = bytes.read(&mut block)? {
                 records += block[..count].iter().filter(|byte| **byte == b'\n').count() as u64;
             }

@@ -48,9 +48,11 @@ impl<'a> Row<'a> {
 }
 
 pub async fn page(stats: &Arc<Stats>) -> Result<Page, Error> {
-    let (pods, all_pods) = (pod_usage::pods(stats, true).await?, pod_usage::all_pods_cgroup(stats));
+    let pods = pod_usage::pods(stats, true).await?;
+    let all_pods = pod_usage::all_pods_cgroup(stats);
     let (root, all_pods, network, disks, info) = blocking(move || {
-        let (root, all_pods) = (Group("/").usage(true), Group(&all_pods).usage(true));
+        let root = Group("/").usage(true);
+        let all_pods = Group(&all_pods).usage(true);
         (root, all_pods, pod_usage::network("self"), disk_names(), machine::system_info())
     })
     .await;

@@ -35,7 +35,8 @@ pub(super) fn drop_ins(folder: &Path) -> Result<(Vec<File>, Vec<String>), Error>
         .and_then(Iterator::collect::<Result<_, _>>)
         .map_err(|error| Error::new(folder.display(), error))?;
     entries.sort_by_key(fs::DirEntry::file_name);
-    let (mut files, mut warnings) = (Vec::new(), Vec::new());
+    let mut files = Vec::new();
+    let mut warnings = Vec::new();
     for entry in entries {
         let path = entry.path();
         let ends = |ending: &str| path.as_os_str().as_encoded_bytes().ends_with(ending.as_bytes());

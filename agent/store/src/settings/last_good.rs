@@ -47,9 +47,11 @@ pub fn candidates(named: &Named, root: &Path) -> Vec<Result<Files, Error>> {
     let own_folder = Layout { root: root.into(), logs: PathBuf::new() }.own();
     let record = peek_one(&own_folder, RECORD).and_then(|it| Record::deserialize(it).ok());
     let file = |(path, bytes): Text| File { path, bytes: bytes.0.to_vec() };
-    let (mut kubelets, mut owns) = (vec![named.read_kubelets()], vec![named.read_own()]);
+    let mut kubelets = vec![named.read_kubelets()];
+    let mut owns = vec![named.read_own()];
     if let Some(it) = record {
-        let (config, drop_ins) = (it.config.map(file), it.drop_ins.into_iter().map(file).collect());
+        let config = it.config.map(file);
+        let drop_ins = it.drop_ins.into_iter().map(file).collect();
         if (&it.config_flag, &it.config_dir_flag) == (&named.config, &named.config_dir) {
             kubelets.push(Ok(Files { config, drop_ins, ..Files::default() }));
         }

@@ -44,7 +44,8 @@ pub async fn provision(driver: &CsiDriver, order: &Order) -> Result<Value, Error
     if !abilities(driver).await?.contains(&rpc::Type::CreateDeleteVolume) {
         return Err(invalid!("driver {} makes no volumes through its socket on this node", driver.name).into());
     }
-    let (terms, mount_flags) = (&order.terms, order.class.mount_options.clone());
+    let terms = &order.terms;
+    let mount_flags = order.class.mount_options.clone();
     let mount = volume_capability::MountVolume { fs_type: order.fs_type().into(), mount_flags, ..Default::default() };
     let mount = (terms.volume_mode == VolumeMode::Filesystem).then_some(mount);
     let access = terms.access_modes.first().copied().unwrap_or_default();
@@ -73,7 +74,8 @@ impl Driver<'_> {
     }
 
     async fn note(&self, context: &Strings) -> Result<(), Error> {
-        let (file, text) = (self.attachment(), json!(context).to_string());
+        let file = self.attachment();
+        let text = json!(context).to_string();
         Ok(blocking(move || write_durably(&file, text.as_bytes(), 0o600)).await?)
     }
 
@@ -117,11 +119,10 @@ impl Driver<'_> {
         if self.noted().await?.is_none() {
             return Ok(());
         }
-        let (volume_id, node_id) = (self.id.handle.clone(), self.driver.node_id.clone());
-        let (mut client, request) = (
-            ControllerClient::new(self.driver.channel.clone()),
-            csi::ControllerUnpublishVolumeRequest { volume_id, node_id },
-        );
+        let volume_id = self.id.handle.clone();
+        let node_id = self.driver.node_id.clone();
+        let mut client = ControllerClient::new(self.driver.channel.clone());
+        let request = csi::ControllerUnpublishVolumeRequest { volume_id, node_id };
         undo("ControllerUnpublishVolume", client.controller_unpublish_volume(request)).await.map(drop)
     }
 }

@@ -71,7 +71,9 @@ async fn undo<T>(method: &'static str, call: impl Future<Output = Result<Respons
 
 /// Takes down a staged volume that nothing names any more.
 pub async fn abandon_stage(layout: &Layout, id: &CsiId) -> Result<(), Error> {
-    let (point, layout, id) = (folders::staging_path(layout, id), layout.clone(), id.clone());
+    let point = folders::staging_path(layout, id);
+    let layout = layout.clone();
+    let id = id.clone();
     tracing::warn!("{}: its record is lost, so it is unmounted without its driver", point.display());
     disk::unmount(&point).await?;
     Ok(blocking(move || folders::remove_stage(&layout, &id)).await?)
@@ -98,7 +100,8 @@ fn capability(
 
 /// Takes down a slot whose record is lost.
 pub async fn abandon(layout: &Layout, slot: &Slot) -> Result<(), Error> {
-    let (layout, slot) = (layout.clone(), slot.clone());
+    let layout = layout.clone();
+    let slot = slot.clone();
     Ok(blocking(move || {
         let target = folders::target_path(&layout, &slot);
         folders::check_read(&layout.slot(&slot))?;
@@ -178,8 +181,8 @@ impl Driver<'_> {
     /// A slot that is new, and that the driver refuses for good, is removed again. There is nothing to undo, and a driver
     /// that cannot publish a volume often cannot unpublish it either.
     pub async fn publish(&self, slot: &Slot, volume: &Driven, detail: &Csi) -> Result<(), Error> {
-        let (target, is_new) =
-            (folders::target_path(self.layout, slot), points::is_absent(self.layout.slot(slot)).await);
+        let target = folders::target_path(self.layout, slot);
+        let is_new = points::is_absent(self.layout.slot(slot)).await;
         if slot.is_device {
             points::make_parent(&target).await?;
             points::link(target.clone(), self.layout.slot(slot)).await?;
@@ -188,7 +191,8 @@ impl Driver<'_> {
         }
         let outcome = self.republish(slot, volume, detail).await;
         if is_new && outcome.as_ref().is_err_and(|it| it.code().is_some_and(is_final)) {
-            let (layout, slot) = (self.layout.clone(), slot.clone());
+            let layout = self.layout.clone();
+            let slot = slot.clone();
             // This fails, as it should, where the driver has left a mount or any content.
             let _ = blocking(move || folders::remove_slot(&layout, &slot)).await;
         }
@@ -213,7 +217,8 @@ impl Driver<'_> {
 
     pub async fn unpublish(&self, slot: &Slot) -> Result<(), Error> {
         let owned = || (self.layout.clone(), slot.clone());
-        let ((layout, held), target) = (owned(), folders::target_path(self.layout, slot));
+        let (layout, held) = owned();
+        let target = folders::target_path(self.layout, slot);
         blocking(move || folders::let_go(&layout, &held)).await?;
         let request =
             csi::NodeUnpublishVolumeRequest { volume_id: self.id.handle.clone(), target_path: text(target.clone()) };
@@ -227,14 +232,16 @@ impl Driver<'_> {
     pub async fn unstage(&self) -> Result<(), Error> {
         confirmed::unset(&folders::stage(self.layout, self.id))?;
         if self.stages() {
-            let (volume_id, staging_target_path) = (self.id.handle.clone(), self.staging_path());
+            let volume_id = self.id.handle.clone();
+            let staging_target_path = self.staging_path();
             let request = csi::NodeUnstageVolumeRequest { volume_id, staging_target_path };
             if !undo("NodeUnstageVolume", self.client().node_unstage_volume(request)).await? {
                 disk::unmount(&folders::staging_path(self.layout, self.id)).await?;
             }
         }
         self.detach().await?;
-        let (layout, id) = (self.layout.clone(), self.id.clone());
+        let layout = self.layout.clone();
+        let id = self.id.clone();
         Ok(blocking(move || folders::remove_stage(&layout, &id)).await?)
     }
 

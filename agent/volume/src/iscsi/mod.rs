@@ -133,7 +133,8 @@ async fn device(unit: &Unit) -> Result<PathBuf, Error> {
 
 /// Logs in, and returns the device, or the folder at which it is mounted.
 async fn stage(layout: &Layout, lun: &Lun, volume: &Driven, detail: &Iscsi) -> Result<PathBuf, Error> {
-    let (folder, unit) = (stage_of(layout, lun), &Unit { lun: lun.clone(), portals: detail.portals.clone() });
+    let folder = stage_of(layout, lun);
+    let unit = &Unit { lun: lun.clone(), portals: detail.portals.clone() };
     if !points::make(&folder).await? {
         return Ok(folder);
     }
@@ -143,7 +144,8 @@ async fn stage(layout: &Layout, lun: &Lun, volume: &Driven, detail: &Iscsi) -> R
         "InitIface": model, "Iface": lun.interface, "InitiatorName": initiator});
     let file = folder.join(RECORD);
     blocking(move || write_durably(&file, fields.to_string().as_bytes(), 0o640)).await?;
-    let (known, mut failure) = (look(unit, sysfs::sessions).await, None);
+    let known = look(unit, sysfs::sessions).await;
+    let mut failure = None;
     if known.is_empty() && !initiator.is_empty() {
         make_interface(lun, &initiator, &shown).await?;
     }
@@ -164,8 +166,9 @@ async fn stage(layout: &Layout, lun: &Lun, volume: &Driven, detail: &Iscsi) -> R
 }
 
 pub async fn publish(layout: &Layout, slot: &Slot, lun: &Lun, volume: &Driven, detail: &Iscsi) -> Result<(), Error> {
-    let (note, text, source) =
-        (note_of(layout, slot), json!(lun).to_string(), stage(layout, lun, volume, detail).await?);
+    let note = note_of(layout, slot);
+    let text = json!(lun).to_string();
+    let source = stage(layout, lun, volume, detail).await?;
     blocking(move || {
         make_folder_durably(note.parent().unwrap_or(&note), 0o750)?;
         write_durably(&note, text.as_bytes(), 0o640)
@@ -204,7 +207,8 @@ async fn log_out(Unit { lun, portals }: &Unit) -> Result<(), Error> {
 }
 
 pub async fn unstage(layout: &Layout, lun: &Lun) -> Result<(), Error> {
-    let (stage, own) = (stage_of(layout, lun), layout.clone());
+    let stage = stage_of(layout, lun);
+    let own = layout.clone();
     disk::unmount(&stage).await?;
     let folder = stage.clone();
     let holds = move || {

@@ -64,7 +64,8 @@ impl Session {
 
 /// One for each path to the LUN.
 pub fn disks(unit: &Unit) -> Vec<PathBuf> {
-    let (all, lun) = (sessions(unit), &unit.lun);
+    let all = sessions(unit);
+    let lun = &unit.lun;
     all.iter().flat_map(Session::disks).filter(|(it, _)| *it == lun.number.to_string()).map(|(_, disk)| disk).collect()
 }
 

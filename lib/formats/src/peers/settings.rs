@@ -48,7 +48,8 @@ struct Written {
 
 impl Default for Settings {
     fn default() -> Self {
-        let (port, checks) = (const { NonZeroU16::new(10262).unwrap() }, vec![Check { kind: Kind::Agent, weight: 1 }]);
+        let port = const { NonZeroU16::new(10262).unwrap() };
+        let checks = vec![Check { kind: Kind::Agent, weight: 1 }];
         Self { enabled: false, site_label: super::SITE_LABEL.into(), port, checks, pass_mark: 100 }
     }
 }

@@ -34,7 +34,8 @@ mod tests {
 
     #[test]
     fn a_live_peer_is_dead_after_two_failures_and_unknown_once_its_probes_are_old() {
-        let (mut sight, at) = (Sight::default(), Duration::from_secs);
+        let mut sight = Sight::default();
+        let at = Duration::from_secs;
         for (second, passed, expected) in [
             (0, false, false),
             (10, true, true),

@@ -123,7 +123,8 @@ mod tests {
 
     #[test]
     fn a_vote_holds_only_for_its_key_its_question_and_its_own_words() {
-        let (key, asked) = (Key::of_seed(&[1; 32]).unwrap(), question("r1", &["a", "b", "c"]));
+        let key = Key::of_seed(&[1; 32]).unwrap();
+        let asked = question("r1", &["a", "b", "c"]);
         let sight = |name: &str| (name != "c").then_some(name == "a");
         let vote = key.sign(&asked, sight, Vote { voter: "d".into(), ..Vote::default() });
         assert!(vote.is_by(&key.public(), &asked));

@@ -22,8 +22,10 @@ struct Rig {
 
 impl Rig {
     async fn new() -> Self {
-        let ((near, left), (right, far)) = (duplex(4096), duplex(4096));
-        let (left, right) = (Box::leak(Box::new(left)), Box::leak(Box::new(right)));
+        let (near, left) = duplex(4096);
+        let (right, far) = duplex(4096);
+        let left = Box::leak(Box::new(left));
+        let right = Box::leak(Box::new(right));
         let link = tokio::spawn(async { drop(tokio::io::copy_bidirectional(left, right).await) });
         let (sender, targets) = mpsc::unbounded_channel();
         let dial = move |target: String| {
@@ -68,7 +70,8 @@ async fn fill(io: &mut Io) -> usize {
 
 /// Sends four windows, ends that way, and checks what arrives.
 async fn pass(from: &mut Io, to: &mut Io) {
-    let (sent, mut received) = (Vec::from_iter((0..4 * WINDOW).map(|it| (it % 251) as u8)), Vec::new());
+    let sent = Vec::from_iter((0..4 * WINDOW).map(|it| (it % 251) as u8));
+    let mut received = Vec::new();
     let send = async { from.write_all(&sent).await.and(from.shutdown().await) };
     timeout(MOMENT, async { tokio::try_join!(send, to.read_to_end(&mut received)) }).await.unwrap().unwrap();
     assert!(received == sent);
@@ -76,7 +79,8 @@ async fn pass(from: &mut Io, to: &mut Io) {
 
 #[tokio::test(start_paused = true)]
 async fn streams_that_are_stalled_both_ways_hold_up_no_other_and_either_way_may_end_first() {
-    let (mut rig, mut stalled) = (Rig::new().await, Vec::new());
+    let mut rig = Rig::new().await;
+    let mut stalled = Vec::new();
     for _ in 0..8 {
         let (mut caller, mut target) = rig.open().await;
         assert!(fill(&mut caller).await.min(fill(&mut target).await) >= WINDOW as usize);
@@ -92,7 +96,8 @@ async fn streams_that_are_stalled_both_ways_hold_up_no_other_and_either_way_may_
 
 #[tokio::test(start_paused = true)]
 async fn a_stream_past_the_limit_is_refused_until_a_stalled_one_is_given_up() {
-    let (mut rig, mut open) = (Rig::new().await, Vec::new());
+    let mut rig = Rig::new().await;
+    let mut open = Vec::new();
     for _ in 1..MAX_STREAMS {
         open.push(rig.open().await);
     }

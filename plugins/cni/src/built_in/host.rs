@@ -23,7 +23,8 @@ const MARK: &str = "built-in";
 /// Brings the host in line with this node's ranges and its peers, by name. With no range, it removes whatever no pod
 /// uses any more. It changes nothing that is right already, and an error leaves work for the next call.
 pub fn tend(state_dir: &Path, ranges: &[IpNet], peers: &BTreeMap<String, Peer>) -> Result<(), Error> {
-    let (host, mark) = (Stack::here()?, state_dir.join(MARK));
+    let host = Stack::here()?;
+    let mark = state_dir.join(MARK);
     if !mark.exists() {
         if !ranges.is_empty() {
             // It needs no sync, since a power cut takes all that it stands for. A full disk must not cost the routes.

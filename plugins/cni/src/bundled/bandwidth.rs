@@ -42,9 +42,11 @@ impl Limits {
     fn read(mut fields: Fields) -> Result<Option<Limits>, Error> {
         let mut is_given = false;
         let mut direction = |rate_name, burst_name| {
-            let (rate, burst) = (fields.optional::<u64>(rate_name)?, fields.optional::<u64>(burst_name)?);
+            let rate = fields.optional::<u64>(rate_name)?;
+            let burst = fields.optional::<u64>(burst_name)?;
             is_given |= rate.or(burst).is_some();
-            let (rate, burst) = (rate.unwrap_or(0), burst.unwrap_or(0));
+            let rate = rate.unwrap_or(0);
+            let burst = burst.unwrap_or(0);
             let burst = if burst == UNSTATED_BURST { (rate / 10).clamp(LEAST_BURST, burst) } else { burst };
             match (rate / 8, u32::try_from(burst / 8)) {
                 _ if rate == 0 && burst == 0 => Ok(None),
@@ -57,7 +59,8 @@ impl Limits {
                 }
             }
         };
-        let (ingress, egress) = (direction("ingressRate", "ingressBurst")?, direction("egressRate", "egressBurst")?);
+        let ingress = direction("ingressRate", "ingressBurst")?;
+        let egress = direction("egressRate", "egressBurst")?;
         fields.finish();
         Ok(is_given.then_some(Limits { ingress, egress }))
     }
@@ -69,17 +72,20 @@ fn device_name(request: &Request, container_id: &str) -> String {
 }
 
 fn add(request: &Request) -> Result<Outcome, Error> {
-    let (limits, mut previous) = (Limits::of(request)?, request.previous()?);
+    let limits = Limits::of(request)?;
+    let mut previous = request.previous()?;
     if limits == Limits::default() {
         return Ok(previous);
     }
     let ends = Ends::open(request)?;
-    let (host, peer) = (&ends.host, ends.peer()?);
+    let host = &ends.host;
+    let peer = ends.peer()?;
     if let Some(bucket) = limits.ingress {
         host.limit(&peer, bucket)?;
     }
     if let Some(bucket) = limits.egress {
-        let (name, label) = (device_name(request, request.call.container_id), request.label()?);
+        let name = device_name(request, request.call.container_id);
+        let label = request.label()?;
         let settings = Settings { mtu: Some(peer.mtu), mac: Some(Mac::random()), ..Settings::up() };
         host.create(&name, Kind::Ifb, settings).context(format_args!("making the ifb device {name}"))?;
         let device = host.link(&name)?;
@@ -97,7 +103,8 @@ fn check(request: &Request) -> Result<(), Error> {
         return Ok(());
     }
     let ends = Ends::open(request)?;
-    let (host, peer) = (&ends.host, ends.peer()?);
+    let host = &ends.host;
+    let peer = ends.peer()?;
     let lost = |direction| Err(Error::new(OTHER, format!("{} lacks the pod's {direction} limit", peer.name)));
     if let Some(bucket) = limits.ingress
         && !host.is_limited(&peer, bucket)?
@@ -145,6 +152,7 @@ pub fn remove_device(request: &Request, container_id: &str) -> Result<(), Error>
 }
 
 fn gc(request: &Request, valid: &[Key]) -> Result<(), Error> {
-    let (host, is_garbage) = (Stack::here()?, request.is_garbage(valid));
+    let host = Stack::here()?;
+    let is_garbage = request.is_garbage(valid);
     Error::gather(host.links()?.iter().filter(|it| is_garbage(&it.alias)).map(|it| host.remove(&it.name, "ifb")))
 }

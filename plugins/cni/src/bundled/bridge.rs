@@ -88,7 +88,8 @@ impl Config {
 }
 
 fn add(request: &Request) -> Result<Outcome, Error> {
-    let (config, ends) = (Config::read(request)?, Ends::vacant(request)?);
+    let config = Config::read(request)?;
+    let ends = Ends::vacant(request)?;
     let bridge = ensure_bridge(&ends.host, &config)?;
     // `dhcp` asks for its address through the interface.
     let (port, link) = plug_in(request, &config, &ends, &bridge).map_err(|error| error.undone(detach(request)))?;
@@ -96,7 +97,8 @@ fn add(request: &Request) -> Result<Outcome, Error> {
 }
 
 fn ensure_bridge(host: &Stack, config: &Config) -> Result<Link, Error> {
-    let (name, filters_vlans) = (&config.bridge, config.vlans.are_used());
+    let name = &config.bridge;
+    let filters_vlans = config.vlans.are_used();
     if host.find(name)?.is_none() {
         // With no address of its own, a bridge takes its lowest port's, which changes as pods come and go.
         let settings = Settings { mtu: config.mtu, mac: Some(Mac::random()), ..Settings::default() };
@@ -124,7 +126,8 @@ fn ensure_bridge(host: &Stack, config: &Config) -> Result<Link, Error> {
 /// Returns the bridge's port, which is up, and the pod's interface, which is down.
 fn plug_in(request: &Request, config: &Config, ends: &Ends, bridge: &Link) -> Result<(Link, Link), Error> {
     let settings = Settings { mtu: config.mtu, master: Some(bridge.index), ..Settings::default() };
-    let (port, link) = (ends.make_veth(request, settings, config.mac)?, ends.pod.link(ends.ifname)?);
+    let port = ends.make_veth(request, settings, config.mac)?;
+    let link = ends.pod.link(ends.ifname)?;
     if config.hairpin || config.isolated {
         ends.host.set_bridge_port(&port, config.hairpin, config.isolated)?;
     }
@@ -179,7 +182,8 @@ fn spoof_rules(port: &Link, link: &Link) -> Vec<(Place, Rule)> {
 /// Gives each address a gateway, and each family a default route through it if that is wanted.
 fn name_gateways(outcome: &mut Outcome, is_default: bool) {
     for ip in &mut outcome.ips {
-        let (gateway, all) = (*ip.gateway.get_or_insert(range::first_host(ip.address)), everywhere(ip.address.addr()));
+        let gateway = *ip.gateway.get_or_insert(range::first_host(ip.address));
+        let all = everywhere(ip.address.addr());
         if is_default && !outcome.routes.iter().any(|route| route.dst == all && route.gw.is_some()) {
             outcome.routes.push(Route::to(all, Some(gateway)));
         }
@@ -213,10 +217,13 @@ fn serve_as_gateway(host: &Stack, bridge: &Link, outcome: &Outcome, force: bool)
 }
 
 fn check(request: &Request) -> Result<(), Error> {
-    let (config, previous, ends) = (Config::read(request)?, request.previous()?, Ends::open(request)?);
+    let config = Config::read(request)?;
+    let previous = request.previous()?;
+    let ends = Ends::open(request)?;
     ipam::forward(request)?;
     ends.check("veth", &previous)?;
-    let (bridge, port) = (ends.host.link(&config.bridge)?, ends.peer()?);
+    let bridge = ends.host.link(&config.bridge)?;
+    let port = ends.peer()?;
     if port.master != Some(bridge.index) {
         return Err(Error::new(OTHER, format!("{} is not a port of {}", port.name, bridge.name)));
     }

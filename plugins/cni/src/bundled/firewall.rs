@@ -73,7 +73,8 @@ pub fn install_last(request: &Request, rules: &[(Place, Rule)]) -> Result<(), Er
 type Put = fn(&Chain<'static>, &Rule, &str) -> Message;
 
 fn install_by(put: Put, request: &Request, rules: &[(Place, Rule)]) -> Result<(), Error> {
-    let (label, places) = (request.label()?, places_of(rules));
+    let label = request.label()?;
+    let places = places_of(rules);
     change(|kernel| {
         let mut changes = labelled(kernel, &places, &|comment| comment == label)?;
         for place in &places {
@@ -94,7 +95,8 @@ fn declaration(kernel: &Nftables, place: &Place) -> nix::Result<Vec<Message>> {
 pub fn install_marked(place: Place, mark: &str, wanted: &BTreeMap<String, Rule>) -> Result<(), Error> {
     let chain = place.chain();
     let plan = |kernel: &Nftables| {
-        let (mut missing, mut changes) = (wanted.clone(), Vec::new());
+        let mut missing = wanted.clone();
+        let mut changes = Vec::new();
         for rule in kernel.rules(chain)? {
             if rule.comment.strip_prefix(mark).is_some_and(|name| missing.remove(name).is_none()) {
                 changes.push(chain.delete(&rule));

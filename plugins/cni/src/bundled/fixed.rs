@@ -27,7 +27,8 @@ fn listed<T: FromStr>(request: &Request, name: &str) -> Result<Vec<T>, Error> {
 }
 
 fn add(request: &Request) -> Result<Outcome, Error> {
-    let (mut ipam, mut ips) = (request.fields().section("ipam")?, Vec::new());
+    let mut ipam = request.fields().section("ipam")?;
+    let mut ips = Vec::new();
     let bare = |address| Ip { address, gateway: None, interface: None };
     for mut entry in ipam.sections("addresses")? {
         ips.push(Ip { gateway: entry.parsed("gateway")?, ..bare(entry.required("address")?) });
@@ -44,7 +45,8 @@ fn add(request: &Request) -> Result<Outcome, Error> {
         }
     }
     ipam::fit_version(request, ips.iter().map(|ip| ip.address.addr().is_ipv4()))?;
-    let (routes, dns) = (outcome::routes(&mut ipam)?, outcome::dns(&mut ipam)?);
+    let routes = outcome::routes(&mut ipam)?;
+    let dns = outcome::dns(&mut ipam)?;
     ipam.skip(&["type"]);
     ipam.finish();
     Ok(Outcome { ips, routes, dns, ..Outcome::default() })

@@ -80,13 +80,15 @@ fn wanted(request: &Request) -> Result<Vec<IpAddr>, Error> {
 }
 
 fn add(request: &Request) -> Result<Outcome, Error> {
-    let (Config { sets, routes, resolv_conf }, key) = (Config::read(request)?, request.key()?);
+    let Config { sets, routes, resolv_conf } = Config::read(request)?;
+    let key = request.key()?;
     if sets.is_empty() {
         return Err(Error::new(BAD_CONFIG, "ipam: needs a subnet or ranges"));
     }
     ipam::fit_version(request, sets.iter().filter_map(|set| set.first()).map(Range::is_ipv4))?;
     let dns = resolv_conf.as_deref().map(resolver).transpose()?.filter(|dns| !dns.is_empty());
-    let (wanted, folder) = (wanted(request)?, folder(request)?);
+    let wanted = wanted(request)?;
+    let folder = folder(request)?;
 
     make_folder_durably(&folder, 0o755)?;
     let leases = Leases::lock(&folder)?;
@@ -108,7 +110,9 @@ fn add(request: &Request) -> Result<Outcome, Error> {
 }
 
 fn check(request: &Request) -> Result<(), Error> {
-    let (config, key, folder) = (Config::read(request)?, request.key()?, folder(request)?);
+    let config = Config::read(request)?;
+    let key = request.key()?;
+    let folder = folder(request)?;
     let held = Leases::lock(&folder)?.of(&key)?;
     let previous = request.previous_if_any()?.unwrap_or_default();
     let mut given = previous.ips_of(&key.ifname).map(|ip| ip.address.addr());

@@ -111,7 +111,8 @@ impl<'a> Ends<'a> {
 
     /// Holds the pod's interface, addresses and routes against the result of ADD.
     pub fn check(&self, kind: &str, previous: &Outcome) -> Result<Link, Error> {
-        let (ifname, link) = (self.ifname, self.pod.link(self.ifname)?);
+        let ifname = self.ifname;
+        let link = self.pod.link(self.ifname)?;
         let wrong = |cause: String| Err(Error::new(OTHER, cause));
         let Some(stated) = previous.interfaces.iter().find(|it| it.is_in_pod(ifname)) else {
             return wrong(format!("prevResult lacks the pod's {ifname}"));
@@ -147,7 +148,8 @@ fn with_gateway(route: &Route, outcome: &Outcome) -> Route {
 }
 
 pub fn wait(complaint: &str, is_done: impl Fn() -> Result<bool, Error>) -> Result<(), Error> {
-    let (start, mut pause) = (Instant::now(), Duration::from_micros(200));
+    let start = Instant::now();
+    let mut pause = Duration::from_micros(200);
     while !is_done()? {
         if start.elapsed() > PATIENCE {
             return Err(Error::new(OTHER, format!("{complaint} after {} s", PATIENCE.as_secs())));

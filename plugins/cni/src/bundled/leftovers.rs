@@ -24,7 +24,8 @@ pub struct Leftovers<'a> {
 impl<'a> Leftovers<'a> {
     /// Those of the attachment that the runtime names.
     pub fn of(request: &'a Request) -> Self {
-        let (previous, call) = (request.previous().unwrap_or_default(), request.call);
+        let previous = request.previous().unwrap_or_default();
+        let call = request.call;
         let addresses = previous.ips_of(call.ifname).map(|ip| ip.address.addr()).collect();
         Leftovers { request, container_id: call.container_id, ifname: call.ifname, addresses }
     }
@@ -39,7 +40,8 @@ impl<'a> Leftovers<'a> {
 
     /// With no address to go by, rules that do not even name the network are taken only if it `has_mappings`.
     pub fn remove_host_ports(&self, has_mappings: bool) -> Result<(), Error> {
-        let (name, can_tell) = (&self.own_chain("CNI-DN-"), has_mappings || !self.addresses.is_empty());
+        let name = &self.own_chain("CNI-DN-");
+        let can_tell = has_mappings || !self.addresses.is_empty();
         remove(|kernel| {
             let mut changes = Vec::new();
             for family in [IPV4, IPV6] {
@@ -69,7 +71,8 @@ impl<'a> Leftovers<'a> {
     }
 
     fn masquerade(&self, kernel: &Nftables) -> nix::Result<Vec<Message>> {
-        let (instance, name) = (format!("{}:{}", self.ifname, self.container_id), &self.own_chain("CNI-"));
+        let instance = format!("{}:{}", self.ifname, self.container_id);
+        let name = &self.own_chain("CNI-");
         let mark = format!("{}-{}", digest(&self.request.network, 16), digest(&instance, 16));
         let chain = Chain { family: INET, table: "cni_plugins_masquerade", name: "masq_checks" };
         let mut changes = commented(kernel, chain, &|comment| comment.starts_with(&mark))?;

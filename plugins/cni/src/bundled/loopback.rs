@@ -15,7 +15,8 @@ fn read(request: &Request) -> Result<(), Error> {
 }
 
 fn add(request: &Request) -> Result<Outcome, Error> {
-    let (previous, pod) = (request.previous_if_any()?, request.namespace()?.stack()?);
+    let previous = request.previous_if_any()?;
+    let pod = request.namespace()?.stack()?;
     let link = pod.link("lo")?;
     pod.set(&link, Settings::up())?;
     let own = pod.addresses_of(&link)?.into_iter().filter(|it| it.net.addr().is_loopback());

@@ -70,7 +70,8 @@ impl Config {
 }
 
 fn add(request: &Request) -> Result<Outcome, Error> {
-    let (config, ends) = (Config::read(request)?, Ends::vacant(request)?);
+    let config = Config::read(request)?;
+    let ends = Ends::vacant(request)?;
     let stack = if config.master_is_in_pod { &ends.pod } else { &ends.host };
     let master = config.master(stack)?;
     if let Some(mtu) = config.mtu.filter(|&mtu| mtu > master.mtu) {
@@ -102,7 +103,9 @@ fn detach(request: &Request) -> Result<(), Error> {
 }
 
 fn check(request: &Request) -> Result<(), Error> {
-    let (config, previous, ends) = (Config::read(request)?, request.previous()?, Ends::open(request)?);
+    let config = Config::read(request)?;
+    let previous = request.previous()?;
+    let ends = Ends::open(request)?;
     ipam::forward(request)?;
     match ends.check("macvlan", &previous)?.macvlan_mode == Some(config.mode) {
         true => Ok(()),

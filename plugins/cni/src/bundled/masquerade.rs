@@ -26,7 +26,8 @@ pub(super) fn is_wanted(fields: &mut Fields) -> Result<bool, Error> {
 }
 
 fn rules(request: &Request, outcome: &Outcome) -> Vec<(Place, Rule)> {
-    let ([v4, v6], ips) = (places(), Vec::from_iter(outcome.ips_of(request.call.ifname)));
+    let [v4, v6] = places();
+    let ips = Vec::from_iter(outcome.ips_of(request.call.ifname));
     let rule = |ip: &&Ip| {
         let own = ip.address.addr();
         let (place, multicast) = if own.is_ipv4() { (v4, MULTICAST_V4) } else { (v6, MULTICAST_V6) };

@@ -102,7 +102,8 @@ pub fn routes(parent: &mut Fields) -> Result<Vec<Route>, Error> {
 
 /// The field `dns`, if it says anything.
 pub fn dns(parent: &mut Fields) -> Result<Option<Object>, Error> {
-    let (mut given, mut dns) = (parent.section("dns")?, Object::new());
+    let mut given = parent.section("dns")?;
+    let mut dns = Object::new();
     dns.extend(given.parsed::<String>("domain")?.map(|domain| ("domain".into(), domain.into())));
     for name in ["nameservers", "search", "options"] {
         let list = given.optional::<Vec<String>>(name)?.filter(|list| !list.is_empty());

@@ -56,7 +56,8 @@ impl Mapping {
             other => return Err(fields.bad("protocol", format!("{other:?} is not tcp, udp or sctp"))),
         };
         let mut port = |name| fields.optional(name)?.map(NonZeroU16::get).ok_or_else(|| fields.bad(name, "missing"));
-        let (host_port, pod_port) = (port("hostPort")?, port("containerPort")?);
+        let host_port = port("hostPort")?;
+        let pod_port = port("containerPort")?;
         let host_ip = fields.parsed("hostIP")?.map(|ip: IpAddr| ip.to_canonical());
         fields.finish();
         Ok(Mapping { protocol, host_ip, host_port, pod_port })
@@ -86,7 +87,8 @@ impl Config {
         for name in ["conditionsV4", "conditionsV6"] {
             top.refuse(name, &[json!([])], "the bundled portmap reads neither iptables' nor nft's language")?;
         }
-        let (snat, masquerade_all) = (top.optional("snat")?.unwrap_or(true), top.or_default("masqAll")?);
+        let snat = top.optional("snat")?.unwrap_or(true);
+        let masquerade_all = top.or_default("masqAll")?;
         top.finish();
         Ok(Config { mappings: Mapping::all(request)?, snat, masquerade_all })
     }
@@ -134,7 +136,8 @@ fn targets(request: &Request, previous: &Outcome) -> Vec<IpNet> {
 }
 
 fn add(request: &Request) -> Result<Outcome, Error> {
-    let (config, previous) = (Config::read(request)?, request.previous()?);
+    let config = Config::read(request)?;
+    let previous = request.previous()?;
     let pods = targets(request, &previous);
     let rules = config.rules(&pods);
     if rules.is_empty() {

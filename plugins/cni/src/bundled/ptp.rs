@@ -36,7 +36,8 @@ impl Config {
 }
 
 fn add(request: &Request) -> Result<Outcome, Error> {
-    let (config, ends) = (Config::read(request)?, Ends::vacant(request)?);
+    let config = Config::read(request)?;
+    let ends = Ends::vacant(request)?;
     ipam::with_addresses(request, detach, |given| connect(request, &config, &ends, given))
 }
 
@@ -51,7 +52,8 @@ fn connect(request: &Request, config: &Config, ends: &Ends, mut outcome: Outcome
     ends.await_carrier(&host_end)?;
     for ip in &outcome.ips {
         let missing = || Error::new(BAD_CONFIG, format!("ipam: the address {} has no gateway", ip.address));
-        let (own, gateway) = (ip.address.addr(), ip.gateway.ok_or_else(missing)?);
+        let own = ip.address.addr();
+        let gateway = ip.gateway.ok_or_else(missing)?;
         let direct = |to: IpAddr, scope| Route { scope: Some(scope), ..Route::to(to.into(), None) };
         ends.pod.add_route(&link, &direct(gateway, SCOPE_LINK), Some(own))?;
         ends.pod.add_route(&link, &Route::to(ip.address, Some(gateway)), Some(own))?;
@@ -68,7 +70,9 @@ fn connect(request: &Request, config: &Config, ends: &Ends, mut outcome: Outcome
 }
 
 fn check(request: &Request) -> Result<(), Error> {
-    let (config, previous, ends) = (Config::read(request)?, request.previous()?, Ends::open(request)?);
+    let config = Config::read(request)?;
+    let previous = request.previous()?;
+    let ends = Ends::open(request)?;
     ipam::forward(request)?;
     ends.check("veth", &previous)?;
     ends.peer()?;

@@ -50,7 +50,8 @@ impl Range {
         };
         // IPv6 has no broadcast address to leave out.
         let top = numbered(subnet.addr(), number(subnet.broadcast()) - u128::from(subnet.addr().is_ipv4()));
-        let (first, last) = (bound("rangeStart", first_host(subnet))?, bound("rangeEnd", top)?);
+        let first = bound("rangeStart", first_host(subnet))?;
+        let last = bound("rangeEnd", top)?;
         if last < first {
             return Err(fields.bad("rangeEnd", format!("{last} comes before {first}")));
         }
@@ -162,7 +163,8 @@ mod tests {
 
     #[test]
     fn addresses_go_round_past_gateways_and_leases() {
-        let (two, top) = (["10.0.0.0/29", "10.0.1.0/30"], "ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffff");
+        let two = ["10.0.0.0/29", "10.0.1.0/30"];
+        let top = "ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffff";
         assert_eq!(next(&two, &[], "", &[]), "10.0.0.2/29");
         assert_eq!(next(&two, &[], "10.0.0.3", &["10.0.0.4"]), "10.0.0.5/29");
         assert_eq!(next(&two, &[], "10.0.0.6", &[]), "10.0.1.2/30");

@@ -97,7 +97,8 @@ impl<'a> Request<'a> {
     }
 
     pub fn valid_attachments(&self) -> Result<Vec<Key>, Error> {
-        let (mut top, [name, older]) = (Fields::top(self.input), VALID_ATTACHMENTS);
+        let mut top = Fields::top(self.input);
+        let [name, older] = VALID_ATTACHMENTS;
         Ok(top.optional(name)?.or(top.optional(older)?).unwrap_or_default())
     }
 
@@ -112,7 +113,8 @@ impl<'a> Request<'a> {
 
     /// Whether a label is of this network, and of none of its valid attachments.
     pub fn is_garbage(&self, valid: &[Key]) -> impl Fn(&str) -> bool {
-        let (network, kept) = (digest(&self.network, 16), Vec::from_iter(valid.iter().map(|it| self.label_of(it))));
+        let network = digest(&self.network, 16);
+        let kept = Vec::from_iter(valid.iter().map(|it| self.label_of(it)));
         move |label| label.starts_with(&network) && !kept.iter().any(|it| it == label)
     }
 

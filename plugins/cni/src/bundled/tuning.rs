@@ -67,7 +67,8 @@ impl Properties {
 
     /// The kernel stops at the first part of a change that it refuses.
     fn one_by_one(self) -> impl Iterator<Item = Properties> {
-        let (Properties { mac, mtu, queue_length, promiscuous, all_multicast }, none) = (self, Properties::default());
+        let Properties { mac, mtu, queue_length, promiscuous, all_multicast } = self;
+        let none = Properties::default();
         let flags = Properties { promiscuous, all_multicast, ..none };
         [Properties { mac, ..none }, Properties { mtu, ..none }, Properties { queue_length, ..none }, flags].into_iter()
     }
@@ -86,7 +87,8 @@ struct Config {
 
 impl Config {
     fn read(request: &Request) -> Result<Config, Error> {
-        let (mut top, mut args) = (request.fields(), request.conventional_args()?);
+        let mut top = request.fields();
+        let mut args = request.conventional_args()?;
         let mut properties = Properties::default().under(&mut top)?;
         properties.mac = request.runtime_config()?.parsed("mac")?.or(request.mac_argument()?).or(properties.mac);
         properties = properties.under(&mut args)?;
@@ -141,13 +143,15 @@ fn read_backup(path: &Path) -> Object {
 }
 
 fn add(request: &Request) -> Result<Outcome, Error> {
-    let (Config { sysctls, properties }, mut previous) = (Config::read(request)?, request.previous()?);
+    let Config { sysctls, properties } = Config::read(request)?;
+    let mut previous = request.previous()?;
     let namespace = request.namespace()?;
     namespace.enter(|| sysctls.iter().try_for_each(|(path, value)| set_sysctl(path, value)))?;
     if properties == Properties::default() {
         return Ok(previous);
     }
-    let (pod, path) = (namespace.stack()?, backup_path(request)?);
+    let pod = namespace.stack()?;
+    let path = backup_path(request)?;
     let link = pod.link(request.call.ifname)?;
     let mut backup: Object = serde_json::from_value(properties.of(&link).spelled())?;
     // The folder is shared between networks, and GC must tell whose a backup is.
@@ -167,7 +171,8 @@ fn add(request: &Request) -> Result<Outcome, Error> {
 }
 
 fn check(request: &Request) -> Result<(), Error> {
-    let (Config { sysctls, properties }, namespace) = (Config::read(request)?, request.namespace()?);
+    let Config { sysctls, properties } = Config::read(request)?;
+    let namespace = request.namespace()?;
     namespace.enter(|| {
         sysctls.iter().try_for_each(|(path, wanted)| match sysctl(path)? {
             // The kernel parts the numbers of a list with tabs.

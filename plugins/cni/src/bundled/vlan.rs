@@ -74,7 +74,8 @@ impl Vlans {
         if !self.are_used() {
             return Ok(());
         }
-        let (wanted, found) = (self.membership(), host.vlans_of(port)?);
+        let wanted = self.membership();
+        let found = host.vlans_of(port)?;
         match bridge.filters_vlans && found.native == wanted.native && found.all.is_superset(&wanted.all) {
             true => Ok(()),
             false => Err(Error::new(OTHER, format!("{} is not in the pod's VLANs", port.name))),

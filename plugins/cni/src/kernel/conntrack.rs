@@ -25,10 +25,12 @@ const DESTINATION_PORT: u16 = 3;
 
 /// Forgets the UDP flows that `is_stale` picks, by where their first packet was bound and where it was sent instead.
 pub fn forget_udp(family: u8, is_stale: impl Fn(SocketAddr, IpAddr) -> bool) -> nix::Result<()> {
-    let (socket, header) = (Socket::open(SockProtocol::NetlinkNetFilter)?, || Body::after(&[&[family, 0, 0, 0]]));
+    let socket = Socket::open(SockProtocol::NetlinkNetFilter)?;
+    let header = || Body::after(&[&[family, 0, 0, 0]]);
     let removal = |body: &[u8]| {
         let all = Attributes::after(4, body);
-        let (ips, ports) = (all.nested(ORIGINAL).nested(TUPLE_IP), all.nested(ORIGINAL).nested(TUPLE_PROTOCOL));
+        let ips = all.nested(ORIGINAL).nested(TUPLE_IP);
+        let ports = all.nested(ORIGINAL).nested(TUPLE_PROTOCOL);
         let ip: IpAddr = ips.ip(V4_DESTINATION).or(ips.ip(V6_DESTINATION))?;
         let port = u16::from_be_bytes(ports.array(DESTINATION_PORT)?);
         let tuple = all.bytes(ORIGINAL).filter(|_| ports.array(PROTOCOL_NUMBER) == Some([UDP]))?;

@@ -180,7 +180,8 @@ impl Stack {
     }
 
     pub fn create(&self, name: &str, kind: Kind, settings: Settings) -> nix::Result<()> {
-        let (body, none) = (settings.body(0).text(NAME, name), Body::default());
+        let body = settings.body(0).text(NAME, name);
+        let none = Body::default();
         let (body, kind, data) = match kind {
             Kind::Bridge { filters_vlans } => {
                 (body, "bridge", filters_vlans.then(|| none.bytes(BRIDGE_VLAN_FILTERING, &[1])))

@@ -21,7 +21,8 @@ impl Namespace {
         if !machine::is_namespace(path) {
             return refuse("is not a namespace");
         }
-        let (file, own) = (File::open(path).at(path.as_ref())?, Path::new("/proc/thread-self/ns/net"));
+        let file = File::open(path).at(path.as_ref())?;
+        let own = Path::new("/proc/thread-self/ns/net");
         if file.metadata()?.ino() == own.metadata().at(own)?.ino() {
             return refuse("is the plugin's own namespace");
         }

@@ -143,8 +143,10 @@ pub struct Message {
 
 impl Message {
     fn frame(&self, more_flags: u16, sequence: u32) -> Vec<u8> {
-        let (length, flags) = ((HEADER + self.body.0.len()) as u32, self.flags | more_flags | REQUEST);
-        let (kind, sequence) = (self.kind.to_ne_bytes(), sequence.to_ne_bytes());
+        let length = (HEADER + self.body.0.len()) as u32;
+        let flags = self.flags | more_flags | REQUEST;
+        let kind = self.kind.to_ne_bytes();
+        let sequence = sequence.to_ne_bytes();
         [&length.to_ne_bytes()[..], &kind, &flags.to_ne_bytes(), &sequence, &[0; 4], &self.body.0].concat()
     }
 }
@@ -216,7 +218,8 @@ impl Socket {
 
     /// Reads to the end of the answer. False where the kernel marks it as inconsistent.
     fn receive(&self, how: MsgFlags, each: &mut dyn FnMut(&[u8])) -> nix::Result<bool> {
-        let (mut buffer, mut consistent) = (vec![0; DATAGRAM], true);
+        let mut buffer = vec![0; DATAGRAM];
+        let mut consistent = true;
         loop {
             let length = match recv(self.fd.as_raw_fd(), &mut buffer, how | MsgFlags::MSG_TRUNC) {
                 Err(Errno::EINTR) => continue,

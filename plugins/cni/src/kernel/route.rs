@@ -132,7 +132,8 @@ fn address_body(link: &Link, net: IpNet, scope: u8) -> Body {
 impl Stack {
     pub fn addresses(&self) -> Result<Vec<Address>, Error> {
         let read = |body: &[u8]| {
-            let ([_, prefix, flags], all) = (at(body, 0)?, Attributes::after(8, body));
+            let [_, prefix, flags] = at(body, 0)?;
+            let all = Attributes::after(8, body);
             let net = IpNet::new(all.ip(ADDRESS_LOCAL).or(all.ip(ADDRESS_PEER))?, prefix).ok()?;
             Some(Address { link: u32::from_ne_bytes(at(body, 4)?), net, flags: flags.into() })
         };
@@ -200,7 +201,8 @@ impl Stack {
 
     /// Goes beside other routes to the same place. The very same route is no error.
     pub fn add_route(&self, link: &Link, route: &Route, source: Option<IpAddr>) -> Result<(), Error> {
-        let (dst, scope) = (route.dst.trunc(), route.scope.unwrap_or(0));
+        let dst = route.dst.trunc();
+        let scope = route.scope.unwrap_or(0);
         let metrics = Body::default()
             .with(route.mtu, |metrics, mtu| metrics.number(METRIC_MTU, mtu))
             .with(route.advmss, |metrics, size| metrics.number(METRIC_ADVMSS, size));
@@ -225,7 +227,8 @@ impl Stack {
     /// Unicast routes, IPv4 first. One with several next hops has neither a gateway nor a link.
     pub fn routes(&self) -> Result<Vec<(Route, Option<u32>)>, Error> {
         let read = |body: &[u8]| {
-            let ([kind], all) = (at(body, 7)?, Attributes::after(12, body));
+            let [kind] = at(body, 7)?;
+            let all = Attributes::after(12, body);
             let dst = destination(body).filter(|_| kind == UNICAST)?;
             Some((Route { table: all.number(TABLE), ..Route::to(dst, all.ip(GATEWAY)) }, all.number(DEVICE)))
         };
@@ -234,7 +237,8 @@ impl Stack {
 
     pub fn main_table(&self) -> Result<Vec<Entry>, Error> {
         let read = |body: &[u8]| {
-            let ([table, protocol, _, kind], all) = (at(body, 4)?, Attributes::after(12, body));
+            let [table, protocol, _, kind] = at(body, 4)?;
+            let all = Attributes::after(12, body);
             let dst = destination(body).filter(|_| u32::from(table) == MAIN_TABLE)?;
             // A gateway of the other family is no less a gateway.
             let link = all.number(DEVICE).filter(|_| kind == UNICAST && all.bytes(VIA).is_none());

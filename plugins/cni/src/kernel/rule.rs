@@ -81,7 +81,8 @@ impl Rule {
     }
 
     fn address(self, [v4_offset, v6_offset]: [u32; 2], test: Test, net: IpNet) -> Rule {
-        let (offset, wanted) = (if net.addr().is_ipv4() { v4_offset } else { v6_offset }, octets(net.network()));
+        let offset = if net.addr().is_ipv4() { v4_offset } else { v6_offset };
+        let wanted = octets(net.network());
         let loaded = self.payload(NETWORK_HEADER, offset, wanted.len());
         let is_whole = net.prefix_len() == net.max_prefix_len();
         if is_whole { loaded } else { loaded.masked(&octets(net.netmask())) }.compare(test, &wanted)

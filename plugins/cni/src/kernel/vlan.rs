@@ -44,7 +44,8 @@ fn entries(ids: impl Iterator<Item = u16>) -> Vec<[u16; 2]> {
 }
 
 fn membership(entries: impl Iterator<Item = [u16; 2]>) -> Membership {
-    let (mut found, mut previous) = (Membership::default(), 0);
+    let mut found = Membership::default();
+    let mut previous = 0;
     for [flags, id] in entries {
         found.all.extend(if flags & RUN_ENDS == 0 { id..=id } else { previous..=id });
         found.native = found.native.or((flags & NATIVE != 0).then_some(id));

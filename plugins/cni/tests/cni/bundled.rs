@@ -50,7 +50,8 @@ fn traffic_is_limited_in_both_directions() {
     let _site = site();
     Runtime::new(OURS, &everything()).add("a").unwrap();
     let server = inside("a", || TcpListener::bind("0.0.0.0:80").unwrap());
-    let (host, (pod, _)) = (TcpStream::connect("10.9.0.2:80").unwrap(), server.accept().unwrap());
+    let host = TcpStream::connect("10.9.0.2:80").unwrap();
+    let (pod, _) = server.accept().unwrap();
     for (mut from, mut to) in [(&host, &pod), (&pod, &host)] {
         let start = Instant::now();
         std::thread::scope(|scope| {
@@ -76,7 +77,8 @@ fn check_notices_each_thing_that_is_lost() {
         ("tc qdisc del dev $veth root", "ingress limit"),
         ("tc qdisc del dev $veth ingress", "egress limit"),
     ] {
-        let (_site, ours) = (site(), Runtime::new(OURS, &everything()));
+        let _site = site();
+        let ours = Runtime::new(OURS, &everything());
         let result = ours.add("a").unwrap();
         ours.check("a", &result).unwrap();
         sh(&format!("veth={}; {damage}", result["interfaces"][1]["name"]));
@@ -86,7 +88,8 @@ fn check_notices_each_thing_that_is_lost() {
 
 #[test]
 fn gc_and_a_del_with_no_namespace_each_leave_nothing() {
-    let (_site, ours) = (site(), Runtime::new(OURS, &everything()));
+    let _site = site();
+    let ours = Runtime::new(OURS, &everything());
     ours.status().unwrap();
     let kept = ours.add("a").unwrap();
     ours.add("b").unwrap();
@@ -143,7 +146,8 @@ fn tuning_obeys_the_allowlist_and_restores_what_either_plugin_changed() {
     let _site = site();
     let result = Runtime::new(OURS, &[bridge(json!({}))]).add("a").unwrap();
     let link = || sh("ip -n a link show eth0");
-    let (before, previous) = (link(), json!({"prevResult": result}));
+    let before = link();
+    let previous = json!({"prevResult": result});
     let tuning = json!({"type": "tuning", "dataDir": "/run/tuning", "mtu": 1300, "promisc": true,
         "mac": "02:00:00:00:00:09"});
     let [ours, reference] = [OURS.into(), new()].map(|folder| Runtime::new(folder, std::slice::from_ref(&tuning)));
@@ -225,7 +229,8 @@ fn cnitool_drives_every_verb() {
     host.write("10-net.conflist", json!({"cniVersion": "1.1.0", "name": "net", "plugins": plugins}));
     // cnitool keeps its results there.
     sh("mount -t tmpfs tmpfs /var/lib");
-    let (ports, program) = (&portmap(json!({}))["runtimeConfig"], tools().join("bin/cnitool"));
+    let ports = &portmap(json!({}))["runtimeConfig"];
+    let program = tools().join("bin/cnitool");
     let setting = format!("NETCONFPATH=/run/net.d CNI_PATH={OURS} CAP_ARGS='{ports}'");
     let cnitool = |verb| sh(&format!("{setting} {} {verb} net /run/netns/a", program.display()));
     cnitool("status");

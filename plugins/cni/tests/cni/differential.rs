@@ -22,7 +22,8 @@ fn picked(from: &Value, pointers: &str) -> String {
 
 /// A line for each fact, with what is random named after its place.
 fn observe(results: &[Value]) -> Vec<String> {
-    let (mut facts, mut random) = (Vec::new(), Vec::new());
+    let mut facts = Vec::new();
+    let mut random = Vec::new();
     // A reference bridge that is no gateway borrows a port's Ethernet address, and ours never does.
     let borrows = results.iter().all(|it| it.get("ips").or(it.get("ip4")).is_none());
     for mut result in results.iter().cloned() {
@@ -32,7 +33,8 @@ fn observe(results: &[Value]) -> Vec<String> {
     }
     for namespace in ["host", "a", "b"] {
         for (position, link) in listing(&format!("ip -n {namespace} -d -j address")).iter().enumerate() {
-            let (name, mac) = (link["ifname"].as_str().unwrap(), link["address"].as_str().unwrap());
+            let name = link["ifname"].as_str().unwrap();
+            let mac = link["address"].as_str().unwrap();
             random.extend(name.starts_with("veth").then(|| (name.to_owned(), format!("veth-{position}"))));
             let owner = if borrows { namespace.into() } else { format!("{namespace}-{position}") };
             random.extend((!mac.starts_with("02:00:00")).then(|| (mac.to_owned(), owner)));
@@ -99,7 +101,8 @@ fn compare_with(ours: Runtime, pods: &[&str], probes: &[Probe]) {
     let ours = run(&ours, pods, probes);
     let only =
         |these: &[String], those: &[String]| Vec::from_iter(these.iter().filter(|it| !those.contains(it)).cloned());
-    let (extra, missing) = (only(&ours, &reference).join("\n"), only(&reference, &ours).join("\n"));
+    let extra = only(&ours, &reference).join("\n");
+    let missing = only(&reference, &ours).join("\n");
     assert!(ours == reference, "only ours:\n{extra}\nonly the reference's:\n{missing}");
 }
 

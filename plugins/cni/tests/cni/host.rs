@@ -44,7 +44,8 @@ impl Host {
             fs::write(&path, PLUGIN).unwrap();
             fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).unwrap();
         }
-        let (conf_dir, state_dir) = ("/run/net.d".into(), "/run/state".into());
+        let conf_dir = "/run/net.d".into();
+        let state_dir = "/run/state".into();
         Host { layout: Layout { conf_dir, bin_dirs: vec!["/run/bin".into()], state_dir, network: None } }
     }
 

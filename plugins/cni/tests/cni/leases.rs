@@ -38,7 +38,8 @@ fn either_host_local_takes_over_from_the_other() {
 
 #[test]
 fn both_host_locals_at_once_give_distinct_addresses() {
-    let (_site, both) = (site(), ours_and_reference());
+    let _site = site();
+    let both = ours_and_reference();
     sh("seq -f 'netns add pod%g' 0 39 | ip -batch -");
     let start = |i: usize| both[i % 2].start("ADD", &format!("pod{i}"), &both[0].plugins[0], json!({}));
     let addresses: BTreeSet<_> = Vec::from_iter((0..40).map(start)).into_iter().map(finish).map(address).collect();
@@ -64,7 +65,8 @@ fn a_hundred_pods_at_once_get_distinct_addresses_and_leave_nothing() {
 
 #[test]
 fn an_empty_lease_is_reused_an_early_one_is_freed_and_gc_spares_placeholders() {
-    let (_site, [ours, _]) = (site(), ours_and_reference());
+    let _site = site();
+    let [ours, _] = ours_and_reference();
     fs::create_dir_all("/run/leases/net").unwrap();
     for (last, lease) in [(2, "reserved for pod u\n"), (3, ""), (4, "early"), (5, "gone\r\neth0"), (6, "")] {
         fs::write(format!("/run/leases/net/10.9.0.{last}"), lease).unwrap();
@@ -78,7 +80,8 @@ fn an_empty_lease_is_reused_an_early_one_is_freed_and_gc_spares_placeholders() {
 
 #[test]
 fn a_disk_that_fills_part_of_the_way_leaves_no_lease() {
-    let (_site, [ours, _]) = (site(), ours_and_reference());
+    let _site = site();
+    let [ours, _] = ours_and_reference();
     // Room for the first family's two files, and not for the second's lease.
     sh("mkdir /run/leases; mount -t tmpfs -o nr_blocks=2 tmpfs /run/leases");
     assert_says(ours.add("a").unwrap_err(), &["fd00:9::2", "No space left"]);
@@ -87,7 +90,8 @@ fn a_disk_that_fills_part_of_the_way_leaves_no_lease() {
 
 #[test]
 fn a_lease_that_cannot_be_read_is_passed_over_and_a_folder_where_none_can_is_an_error() {
-    let (_site, [ours, _]) = (site(), ours_and_reference());
+    let _site = site();
+    let [ours, _] = ours_and_reference();
     fs::create_dir_all("/run/leases/net/10.9.0.2").unwrap();
     assert_eq!(address(ours.add("a")), "10.9.0.3/24");
     // The longest path has room for the lock's name, and for no address.
@@ -99,7 +103,8 @@ fn a_lease_that_cannot_be_read_is_passed_over_and_a_folder_where_none_can_is_an_
 
 #[test]
 fn a_power_cut_neither_loses_a_lease_nor_brings_one_back() {
-    let (_site, [ours, _]) = (site(), ours_and_reference());
+    let _site = site();
+    let [ours, _] = ours_and_reference();
     sh("cd /run; mkdir leases after; truncate -s 8M disk; mkfs.ext4 -q disk; mount -o loop,commit=600 disk leases");
     // A copy of the device holds only what the file system has sent to it.
     let after_a_cut =

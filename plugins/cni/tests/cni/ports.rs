@@ -14,7 +14,8 @@ fn del_removes_what_the_reference_plugins_left_for_that_pod_alone() {
     for backend in ["iptables", "nftables"] {
         let _site = site();
         let chain = [bridge(json!({"ipMasq": true, "ipMasqBackend": backend})), portmap(json!({"backend": backend}))];
-        let (ours, reference) = (Runtime::new(OURS, &chain), Runtime::new(new(), &chain));
+        let ours = Runtime::new(OURS, &chain);
+        let reference = Runtime::new(new(), &chain);
         reference.add("a").and(reference.add("b")).unwrap();
         assert_says(pod_rules(), &["10.9.0.2:80", "[fd00:9::2]:80"]);
         ours.del("a").unwrap();
@@ -28,7 +29,8 @@ fn del_removes_what_the_reference_plugins_left_for_that_pod_alone() {
 #[test]
 fn a_udp_flow_follows_the_pod_that_takes_its_port_and_other_flows_stay() {
     for (address, del_is_lost) in [("192.0.2.1:8080", false), ("192.0.2.1:8080", true), ("[2001:db8::1]:8080", true)] {
-        let (_site, ours) = (site(), Runtime::new(OURS, &[bridge(json!({"ipMasq": true})), portmap(json!({}))]));
+        let _site = site();
+        let ours = Runtime::new(OURS, &[bridge(json!({"ipMasq": true})), portmap(json!({}))]);
         let client = inside("out", || UdpSocket::bind("[::]:0").unwrap());
         let await_flow = |pod| {
             let server = inside(pod, || UdpSocket::bind("[::]:80").unwrap());
@@ -97,7 +99,8 @@ fn a_port_on_the_hosts_loopback_address_is_for_the_host_alone() {
 
 #[test]
 fn the_rules_survive_being_saved_and_restored_by_nft() {
-    let (_site, ours) = (site(), Runtime::new(OURS, &everything()));
+    let _site = site();
+    let ours = Runtime::new(OURS, &everything());
     let result = ours.add("a").unwrap();
     sh("nft list ruleset >/run/rules; nft flush ruleset; nft -f /run/rules");
     assert_eq!(reach("host", "127.0.0.1:8080", "a").unwrap(), "10.9.0.1");

@@ -64,7 +64,8 @@ impl Driver {
         if !lags(volume) || filesystem::grows_mounted(volume.record.format) {
             return Ok(());
         }
-        let (image, draft) = (volume.image(), self.pool.full_draft(volume.size)?);
+        let image = volume.image();
+        let draft = self.pool.full_draft(volume.size)?;
         image::copy(&image, &draft.image(), &image::written(&image)?)?;
         filesystem::grow_unmounted_ext4(&draft.image())?;
         draft.replace(volume)?;

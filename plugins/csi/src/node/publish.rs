@@ -44,7 +44,8 @@ impl Driver {
     pub fn publish(&self, handle: &Handle, staging: &Path, Target { path, access }: &Target) -> Result<()> {
         let _turn = self.pool.turn(Shelf::Volumes, handle)?;
         let volume = self.pool.get(Shelf::Volumes, handle)?;
-        let (format, mut devices) = (volume.record.format, Loop::all_of(&volume.image())?);
+        let format = volume.record.format;
+        let mut devices = Loop::all_of(&volume.image())?;
         access.check(format, Code::FailedPrecondition)?;
         let is_block = format == Format::Block;
         devices.retain(|it| !is_block || it.lifetime == Lifetime::UntilDetached);
@@ -88,7 +89,8 @@ impl Driver {
         if format == Format::Block {
             return fail(Code::InvalidArgument, "an inline volume must be a filesystem");
         }
-        let (least, limit) = (size.unwrap_or(UNASKED.min(self.inline_limit)).max(format.smallest()), self.inline_limit);
+        let least = size.unwrap_or(UNASKED.min(self.inline_limit)).max(format.smallest());
+        let limit = self.inline_limit;
         if least > limit {
             return fail(Code::OutOfRange, format!("an inline volume may have {limit} bytes, and this needs {least}"));
         }

@@ -25,7 +25,9 @@ impl Driver {
 
     /// A failure to regain blocks or to grow is only logged: the data matters more to the pod than the size.
     pub(super) fn bring_up(&self, mut volume: Entry, point: &Path, access: &Access) -> Result<()> {
-        let (image, format, handle) = (volume.image(), volume.record.format, volume.handle.clone());
+        let image = volume.image();
+        let format = volume.record.format;
+        let handle = volume.handle.clone();
         let attached = sight::writable(&image)?;
         let is_mounted = format != Format::Block && Table::read()?.has(point);
         if is_mounted && !attached.as_ref().is_some_and(|device| sight::shows(point, device)) {

@@ -130,7 +130,8 @@ impl Actor<'_> {
 
     /// An event's name follows from its subject and cause, so the server refuses a repeat.
     async fn warn(&self, kind: &str, object: &Value, reason: &str, error: &Error) {
-        let (metadata, Site { driver, node }) = (&object["metadata"], self.site);
+        let metadata = &object["metadata"];
+        let Site { driver, node } = self.site;
         let now = jiff::Timestamp::now().strftime("%Y-%m-%dT%H:%M:%SZ").to_string();
         let event = json!({
             "metadata": {"name": format!("{}.{}-{}.{node}", text(&metadata["uid"]), reason.to_lowercase(), error.code as i32)},

@@ -56,7 +56,8 @@ impl Api {
     pub async fn call(&self, method: Method, path: &str, body: &Value) -> anyhow::Result<Value> {
         let exchange = async {
             let response = self.send(&method, path, body).await?;
-            let (status, bytes) = (response.status(), response.into_body().collect_bytes().await.map_err(cause)?);
+            let status = response.status();
+            let bytes = response.into_body().collect_bytes().await.map_err(cause)?;
             match serde_json::from_slice::<Value>(&bytes) {
                 Ok(answer) if status.is_success() => Ok(answer),
                 Ok(_) if status == StatusCode::NOT_FOUND && method != Method::POST => Ok(Value::Null),
@@ -69,7 +70,8 @@ impl Api {
 
     /// The objects that `keep` picks from a complete list, read in small pages, and that list's version.
     pub async fn list(&self, of: &Kind<'_>, keep: impl Fn(&Value) -> bool) -> anyhow::Result<(Vec<Value>, String)> {
-        let (mut kept, mut next) = (Vec::new(), String::new());
+        let mut kept = Vec::new();
+        let mut next = String::new();
         loop {
             let query = query(&[("labelSelector", of.labels), ("limit", "100"), ("continue", &next)]);
             let page = self.call(Method::GET, &format!("{}?{query}", of.path), &Value::Null).await?;
@@ -92,7 +94,8 @@ impl Api {
         if !response.status().is_success() {
             bail!("watching {}: {}", of.path, response.status());
         }
-        let (mut body, mut unread) = (response.into_body(), Vec::new());
+        let mut body = response.into_body();
+        let mut unread = Vec::new();
         while let Some(frame) = body.frame().await {
             unread.extend(frame.map_err(cause)?.into_data().unwrap_or_default());
             while let Some(end) = unread.iter().position(|byte| *byte == b'\n') {

@@ -57,7 +57,8 @@ async fn follow(
     kubeconfig: Option<&Path>,
     troubles: &mut Troubles,
 ) -> anyhow::Result<Infallible> {
-    let (api, site) = (Api::new(kubeconfig).await?, Site { driver: &driver.name, node: &driver.node });
+    let api = Api::new(kubeconfig).await?;
+    let site = Site { driver: &driver.name, node: &driver.node };
     let own_volumes = Kind { path: VOLUMES, labels: &format!("{}={}", site.key(), site.node) };
     let all_claims = Kind { path: "/api/v1/persistentvolumeclaims", labels: "" };
     loop {
@@ -65,7 +66,8 @@ async fn follow(
         let (claims, claims_version) = api.list(&all_claims, |it| site.concerns(it, &volumes)).await?;
         let provisional =
             driver.run(Driver::provisional).await.map_err(|error| error.message).map_err(anyhow::Error::msg)?;
-        let (actor, mut failures) = (Actor { api: &api, driver, site: &site, volumes: &volumes }, BTreeSet::new());
+        let actor = Actor { api: &api, driver, site: &site, volumes: &volumes };
+        let mut failures = BTreeSet::new();
         for step in site.plan(&claims, &volumes, &provisional) {
             failures.extend(actor.take(step).await.err().map(|it| it.to_string()));
         }

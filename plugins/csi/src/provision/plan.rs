@@ -114,7 +114,9 @@ impl Site<'_> {
     }
 
     fn step_for<'a>(&self, volume: &'a Value, claims: &'a [Value]) -> Option<Step<'a>> {
-        let (metadata, spec, phase) = (&volume["metadata"], &volume["spec"], text(&volume["status"]["phase"]));
+        let metadata = &volume["metadata"];
+        let spec = &volume["spec"];
+        let phase = text(&volume["status"]["phase"]);
         let handle = handle_of(volume).filter(|_| spec["csi"]["driver"] == self.driver)?;
         let is_ours = metadata["annotations"][PROVISIONED_BY] == self.driver;
         if is_ours && phase == "Released" && spec["persistentVolumeReclaimPolicy"] == "Delete" {
@@ -135,7 +137,8 @@ impl Site<'_> {
 
     /// The PersistentVolume for a volume that was made for a claim.
     pub fn persistent_volume(&self, claim: &Value, class: &Value, made: &Entry) -> Value {
-        let (format, owner) = (made.record.format, &claim["metadata"]);
+        let format = made.record.format;
+        let owner = &claim["metadata"];
         let here = json!({"matchExpressions": [{"key": self.key(), "operator": "In", "values": [self.node]}]});
         let filesystem = (format != Format::Block).then(|| format.name());
         json!({

@@ -46,7 +46,8 @@ async fn check(Subject { socket, name, limit }: &Subject) -> (StatusCode, String
 }
 
 pub async fn serve(listener: TcpListener, subject: Subject) {
-    let (limit, subject) = (PATIENCE.saturating_add(subject.limit), Arc::new(subject));
+    let limit = PATIENCE.saturating_add(subject.limit);
+    let subject = Arc::new(subject);
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             // Running out of descriptors passes, and trying again at once would spin.
@@ -55,7 +56,8 @@ pub async fn serve(listener: TcpListener, subject: Subject) {
         };
         let subject = subject.clone();
         let answer = hyper::service::service_fn(move |request: Request<_>| {
-            let (subject, is_check) = (subject.clone(), request.uri().path() == "/healthz");
+            let subject = subject.clone();
+            let is_check = request.uri().path() == "/healthz";
             async move {
                 let (status, text) =
                     if is_check { check(&subject).await } else { (StatusCode::NOT_FOUND, "no such page".into()) };

@@ -49,7 +49,8 @@ impl Registration for Introduction {
 
 /// Waits for as long as the driver takes to come: an exit would only add a restart's back-off to the wait.
 async fn driver_name(flags: &Flags) -> anyhow::Result<String> {
-    let (mut client, mut last) = (IdentityClient::new(channel(&flags.driver)), String::new());
+    let mut client = IdentityClient::new(channel(&flags.driver));
+    let mut last = String::new();
     let mut pause = Duration::from_millis(10);
     loop {
         let why = match timeout(flags.timeout, client.get_plugin_info(GetPluginInfoRequest {})).await {
@@ -75,7 +76,8 @@ pub async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
     if flags.only_probe {
         return Ok(());
     }
-    let (name, supported_versions) = (driver_name(&flags).await?, vec![CSI_VERSION.to_owned()]);
+    let name = driver_name(&flags).await?;
+    let supported_versions = vec![CSI_VERSION.to_owned()];
     // The name becomes part of a path.
     holdfast_formats::plugin::admit("CSIPlugin", &name, &supported_versions)?;
     let path = flags.registry.join(format!("{name}-reg.sock"));

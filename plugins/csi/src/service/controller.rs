@@ -66,7 +66,8 @@ fn create(driver: &Driver, call: CreateVolumeRequest) -> Result<CreateVolumeResp
             Some(Origin::Snapshot(Shelf::Snapshots.handle("snapshot_id", &it.snapshot_id)?))
         }
     };
-    let (range, uses) = (Range::of(call.capacity_range)?, Access::all(&call.volume_capabilities)?);
+    let range = Range::of(call.capacity_range)?;
+    let uses = Access::all(&call.volume_capabilities)?;
     Ok(CreateVolumeResponse {
         volume: volume(driver, driver.create(&Order { handle, range, uses, origin, provisional: false })?),
     })

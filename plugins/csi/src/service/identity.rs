@@ -11,7 +11,8 @@ use crate::error::fail;
 #[tonic::async_trait]
 impl Identity for Service {
     async fn get_plugin_info(&self, _: Request<GetPluginInfoRequest>) -> Answer<GetPluginInfoResponse> {
-        let (name, vendor_version) = (self.0.name.clone(), env!("CARGO_PKG_VERSION").into());
+        let name = self.0.name.clone();
+        let vendor_version = env!("CARGO_PKG_VERSION").into();
         Ok(GetPluginInfoResponse { name, vendor_version, ..Default::default() }.into())
     }
 

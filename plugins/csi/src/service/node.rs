@@ -23,7 +23,8 @@ fn publish(driver: &Driver, call: NodePublishVolumeRequest) -> Result<NodePublis
     let mut access = Access::of(call.volume_capability.as_ref())?;
     access.read_only |= call.readonly;
     let target = Target { path: mount_point("target_path", &call.target_path)?, access };
-    let (handle, context) = (handle(&call.volume_id)?, &call.volume_context);
+    let handle = handle(&call.volume_id)?;
+    let context = &call.volume_context;
     if context.get("csi.storage.k8s.io/ephemeral").is_some_and(|it| it == "true") {
         check_keys(context, &["size"])?;
         driver.publish_inline(handle, context.get("size").map(|it| bytes(it)).transpose()?, &target)?;
@@ -38,7 +39,8 @@ fn publish(driver: &Driver, call: NodePublishVolumeRequest) -> Result<NodePublis
 #[tonic::async_trait]
 impl Node for Service {
     async fn node_get_info(&self, _: Request<NodeGetInfoRequest>) -> Answer<NodeGetInfoResponse> {
-        let (node_id, accessible_topology) = (self.0.node.clone(), Some(self.0.topology()));
+        let node_id = self.0.node.clone();
+        let accessible_topology = Some(self.0.topology());
         Ok(NodeGetInfoResponse { node_id, max_volumes_per_node: 0, accessible_topology }.into())
     }
 

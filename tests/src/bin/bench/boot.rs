@@ -9,7 +9,8 @@ use crate::pods::{PODS, Pods, server};
 use crate::samples::{Samples, head, short};
 
 pub fn run(t: &Scope) -> bool {
-    let (pods, node) = (Pods::follow(t), t.boot(NodeSpec::default()));
+    let pods = Pods::follow(t);
+    let node = t.boot(NodeSpec::default());
     head("Offline boot (ms) | The runtime answers | Every pod serves | Ratio");
     let mut all = Vec::new();
     for (count, boots) in [(1, 9), (PODS, 5)] {

@@ -10,7 +10,8 @@ const STEP: usize = 24;
 /// One bar for each share of the kubelet's figure, in SVG.
 pub fn bars(shares: &[(&str, f64)]) -> String {
     let bar = |(index, (title, share)): (usize, &(&str, f64))| {
-        let (top, length) = (40 + index * STEP, (share.min(1.0) * WHOLE).max(1.0));
+        let top = 40 + index * STEP;
+        let length = (share.min(1.0) * WHOLE).max(1.0);
         format!(
             r##"<text x="{0}" y="{1}" text-anchor="end">{title}</text>
 <rect x="{LEFT}" y="{top}" width="{WHOLE}" height="16" fill="#e3e3e3"/>

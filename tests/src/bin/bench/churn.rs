@@ -21,14 +21,16 @@ const EBB: Duration = Duration::from_secs(600);
 /// Prints a row, and returns the memory held, the descriptors and the threads.
 fn rest(node: &Node, after: &str) -> (f64, usize, usize) {
     sleep(SETTLING);
-    let (held, peak) = (gauge::memory(node), gauge::peak(node));
+    let held = gauge::memory(node);
+    let peak = gauge::peak(node);
     let [descriptors, threads] = ["fd", "task"].map(|it| gauge::count(node, it));
     println!("| {after} | {held:.1} | {peak:.1} | {descriptors} | {threads} |");
     (held, descriptors, threads)
 }
 
 pub fn run(t: &Scope) -> bool {
-    let (pods, node) = (Pods::follow(t), t.boot(NodeSpec::default()));
+    let pods = Pods::follow(t);
+    let node = t.boot(NodeSpec::default());
     t.create(config_map("settings", json!({"key": "value"})));
     let live = |first: usize, count: usize| {
         let each = |n| server(&format!("pod-{n}"), json!({"configMap": {"name": "settings"}}), json!({}));

@@ -29,7 +29,8 @@ struct Case {
 }
 
 fn cases(tunnel: &str) -> Vec<Case> {
-    let (on, tunnel) = (json!({"enabled": true}), json!({"servers": [tunnel]}));
+    let on = json!({"enabled": true});
+    let tunnel = json!({"servers": [tunnel]});
     let fleet = json!({"tunnel": tunnel, "peerHealth": on, "sites": on, "localApi": on, "dns": on});
     let case = |title| Case { title, ..Case::default() };
     let metered = json!({"nodeLeaseDurationSeconds": 900, "nodeStatusReportFrequency": "6h", "syncFrequency": "1h"});
@@ -67,15 +68,18 @@ pub fn run(t: &Scope) -> bool {
     for role in ["dns-role.yaml", "network-role.yaml", "peer-health/node-role.yaml"] {
         sh(&format!("{} apply -f {}", t.cluster().kubectl(), quote(checkout("deploy").join(role))));
     }
-    let (tunnel, admin) = (crate::tunnel::server(t, "ca.crt"), t.cluster().admin.to_str().unwrap());
+    let tunnel = crate::tunnel::server(t, "ca.crt");
+    let admin = t.cluster().admin.to_str().unwrap();
     world::daemon(&fleet::program("cloud"), &["peer-health", "--kubeconfig", admin]);
     let metadata = json!({"name": "confined", "annotations": {"topologyKeys": json!([SITE]).to_string()}});
     t.create(json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": {"ports": [{"port": 80}]}}));
-    let (pods, cases) = (Pods::follow(t), cases(&tunnel.address));
+    let pods = Pods::follow(t);
+    let cases = cases(&tunnel.address);
     let nodes = Vec::from_iter(cases.iter().map(|case| open(t, &pods, case)));
     sleep(SETTLING);
     assert_eq!(tunnel.metric("holdfast_tunnel_nodes"), 2.0);
-    let (before, began) = (Vec::from_iter(nodes.iter().map(|node| Reading::of(node))), Instant::now());
+    let before = Vec::from_iter(nodes.iter().map(|node| Reading::of(node)));
+    let began = Instant::now();
     for round in 1..=CYCLE.div_duration_f32(SCRAPE_PERIOD) as u32 {
         for (_, node) in cases.iter().zip(&nodes).filter(|(case, _)| case.is_scraped) {
             SCRAPED.iter().for_each(|route| drop(t.api().get(&format!("/api/v1/nodes/{}/proxy/{route}", node.name))));

@@ -73,7 +73,8 @@ async fn latency(gateway: &str, cases: [(&str, &str, u16); 3], path: &str) -> bo
     let mut is_within = true;
     for (title, token, port) in cases {
         let ways = [format!("{CLOUD_IP}:6443"), gateway.into(), format!("{CLOUD_IP}:{port}")];
-        let (clients, mut times) = (ways.map(|it| Client::new(&it, token)), <[Samples; 3]>::default());
+        let clients = ways.map(|it| Client::new(&it, token));
+        let mut times = <[Samples; 3]>::default();
         for round in 0..REQUESTS + 200 {
             for way in (0..3).map(|it| (it + round) % 3) {
                 let began = Instant::now();
@@ -104,14 +105,15 @@ async fn watches(t: &Scope, gateway: &Replica, token: &str, map: &Value) -> bool
         open.push(client.send("GET", &path, String::new()).await.filter(|it| it.status() == 200).unwrap());
     }
     let sockets = sh(&format!("ss -Htnp state established dport = :6443 | grep -c pid={},", gateway.pid()));
-    let (began, connections) = (Instant::now(), sockets.parse::<usize>().unwrap());
+    let began = Instant::now();
+    let connections = sockets.parse::<usize>().unwrap();
     t.patch(map, json!({"data": {"key": "new"}}));
     for watch in &mut open {
         watch.body_mut().begin().await.unwrap();
         assert!(!watch.body().is_empty());
     }
-    let (took, memory) =
-        (short(began.elapsed().as_secs_f64() * 1e3), short(crate::gauge::field(gateway.pid(), "VmRSS")));
+    let took = short(began.elapsed().as_secs_f64() * 1e3);
+    let memory = short(crate::gauge::field(gateway.pid(), "VmRSS"));
     println!(
         "\n{WATCHES} watches, each on its own connection, take {connections} to the API server and {memory} MiB. A change reaches all in {took} ms."
     );
@@ -120,9 +122,11 @@ async fn watches(t: &Scope, gateway: &Replica, token: &str, map: &Value) -> bool
 
 /// Prints a row, and returns how many renewals failed.
 async fn storm(title: &str, address: &str, token: &str, path: &str) -> usize {
-    let (lists, mut listers) = (Arc::new(AtomicUsize::new(0)), tokio::task::JoinSet::new());
+    let lists = Arc::new(AtomicUsize::new(0));
+    let mut listers = tokio::task::JoinSet::new();
     for client in (0..LISTERS).map(|_| Client::new(address, token)) {
-        let (path, lists) = (path.to_owned(), lists.clone());
+        let path = path.to_owned();
+        let lists = lists.clone();
         listers.spawn(async move {
             loop {
                 match client.call("GET", &path, String::new()).await {
@@ -136,21 +140,22 @@ async fn storm(title: &str, address: &str, token: &str, path: &str) -> usize {
     // On a thread of its own, so that the listers' work does not delay it.
     let node = Client::new(address, "");
     let renew = async move {
-        let (began, mut renewals) = (Instant::now(), Vec::new());
+        let began = Instant::now();
+        let mut renewals = Vec::new();
         while began.elapsed() < STORM {
-            let (node, body) =
-                (node.clone(), json!({"spec": {"leaseDurationSeconds": 40 + renewals.len()}}).to_string());
+            let node = node.clone();
+            let body = json!({"spec": {"leaseDurationSeconds": 40 + renewals.len()}}).to_string();
             renewals.push(tokio::spawn(async move {
-                let (began, path) =
-                    (Instant::now(), "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/bench");
+                let began = Instant::now();
+                let path = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/bench";
                 (timeout(RENEWING, node.call("PATCH", path, body)).await == Ok(true), began.elapsed())
             }));
             sleep(Duration::from_millis(500)).await;
         }
         futures_util::future::try_join_all(renewals).await.unwrap()
     };
-    let (renewals, mut times) =
-        (tokio::task::spawn_blocking(|| holdfast_tests::block_on(renew)).await.unwrap(), Samples::default());
+    let renewals = tokio::task::spawn_blocking(|| holdfast_tests::block_on(renew)).await.unwrap();
+    let mut times = Samples::default();
     renewals.iter().for_each(|it| times.time(it.1));
     let failed = renewals.iter().filter(|it| !it.0).count();
     println!("| {title} | {} | {failed} of {} | {} |", times.summary(), renewals.len(), lists.load(Relaxed));
@@ -158,8 +163,9 @@ async fn storm(title: &str, address: &str, token: &str, path: &str) -> usize {
 }
 
 pub fn run(t: &Scope) -> bool {
-    let (kubectl, own, [port, certified, impersonating]) =
-        (t.cluster().kubectl(), t.namespace(), [(); 3].map(|()| fleet::port()));
+    let kubectl = t.cluster().kubectl();
+    let own = t.namespace();
+    let [port, certified, impersonating] = [(); 3].map(|()| fleet::port());
     let token = sh(&format!(
         "{{ {0} crds | {kubectl} apply -f -; {kubectl} wait --for condition=Established crd --all; {kubectl} apply -f {1}/role.yaml -f {1}/upstream-role.yaml
            {kubectl} -n {own} create rolebinding view --clusterrole view --serviceaccount {own}:default --user system:node:bench; }} >&2
@@ -170,11 +176,13 @@ pub fn run(t: &Scope) -> bool {
     fs::write(world::folder().join("gateway.json"), fleet::upstream_cluster(t.cluster(), NAME, &[6443]).to_string())
         .unwrap();
     cluster::certify("bench", "/O=system:nodes/CN=system:node:bench", "DNS:bench");
-    let (gateway, direct) = (Replica::gateway(&["--config=gateway.json".into()]), format!("{CLOUD_IP}:6443"));
+    let gateway = Replica::gateway(&["--config=gateway.json".into()]);
+    let direct = format!("{CLOUD_IP}:6443");
     let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "TokenReview", "spec": {"token": token}});
     let user = t.api().create(&review)["status"]["user"].take();
-    let (name, uid, id) =
-        (&user["username"], &user["uid"], &user["extra"]["authentication.kubernetes.io/credential-id"][0]);
+    let name = &user["username"];
+    let uid = &user["uid"];
+    let id = &user["extra"]["authentication.kubernetes.io/credential-id"][0];
     let lent = sh(&format!(
         "jq -r .spec.clientConfig.bearerToken {} | base64 -d",
         quote(world::folder().join("gateway.json"))

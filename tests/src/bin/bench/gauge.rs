@@ -58,7 +58,8 @@ impl Reading {
     pub fn rates(&self, node: &Node) -> Rates {
         let now = Self::of(node);
         let seconds = (now.at - self.at).as_secs_f64();
-        let (agent, daily) = ((now.agent - self.agent) * 100.0 / seconds, 86_400.0 / seconds / MIB);
+        let agent = (now.agent - self.agent) * 100.0 / seconds;
+        let daily = 86_400.0 / seconds / MIB;
         Rates {
             agent,
             with_runtime: agent + (now.runtime - self.runtime) * 100.0 / seconds,

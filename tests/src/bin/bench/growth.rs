@@ -25,7 +25,8 @@ fn idle(load: &str, nodes: &[std::sync::Arc<Node>; 2]) -> [f64; 2] {
 
 /// Services of another namespace, and pods of a node that has no agent.
 fn crowd(t: &Scope) {
-    let (api, namespace) = (t.api(), format!("{}-others", t.namespace()));
+    let api = t.api();
+    let namespace = format!("{}-others", t.namespace());
     t.cluster().add_namespace(&namespace);
     api.create(&json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": namespace}}));
     let spec =
@@ -43,12 +44,14 @@ fn crowd(t: &Scope) {
 }
 
 pub fn run(t: &Scope) -> bool {
-    let (pods, roomy) = (Pods::follow(t), NodeSpec::default().config(json!({"maxPods": 250})));
+    let pods = Pods::follow(t);
+    let roomy = NodeSpec::default().config(json!({"maxPods": 250}));
     let nodes = [Agent::chosen(), Agent::Kubelet].map(|agent| t.boot(NodeSpec { agent, ..roomy.clone() }));
     let probe = json!({"httpGet": {"port": 80}, "timeoutSeconds": 10, "failureThreshold": 30});
     let probes = json!({"readinessProbe": probe, "livenessProbe": probe});
     head("Load | Memory (MiB) | kubelet | Ratio | CPU (% of a core) | kubelet | Ratio");
-    let (mut figures, mut made) = (Vec::new(), 0);
+    let mut figures = Vec::new();
+    let mut made = 0;
     for size in SIZES {
         for node in &nodes {
             for batch in Vec::from_iter(made..size).chunks(20) {
@@ -64,6 +67,8 @@ pub fn run(t: &Scope) -> bool {
     crowd(t);
     let crowded = idle(&format!("The same, with {SERVICES} Services and {STRANGERS} pods elsewhere"), &nodes);
     // A quarter is allowed for noise.
-    let (middle, full, more) = (figures[1], figures[2], SIZES[2] as f64 / SIZES[1] as f64);
+    let middle = figures[1];
+    let full = figures[2];
+    let more = SIZES[2] as f64 / SIZES[1] as f64;
     (0..2).all(|it| full[it] <= middle[it] * more * 1.25 && crowded[it] <= full[it] * 1.25)
 }

@@ -22,7 +22,8 @@ const HOST: &str = "localhost";
 
 /// What is started meanwhile stays on the nth of the cores that the run may use.
 fn on_core<T>(nth: usize, start: impl FnOnce() -> T) -> T {
-    let (own, mut one) = (Pid::from_raw(0), CpuSet::new());
+    let own = Pid::from_raw(0);
+    let mut one = CpuSet::new();
     let all = sched_getaffinity(own).unwrap();
     one.set((0..CpuSet::count()).filter(|it| all.is_set(*it).unwrap()).nth(nth).unwrap()).unwrap();
     sched_setaffinity(own, &one).unwrap();
@@ -50,7 +51,8 @@ fn add_routes(t: &Scope, numbers: Range<usize>, backend: u16) {
             t.create(
                 json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": {"ports": [{"port": 80}]}}),
             );
-            let (ports, endpoints) = (json!([{"port": backend}]), json!([{"addresses": [CLOUD_IP]}]));
+            let ports = json!([{"port": backend}]);
+            let endpoints = json!([{"addresses": [CLOUD_IP]}]);
             t.create(json!({"apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "metadata": metadata, "addressType": "IPv4", "ports": ports, "endpoints": endpoints}));
         }
         t.create(route(number, "/"));
@@ -88,8 +90,8 @@ fn load(proxy: &Replica, url: &str) -> [f64; 3] {
 }
 
 pub fn run(t: &Scope) -> bool {
-    let (kubectl, [backend, plain, secure, peer_plain, peer_secure]) =
-        (t.cluster().kubectl(), [(); 5].map(|()| fleet::port()));
+    let kubectl = t.cluster().kubectl();
+    let [backend, plain, secure, peer_plain, peer_secure] = [(); 5].map(|()| fleet::port());
     sh(&format!(
         "{} crds | {kubectl} apply -f -; {kubectl} wait --for condition=Established crd --all",
         quote(fleet::program("ingress"))
@@ -133,8 +135,8 @@ pub fn run(t: &Scope) -> bool {
     add_routes(t, 1000..10_000, backend);
     let ingress = Replica::ingress(&t.cluster().admin, [plain, secure], &[]);
     await_statuses(t, 9999);
-    let (changed, mut times) =
-        (t.current(&merge(route(0, "/"), json!({"metadata": {"namespace": t.namespace()}}))), Samples::default());
+    let changed = t.current(&merge(route(0, "/"), json!({"metadata": {"namespace": t.namespace()}})));
+    let mut times = Samples::default();
     let http: ureq::Agent = ureq::Agent::config_builder().build().into();
     t.patch(&changed, json!({"spec": route(0, "/none")["spec"]}));
     for prefix in (0..15).map(|it| format!("/{it}/")) {

@@ -17,7 +17,8 @@ pub fn start(port: u16, http: &str) -> Replica {
          http {{ {folders} access_log off; proxy_headers_hash_bucket_size 128; keepalive_requests 100000000; ssl_protocols TLSv1.3;
                  proxy_http_version 1.1; proxy_set_header Connection ''; {http} }}"
     );
-    let (folder, file) = (world::folder(), format!("nginx-{port}.conf"));
+    let folder = world::folder();
+    let file = format!("nginx-{port}.conf");
     fs::write(folder.join(&file), config).unwrap();
     let nginx = Replica::of(
         &tool("nginx/usr/sbin/nginx"),

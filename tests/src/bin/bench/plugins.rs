@@ -18,7 +18,8 @@ fn add(t: &Scope) -> [Samples; 2] {
     let mut network = node.network();
     network["plugins"][0]["ipMasq"] = true.into();
     node.write("/run/bench/pods.conflist", network.to_string());
-    let (ours, cnitool) = (quote(Agent::chosen().program().with_file_name("holdfast-cni")), quote(tool("bin/cnitool")));
+    let ours = quote(Agent::chosen().program().with_file_name("holdfast-cni"));
+    let cnitool = quote(tool("bin/cnitool"));
     node.sh(&format!("for name in bridge host-local portmap; do ln -s {ours} /run/bench/$name; done"));
     let ports = json!({"portMappings": [{"hostPort": 8080, "containerPort": 80, "protocol": "tcp"}]});
     let mut both = [(); 2].map(|()| Samples::default());
@@ -36,7 +37,8 @@ fn add(t: &Scope) -> [Samples; 2] {
 }
 
 fn start(t: &Scope) -> [Samples; 2] {
-    let (pods, nodes) = (Pods::follow(t), [(); 2].map(|()| t.prepare(NodeSpec::default())));
+    let pods = Pods::follow(t);
+    let nodes = [(); 2].map(|()| t.prepare(NodeSpec::default()));
     nodes[0].sh("rm /opt/cni/bin/*");
     for node in &nodes {
         node.start_agent();

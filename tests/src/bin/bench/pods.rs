@@ -42,8 +42,8 @@ pub fn server(name: &str, volume: Value, main: Value) -> Value {
 
 impl<'a> Pods<'a> {
     pub fn follow(t: &'a Scope) -> Self {
-        let (seen, events) =
-            (Arc::<Mutex<History>>::default(), t.api().watch(&format!("/api/v1/namespaces/{}/pods", t.namespace())));
+        let seen = Arc::<Mutex<History>>::default();
+        let events = t.api().watch(&format!("/api/v1/namespaces/{}/pods", t.namespace()));
         let shared = seen.clone();
         std::thread::spawn(move || {
             for event in events {

@@ -157,7 +157,8 @@ impl Side {
         let file = |pod: &Value| {
             format!("/var/lib/kubelet/pods/{}/volumes/kubernetes.io~configmap/v/key", text(&pod["metadata"]["uid"]))
         };
-        let (files, began) = (Vec::from_iter(self.many.iter().map(file)), Instant::now());
+        let files = Vec::from_iter(self.many.iter().map(file));
+        let began = Instant::now();
         t.api().patch(
             &format!("/api/v1/namespaces/{}/configmaps/{}", t.namespace(), self.node.name),
             &json!({"data": {"key": "new"}}),
@@ -180,7 +181,9 @@ fn soon(is_so: impl Fn() -> bool) {
 type Measured = ([BTreeMap<Row, Samples>; 2], [Samples; 2]);
 
 fn measure(t: &Scope, agent: Agent) -> Measured {
-    let (pods, bare, mut floors) = (Pods::follow(t), t.standalone(NodeSpec::default()), <[Samples; 2]>::default());
+    let pods = Pods::follow(t);
+    let bare = t.standalone(NodeSpec::default());
+    let mut floors = <[Samples; 2]>::default();
     let mut sides = [agent, Agent::Kubelet].map(|agent| Side::open(t, agent));
     sleep(Duration::from_secs(10));
     sides.iter_mut().for_each(|it| it.weigh(Row::Empty, gauge::memory));
@@ -206,9 +209,12 @@ fn measure(t: &Scope, agent: Agent) -> Measured {
 /// Prints the table. Returns each row's share of the kubelet's, and whether all are within their bounds.
 fn report(first: &str, ([ours, theirs], [floors, bursts]): Measured) -> (Vec<(&'static str, f64)>, bool) {
     head(&format!("Median (p99, spread) | {first} | kubelet | Ratio | Limit"));
-    let (mut shares, mut holds) = (Vec::new(), true);
+    let mut shares = Vec::new();
+    let mut holds = true;
     for (row, title, bound) in ROWS {
-        let (value, other, floor) = (ours[&row].median(), theirs[&row].median(), floors.median());
+        let value = ours[&row].median();
+        let other = theirs[&row].median();
+        let floor = floors.median();
         let share = (other > 0.0).then(|| value / other);
         let (most, said) = match bound {
             Bound::None => (f64::INFINITY, String::new()),
@@ -218,7 +224,8 @@ fn report(first: &str, ([ours, theirs], [floors, bursts]): Measured) -> (Vec<(&'
             }
             Bound::Itself(most) => (most, format!("{most}, in this row's unit")),
         };
-        let (ratio, mark) = (share.map(short).unwrap_or_default(), if value > most { ", missed" } else { "" });
+        let ratio = share.map(short).unwrap_or_default();
+        let mark = if value > most { ", missed" } else { "" };
         println!("| {title} | {} | {} | {ratio} | {said}{mark} |", ours[&row].summary(), theirs[&row].summary());
         shares.extend(share.map(|share| (title.split(" (").next().unwrap_or(title), share)));
         holds &= value <= most;

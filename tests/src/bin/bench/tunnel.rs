@@ -43,7 +43,8 @@ pub fn server(t: &Scope, authorities: &str) -> Replica {
 fn open(target: &str) -> UnixStream {
     let mut stream = UnixStream::connect(world::folder().join("bench.sock")).unwrap();
     stream.write_all(format!("CONNECT {target} HTTP/1.1\r\n\r\n").as_bytes()).unwrap();
-    let (mut answer, mut byte) = (Vec::new(), [0]);
+    let mut answer = Vec::new();
+    let mut byte = [0];
     while !answer.ends_with(b"\r\n\r\n") {
         stream.read_exact(&mut byte).unwrap();
         answer.extend(byte);
@@ -60,8 +61,9 @@ fn credentials() -> Vec<(String, TlsConnector)> {
     fs::write(world::folder().join("simulated.crt"), authority.pem()).unwrap();
     let roots = pem::roots(&cluster::authority()).unwrap();
     let one = |number| {
-        let (name, mut params, key) =
-            (format!("simulated-{number}"), CertificateParams::default(), KeyPair::generate().unwrap());
+        let name = format!("simulated-{number}");
+        let mut params = CertificateParams::default();
+        let key = KeyPair::generate().unwrap();
         params.distinguished_name.push(DnType::CommonName, format!("system:node:{name}"));
         params.distinguished_name.push(DnType::OrganizationName, "system:nodes");
         let chain = vec![params.signed_by(&key, &authority).unwrap().into()];
@@ -104,7 +106,9 @@ pub fn allow_many_files() {
 fn crowd(t: &Scope) -> bool {
     allow_many_files();
     t.cluster();
-    let (all, runtime, signal) = (credentials(), tokio::runtime::Runtime::new().unwrap(), watch::Sender::new(()));
+    let all = credentials();
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let signal = watch::Sender::new(());
     let mut server = server(t, "simulated.crt");
     all.into_iter().for_each(|it| drop(runtime.spawn(simulate(it, server.address.clone(), signal.subscribe()))));
     head(
@@ -115,7 +119,9 @@ fn crowd(t: &Scope) -> bool {
         let began = Instant::now();
         signal.send_replace(());
         until("every tunnel", || server.metric("holdfast_tunnel_nodes") == NODES as f64);
-        let (took, cpu, idle) = (began.elapsed(), gauge::cpu(server.pid()), gauge::field(server.pid(), "VmRSS"));
+        let took = began.elapsed();
+        let cpu = gauge::cpu(server.pid());
+        let idle = gauge::field(server.pid(), "VmRSS");
         for number in 0..NODES {
             open(&format!("simulated-{number}:10250")).read_exact(&mut [0; PAGE]).unwrap();
         }
@@ -136,7 +142,8 @@ fn serve(node: &Node) {
     let bind = move || setns(network, CloneFlags::CLONE_NEWNET).map(|()| TcpListener::bind(("0.0.0.0", PORT)));
     let listener = thread::spawn(bind).join().unwrap().unwrap().unwrap();
     let answer = |mut stream: TcpStream| -> std::io::Result<()> {
-        let (mut asked, block) = ([0], vec![0; 1 << 20]);
+        let mut asked = [0];
+        let block = vec![0; 1 << 20];
         stream.set_nodelay(true)?;
         loop {
             stream.read_exact(&mut asked)?;
@@ -153,14 +160,16 @@ trait Duplex: Read + Write {}
 impl<T: Read + Write> Duplex for T {}
 
 fn fetch(stream: &mut dyn Duplex, is_bulk: bool) -> Duration {
-    let (mut buffer, began) = (vec![0; if is_bulk { 1 << 20 } else { 1 }], Instant::now());
+    let mut buffer = vec![0; if is_bulk { 1 << 20 } else { 1 }];
+    let began = Instant::now();
     stream.write_all(&[is_bulk.into()]).unwrap();
     (0..if is_bulk { BULK / buffer.len() } else { 1 }).for_each(|_| stream.read_exact(&mut buffer).unwrap());
     began.elapsed()
 }
 
 fn streams(t: &Scope) {
-    let (node, server) = (t.prepare(NodeSpec::default()), server(t, "ca.crt"));
+    let node = t.prepare(NodeSpec::default());
+    let server = server(t, "ca.crt");
     node.write(
         "/etc/holdfast/holdfast.yaml",
         json!({"tunnel": {"servers": [server.address], "ports": [PORT]}}).to_string(),
@@ -173,7 +182,8 @@ fn streams(t: &Scope) {
     let mut figures: [[Samples; 3]; 2] = Default::default();
     for round in 0..200 {
         for (way, [opening, trip, speed]) in ways.iter().zip(&mut figures) {
-            let (began, mut stream) = (Instant::now(), way());
+            let began = Instant::now();
+            let mut stream = way();
             fetch(&mut *stream, false);
             opening.time(began.elapsed());
             (0..10).for_each(|_| trip.time(fetch(&mut *stream, false)));

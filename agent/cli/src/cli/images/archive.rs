@@ -48,8 +48,10 @@ fn inspect(path: &Path) -> io::Result<(File, u64, bool)> {
     if !path.metadata()?.is_file() {
         return Err(io::Error::other("it is not a file"));
     }
-    let (file, mut start) = (File::open(path)?, [0; 6]);
-    let (length, _) = (file.metadata()?.len(), file.read_at(&mut start, 0)?);
+    let file = File::open(path)?;
+    let mut start = [0; 6];
+    let length = file.metadata()?.len();
+    let _ = file.read_at(&mut start, 0)?;
     match OTHERS.iter().find(|(magic, _)| start.starts_with(magic)) {
         Some((_, tool)) => Err(io::Error::other(format!("it is packed with {tool}; unpack it first"))),
         None => Ok((file, length, start.starts_with(GZIP))),
@@ -59,7 +61,8 @@ fn inspect(path: &Path) -> io::Result<(File, u64, bool)> {
 /// The archive as a plain tar stream.
 pub fn open(path: &Path, doing: &'static str, is_quiet: bool) -> io::Result<Box<dyn Read>> {
     let (file, total, is_gzipped) = inspect(path)?;
-    let (doing, is_terminal) = ((!is_quiet).then_some(doing), io::stderr().is_terminal());
+    let doing = (!is_quiet).then_some(doing);
+    let is_terminal = io::stderr().is_terminal();
     let reader =
         BufReader::with_capacity(256 << 10, Progress { file, doing, done: 0, total, shown: None, is_terminal });
     Ok(if is_gzipped { Box::new(MultiGzDecoder::new(reader)) } else { Box::new(reader) })

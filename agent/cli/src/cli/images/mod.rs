@@ -46,8 +46,10 @@ pub fn command() -> Command {
 
 pub fn run(matches: &ArgMatches) -> Outcome {
     let Some((_, matches)) = matches.subcommand() else { return Ok(Exit::Usage) };
-    let (client, mut all) = (Client::new(matches), Vec::new());
-    let (name, is_quiet) = (matches.get_one::<String>("name"), matches.get_flag("quiet"));
+    let client = Client::new(matches);
+    let mut all = Vec::new();
+    let name = matches.get_one::<String>("name");
+    let is_quiet = matches.get_flag("quiet");
     let outcome = matches.get_many::<PathBuf>("FILE").into_iter().flatten().try_for_each(|file| {
         let imported = import(&client, file, name, is_quiet);
         imported

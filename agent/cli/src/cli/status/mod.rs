@@ -27,7 +27,8 @@ pub fn command() -> Command {
 }
 
 pub fn run(matches: &ArgMatches) -> Outcome {
-    let (client, as_json) = (Client::new(matches), output::wants_json(matches));
+    let client = Client::new(matches);
+    let as_json = output::wants_json(matches);
     let text = |status: &Status| if as_json { output::json(status) } else { Ok(page(status)) };
     client::block_on(async {
         if !matches.get_flag("watch") {
@@ -36,7 +37,8 @@ pub fn run(matches: &ArgMatches) -> Outcome {
             let is_well = status.health() < Health::Failing;
             return Ok(if status.agent.problem.is_some() { Exit::Unreachable } else { Exit::well_if(is_well) });
         }
-        let (redraws, mut shown) = (output::is_screen() && !as_json, None);
+        let redraws = output::is_screen() && !as_json;
+        let mut shown = None;
         loop {
             let status = look(&client).await?;
             // Ages and free bytes differ each time, and would fill a log.

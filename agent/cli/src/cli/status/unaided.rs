@@ -60,7 +60,8 @@ pub async fn status(client: &Client, why: String) -> Status {
 
 /// The pods that the agent last wanted.
 fn stored(client: &Client, places: &Places) -> Pods {
-    let (own, host) = (client.own(), Host { node: &places.node, standalone: places.kubeconfig.is_none() });
+    let own = client.own();
+    let host = Host { node: &places.node, standalone: places.kubeconfig.is_none() };
     let mut pods: Vec<Pod> = Vec::new();
     if !host.standalone {
         pods.extend(peek(&own, Shelf::Pods).iter_mut().map(decode_from_api).filter(|it| it.mirror_of().is_none()));

@@ -93,7 +93,8 @@ pub fn lookup(zone: Option<&Zone>, domain: &str, name: &str, kind: Rtype) -> Out
 }
 
 fn resolve(zone: &Zone, domain: &str, name: &str, kind: Rtype) -> Outcome {
-    let (mut answer, mut name) = (Answer::bare(Rcode::NOERROR), name.to_owned());
+    let mut answer = Answer::bare(Rcode::NOERROR);
+    let mut name = name.to_owned();
     for _ in 0..=MAX_ALIASES {
         let Some(labels) = within(&name, domain) else {
             let wants_address = matches!(kind, Rtype::A | Rtype::AAAA);
@@ -175,7 +176,8 @@ fn held_by_service(members: &[Member], service: &str, below: &[&str]) -> Option<
 /// `GRID-N` under a grid's Service stands for the pod `GRID-UNIT-N` of this node's own unit.
 fn held_by_unit(zone: &Zone, name: &ServiceName, below: &[&str]) -> Option<BTreeSet<Data>> {
     let ([host], siting) = (below, zone.services().get(name)?.siting.as_ref()?) else { return None };
-    let ((grid, ordinal), unit) = (host.rsplit_once('-')?, zone.mates.unit(siting.grid_key.as_ref()?)?);
+    let (grid, ordinal) = host.rsplit_once('-')?;
+    let unit = zone.mates.unit(siting.grid_key.as_ref()?)?;
     let pod = format!("{grid}-{unit}-{ordinal}");
     let all = zone.slices(name).flat_map(|it| it.endpoints.iter().chain(&it.unready));
     let found = all.filter(|it| it.hostname.as_deref() == Some(&pod)).map(|it| Data::Address(it.address));

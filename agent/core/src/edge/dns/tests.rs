@@ -231,9 +231,11 @@ proptest! {
 
 #[test]
 fn a_confined_service_names_its_sites_pods_and_a_grids_pods_go_without_their_unit() {
-    let (key, mut live) = ("shop.test/unit", Zone::default());
+    let key = "shop.test/unit";
+    let mut live = Zone::default();
     let metadata = |name| {
-        let (keys, labels) = (json!([key]).to_string(), json!({"superedge.io/grid-uniq-key": key}));
+        let keys = json!([key]).to_string();
+        let labels = json!({"superedge.io/grid-uniq-key": key});
         json!({"namespace": "shop", "name": name, "annotations": {"topologyKeys": keys}, "labels": labels})
     };
     let service = |(name, spec)| read_service(json!({"metadata": metadata(name), "spec": spec}));

@@ -168,7 +168,8 @@ fn differing<T: PartialEq>(old: &BTreeMap<ServiceName, T>, new: &BTreeMap<Servic
 }
 
 pub fn read_service(object: Value) -> (ServiceName, Service) {
-    let (meta, spec) = (&object["metadata"], &object["spec"]);
+    let meta = &object["metadata"];
+    let spec = &object["spec"];
     let shape = if spec["type"] == "ExternalName" {
         Shape::Alias(text(&spec["externalName"]).trim_end_matches('.').to_lowercase())
     } else if spec["clusterIP"] == "None" {
@@ -194,14 +195,16 @@ pub fn read_slice(object: Value) -> NamedSlice {
         all.sort();
         all
     };
-    let (endpoints, unready) = (of_readiness(true), of_readiness(false));
+    let endpoints = of_readiness(true);
+    let unready = of_readiness(false);
     let service = (text(&meta["namespace"]).into(), text(&meta["labels"]["kubernetes.io/service-name"]).into());
     (service, text(&meta["name"]).into(), Slice { ports: ports(&object["ports"]), endpoints, unready })
 }
 
 fn ports(list: &Value) -> Vec<Port> {
     let port = |it: &Value| {
-        let (name, protocol) = (text(&it["name"]).into(), it["protocol"].as_str().unwrap_or("TCP").to_lowercase());
+        let name = text(&it["name"]).into();
+        let protocol = it["protocol"].as_str().unwrap_or("TCP").to_lowercase();
         Some(Port { name, protocol, number: it["port"].as_u64()?.try_into().ok()? })
     };
     items(list).filter_map(port).collect()

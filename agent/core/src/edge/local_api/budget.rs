@@ -76,7 +76,8 @@ impl Budget {
     }
 
     pub fn charge(&mut self, write: Write, now: Duration) {
-        let (mut owner, bytes) = (self.owner(&write.owner), write.bytes + OVERHEAD);
+        let mut owner = self.owner(&write.owner);
+        let bytes = write.bytes + OVERHEAD;
         if write.is_first_copy && self.first_copies.opens(owner.first_copies, false) <= now {
             owner.first_copies = owner.first_copies.max(now) + self.first_copies.time_for(bytes);
         } else {

@@ -129,7 +129,8 @@ impl View {
 
 /// An Endpoints' subset as a field, or nothing where it is left with no address.
 fn subset(scope: &Scope, whole: &[u8]) -> Option<Vec<u8>> {
-    let (mut kept, mut has_any) = (Vec::<u8>::new(), false);
+    let mut kept = Vec::<u8>::new();
+    let mut has_any = false;
     for field in proto::fields(whole)? {
         let is_address = matches!(field.number, 1 | 2);
         if !is_address || scope.has(&proto::text(field.content, 4)?) {

@@ -125,7 +125,9 @@ impl Encoding {
             Self::Protobuf => {
                 let metadata = proto::bytes(bytes, 1)?;
                 let text = |number| proto::text(metadata, number);
-                let (name, namespace, resource_version) = (text(1)?, text(3)?, text(6)?);
+                let name = text(1)?;
+                let namespace = text(3)?;
+                let resource_version = text(6)?;
                 (Metadata { name, namespace, resource_version, next: String::new() }, bytes.into())
             }
         };

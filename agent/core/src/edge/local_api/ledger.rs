@@ -86,7 +86,9 @@ impl Ledger {
         };
         let slots: BTreeMap<_, _> = files.into_iter().zip(0..).map(slot).collect();
         let clock = slots.len() as u64;
-        let (gone, absent, budget) = (BTreeSet::new(), BTreeSet::new(), Budget::new(memory));
+        let gone = BTreeSet::new();
+        let absent = BTreeSet::new();
+        let budget = Budget::new(memory);
         let mut ledger = Self { memory, disk, slots, gone, absent, clock, budget, writing: None };
         ledger.settle(None);
         ledger

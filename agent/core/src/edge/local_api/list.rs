@@ -59,7 +59,8 @@ impl List {
                 )
             }
             Encoding::Protobuf => {
-                let (metadata, fields) = (proto::bytes(content, 1)?, proto::fields(content)?);
+                let metadata = proto::bytes(content, 1)?;
+                let fields = proto::fields(content)?;
                 let items = fields.iter().filter(|it| it.number == 2).map(|it| it.content).collect();
                 (proto::text(metadata, 2)?, proto::text(metadata, 3)?, items)
             }
@@ -133,7 +134,8 @@ impl List {
 
     /// `next` is the token of the page that follows, if one does.
     pub(super) fn render_page(&self, version: &str, next: &str) -> Vec<Piece> {
-        let (mut pieces, items) = (Vec::<Piece>::new(), self.items.values().map(|(_, bytes)| bytes.clone()));
+        let mut pieces = Vec::<Piece>::new();
+        let items = self.items.values().map(|(_, bytes)| bytes.clone());
         if self.encoding == Encoding::Protobuf {
             let next = if next.is_empty() { Vec::new() } else { proto::nested(3, next) };
             pieces.push(proto::nested(1, [proto::nested(2, version), next].concat()).into());
@@ -141,8 +143,9 @@ impl List {
             pieces.insert(0, Encoding::envelope(&self.of, pieces.iter().map(|it| it.len()).sum()).into());
             return pieces;
         }
-        let (kind, api, mut metadata) =
-            (json!(self.of.kind), json!(self.of.api_version), json!({"resourceVersion": version}));
+        let kind = json!(self.of.kind);
+        let api = json!(self.of.api_version);
+        let mut metadata = json!({"resourceVersion": version});
         if !next.is_empty() {
             metadata["continue"] = next.into();
         }

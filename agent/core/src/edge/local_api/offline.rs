@@ -129,7 +129,8 @@ pub fn get(request: &Request, own: Option<&Entry>, lists: &[&List], pods: &Sight
         return Err(Failure::Miss);
     }
     let observed = || {
-        let (encoding, name) = (Encoding::of(&whole.media)?, name.strip_suffix("/status").unwrap_or(&name));
+        let encoding = Encoding::of(&whole.media)?;
+        let name = name.strip_suffix("/status").unwrap_or(&name);
         let (of, pod) = encoding.open(&whole.body).filter(|(of, _)| request.is_for_pods() && of.kind == "Pod")?;
         Some(encoding.alone(&of, &pods.get(name)?.lay_over(encoding, pod, None)?))
     };
@@ -168,8 +169,11 @@ impl Watch {
         list: &List,
         pods: &Sightings,
     ) -> Result<(Self, impl Iterator<Item = Piece> + use<>), Failure> {
-        let (mut watch, mut state, mut end) = (Self { told: Overlay::new() }, BTreeMap::new(), None);
-        let (encoding, of) = (list.encoding, list.item_type());
+        let mut watch = Self { told: Overlay::new() };
+        let mut state = BTreeMap::new();
+        let mut end = None;
+        let encoding = list.encoding;
+        let of = list.item_type();
         match request.since {
             _ if request.initial_events.unwrap_or(request.since == Since::Start) => {
                 if matches!(request.since, Since::Version(version) if version > list.version) {

@@ -35,7 +35,8 @@ fn token(claims: Value) -> Vec<u8> {
 }
 
 fn account(name: &str, audience: &str, uid: &str) -> Account {
-    let (pod, audience) = (fixture::name("till"), audience.into());
+    let pod = fixture::name("till");
+    let audience = audience.into();
     let key = TokenKey { pod, uid: "u1".into(), account: name.into(), audience, seconds: 600 };
     Account::of(&key, &token(json!({"kubernetes.io": {"serviceaccount": {"uid": uid}}})))
 }
@@ -168,7 +169,8 @@ fn only_the_nodes_own_token_outlives_its_expiry() {
 
 #[test]
 fn a_pod_is_steered_only_while_all_that_runs_in_it_started_with_the_authority() {
-    let (pod, mut tenant) = (fixture::pod(json!({})), Tenant::default());
+    let pod = fixture::pod(json!({}));
+    let mut tenant = Tenant::default();
     let mut is_steered = |runs: &[(&str, u32)], starting: &[(&str, u32)]| {
         let runs = runs.iter().map(|(name, attempt)| fixture::run(&pod, name, *attempt, RunState::Running)).collect();
         let starting = starting.iter().map(|(name, attempt)| (name.to_string(), *attempt)).collect();
@@ -190,7 +192,8 @@ fn a_token_in_use_stays_known_through_any_number_of_renewals() {
     let pod =
         fixture::pod(json!({"containers": [main], "volumes": [{"name": "v", "projected": {"sources": sources}}]}));
     assert_eq!(tenant::bundles(&pod), [("v", "ca.crt")]);
-    let (key, mut tenant): (model::Key, _) = (needs::token_key(&pod, &TokenFile::default()), Tenant::default());
+    let key: model::Key = needs::token_key(&pod, &TokenFile::default());
+    let mut tenant = Tenant::default();
     for number in 0..100 {
         tenant.learn_tokens(&pod, &fixture::objects([(key.clone(), json!({"status": {"token": number.to_string()}}))]));
         assert!(tenant.account(&Credential::of_token(b"0")).is_some());
@@ -201,7 +204,8 @@ fn a_token_in_use_stays_known_through_any_number_of_renewals() {
 #[test]
 fn an_offline_watch_or_list_never_hides_that_the_caller_is_behind_or_ahead() {
     for encoding in BOTH {
-        let (list, none) = (pods(encoding), Sightings::new());
+        let list = pods(encoding);
+        let none = Sightings::new();
         let watch = |query: &str| {
             let opened = Watch::open(&request(&format!("/api/v1/pods?watch=1&{query}")), &list, &none);
             opened.map(|(_, first)| first.map(|it| encoding.event(&it).unwrap().change).collect::<Vec<_>>())
@@ -252,8 +256,10 @@ fn a_pod_shows_the_observed_status_and_leaves_a_list_that_it_no_longer_fits() {
 
 #[test]
 fn only_a_change_is_written_and_a_stream_of_them_is_paced() {
-    let (mut ledger, key) = (Ledger::new(1 << 20, 1 << 20, []), key(&holder("a"), "/api/v1/pods"));
-    let (json, at) = (Encoding::Json, Duration::from_secs);
+    let mut ledger = Ledger::new(1 << 20, 1 << 20, []);
+    let key = key(&holder("a"), "/api/v1/pods");
+    let json = Encoding::Json;
+    let at = Duration::from_secs;
     ledger.put(&key, Entry::List(pods(json)), at(0));
     assert_eq!(write(&mut ledger, 1), 1);
     ledger.put(&key, Entry::List(List { version: 25, changed: 25, ..pods(json) }), at(2));
@@ -269,8 +275,10 @@ fn only_a_change_is_written_and_a_stream_of_them_is_paced() {
 
 #[test]
 fn a_day_of_differing_names_stays_within_the_budget_and_keeps_nobody_else_from_the_disk() {
-    let (mut ledger, at) = (Ledger::new(256 << 10, 512 << 10, []), Duration::from_secs);
-    let (modest, list) = (holder("modest"), key(&holder("modest"), "/api/v1/pods"));
+    let mut ledger = Ledger::new(256 << 10, 512 << 10, []);
+    let at = Duration::from_secs;
+    let list = key(&holder("modest"), "/api/v1/pods");
+    let modest = holder("modest");
     let greedy = ["a", "b", "c", "d"].map(holder);
     let mut written = std::collections::BTreeMap::<String, usize>::new();
     for second in (0..86_400).step_by(60) {
@@ -296,7 +304,8 @@ fn a_day_of_differing_names_stays_within_the_budget_and_keeps_nobody_else_from_t
 
 #[test]
 fn a_list_that_is_read_back_stays_in_memory_though_unwritten_answers_fill_it() {
-    let (mut ledger, list) = (Ledger::new(64 << 10, 1 << 20, []), key(&holder("modest"), "/api/v1/pods"));
+    let mut ledger = Ledger::new(64 << 10, 1 << 20, []);
+    let list = key(&holder("modest"), "/api/v1/pods");
     ledger.put(&list, Entry::List(pods(Encoding::Json)), Duration::ZERO);
     write(&mut ledger, 1);
     (0..50).for_each(|it| ledger.put(&key(&holder("a"), &format!("/api/v1/nodes/{it}")), whole(100), Duration::ZERO));
@@ -307,7 +316,8 @@ fn a_list_that_is_read_back_stays_in_memory_though_unwritten_answers_fill_it() {
 
 #[test]
 fn the_greediest_owner_loses_its_answers_first_and_one_with_no_pod_loses_all() {
-    let (mut ledger, modest) = (Ledger::new(64 << 10, 128 << 10, []), key(&holder("modest"), "/api"));
+    let mut ledger = Ledger::new(64 << 10, 128 << 10, []);
+    let modest = key(&holder("modest"), "/api");
     ledger.put(&modest, whole(10_000), Duration::ZERO);
     let greedy: Vec<_> = (0..50).map(|it| key(&holder("greedy"), &format!("/api/v1/nodes/{it}"))).collect();
     for key in &greedy {
@@ -352,7 +362,8 @@ proptest! {
             let (name, stays) = history[index];
             event(encoding, if stays { "MODIFIED" } else { "DELETED" }, &name.to_string(), 21 + index as u64)
         };
-        let (mut list, mut next) = (pods(encoding), [0, 0]);
+        let mut list = pods(encoding);
+        let mut next = [0, 0];
         for turn in turns {
             if next[turn] < history.len() {
                 prop_assert_ne!(list.apply(20 + next[turn] as u64, at(next[turn])), Applied::Gap);

@@ -109,7 +109,9 @@ proptest! {
             plan.steps.iter().for_each(|step| runtime.apply(step, Fate::Succeeds));
             runtime.wait();
         }
-        let (plan, pod, held) = (runtime.plan(goal), &runtime.pod, &runtime.held);
+        let plan = runtime.plan(goal);
+        let pod = &runtime.pod;
+        let held = &runtime.held;
         prop_assert_eq!(&plan.steps, &[]);
         if goal == Goal::Remove {
             prop_assert_eq!(held, &Observed::default());
@@ -118,7 +120,8 @@ proptest! {
         } else {
             prop_assert_eq!(held.sandboxes.iter().filter(|it| it.ready).count(), 1);
             for name in ["side", "a", "b"] {
-                let (last, container) = (held.latest(name).unwrap(), pod.container(name).unwrap());
+                let last = held.latest(name).unwrap();
+                let container = pod.container(name).unwrap();
                 let runs = last.is_ready(container) && held.is_current(last) && !last.is_outdated(container);
                 let done = match pod.spec.restart_policy {
                     RestartPolicy::Always => false,

@@ -81,7 +81,8 @@ fn the_defaults_are_the_kubelets() {
     // With no file at all there are no eviction thresholds and no webhooks, and nothing is open to strangers.
     let bare = settings(&[], &[]);
     assert!(bare.housekeeping.thresholds.is_empty() && !bare.server.anonymous && bare.server.read_only.is_none());
-    let (housekeeping, server) = (expected.housekeeping.clone(), expected.server.clone());
+    let housekeeping = expected.housekeeping.clone();
+    let server = expected.server.clone();
     assert_eq!(Settings { effective: Value::Null, housekeeping, server, ..bare }, expected);
 }
 

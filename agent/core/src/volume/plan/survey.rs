@@ -26,7 +26,10 @@ fn row(name: &str, slot: Option<&Slot>, id: Option<&VolumeId>, wanted: &str, act
         VolumeId::Flex { driver, .. } => Some(driver.clone()),
         _ => None,
     });
-    let (name, kind, wanted, actual) = (name.into(), kind.into(), wanted.into(), actual.into());
+    let name = name.into();
+    let kind = kind.into();
+    let wanted = wanted.into();
+    let actual = actual.into();
     VolumeRow { name, kind, driver, wanted, actual, ..VolumeRow::default() }
 }
 
@@ -66,8 +69,8 @@ impl State {
             if self.wants().any(|it| it.slot.as_ref() == Some(slot)) {
                 continue;
             }
-            let (id, undo) =
-                (mount.volume.as_ref(), undone.iter().find(|it| matches!(it, Step::Undo(own, _) if own == slot)));
+            let id = mount.volume.as_ref();
+            let undo = undone.iter().find(|it| matches!(it, Step::Undo(own, _) if own == slot));
             let kept = if self.demands.contains_key(&slot.pod) { "Mounted" } else { "Unknown" };
             let row = row(&slot.name, Some(slot), id, undo.map_or(kept, |_| "Released"), actual(Some(slot), id));
             rows.push((Some(slot.pod.clone()), VolumeRow { problem: undo.and_then(why), ..row }));

@@ -21,7 +21,9 @@ fn entry(id: &VolumeId) -> String {
 fn csi(volume: usize) -> Arc<Driven> {
     let id = VolumeId::Csi(CsiId { driver: "d".into(), handle: volume.to_string(), form: Form::Files });
     let (attributes, pod_info, stage_secrets, publish_secrets, group) = Default::default();
-    let (expand_secrets, republish, growth) = (Ok(Default::default()), volume == 1, None);
+    let expand_secrets = Ok(Default::default());
+    let republish = volume == 1;
+    let growth = None;
     let detail = Csi { attributes, pod_info, stage_secrets, publish_secrets, expand_secrets, group, republish, growth };
     let attach = if volume == 0 { Attach::ByController(entry(&id), Ok(Default::default())) } else { Attach::Never };
     let (access, fs_type, mount_options, read_only, is_device, ownership) = Default::default();
@@ -41,7 +43,8 @@ fn csi(volume: usize) -> Arc<Driven> {
 
 /// A pod's want of a volume that `edit` has changed.
 fn want_of(pod: usize, volume: usize, edit: impl FnOnce(&mut Driven, &mut Csi)) -> Demand {
-    let (mut driven, mut want) = ((*csi(volume)).clone(), wants(pod).remove(0));
+    let mut driven = (*csi(volume)).clone();
+    let mut want = wants(pod).remove(0);
     let mut detail = driven.csi().unwrap().clone();
     edit(&mut driven, &mut detail);
     want.source = Ok(Source::Driven(Driven { detail: Detail::Csi(detail.into()), ..driven }.into()));
@@ -108,14 +111,16 @@ impl Node {
     /// and 3 for a confirmed one. What a running container uses is always mounted.
     fn new(runtimes: Vec<Runtime>, traces: &[u8]) -> Self {
         let pods: Vec<_> = runtimes.into_iter().map(|it| (it, Goal::Run)).collect();
-        let (state, under_way) = (State::default(), Vec::new());
+        let state = State::default();
+        let under_way = Vec::new();
         let mut node =
             Self { pods, state, under_way, mounted: BTreeMap::new(), staged: BTreeSet::new(), listed: BTreeSet::new() };
         for ((pod, want), trace) in
             (0..PODS).flat_map(|pod| wants(pod).into_iter().map(move |it| (pod, it))).zip(traces)
         {
             let trace = if node.is_running(&uid(pod)) { (*trace).max(2) } else { *trace };
-            let (slot, volume) = (want.slot.clone().unwrap(), volume_of(&want));
+            let slot = want.slot.clone().unwrap();
+            let volume = volume_of(&want);
             if trace > 0 {
                 let progress = if trace == 3 { Progress::Done } else { Progress::Uncertain };
                 node.state
@@ -268,7 +273,8 @@ proptest! {
 
 #[test]
 fn a_volume_whose_source_has_gone_stays_in_place_and_holds_nothing_up() {
-    let (mut state, mut want) = (State::default(), wants(0).pop().unwrap());
+    let mut state = State::default();
+    let mut want = wants(0).pop().unwrap();
     want.source = Err(Blocker::failed("secret \"login\" not found"));
     state.demands.insert(uid(0), Demand::Needs(vec![want.clone()]));
     assert_eq!(
@@ -281,7 +287,8 @@ fn a_volume_whose_source_has_gone_stays_in_place_and_holds_nothing_up() {
 
 #[test]
 fn nothing_is_unstaged_while_a_mount_has_lost_its_record() {
-    let (mut state, slot) = (State::default(), wants(0)[0].slot.clone().unwrap());
+    let mut state = State::default();
+    let slot = wants(0)[0].slot.clone().unwrap();
     state.actual.stages.insert(csi(0).id.clone(), Progress::Done);
     assert_eq!(state.plan(|_| true), [Step::Unstage(csi(0).id.clone())]);
     state.actual.mounts.insert(slot, Mount { progress: Progress::Uncertain, volume: None, content: None });
@@ -290,7 +297,8 @@ fn nothing_is_unstaged_while_a_mount_has_lost_its_record() {
 
 #[test]
 fn a_volume_for_one_pod_goes_to_the_next_only_after_the_first() {
-    let (mut state, want) = (State::default(), |pod| want_of(pod, 2, |it, _| it.access = AccessMode::ReadWriteOncePod));
+    let mut state = State::default();
+    let want = |pod| want_of(pod, 2, |it, _| it.access = AccessMode::ReadWriteOncePod);
     state.demand(&uid(0), want(0));
     state.demand(&uid(1), want(1));
     settle(&mut state);
