@@ -3,7 +3,7 @@
 use holdfast_tests::prelude::*;
 
 use crate::eviction::watchful;
-use crate::figures::{scrape, sum};
+use crate::stats::{scrape, sum};
 
 suite!(
     logs_are_rotated_compressed_and_bounded_and_no_line_is_lost;

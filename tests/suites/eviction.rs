@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use holdfast_tests::prelude::*;
 
-use crate::figures::{scrape, sum};
+use crate::stats::{scrape, sum};
 
 suite!(
     the_hard_thresholds_come_off_the_allocatable;

@@ -29,7 +29,6 @@ mod eviction;
 mod faults;
 mod faults_runtime;
 mod faults_volumes;
-mod figures;
 mod harness;
 mod images;
 mod joining;
@@ -62,6 +61,7 @@ mod shipped;
 mod sidecars;
 mod sources;
 mod stalls;
+mod stats;
 mod stopping;
 mod storage;
 mod takeover;
@@ -106,7 +106,7 @@ fn main() {
         faults::tests(),
         faults_runtime::tests(),
         faults_volumes::tests(),
-        figures::tests(),
+        stats::tests(),
         harness::tests(),
         images::tests(),
         joining::tests(),
@@ -136,6 +136,7 @@ fn main() {
         reports::stuck::tests(),
         reports::terminal::tests(),
         server::tests(),
+        server::limits::tests(),
         settings::tests(),
         shipped::deploy::tests(),
         shipped::packages::tests(),

@@ -174,9 +174,9 @@ async fn start(settings: Arc<Settings>, layout: Layout, name: String) -> anyhow:
     let mode = if api.is_some() { "" } else { ", standalone" };
     let greeting = format!("Starting holdfast {}{mode}", env!("CARGO_PKG_VERSION"));
     events.normal(Subject::node(&node.name), "Starting", greeting);
-    let keepers =
+    let housekeeping =
         part!(holdfast_housekeeping::Handles: settings, node, layout, events, store, runtime, pods, images, stats);
-    holdfast_housekeeping::start(&keepers, facts).await;
+    holdfast_housekeeping::start(&housekeeping, facts).await;
     holdfast_source::start(&part!(holdfast_source::Handles: settings, node, api, store, runtime, pods, volumes));
     holdfast_image::pull_ahead(&images, &settings.own.images.pinned, &node.name);
     if let Some(api) = &api {

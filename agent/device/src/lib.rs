@@ -20,7 +20,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use holdfast_core::model::Pod;
-use holdfast_core::policy::{Earmark, Shelf};
+use holdfast_core::policy::{DeviceStock, Earmark};
 use holdfast_core::report::Plugin;
 use holdfast_host::machine::boot_id;
 use holdfast_sys::file::make_folder;
@@ -115,14 +115,14 @@ impl Devices {
     }
 
     /// What a topology policy needs to know to place this pod.
-    pub fn shelf(&self, pod: &Pod) -> Shelf {
+    pub fn stock(&self, pod: &Pod) -> DeviceStock {
         let state = self.ledger.state();
         let mut requests = holdfast_core::device::requests(pod);
         requests.retain(|it| state.resources.contains_key(&it.resource));
         let inventories =
             requests.iter().filter_map(|it| Some((it.resource.clone(), state.inventory(&it.resource)?.clone())));
         let held = state.held(|_| true).into_iter().filter(|one| requests.iter().any(|it| it.resource == one.resource));
-        Shelf { inventories: inventories.collect(), held: held.cloned().collect(), requests }
+        DeviceStock { inventories: inventories.collect(), held: held.cloned().collect(), requests }
     }
 
     /// Keeps devices from other pods until this one has its own or is released.

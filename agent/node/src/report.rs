@@ -117,7 +117,7 @@ async fn sight(handles: Arc<Handles>, api: Api, sender: watch::Sender<Sighting>)
         sender.send_replace(node.map_or(Sighting::Absent, Sighting::Present));
     };
     let keep = |value: Value| {
-        handles.store.keep_node(&value);
+        handles.store.store_node(&value);
         read(&value)
     };
     follow(&api, NODES, &format!("metadata.name={}", handles.node.name), keep, on).await;

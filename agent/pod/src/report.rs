@@ -17,12 +17,12 @@ use tokio::time::{sleep, timeout};
 const USUAL_START: Duration = Duration::from_secs(1);
 
 pub struct Reporter {
-    letter: watch::Sender<Letter>,
+    update: watch::Sender<Update>,
     _task: Option<Task>,
 }
 
 #[derive(Clone, Default, PartialEq)]
-struct Letter {
+struct Update {
     path: String,
     uid: PodUid,
     /// The same status is sent again only when the pod has changed since, as when a controller marked it unready.
@@ -38,14 +38,14 @@ struct Letter {
 
 impl Reporter {
     pub fn new(api: Option<Api>, disk: Disk, start_limiter: StartLimiter) -> Self {
-        let (letter, letters) = watch::channel(Letter::default());
-        Self { letter, _task: api.map(|api| Task::spawn(run(api, disk, start_limiter, letters))) }
+        let (update, updates) = watch::channel(Update::default());
+        Self { update, _task: api.map(|api| Task::spawn(run(api, disk, start_limiter, updates))) }
     }
 
     pub fn offer(&self, target: &Pod, status: &PodStatus) {
         let meta = &target.metadata;
-        let delete = self.letter.borrow().delete;
-        let letter = Letter {
+        let delete = self.update.borrow().delete;
+        let update = Update {
             path: core_path(&meta.namespace, "pods", Some(&meta.name)),
             uid: meta.uid.clone(),
             version: meta.resource_version.clone(),
@@ -54,42 +54,42 @@ impl Reporter {
             can_wait: status::is_being_made(status) && status::is_being_made(&target.status),
             delete,
         };
-        publish(&self.letter, letter);
+        publish(&self.update, update);
     }
 
     /// Completes the pod's deletion, once this last status has been sent.
     pub fn delete(&self, target: &Pod, status: &PodStatus) {
         self.offer(target, status);
-        self.letter.send_if_modified(|letter| !std::mem::replace(&mut letter.delete, true));
+        self.update.send_if_modified(|update| !std::mem::replace(&mut update.delete, true));
     }
 }
 
-async fn run(api: Api, disk: Disk, start_limiter: StartLimiter, mut letters: watch::Receiver<Letter>) {
+async fn run(api: Api, disk: Disk, start_limiter: StartLimiter, mut updates: watch::Receiver<Update>) {
     let mut retry = Retry::uplink();
     let mut complaint = Complaint::default();
     // A pod with finalizers outlives its deletion, and may still have news.
     let mut deleted = None;
     loop {
-        changed(&mut letters).await;
+        changed(&mut updates).await;
         tokio::select! {
-            _ = letters.wait_for(|it| !it.can_wait || it.delete) => {}
+            _ = updates.wait_for(|it| !it.can_wait || it.delete) => {}
             _ = timeout(start_limiter::PATIENCE, sleep(USUAL_START).then(|()| start_limiter.drained())) => {}
         }
         loop {
-            let mut letter = letters.borrow_and_update().clone();
-            letter.delete &= deleted.as_ref() != Some(&letter.uid);
-            if letter.is_binding {
+            let mut update = updates.borrow_and_update().clone();
+            update.delete &= deleted.as_ref() != Some(&update.uid);
+            if update.is_binding {
                 disk.flush_briefly().await;
             }
-            let Err(error) = Box::pin(send(&api, &letter)).await else {
-                deleted = letter.delete.then_some(letter.uid).or(deleted);
+            let Err(error) = Box::pin(send(&api, &update)).await else {
+                deleted = update.delete.then_some(update.uid).or(deleted);
                 break;
             };
             // These also come when the name has passed to a new pod, and then this worker ends soon.
             let pause = retry.next_pause();
             let may_pass = error.is(StatusCode::CONFLICT) || error.is(StatusCode::UNPROCESSABLE_ENTITY);
             if !may_pass || pause.as_secs() > 0 {
-                error.complain(&mut complaint, &format!("write {}", letter.path));
+                error.complain(&mut complaint, &format!("write {}", update.path));
             }
             api.pause_for(pause).await;
         }
@@ -97,15 +97,15 @@ async fn run(api: Api, disk: Disk, start_limiter: StartLimiter, mut letters: wat
     }
 }
 
-async fn send(api: &Api, letter: &Letter) -> Result<(), Error> {
+async fn send(api: &Api, update: &Update) -> Result<(), Error> {
     let mut outcome = Ok(());
-    if let Some(status) = &letter.status {
-        let patch = status::patch(letter.uid.as_str(), status);
-        outcome = if_found(api.patch(&format!("{}/status", letter.path), &patch).await).map(drop);
+    if let Some(status) = &update.status {
+        let patch = status::patch(update.uid.as_str(), status);
+        outcome = if_found(api.patch(&format!("{}/status", update.path), &patch).await).map(drop);
     }
     // A status that the server will never take must not keep a pod from going.
-    if letter.delete && outcome.as_ref().err().is_none_or(|error| error.is(StatusCode::UNPROCESSABLE_ENTITY)) {
-        return api.delete(&letter.path, letter.uid.as_str()).await;
+    if update.delete && outcome.as_ref().err().is_none_or(|error| error.is(StatusCode::UNPROCESSABLE_ENTITY)) {
+        return api.delete(&update.path, update.uid.as_str()).await;
     }
     outcome
 }

@@ -13,7 +13,7 @@ use holdfast_host::task::{Complaint, Retry, lock};
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, StatusCode};
 use rustls::pki_types::CertificateDer;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
@@ -22,8 +22,6 @@ use super::reply::Refusal;
 use super::streams::{is_websocket, protocols};
 use super::tls::Tls;
 
-const TOKEN_REVIEWS: &str = "/apis/authentication.k8s.io/v1/tokenreviews";
-const ACCESS_REVIEWS: &str = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
 /// Strangers can cause reviews, and must not fill the uplink with them.
 const REVIEWS_AT_ONCE: usize = 8;
 const REVIEW_TIME: Duration = Duration::from_secs(20);
@@ -50,8 +48,8 @@ struct Reviews<T> {
 
 impl Guard {
     pub fn new(tls: Arc<Tls>) -> Self {
-        let tokens = Reviews::new(TOKEN_REVIEWS, access::token_holder, Option::is_some);
-        Self { tls, tokens, rights: Reviews::new(ACCESS_REVIEWS, access::is_allowed, |allowed| *allowed) }
+        let tokens = Reviews::new(access::TOKEN_REVIEWS, access::token_holder, Option::is_some);
+        Self { tls, tokens, rights: Reviews::new(access::ACCESS_REVIEWS, access::is_allowed, |allowed| *allowed) }
     }
 
     pub async fn authenticate(
@@ -94,7 +92,9 @@ impl Guard {
         let subresources = path.subresources(handles.settings.server.fine_grained);
         let who = format!("user={}, verb={}, resource=nodes", user.name, access::verb(method));
         for subresource in subresources {
-            let review = user.access_review(method, &handles.node.name, subresource);
+            let attributes = json!({"verb": access::verb(method), "version": "v1", "resource": "nodes",
+                "subresource": subresource, "name": handles.node.name});
+            let review = user.access_review(&access::Right::Resource(&attributes));
             let failed = |_| Refusal::internal(format!("Authorization error ({who}, subresource={subresource})"));
             if self.rights.ask(handles, &review, allowed, denied).await.map_err(failed)? {
                 return Ok(());

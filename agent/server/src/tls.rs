@@ -7,8 +7,7 @@ use std::time::Duration;
 
 use holdfast_core::settings::Settings;
 use holdfast_formats::access::User;
-use holdfast_formats::x509::{self, Certificate};
-use holdfast_formats::{Invalid, invalid, sha256_hex};
+use holdfast_formats::{Invalid, invalid};
 use holdfast_host::task::{Complaint, lock};
 use holdfast_http::unjudged::Unjudged;
 use holdfast_node::certificate::pair::{self, Pair, Purpose};
@@ -128,18 +127,7 @@ impl Tls {
         self.refresh().await;
         let Some(authority) = lock(&self.held).authority.clone() else { return Ok(None) };
         authority.verify_client_cert(leaf, rest, clock::for_tls(clock::now())).map_err(Invalid::of)?;
-        let certificate = Certificate::parse(leaf)?;
-        let Some(name) = certificate.subject(x509::COMMON_NAME).pop().filter(|it| !it.is_empty()) else {
-            return Ok(None);
-        };
-        let uid = match &certificate.subject(x509::USER_UID)[..] {
-            [] => String::new(),
-            [uid] if !uid.is_empty() => uid.clone(),
-            _ => return Err("the certificate's UID is empty or repeated".into()),
-        };
-        let credential = vec![format!("X509SHA256={}", sha256_hex(leaf))];
-        let extra = [("authentication.kubernetes.io/credential-id".into(), credential)].into();
-        Ok(Some(User { name, uid, groups: certificate.subject(x509::ORGANIZATION), extra }))
+        Ok(User::of_certificate(leaf)?.map(|(user, _)| user))
     }
 }
 

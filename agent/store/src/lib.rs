@@ -131,7 +131,7 @@ impl Store {
     }
 
     /// Keeps the parts of the API server's Node that a boot with no uplink needs. They seldom change.
-    pub fn keep_node(&self, node: &Value) {
+    pub fn store_node(&self, node: &Value) {
         let metadata = &node["metadata"];
         let status = &node["status"];
         let or = |value: &Value, empty| Some(value.clone()).filter(|it| !it.is_null()).unwrap_or(empty);

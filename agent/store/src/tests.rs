@@ -33,7 +33,7 @@ async fn filled() -> tempfile::TempDir {
         &holdfast_core::hold::Term::new(holdfast_core::hold::LONGEST, "", "", Default::default()).unwrap(),
     ));
     store.store_status(&"u1".into(), Some(&PodStatus::default()));
-    store.keep_node(&json!({}));
+    store.store_node(&json!({}));
     store.remember(|it| it.bound.extend([("claim".into(), "volume".into())]));
     store.need(&decode_from_api(&mut pod()), &Arc::default());
     [secret(), Key::ConfigMap(Name::new("n", "c"))].iter().for_each(|key| store.put(key, data()));

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use holdfast_core::blocker::Blocker;
+use holdfast_core::blocker::{Blocker, Symptom};
 use holdfast_formats::Invalid;
 use holdfast_host::{grpc, program};
 use tonic::Code;
@@ -42,6 +42,12 @@ impl From<Error> for Blocker {
         match error {
             Error::Io(error) => error.into(),
             Error::Program(error) => Self::Failed(error.symptom(), error.to_string()),
+            // To a request to attach, the same code means that the node has too many volumes.
+            Error::Driver(error @ grpc::Error::Failed(method, _))
+                if error.code() == Code::ResourceExhausted && method != "ControllerPublishVolume" =>
+            {
+                Self::Failed(Symptom::StorageExhausted, error.to_string())
+            }
             Error::Driver(error) => error.into(),
             Error::Blocked(blocker) => blocker,
             Error::Unfit(why) => why.into(),

@@ -7,8 +7,6 @@ use std::time::{Duration, Instant};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use holdfast_controller::part::lock;
 use holdfast_formats::access::{TOKEN_PROTOCOL, User};
-use holdfast_formats::sha256_hex;
-use holdfast_formats::x509::{COMMON_NAME, Certificate, ORGANIZATION, USER_UID};
 use holdfast_formats::{Invalid, access, invalid};
 use holdfast_proxy::front::Seat;
 use http::header::{AUTHORIZATION, SEC_WEBSOCKET_PROTOCOL};
@@ -45,17 +43,8 @@ fn holder(chain: &[CertificateDer<'_>], config: &Config) -> Result<(Known, Durat
     let (verifier, (leaf, rest)) =
         config.verifier.as_ref().zip(chain.split_first()).ok_or("this cluster has no clientCAData")?;
     verifier.verify_client_cert(leaf, rest, UnixTime::now()).map_err(Invalid::of)?;
-    let read = Certificate::parse(leaf)?;
-    let mut uids = read.subject(USER_UID);
-    (uids.len() < 2).then_some(()).ok_or("the certificate has several UIDs")?;
-    let id = sha256_hex(leaf);
-    let user = User {
-        name: read.subject(COMMON_NAME).pop().unwrap_or_default(),
-        uid: uids.pop().unwrap_or_default(),
-        groups: read.subject(ORGANIZATION),
-        extra: [("authentication.kubernetes.io/credential-id".into(), vec![format!("X509SHA256={id}")])].into(),
-    };
-    Ok((known(user)?, read.life().left(jiff::Timestamp::now())))
+    let (user, life) = User::of_certificate(leaf)?.ok_or("the certificate names nobody")?;
+    Ok((known(user)?, life.left(jiff::Timestamp::now())))
 }
 
 /// Takes any token out of the WebSocket's protocols.

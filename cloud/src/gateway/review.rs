@@ -7,10 +7,10 @@ use anyhow::anyhow;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use holdfast_controller::api::text;
 use holdfast_controller::listen::within;
-use holdfast_formats::access::{User, is_allowed, token_holder};
+use holdfast_formats::access::{ACCESS_REVIEWS, Right, TOKEN_REVIEWS, User, is_allowed, token_holder, token_review};
 use http::header::CONTENT_TYPE;
 use http::{Request, StatusCode};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::cache::Cache;
 use super::cluster::Cluster;
@@ -37,7 +37,7 @@ fn time_left(token: &str) -> Option<Duration> {
 }
 
 impl Cluster {
-    async fn review(&self, group: &str, kind: &str, spec: Value) -> Result<Value, Refusal> {
+    async fn review(&self, path: &str, review: &Value) -> Result<Value, Refusal> {
         let client = &self.config.spec.client_config;
         let bucket =
             Bucket { qps: f64::from(client.qps) / f64::from(client.qps_divisor.max(1)), burst: client.burst.into() };
@@ -46,9 +46,9 @@ impl Cluster {
             .meter
             .admit(&limit, Instant::now())
             .ok_or_else(|| Refusal::new(StatusCode::TOO_MANY_REQUESTS, "too many reviews"))?;
-        let body = json!({"apiVersion": format!("{group}/v1"), "kind": kind, "spec": spec}).to_string();
-        let request = Request::post(format!("/apis/{group}/v1/{}s", kind.to_lowercase()))
-            .header(CONTENT_TYPE, "application/json");
+        let kind = text(&review["kind"]);
+        let body = review.to_string();
+        let request = Request::post(path).header(CONTENT_TYPE, "application/json");
         let exchange = async {
             let head = request.body(())?.into_parts().0;
             let (mut response, _) = self.everyone.send_safe(head, &body, false).await.map_err(|it| anyhow!(it.why))?;
@@ -65,7 +65,7 @@ impl Cluster {
 
     pub async fn holder_of(&self, token: &str, life: Duration) -> Result<Option<Arc<Known>>, Refusal> {
         let ask = || async {
-            let review = self.review("authentication.k8s.io", "TokenReview", json!({"token": token})).await?;
+            let review = self.review(TOKEN_REVIEWS, &token_review(token)).await?;
             Ok(match token_holder(&review).and_then(|it| known(it).ok()) {
                 Some(known) => (Some(Arc::new(known)), time_left(token).unwrap_or(life).min(life)),
                 None => (None, BAD_TOKEN),
@@ -75,12 +75,12 @@ impl Cluster {
     }
 
     pub async fn authorize(&self, user: &User, right: Value, life: Duration) -> Result<(), Refusal> {
-        let spec = json!({"user": user.name, "uid": user.uid, "groups": user.groups, "extra": user.extra, "resourceAttributes": right});
+        let review = user.access_review(&Right::Resource(&right));
         let ask = || async {
-            let may = is_allowed(&self.review("authorization.k8s.io", "SubjectAccessReview", spec.clone()).await?);
+            let may = is_allowed(&self.review(ACCESS_REVIEWS, &review).await?);
             Ok((may, if may { life } else { DENIED }))
         };
-        if self.reviews.rights.get(spec.to_string().as_bytes(), ask).await? {
+        if self.reviews.rights.get(review.to_string().as_bytes(), ask).await? {
             return Ok(());
         }
         let [resource, name, group] = ["resource", "name", "group"].map(|it| text(&right[it]));

@@ -87,7 +87,7 @@ pub async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
     });
     part.monitor.show(health.clone());
     tokio::spawn(webhook::serve(health.clone(), listener));
-    tokio::spawn(health.clone().keep_count());
+    tokio::spawn(health.clone().recount_forever());
     tokio::select! {
         never = authority::maintain(&part, &health.acceptor) => match never {},
         outcome = health.leadership.hold(&part, NAME, async || duties::perform(&health, &part.api).await) => outcome,
@@ -110,7 +110,7 @@ impl Health {
         if count.at.elapsed() < 10 * TICK { Ok(count) } else { Err("the count is out of date".into()) }
     }
 
-    async fn keep_count(self: Arc<Self>) {
+    async fn recount_forever(self: Arc<Self>) {
         let mut tallies = BTreeMap::new();
         let mut read_until = Instant::now();
         loop {

@@ -20,7 +20,7 @@ use nix::sys::stat::{Mode, fchmod};
 use tokio::net::{TcpListener, UnixListener, UnixSocket};
 use tokio::time::timeout;
 
-use super::access::{Caller, User};
+use super::access::{self, Caller};
 use super::replicas::{ELSEWHERE, NODE_HEADER};
 use super::{GREETING, Tunnel};
 
@@ -55,7 +55,7 @@ pub async fn serve_users(tunnel: Arc<Tunnel>, listener: TcpListener) {
         let tunnel = tunnel.clone();
         async move {
             let stream = timeout(GREETING, tunnel.acceptors().callers.accept(stream)).await.ok()?.ok()?;
-            let user = User::of(stream.get_ref().1).ok()?;
+            let (user, _) = access::holder(stream.get_ref().1).ok()?;
             talk(tunnel, Box::new(stream), Some(Caller::User(user))).await
         }
     })

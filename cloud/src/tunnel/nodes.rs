@@ -15,7 +15,7 @@ use holdfast_http::tunnel::cloud::{Opener, admit};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Notify;
 
-use super::access::User;
+use super::access;
 use super::{GREETING, Tunnel};
 
 #[derive(Default)]
@@ -46,15 +46,15 @@ async fn hold(tunnel: Arc<Tunnel>, stream: TcpStream, from: SocketAddr) {
     let nodes = &tunnel.nodes;
     let greet = async {
         let stream = tunnel.acceptors().nodes.accept(stream).await.map_err(|error| anyhow!("TLS: {error}"))?;
-        let user = User::of(stream.get_ref().1)?;
+        let (user, until) = access::holder(stream.get_ref().1)?;
         (stream.get_ref().1.alpn_protocol() == Some(PROTOCOL)).then_some(()).context("it asks for no tunnel")?;
         let judge = |name: &str| {
-            user.may_be(name).inspect_err(|why| {
+            access::may_be(&user, name).inspect_err(|why| {
                 nodes.refused.fetch_add(1, Relaxed);
                 tracing::warn!("refusing a tunnel from {from}: {why}");
             })
         };
-        anyhow::Ok((admit(Box::new(stream), judge).await?, user.until))
+        anyhow::Ok((admit(Box::new(stream), judge).await?, until))
     };
     // Boxed, so that a tunnel does not keep the room of its handshake.
     let ((name, opener, driver), until) = match Box::pin(within(GREETING, greet)).await {

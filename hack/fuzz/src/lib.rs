@@ -36,6 +36,8 @@ pub const TARGETS: [Target; 9] = [
             b"POST /exec/shop/till/main?command=sh&input=1&output=1&port=80,81",
             b"GET /containerLogs/shop/till/main?sinceSeconds=5&tailLines=2&sinceTime=2030-01-01T00:00:00Z",
             b"GET /stats/summary",
+            b"GET /api/v1/namespaces/shop/pods?watch=%si",
+            b"GET /api/v1/%77atch/pods",
         ],
     },
     Target {

@@ -5,12 +5,13 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use holdfast_controller::collection::Watcher;
 use holdfast_controller::monitor::Unready;
 use holdfast_controller::part::{Complaints, lock};
 use holdfast_controller::watch::Selection;
 use tokio::sync::watch;
 
-use super::collection::{Collection, Watcher};
+use super::collection::{self, Collection};
 use super::mates::Site;
 use super::report::Report;
 use super::secrets::{Readable, Secrets};
@@ -59,19 +60,22 @@ impl Follower {
         let checksums = settings.checksum.iter().flat_map(|namespace| {
             let selection = || Selection { namespace: namespace.clone(), ..all() };
             [crds::CHECKSUM, crds::OLD_CHECKSUM]
-                .map(|kind| watcher.follow(kind, selection(), move |it| Checksum::read(kind, it)))
+                .map(|kind| collection::follow(&watcher, kind, selection(), move |it| Checksum::read(kind, it)))
         });
-        let routes = Arc::new(watcher.follow(crds::ROUTE, all(), IngressRoute::read));
+        let routes = Arc::new(collection::follow(&watcher, crds::ROUTE, all(), IngressRoute::read));
         tokio::spawn(report.clone().write_statuses(watcher.api.clone(), routes.clone()));
         let standard = settings.takes_ingress.then(|| {
-            (watcher.follow(crds::INGRESS, all(), Ingress::read), watcher.follow(crds::CLASS, all(), default_class))
+            (
+                collection::follow(&watcher, crds::INGRESS, all(), Ingress::read),
+                collection::follow(&watcher, crds::CLASS, all(), default_class),
+            )
         });
         let (ingresses, classes) = standard.unwrap_or_default();
         Self {
-            services: watcher.follow(crds::SERVICE, all(), Service::read),
-            slices: watcher.follow(crds::SLICE, all(), Slice::read),
+            services: collection::follow(&watcher, crds::SERVICE, all(), Service::read),
+            slices: collection::follow(&watcher, crds::SLICE, all(), Slice::read),
             secrets: Secrets::start(&watcher),
-            delegations: watcher.follow(crds::DELEGATION, all(), Delegation::read),
+            delegations: collection::follow(&watcher, crds::DELEGATION, all(), Delegation::read),
             checksums: checksums.collect(),
             site: Site::default(),
             gate: Gate::default(),

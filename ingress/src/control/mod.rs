@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use anyhow::Context as _;
 use clap::{ArgAction, ArgMatches, Command, value_parser};
+use holdfast_controller::collection::Watcher;
 use holdfast_controller::flags::{address, file, flag, seconds, switch, value};
 use holdfast_controller::part::{Complaints, Part};
 use holdfast_controller::{listen, program};
@@ -21,7 +22,6 @@ use holdfast_formats::names::{is_label, is_subdomain};
 use ipnet::IpNet;
 use tokio::sync::watch;
 
-use self::collection::Watcher;
 use self::follow::{Follower, Settings};
 use self::report::Report;
 use self::store::{Accepted, Store};

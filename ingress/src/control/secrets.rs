@@ -4,10 +4,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use holdfast_controller::collection::Watcher;
 use holdfast_controller::monitor::Unready;
 use holdfast_controller::watch::Selection;
 
-use super::collection::{Collection, Watcher};
+use super::collection::{self, Collection};
 use crate::certificates::Secret;
 use crate::objects::All;
 use crate::objects::crds::SECRET;
@@ -26,7 +27,12 @@ pub struct Readable {
 
 fn follow(watcher: &Watcher, namespace: &str) -> Collection<Secret> {
     let fields = "type!=kubernetes.io/service-account-token,type!=helm.sh/release.v1".into();
-    watcher.follow(SECRET, Selection { namespace: namespace.into(), fields, ..Selection::default() }, Secret::read)
+    collection::follow(
+        watcher,
+        SECRET,
+        Selection { namespace: namespace.into(), fields, ..Selection::default() },
+        Secret::read,
+    )
 }
 
 impl Secrets {

@@ -1,6 +1,7 @@
 //! What the programs that run as pods share: a client, watches, flags, health and metrics.
 
 pub mod api;
+pub mod collection;
 pub mod flags;
 pub mod leader;
 pub mod listen;

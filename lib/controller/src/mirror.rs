@@ -1,19 +1,17 @@
-//! A copy of a collection that a watch keeps current.
+//! A collection of whole objects, each with the time of its last change.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Instant;
 
 use serde_json::{Value, json};
 use tokio::sync::Notify;
 
 use crate::api::{Api, Kind, of_type, text, title};
+use crate::collection::{Arrival, Collection, Item, Snapshot, Tolerance, Watcher};
 use crate::monitor::Unready;
-use crate::part::{Complaints, lock};
-use crate::watch::{self, Change, Failure, Selection};
+use crate::watch::Selection;
 
-/// By [`title`].
-pub type Objects = Arc<BTreeMap<String, Entry>>;
+pub type Objects = Snapshot<Entry>;
 
 #[derive(Clone)]
 pub struct Entry {
@@ -36,101 +34,60 @@ pub struct Scope<'a> {
 pub const EVERYTHING: Scope<'static> = Scope { namespace: "", labels: "", trim: |it| it };
 
 #[derive(Clone)]
-pub struct Mirror(Arc<Inner>);
-
-struct Inner {
-    /// `Err` says why no whole list has come yet.
-    objects: Mutex<Result<Objects, Unready>>,
+pub struct Mirror {
+    collection: Arc<Collection<Entry>>,
     trim: fn(Value) -> Value,
-    wake: Arc<Notify>,
 }
 
 impl Mirror {
     pub fn follow(api: &Api, kind: Kind, scope: &Scope, wake: &Arc<Notify>) -> Self {
-        let objects = Mutex::new(Err(Unready::of(format!("waiting for the {}", kind.plural))));
-        let mirror = Self(Arc::new(Inner { objects, trim: scope.trim, wake: wake.clone() }));
+        let watcher = Watcher { api: api.clone(), wake: wake.clone() };
         let selection =
             Selection { namespace: scope.namespace.into(), labels: scope.labels.into(), fields: String::new() };
-        let reader = mirror.clone();
-        let own = mirror.clone();
-        let mut complaints = Complaints::default();
-        let on = move |change| match change {
-            Change::Listed(all) => own.relist(all),
-            Change::Put(_, one) => own.put(one, true),
-            Change::Deleted(title) => own.change(|all| all.remove(&title).is_some()),
-            Change::Failed { why, failure } => {
-                complaints.set(match failure {
-                    Failure::Absent => {
-                        Some(format!("the cluster lacks the definition of {}; the command crds prints it", kind.name))
-                    }
-                    Failure::Forbidden => Some(why.clone()),
-                    Failure::Other => None,
-                });
-                if let Err(cause) = &mut *lock(&own.0.objects) {
-                    *cause = Unready::of(why);
-                }
-            }
-        };
-        tokio::spawn(watch::follow(api.clone(), kind, selection, move |it| reader.trimmed(it), on));
-        mirror
+        let trim = scope.trim;
+        let collection = watcher.follow(kind, selection, Tolerance::default(), move |it| Entry::new(it, trim));
+        Self { collection: Arc::new(collection), trim }
     }
 
     pub fn objects(&self) -> Result<Objects, Unready> {
-        lock(&self.0.objects).clone()
+        self.collection.all()
     }
 
     /// Takes in the answer to a write of an object that it holds, ahead of the watch.
     pub fn note(&self, object: Value) {
-        self.put(self.trimmed(object), false);
-    }
-
-    fn trimmed(&self, mut object: Value) -> Value {
-        // A list's items do not name their kind, and an event's do.
-        object.as_object_mut().map(|all| ["apiVersion", "kind"].map(|key| all.remove(key)));
-        object.get_mut("metadata").and_then(Value::as_object_mut).map(|all| all.remove("managedFields"));
-        (self.0.trim)(object)
-    }
-
-    fn change(&self, change: impl FnOnce(&mut BTreeMap<String, Entry>) -> bool) {
-        if lock(&self.0.objects).as_mut().is_ok_and(|all| change(Arc::make_mut(all))) {
-            self.0.wake.notify_one();
-        }
-    }
-
-    fn put(&self, object: Value, is_watched: bool) {
-        self.change(|all| {
-            let key = title(&object);
-            let version = |it: &Value| text(&it["metadata"]["resourceVersion"]).parse::<u64>().ok();
-            let old = all.get(&key);
-            if old.map_or(!is_watched, |old| version(&old.object) > version(&object)) {
-                return false;
-            }
-            let (entry, is_news) = Entry::after(old, object, true);
-            all.insert(key, entry);
-            is_news
-        });
-    }
-
-    fn relist(&self, listed: Vec<(String, Value)>) {
-        let mut objects = lock(&self.0.objects);
-        let old = objects.clone().unwrap_or_default();
-        let entry = |(title, object): (String, _)| (title.clone(), Entry::after(old.get(&title), object, false).0);
-        *objects = Ok(Arc::new(listed.into_iter().map(entry).collect()));
-        self.0.wake.notify_one();
+        self.collection.note(title(&object), Entry::new(object, self.trim));
     }
 }
 
 impl Entry {
-    /// The flag says whether more than the version has changed.
-    fn after(old: Option<&Self>, object: Value, was_watched: bool) -> (Self, bool) {
+    fn new(mut object: Value, trim: fn(Value) -> Value) -> Self {
+        // A list's items do not name their kind, and an event's do.
+        object.as_object_mut().map(|all| ["apiVersion", "kind"].map(|key| all.remove(key)));
+        object.get_mut("metadata").and_then(Value::as_object_mut).map(|all| all.remove("managedFields"));
+        Self { object: Arc::new(trim(object)), since: Instant::now(), was_watched: false }
+    }
+
+    fn version(&self) -> &Value {
+        &self.object["metadata"]["resourceVersion"]
+    }
+}
+
+/// A change of the version alone is no news, and an older version never replaces a newer, but by a list.
+impl Item for Entry {
+    fn after(self, old: Option<&Self>, by: Arrival) -> Option<(Self, bool)> {
+        let number = |it: &Self| text(it.version()).parse::<u64>().ok();
+        // The answer to a write must not bring back an object that has been deleted since.
+        let is_stale = old.map_or(by == Arrival::Write, |old| by != Arrival::List && number(old) > number(&self));
         let is_same = |old: &&Self| {
             let mut before = Value::clone(&old.object);
-            before["metadata"]["resourceVersion"] = object["metadata"]["resourceVersion"].clone();
-            before == object
+            before["metadata"]["resourceVersion"] = self.version().clone();
+            before == *self.object
         };
         match old.filter(is_same) {
-            Some(old) => (Self { object: Arc::new(object), ..*old }, false),
-            None => (Self { object: Arc::new(object), since: Instant::now(), was_watched }, true),
+            _ if is_stale => None,
+            Some(old) => Some((Self { object: self.object, ..*old }, false)),
+            // A list is taken in when its last page has come.
+            None => Some((Self { since: Instant::now(), was_watched: by != Arrival::List, ..self }, true)),
         }
     }
 }

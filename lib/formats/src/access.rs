@@ -8,7 +8,11 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::Invalid;
+use crate::renewal::Life;
+use crate::x509::{COMMON_NAME, Certificate, ORGANIZATION, USER_UID};
 
+pub const TOKEN_REVIEWS: &str = "/apis/authentication.k8s.io/v1/tokenreviews";
+pub const ACCESS_REVIEWS: &str = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
 /// A browser cannot set headers on a WebSocket, so it may offer its token as a protocol.
 pub const TOKEN_PROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
 pub const ANONYMOUS: &str = "system:anonymous";
@@ -25,6 +29,16 @@ pub struct User {
     pub extra: BTreeMap<String, Vec<String>>,
 }
 
+/// What a review asks about.
+pub enum Right<'a> {
+    /// With the API's `resourceAttributes`.
+    Resource(&'a Value),
+    Path {
+        verb: &'a str,
+        path: &'a str,
+    },
+}
+
 impl User {
     pub fn anonymous() -> Self {
         Self { name: ANONYMOUS.into(), groups: vec![UNAUTHENTICATED.into()], ..Self::default() }
@@ -38,12 +52,28 @@ impl User {
         self
     }
 
-    /// The SubjectAccessReview for a request to this node.
-    pub fn access_review(&self, method: &str, node: &str, subresource: &str) -> Value {
-        let attributes = json!({"verb": verb(method), "version": "v1", "resource": "nodes", "subresource": subresource, "name": node});
+    /// The holder of a certificate that has been verified, as the API server names it. `None` where it names nobody.
+    pub fn of_certificate(der: &[u8]) -> Result<Option<(Self, Life)>, Invalid> {
+        let certificate = Certificate::parse(der)?;
+        let Some(name) = certificate.subject(COMMON_NAME).pop().filter(|it| !it.is_empty()) else { return Ok(None) };
+        let uid = match &certificate.subject(USER_UID)[..] {
+            [] => String::new(),
+            [uid] if !uid.is_empty() => uid.clone(),
+            _ => return Err("the certificate's UID is empty or repeated".into()),
+        };
+        let credential = vec![format!("X509SHA256={}", crate::sha256_hex(der))];
+        let extra = [("authentication.kubernetes.io/credential-id".into(), credential)].into();
+        Ok(Some((Self { name, uid, groups: certificate.subject(ORGANIZATION), extra }, certificate.life())))
+    }
+
+    /// The SubjectAccessReview of whether this user has a right.
+    pub fn access_review(&self, right: &Right<'_>) -> Value {
         let Self { name, uid, groups, extra } = self;
-        let spec =
-            json!({"user": name, "uid": uid, "groups": groups, "extra": extra, "resourceAttributes": attributes});
+        let mut spec = json!({"user": name, "uid": uid, "groups": groups, "extra": extra});
+        match *right {
+            Right::Resource(attributes) => spec["resourceAttributes"] = attributes.clone(),
+            Right::Path { verb, path } => spec["nonResourceAttributes"] = json!({"verb": verb, "path": path}),
+        }
         json!({"apiVersion": "authorization.k8s.io/v1", "kind": "SubjectAccessReview", "spec": spec})
     }
 }

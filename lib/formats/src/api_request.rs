@@ -80,6 +80,20 @@ fn decode(text: &str) -> Option<Cow<'_, str>> {
     text.split('%').skip(1).all(is_escape).then(|| percent_decode_str(text).decode_utf8_lossy())
 }
 
+/// Whether a request means to the API server what it seems to. Go cleans a path, reads it after its escapes are undone,
+/// and passes over a pair of the query that has a semicolon or a bad escape.
+pub fn is_plain(path: &str, query: &str) -> bool {
+    let hides_nothing = |escape: &str| {
+        let byte = escape.get(..2).and_then(|digits| u8::from_str_radix(digits, 16).ok());
+        byte.is_some_and(|it| !it.is_ascii_alphanumeric() && !matches!(it, b'/' | b'.'))
+    };
+    let mut parts = path.strip_suffix('/').unwrap_or(path).split('/').skip(1);
+    !parts.any(|it| matches!(it, "" | "." | ".."))
+        && path.split('%').skip(1).all(hides_nothing)
+        && !query.contains(';')
+        && decode(query).is_some()
+}
+
 /// Go passes over a pair with a semicolon or a bad escape.
 fn first(query: &str, name: &str) -> Option<String> {
     let read = |text: &str| decode(&text.replace('+', " ")).map(Cow::into_owned);

@@ -8,8 +8,9 @@ suite!(; holdfast_only:
 );
 
 fn only_pods_that_trust_it_are_steered_and_only_while_it_is_on(t: &Scope) {
-    // The agent needs neither `nft` nor `ip`.
-    let node = t.boot(t.spec().env("PATH", "/nowhere"));
+    let node = t.boot(t.spec().env("PATH", "/opt/double:/usr/sbin:/usr/bin"));
+    // The agent needs neither of these programs.
+    node.sh("mkdir -p /opt/double; ln -s /bin/false /opt/double/nft; ln -s /bin/false /opt/double/ip");
     let host = || node.sh("nft list tables | grep holdfast || :; ip -brief address show lo; ip rule; ip -6 rule");
     let untouched = host();
     let earlier = [idle_pod("earlier"), host_pod("earlier-host")].map(|it| t.start(&node, it));

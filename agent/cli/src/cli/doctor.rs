@@ -13,7 +13,7 @@ use super::client::{Client, block_on, root_arg};
 use super::exit::{Exit, Failure, Outcome};
 use super::host::{flags_arg, given_flags, need_root, service_flags};
 use super::output::{Table, Tone, format_arg, print, print_json, wants_json};
-use crate::doctor::{Check, Patient, bundle, flags_of_agent};
+use crate::doctor::{Check, Host, bundle, flags_of_agent};
 
 pub fn command() -> Command {
     let bundle = Arg::new("bundle").long("bundle").value_name("FILE").num_args(0..=1).default_missing_value(".");
@@ -46,11 +46,11 @@ pub fn run(matches: &ArgMatches) -> Outcome {
             Some(given) => Ok(given),
             None => flags_of_agent(&root).await.map(|it| (it, "the running agent")).map_or(flags, Ok),
         };
-        let patient = Patient::admit(flags, &root).await;
-        let client = Client { root: patient.settings.root_dir.clone() };
+        let subject = Host::inspect(flags, &root).await;
+        let client = Client { root: subject.settings.root_dir.clone() };
         let status = client.get::<Value>("/v1/status").await.map_err(|it| anyhow!(it.1));
         let volumes = if status.is_ok() { client.get::<List<VolumeRow>>("/v1/volumes").await.ok() } else { None };
-        let checks = patient.examine(&status, &volumes.map(|it| it.items).unwrap_or_default()).await;
+        let checks = subject.examine(&status, &volumes.map(|it| it.items).unwrap_or_default()).await;
         let mut report = json!({"checks": checks});
         if !wants_json(matches) {
             print(&render(&checks))?;
@@ -60,7 +60,7 @@ pub fn run(matches: &ArgMatches) -> Outcome {
             for name in bundle::REPORTS.into_iter().filter(|_| status.is_ok()) {
                 reports.extend(client.get::<Value>(&format!("/v1/{name}")).await.ok().map(|it| (name, it)));
             }
-            let notes = bundle::write(&path, &patient, &checks, reports).await?;
+            let notes = bundle::write(&path, &subject, &checks, reports).await?;
             report["bundle"] = json!({"path": path.to_string_lossy(), "notes": notes});
             if !wants_json(matches) {
                 let lines = notes.into_iter().chain([format!("Wrote {}", path.display())]);

@@ -15,7 +15,7 @@ use holdfast_sys::file::At;
 use holdfast_sys::mount::Table;
 use serde_json::{Value, json};
 
-use super::{Check, PATIENCE, Patient, network, secrets};
+use super::{Check, Host, PATIENCE, network, secrets};
 
 /// The agent's reports that go in, each the name of a route.
 pub const REPORTS: [&str; 5] = ["status", "pods", "volumes", "plugins", "events"];
@@ -39,18 +39,18 @@ const PROGRAMS: [(&str, &str); 4] = [
 /// Returns what is missing from the archive, or could not be searched for. A file that is there is never replaced.
 pub async fn write(
     path: &Path,
-    patient: &Patient,
+    subject: &Host,
     checks: &[Check],
     reports: Vec<(&str, Value)>,
 ) -> anyhow::Result<Vec<String>> {
     let pods = reports.iter().find(|it| it.0 == "pods").map(|it| &it.1);
-    let (redactor, mut notes) = secrets::gather(patient, pods).await;
-    let flags = defaults::without_flag(&patient.flags, "--manifest-url-header");
+    let (redactor, mut notes) = secrets::gather(subject, pods).await;
+    let flags = defaults::without_flag(&subject.flags, "--manifest-url-header");
     let mut documents = vec![
         ("doctor.json".to_owned(), json!(checks)),
         (
             "settings.json".into(),
-            json!({"version": env!("CARGO_PKG_VERSION"), "flags": flags, "configuration": patient.settings.effective}),
+            json!({"version": env!("CARGO_PKG_VERSION"), "flags": flags, "configuration": subject.settings.effective}),
         ),
     ];
     let absent: Vec<&str> = REPORTS.into_iter().filter(|name| reports.iter().all(|it| it.0 != *name)).collect();
@@ -58,7 +58,7 @@ pub async fn write(
         notes.push(format!("The agent gave no report of: {}.", absent.join(", ")));
     }
     documents.extend(reports.into_iter().map(|(name, report)| (format!("{name}.json"), report)));
-    for file in network::files(&network::layout(&patient.settings, patient.sight.as_ref().ok())) {
+    for file in network::files(&network::layout(&subject.settings, subject.runtime_info.as_ref().ok())) {
         let mut content = network::content(&file);
         redact::network(&mut content);
         documents.push((format!("cni/{}", file_name(&file)), content));

@@ -12,7 +12,7 @@ use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 use nix::sys::statvfs::{FsFlags, statvfs};
 
 use super::in_time;
-use super::runtime::Sight;
+use super::runtime::RuntimeInfo;
 use crate::service;
 
 fn read(path: impl AsRef<Path>) -> String {
@@ -50,16 +50,16 @@ pub fn kernel(settings: &Settings) -> Vec<Finding> {
     found
 }
 
-pub fn cgroups(settings: &Settings, sight: Option<&Sight>) -> Vec<Finding> {
+pub fn cgroups(settings: &Settings, runtime_info: Option<&RuntimeInfo>) -> Vec<Finding> {
     let offered = read("/sys/fs/cgroup/cgroup.controllers");
     let mut found = vec![findings::controllers(tree::version(), |name| match tree::version() {
         Version::V1 => tree::folder(name, "/cgroup.procs").exists(),
         Version::V2 => offered.split(' ').any(|it| it == name),
     })];
     let name = |it| if it == CgroupDriver::Systemd { "systemd" } else { "cgroupfs" };
-    let named = sight.and_then(|it| it.named_driver);
+    let named = runtime_info.and_then(|it| it.named_driver);
     let driver = named.unwrap_or(settings.cgroup_driver);
-    found.push(match sight.and_then(|it| it.configured_driver).filter(|it| named.is_none() && *it != driver) {
+    found.push(match runtime_info.and_then(|it| it.configured_driver).filter(|it| named.is_none() && *it != driver) {
         Some(other) => failure(
             &format!("the agent's driver is {}, and containerd's is {}", name(driver), name(other)),
             &format!(
@@ -77,11 +77,11 @@ pub fn cgroups(settings: &Settings, sight: Option<&Sight>) -> Vec<Finding> {
     found
 }
 
-pub async fn disk(settings: &Settings, sight: Option<&Sight>) -> Vec<Finding> {
+pub async fn disk(settings: &Settings, runtime_info: Option<&RuntimeInfo>) -> Vec<Finding> {
     let node = [Signal::NodeBytes, Signal::NodeInodes];
     let images = [Signal::ImageBytes, Signal::ImageInodes];
     let mut places = vec![(settings.root_dir.clone(), node), (settings.pod_logs_dir.clone(), node)];
-    places.extend(sight.and_then(|it| it.image_folder.as_ref().ok()?.clone()).map(|it| (it, images)));
+    places.extend(runtime_info.and_then(|it| it.image_folder.as_ref().ok()?.clone()).map(|it| (it, images)));
     let mut found = Vec::new();
     for (index, (folder, signals)) in places.into_iter().enumerate() {
         let own = folder.clone();

@@ -22,7 +22,7 @@ use holdfast_host::task::blocking;
 use serde::Serialize;
 use serde_json::Value;
 
-use self::runtime::Sight;
+use self::runtime::RuntimeInfo;
 use crate::service;
 
 /// For each thing that may hang.
@@ -36,12 +36,12 @@ pub struct Check {
 }
 
 /// The node as the doctor finds it.
-pub struct Patient {
+pub struct Host {
     pub flags: Vec<String>,
     /// Where the flags cannot be used, the defaults.
     pub settings: Settings,
     about_settings: Vec<Finding>,
-    sight: anyhow::Result<Sight>,
+    runtime_info: anyhow::Result<RuntimeInfo>,
 }
 
 /// The flags of the agent that runs on a root folder. This process moves to its working folder, so that they mean the same.
@@ -59,9 +59,9 @@ async fn in_time<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -
     done.map_err(|_| anyhow!("no answer within {PATIENCE:?}"))
 }
 
-impl Patient {
+impl Host {
     /// `root` is the folder to look at if the flags cannot be used.
-    pub async fn admit(flags: anyhow::Result<(Vec<String>, &str)>, root: &Path) -> Self {
+    pub async fn inspect(flags: anyhow::Result<(Vec<String>, &str)>, root: &Path) -> Self {
         let words = flags.as_ref().map(|it| it.0.clone()).unwrap_or_default();
         let loaded = flags.and_then(|(flags, source)| {
             Ok((service::settings(&flags).map_err(|why| anyhow!("with the flags from {source}: {why}"))?, source))
@@ -80,22 +80,22 @@ impl Patient {
         about_settings.extend(defaults::misread(&service::read_variables(DEFAULTS).unwrap_or_default()).map(
             |(why, fix)| failure(&format!("systemd would not give the agent the flags in {DEFAULTS}: {why}"), fix),
         ));
-        let sight = Sight::of(&settings).await;
-        Self { flags: words, settings, about_settings, sight }
+        let runtime_info = RuntimeInfo::of(&settings).await;
+        Self { flags: words, settings, about_settings, runtime_info }
     }
 
     /// `status` is the agent's own report, or why there is none, and `volumes` are those that it has.
     pub async fn examine(&self, status: &anyhow::Result<Value>, volumes: &[VolumeRow]) -> Vec<Check> {
         let settings = &self.settings;
-        let sight = self.sight.as_ref().ok();
-        let (cluster, disk) = tokio::join!(cluster::Contact::make(settings), host::disk(settings, sight));
+        let runtime_info = self.runtime_info.as_ref().ok();
+        let (cluster, disk) = tokio::join!(cluster::Contact::make(settings), host::disk(settings, runtime_info));
         let areas = [
             ("agent", agent(settings, status).await),
             ("settings", self.about_settings.clone()),
             ("kernel", host::kernel(settings)),
-            ("cgroups", host::cgroups(settings, sight)),
-            ("runtime", runtime::judge(settings, &self.sight)),
-            ("network", network::judge(settings, sight, status.as_ref().ok())),
+            ("cgroups", host::cgroups(settings, runtime_info)),
+            ("runtime", runtime::judge(settings, &self.runtime_info)),
+            ("network", network::judge(settings, runtime_info, status.as_ref().ok())),
             ("disk", disk),
             ("volumes", Vec::from_iter(findings::offline_volumes(volumes))),
             ("clock", vec![cluster.clock(settings)]),

@@ -12,10 +12,10 @@ use holdfast_host::layout::file_name;
 use holdfast_sys::file::{children, read_bounded};
 use serde_json::Value;
 
-use super::runtime::Sight;
+use super::runtime::RuntimeInfo;
 
-pub fn layout(settings: &Settings, sight: Option<&Sight>) -> Layout {
-    sight.map_or_else(|| holdfast_network::layout_from(&settings.own.cni, None), |it| it.networks.clone())
+pub fn layout(settings: &Settings, runtime_info: Option<&RuntimeInfo>) -> Layout {
+    runtime_info.map_or_else(|| holdfast_network::layout_from(&settings.own.cni, None), |it| it.networks.clone())
 }
 
 /// The files that the runtime would consider, in its order.
@@ -31,8 +31,8 @@ pub fn content(file: &Path) -> Value {
     documents.and_then(|it| it.into_iter().next()).unwrap_or_default()
 }
 
-pub fn judge(settings: &Settings, sight: Option<&Sight>, status: Option<&Value>) -> Vec<Finding> {
-    let layout = layout(settings, sight);
+pub fn judge(settings: &Settings, runtime_info: Option<&RuntimeInfo>, status: Option<&Value>) -> Vec<Finding> {
+    let layout = layout(settings, runtime_info);
     let cni = &settings.own.cni;
     let mut own = files(&layout);
     own.retain(|it| !holdfast_cni::OWN_LISTS.contains(&file_name(it)));
@@ -53,7 +53,7 @@ pub fn judge(settings: &Settings, sight: Option<&Sight>, status: Option<&Value>)
         let trouble = status["network"]["problem"]
             .as_str()
             .map(String::from)
-            .or_else(|| Some(sight?.condition("NetworkReady").err()?.to_string()));
+            .or_else(|| Some(runtime_info?.condition("NetworkReady").err()?.to_string()));
         found.extend(
             trouble.map(|why| failure(&why, "mend the file or the plugin that it names; the agent notices by itself")),
         );

@@ -13,7 +13,7 @@ use serde_json::Value;
 use super::PATIENCE;
 
 /// What a runtime that answers says of itself.
-pub struct Sight {
+pub struct RuntimeInfo {
     pub runtime: Arc<Runtime>,
     name: String,
     conditions: Vec<cri::RuntimeCondition>,
@@ -26,7 +26,7 @@ pub struct Sight {
     missing_pause: Option<String>,
 }
 
-impl Sight {
+impl RuntimeInfo {
     pub async fn of(settings: &Settings) -> anyhow::Result<Self> {
         // Credential providers are no part of this, and one that is amiss would keep the runtime from being asked.
         let brief =
@@ -72,10 +72,10 @@ impl Sight {
     }
 }
 
-pub fn judge(settings: &Settings, sight: &anyhow::Result<Sight>) -> Vec<Finding> {
+pub fn judge(settings: &Settings, runtime_info: &anyhow::Result<RuntimeInfo>) -> Vec<Finding> {
     let restart = "run `systemctl restart containerd` (or crio), which leaves pods running, and read its journal";
-    let sight = match sight {
-        Ok(sight) => sight,
+    let runtime_info = match runtime_info {
+        Ok(runtime_info) => runtime_info,
         Err(why) if matches!(why.downcast_ref(), Some(holdfast_cri::Error::Call(it)) if it.code() == tonic::Code::Unimplemented) =>
         {
             let fix = "take \"cri\" out of disabled_plugins in /etc/containerd/config.toml, and restart containerd; \
@@ -88,18 +88,18 @@ pub fn judge(settings: &Settings, sight: &anyhow::Result<Sight>) -> Vec<Finding>
             return vec![failure(&format!("there is no {}", settings.runtime_endpoint.display()), fix)];
         }
     };
-    let mut found = vec![match sight.condition("RuntimeReady") {
-        Ok(()) => ok(&format!("{} at {}", sight.name, settings.runtime_endpoint.display())),
+    let mut found = vec![match runtime_info.condition("RuntimeReady") {
+        Ok(()) => ok(&format!("{} at {}", runtime_info.name, settings.runtime_endpoint.display())),
         Err(why) => failure(&why.to_string(), restart),
     }];
     found.extend(
-        sight
+        runtime_info
             .image_folder
             .as_ref()
             .err()
             .map(|why| failure(&why.to_string(), "check imageServiceEndpoint, and start its service")),
     );
-    found.extend(sight.missing_pause.iter().map(|image| {
+    found.extend(runtime_info.missing_pause.iter().map(|image| {
         let finding = format!("the sandbox image {image} is not here, so no pod can start without its registry");
         warning(&finding, "start a pod while there is an uplink, or load the image with `holdfast images import`")
     }));

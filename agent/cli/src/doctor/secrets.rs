@@ -15,11 +15,11 @@ use holdfast_store::disk::{Shelf, peek};
 use holdfast_sys::file::{children, read_bounded};
 use serde_json::{Value, json};
 
-use super::{Patient, network};
+use super::{Host, network};
 
 /// `pods` is the agent's report of them. Also returns what could not be searched for.
-pub async fn gather(patient: &Patient, pods: Option<&Value>) -> (Redactor, Vec<String>) {
-    let settings = &patient.settings;
+pub async fn gather(subject: &Host, pods: Option<&Value>) -> (Redactor, Vec<String>) {
+    let settings = &subject.settings;
     let mut redactor = Redactor::default();
     let mut gaps = Vec::new();
     let own = holdfast_host::layout::own(&settings.root_dir);
@@ -47,7 +47,7 @@ pub async fn gather(patient: &Patient, pods: Option<&Value>) -> (Redactor, Vec<S
         }
     }
     settings.static_pod_url_header.values().flatten().for_each(|it| redactor.learn(it.as_bytes()));
-    let runtime = patient.sight.as_ref().map(|it| &it.runtime).map_err(|why| anyhow!("{why}"));
+    let runtime = subject.runtime_info.as_ref().map(|it| &it.runtime).map_err(|why| anyhow!("{why}"));
     let labelled = async { variables(runtime?, &mut redactor).await }.await.unwrap_or_else(|why| {
         gaps.push(format!(
             "Variables from images and ConfigMaps were not searched for: {}",

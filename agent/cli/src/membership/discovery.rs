@@ -67,39 +67,39 @@ impl Cluster {
     }
 }
 
-enum Setback {
+enum Failure {
     /// It may pass: the link may come up, and the cluster signs for a new token a moment after it is made.
-    ForNow(String),
-    ForGood(String),
+    Temporary(String),
+    Permanent(String),
 }
 
 /// What the endpoint says while nothing is known of it, and its idea of the time.
-async fn hearsay(Invitation { endpoint, token, .. }: &Invitation) -> Result<(String, Option<Timestamp>), Setback> {
-    let url = format!("{endpoint}{CLUSTER_INFO}").parse().map_err(|_| Setback::ForGood("not a URL".into()))?;
+async fn hearsay(Invitation { endpoint, token, .. }: &Invitation) -> Result<(String, Option<Timestamp>), Failure> {
+    let url = format!("{endpoint}{CLUSTER_INFO}").parse().map_err(|_| Failure::Permanent("not a URL".into()))?;
     let page = timeout(ATTEMPT, fetch::get(url, &HeaderMap::new(), Peer::Stranger, document::MAX_BYTES)).await;
     let page = page.unwrap_or_else(|_| Err(holdfast_host::http_client::Error::NoAnswer(ATTEMPT)));
-    let page = page.map_err(|why| Setback::ForNow(format!("cannot reach {endpoint}: {why}")))?;
+    let page = page.map_err(|why| Failure::Temporary(format!("cannot reach {endpoint}: {why}")))?;
     if page.status != StatusCode::OK {
         let why = format!("{endpoint} answers {} when asked for kube-public/cluster-info", page.status);
         return Err(match page.status.as_u16() {
-            429 | 500.. => Setback::ForNow(why),
-            _ => Setback::ForGood(format!(
+            429 | 500.. => Failure::Temporary(why),
+            _ => Failure::Permanent(format!(
                 "{why}; joining needs a cluster that shows this ConfigMap to anonymous callers, as kubeadm's do"
             )),
         });
     }
     let info: Value = serde_json::from_slice(&page.body).unwrap_or_default();
     let Some(content) = info["data"]["kubeconfig"].as_str() else {
-        return Err(Setback::ForGood(format!("{endpoint} gave no cluster-info; is it the API server?")));
+        return Err(Failure::Permanent(format!("{endpoint} gave no cluster-info; is it the API server?")));
     };
     match info["data"][format!("jws-kubeconfig-{}", token.id)].as_str() {
         Some(signature) if token.has_signed(content, signature) => Ok((content.into(), page.date)),
-        Some(_) => Err(Setback::ForGood(format!(
+        Some(_) => Err(Failure::Permanent(format!(
             "the token is wrong: the cluster knows the id {}, but its signature does not fit the part after the dot\n\
              {NEW_TOKEN}",
             token.id
         ))),
-        None => Err(Setback::ForNow(format!(
+        None => Err(Failure::Temporary(format!(
             "the cluster knows no token with the id {}: it is mistyped, or has expired\n{NEW_TOKEN}",
             token.id
         ))),
@@ -147,14 +147,14 @@ pub async fn discover(invitation: &Invitation, patience: Duration, say: Say<'_>)
     let (content, date) = loop {
         match hearsay(invitation).await {
             Ok(heard) => break heard,
-            Err(Setback::ForNow(why)) if began.elapsed() < patience => {
+            Err(Failure::Temporary(why)) if began.elapsed() < patience => {
                 if told != why {
                     say(&format!("Trying for up to {patience:?}: {}", why.lines().next().unwrap_or_default()));
                 }
                 told = why;
                 sleep(Duration::from_secs(1)).await;
             }
-            Err(Setback::ForNow(why) | Setback::ForGood(why)) => bail!(why),
+            Err(Failure::Temporary(why) | Failure::Permanent(why)) => bail!(why),
         }
     };
     let cluster = cluster_in(&content).context("cluster-info names no HTTPS server with an authority")?;

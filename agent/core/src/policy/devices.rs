@@ -10,7 +10,7 @@ use crate::device::{self, Assignment, Inventory, Offer, Request};
 
 /// A pod's requests for devices, and what there is to meet them. It is empty where no topology policy is in force.
 #[derive(Clone, Debug, Default)]
-pub struct Shelf {
+pub struct DeviceStock {
     /// In container order.
     pub requests: Vec<Request>,
     /// Of the resources whose plugins are there.
@@ -27,7 +27,7 @@ pub struct Earmark {
     pub nodes: Ids,
 }
 
-impl Shelf {
+impl DeviceStock {
     /// Whether any request has no devices yet.
     pub(super) fn lacks(&self, pod: &str) -> bool {
         self.requests.iter().any(|request| !self.held.iter().any(|it| it.serves(pod, request)))

@@ -76,11 +76,11 @@ impl Node {
         Self { policy: policy(machine, config(fields)).unwrap(), all: Holdings::new(), devices: Vec::new() }
     }
 
-    pub fn shelf(&self, pod: &Pod) -> Shelf {
+    pub fn stock(&self, pod: &Pod) -> DeviceStock {
         let on =
             |id: u32| ["a", "b"].map(|it| (format!("{id}{it}"), Device { healthy: true, numa_nodes: vec![id.into()] }));
         let inventory = self.policy.machine.nodes.iter().flat_map(|it| on(it.id)).collect();
-        Shelf {
+        DeviceStock {
             requests: device::requests(pod),
             inventories: [(GPU.into(), inventory)].into(),
             held: self.devices.clone(),
@@ -88,7 +88,7 @@ impl Node {
     }
 
     pub fn admit(&mut self, pod: &Pod) -> Result<(), Refusal> {
-        let placed = self.policy.place(&self.all, pod, false, &self.shelf(pod))?;
+        let placed = self.policy.place(&self.all, pod, false, &self.stock(pod))?;
         self.all.extend((!placed.holding.is_empty()).then(|| (pod.uid().to_string(), placed.holding)));
         self.devices.extend(placed.earmarks.into_iter().map(|it| it.assignment));
         Ok(())

@@ -21,7 +21,7 @@ use std::collections::BTreeMap;
 
 use holdfast_formats::{Invalid, invalid};
 
-pub use self::devices::{Earmark, Shelf};
+pub use self::devices::{DeviceStock, Earmark};
 use self::ids::Ids;
 pub use self::machine::{Cpu, Machine, NumaNode};
 use self::memory::Banks;

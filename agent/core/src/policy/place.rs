@@ -3,7 +3,7 @@
 use super::hint::{self, Affinity, Hint};
 use super::ids::Ids;
 use super::memory::Sizes;
-use super::{Earmark, Holding, Holdings, Policy, Shelf, members};
+use super::{DeviceStock, Earmark, Holding, Holdings, Policy, members};
 use crate::blocker::{Blocker, Ground, Ruling};
 use crate::model::{Container, Pod};
 
@@ -34,37 +34,43 @@ impl Refusal {
 
 impl Policy {
     /// Whether [`Self::place`] has anything to do.
-    pub fn lacks(&self, all: &Holdings, pod: &Pod, initialized: bool, shelf: &Shelf) -> bool {
+    pub fn lacks(&self, all: &Holdings, pod: &Pod, initialized: bool, stock: &DeviceStock) -> bool {
         let held = all.get(pod.uid().as_str()).cloned().unwrap_or_default();
         let lacks = |it: &Container| {
             (self.wanted_cpus(pod, it) > 0 && !held.cpus.contains_key(&it.name))
                 || (!self.wanted_memory(pod, it).is_empty() && !held.memory.contains_key(&it.name))
         };
-        members(pod, initialized).any(lacks) || shelf.lacks(pod.uid().as_str())
+        members(pod, initialized).any(lacks) || stock.lacks(pod.uid().as_str())
     }
 
     /// Gives each container what it lacks, beside what it has.
-    pub fn place(&self, all: &Holdings, pod: &Pod, initialized: bool, shelf: &Shelf) -> Result<Placement, Refusal> {
+    pub fn place(
+        &self,
+        all: &Holdings,
+        pod: &Pod,
+        initialized: bool,
+        stock: &DeviceStock,
+    ) -> Result<Placement, Refusal> {
         let uid = pod.uid().as_str();
         let mut all = all.clone();
-        let mut shelf = shelf.clone();
+        let mut stock = stock.clone();
         let mut earmarks = Vec::new();
-        shelf.offer(uid, &shelf.requests).map_err(Refusal::Wait)?;
+        stock.offer(uid, &stock.requests).map_err(Refusal::Wait)?;
         let topology = self.settings.topology.as_ref();
         let whole = topology
             .filter(|it| it.pod_scope)
-            .map(|it| hint::merge(&self.machine, it, &self.pod_hints(&all, pod, &shelf)));
+            .map(|it| hint::merge(&self.machine, it, &self.pod_hints(&all, pod, &stock)));
         let whole = whole.transpose()?;
         for container in members(pod, initialized) {
             let name = &container.name;
             let near = match (&whole, topology) {
                 (Some(whole), _) => whole.clone(),
                 (None, Some(it)) => {
-                    hint::merge(&self.machine, it, &self.container_hints(&all, pod, container, &shelf)?)?
+                    hint::merge(&self.machine, it, &self.container_hints(&all, pod, container, &stock)?)?
                 }
                 (None, None) => Affinity::default(),
             };
-            earmarks.extend(shelf.earmark(uid, name, &near.nodes).map_err(Refusal::Wait)?);
+            earmarks.extend(stock.earmark(uid, name, &near.nodes).map_err(Refusal::Wait)?);
             let mut own = all.get(uid).cloned().unwrap_or_default();
             let count = self.wanted_cpus(pod, container);
             let sizes = self.wanted_memory(pod, container);
@@ -84,11 +90,11 @@ impl Policy {
         all: &Holdings,
         pod: &Pod,
         it: &Container,
-        shelf: &Shelf,
+        stock: &DeviceStock,
     ) -> Result<Vec<Vec<Hint>>, Refusal> {
         let uid = pod.uid().as_str();
         let count = self.wanted_cpus(pod, it);
-        let mut hints = shelf.container_hints(&self.machine, uid, &it.name).map_err(Refusal::Wait)?;
+        let mut hints = stock.container_hints(&self.machine, uid, &it.name).map_err(Refusal::Wait)?;
         let own = all.get(uid).and_then(|held| held.cpus.get(&it.name)).cloned();
         hints.extend(
             (count > 0).then(|| self.cpu_hints(all, &own.unwrap_or_else(|| Self::reusable_cpus(all, pod)), count)),
@@ -99,11 +105,11 @@ impl Policy {
     }
 
     /// For the most that the containers have at one time.
-    fn pod_hints(&self, all: &Holdings, pod: &Pod, shelf: &Shelf) -> Vec<Vec<Hint>> {
+    fn pod_hints(&self, all: &Holdings, pod: &Pod, stock: &DeviceStock) -> Vec<Vec<Hint>> {
         let peak =
             |amount: &dyn Fn(&Container) -> u64| pod.peak(|it| amount(it).try_into().ok()).unwrap_or(0).unsigned_abs();
         let held = all.get(pod.uid().as_str());
-        let mut hints = shelf.pod_hints(&self.machine, pod.uid().as_str());
+        let mut hints = stock.pod_hints(&self.machine, pod.uid().as_str());
         let count = usize::try_from(peak(&|it| self.wanted_cpus(pod, it) as u64)).unwrap_or(usize::MAX);
         let own: Ids = held.iter().flat_map(|it| it.cpus.values()).flatten().copied().collect();
         hints.extend((count > 0).then(|| self.cpu_hints(all, &own, count)));

@@ -296,7 +296,7 @@ fn assert_sound(node: &Node, pods: &[Pod]) {
             assert!(topology.is_none() || (used.len() <= 1 && pins.mems.len() == 1), "{used:?} {:?}", pins.mems);
         }
         seen.extend(all[uid].cpus.values().flatten());
-        assert!(!policy.lacks(all, pod, false, &node.shelf(pod)));
+        assert!(!policy.lacks(all, pod, false, &node.stock(pod)));
         assert_eq!(policy.confirm(&all[uid], pod, false), all[uid]);
     }
     assert_eq!(&(&seen | &pool) | &policy.reserved, policy.machine.cpus_where(|_| true));

@@ -74,13 +74,13 @@ pub async fn answer(call: &Arc<Call>, mut http: Request<Incoming>) -> Result<Rep
     {
         return Ok(response.map(|download| body(stream::unfold((feed, download), Feed::next))));
     }
-    let copy = Carbon::begin(call, &response);
+    let copy = Recording::begin(call, &response);
     if copy.is_some() {
         // With a length, the caller would be done before the answer was kept.
         response.headers_mut().remove(CONTENT_LENGTH);
     }
-    let next = async |(call, mut download, mut copy): (Arc<Call>, Download, Option<Carbon>)| {
-        let chunk = Carbon::next(&mut copy, &call, &mut download).await?;
+    let next = async |(call, mut download, mut copy): (Arc<Call>, Download, Option<Recording>)| {
+        let chunk = Recording::next(&mut copy, &call, &mut download).await?;
         Ok(chunk.map(|chunk| (chunk, (call, download, copy))))
     };
     Ok(response.map(|download| body(stream::try_unfold((call.clone(), download, copy), next))))
@@ -91,7 +91,7 @@ pub fn media(headers: &HeaderMap) -> String {
 }
 
 /// Gathers an answer as it passes, and keeps it once it is whole.
-struct Carbon {
+struct Recording {
     key: Key,
     status: u16,
     media: String,
@@ -109,7 +109,7 @@ enum Shape {
     List(Encoding, Option<List>),
 }
 
-impl Carbon {
+impl Recording {
     fn begin(call: &Call, response: &Response<Download>) -> Option<Self> {
         let Call { local, caller, request, .. } = call;
         let media = media(response.headers());
@@ -301,9 +301,9 @@ async fn refill(call: &Call, watch: &Parts, form: &Form, key: &Key, encoding: En
         }
         _ => return Ok(false),
     }
-    let mut copy = Carbon::of(key.clone(), Shape::List(encoding, None), Room::default(), &response);
+    let mut copy = Recording::of(key.clone(), Shape::List(encoding, None), Room::default(), &response);
     while copy.is_some() {
-        if Carbon::next(&mut copy, call, response.body_mut()).await?.is_none() {
+        if Recording::next(&mut copy, call, response.body_mut()).await?.is_none() {
             return Ok(true);
         }
     }

@@ -38,7 +38,7 @@ struct Holding {
     is_stored: bool,
 }
 
-struct Keeper {
+struct Renewer {
     api: Api,
     place: Arc<Place>,
     holding: Holding,
@@ -47,9 +47,9 @@ struct Keeper {
 
 pub async fn start(api: Api, place: Place) {
     let holding = Holding { certificate: Ok(None), is_stored: false };
-    let mut keeper = Keeper { api, place: Arc::new(place), holding, bootstrap: None };
-    keeper.look().await;
-    tokio::spawn(keeper.run());
+    let mut renewer = Renewer { api, place: Arc::new(place), holding, bootstrap: None };
+    renewer.look().await;
+    tokio::spawn(renewer.run());
 }
 
 impl Place {
@@ -84,7 +84,7 @@ impl Place {
     }
 }
 
-impl Keeper {
+impl Renewer {
     /// Reads the files, and has the uplink connect anew if its certificate has changed.
     async fn look(&mut self) {
         let place = self.place.clone();

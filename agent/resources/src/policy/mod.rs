@@ -137,8 +137,8 @@ impl Policies {
         let Some(inner) = &self.inner else { return Ok(None) };
         let policy = &inner.policy;
         let uid = pod.uid().as_str();
-        let mut shelf = self.settings.policies.topology.as_ref().map(|_| self.devices.shelf(pod)).unwrap_or_default();
-        if !policy.lacks(&lock(&inner.holdings), pod, initialized, &shelf) {
+        let mut stock = self.settings.policies.topology.as_ref().map(|_| self.devices.stock(pod)).unwrap_or_default();
+        if !policy.lacks(&lock(&inner.holdings), pod, initialized, &stock) {
             return Ok(None);
         }
         if !inner.lost.borrow().is_empty() {
@@ -147,11 +147,11 @@ impl Policies {
             )));
         }
         let mut all = lock(&inner.holdings).clone();
-        match policy.place(&all, pod, initialized, &shelf) {
+        match policy.place(&all, pod, initialized, &stock) {
             Err(Refusal::Reject(ruling)) => {
                 all.retain(|holder, _| holder == uid || staying(holder));
-                shelf.held.retain(|it| it.pod == uid || staying(&it.pod));
-                Err(match policy.place(&all, pod, initialized, &shelf) {
+                stock.held.retain(|it| it.pod == uid || staying(&it.pod));
+                Err(match policy.place(&all, pod, initialized, &stock) {
                     Ok(_) => Refusal::Wait(Blocker::OthersLeaving(ruling.message)),
                     Err(_) => Refusal::Reject(ruling),
                 })

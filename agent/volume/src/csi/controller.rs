@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 
-use holdfast_core::blocker::{Blocker, Symptom};
 use holdfast_core::model::{Strings, VolumeMode};
 use holdfast_core::volume::csi::Csi;
 use holdfast_core::volume::declared::Order;
@@ -58,11 +57,8 @@ pub async fn provision(driver: &CsiDriver, order: &Order) -> Result<Value, Error
         accessibility_requirements: (!driver.topology.is_empty()).then_some(here),
         ..Default::default()
     };
-    let made = ask("CreateVolume", TIMEOUT, ControllerClient::new(driver.channel.clone()).create_volume(request)).await;
-    let made = made.map_err(|error| match error.code() {
-        Code::ResourceExhausted => Blocker::Failed(Symptom::StorageExhausted, error.to_string()),
-        _ => error.into(),
-    })?;
+    let made =
+        ask("CreateVolume", TIMEOUT, ControllerClient::new(driver.channel.clone()).create_volume(request)).await?;
     let made =
         made.volume.filter(|it| !it.volume_id.is_empty()).ok_or_else(|| invalid!("CreateVolume named no volume"))?;
     Ok(order.fulfilled(&made.volume_id, &made.volume_context))

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use holdfast_formats::api_request::{ResourcePath, is_on, terms};
+use holdfast_formats::api_request::{ResourcePath, is_on, is_plain, terms};
 
 use super::encoding::Encoding;
 use super::identity::{Identity, Key};
@@ -112,10 +112,7 @@ impl Request {
             Some(it) => (&parts[..=it.root.len()], it.verb, it.namespace, it.rest),
             None => (&parts[..], None, "", &[][..]),
         };
-        // Go reads a query with a semicolon otherwise, and cleans a path.
-        let is_odd = query.contains(';')
-            || pairs.len() == MAX_PAIRS
-            || parts.iter().skip(1).any(|it| matches!(*it, "" | "." | ".."));
+        let is_odd = !is_plain(path, query) || pairs.len() == MAX_PAIRS;
         let verb = match rest {
             _ if !matches!(method, "GET" | "HEAD" | "OPTIONS") => Verb::Write,
             _ if method != "GET" || is_odd => Verb::Passing,
