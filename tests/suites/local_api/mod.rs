@@ -3,7 +3,7 @@
 mod cache;
 mod clients;
 mod identity;
-mod inside;
+pub mod inside;
 mod steering;
 
 use std::sync::Arc;
