@@ -6,7 +6,8 @@ mod sites;
 mod tunnel;
 
 use clap::{ArgMatches, Command};
-use holdfast_controller::{program, schema};
+use holdfast_controller::custom::{bundle, definition};
+use holdfast_controller::program;
 
 /// With glibc's, the gateway adds about a tenth more to a request.
 #[global_allocator]
@@ -27,6 +28,6 @@ fn main() -> std::process::ExitCode {
         Some(("peer-health", matches)) => health::run(matches).await,
         Some(("sites", matches)) => sites::run(matches).await,
         Some(("gateway", matches)) => gateway::run(matches).await,
-        _ => program::print(schema::bundle(sites::crds::all().into_iter().chain([gateway::crd()]))),
+        _ => program::print(bundle(&[sites::crds::all(), vec![definition::<gateway::UpstreamCluster>()]].concat())),
     })
 }

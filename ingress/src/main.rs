@@ -8,7 +8,7 @@ mod serve;
 mod table;
 
 use clap::Command;
-use holdfast_controller::program;
+use holdfast_controller::{custom, program};
 
 /// With glibc's, a request takes about a twentieth longer.
 #[global_allocator]
@@ -25,7 +25,7 @@ fn main() -> std::process::ExitCode {
         async |matches| match matches.subcommand() {
             Some(("run", matches)) => control::run(matches).await,
             Some(("checksum", matches)) => certificates::publish::run(matches).await,
-            _ => program::print(objects::crds::all()),
+            _ => program::print(custom::bundle(&objects::crds::all()?)),
         },
     )
 }

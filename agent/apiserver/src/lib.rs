@@ -3,6 +3,7 @@
 //! kube reads the kubeconfig and supplies credentials. The transport is our own, because kube's opens a
 //! connection for each watch, ignores `NO_PROXY`, and logs bodies that it cannot decode.
 
+pub mod connection;
 mod credential_plugin;
 pub mod events;
 pub mod faults;
@@ -138,11 +139,9 @@ impl Api {
         Ok(((host.into(), port), route.server_name.clone()))
     }
 
-    /// A connection with none of the node's credentials, whether it speaks HTTP/2, and the server's URL.
-    pub async fn dial_as_nobody(&self, multiplex: bool) -> Result<(dial::Io, bool, http::Uri), LinkError> {
-        let route = self.0.anonymous().await?;
-        let (io, multiplexed) = route.dial(multiplex).await?;
-        Ok((io, multiplexed, route.server.clone()))
+    /// A connection with none of the node's credentials.
+    pub async fn dial_as_nobody(&self, multiplex: bool) -> Result<connection::Fresh, LinkError> {
+        connection::dial(self.0.anonymous().await?, multiplex).await
     }
 
     /// TLS with the node's present certificate, for another server of the cluster's, and the kubeconfig's proxy.

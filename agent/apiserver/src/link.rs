@@ -4,35 +4,26 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use holdfast_core::report::Uplink;
 use holdfast_host::http_client::Error;
-use holdfast_host::task::{Retry, Task, lock, publish};
-use http::header::{ACCEPT, CONTENT_TYPE, DATE, HOST, RETRY_AFTER, USER_AGENT};
+use holdfast_host::task::{Retry, lock, publish};
+use http::header::{ACCEPT, CONTENT_TYPE, DATE, RETRY_AFTER, USER_AGENT};
 use http::{Method, Request, Response, StatusCode};
-use http_body_util::Full;
+use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
-use hyper::client::conn::{http1, http2};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use kube::client::middleware::AuthLayer;
 use rustls::ClientConfig;
 use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, timeout};
 use tower::{BoxError, Layer, ServiceExt};
 
+use super::connection::{self, Body, Connection, Pool, Stream};
 use super::route::{self, Route, Routes};
 use super::{JSON, LinkError, PATIENCE};
 
-/// kube-apiserver allows 100 streams on a connection by default, and one more would wait for a watch to end.
-const MAX_STREAMS: usize = 90;
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
-/// A silent connection is pinged no sooner than this, and given up when the ping takes this long.
-const SILENCE: Duration = Duration::from_secs(20);
 /// A link that stayed up for less than this is flapping, and the pauses between attempts go on from where they were.
 const STEADY: Duration = Duration::from_secs(60);
-
-type Body = Full<Bytes>;
 
 pub struct Link {
     /// With the node's credentials.
@@ -40,10 +31,7 @@ pub struct Link {
     /// The same, for other servers of the cluster.
     beside: Routes,
     anonymous: Routes,
-    /// The silence after which a connection is pinged.
-    quiet: Duration,
-    /// The HTTP/2 connections. The lock also makes callers share one attempt to connect.
-    shared: Mutex<Vec<Arc<Connection>>>,
+    pool: Pool,
     identity: std::sync::Mutex<Option<PathBuf>>,
     pub state: watch::Sender<State>,
     /// The same for people, with times and the cause.
@@ -61,30 +49,17 @@ pub enum State {
     Down,
 }
 
-/// Closed when its last user lets go.
-struct Connection {
-    sender: Sender,
-    route: Arc<Route>,
-    _driver: Task,
-}
-
-enum Sender {
-    Shared(http2::SendRequest<Body>),
-    /// Behind a balancer that speaks only HTTP/1.1, each request has a connection of its own.
-    Single(Mutex<http1::SendRequest<Body>>),
-}
-
 pub struct Reply {
     pub status: StatusCode,
     pub body: Incoming,
     /// In seconds.
     pub retry_after: Option<u64>,
     date: Option<http::HeaderValue>,
-    /// Counts as one of the connection's streams.
-    _connection: Arc<Connection>,
+    _stream: Option<Stream>,
 }
 
 impl Link {
+    /// `quiet` is the silence after which a connection is pinged.
     pub fn new(kubeconfig: PathBuf, quiet: Duration) -> Self {
         let state = watch::Sender::new(State::Untried);
         let pace = Mutex::new((Retry::uplink(), Instant::now()));
@@ -92,8 +67,7 @@ impl Link {
             own: Routes::new(kubeconfig.clone()),
             beside: Routes::new(kubeconfig.clone()),
             anonymous: Routes::new(kubeconfig),
-            quiet: quiet.max(SILENCE),
-            shared: Mutex::default(),
+            pool: connection::pool(None, quiet, true),
             identity: Default::default(),
             state,
             contact: Default::default(),
@@ -103,7 +77,7 @@ impl Link {
 
     pub async fn identify(&self, pem: Option<PathBuf>) {
         *lock(&self.identity) = pem;
-        self.shared.lock().await.clear();
+        self.pool.retire_all().await;
     }
 
     pub async fn own_tls(
@@ -155,7 +129,7 @@ impl Link {
         body: Vec<u8>,
     ) -> Result<Reply, LinkError> {
         let began = Instant::now();
-        let exchange = async { self.connection().await?.send(method, path, kind, body).await };
+        let exchange = self.exchange(method, path, kind, body);
         let reply = timeout(PATIENCE, exchange).await.unwrap_or_else(|_| Err(Error::NoAnswer(PATIENCE).into()));
         // A proxy's own answer may be by a clock that is no better than ours.
         if let Ok(Reply { status, date: Some(date), .. }) = &reply
@@ -177,7 +151,7 @@ impl Link {
         }
         if reply.as_ref().is_ok_and(|it| it.status == StatusCode::UNAUTHORIZED) {
             // The kubeconfig may hold newer credentials than these connections were made with.
-            self.shared.lock().await.clear();
+            self.pool.retire_all().await;
         }
         reply
     }
@@ -190,74 +164,35 @@ impl Link {
         contact.problem.clone_from(trouble);
     }
 
-    async fn connection(&self) -> Result<Arc<Connection>, LinkError> {
-        let mut shared = self.shared.lock().await;
-        shared.retain(|it| matches!(&it.sender, Sender::Shared(sender) if !sender.is_closed()));
-        shared.retain(|it| !it.route.has_expired());
-        if let Some(roomy) = shared.iter().find(|it| Arc::strong_count(it) <= MAX_STREAMS) {
-            return Ok(roomy.clone());
-        }
-        let identity = lock(&self.identity).clone();
-        let route = Box::pin(self.own.current(Box::new(|config| route::identify(config, identity)))).await?;
-        let made = timeout(CONNECT_TIMEOUT, Box::pin(Connection::open(route, self.quiet))).await;
-        let made = Arc::new(made.map_err(|_| Error::NoConnection(CONNECT_TIMEOUT))??);
-        if let Sender::Shared(_) = made.sender {
-            shared.push(made.clone());
-        }
-        Ok(made)
-    }
-}
-
-impl Connection {
-    async fn open(route: Arc<Route>, quiet: Duration) -> Result<Self, LinkError> {
-        let (io, multiplexed) = route.dial(true).await?;
-        let (sender, _driver) = if multiplexed {
-            let mut builder = http2::Builder::new(TokioExecutor::new());
-            builder
-                .timer(TokioTimer::new())
-                .keep_alive_interval(quiet)
-                .keep_alive_timeout(SILENCE)
-                .keep_alive_while_idle(true);
-            let (sender, driver) = builder.handshake(TokioIo::new(io)).await?;
-            (Sender::Shared(sender), Task::spawn(async { drop(driver.await) }))
-        } else {
-            let (sender, driver) = http1::handshake(TokioIo::new(io)).await?;
-            (Sender::Single(Mutex::new(sender)), Task::spawn(async { drop(driver.await) }))
-        };
-        Ok(Self { sender, route, _driver })
-    }
-
-    async fn send(
-        self: Arc<Self>,
+    async fn exchange(
+        &self,
         method: Method,
         path: &str,
         kind: &'static str,
         body: Vec<u8>,
     ) -> Result<Reply, LinkError> {
-        let server = &self.route.server;
+        let dial = async {
+            let identity = lock(&self.identity).clone();
+            let route = Box::pin(self.own.current(Box::new(|config| route::identify(config, identity)))).await?;
+            connection::dial(route, true).await
+        };
+        self.pool.retire(|route| route.has_expired());
+        let connection = Connection::of(&self.pool, dial).await?;
         let accepted = if method == Method::GET { kind } else { JSON };
         let request = Request::builder()
             .method(method)
             .header(USER_AGENT, concat!("holdfast/", env!("CARGO_PKG_VERSION")))
             .header(ACCEPT, accepted)
             .header(CONTENT_TYPE, kind);
-        let request = match self.sender {
-            Sender::Shared(_) => request.uri(format!("{}{path}", server.to_string().trim_end_matches('/'))),
-            Sender::Single(_) => request
-                .uri(format!("{}{path}", server.path().trim_end_matches('/')))
-                .header(HOST, server.authority().map_or("", |it| it.as_str())),
-        };
-        let mut request = request.body(Body::from(body)).map_err(Error::setup)?;
-        if let Some(auth) = &self.route.auth {
+        let mut request =
+            request.body(Full::from(body).map_err(BoxError::from).boxed_unsync()).map_err(Error::setup)?;
+        if let Some(auth) = &connection.route().auth {
             request = authorize(auth, request).await.map_err(Error::Setup)?.into_body();
         }
-        let response = match &self.sender {
-            Sender::Shared(sender) => sender.clone().send_request(request).await,
-            Sender::Single(sender) => sender.lock().await.send_request(request).await,
-        };
-        let (head, body) = response?.into_parts();
+        let (response, _stream) = connection.send(path, request).await?;
+        let (head, body) = response.into_parts();
         let retry_after = head.headers.get(RETRY_AFTER).and_then(|it| it.to_str().ok()?.parse().ok());
-        Ok(Reply { status: head.status, body, retry_after, date: head.headers.get(DATE).cloned(), _connection: self })
+        Ok(Reply { status: head.status, body, retry_after, date: head.headers.get(DATE).cloned(), _stream })
     }
 }
 

@@ -13,7 +13,7 @@ use holdfast_host::task::{Complaint, Retry, lock};
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, StatusCode};
 use rustls::pki_types::CertificateDer;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
@@ -92,9 +92,15 @@ impl Guard {
         let subresources = path.subresources(handles.settings.server.fine_grained);
         let who = format!("user={}, verb={}, resource=nodes", user.name, access::verb(method));
         for subresource in subresources {
-            let attributes = json!({"verb": access::verb(method), "version": "v1", "resource": "nodes",
-                "subresource": subresource, "name": handles.node.name});
-            let review = user.access_review(&access::Right::Resource(&attributes));
+            let attributes = access::Attributes {
+                verb: access::verb(method),
+                version: "v1",
+                resource: "nodes",
+                subresource,
+                name: &handles.node.name,
+                ..Default::default()
+            };
+            let review = user.access_review(&access::Right::Resource(attributes));
             let failed = |_| Refusal::internal(format!("Authorization error ({who}, subresource={subresource})"));
             if self.rights.ask(handles, &review, allowed, denied).await.map_err(failed)? {
                 return Ok(());

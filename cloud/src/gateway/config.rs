@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use holdfast_controller::api::{name, text};
-use holdfast_controller::spec;
+use holdfast_controller::custom;
 use holdfast_formats::names::is_subdomain;
 use holdfast_formats::{Invalid, invalid};
 use holdfast_http::pem::authorities;
@@ -17,9 +16,8 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::limit::Schema;
+use super::object::{Essence, GATES};
 use super::rule::Rule;
-
-pub const GATES: &str = "proxy.kubegateway.io/feature-gates";
 
 pub struct Config {
     /// Its own, and then its aliases, in lower case.
@@ -48,7 +46,7 @@ pub struct Gates {
 pub struct Spec {
     pub servers: Vec<Server>,
     pub client_config: Client,
-    secure_serving: Serving,
+    pub secure_serving: Serving,
     pub flow_control: FlowControl,
     logging: Logging,
     pub dispatch_policies: Vec<Policy>,
@@ -65,10 +63,11 @@ pub struct Server {
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Client {
     insecure: bool,
-    ca_data: String,
-    bearer_token: String,
-    cert_data: String,
-    key_data: String,
+    pub secret_name: Option<String>,
+    pub ca_data: String,
+    pub bearer_token: String,
+    pub cert_data: String,
+    pub key_data: String,
     server_name: String,
     pub qps: u32,
     pub burst: u32,
@@ -77,9 +76,10 @@ pub struct Client {
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-struct Serving {
-    cert_data: String,
-    key_data: String,
+pub struct Serving {
+    pub secret_name: Option<String>,
+    pub cert_data: String,
+    pub key_data: String,
     #[serde(rename = "clientCAData")]
     client_ca_data: String,
     server_names: Vec<String>,
@@ -160,6 +160,10 @@ fn gates(annotation: &str) -> Result<Gates, Invalid> {
 }
 
 impl Spec {
+    pub fn read(object: &Essence) -> Result<Self, Invalid> {
+        custom::read("spec", &object.spec)
+    }
+
     fn urls(&self) -> Result<Vec<Uri>, Invalid> {
         require(!self.servers.is_empty(), "spec.servers", "expected at least one")?;
         let mut all = Vec::<Uri>::new();
@@ -223,13 +227,13 @@ impl Spec {
 }
 
 impl Config {
-    pub fn read(object: &Value) -> Result<Self, Invalid> {
-        let spec: Spec = spec::read(object)?;
+    /// `spec` is the object's, with its Secrets filled in.
+    pub fn new(object: &Essence, spec: Spec) -> Result<Self, Invalid> {
         let client = &spec.client_config;
         let serving = &spec.secure_serving;
         let urls = spec.urls()?;
         spec.check_policies()?;
-        let mut names = vec![host_name(name(object))];
+        let mut names = vec![host_name(object.name())];
         names.extend(serving.server_names.iter().map(|it| host_name(it)));
         for (index, name) in names.iter().enumerate() {
             let field = if index == 0 { "metadata.name" } else { "spec.secureServing.serverNames" };
@@ -272,7 +276,7 @@ impl Config {
             tls = Some((holdfast_proxy::tls::client(roots, own.as_ref()).map_err(Invalid::of)?, name));
         }
         let identity = pair("spec.secureServing", &serving.cert_data, &serving.key_data)?;
-        let gates = gates(text(&object["metadata"]["annotations"][GATES]))?;
+        let gates = gates(object.gates())?;
         Ok(Self { names, spec, gates, urls, identity, verifier, tls, anonymous_tls, authorization })
     }
 
@@ -287,6 +291,11 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    fn read(object: &Value) -> Result<Config, Invalid> {
+        let object = Essence::deserialize(object).unwrap();
+        Config::new(&object, Spec::read(&object)?)
+    }
 
     #[test]
     fn what_is_wrong_is_refused_by_its_field() {
@@ -348,9 +357,9 @@ mod tests {
         ] {
             let spec = json!({"servers": [{"endpoint": "http://a:1"}], "dispatchPolicies": [{"rules": [{}]}]});
             let mut object = json!({"metadata": {"name": "east.example"}, "spec": spec});
-            assert!(Config::read(&object).is_ok());
+            assert!(read(&object).is_ok());
             object["spec"][section] = value;
-            let why = Config::read(&object).err().unwrap();
+            let why = read(&object).err().unwrap();
             assert!(why.to_string().starts_with(field) && !why.to_string().contains("secret"), "{why}");
         }
     }

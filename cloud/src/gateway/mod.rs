@@ -6,6 +6,7 @@ mod cluster;
 mod config;
 mod limit;
 mod metrics;
+mod object;
 mod refusal;
 mod review;
 mod rule;
@@ -32,10 +33,9 @@ use holdfast_http::tls::Identity;
 use holdfast_proxy::Lanes;
 use holdfast_proxy::front::Front;
 use rustls::ServerConfig;
-use serde_json::json;
 
 use self::cluster::Clusters;
-pub use self::source::crd;
+pub use self::object::UpstreamCluster;
 
 /// Room for a large token, and many groups.
 const MAX_HEAD: usize = 64 << 10;
@@ -137,7 +137,7 @@ impl Gateway {
     /// Until the part is asked to stop.
     async fn count_replicas(&self, part: &Part) -> anyhow::Result<()> {
         let host = nix::unistd::gethostname().unwrap_or_default();
-        let presence = Presence::start(part, "gateway", &host.to_string_lossy(), json!({}))?;
+        let presence = Presence::start(part, "gateway", &host.to_string_lossy(), None)?;
         let count = async {
             loop {
                 self.replicas.store(presence.check().map_or(0, |()| presence.others().len() as u32 + 1), Relaxed);

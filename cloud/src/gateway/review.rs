@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use holdfast_controller::api::text;
 use holdfast_controller::listen::within;
-use holdfast_formats::access::{ACCESS_REVIEWS, Right, TOKEN_REVIEWS, User, is_allowed, token_holder, token_review};
+use holdfast_formats::access::{
+    ACCESS_REVIEWS, Attributes, Right, TOKEN_REVIEWS, User, is_allowed, token_holder, token_review,
+};
 use http::header::CONTENT_TYPE;
 use http::{Request, StatusCode};
 use serde_json::Value;
@@ -46,7 +47,7 @@ impl Cluster {
             .meter
             .admit(&limit, Instant::now())
             .ok_or_else(|| Refusal::new(StatusCode::TOO_MANY_REQUESTS, "too many reviews"))?;
-        let kind = text(&review["kind"]);
+        let kind = review["kind"].as_str().unwrap_or_default();
         let body = review.to_string();
         let request = Request::post(path).header(CONTENT_TYPE, "application/json");
         let exchange = async {
@@ -74,8 +75,8 @@ impl Cluster {
         self.reviews.tokens.get(token.as_bytes(), ask).await
     }
 
-    pub async fn authorize(&self, user: &User, right: Value, life: Duration) -> Result<(), Refusal> {
-        let review = user.access_review(&Right::Resource(&right));
+    pub async fn authorize(&self, user: &User, right: Attributes<'_>, life: Duration) -> Result<(), Refusal> {
+        let review = user.access_review(&Right::Resource(right));
         let ask = || async {
             let may = is_allowed(&self.review(ACCESS_REVIEWS, &review).await?);
             Ok((may, if may { life } else { DENIED }))
@@ -83,7 +84,7 @@ impl Cluster {
         if self.reviews.rights.get(review.to_string().as_bytes(), ask).await? {
             return Ok(());
         }
-        let [resource, name, group] = ["resource", "name", "group"].map(|it| text(&right[it]));
+        let Attributes { resource, name, group, .. } = right;
         let why = format!(
             "{resource} {name:?} is forbidden: User {:?} cannot impersonate resource {resource:?} in API group {group:?}",
             user.name

@@ -1,37 +1,41 @@
 //! Fills in an UpstreamCluster's credentials from the Secrets that it names, so that reading it gives none away.
 
-use holdfast_controller::api::text;
-use holdfast_formats::{Invalid, invalid};
-use serde_json::Value;
+use std::collections::BTreeMap;
 
-const FIELD: &str = "secretName";
-/// For each section, the fields that a Secret's keys stand for.
-const SECTIONS: [(&str, &[(&str, &str)]); 2] = [
-    (
-        "clientConfig",
-        &[("bearerToken", "token"), ("certData", "tls.crt"), ("keyData", "tls.key"), ("caData", "ca.crt")],
-    ),
-    ("secureServing", &[("certData", "tls.crt"), ("keyData", "tls.key")]),
-];
+use holdfast_formats::{Invalid, base64, invalid};
+use k8s_openapi::ByteString;
 
-/// Gives a Secret's `data` by its name, or why it cannot.
-pub type Find<'a> = &'a dyn Fn(&str) -> Result<Value, Invalid>;
+use super::config::{Client, Serving, Spec};
 
-pub fn names_any(object: &Value) -> bool {
-    SECTIONS.iter().any(|it| !object["spec"][it.0][FIELD].is_null())
+pub type Data = BTreeMap<String, ByteString>;
+
+/// Gives a Secret's data by its name, or why it cannot.
+pub type Find<'a> = &'a dyn Fn(&str) -> Result<Data, Invalid>;
+
+pub fn names_any(spec: &Spec) -> bool {
+    spec.client_config.secret_name.is_some() || spec.secure_serving.secret_name.is_some()
 }
 
-/// A field that the object has goes before the Secret's.
-pub fn filled(mut object: Value, find: Find) -> Result<Value, Invalid> {
-    for (section, fields) in SECTIONS {
-        let Some(own) = object.pointer_mut(&format!("/spec/{section}")).and_then(Value::as_object_mut) else {
-            continue;
-        };
-        let Some(name) = own.remove(FIELD).filter(|it| !it.is_null()) else { continue };
-        let data = find(text(&name)).map_err(|why| invalid!("spec.{section}.{FIELD}: {why}"))?;
-        for (field, value) in fields.iter().filter_map(|(field, key)| Some((*field, data.get(key)?))) {
-            own.entry(field).or_insert_with(|| value.clone());
-        }
+/// Returns the Secrets' data. A field that the object has goes before the Secret's.
+pub fn fill(spec: &mut Spec, find: Find) -> Result<[Data; 2], Invalid> {
+    let Client { secret_name, bearer_token, cert_data, key_data, ca_data, .. } = &mut spec.client_config;
+    let fields = [(bearer_token, "token"), (cert_data, "tls.crt"), (key_data, "tls.key"), (ca_data, "ca.crt")];
+    let client = fill_section("clientConfig", secret_name, fields, find)?;
+    let Serving { secret_name, cert_data, key_data, .. } = &mut spec.secure_serving;
+    let serving = fill_section("secureServing", secret_name, [(cert_data, "tls.crt"), (key_data, "tls.key")], find)?;
+    Ok([client, serving])
+}
+
+fn fill_section<'a>(
+    section: &str,
+    secret: &Option<String>,
+    fields: impl IntoIterator<Item = (&'a mut String, &'a str)>,
+    find: Find,
+) -> Result<Data, Invalid> {
+    let Some(secret) = secret else { return Ok(Data::new()) };
+    let data = find(secret).map_err(|why| invalid!("spec.{section}.secretName: {why}"))?;
+    for (field, key) in fields.into_iter().filter(|it| it.0.is_empty()) {
+        *field = data.get(key).map(|it| base64::encode(&it.0)).unwrap_or_default();
     }
-    Ok(object)
+    Ok(data)
 }

@@ -6,22 +6,22 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use holdfast_controller::api::{Kind, name, text};
-use holdfast_controller::mirror::{EVERYTHING, Mirror, Scope, values};
+use holdfast_controller::custom::{self, Checked};
+use holdfast_controller::mirror::{Mirror, Scope, values};
 use holdfast_controller::part::{Complaints, Part, lock};
-use holdfast_controller::schema;
 use holdfast_controller::status::{self, Fault};
 use holdfast_formats::{Invalid, document, invalid};
+use holdfast_kube::name;
 use holdfast_sys::file::read_bounded;
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1::Secret;
+use kube::core::TypeMeta;
 use tokio::sync::{Notify, oneshot};
 
 use super::Gateway;
-use super::config::{Config, GATES};
+use super::config::{Config, Spec};
+use super::object::{Essence, Shown, UpstreamCluster};
 use super::secrets::{self, Find};
 
-const KIND: Kind = Kind::new("proxy.kubegateway.io/v1alpha1", "UpstreamCluster", "upstreamclusters");
-const SECRET: Kind = Kind::new("v1", "Secret", "secrets");
 /// How long changes wait for the first list of Secrets.
 const SECRETS_PATIENCE: Duration = Duration::from_secs(10);
 const REREAD: Duration = Duration::from_millis(500);
@@ -32,39 +32,27 @@ const RETRY: Duration = Duration::from_secs(5);
 struct Accepted(BTreeMap<String, Version>);
 
 struct Version {
-    /// The [`essence`] that it was read from, which has nothing of a Secret.
-    written: Value,
-    filled: Value,
+    written: Essence,
+    secrets: [secrets::Data; 2],
     config: Arc<Config>,
 }
 
-pub fn crd() -> Value {
-    let spec =
-        schema::about("The gateway checks it, and names what is wrong in the condition Accepted.", schema::anything());
-    schema::definition(KIND, "Cluster", &[], spec, &[schema::ACCEPTED])
-}
-
-fn essence(object: &Value) -> Value {
-    let annotations = json!({GATES: text(&object["metadata"]["annotations"][GATES])});
-    json!({"metadata": {"name": name(object), "annotations": annotations}, "spec": object["spec"]})
-}
-
 impl Accepted {
-    fn offer(&mut self, object: &Value, find: Find) -> Result<(), Invalid> {
-        let own = name(object);
-        let written = essence(object);
-        let filled = secrets::filled(written.clone(), find)?;
-        if self.0.get(own).is_some_and(|it| it.written == written && it.filled == filled) {
+    fn offer(&mut self, object: &Essence, find: Find) -> Result<(), Invalid> {
+        let own = object.name();
+        let mut spec = Spec::read(object)?;
+        let secrets = secrets::fill(&mut spec, find)?;
+        if self.0.get(own).is_some_and(|it| it.written == *object && it.secrets == secrets) {
             return Ok(());
         }
-        let config = Config::read(&filled)?;
+        let config = Config::new(object, spec)?;
         for (other, Version { config: theirs, .. }) in self.0.iter().filter(|it| it.0 != own) {
             if let Some(at) = config.names.iter().position(|it| theirs.names.contains(it)) {
                 let field = if at == 0 { "metadata.name" } else { "spec.secureServing.serverNames" };
                 return Err(invalid!("{field}: {:?} is a name of UpstreamCluster {other}", config.names[at]));
             }
         }
-        self.0.insert(own.into(), Version { written, filled, config: Arc::new(config) });
+        self.0.insert(own.into(), Version { written: object.clone(), secrets, config: Arc::new(config) });
         Ok(())
     }
 
@@ -76,15 +64,17 @@ impl Accepted {
     fn of_file(bytes: &[u8]) -> Result<Self, Invalid> {
         let objects = document::read(bytes).map_err(Invalid::of)?;
         let mut new = Self::default();
-        for object in &objects {
-            let own = name(object);
-            if object["apiVersion"] != KIND.api_version || object["kind"] != KIND.name {
-                return Err(invalid!("{own:?}: expected apiVersion {} and kind {}", KIND.api_version, KIND.name));
+        let kind = TypeMeta::resource::<UpstreamCluster>();
+        for document in &objects {
+            let object: Essence = custom::read("", document)?;
+            let own = object.name();
+            if custom::read("", document).ok().as_ref() != Some(&kind) {
+                return Err(invalid!("{own:?}: expected apiVersion {} and kind {}", kind.api_version, kind.kind));
             }
             let outcome = if new.0.contains_key(own) {
                 Err("metadata.name: it is there twice".into())
             } else {
-                new.offer(object, &|_| Err("only an object in a cluster can name a Secret".into()))
+                new.offer(&object, &|_| Err("only an object in a cluster can name a Secret".into()))
             };
             outcome.map_err(|why| invalid!("UpstreamCluster {own:?}: {why}"))?;
         }
@@ -128,22 +118,24 @@ pub async fn follow_objects(gateway: &Arc<Gateway>, part: &Part) {
     let namespace = part.namespace.clone();
     let wake = Arc::<Notify>::default();
     let (began, has_begun) = oneshot::channel();
-    let mirror = Mirror::follow(&api, KIND, &EVERYTHING, &wake);
+    let mirror = Mirror::<Checked<UpstreamCluster>>::follow(&api, Scope::default(), &wake);
     tokio::spawn(async move {
         let mut accepted = Accepted::default();
         let mut complaints = Complaints::default();
         let mut began = Some(began);
         // Followed from when an object first names one.
-        let mut followed = None::<(Mirror, Instant)>;
+        let mut followed = None::<(Mirror<Secret>, Instant)>;
         loop {
             let _ = tokio::time::timeout(RETRY, wake.notified()).await;
             let Ok(objects) = mirror.objects() else { continue };
             let mut all = Vec::from_iter(values(&objects));
-            all.sort_by_key(|it| text(&it["metadata"]["creationTimestamp"]));
-            if all.iter().any(|it| secrets::names_any(it) || secrets::names_any(&it["status"]["lastAccepted"])) {
-                let scope = Scope { namespace: &namespace, ..EVERYTHING };
+            all.sort_by_key(|it| &it.metadata.creation_timestamp);
+            let wanted = Vec::from_iter(all.iter().map(|it| Essence::of(it)));
+            let last_accepted = Vec::from_iter(all.iter().filter_map(|it| Essence::last_accepted(it)));
+            if wanted.iter().chain(last_accepted.clone()).flat_map(Spec::read).any(|it| secrets::names_any(&it)) {
+                let scope = Scope { namespace: &namespace, ..Scope::default() };
                 let (secrets, since) =
-                    followed.get_or_insert_with(|| (Mirror::follow(&api, SECRET, &scope, &wake), Instant::now()));
+                    followed.get_or_insert_with(|| (Mirror::follow(&api, scope, &wake), Instant::now()));
                 if secrets.objects().is_err() && since.elapsed() < SECRETS_PATIENCE {
                     continue;
                 }
@@ -152,24 +144,23 @@ pub async fn follow_objects(gateway: &Arc<Gateway>, part: &Part) {
                 let all = followed.as_ref().map_or(Ok(Arc::default()), |it| it.0.objects()).map_err(Invalid::of)?;
                 let found = all.get(&format!("{namespace}/{secret}"));
                 found
-                    .map(|it| it.object["data"].clone())
+                    .map(|it| it.object.data.clone().unwrap_or_default())
                     .ok_or_else(|| invalid!("Secret {namespace}/{secret} is missing"))
             };
             accepted.0.retain(|name, _| objects.contains_key(name));
-            for object in all.iter().filter(|it| name(&it["status"]["lastAccepted"]) == name(it)) {
-                (!accepted.0.contains_key(name(object)))
-                    .then(|| accepted.offer(&object["status"]["lastAccepted"], &find));
+            for object in last_accepted {
+                (!accepted.0.contains_key(object.name())).then(|| accepted.offer(object, &find));
             }
             // A name may pass from a later cluster to an earlier one.
-            all.iter().for_each(|it| _ = accepted.offer(it, &find));
-            let faults = Vec::from_iter(all.iter().map(|it| accepted.offer(it, &find).err().map(Fault::invalid)));
+            wanted.iter().for_each(|it| _ = accepted.offer(it, &find));
+            let faults = Vec::from_iter(wanted.iter().map(|it| accepted.offer(it, &find).err().map(Fault::invalid)));
             accepted.apply(&gateway);
             gateway.refused.store(faults.iter().flatten().count() as u32, Relaxed);
             began.take().map(|it| it.send(()));
             let mut problems = Vec::new();
             for (object, fault) in all.into_iter().zip(faults) {
-                let shown = accepted.0.get(name(object)).map_or(json!({}), |it| json!({"lastAccepted": it.written}));
-                let error = status::show(&api, (KIND, &mirror), object, shown, fault.as_ref())
+                let shown = Shown { last_accepted: accepted.0.get(name(object)).map(|it| it.written.clone()) };
+                let error = status::show(&api, &mirror, object, Some(shown), fault.as_ref())
                     .await
                     .err()
                     .filter(|it| !it.is_race());

@@ -1,11 +1,10 @@
 //! Impersonation: the caller's own, and the gateway's.
 
-use holdfast_formats::access::{ANONYMOUS, AUTHENTICATED, UNAUTHENTICATED, User};
+use holdfast_formats::access::{ANONYMOUS, AUTHENTICATED, Attributes, UNAUTHENTICATED, User};
 use holdfast_formats::names::{is_label, is_subdomain};
 use holdfast_formats::{Invalid, invalid};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode_byte, utf8_percent_encode};
-use serde_json::{Value, json};
 
 const USER: &str = "impersonate-user";
 const UID: &str = "impersonate-uid";
@@ -54,9 +53,17 @@ pub fn asked_in(headers: &HeaderMap) -> Result<Option<User>, Invalid> {
     }
 }
 
-/// What a caller must be allowed, to be this user: the `resourceAttributes` of reviews.
-pub fn rights(user: &User) -> Vec<Value> {
-    let right = |group: &str, resource: &str, part: &str, namespace: &str, name: &str| json!({"verb": "impersonate", "group": group, "resource": resource, "subresource": part, "namespace": namespace, "name": name});
+/// What a caller must be allowed, to be this user.
+pub fn rights(user: &User) -> Vec<Attributes<'_>> {
+    let right = |group, resource, subresource, namespace, name| Attributes {
+        verb: "impersonate",
+        group,
+        version: "",
+        resource,
+        subresource,
+        namespace,
+        name,
+    };
     let authentication = "authentication.k8s.io";
     let mut all = Vec::new();
     all.push(

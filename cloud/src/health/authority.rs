@@ -7,24 +7,23 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context as _, anyhow};
-use base64::prelude::{BASE64_STANDARD, Engine};
-use holdfast_controller::api::{Kind, items, text};
 use holdfast_controller::monitor::Unready;
 use holdfast_controller::part::{Complaints, Part, lock};
 use holdfast_formats::x509::Certificate;
 use holdfast_http::pem::certificates;
 use holdfast_http::tls::Identity;
+use holdfast_kube::{Patch, items, metadata};
 use jiff::Timestamp;
+use k8s_openapi::ByteString;
+use k8s_openapi::api::admissionregistration::v1::{MutatingWebhook, MutatingWebhookConfiguration};
+use k8s_openapi::api::core::v1::Secret;
 use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, PublicKeyData};
 use rustls::pki_types::PrivateKeyDer;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio_rustls::TlsAcceptor;
 
 use super::NAME;
 
-const SECRET: Kind = Kind::new("v1", "Secret", "secrets");
-const WEBHOOKS: Kind =
-    Kind::new("admissionregistration.k8s.io/v1", "MutatingWebhookConfiguration", "mutatingwebhookconfigurations");
 const PERIOD: Duration = Duration::from_secs(10);
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
@@ -57,51 +56,54 @@ fn authority_params() -> Result<CertificateParams, rcgen::Error> {
     Ok(params)
 }
 
-/// The Secret's key, if it fits its certificate and that has a year left.
-fn key_in(secret: &Value) -> Option<KeyPair> {
-    let file = |name| String::from_utf8(BASE64_STANDARD.decode(text(&secret["data"][name])).ok()?).ok();
-    let certificate = Certificate::parse(certificates(file("ca.crt")?.as_bytes()).ok()?.first()?).ok()?;
-    let key = KeyPair::from_pem(&file("ca.key")?).ok()?;
+/// The Secret's certificate and key, if they fit and have a year left.
+fn authority_in(secret: &Secret) -> Option<(ByteString, KeyPair)> {
+    let files = secret.data.as_ref()?;
+    let pem = files.get("ca.crt")?;
+    let certificate = Certificate::parse(certificates(&pem.0).ok()?.first()?).ok()?;
+    let key = KeyPair::from_pem(str::from_utf8(&files.get("ca.key")?.0).ok()?).ok()?;
     let is_good = key.subject_public_key_info() == certificate.public_key;
-    (is_good && certificate.life().left(Timestamp::now()) > 365 * DAY).then_some(key)
+    (is_good && certificate.life().left(Timestamp::now()) > 365 * DAY).then(|| (pem.clone(), key))
 }
 
-fn names(webhooks: &Value) -> Vec<String> {
-    let name = |it: &Value| match (&it["clientConfig"]["service"], &it["clientConfig"]["url"]) {
-        (Value::Null, url) => Some(text(url).parse::<http::Uri>().ok()?.host()?.trim_matches(['[', ']']).to_owned()),
-        (service, _) => Some(format!("{}.{}.svc", text(&service["name"]), text(&service["namespace"]))),
+fn names(webhooks: &[MutatingWebhook]) -> Vec<String> {
+    let name = |it: &MutatingWebhook| match (&it.client_config.service, &it.client_config.url) {
+        (Some(service), _) => Some(format!("{}.{}.svc", service.name, service.namespace)),
+        (None, url) => Some(url.as_ref()?.parse::<http::Uri>().ok()?.host()?.trim_matches(['[', ']']).to_owned()),
     };
-    BTreeSet::from_iter(items(webhooks).iter().filter_map(name)).into_iter().collect()
+    BTreeSet::from_iter(webhooks.iter().filter_map(name)).into_iter().collect()
+}
+
+/// The one in the Secret, which is made anew where it will not do.
+async fn authority(part: &Part) -> anyhow::Result<(ByteString, KeyPair)> {
+    let seen = part.api.get(&part.namespace, NAME).await?;
+    if let Some(good) = seen.as_ref().and_then(authority_in) {
+        return Ok(good);
+    }
+    let key = KeyPair::generate()?;
+    let files = [("ca.crt", authority_params()?.self_signed(&key)?.pem()), ("ca.key", key.serialize_pem())];
+    let data = Some(files.map(|(name, pem)| (name.into(), ByteString(pem.into()))).into());
+    let made = Secret { metadata: metadata(&part.namespace, NAME), data, ..Secret::default() };
+    let written = match seen {
+        Some(seen) => part.api.patch(&seen, "", Patch::Merge(json!(made))).await?,
+        None => part.api.create(&made).await?,
+    };
+    tracing::info!("made an authority for the webhooks");
+    authority_in(&written).context("the Secret was changed as it was written")
 }
 
 /// Mends the Secret and the configuration, and signs a certificate. One that lasts a month rides out any outage.
 async fn renew(part: &Part) -> anyhow::Result<TlsAcceptor> {
-    let api = &part.api;
-    let _said = |error: holdfast_controller::api::Error| error.why;
-    let mut secret = api.get(&SECRET.path(&part.namespace, NAME)).await?.unwrap_or_default();
-    if key_in(&secret).is_none() {
-        let make = || {
-            KeyPair::generate().and_then(|key| Ok([authority_params()?.self_signed(&key)?.pem(), key.serialize_pem()]))
-        };
-        let [certificate, key] = make()?.map(|it| BASE64_STANDARD.encode(it));
-        let made = json!({"metadata": {"name": NAME, "namespace": part.namespace}, "data": {"ca.crt": certificate, "ca.key": key}});
-        let written =
-            if secret.is_null() { api.create(SECRET, made).await } else { api.patch(SECRET, &secret, "", made).await };
-        secret = written?;
-        tracing::info!("made an authority for the webhooks");
+    let (bundle, issuer_key) = authority(part).await?;
+    let configuration = part.api.get::<MutatingWebhookConfiguration>("", NAME).await?;
+    let configuration = configuration.ok_or_else(|| anyhow!("there is no MutatingWebhookConfiguration {NAME}"))?;
+    let webhooks = items(&configuration.webhooks);
+    if webhooks.iter().any(|it| it.client_config.ca_bundle.as_ref() != Some(&bundle)) {
+        let each = webhooks.iter().map(|it| json!({"name": it.name, "clientConfig": {"caBundle": bundle}}));
+        part.api.patch(&configuration, "", Patch::Strategic(json!({"webhooks": Vec::from_iter(each)}))).await?;
     }
-    let configuration = api.get(&WEBHOOKS.path("", NAME)).await?;
-    let configuration = configuration.ok_or_else(|| anyhow!("there is no {} {NAME}", WEBHOOKS.name))?;
-    let mut webhooks = configuration["webhooks"].clone();
-    for webhook in webhooks.as_array_mut().into_iter().flatten() {
-        webhook["clientConfig"]["caBundle"] = secret["data"]["ca.crt"].clone();
-    }
-    if webhooks != configuration["webhooks"] {
-        api.patch(WEBHOOKS, &configuration, "", json!({"webhooks": webhooks})).await?;
-    }
-    let issuer_key = key_in(&secret).context("the Secret was changed as it was written")?;
     let sign = || {
-        let mut params = params(names(&webhooks), "webhooks", 30 * DAY)?;
+        let mut params = params(names(webhooks), "webhooks", 30 * DAY)?;
         let key = KeyPair::generate()?;
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         let certificate = params.signed_by(&key, &Issuer::new(authority_params()?, issuer_key))?;

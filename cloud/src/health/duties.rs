@@ -5,15 +5,19 @@ use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
-use holdfast_controller::api::{Api, CONFIG_MAP, Error, NODE, POD, condition, items, name, text};
+use holdfast_controller::event::{self, Severity};
 use holdfast_controller::mirror::values;
 use holdfast_controller::monitor::Unready;
 use holdfast_controller::part::{Complaints, random_name};
 use holdfast_formats::peers::vote::Question;
 use holdfast_formats::peers::{MAX_MEMBERS, NAMESPACE, QUESTION, ROSTER, ROUND, SITE_ID};
-use serde_json::{Value, json};
+use holdfast_kube::{Api, Error, Patch, Selection, annotation, entry, metadata, name, readiness, strings};
+use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
+use kube::Resource;
+use serde_json::json;
 
-use super::shield::{self, VERDICT_ANNOTATION};
+use super::shield::{self, VERDICT_ANNOTATION, condition};
 use super::tally::{Standing, Verdict};
 use super::{Health, TICK};
 
@@ -60,7 +64,7 @@ async fn post_notices(health: &Health, api: &Api) -> Result<Vec<String>, Unready
         {
             let seen = left.remove(&format!("{NAMESPACE}/{key}-{id}"));
             let (old, age) =
-                seen.as_ref().map_or(("", Duration::MAX), |it| (text(&it.object["data"][key]), it.since.elapsed()));
+                seen.as_ref().map_or(("", Duration::MAX), |it| (entry(&it.object, key), it.since.elapsed()));
             let is_same = || serde_json::from_str::<Question>(old).is_ok_and(|it| it.subjects == site.missed);
             let new = match key {
                 ROSTER => json!(site.roster).to_string(),
@@ -69,19 +73,21 @@ async fn post_notices(health: &Health, api: &Api) -> Result<Vec<String>, Unready
                     .to_string(),
             };
             if new != old {
-                let metadata = json!({"name": format!("{key}-{id}"), "namespace": NAMESPACE, "labels": {SITE_ID: id}});
-                writes.push((
-                    seen.map(|it| it.object),
-                    Some(json!({"metadata": metadata, "data": {"site": site.name, key: new}})),
-                ));
+                let labels = strings([(SITE_ID, &**id)]);
+                let wanted = ConfigMap {
+                    metadata: ObjectMeta { labels, ..metadata(NAMESPACE, &format!("{key}-{id}")) },
+                    data: strings([("site", &*site.name), (key, &new)]),
+                    ..ConfigMap::default()
+                };
+                writes.push((seen.map(|it| it.object), Some(wanted)));
             }
         }
     }
     writes.extend(left.into_values().map(|it| (Some(it.object), None)));
     let outcomes = stream::iter(writes).map(async |(seen, wanted)| match (seen, wanted) {
-        (Some(seen), Some(wanted)) => api.patch(CONFIG_MAP, &seen, "", wanted).await.map(drop),
-        (None, Some(wanted)) => api.create(CONFIG_MAP, wanted).await.map(drop),
-        (Some(seen), None) => api.delete(CONFIG_MAP, &seen).await,
+        (Some(seen), Some(wanted)) => api.patch(&*seen, "", Patch::Merge(json!(wanted))).await.map(drop),
+        (None, Some(wanted)) => api.create(&wanted).await.map(drop),
+        (Some(seen), None) => api.delete(&*seen).await,
         (None, None) => Ok(()),
     });
     let outcomes: Vec<_> = outcomes.buffer_unordered(AT_ONCE).collect().await;
@@ -97,14 +103,14 @@ async fn settle_nodes(
 ) -> Result<Vec<String>, Unready> {
     let nodes = health.nodes.objects()?;
     let mut problems = Vec::new();
-    settled.retain(|node, _| nodes.get(node).is_some_and(|it| condition(&it.object, "Ready") == "Unknown"));
+    settled.retain(|node, _| nodes.get(node).is_some_and(|it| readiness(&it.object) == "Unknown"));
     for node in values(&nodes) {
         let count = health.count()?;
         let standing = count.standings.get(name(node));
         problems.extend(trouble("write a Node", mark(health, api, node, standing).await));
         // A node that has left its site, and is still lost, is like any other.
         let abandoned = settled.get(name(node)).map(|it| Standing { verdict: Verdict::Undecided, ..it.0.clone() });
-        let Some(standing) = standing.cloned().or(abandoned).filter(|_| condition(node, "Ready") == "Unknown") else {
+        let Some(standing) = standing.cloned().or(abandoned).filter(|_| readiness(node) == "Unknown") else {
             continue;
         };
         let is_settled = settled.get(name(node)).is_some_and(|(last, at)| {
@@ -122,22 +128,23 @@ async fn settle_nodes(
 }
 
 /// Shows the verdict on the Node, and takes off a taint that came while no webhook could answer.
-async fn mark(health: &Health, api: &Api, node: &Value, standing: Option<&Standing>) -> Result<(), Error> {
+async fn mark(health: &Health, api: &Api, node: &Node, standing: Option<&Standing>) -> Result<(), Error> {
     if standing.is_some_and(|it| it.verdict == Verdict::Pending) {
         return Ok(());
     }
-    let word = json!(standing.map(|it| it.verdict.word()));
+    let word = standing.map(|it| it.verdict.word());
     let taints = shield::taints(node, standing);
-    let is_news = node["metadata"]["annotations"][VERDICT_ANNOTATION] != word;
+    let is_news = annotation(node, VERDICT_ANNOTATION) != word;
     if is_news || taints.is_some() {
         let mut patch = json!({"metadata": {"annotations": {VERDICT_ANNOTATION: word}}});
         if let Some(taints) = taints {
             patch["spec"] = json!({"taints": taints});
         }
-        health.nodes.note(api.patch(NODE, node, "", patch).await?);
+        health.nodes.note(api.patch(node, "", Patch::Merge(patch)).await?);
     }
     if let Some(Standing { verdict, summary, .. }) = standing.filter(|_| is_news) {
-        api.tell(NODE, node, *verdict != Verdict::Alive, "PeerVerdict", &format!("{}: {summary}", verdict.word()))
+        let severity = if *verdict == Verdict::Alive { Severity::Normal } else { Severity::Warning };
+        event::tell(api, node.object_ref(&()), severity, "PeerVerdict", &format!("{}: {summary}", verdict.word()))
             .await;
     }
     Ok(())
@@ -145,16 +152,15 @@ async fn mark(health: &Health, api: &Api, node: &Value, standing: Option<&Standi
 
 /// Returns whether each pod is now as it should be. A replica whose count lags may have undone a write.
 async fn settle_pods(api: &Api, node: &str, standing: &Standing) -> Result<bool, Error> {
-    let pods =
-        api.get(&format!("{}?fieldSelector=spec.nodeName%3D{node}", POD.path("", ""))).await?.unwrap_or_default();
+    let selection = Selection { fields: format!("spec.nodeName={node}"), ..Selection::default() };
     let mut is_settled = true;
-    for pod in items(&pods["items"]) {
+    for pod in &api.list::<Pod>(&selection).await? {
         let status = shield::is_ready(pod, standing).map(|it| if it { "True" } else { "False" });
         let Some(status) = status.filter(|it| ![*it, ""].contains(&condition(pod, "Ready"))) else { continue };
-        let now = format!("{:.0}", jiff::Timestamp::now());
-        let conditions =
-            shield::with_ready(pod, &json!({"type": "Ready", "status": status, "lastTransitionTime": now}));
-        let written = api.patch(POD, pod, "/status", json!({"status": {"conditions": conditions}})).await?;
+        let now = Time(jiff::Timestamp::now());
+        let ready =
+            json!({"type": "Ready", "status": status, "lastTransitionTime": now, "reason": null, "message": null});
+        let written = api.patch(pod, "/status", Patch::Strategic(json!({"status": {"conditions": [ready]}}))).await?;
         is_settled &= condition(&written, "Ready") == status;
     }
     Ok(is_settled)

@@ -15,17 +15,18 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use clap::{ArgMatches, Command};
-use holdfast_controller::api::{CONFIG_MAP, LEASE, NODE, name, text};
 use holdfast_controller::flags::{flag, value};
 use holdfast_controller::leader::Leadership;
 use holdfast_controller::listen;
-use holdfast_controller::mirror::{EVERYTHING, Mirror, Scope, slim_node};
+use holdfast_controller::mirror::{Mirror, Scope, slim_node};
 use holdfast_controller::monitor::{Subject, Unready};
 use holdfast_controller::part::{Part, lock};
 use holdfast_formats::exposition::Page;
 use holdfast_formats::names::is_label_key;
 use holdfast_formats::peers::{NAMESPACE, QUESTION, SITE_ID, SITE_LABEL, VOTES_ANNOTATION};
-use serde_json::{Value, json};
+use holdfast_kube::{annotation, entry};
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::{ConfigMap, Node};
 use tokio_rustls::TlsAcceptor;
 
 use self::census::Sites;
@@ -38,9 +39,9 @@ const SKEW: Duration = Duration::from_millis(500);
 
 struct Health {
     site_label: String,
-    nodes: Mirror,
-    leases: Mirror,
-    notices: Mirror,
+    nodes: Mirror<Node>,
+    leases: Mirror<Lease>,
+    notices: Mirror<ConfigMap>,
     /// `Err` says why there has been no count yet.
     count: Mutex<Result<Arc<Count>, Unready>>,
     /// Votes that were not counted, by the cause.
@@ -74,12 +75,14 @@ pub fn command() -> Command {
 pub async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
     let part = Part::start(matches).await?;
     let listener = listen::bind(value(matches, "webhook-address")?, "the webhooks")?;
-    let follow = |kind, scope| Mirror::follow(&part.api, kind, &scope, &Arc::default());
+    let api = &part.api;
+    // It counts by the clock, so no change wakes it.
+    let wake = &Arc::default();
     let health = Arc::new(Health {
         site_label: value(matches, "site-label")?,
-        nodes: follow(NODE, Scope { trim: slim_node, ..EVERYTHING }),
-        leases: follow(LEASE, Scope { namespace: "kube-node-lease", trim: slim_lease, ..EVERYTHING }),
-        notices: follow(CONFIG_MAP, Scope { namespace: NAMESPACE, labels: SITE_ID, ..EVERYTHING }),
+        nodes: Mirror::follow(api, Scope { trim: slim_node, ..Scope::default() }, wake),
+        leases: Mirror::follow(api, Scope { namespace: census::LEASES, trim: slim_lease, ..Scope::default() }, wake),
+        notices: Mirror::follow(api, Scope { namespace: NAMESPACE, labels: SITE_ID, ..Scope::default() }, wake),
         count: Mutex::new(Err("starting".into())),
         refused: Mutex::default(),
         acceptor: Mutex::new(Err("the webhooks have no certificate yet".into())),
@@ -90,17 +93,15 @@ pub async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
     tokio::spawn(health.clone().recount_forever());
     tokio::select! {
         never = authority::maintain(&part, &health.acceptor) => match never {},
-        outcome = health.leadership.hold(&part, NAME, async || duties::perform(&health, &part.api).await) => outcome,
+        outcome = health.leadership.hold(&part, NAME, async || duties::perform(&health, api).await) => outcome,
     }
 }
 
-fn slim_lease(lease: Value) -> Value {
-    let metadata = &lease["metadata"];
-    json!({
-        "metadata": {"name": name(&lease), "resourceVersion": metadata["resourceVersion"]},
-        "spec": lease["spec"],
-        "votes": metadata["annotations"][VOTES_ANNOTATION],
-    })
+fn slim_lease(mut lease: Lease) -> Lease {
+    lease.metadata.owner_references = None;
+    lease.metadata.labels = None;
+    lease.metadata.annotations.iter_mut().for_each(|all| all.retain(|key, _| key == VOTES_ANNOTATION));
+    lease
 }
 
 impl Health {
@@ -133,12 +134,19 @@ impl Health {
         for (id, site) in sites.iter().filter(|(_, it)| !it.missed.is_empty()) {
             let tally = tallies.entry(id.clone()).or_default();
             if let Some(notice) = notices.get(&format!("{NAMESPACE}/{QUESTION}-{id}")).filter(|it| it.was_watched)
-                && let Ok(question) = serde_json::from_str(text(&notice.object["data"][QUESTION]))
+                && let Ok(question) = serde_json::from_str(entry(&notice.object, QUESTION))
             {
                 tally.pose(question, notice.since);
             }
-            for lease in site.roster.keys().filter_map(|it| leases.get(it)).filter(|it| unread.contains(&it.since)) {
-                for cause in tally.hear(text(&lease.object["votes"]), &site.roster, now) {
+            for lease in site
+                .roster
+                .keys()
+                .filter_map(|it| census::lease_of(it, &leases))
+                .filter(|it| unread.contains(&it.since))
+            {
+                for cause in
+                    tally.hear(annotation(&*lease.object, VOTES_ANNOTATION).unwrap_or_default(), &site.roster, now)
+                {
                     *lock(&self.refused).entry(cause).or_default() += 1;
                 }
             }

@@ -1,61 +1,88 @@
 //! What a verdict means for a lost Node and its pods.
 
-use holdfast_controller::api::{condition, is_leaving, items, of_type, text};
 use holdfast_formats::peers::vote::short;
+use holdfast_kube::{is_leaving, items, name, node_of, uid};
+use k8s_openapi::api::authentication::v1::UserInfo;
+use k8s_openapi::api::core::v1::{Node, Pod, PodCondition, Taint};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::tally::{Standing, Verdict};
 
 pub const VERDICT_ANNOTATION: &str = "holdfast/peer-verdict";
 
-fn evicts(taint: &Value) -> bool {
-    taint["key"] == "node.kubernetes.io/unreachable" && taint["effect"] == "NoExecute"
+/// That of an AdmissionReview.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Request {
+    #[serde(default)]
+    pub uid: String,
+    #[serde(default)]
+    user_info: UserInfo,
+    object: Option<Subject>,
+    old_object: Option<Subject>,
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "kind")]
+enum Subject {
+    Node(Box<Node>),
+    Pod(Box<Pod>),
+    #[serde(other)]
+    Other,
+}
+
+fn evicts(taint: &Taint) -> bool {
+    taint.key == "node.kubernetes.io/unreachable" && taint.effect == "NoExecute"
 }
 
 /// The Node's taints without the one that evicts, if it has that and is shielded. The one that keeps new pods off stays.
-pub fn taints(node: &Value, standing: Option<&Standing>) -> Option<Value> {
-    let all = items(&node["spec"]["taints"]);
+pub fn taints<'a>(node: &'a Node, standing: Option<&Standing>) -> Option<Vec<&'a Taint>> {
+    let all = items(&node.spec.as_ref()?.taints);
     let is_shielded = standing?.verdict == Verdict::Alive && all.iter().any(evicts);
-    is_shielded.then(|| all.iter().filter(|it| !evicts(it)).cloned().collect())
+    is_shielded.then(|| all.iter().filter(|it| !evicts(it)).collect())
+}
+
+/// One of a pod's conditions, with its place among them.
+fn find_condition<'a>(pod: &'a Pod, kind: &str) -> Option<(usize, &'a PodCondition)> {
+    items(&pod.status.as_ref()?.conditions).iter().enumerate().find(|it| it.1.type_ == kind)
+}
+
+/// Its `status`, or nothing.
+pub fn condition<'a>(pod: &'a Pod, kind: &str) -> &'a str {
+    find_condition(pod, kind).map_or("", |it| &it.1.status)
 }
 
 /// Whether a pod of a lost node is to count as ready. `None` leaves it as it is.
 ///
 /// The control plane clears only the condition `Ready`, so `ContainersReady` is still the node's last word.
-pub fn is_ready(pod: &Value, standing: &Standing) -> Option<bool> {
-    let gates = items(&pod["spec"]["readinessGates"]).iter().map(|it| text(&it["conditionType"]));
+pub fn is_ready(pod: &Pod, standing: &Standing) -> Option<bool> {
+    let gates = pod.spec.iter().flat_map(|it| items(&it.readiness_gates)).map(|it| it.condition_type.as_str());
     let was_ready = gates.chain(["ContainersReady"]).all(|it| condition(pod, it) == "True");
     match (standing.verdict, &standing.unready) {
         (Verdict::Pending, _) => None,
         (Verdict::Alive, _) if !was_ready || is_leaving(pod) => Some(false),
-        (Verdict::Alive, Some(unready)) => Some(!unready.contains(&short(text(&pod["metadata"]["uid"])))),
+        (Verdict::Alive, Some(unready)) => Some(!unready.contains(&short(uid(pod)))),
         // Its own word may have run out, and what it last said is on the pod.
         (Verdict::Alive, None) => None,
         (Verdict::Dead | Verdict::Undecided, _) => Some(false),
     }
 }
 
-/// The pod's conditions with `Ready` replaced.
-pub fn with_ready(pod: &Value, ready: &Value) -> Value {
-    items(&pod["status"]["conditions"])
-        .iter()
-        .map(|it| if it["type"] == "Ready" { ready } else { it })
-        .cloned()
-        .collect()
-}
-
-/// The patch for an admission request, if it needs one. `standing` looks a node up.
-pub fn admit<'a>(request: &Value, standing: impl Fn(&str) -> Option<&'a Standing>) -> Option<Value> {
-    let new = &request["object"];
-    let old = &request["oldObject"];
-    let (path, value) = if request["kind"]["kind"] == "Node" {
-        ("/spec/taints", taints(new, standing(text(&new["metadata"]["name"])))?)
-    } else {
-        let standing = standing(text(&new["spec"]["nodeName"])).filter(|it| it.verdict == Verdict::Alive)?;
-        let is_by_node = items(&request["userInfo"]["groups"]).iter().any(|it| it == "system:nodes");
-        let falls = condition(old, "Ready") == "True" && condition(new, "Ready") == "False";
-        (falls && !is_by_node && is_ready(new, standing) != Some(false)).then_some(())?;
-        ("/status/conditions", with_ready(new, of_type(&old["status"]["conditions"], "Ready")))
+/// The JSON patch for an admission request, if it needs one. `standing` looks a node up.
+pub fn admit<'a>(request: &Request, standing: impl Fn(&str) -> Option<&'a Standing>) -> Option<Value> {
+    let (path, value) = match (request.object.as_ref()?, &request.old_object) {
+        (Subject::Node(new), _) => ("/spec/taints".into(), json!(taints(new, standing(name(&**new)))?)),
+        (Subject::Pod(new), Some(Subject::Pod(old))) => {
+            let standing = standing(node_of(new)).filter(|it| it.verdict == Verdict::Alive)?;
+            let is_by_node = items(&request.user_info.groups).iter().any(|it| it == "system:nodes");
+            let (_, before) = find_condition(old, "Ready")?;
+            let (place, after) = find_condition(new, "Ready")?;
+            let falls = before.status == "True" && after.status == "False";
+            (falls && !is_by_node && is_ready(new, standing) != Some(false)).then_some(())?;
+            (format!("/status/conditions/{place}"), json!(before))
+        }
+        _ => return None,
     };
     Some(json!([{"op": "replace", "path": path, "value": value}]))
 }
@@ -71,6 +98,7 @@ mod tests {
     fn pod(ready: &str, containers: &str, gate: &str) -> Value {
         let conditions = [("Ready", ready), ("ContainersReady", containers), ("gate", gate)];
         json!({
+            "kind": "Pod",
             "metadata": {"uid": "12345678-9"},
             "spec": {"nodeName": "a", "readinessGates": [{"conditionType": "gate"}]},
             "status": {"conditions": conditions.map(|(kind, status)| json!({"type": kind, "status": status}))},
@@ -94,7 +122,11 @@ mod tests {
             let standing = standing(verdict, unready);
             let request =
                 json!({"object": pod("False", containers, gate), "oldObject": old, "userInfo": {"groups": [group]}});
-            let kept = admit(&request, |_| Some(&standing)).map(|patch| patch[0]["value"].clone());
+            let kept = admit(&Request::deserialize(&request).unwrap(), |_| Some(&standing)).map(|patch| {
+                let mut pod = request["object"].clone();
+                json_patch::patch(&mut pod, &json_patch::Patch::deserialize(patch).unwrap()).unwrap();
+                pod["status"]["conditions"].take()
+            });
             assert_eq!(kept, is_kept.then(|| old["status"]["conditions"].clone()), "{standing:?} {request}");
         }
     }
@@ -104,7 +136,8 @@ mod tests {
         let taint = |key: &str, effect: &str| json!({"key": format!("node.kubernetes.io/{key}"), "effect": effect});
         let others = [taint("unreachable", "NoSchedule"), taint("out-of-service", "NoExecute")];
         let node = json!({"spec": {"taints": [others[0], taint("unreachable", "NoExecute"), others[1]]}});
-        assert_eq!(taints(&node, Some(&standing(Verdict::Alive, None))), Some(json!(others)));
+        let node = Node::deserialize(node).unwrap();
+        assert_eq!(json!(taints(&node, Some(&standing(Verdict::Alive, None)))), json!(others));
         assert_eq!((taints(&node, Some(&standing(Verdict::Undecided, None))), taints(&node, None)), (None, None));
     }
 }

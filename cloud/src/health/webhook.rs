@@ -13,7 +13,8 @@ use http::{HeaderValue, Request, Response, StatusCode};
 use hyper::body::{Body, Incoming};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use serde_json::{Value, json};
+use serde::Deserialize;
+use serde_json::json;
 use tokio::net::TcpListener;
 use tokio::time::timeout;
 
@@ -24,6 +25,11 @@ const MAX_BODY: usize = 7 << 20;
 const PATIENCE: Duration = Duration::from_secs(10);
 /// Longer than the API server keeps an idle connection.
 const IDLE: Duration = Duration::from_secs(120);
+
+#[derive(Deserialize)]
+struct Review {
+    request: shield::Request,
+}
 
 pub async fn serve(health: Arc<Health>, listener: TcpListener) {
     listen::serve(listener, |stream, _| {
@@ -40,7 +46,7 @@ pub async fn serve(health: Arc<Health>, listener: TcpListener) {
     .await;
 }
 
-async fn read(mut body: Incoming) -> Option<Value> {
+async fn read(mut body: Incoming) -> Option<Review> {
     let mut bytes = Vec::new();
     while let Some(frame) = std::future::poll_fn(|cx| Pin::new(&mut body).poll_frame(cx)).await {
         bytes.extend_from_slice(&frame.ok()?.into_data().unwrap_or_default());
@@ -56,8 +62,8 @@ async fn answer(health: &Health, request: Request<Incoming>) -> Result<Response<
         return Ok(response);
     };
     let count = health.count().ok();
-    let mut verdict = json!({"uid": review["request"]["uid"], "allowed": true});
-    if let Some(patch) = shield::admit(&review["request"], |node| count.as_ref()?.standings.get(node)) {
+    let mut verdict = json!({"uid": review.request.uid, "allowed": true});
+    if let Some(patch) = shield::admit(&review.request, |node| count.as_ref()?.standings.get(node)) {
         verdict["patchType"] = "JSONPatch".into();
         verdict["patch"] = BASE64_STANDARD.encode(patch.to_string()).into();
     }

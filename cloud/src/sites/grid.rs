@@ -2,69 +2,113 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use holdfast_controller::api::{Kind, items, name, namespace, text};
+use holdfast_controller::custom::{Checked, Custom, Opaque, Unchecked};
 use holdfast_controller::status::Fault;
 use holdfast_formats::names::is_label_key;
 use holdfast_formats::site::{GRID_KEY, TOPOLOGY_KEYS};
+use holdfast_kube::{Object, annotation, label, metadata, name, namespace, owned_by, strings, text};
+use k8s_openapi::api::apps::v1::{Deployment, StatefulSet};
+use k8s_openapi::api::core::v1::{Node, Service};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::ResourceExt;
 use serde_json::{Map, Value, json};
 
-use super::crds::{DEPLOYMENT_GRID, SERVICE_GRID, STATEFUL_SET_GRID};
+use super::crds::{DeploymentGrid, GridStatus, Pattern, Pool, ServiceGrid, StatefulSetGrid};
 
 /// On a child: its grid's name.
 pub const GRID_NAME: &str = "superedge.io/grid-selector";
 
-#[derive(Clone, Copy)]
-pub struct GridKind {
-    pub grid: Kind,
-    pub child: Kind,
+pub trait Grid: Custom<Status = GridStatus> {
+    type Made: Object + PartialEq;
+
+    /// Only a grid of workloads has a pool.
+    fn parts(spec: &Self::Spec) -> (&Pattern, Option<&Pool>);
 }
 
-pub const KINDS: [GridKind; 3] = [
-    GridKind { grid: DEPLOYMENT_GRID, child: Kind::new("apps/v1", "Deployment", "deployments") },
-    GridKind { grid: STATEFUL_SET_GRID, child: Kind::new("apps/v1", "StatefulSet", "statefulsets") },
-    GridKind { grid: SERVICE_GRID, child: Kind::new("v1", "Service", "services") },
-];
+pub type Child<G> = Unchecked<<G as Grid>::Made>;
 
-pub fn units<'a>(grid: &Value, nodes: impl Iterator<Item = &'a Value>) -> BTreeSet<&'a str> {
-    let key = text(&grid["spec"]["gridUniqKey"]);
-    nodes.map(|it| text(&it["metadata"]["labels"][key])).filter(|it| !it.is_empty()).collect()
+impl Grid for DeploymentGrid {
+    type Made = Deployment;
+
+    fn parts(spec: &Self::Spec) -> (&Pattern, Option<&Pool>) {
+        (&spec.pattern, Some(&spec.pool))
+    }
+}
+
+impl Grid for StatefulSetGrid {
+    type Made = StatefulSet;
+
+    fn parts(spec: &Self::Spec) -> (&Pattern, Option<&Pool>) {
+        (&spec.pattern, Some(&spec.pool))
+    }
+}
+
+impl Grid for ServiceGrid {
+    type Made = Service;
+
+    fn parts(spec: &Self::Spec) -> (&Pattern, Option<&Pool>) {
+        (&spec.pattern, None)
+    }
+}
+
+fn pool<G: Grid>(grid: &Checked<G>) -> Option<&Pool> {
+    G::parts(grid.spec.as_ref().ok()?).1
+}
+
+pub fn has_workloads<G: Grid>(grid: &Checked<G>) -> bool {
+    pool(grid).is_some()
+}
+
+/// The label whose values are its units.
+pub fn key<G: Grid>(grid: &Checked<G>) -> &str {
+    grid.spec.as_ref().map_or("", |it| text(&G::parts(it).0.grid_uniq_key))
+}
+
+pub fn units<'a>(key: &str, nodes: impl Iterator<Item = &'a Node>) -> BTreeSet<&'a str> {
+    nodes.filter_map(|it| label(it, key)).filter(|it| !it.is_empty()).collect()
 }
 
 /// By unit. A ServiceGrid's one child has the empty unit.
-pub fn children(kind: Kind, grid: &Value, units: &BTreeSet<&str>) -> Result<BTreeMap<String, Value>, Fault> {
-    let key = text(&grid["spec"]["gridUniqKey"]);
-    let spec = &grid["spec"];
+pub fn children<G: Grid>(grid: &Checked<G>, units: &BTreeSet<&str>) -> Result<BTreeMap<String, Child<G>>, Fault> {
+    let (pattern, pool) = G::parts(grid.spec.as_ref().map_err(Fault::invalid)?);
+    let key = key(grid);
     if key.is_empty() {
         return Err(Fault { reason: "Empty", message: "spec.gridUniqKey is empty: give a node label's key".into() });
     }
     if !is_label_key(key) {
         return Err(Fault::invalid(format!("spec.gridUniqKey: {key:?} is not a label's key")));
     }
-    let child = |suffix: &str, spec: &Value| {
-        let mut labels = grid["metadata"]["labels"].clone();
-        labels[GRID_NAME] = name(grid).into();
+    let child = |suffix: &str, spec: &Opaque| {
+        let mut labels = grid.labels().clone();
+        labels.insert(GRID_NAME.into(), name(grid).into());
         // A key with a prefix cannot be a label's value.
-        labels[GRID_KEY] = key.rsplit('/').next().into();
-        let name = format!("{}-{suffix}", name(grid));
-        let metadata = json!({"name": name, "namespace": namespace(grid), "labels": labels, "ownerReferences": [kind.owner(grid)]});
-        json!({"metadata": metadata, "spec": spec})
+        labels.insert(GRID_KEY.into(), key.rsplit('/').next().unwrap_or_default().into());
+        let named = metadata(namespace(grid), &format!("{}-{suffix}", name(grid)));
+        Child::<G>::new(ObjectMeta { labels: Some(labels), owner_references: owned_by(grid), ..named }, json!(spec))
     };
-    if kind == SERVICE_GRID {
-        let mut service = child("svc", template(spec, "spec.template", "")?);
-        service["metadata"]["annotations"] = json!({TOPOLOGY_KEYS: topology_keys(grid, key)?, GRID_KEY: key});
+    let plain = || pattern.template.as_ref().ok_or_else(|| Fault::invalid("spec.template is missing"));
+    let Some(pool) = pool else {
+        let mut service = child("svc", plain()?);
+        service.metadata.annotations = strings([(TOPOLOGY_KEYS, &*topology_keys(grid, key)?), (GRID_KEY, key)]);
         return Ok([(String::new(), service)].into());
-    }
-    for (unit, chosen) in spec["templates"].as_object().into_iter().flatten() {
-        template(spec, &format!("spec.templates.{unit}"), text(chosen))?;
+    };
+    let template = |field: &str, chosen: &str| match chosen {
+        "" | "default" => plain(),
+        _ => (pool.template_pool.as_ref().and_then(|it| it.get(chosen)))
+            .ok_or_else(|| Fault::invalid(format!("{field}: spec.templatePool has no template {chosen:?}"))),
+    };
+    for (unit, chosen) in pool.templates.iter().flatten() {
+        template(&format!("spec.templates.{unit}"), chosen)?;
     }
     let workload = |unit: &&str| {
-        let chosen = text(spec["templates"].get(unit).unwrap_or(&spec["defaultTemplateName"]));
-        let mut workload = child(unit, template(spec, "spec.defaultTemplateName", chosen)?);
-        if workload["spec"]["persistentVolumeClaimRetentionPolicy"]["whenDeleted"] == "Delete" {
+        let own = pool.templates.as_ref().and_then(|it| it.get(*unit));
+        let chosen = own.map_or(text(&pool.default_template_name), String::as_str);
+        let mut workload = child(unit, template("spec.defaultTemplateName", chosen)?);
+        if workload.spec["persistentVolumeClaimRetentionPolicy"]["whenDeleted"] == "Delete" {
             let why = "persistentVolumeClaimRetentionPolicy.whenDeleted: Delete is not supported, as a unit's data would go with a node's label";
             return Err(Fault::invalid(why));
         }
-        let selector = descend(&mut workload["spec"], &["template", "spec", "nodeSelector"]);
+        let selector = descend(&mut workload.spec, &["template", "spec", "nodeSelector"]);
         selector
             .ok_or_else(|| Fault::invalid("a template's template.spec.nodeSelector is not within objects"))?
             .insert(key.into(), json!(unit));
@@ -84,16 +128,8 @@ fn descend<'a>(mut value: &'a mut Value, path: &[&str]) -> Option<&'a mut Map<St
     value.as_object_mut()
 }
 
-fn template<'a>(spec: &'a Value, field: &str, chosen: &str) -> Result<&'a Value, Fault> {
-    let (found, missing) = match chosen {
-        "" | "default" => (&spec["template"], "spec.template is missing".into()),
-        _ => (&spec["templatePool"][chosen], format!("{field}: spec.templatePool has no template {chosen:?}")),
-    };
-    if found.is_object() { Ok(found) } else { Err(Fault::invalid(missing)) }
-}
-
-fn topology_keys(grid: &Value, key: &str) -> Result<String, Fault> {
-    let Some(own) = grid["metadata"]["annotations"][TOPOLOGY_KEYS].as_str() else {
+fn topology_keys(grid: &impl Object, key: &str) -> Result<String, Fault> {
+    let Some(own) = annotation(grid, TOPOLOGY_KEYS) else {
         return Ok(json!([key]).to_string());
     };
     let keys = serde_json::from_str::<Vec<String>>(own).unwrap_or_default();
@@ -106,36 +142,27 @@ fn topology_keys(grid: &Value, key: &str) -> Result<String, Fault> {
 }
 
 /// The patch that drops what nothing names from the pool, where the grid asks for that.
-pub fn pruning(grid: &Value) -> Option<Value> {
-    let spec = &grid["spec"];
-    let named = Vec::from_iter(
-        spec["templates"].as_object().into_iter().flat_map(Map::values).chain([&spec["defaultTemplateName"]]),
-    );
-    let unused = spec["templatePool"].as_object()?.keys().filter(|it| !named.contains(&&json!(it)));
+pub fn pruning<G: Grid>(grid: &Checked<G>) -> Option<Value> {
+    let pool = pool(grid).filter(|it| it.auto_delete_unused_template == Some(true))?;
+    let named =
+        BTreeSet::from_iter(pool.templates.iter().flat_map(|it| it.values()).chain(&pool.default_template_name));
+    let unused = pool.template_pool.as_ref()?.keys().filter(|it| !named.contains(it));
     let unused = Map::from_iter(unused.map(|it| (it.clone(), Value::Null)));
-    (spec["autoDeleteUnusedTemplate"] == true && !unused.is_empty()).then(|| json!({"spec": {"templatePool": unused}}))
-}
-
-pub fn controller(object: &Value) -> Option<&Value> {
-    items(&object["metadata"]["ownerReferences"]).iter().find(|it| it["controller"] == true)
+    (!unused.is_empty()).then(|| json!({"spec": {"templatePool": unused}}))
 }
 
 /// A child as it is, brought in line with what is wanted. Annotations and other owners stay. So does the number of
 /// replicas where the template gives none, which leaves that to an autoscaler.
-pub fn mended(live: &Value, wanted: &Value) -> Value {
-    let mut new = json!({"metadata": live["metadata"], "spec": wanted["spec"]});
-    if wanted["spec"]["replicas"].is_null() && !live["spec"]["replicas"].is_null() {
-        new["spec"]["replicas"] = live["spec"]["replicas"].clone();
+pub fn mended<K: Object>(live: &Unchecked<K>, wanted: &Unchecked<K>) -> Unchecked<K> {
+    let mut new = Unchecked::<K>::new(live.metadata.clone(), wanted.spec.clone());
+    if wanted.spec["replicas"].is_null() && !live.spec["replicas"].is_null() {
+        new.spec["replicas"] = live.spec["replicas"].clone();
     }
-    let wanted = &wanted["metadata"];
-    let metadata = &mut new["metadata"];
-    metadata["labels"] = wanted["labels"].clone();
-    for (key, value) in wanted["annotations"].as_object().into_iter().flatten() {
-        metadata["annotations"][key] = value.clone();
-    }
-    let own = &wanted["ownerReferences"][0];
-    let others = items(&live["metadata"]["ownerReferences"]).iter().filter(|it| it["uid"] != own["uid"]);
-    metadata["ownerReferences"] = others.chain([own]).cloned().collect();
+    new.metadata.labels.clone_from(&wanted.metadata.labels);
+    new.annotations_mut().extend(wanted.annotations().clone());
+    let own = wanted.owner_references();
+    new.owner_references_mut().retain(|other| own.iter().all(|it| it.uid != other.uid));
+    new.owner_references_mut().extend_from_slice(own);
     new
 }
 
@@ -143,8 +170,12 @@ pub fn mended(live: &Value, wanted: &Value) -> Value {
 mod tests {
     use super::*;
 
-    fn made(spec: Value) -> Result<BTreeMap<String, Value>, Fault> {
-        children(DEPLOYMENT_GRID, &json!({"metadata": {"name": "till"}, "spec": spec}), &["a", "b", "c"].into())
+    fn grid(spec: Value) -> Checked<DeploymentGrid> {
+        Unchecked::new(metadata("", "till"), spec).into()
+    }
+
+    fn made(spec: Value) -> Result<BTreeMap<String, Child<DeploymentGrid>>, Fault> {
+        children(&grid(spec), &["a", "b", "c"].into())
     }
 
     #[test]
@@ -155,12 +186,12 @@ mod tests {
             "templates": {"a": "big", "b": "default"}, "defaultTemplateName": "small", "autoDeleteUnusedTemplate": true,
         });
         let all = made(spec.clone()).unwrap();
-        assert_eq!(Vec::from_iter(all.values().map(|it| it["spec"]["replicas"].clone())), [3, 1, 2]);
+        assert_eq!(Vec::from_iter(all.values().map(|it| it.spec["replicas"].clone())), [3, 1, 2]);
         assert_eq!(
-            (name(&all["c"]), &all["c"]["spec"]["template"]["spec"]["nodeSelector"]),
+            (name(&all["c"]), &all["c"].spec["template"]["spec"]["nodeSelector"]),
             ("till-c", &json!({"shop": "c"}))
         );
-        assert_eq!(pruning(&json!({"spec": spec})), Some(json!({"spec": {"templatePool": {"spare": null}}})));
+        assert_eq!(pruning(&grid(spec)), Some(json!({"spec": {"templatePool": {"spare": null}}})));
     }
 
     #[test]

@@ -3,53 +3,43 @@
 
 use std::collections::BTreeSet;
 
-use holdfast_controller::api::{CONFIG_MAP, items, name, text};
+use holdfast_controller::custom::Checked;
 use holdfast_controller::mirror::values;
 use holdfast_controller::monitor::Unready;
 use holdfast_controller::part::Part;
-use serde_json::{Value, json};
+use holdfast_kube::{items, name, strings, text};
 
 use super::Sites;
-use super::members::RECORD;
+use super::crds::{NodeGroup, NodeUnit};
 
 /// `deploy/sites/policy.yaml` names it too.
 const NAME: &str = "guarded-keys";
 
-fn keys_of(map: &Value) -> impl Iterator<Item = &str> {
-    map.as_object().into_iter().flat_map(|it| it.keys().map(String::as_str))
+fn of_unit(unit: &Checked<NodeUnit>) -> impl Iterator<Item = &str> {
+    let selector = unit.spec.iter().flat_map(|it| &it.selector);
+    let expressions = selector.clone().flat_map(|it| &it.match_expressions).map(|it| text(&it.key));
+    let set = unit.spec.iter().flat_map(|it| &it.set_node).map(|it| &it.labels);
+    let maps = selector.flat_map(|it| [&it.match_labels, &it.annotations]).chain(set);
+    maps.flat_map(|it| it.keys()).map(String::as_str).chain(expressions).chain([name(unit)])
 }
 
-fn of_unit(unit: &Value) -> impl Iterator<Item = &str> {
-    let selector = &unit["spec"]["selector"];
-    let set = &unit["spec"]["setNode"];
-    let expressions = items(&selector["matchExpressions"]).iter().map(|it| text(&it["key"]));
-    let maps = [&selector["matchLabels"], &selector["annotations"], &set["labels"]];
-    maps.into_iter().flat_map(keys_of).chain(expressions).chain([name(unit)])
-}
-
-fn of_group(group: &Value) -> impl Iterator<Item = &str> {
-    items(&group["spec"]["autoFindNodeKeys"]).iter().map(text).chain([name(group)])
+fn of_group(group: &Checked<NodeGroup>) -> impl Iterator<Item = &str> {
+    group.spec.iter().flat_map(|it| items(&it.auto_find_node_keys)).map(String::as_str).chain([name(group)])
 }
 
 /// Returns what it could not do.
 pub async fn pass(sites: &Sites, part: &Part) -> Result<Vec<String>, Unready> {
     let members = &sites.members;
-    let grids = sites.grids.families.iter().map(|it| it.grids.objects()).collect::<Result<Vec<_>, _>>()?;
+    let of_grids = sites.grids.keys()?;
     let units = members.units.objects()?;
     let groups = members.groups.objects()?;
     let stored = members.records.objects()?;
-    let of_grids = grids.iter().flat_map(values).map(|it| text(&it["spec"]["gridUniqKey"]));
-    let keys = of_grids.chain(values(&units).flat_map(of_unit)).chain(values(&groups).flat_map(of_group));
-    let data = json!({"keys": Vec::from_iter(BTreeSet::from_iter(keys)).join(",")});
-    let outcome = match stored.get(&format!("{}/{NAME}", part.namespace)) {
-        Some(old) if old.object["data"] == data => Ok(()),
-        Some(old) => {
-            part.api.patch(CONFIG_MAP, &old.object, "", json!({"data": data})).await.map(|it| members.records.note(it))
-        }
-        None => {
-            let metadata = json!({"name": NAME, "namespace": part.namespace, "labels": {RECORD: ""}});
-            part.api.create(CONFIG_MAP, json!({"metadata": metadata, "data": data})).await.map(drop)
-        }
+    let mut keys = BTreeSet::from_iter(of_grids.iter().map(String::as_str));
+    keys.extend(values(&units).flat_map(of_unit).chain(values(&groups).flat_map(of_group)));
+    let data = strings([("keys", &*Vec::from_iter(keys).join(","))]);
+    let outcome = match stored.get(&format!("{}/{NAME}", part.namespace)).map(|it| &*it.object) {
+        Some(old) if old.data == data => Ok(()),
+        old => members.store(part, NAME, old, data, None).await,
     };
     Ok(Vec::from_iter(
         outcome.err().filter(|it| !it.is_race()).map(|it| format!("cannot write ConfigMap {NAME}: {it}")),

@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use holdfast_controller::api::{items, text};
+use holdfast_kube::{Strings, annotation, items, label, text};
+use k8s_openapi::api::core::v1::{Node, Taint};
+use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 pub const CORDON: &str = "field unschedulable";
 
@@ -31,36 +33,68 @@ struct Entry {
     by: String,
 }
 
-fn taint_place(taint: &Value) -> String {
-    format!("{}:{}", text(&taint["key"]), text(&taint["effect"]))
+fn taint_place(taint: &Taint) -> String {
+    format!("{}:{}", taint.key, taint.effect)
+}
+
+fn taints(node: &Node) -> &[Taint] {
+    node.spec.as_ref().map_or(&[], |it| items(&it.taints))
 }
 
 /// Null where the node has nothing there.
-fn read(node: &Value, place: &str) -> Value {
+fn read(node: &Node, place: &str) -> Value {
     match place.split_once(' ').unwrap_or_default() {
-        ("label", key) => node["metadata"]["labels"][key].clone(),
-        ("annotation", key) => node["metadata"]["annotations"][key].clone(),
-        ("taint", key) => {
-            json!(items(&node["spec"]["taints"]).iter().find(|it| taint_place(it) == key).map(|it| text(&it["value"])))
-        }
-        _ => node["spec"]["unschedulable"].clone(),
+        ("label", key) => json!(label(node, key)),
+        ("annotation", key) => json!(annotation(node, key)),
+        ("taint", key) => json!(taints(node).iter().find(|it| taint_place(it) == key).map(|it| text(&it.value))),
+        _ => json!(node.spec.as_ref().and_then(|it| it.unschedulable)),
     }
 }
 
-/// A null is left in a map, where a merge patch takes it as a removal.
-fn write(node: &mut Value, place: &str, value: &Value) {
+fn write(node: &mut Node, place: &str, value: &Value) {
+    let word = value.as_str().map(String::from);
+    let set = |all: &mut Strings, key: &str| {
+        all.remove(key);
+        all.extend(word.clone().map(|it| (key.into(), it)));
+    };
     match place.split_once(' ').unwrap_or_default() {
         _ if read(node, place) == *value => {}
-        ("label", key) => node["metadata"]["labels"][key] = value.clone(),
-        ("annotation", key) => node["metadata"]["annotations"][key] = value.clone(),
+        ("label", key) => set(node.labels_mut(), key),
+        ("annotation", key) => set(node.annotations_mut(), key),
         ("taint", both) => {
             let (key, effect) = both.split_once(':').unwrap_or_default();
-            let new = (!value.is_null()).then(|| json!({"key": key, "effect": effect, "value": value}));
-            let others = items(&node["spec"]["taints"]).iter().filter(|it| taint_place(it) != both);
-            node["spec"]["taints"] = others.cloned().chain(new).collect();
+            let all = node.spec.get_or_insert_default().taints.get_or_insert_default();
+            all.retain(|it| taint_place(it) != both);
+            all.extend(word.map(|it| Taint {
+                key: key.into(),
+                effect: effect.into(),
+                value: Some(it),
+                time_added: None,
+            }));
         }
-        _ => node["spec"]["unschedulable"] = value.clone(),
+        _ => node.spec.get_or_insert_default().unschedulable = value.as_bool(),
     }
+}
+
+/// The merge patch that gives one node the marks of another, if they differ.
+fn patch(old: &Node, new: &Node) -> Option<Value> {
+    let mut patch = json!({});
+    for (field, old, new) in
+        [("labels", old.labels(), new.labels()), ("annotations", old.annotations(), new.annotations())]
+    {
+        let changed = old.keys().chain(new.keys()).filter(|it| old.get(*it) != new.get(*it));
+        let changed = Map::from_iter(changed.map(|it| (it.clone(), json!(new.get(it)))));
+        if !changed.is_empty() {
+            patch["metadata"][field] = changed.into();
+        }
+    }
+    if taints(old) != taints(new) {
+        patch["spec"]["taints"] = json!(taints(new));
+    }
+    if read(old, CORDON) != read(new, CORDON) {
+        patch["spec"]["unschedulable"] = read(new, CORDON);
+    }
+    (patch != json!({})).then_some(patch)
 }
 
 impl Record {
@@ -69,13 +103,13 @@ impl Record {
     }
 
     /// What someone else has put there since is theirs.
-    fn original(&self, node: &Value, place: &str) -> Value {
+    fn original(&self, node: &Node, place: &str) -> Value {
         let live = read(node, place);
         self.0.get(place).filter(|it| it.ours.contains(&live)).map_or(live, |it| it.original.clone())
     }
 
     /// The node as it would be with no units. Selectors see this, so that no unit holds a node by its own marks.
-    pub fn bare(&self, node: &Value) -> Value {
+    pub fn bare(&self, node: &Node) -> Node {
         let mut bare = node.clone();
         self.0.keys().for_each(|place| write(&mut bare, place, &self.original(node, place)));
         bare
@@ -88,7 +122,7 @@ impl Record {
     }
 
     /// The record to store, and then the merge patch to apply, if the node needs one.
-    pub fn plan(&self, node: &Value, wanted: &Marks) -> (Self, Option<Value>) {
+    pub fn plan(&self, node: &Node, wanted: &Marks) -> (Self, Option<Value>) {
         let mut record = Self::default();
         let mut marked = node.clone();
         for (place, old) in self.0.iter().filter(|it| !wanted.contains_key(it.0)) {
@@ -104,15 +138,7 @@ impl Record {
             record.0.insert(place.clone(), Entry { original, ours, by: by.clone() });
             write(&mut marked, place, value);
         }
-        let mut patch = json!({});
-        for (part, field) in
-            [("metadata", "labels"), ("metadata", "annotations"), ("spec", "taints"), ("spec", "unschedulable")]
-        {
-            if marked[part][field] != node[part][field] {
-                patch[part][field] = marked[part][field].clone();
-            }
-        }
-        (record, (patch != json!({})).then_some(patch))
+        (record, patch(node, &marked))
     }
 }
 
@@ -123,12 +149,14 @@ mod tests {
     const PLACES: [&str; 3] = ["label k", "annotation k", "taint k:NoSchedule"];
 
     /// One pass, which may be cut short between its two writes.
-    fn pass(record: &mut Record, node: &mut Value, place: &str, wanted: Option<&str>, is_cut: bool) {
+    fn pass(record: &mut Record, node: &mut Node, place: &str, wanted: Option<&str>, is_cut: bool) {
         let marks = Marks::from_iter(wanted.map(|it| (place.into(), Mark { value: it.into(), by: "u".into() })));
         let patch;
         (*record, patch) = record.plan(node, &marks);
         if let Some(patch) = patch.filter(|_| !is_cut) {
-            write(node, place, &read(&patch, place));
+            let mut object = json!(node);
+            json_patch::merge(&mut object, &patch);
+            *node = Node::deserialize(object).unwrap();
         }
     }
 
@@ -138,7 +166,7 @@ mod tests {
         for (place, original) in PLACES.iter().flat_map(|it| [(it, json!(null)), (it, json!("own"))]) {
             for history in 0..8_usize.pow(4) {
                 let mut record = Record::default();
-                let mut node = json!({});
+                let mut node = Node::default();
                 write(&mut node, place, &original);
                 for step in (0..4).map(|it| history >> (3 * it) & 7) {
                     pass(&mut record, &mut node, place, choices[step & 3], step > 3);
@@ -154,7 +182,7 @@ mod tests {
     #[test]
     fn what_someone_else_sets_meanwhile_is_what_comes_back() {
         let mut record = Record::default();
-        let mut node = json!({"metadata": {"labels": {"k": "a"}}});
+        let mut node = Node::deserialize(json!({"metadata": {"labels": {"k": "a"}}})).unwrap();
         pass(&mut record, &mut node, PLACES[0], Some("a"), false);
         write(&mut node, PLACES[0], &json!("b"));
         assert_eq!(read(&record.bare(&node), PLACES[0]), "b");

@@ -3,29 +3,33 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use holdfast_controller::api::{CONFIG_MAP, Error, Kind, NODE, is_leaving, name, text};
-use holdfast_controller::mirror::{EVERYTHING, Mirror, Objects, Scope, slim_node, values};
+use holdfast_controller::custom::Checked;
+use holdfast_controller::mirror::{Mirror, Objects, Scope, slim_node, values};
 use holdfast_controller::monitor::Unready;
 use holdfast_controller::part::Part;
 use holdfast_controller::status::{self, Fault};
 use holdfast_formats::peers;
+use holdfast_kube::{Error, Object, Patch, Strings, entry, is_leaving, kind, metadata, name, owned_by, strings, uid};
+use k8s_openapi::api::core::v1::{ConfigMap, Node};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::ResourceExt;
 use serde_json::{Value, json};
 use tokio::sync::Notify;
 
-use super::crds::{GROUP, UNIT};
+use super::crds::{Membership, NodeGroup, NodeUnit, Units};
 use super::group::Group;
 use super::marks::{Mark, Marks, Record};
-use super::unit::{self, Face, Unit};
+use super::unit::{self, Unit};
 
 /// The label of the ConfigMaps that hold records, and their key.
-pub const RECORD: &str = "holdfast-marks";
+const RECORD: &str = "holdfast-marks";
 
 pub struct Members {
     pub wake: Arc<Notify>,
-    pub nodes: Mirror,
-    pub units: Mirror,
-    pub groups: Mirror,
-    pub records: Mirror,
+    nodes: Mirror<Node>,
+    pub units: Mirror<Checked<NodeUnit>>,
+    pub groups: Mirror<Checked<NodeGroup>>,
+    pub records: Mirror<ConfigMap>,
 }
 
 /// What units and groups ask for. Each is known as `KIND NAME`.
@@ -33,43 +37,49 @@ pub struct Members {
 struct Plan<'a> {
     /// By node.
     marks: BTreeMap<&'a str, Marks>,
-    statuses: BTreeMap<String, Value>,
+    memberships: BTreeMap<String, Membership>,
+    units: BTreeMap<String, Units>,
     faults: BTreeMap<String, Fault>,
     /// Those that cannot be read. Their marks stay as they are, so that a slip of the hand moves no pod.
     frozen: BTreeSet<String>,
-    found: Vec<Value>,
-    spare: Vec<&'a Value>,
+    found: Vec<NodeUnit>,
+    spare: Vec<&'a Checked<NodeUnit>>,
 }
 
-fn known_as(kind: Kind, object: &Value) -> String {
-    format!("{} {}", kind.name, name(object))
+fn known_as<K: Object>(object: &K) -> String {
+    format!("{} {}", kind::<K>(), name(object))
 }
 
-fn standing(all: &Objects) -> impl Iterator<Item = &Value> {
-    values(all).filter(|it| !is_leaving(it))
+fn standing<K: Object>(all: &Objects<K>) -> impl Iterator<Item = &K> {
+    values(all).filter(|it| !is_leaving(*it))
 }
 
 impl<'a> Plan<'a> {
-    /// `faces` are those of `nodes`, bare.
-    fn new(nodes: &[&'a Value], faces: &[Face], units: &'a Objects, groups: &'a Objects) -> Self {
+    /// `bare` has each of `nodes` as it would be with no units.
+    fn new(
+        nodes: &[&'a Node],
+        bare: &[Node],
+        units: &'a Objects<Checked<NodeUnit>>,
+        groups: &'a Objects<Checked<NodeGroup>>,
+    ) -> Self {
         let mut plan = Self::default();
         let mut members = BTreeMap::new();
         for object in standing(units) {
-            let by = known_as(UNIT, object);
+            let by = known_as(object);
             let Some(unit) = plan.accept(&by, Unit::read(object)) else { continue };
-            let own = Vec::from_iter(nodes.iter().zip(faces).filter(|it| unit.members.has(it.1)).map(|it| *it.0));
+            let own = Vec::from_iter(nodes.iter().zip(bare).filter(|it| unit.members.has(it.1)).map(|it| *it.0));
             for (place, value) in &unit.marks {
                 own.iter().for_each(|node| plan.mark(node, place, value, &by));
             }
-            plan.statuses.insert(by, unit::status(&own));
+            plan.memberships.insert(by, unit::status(&own));
             members.insert(name(object), own);
         }
         let by_name = BTreeMap::from_iter(values(units).map(|it| (name(it), it)));
         for object in standing(groups) {
-            let by = known_as(GROUP, object);
+            let by = known_as(object);
             let Some(group) = plan.accept(&by, Group::read(object)) else { continue };
             let own = Vec::from_iter(standing(units).filter(|it| group.has(it)));
-            for unit in &own {
+            for &unit in &own {
                 let place = format!("label {}", name(object));
                 let value = json!(name(unit));
                 match members.get(name(unit)) {
@@ -77,9 +87,9 @@ impl<'a> Plan<'a> {
                     None => drop(plan.frozen.insert(by.clone())),
                 }
             }
-            plan.statuses
-                .insert(by, json!({"unitNumber": own.len(), "nodeUnits": Vec::from_iter(own.into_iter().map(name))}));
-            let (found, spare) = group.find(faces, &by_name);
+            let node_units = Vec::from_iter(own.into_iter().map(ResourceExt::name_any));
+            plan.units.insert(by, Units { unit_number: node_units.len(), node_units });
+            let (found, spare) = group.find(bare, &by_name);
             plan.found.extend(found);
             plan.spare.extend(spare);
         }
@@ -95,7 +105,7 @@ impl<'a> Plan<'a> {
     }
 
     /// The first to ask has its way.
-    fn mark(&mut self, node: &'a Value, place: &str, value: &Value, by: &str) {
+    fn mark(&mut self, node: &'a Node, place: &str, value: &Value, by: &str) {
         let marks = self.marks.entry(name(node)).or_default();
         let first = marks.entry(place.into()).or_insert_with(|| Mark { value: value.clone(), by: by.into() });
         if first.value != *value {
@@ -107,21 +117,26 @@ impl<'a> Plan<'a> {
 }
 
 /// A Node that is made again under its old name starts afresh.
-fn record_name(node: &Value) -> String {
-    format!("marks-{}", peers::id(text(&node["metadata"]["uid"])))
+fn record_name(node: &Node) -> String {
+    format!("marks-{}", peers::id(uid(node)))
 }
 
 impl Members {
     pub fn follow(part: &Part) -> Self {
         let wake = Arc::default();
-        let follow = |kind, scope| Mirror::follow(&part.api, kind, &scope, &wake);
+        let api = &part.api;
+        let records = Scope { namespace: &part.namespace, labels: RECORD, ..Scope::default() };
         Self {
-            nodes: follow(NODE, Scope { trim: slim_node, ..EVERYTHING }),
-            units: follow(UNIT, EVERYTHING),
-            groups: follow(GROUP, EVERYTHING),
-            records: follow(CONFIG_MAP, Scope { namespace: &part.namespace, labels: RECORD, ..EVERYTHING }),
+            nodes: Mirror::follow(api, Scope { trim: slim_node, ..Scope::default() }, &wake),
+            units: Mirror::follow(api, Scope::default(), &wake),
+            groups: Mirror::follow(api, Scope::default(), &wake),
+            records: Mirror::follow(api, records, &wake),
             wake,
         }
+    }
+
+    pub fn ready(&self) -> Result<(), Unready> {
+        self.units.objects().and(self.groups.objects()).and(self.nodes.objects()).and(self.records.objects()).map(drop)
     }
 
     /// Returns what it could not do.
@@ -134,14 +149,14 @@ impl Members {
         let nodes = Vec::from_iter(values(&nodes));
         let mut problems = Vec::new();
         let stored = |node| stored.get(&format!("{}/{}", part.namespace, record_name(node))).map(|it| &*it.object);
-        let read = |node| stored(node).and_then(|it| serde_json::from_str::<Record>(text(&it["data"][RECORD])).ok());
+        let read = |node| stored(node).and_then(|it| serde_json::from_str::<Record>(entry(it, RECORD)).ok());
         let records = Vec::from_iter(nodes.iter().map(|it| read(it).unwrap_or_default()));
-        let faces = Vec::from_iter(nodes.iter().zip(&records).map(|(node, record)| Face::of(&record.bare(node))));
-        let mut plan = Plan::new(&nodes, &faces, &units, &groups);
+        let bare = Vec::from_iter(nodes.iter().zip(&records).map(|(node, record)| record.bare(node)));
+        let mut plan = Plan::new(&nodes, &bare, &units, &groups);
         let mut tried = |what: String, outcome: Result<(), Error>| {
             problems.extend(outcome.err().filter(|it| !it.is_race()).map(|it| format!("cannot write {what}: {it}")));
         };
-        for (node, record) in nodes.iter().zip(&records) {
+        for (&node, record) in nodes.iter().zip(&records) {
             let mut marks = Marks::from_iter(record.marks().filter(|it| plan.frozen.contains(&it.1.by)));
             marks.extend(plan.marks.remove(name(node)).unwrap_or_default());
             let outcome = self.mark(part, node, stored(node), record, &marks).await;
@@ -149,21 +164,24 @@ impl Members {
                 let fault = Fault::invalid(format!("node {}: {error}", name(node)));
                 marks.into_values().for_each(|it| _ = plan.faults.entry(it.by).or_insert(fault.clone()));
             }
-            tried(known_as(NODE, node), outcome);
+            tried(known_as(node), outcome);
         }
         for unit in plan.found {
-            tried(known_as(UNIT, &unit), api.create(UNIT, unit).await.map(drop));
+            tried(known_as(&unit), api.create(&unit).await.map(drop));
         }
         for unit in plan.spare {
-            tried(known_as(UNIT, unit), api.delete(UNIT, unit).await);
+            tried(known_as(unit), api.delete(unit).await);
         }
-        for (kind, mirror, all) in [(UNIT, &self.units, &units), (GROUP, &self.groups, &groups)] {
-            for object in standing(all) {
-                let by = known_as(kind, object);
-                let status = plan.statuses.remove(&by).unwrap_or_else(|| object["status"].clone());
-                let outcome = status::show(api, (kind, mirror), object, status, plan.faults.get(&by)).await;
-                tried(by, outcome);
-            }
+        for unit in standing(&units) {
+            let by = known_as(unit);
+            let outcome =
+                status::show(api, &self.units, unit, plan.memberships.remove(&by), plan.faults.get(&by)).await;
+            tried(by, outcome);
+        }
+        for group in standing(&groups) {
+            let by = known_as(group);
+            let outcome = status::show(api, &self.groups, group, plan.units.remove(&by), plan.faults.get(&by)).await;
+            tried(by, outcome);
         }
         Ok(problems)
     }
@@ -171,26 +189,40 @@ impl Members {
     async fn mark(
         &self,
         part: &Part,
-        node: &Value,
-        stored: Option<&Value>,
+        node: &Node,
+        stored: Option<&ConfigMap>,
         old: &Record,
         marks: &Marks,
     ) -> Result<(), Error> {
         let api = &part.api;
         let (record, patch) = old.plan(node, marks);
-        let data = json!({"node": name(node), RECORD: json!(record).to_string()});
+        let data = strings([("node", name(node)), (RECORD, &json!(record).to_string())]);
         match stored {
             _ if record == *old => {}
-            Some(stored) if record.is_empty() => api.delete(CONFIG_MAP, stored).await?,
-            Some(stored) => self.records.note(api.patch(CONFIG_MAP, stored, "", json!({"data": data})).await?),
-            None => {
-                let name = record_name(node);
-                let owners = [NODE.owner(node)];
-                let metadata = json!({"name": name, "namespace": part.namespace, "labels": {RECORD: ""}, "ownerReferences": owners});
-                api.create(CONFIG_MAP, json!({"metadata": metadata, "data": data})).await?;
-            }
+            Some(stored) if record.is_empty() => api.delete(stored).await?,
+            _ => self.store(part, &record_name(node), stored, data, Some(node)).await?,
         }
         let Some(patch) = patch else { return Ok(()) };
-        api.patch(NODE, node, "", patch).await.map(|it| self.nodes.note(it))
+        api.patch(node, "", Patch::Merge(patch)).await.map(|it| self.nodes.note(it))
+    }
+
+    /// Writes one of the ConfigMaps that `records` follows. `old` is how that has it.
+    pub async fn store(
+        &self,
+        part: &Part,
+        name: &str,
+        old: Option<&ConfigMap>,
+        data: Option<Strings>,
+        owner: Option<&Node>,
+    ) -> Result<(), Error> {
+        if let Some(old) = old {
+            return part.api.patch(old, "", Patch::Merge(json!({"data": data}))).await.map(|it| self.records.note(it));
+        }
+        let metadata = ObjectMeta {
+            labels: strings([(RECORD, "")]),
+            owner_references: owner.and_then(owned_by),
+            ..metadata(&part.namespace, name)
+        };
+        part.api.create(&ConfigMap { metadata, data, ..ConfigMap::default() }).await.map(drop)
     }
 }

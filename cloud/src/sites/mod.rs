@@ -16,12 +16,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clap::{ArgMatches, Command};
+use holdfast_controller::custom::{Checked, Custom};
 use holdfast_controller::leader::Leadership;
 use holdfast_controller::mirror::{Mirror, values};
 use holdfast_controller::monitor::{Subject, Unready};
 use holdfast_controller::part::{Complaints, Part};
-use holdfast_controller::status;
+use holdfast_controller::status::Status;
 use holdfast_formats::exposition::Page;
+use holdfast_kube::kind;
 use tokio::sync::Notify;
 
 use self::children::Grids;
@@ -75,28 +77,26 @@ async fn repeat(wake: &Notify, mut pass: impl AsyncFnMut() -> Result<Vec<String>
     }
 }
 
-impl Sites {
-    fn served(&self) -> impl Iterator<Item = (&'static str, &Mirror)> {
-        let members = [(crds::UNIT.name, &self.members.units), (crds::GROUP.name, &self.members.groups)];
-        self.grids.families.iter().map(|it| (it.kind.grid.name, &it.grids)).chain(members)
-    }
-}
-
 impl Subject for Sites {
     fn ready(&self) -> Result<(), Unready> {
-        let children = self.grids.families.iter().map(|it| &it.children);
-        let others = [&self.grids.nodes, &self.members.nodes, &self.members.records];
-        self.served().map(|it| it.1).chain(children).chain(others).try_for_each(|it| it.objects().map(drop))
+        self.grids.ready().and(self.members.ready())
     }
 
     fn metrics(&self, page: &mut Page) {
         self.leadership.metrics(page);
         page.family("holdfast_sites_objects", "gauge", "Grids, units and groups, by whether they are accepted.");
-        for (kind, mirror) in self.served() {
-            for (word, is_refused) in [("true", false), ("false", true)] {
-                let count = |all| values(&all).filter(|it| status::is_refused(it) == is_refused).count();
-                page.sample(&[("kind", kind), ("accepted", word)], mirror.objects().ok().map(count));
-            }
-        }
+        count(page, &self.grids.deployments.grids);
+        count(page, &self.grids.stateful_sets.grids);
+        count(page, &self.grids.services.grids);
+        count(page, &self.members.units);
+        count(page, &self.members.groups);
+    }
+}
+
+fn count<K: Custom<Status = Status<T>>, T>(page: &mut Page, mirror: &Mirror<Checked<K>>) {
+    let is_refused = |it: &Checked<K>| it.status.as_ref().is_some_and(Status::is_refused);
+    for (word, wanted) in [("true", false), ("false", true)] {
+        let count = |all| values(&all).filter(|it| is_refused(it) == wanted).count();
+        page.sample(&[("kind", &kind::<K>()), ("accepted", word)], mirror.objects().ok().map(count));
     }
 }

@@ -1,15 +1,14 @@
 //! Who a certificate's holder is, and what the cluster lets a caller reach.
 
-use holdfast_controller::api::{Api, Kind};
-use holdfast_formats::access::{self, User};
+use holdfast_formats::access::{self, ACCESS_REVIEWS, Attributes, User};
 use holdfast_formats::{Invalid, invalid};
 use holdfast_http::tunnel::Refusal;
+use holdfast_kube::Api;
 use http::StatusCode;
 use jiff::Timestamp;
 use rustls::ServerConnection;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-const REVIEW: Kind = Kind::new("authorization.k8s.io/v1", "SubjectAccessReview", "subjectaccessreviews");
 const DIRECT: &str = "/tunnel/direct";
 
 #[derive(Clone)]
@@ -52,10 +51,11 @@ impl Right<'_> {
                 return (user.access_review(&access::Right::Path { verb: "create", path: DIRECT }), DIRECT.into());
             }
         };
-        let attributes = json!({"verb": "create", "resource": resource, "subresource": "tunnel", "namespace": namespace, "name": name});
+        let attributes =
+            Attributes { verb: "create", resource, subresource: "tunnel", namespace, name, ..Attributes::default() };
         let which = if name.is_empty() { "every pod".into() } else { format!("{namespace}/{name}") };
         let words = format!("{resource}/tunnel of {}", which.trim_start_matches('/'));
-        (user.access_review(&access::Right::Resource(&attributes)), words)
+        (user.access_review(&access::Right::Resource(attributes)), words)
     }
 }
 
@@ -63,7 +63,7 @@ impl Caller {
     pub async fn needs(&self, api: &Api, right: Right<'_>) -> Result<(), Refusal> {
         let Self::User(user) = self else { return Ok(()) };
         let (review, words) = right.review(user);
-        match api.create(REVIEW, review).await {
+        match api.review(ACCESS_REVIEWS, review).await {
             Ok(answer) if access::is_allowed(&answer) => Ok(()),
             Ok(_) => Err(Refusal::new(StatusCode::FORBIDDEN, format!("{} may not create {words}", user.name))),
             Err(error) => {

@@ -6,7 +6,6 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context as _, anyhow};
-use holdfast_controller::api::{Api, Kind, name};
 use holdfast_controller::listen::within;
 use holdfast_controller::part::{Complaints, lock};
 use holdfast_formats::x509::Certificate;
@@ -14,7 +13,10 @@ use holdfast_formats::{base64, renewal};
 use holdfast_http::pem::{certificates, roots};
 use holdfast_http::tls::{Files, Identity, provider};
 use holdfast_http::tunnel::PROTOCOL;
+use holdfast_kube::{Api, Patch, name};
 use jiff::Timestamp;
+use k8s_openapi::ByteString;
+use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
 use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair};
 use rustls::RootCertStore;
 use rustls::client::verify_server_cert_signed_by_trust_anchor;
@@ -24,7 +26,6 @@ use serde_json::json;
 use tokio::time::{Instant, sleep};
 use tokio_rustls::TlsAcceptor;
 
-const REQUEST: Kind = Kind::new("certificates.k8s.io/v1", "CertificateSigningRequest", "certificatesigningrequests");
 /// The only one that Kubernetes has for servers. It asks for a node's subject, and its certificates are no client's.
 const SIGNER: &str = "kubernetes.io/kubelet-serving";
 const REREAD: Duration = Duration::from_secs(5);
@@ -92,18 +93,20 @@ fn signing_request(old: &Certificate) -> Result<(String, String), rcgen::Error> 
 
 async fn renew(api: &Api, old: &Certificate, given: &Given) -> anyhow::Result<Renewed> {
     let (request, key) = signing_request(old)?;
-    let usages = ["digital signature", "server auth"];
-    let spec = json!({"request": base64::encode(request.as_bytes()), "signerName": SIGNER, "usages": usages});
-    let made = api.create(REQUEST, json!({"metadata": {"generateName": "holdfast-tunnel-"}, "spec": spec})).await;
-    let made = made?;
+    let mut asked = CertificateSigningRequest::default();
+    asked.metadata.generate_name = Some("holdfast-tunnel-".into());
+    asked.spec.request = ByteString(request.into());
+    asked.spec.signer_name = SIGNER.into();
+    asked.spec.usages = Some(vec!["digital signature".into(), "server auth".into()]);
+    let made = api.create(&asked).await?;
     let approval =
         json!({"status": {"conditions": [{"type": "Approved", "status": "True", "reason": "TunnelRenewal"}]}});
     // Where this is refused, the cluster's own approver may still act.
-    let refusal = api.patch(REQUEST, &made, "/approval", approval).await.err();
+    let refusal = api.patch(&made, "/approval", Patch::Merge(approval)).await.err();
     let issued = async {
         loop {
-            let request = api.get(&REQUEST.path_of(&made)).await?.context("it was deleted")?;
-            match renewal::outcome(&request) {
+            let request = api.reread(&made).await?.context("it was deleted")?;
+            match renewal::outcome(&json!(request)) {
                 Some(outcome) => return anyhow::Ok(outcome?),
                 None => sleep(Duration::from_millis(500)).await,
             }

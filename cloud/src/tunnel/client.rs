@@ -49,7 +49,7 @@ pub async fn connect(io: Io, request: Builder) -> anyhow::Result<Result<Io, Refu
 pub async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
     let server = value::<String>(matches, "server")?;
     let target = value::<String>(matches, "target")?;
-    let mut config = holdfast_controller::part::config(Some(&value::<PathBuf>(matches, "kubeconfig")?)).await?;
+    let mut config = holdfast_kube::config(Some(&value::<PathBuf>(matches, "kubeconfig")?)).await?;
     if let Some(path) = matches.get_one::<PathBuf>("ca-file") {
         let all = certificates(&read_pem(path)?).map_err(|why| anyhow!("{}: {why}", path.display()))?;
         (config.root_cert, config.accept_invalid_certs) = (Some(all.iter().map(|it| it.to_vec()).collect()), false);

@@ -18,7 +18,6 @@ use std::time::Duration;
 
 use anyhow::{Context as _, bail};
 use clap::{ArgAction, ArgMatches, Command};
-use holdfast_controller::api::Api;
 use holdfast_controller::flags::{address, file, flag, value};
 use holdfast_controller::listen;
 use holdfast_controller::monitor::{Subject, Unready};
@@ -26,6 +25,7 @@ use holdfast_controller::part::{Part, lock};
 use holdfast_formats::exposition::Page;
 use holdfast_http::Traffic;
 use holdfast_http::tls::Files;
+use holdfast_kube::Api;
 use ipnet::IpNet;
 
 use self::certificate::{Acceptors, Given};

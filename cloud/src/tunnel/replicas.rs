@@ -7,16 +7,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use holdfast_controller::api::text;
+use holdfast_controller::leader::holder_of;
 use holdfast_controller::listen::{self, within};
 use holdfast_controller::part::{Part, random_name};
 use holdfast_controller::presence::Presence;
 use holdfast_formats::tunnel::Target;
 use holdfast_http::tls::Identity;
+use holdfast_kube::{annotation, strings};
 use http::{Request, StatusCode};
+use k8s_openapi::api::coordination::v1::Lease;
 use rustls::RootCertStore;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
-use serde_json::{Value, json};
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
@@ -57,7 +58,7 @@ impl Replicas {
             Ok::<_, rcgen::Error>((params.self_signed(&key)?.der().clone(), key.serialize_der()))
         };
         let (certificate, key) = make()?;
-        let annotations = json!({CERTIFICATE: BASE64_STANDARD.encode(&certificate)});
+        let annotations = strings([(CERTIFICATE, &*BASE64_STANDARD.encode(&certificate))]);
         Ok(Self {
             identity: Identity::new(vec![certificate], PrivateKeyDer::Pkcs8(key.into()))?,
             presence: Presence::start(part, "tunnel", &address.to_string(), annotations)?,
@@ -65,9 +66,9 @@ impl Replicas {
     }
 
     pub fn others(&self) -> Vec<Other> {
-        let read = |lease: &Value| {
-            let certificate = BASE64_STANDARD.decode(text(&lease["metadata"]["annotations"][CERTIFICATE])).ok()?.into();
-            Some(Other { address: text(&lease["spec"]["holderIdentity"]).parse().ok()?, certificate })
+        let read = |lease: &Lease| {
+            let certificate = BASE64_STANDARD.decode(annotation(lease, CERTIFICATE)?).ok()?.into();
+            Some(Other { address: holder_of(lease).parse().ok()?, certificate })
         };
         self.presence.others().iter().filter_map(|it| read(it)).collect()
     }

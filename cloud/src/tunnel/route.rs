@@ -7,15 +7,15 @@ use std::time::Duration;
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use holdfast_controller::api::{NODE, POD, items, name, namespace, of_type, text};
 use holdfast_controller::listen::{self, within};
 use holdfast_controller::part::lock;
 use holdfast_formats::names::is_subdomain;
 use holdfast_formats::tunnel::Target;
 use holdfast_http::Io;
 use holdfast_http::tunnel::Refusal;
+use holdfast_kube::{Selection, internal_ip, name, namespace, node_of, text};
 use http::StatusCode;
-use serde_json::Value;
+use k8s_openapi::api::core::v1::{Node, Pod};
 use tokio::net::{TcpStream, lookup_host};
 
 use super::Tunnel;
@@ -59,21 +59,20 @@ impl Named {
 }
 
 /// The node of the live pod among these, which have one address or one name, and what to ask it for.
-fn place_of(pods: &[Value], port: u16) -> Result<Option<(String, Target)>, Refusal> {
-    let is_live = |it: &&Value| {
-        it["spec"]["nodeName"].is_string() && !matches!(text(&it["status"]["phase"]), "Succeeded" | "Failed")
-    };
-    let nodes = BTreeSet::from_iter(pods.iter().filter(is_live).map(|it| text(&it["spec"]["nodeName"])));
+fn place_of(pods: &[Pod], port: u16) -> Result<Option<(String, Target)>, Refusal> {
+    let has_ended = |pod: &Pod| pod.status.as_ref().is_some_and(|it| matches!(text(&it.phase), "Succeeded" | "Failed"));
+    let is_live = |it: &&Pod| !node_of(it).is_empty() && !has_ended(it);
+    let nodes = BTreeSet::from_iter(pods.iter().filter(is_live).map(node_of));
     if nodes.len() > 1 {
         let why = format!("pods on {} nodes have that address; name one as POD.NAMESPACE.pod", nodes.len());
         return Err(Refusal::new(StatusCode::CONFLICT, why));
     }
     Ok(pods.iter().find(is_live).map(|pod| {
-        let target = match pod["spec"]["hostNetwork"] == true {
+        let target = match pod.spec.as_ref().is_some_and(|it| it.host_network == Some(true)) {
             true => Target::Port(port),
             false => Target::Pod { namespace: namespace(pod).into(), name: name(pod).into(), port },
         };
-        (text(&pod["spec"]["nodeName"]).into(), target)
+        (node_of(pod).into(), target)
     }))
 }
 
@@ -102,8 +101,8 @@ impl Tunnel {
                 caller.needs(&self.api, Right::Pod { namespace: "", name: "" }).await?;
                 let ip = address.ip().to_string();
                 let port = address.port();
-                let pods = self.api.get(&format!("{}?fieldSelector=status.podIP%3D{ip}", POD.path("", ""))).await;
-                let place = place_of(items(&pods.map_err(unavailable)?.unwrap_or_default()["items"]), port)?;
+                let selection = Selection { fields: format!("status.podIP={ip}"), ..Selection::default() };
+                let place = place_of(&self.api.list(&selection).await.map_err(unavailable)?, port)?;
                 // Some fleets name their nodes by address.
                 if place.is_none() && self.node(&ip).await?.is_some() {
                     return self.open_host(caller, &ip, port).await;
@@ -113,7 +112,7 @@ impl Tunnel {
             }
             Named::Pod { namespace, name, port } => {
                 caller.needs(&self.api, Right::Pod { namespace: &namespace, name: &name }).await?;
-                let pod = self.api.get(&POD.path(&namespace, &name)).await.map_err(unavailable)?;
+                let pod = self.api.get(&namespace, &name).await.map_err(unavailable)?;
                 (place_of(pod.as_slice(), port)?, format!("no pod {namespace}/{name} runs on a node"))
             }
         };
@@ -121,8 +120,8 @@ impl Tunnel {
         self.through(&node, &target).await.unwrap_or_else(|| Err(no_tunnel(&node)))
     }
 
-    async fn node(&self, name: &str) -> Result<Option<Value>, Refusal> {
-        self.api.get(&NODE.path("", name)).await.map_err(unavailable)
+    async fn node(&self, name: &str) -> Result<Option<Node>, Refusal> {
+        self.api.get("", name).await.map_err(unavailable)
     }
 
     async fn open_host(&self, caller: &Caller, host: &str, port: u16) -> Result<Io, Refusal> {
@@ -132,10 +131,7 @@ impl Tunnel {
         }
         // The cloud's own nodes have no tunnel, and a webhook may go by a name.
         let (mut addresses, refusal) = match self.node(host).await? {
-            Some(node) => {
-                let ip = text(&of_type(&node["status"]["addresses"], "InternalIP")["address"]).parse::<IpAddr>();
-                (Vec::from_iter(ip.map(|ip| SocketAddr::new(ip, port))), no_tunnel(host))
-            }
+            Some(node) => (Vec::from_iter(internal_ip(&node).map(|ip| SocketAddr::new(ip, port))), no_tunnel(host)),
             None => {
                 let why = format!("{host} is no node, and has no address in a --direct range");
                 let resolve = lookup_host((host, port));
@@ -208,9 +204,10 @@ mod tests {
     fn an_address_leads_to_its_one_live_pod() {
         let pod = |node: &str, phase: &str, is_on_host: bool| {
             let spec = json!({"nodeName": node, "hostNetwork": is_on_host});
-            json!({"metadata": {"namespace": "n", "name": "p"}, "spec": spec, "status": {"phase": phase}})
+            let metadata = json!({"namespace": "n", "name": "p"});
+            serde_json::from_value(json!({"metadata": metadata, "spec": spec, "status": {"phase": phase}})).unwrap()
         };
-        let place = |pods: &[Value]| {
+        let place = |pods: &[Pod]| {
             place_of(pods, 80).map(|it| it.map(|(node, target)| format!("{node} {target}"))).map_err(|it| it.status)
         };
         assert_eq!(place(&[pod("a", "Failed", false), pod("b", "Running", false)]), Ok(Some("b p.n.pod:80".into())));

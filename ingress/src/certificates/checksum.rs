@@ -4,20 +4,23 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use holdfast_controller::api::{Kind, items, name, text};
+use holdfast_controller::custom::{Checked, Custom};
 use holdfast_formats::Invalid;
+use holdfast_kube::{annotation, name};
+use k8s_openapi::api::core::v1::{self, ObjectReference};
+use kube::Resource;
 use md5::{Digest, Md5};
-use serde_json::Value;
 
 use super::{Certificates, Pair, Secret, hex};
 use crate::objects::Meta;
+use crate::objects::crds::ChecksumSpec;
 
 const VERSIONS: [&str; 2] = ["nginx.ingress.kubernetes.io/version", "fs.ingress.alibaba/version"];
 
 #[derive(PartialEq)]
 pub struct Checksum {
-    pub kind: Kind,
-    pub meta: Meta,
+    pub reference: ObjectReference,
+    meta: Meta,
     checksum: String,
     ids: Vec<String>,
 }
@@ -40,14 +43,14 @@ pub enum Judgement {
 }
 
 /// `NUMBER-VERSION`
-pub fn stem(secret: &Value) -> Result<String, Invalid> {
+pub fn stem(secret: &v1::Secret) -> Result<String, Invalid> {
     let number = name(secret)
         .rsplit('-')
         .next()
         .and_then(|it| it.parse::<i64>().ok())
         .ok_or("its name does not end in a number")?;
-    let version = VERSIONS.iter().find_map(|it| secret["metadata"]["annotations"].get(it));
-    let version = version.and_then(|it| text(it).parse().ok().or(it.as_i64())).filter(|it| *it != 0);
+    let version = VERSIONS.iter().find_map(|it| annotation(secret, it));
+    let version = version.and_then(|it| it.parse::<i64>().ok()).filter(|it| *it != 0);
     Ok(format!("{number}-{}", version.ok_or("its version annotation is missing, 0 or no number")?))
 }
 
@@ -65,9 +68,11 @@ impl Secret {
 }
 
 impl Checksum {
-    pub fn read(kind: Kind, object: Value) -> Self {
-        let ids = items(&object["spec"]["ids"]).iter().map(|it| text(it).into()).collect();
-        Self { kind, meta: Meta::of(&object), checksum: text(&object["spec"]["checksum"]).into(), ids }
+    pub fn read<K: Custom<Spec: Into<ChecksumSpec>>>(object: Checked<K>) -> Self {
+        let reference = object.object_ref(&());
+        let meta = Meta::of(&object);
+        let ChecksumSpec { checksum, ids, .. } = object.spec.map(Into::into).unwrap_or_default();
+        Self { reference, meta, checksum: checksum.unwrap_or_default(), ids: ids.unwrap_or_default() }
     }
 }
 
@@ -114,10 +119,10 @@ impl Gate {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, from_value, json};
 
     use super::*;
-    use crate::objects::crds::CHECKSUM;
+    use crate::objects::crds::SecretCheckSum;
 
     /// The IDs are those of Tengine-Ingress's published example.
     #[test]
@@ -140,7 +145,9 @@ mod tests {
         ] {
             let annotations = Value::from_iter(VERSIONS.into_iter().zip([nginx, alibaba]).filter(|it| it.1.is_some()));
             assert_eq!(
-                stem(&json!({"metadata": {"name": name, "annotations": annotations}})).ok().as_deref(),
+                stem(&from_value(json!({"metadata": {"name": name, "annotations": annotations}})).unwrap())
+                    .ok()
+                    .as_deref(),
                 expected
             );
         }
@@ -152,14 +159,16 @@ mod tests {
         let secret = |key: &str| {
             let metadata = json!({"name": "a-1", "annotations": {VERSIONS[0]: "1"}});
             Arc::new(Secret::read(
-                json!({"metadata": metadata, "stringData": {"tls.crt": made.cert.pem(), "tls.key": key}}),
+                from_value(json!({"metadata": metadata, "stringData": {"tls.crt": made.cert.pem(), "tls.key": key}}))
+                    .unwrap(),
             ))
         };
         let good = secret(&made.signing_key.serialize_pem());
         let titles = ["x/a-1", "y/a-1"].map(String::from);
         let bad = secret(&rcgen::KeyPair::generate().unwrap().serialize_pem());
         let id = good.id().unwrap().0;
-        let sum = Arc::new(Checksum::read(CHECKSUM, json!({"spec": {"checksum": digest(vec![&id]), "ids": [id]}})));
+        let sum = from_value(json!({"spec": {"checksum": digest(vec![&id]), "ids": [id]}})).unwrap();
+        let sum = Arc::new(Checksum::read::<SecretCheckSum>(sum));
         let mut gate = Gate::default();
         let mut judge = |all: &[&Arc<Secret>], sums: &[_]| gate.judge(titles.iter().zip(all.iter().copied()), sums);
         let accepted = Judgement::Accepted([(titles[0].clone(), good.pair.clone().unwrap())].into());

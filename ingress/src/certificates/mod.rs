@@ -6,14 +6,13 @@ pub mod publish;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use holdfast_controller::api::text;
 use holdfast_formats::Invalid;
 use holdfast_formats::x509::Certificate;
 use holdfast_http::pem::{certificates, tidy};
 use holdfast_http::tls::Identity;
+use k8s_openapi::api::core::v1;
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 /// Those that may be served, by their Secret's `NAMESPACE/NAME`.
 pub type Certificates = BTreeMap<String, Arc<Pair>>;
@@ -77,10 +76,10 @@ impl Pair {
 }
 
 impl Secret {
-    pub fn read(object: Value) -> Self {
-        let file = |name: &str| {
-            let decoded = holdfast_formats::base64::decode(text(&object["data"][name])).unwrap_or_default();
-            object["stringData"][name].as_str().map_or_else(|| String::from_utf8_lossy(&decoded).into(), String::from)
+    pub fn read(object: v1::Secret) -> Self {
+        let file = |name: &str| -> String {
+            let stored = || Some(String::from_utf8_lossy(&object.data.as_ref()?.get(name)?.0).into());
+            object.string_data.as_ref().and_then(|it| it.get(name)).cloned().or_else(stored).unwrap_or_default()
         };
         let pair = Pair::try_from(Pem { chain: file("tls.crt"), key: file("tls.key") });
         Self { pair: pair.map(Arc::new), authorities: file("ca.crt").into(), stem: checksum::stem(&object) }

@@ -6,17 +6,20 @@ use std::path::PathBuf;
 
 use anyhow::{Context as _, anyhow, bail};
 use clap::{Arg, ArgMatches, Command, value_parser};
-use holdfast_controller::api::{Api, items, name, namespace, title};
 use holdfast_controller::flags::{file, flag, value};
-use holdfast_controller::{part, program};
-use holdfast_formats::document;
+use holdfast_controller::program;
 use holdfast_formats::names::{is_label, is_subdomain};
+use holdfast_formats::{base64, document};
+use holdfast_kube::{Api, Selection, Strings, kind, metadata, name, namespace, title};
 use holdfast_sys::file::read_bounded;
+use k8s_openapi::ByteString;
+use k8s_openapi::api::core::v1;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::{Value, json};
 
 use super::Secret;
 use super::checksum::digest;
-use crate::objects::crds::{CHECKSUM, SECRET};
+use crate::objects::crds::{ChecksumSpec, SecretCheckSum};
 
 pub fn command() -> Command {
     let checked = |is_good: fn(&str) -> bool| {
@@ -37,13 +40,33 @@ pub fn command() -> Command {
     ])
 }
 
-fn in_files<'a>(paths: impl Iterator<Item = &'a PathBuf>) -> anyhow::Result<Vec<Value>> {
+/// What counts of a Secret that people have written. Its base64 may be wrapped, and YAML makes a number of a bare version.
+fn written(manifest: &Value) -> v1::Secret {
+    let word = |value: &Value| value.as_str().map(String::from).or(value.as_i64().map(|it| it.to_string()));
+    let words = |map: &Value| {
+        let all = map.as_object().into_iter().flatten();
+        Strings::from_iter(all.filter_map(|(key, it)| Some((key.clone(), word(it)?))))
+    };
+    let [namespace, name] = ["namespace", "name"].map(|it| word(&manifest["metadata"][it]).unwrap_or_default());
+    let decoded = |(key, it): (String, String)| (key, ByteString(base64::decode(&it).unwrap_or_default()));
+    v1::Secret {
+        metadata: ObjectMeta {
+            annotations: Some(words(&manifest["metadata"]["annotations"])),
+            ..metadata(&namespace, &name)
+        },
+        data: Some(words(&manifest["data"]).into_iter().map(decoded).collect()),
+        string_data: Some(words(&manifest["stringData"])),
+        ..v1::Secret::default()
+    }
+}
+
+fn in_files<'a>(paths: impl Iterator<Item = &'a PathBuf>) -> anyhow::Result<Vec<v1::Secret>> {
     let mut all = Vec::new();
     let mut titles = BTreeSet::new();
     for path in paths {
         let bytes = read_bounded(path, document::MAX_BYTES)?;
         let objects = document::read(&bytes).map_err(|error| anyhow!("{}: {error}", path.display()))?;
-        let secrets = Vec::from_iter(objects.into_iter().filter(|it| it["kind"] == SECRET.name));
+        let secrets = Vec::from_iter(objects.iter().filter(|it| it["kind"] == kind::<v1::Secret>()).map(written));
         if secrets.is_empty() {
             let _ = writeln!(std::io::stderr(), "skipping {}: it has no object of kind Secret", path.display());
         }
@@ -57,10 +80,9 @@ fn in_files<'a>(paths: impl Iterator<Item = &'a PathBuf>) -> anyhow::Result<Vec<
     Ok(all)
 }
 
-async fn in_namespace(matches: &ArgMatches) -> anyhow::Result<Vec<Value>> {
-    let api = Api::new(part::config(matches.get_one::<PathBuf>("kubeconfig").map(PathBuf::as_path)).await?)?;
-    let list = api.get(&SECRET.path(&value::<String>(matches, "namespace")?, "")).await?;
-    Ok(items(&list.unwrap_or_default()["items"]).into())
+async fn in_namespace(matches: &ArgMatches) -> anyhow::Result<Vec<v1::Secret>> {
+    let api = Api::new(holdfast_kube::config(matches.get_one::<PathBuf>("kubeconfig").map(PathBuf::as_path)).await?)?;
+    Ok(api.list(&Selection { namespace: value(matches, "namespace")?, ..Selection::default() }).await?)
 }
 
 pub async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
@@ -77,14 +99,12 @@ pub async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
     }
     ids.sort();
     ids.first().context("there is no Secret that counts")?;
-    let mut metadata = json!({"name": value::<String>(matches, "name")?});
     let own = matches.get_one::<String>("namespace").map(String::as_str).or(secrets.first().map(namespace));
-    if let Some(own) = own.filter(|it| !it.is_empty()) {
-        metadata["namespace"] = own.into();
-    }
-    let checksum = digest(ids.iter().map(String::as_str).collect());
-    let now = format!("{:.0}", jiff::Timestamp::now());
-    program::print(
-        CHECKSUM.object(json!({"metadata": metadata, "spec": {"timestamp": now, "checksum": checksum, "ids": ids}})),
-    )
+    let spec = ChecksumSpec {
+        timestamp: Some(format!("{:.0}", jiff::Timestamp::now())),
+        checksum: Some(digest(ids.iter().map(String::as_str).collect())),
+        ids: Some(ids),
+    };
+    let metadata = metadata(own.unwrap_or_default(), &value::<String>(matches, "name")?);
+    program::print(json!(SecretCheckSum { metadata, spec, status: None }))
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use holdfast_controller::collection::Watcher;
 use holdfast_controller::monitor::Unready;
 use holdfast_controller::part::{Complaints, lock};
-use holdfast_controller::watch::Selection;
+use holdfast_kube::Selection;
 use tokio::sync::watch;
 
 use super::collection::{self, Collection};
@@ -18,9 +18,10 @@ use super::secrets::{Readable, Secrets};
 use super::store::Accepted;
 use crate::certificates::Certificates;
 use crate::certificates::checksum::{Checksum, Gate, Judgement};
+use crate::objects::crds::{OldSecretCheckSum, SecretCheckSum};
 use crate::objects::ingress::Ingress;
 use crate::objects::route::IngressRoute;
-use crate::objects::{All, Delegation, Service, Slice, crds, default_class, namespace_of};
+use crate::objects::{All, Delegation, Service, Slice, default_class, namespace_of};
 use crate::table::build::Objects;
 use crate::table::{Tls, not_opted_in};
 
@@ -59,23 +60,22 @@ impl Follower {
         let all = Selection::default;
         let checksums = settings.checksum.iter().flat_map(|namespace| {
             let selection = || Selection { namespace: namespace.clone(), ..all() };
-            [crds::CHECKSUM, crds::OLD_CHECKSUM]
-                .map(|kind| collection::follow(&watcher, kind, selection(), move |it| Checksum::read(kind, it)))
+            [
+                collection::follow(&watcher, selection(), Checksum::read::<SecretCheckSum>),
+                collection::follow(&watcher, selection(), Checksum::read::<OldSecretCheckSum>),
+            ]
         });
-        let routes = Arc::new(collection::follow(&watcher, crds::ROUTE, all(), IngressRoute::read));
+        let routes = Arc::new(collection::follow(&watcher, all(), IngressRoute::read));
         tokio::spawn(report.clone().write_statuses(watcher.api.clone(), routes.clone()));
         let standard = settings.takes_ingress.then(|| {
-            (
-                collection::follow(&watcher, crds::INGRESS, all(), Ingress::read),
-                collection::follow(&watcher, crds::CLASS, all(), default_class),
-            )
+            (collection::follow(&watcher, all(), Ingress::read), collection::follow(&watcher, all(), default_class))
         });
         let (ingresses, classes) = standard.unwrap_or_default();
         Self {
-            services: collection::follow(&watcher, crds::SERVICE, all(), Service::read),
-            slices: collection::follow(&watcher, crds::SLICE, all(), Slice::read),
+            services: collection::follow(&watcher, all(), Service::read),
+            slices: collection::follow(&watcher, all(), Slice::read),
             secrets: Secrets::start(&watcher),
-            delegations: collection::follow(&watcher, crds::DELEGATION, all(), Delegation::read),
+            delegations: collection::follow(&watcher, all(), Delegation::read),
             checksums: checksums.collect(),
             site: Site::default(),
             gate: Gate::default(),

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use holdfast_controller::api::NODE;
 use holdfast_controller::collection::Watcher;
 use holdfast_controller::monitor::Unready;
-use holdfast_controller::watch::Selection;
 use holdfast_formats::site::{Mates, Unit};
+use holdfast_kube::Selection;
+use k8s_openapi::api::core::v1::Node;
 
 use super::collection::{self, Collection};
 use crate::objects::{All, Service};
@@ -27,15 +27,14 @@ impl Site {
             return Ok(Mates::default());
         }
         let selection = Selection { fields: format!("metadata.name={node}"), ..Selection::default() };
-        let labels =
-            |mut it: serde_json::Value| serde_json::from_value(it["metadata"]["labels"].take()).unwrap_or_default();
-        let own = self.own.get_or_insert_with(|| collection::follow(watcher, NODE, selection, labels)).all()?;
+        let labels = |it: Node| it.metadata.labels.unwrap_or_default();
+        let own = self.own.get_or_insert_with(|| collection::follow(watcher, selection, labels)).all()?;
         let labels =
             own.values().flat_map(|it| it.iter()).filter(|(key, value)| keys.contains(key) && !value.is_empty());
         let mut old = std::mem::take(&mut self.units);
         for label in labels.map(|(key, value)| (key.clone(), value.clone())) {
             let selection = Selection { labels: format!("{}={}", label.0, label.1), ..Selection::default() };
-            let unit = old.remove(&label).unwrap_or_else(|| collection::follow(watcher, NODE, selection, drop));
+            let unit = old.remove(&label).unwrap_or_else(|| collection::follow(watcher, selection, drop::<Node>));
             self.units.insert(label, unit);
         }
         let unit = |((key, value), nodes): (&(String, String), &Collection<()>)| {

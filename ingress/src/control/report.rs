@@ -5,16 +5,18 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use holdfast_controller::api::Api;
+use holdfast_controller::custom::Unchecked;
+use holdfast_controller::event::{self, Severity};
 use holdfast_controller::monitor::{Subject, Unready};
 use holdfast_controller::part::{Complaints, Stop, lock};
 use holdfast_formats::exposition::Page;
-use serde_json::json;
+use holdfast_kube::{Api, Patch};
+use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use super::collection::Collection;
 use crate::certificates::checksum::Judgement;
-use crate::objects::crds::ROUTE;
+use crate::objects::crds::{self, RouteStatus};
 use crate::objects::route::IngressRoute;
 use crate::serve::Proxy;
 use crate::table::build::Verdict;
@@ -67,10 +69,10 @@ impl Report {
                 );
                 tracing::warn!("{message}");
                 let api = api.clone();
-                let newest = newest.clone();
-                tokio::spawn(async move {
-                    api.tell(newest.kind, &newest.meta.stub(), true, "ChecksumMismatch", &message).await
-                });
+                let about = newest.reference.clone();
+                tokio::spawn(
+                    async move { event::tell(&api, about, Severity::Warning, "ChecksumMismatch", &message).await },
+                );
             }
         }
         state.judgement = Some(judgement);
@@ -93,13 +95,13 @@ impl Report {
             for (title, verdict) in verdicts.iter() {
                 let Some(route) = routes.all().ok().and_then(|it| it.get(title).cloned()) else { continue };
                 let mark = hasher.hash_one((&route.meta.uid, route.meta.generation, verdict));
-                let is_shown =
-                    || (route.shown.0.0.as_str(), &route.shown.0.1) == (verdict.status, &verdict.description);
-                if written.get(title).map_or_else(is_shown, |it| *it == mark) {
+                let status =
+                    RouteStatus { current_status: verdict.status.into(), description: verdict.description.clone() };
+                if written.get(title).map_or(route.shown.0 == status, |it| *it == mark) {
                     continue;
                 }
-                let status = json!({"status": {"currentStatus": verdict.status, "description": verdict.description}});
-                match api.patch(ROUTE, &route.meta.stub(), "/status", status).await {
+                let seen = Unchecked::<crds::IngressRoute>::new(route.meta.stub(), Value::Null);
+                match api.patch(&seen, "/status", Patch::Merge(json!({"status": status}))).await {
                     Ok(_) => _ = written.insert(title.clone(), mark),
                     Err(error) => (is_done, problem) = (false, Some(error).filter(|it| !it.is_race())),
                 }

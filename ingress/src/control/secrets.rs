@@ -6,12 +6,11 @@ use std::sync::Arc;
 
 use holdfast_controller::collection::Watcher;
 use holdfast_controller::monitor::Unready;
-use holdfast_controller::watch::Selection;
+use holdfast_kube::Selection;
 
 use super::collection::{self, Collection};
 use crate::certificates::Secret;
 use crate::objects::All;
-use crate::objects::crds::SECRET;
 
 pub enum Secrets {
     /// One watch serves an account that may read them all.
@@ -27,12 +26,7 @@ pub struct Readable {
 
 fn follow(watcher: &Watcher, namespace: &str) -> Collection<Secret> {
     let fields = "type!=kubernetes.io/service-account-token,type!=helm.sh/release.v1".into();
-    collection::follow(
-        watcher,
-        SECRET,
-        Selection { namespace: namespace.into(), fields, ..Selection::default() },
-        Secret::read,
-    )
+    collection::follow(watcher, Selection { namespace: namespace.into(), fields, ..Selection::default() }, Secret::read)
 }
 
 impl Secrets {

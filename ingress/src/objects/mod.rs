@@ -8,10 +8,18 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use holdfast_controller::api::{items, name, namespace, text};
-use holdfast_formats::site::Siting;
+use holdfast_controller::custom::Checked;
+use holdfast_formats::site::{TOPOLOGY_KEYS, topology_keys};
+use holdfast_kube::{annotation, items, label, metadata, name, namespace, text, uid};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{self, ServicePort};
+use k8s_openapi::api::discovery::v1::{self as discovery, EndpointPort, EndpointSlice};
+use k8s_openapi::api::networking::v1::IngressClass;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::Resource;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+
+use self::crds::TLSCertificateDelegation;
 
 pub const SHARE: &str = "holdfast.local/share-hosts";
 
@@ -32,12 +40,12 @@ impl<T> PartialEq for Ignored<T> {
 pub struct Meta {
     pub namespace: String,
     pub name: String,
-    pub created: String,
+    pub created: Option<Timestamp>,
     pub uid: String,
-    pub generation: u64,
+    pub generation: Option<i64>,
     /// The namespaces that may add to the hosts that it names, or `*`.
     pub shares_with: Box<[String]>,
-    version: Ignored<String>,
+    version: Ignored<Option<String>>,
 }
 
 #[derive(PartialEq)]
@@ -84,90 +92,91 @@ pub fn namespace_of(title: &str) -> &str {
     title.split('/').next().unwrap_or_default()
 }
 
-fn class_of(object: &Value) -> &str {
-    let annotations = &object["metadata"]["annotations"];
+fn class_of(object: &impl Resource) -> &str {
     ["contour.heptio.com/ingress.class", "kubernetes.io/ingress.class"]
         .iter()
-        .find_map(|it| annotations[it].as_str())
+        .find_map(|it| annotation(object, it))
         .unwrap_or_default()
 }
 
-fn is_tcp(port: &&Value) -> bool {
-    matches!(text(&port["protocol"]), "" | "TCP")
+fn is_tcp(protocol: &Option<String>) -> bool {
+    matches!(text(protocol), "" | "TCP")
+}
+
+/// The items of an annotation that commas divide.
+fn listed<'a>(object: &'a impl Resource, key: &str) -> Vec<&'a str> {
+    annotation(object, key).unwrap_or_default().split(',').map(str::trim).filter(|it| !it.is_empty()).collect()
 }
 
 impl Meta {
-    pub fn of(object: &Value) -> Self {
-        let [namespace, name, created, uid, version] =
-            ["namespace", "name", "creationTimestamp", "uid", "resourceVersion"]
-                .map(|it| text(&object["metadata"][it]).to_owned());
-        let generation = object["metadata"]["generation"].as_u64().unwrap_or_default();
-        let shared = text(&object["metadata"]["annotations"][SHARE]).split(',').map(str::trim);
-        let shares_with = shared.filter(|it| !it.is_empty()).map(String::from).collect();
-        Self { namespace, name, created, uid, generation, shares_with, version: Ignored(version) }
+    pub fn of(object: &impl Resource) -> Self {
+        let metadata = object.meta();
+        Self {
+            namespace: namespace(object).into(),
+            name: name(object).into(),
+            created: metadata.creation_timestamp.as_ref().map(|it| it.0),
+            uid: uid(object).into(),
+            generation: metadata.generation,
+            shares_with: listed(object, SHARE).into_iter().map(String::from).collect(),
+            version: Ignored(metadata.resource_version.clone()),
+        }
     }
 
-    /// Enough of the object to write its status, or an event.
-    pub fn stub(&self) -> Value {
-        json!({"metadata": {"namespace": self.namespace, "name": self.name, "uid": self.uid, "resourceVersion": self.version.0}})
+    /// Enough of the object to patch it.
+    pub fn stub(&self) -> ObjectMeta {
+        ObjectMeta { resource_version: self.version.0.clone(), ..metadata(&self.namespace, &self.name) }
     }
 }
 
 impl Service {
-    pub fn read(object: Value) -> Self {
-        let port = |port: &Value| {
-            let name = text(&port["name"]);
-            let number = port["port"].as_i64().unwrap_or_default();
+    pub fn read(object: v1::Service) -> Self {
+        let port = |port: &ServicePort| {
+            let name = text(&port.name);
             let is_listed = |kind: &str| {
-                let list = |domain| {
-                    text(&object["metadata"]["annotations"][format!("{domain}/upstream-protocol.{kind}")]).split(',')
-                };
-                let mut all = ["contour.heptio.com", "projectcontour.io"].into_iter().flat_map(list).map(str::trim);
-                all.any(|it| !it.is_empty() && (it == name || it.parse() == Ok(number)))
+                let list = |domain| listed(&object, &format!("{domain}/upstream-protocol.{kind}"));
+                let mut all = ["contour.heptio.com", "projectcontour.io"].into_iter().flat_map(list);
+                all.any(|it| it == name || it.parse() == Ok(port.port))
             };
-            let named = text(&port["appProtocol"]).trim_start_matches("kubernetes.io/");
+            let named = text(&port.app_protocol).trim_start_matches("kubernetes.io/");
             let is_tls = is_listed("h2") || is_listed("tls") || matches!(named, "https" | "wss");
             let is_http2 = is_listed("h2") || is_listed("h2c") || matches!(named, "h2c" | "grpc");
-            Port { name: name.into(), number, protocol: Protocol { is_tls, is_http2 } }
+            Port { name: name.into(), number: port.port.into(), protocol: Protocol { is_tls, is_http2 } }
         };
-        let topology_keys = Siting::of(&object["metadata"]).map(|it| it.topology_keys).unwrap_or_default();
-        Self { ports: items(&object["spec"]["ports"]).iter().filter(is_tcp).map(port).collect(), topology_keys }
+        let ports = object.spec.iter().flat_map(|it| items(&it.ports)).filter(|it| is_tcp(&it.protocol));
+        Self { ports: ports.map(port).collect(), topology_keys: topology_keys(annotation(&object, TOPOLOGY_KEYS)) }
     }
 }
 
 impl Slice {
-    pub fn read(object: Value) -> Self {
-        let port = |it: &Value| Some((text(&it["name"]).into(), it["port"].as_u64()?.try_into().ok()?));
-        let endpoint = |it: &Value| {
-            let is_ready = it["conditions"]["ready"] != false;
+    pub fn read(object: EndpointSlice) -> Self {
+        let port = |it: &EndpointPort| Some((text(&it.name).into(), it.port?.try_into().ok()?));
+        let endpoint = |it: &discovery::Endpoint| {
+            let conditions = it.conditions.clone().unwrap_or_default();
+            let is_ready = conditions.ready != Some(false);
             let address =
-                text(&it["addresses"][0]).parse().ok().filter(|_| is_ready || it["conditions"]["serving"] == true)?;
-            Some(Endpoint { address, node: text(&it["nodeName"]).into(), is_ready })
+                it.addresses.first()?.parse().ok().filter(|_| is_ready || conditions.serving == Some(true))?;
+            Some(Endpoint { address, node: text(&it.node_name).into(), is_ready })
         };
+        let service = label(&object, "kubernetes.io/service-name").unwrap_or_default();
         Self {
-            service: format!(
-                "{}/{}",
-                namespace(&object),
-                text(&object["metadata"]["labels"]["kubernetes.io/service-name"])
-            ),
-            ports: items(&object["ports"]).iter().filter(is_tcp).filter_map(port).collect(),
-            endpoints: items(&object["endpoints"]).iter().filter_map(endpoint).collect(),
+            service: format!("{}/{service}", namespace(&object)),
+            ports: items(&object.ports).iter().filter(|it| is_tcp(&it.protocol)).filter_map(port).collect(),
+            endpoints: object.endpoints.iter().filter_map(endpoint).collect(),
         }
     }
 }
 
 impl Delegation {
-    pub fn read(object: Value) -> Self {
-        let grants = items(&object["spec"]["delegations"]).iter().flat_map(|it| {
-            let secret = format!("{}/{}", namespace(&object), text(&it["secretName"]));
-            items(&it["targetNamespaces"]).iter().map(move |it| (secret.clone(), text(it).into()))
+    pub fn read(object: Checked<TLSCertificateDelegation>) -> Self {
+        let grants = object.spec.iter().flat_map(|it| items(&it.delegations)).flat_map(|it| {
+            let secret = format!("{}/{}", namespace(&object), text(&it.secret_name));
+            items(&it.target_namespaces).iter().map(move |it| (secret.clone(), it.clone()))
         });
         Self(grants.collect())
     }
 }
 
 /// The name of an IngressClass that is the cluster's default.
-pub fn default_class(object: Value) -> Option<String> {
-    (object["metadata"]["annotations"]["ingressclass.kubernetes.io/is-default-class"] == "true")
-        .then(|| name(&object).into())
+pub fn default_class(object: IngressClass) -> Option<String> {
+    (annotation(&object, "ingressclass.kubernetes.io/is-default-class") == Some("true")).then(|| name(&object).into())
 }

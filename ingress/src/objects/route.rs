@@ -1,12 +1,12 @@
 //! An IngressRoute, as it is written.
 
-use holdfast_controller::api::text;
-use holdfast_controller::spec;
+use holdfast_controller::custom::{self, Checked};
 use holdfast_formats::Invalid;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Meta, class_of};
+use super::crds::{self, RouteStatus};
+use super::{Ignored, Meta, class_of};
 
 #[derive(PartialEq)]
 pub struct IngressRoute {
@@ -15,7 +15,7 @@ pub struct IngressRoute {
     /// In lower case. Even one that cannot be read is a root if it has this, and holds its name.
     pub fqdn: Option<String>,
     pub spec: Result<Spec, Invalid>,
-    pub shown: super::Ignored<(String, String)>,
+    pub shown: Ignored<RouteStatus>,
 }
 
 #[derive(Default, PartialEq, Deserialize)]
@@ -136,15 +136,14 @@ impl IngressRoute {
         })
     }
 
-    pub fn read(object: Value) -> Self {
-        let host = &object["spec"]["virtualhost"];
-        let status = &object["status"];
+    pub fn read(object: Checked<crds::IngressRoute>) -> Self {
+        let host = object.written.get("virtualhost").filter(|it| !it.is_null());
         Self {
             meta: Meta::of(&object),
             class: class_of(&object).into(),
-            fqdn: (!host.is_null()).then(|| holdfast_proxy::front::host_name(text(&host["fqdn"]).trim())),
-            spec: spec::read(&object),
-            shown: super::Ignored((text(&status["currentStatus"]).into(), text(&status["description"]).into())),
+            fqdn: host.map(|it| holdfast_proxy::front::host_name(it["fqdn"].as_str().unwrap_or_default().trim())),
+            spec: custom::read("spec", &object.written),
+            shown: Ignored(object.status.unwrap_or_default()),
         }
     }
 }

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use holdfast_controller::api::title;
+use holdfast_kube::{Object, title};
 use serde_json::{Value, json};
 
 use super::Tls;
@@ -13,8 +13,9 @@ use crate::path;
 
 const NAMESPACES: [&str; 5] = ["edge", "a", "b", "c", "d"];
 
-fn all<T>(objects: impl IntoIterator<Item = Value>, read: fn(Value) -> T) -> All<T> {
-    Arc::new(objects.into_iter().map(|it| (title(&it), Arc::new(read(it)))).collect())
+fn all<K: Object, T>(objects: impl IntoIterator<Item = Value>, read: fn(K) -> T) -> All<T> {
+    let typed = objects.into_iter().map(|it| serde_json::from_value::<K>(it).unwrap());
+    Arc::new(typed.map(|it| (title(&it), Arc::new(read(it)))).collect())
 }
 
 fn object(title: &str, spec: Value) -> Value {
@@ -348,7 +349,7 @@ fn root_namespaces_bind_ingresses_too() {
 fn certificates_and_rules_for_any_host_are_matched_apart_from_a_hosts_routes() {
     let made = rcgen::generate_simple_self_signed(["*.site.test".into()]).unwrap();
     let data = json!({"tls.crt": made.cert.pem(), "tls.key": made.signing_key.serialize_pem()});
-    let pair = Secret::read(json!({"stringData": data})).pair.unwrap();
+    let pair = Secret::read(serde_json::from_value(json!({"stringData": data})).unwrap()).pair.unwrap();
     let tls = |hosts: &[&str], it| with(it, "/spec", "tls", json!([{"hosts": hosts, "secretName": "tls"}]));
     let rest = json!({"service": {"name": "rest", "port": {"number": 80}}});
     let objects = with_ingresses([

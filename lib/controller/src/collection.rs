@@ -4,16 +4,15 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use serde_json::Value;
+use holdfast_kube::{Api, Object, Selection};
 use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 
-use crate::api::{Api, Kind};
 use crate::monitor::Unready;
 use crate::part::{Complaints, lock};
-use crate::watch::{self, Change, Failure, Selection};
+use crate::watch::{self, Change, Failure};
 
-/// By [`title`](crate::api::title). A reader keeps one moment's objects for as long as it likes.
+/// By [`title`](holdfast_kube::title). A reader keeps one moment's objects for as long as it likes.
 pub type Snapshot<T> = Arc<BTreeMap<String, T>>;
 
 /// What a collection holds of one object.
@@ -65,14 +64,13 @@ impl<T: PartialEq + Send + Sync + 'static> Item for Arc<T> {
 }
 
 impl Watcher {
-    pub fn follow<T: Item>(
+    pub fn follow<K: Object, T: Item>(
         &self,
-        kind: Kind,
         selection: Selection,
         tolerance: Tolerance,
-        read: impl Fn(Value) -> T + Send + Sync + 'static,
+        read: impl Fn(K) -> T + Send + Sync + 'static,
     ) -> Collection<T> {
-        let all = Mutex::new(Err(Unready::of(format!("waiting for the {}", kind.plural))));
+        let all = Mutex::new(Err(Unready::of(format!("waiting for the {}", K::plural(&())))));
         let shared = Arc::new(Shared { all, is_forbidden: AtomicBool::new(false), wake: self.wake.clone() });
         let own = shared.clone();
         let mut complaints = Complaints::default();
@@ -86,11 +84,11 @@ impl Watcher {
                 Change::Listed(listed) => own.relist(listed),
                 Change::Put(title, one) => own.put(title, one, Arrival::Watch),
                 Change::Deleted(title) => own.change(|all| all.remove(&title).is_some()),
-                Change::Failed { why, failure } => complaint = own.fail(kind, tolerance, failure, why),
+                Change::Failed { why, failure } => complaint = own.fail::<K>(tolerance, failure, why),
             }
             complaints.set(complaint);
         };
-        let task = tokio::spawn(watch::follow(self.api.clone(), kind, selection, read, on));
+        let task = tokio::spawn(watch::follow(self.api.clone(), selection, read, on));
         Collection { shared, task: Some(task.abort_handle()) }
     }
 }
@@ -120,17 +118,17 @@ impl<T: Item> Shared<T> {
     }
 
     /// Returns what an operator must hear. The objects of an earlier list stay.
-    fn fail(&self, kind: Kind, tolerance: Tolerance, failure: Failure, why: String) -> Option<String> {
+    fn fail<K: Object>(&self, tolerance: Tolerance, failure: Failure, why: String) -> Option<String> {
         let is_unlisted = lock(&self.all).is_err();
         if is_unlisted && failure == Failure::Absent && tolerance.absent {
-            tracing::info!("the cluster has no {} of {}", kind.plural, kind.api_version);
+            tracing::info!("the cluster has no {} of {}", K::plural(&()), K::api_version(&()));
             self.relist(Vec::new());
         } else if is_unlisted {
             *lock(&self.all) = Err(Unready::of(&why));
         }
         match failure {
             Failure::Absent if !tolerance.absent => {
-                Some(format!("the cluster lacks the definition of {}; the command crds prints it", kind.name))
+                Some(format!("the cluster lacks the definition of {}; the command crds prints it", K::kind(&())))
             }
             Failure::Forbidden if !tolerance.forbidden => Some(why),
             _ => None,

@@ -5,10 +5,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use holdfast_formats::exposition::Page;
-use serde_json::{Value, json};
+use holdfast_kube::{Error, Patch, metadata, text};
+use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use serde_json::json;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::api::{Error, LEASE, text};
 use crate::part::{Complaints, Part, random_name};
 
 const RENEWAL: Duration = Duration::from_secs(2);
@@ -25,7 +27,12 @@ struct Candidate<'a> {
     name: &'a str,
     identity: String,
     /// The Lease as it was last seen, and since when it has been so.
-    seen: Option<(Value, Instant)>,
+    seen: Option<(Lease, Instant)>,
+}
+
+/// Empty where nobody holds it.
+pub fn holder_of(lease: &Lease) -> &str {
+    lease.spec.as_ref().map_or("", |it| text(&it.holder_identity))
 }
 
 impl Leadership {
@@ -92,32 +99,35 @@ impl Candidate<'_> {
         }
     }
 
-    async fn read(&self) -> Result<Option<Value>, Error> {
-        self.part.api.get(&LEASE.path(&self.part.namespace, self.name)).await
+    async fn read(&self) -> Result<Option<Lease>, Error> {
+        self.part.api.get(&self.part.namespace, self.name).await
     }
 
     /// Returns whether this replica holds it now.
     async fn attempt(&mut self) -> Result<bool, Error> {
         let api = &self.part.api;
-        let now = format!("{:.6}", jiff::Timestamp::now());
-        let spec =
-            json!({"holderIdentity": self.identity, "leaseDurationSeconds": VACANCY.as_secs(), "renewTime": now});
+        let spec = LeaseSpec {
+            holder_identity: Some(self.identity.clone()),
+            lease_duration_seconds: VACANCY.as_secs().try_into().ok(),
+            renew_time: Some(MicroTime(jiff::Timestamp::now())),
+            ..LeaseSpec::default()
+        };
         let Some(lease) = self.read().await? else {
-            let metadata = json!({"name": self.name, "namespace": self.part.namespace});
-            return api.create(LEASE, json!({"metadata": metadata, "spec": spec})).await.map(|_| true);
+            let lease = Lease { metadata: metadata(&self.part.namespace, self.name), spec: Some(spec) };
+            return api.create(&lease).await.map(|_| true);
         };
         let since = self.seen.take().filter(|it| it.0 == lease).map_or_else(Instant::now, |it| it.1);
         self.seen = Some((lease.clone(), since));
-        let holder = text(&lease["spec"]["holderIdentity"]);
+        let holder = holder_of(&lease);
         if holder != self.identity && !holder.is_empty() && since.elapsed() < VACANCY {
             return Ok(false);
         }
-        api.patch(LEASE, &lease, "", json!({"spec": spec})).await.map(|_| true)
+        api.patch(&lease, "", Patch::Merge(json!({"spec": spec}))).await.map(|_| true)
     }
 
     async fn resign(&self) -> Result<(), Error> {
-        if let Some(lease) = self.read().await?.filter(|it| it["spec"]["holderIdentity"] == *self.identity) {
-            self.part.api.patch(LEASE, &lease, "", json!({"spec": {"holderIdentity": null}})).await?;
+        if let Some(lease) = self.read().await?.filter(|it| holder_of(it) == self.identity) {
+            self.part.api.patch(&lease, "", Patch::Merge(json!({"spec": {"holderIdentity": null}}))).await?;
         }
         Ok(())
     }

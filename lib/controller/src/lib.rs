@@ -1,7 +1,8 @@
-//! What the programs that run as pods share: a client, watches, flags, health and metrics.
+//! What the programs that run as pods share: watches, custom objects, flags, health and metrics.
 
-pub mod api;
 pub mod collection;
+pub mod custom;
+pub mod event;
 pub mod flags;
 pub mod leader;
 pub mod listen;
@@ -10,7 +11,5 @@ pub mod monitor;
 pub mod part;
 pub mod presence;
 pub mod program;
-pub mod schema;
-pub mod spec;
 pub mod status;
-pub mod watch;
+mod watch;

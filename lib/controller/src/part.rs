@@ -1,19 +1,17 @@
 //! What every long-running part starts with: a client, a port for health and metrics, and word of when to stop.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use anyhow::{Context as _, anyhow};
+use anyhow::Context as _;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, value_parser};
-use holdfast_http::explain;
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use holdfast_kube::{Api, config};
 use ring::rand::{SecureRandom, SystemRandom};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
-use crate::api::Api;
 use crate::flags::{flag, value};
 use crate::listen;
 use crate::monitor::Monitor;
@@ -89,15 +87,6 @@ impl Part {
         }
         Ok((monitor, stop))
     }
-}
-
-pub async fn config(kubeconfig: Option<&Path>) -> anyhow::Result<kube::Config> {
-    let Some(path) = kubeconfig else {
-        return kube::Config::incluster().map_err(|error| anyhow!("{error}; outside a pod, give --kubeconfig"));
-    };
-    let named = |error: kube::config::KubeconfigError| anyhow!("{}: {}", path.display(), explain(&error));
-    let file = Kubeconfig::read_from(path).map_err(named)?;
-    kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await.map_err(named)
 }
 
 /// 128 random bits, in hexadecimal.

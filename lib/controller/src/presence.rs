@@ -3,10 +3,12 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use serde_json::{Value, json};
+use holdfast_kube::{Error, Patch, Strings, metadata, name, strings};
+use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta};
+use serde_json::json;
 
-use crate::api::{Error, LEASE, name};
-use crate::mirror::{EVERYTHING, Mirror, Scope, values};
+use crate::mirror::{Mirror, Scope, values};
 use crate::monitor::Unready;
 use crate::part::{Complaints, Part, lock, random_name};
 
@@ -17,25 +19,22 @@ const LEAVING: Duration = Duration::from_secs(3);
 
 pub struct Presence {
     /// The Lease, without its time.
-    own: Value,
-    leases: Mirror,
+    own: Lease,
+    leases: Mirror<Lease>,
     renewed: Mutex<Option<Instant>>,
 }
 
 impl Presence {
     /// `kind` is that of the part. The others can read `holder` and `annotations`.
-    pub fn start(part: &Part, kind: &str, holder: &str, annotations: Value) -> anyhow::Result<Self> {
+    pub fn start(part: &Part, kind: &str, holder: &str, annotations: Option<Strings>) -> anyhow::Result<Self> {
         let name = format!("{kind}-{}", random_name()?);
         let label = format!("holdfast.local/{kind}-replica");
-        let scope = Scope { namespace: &part.namespace, labels: &label, ..EVERYTHING };
-        let leases = Mirror::follow(&part.api, LEASE, &scope, &Arc::default());
-        let metadata =
-            json!({"name": name, "namespace": part.namespace, "labels": {label: ""}, "annotations": annotations});
-        Ok(Self {
-            own: json!({"metadata": metadata, "spec": {"holderIdentity": holder}}),
-            leases,
-            renewed: Mutex::default(),
-        })
+        let scope = Scope { namespace: &part.namespace, labels: &label, ..Scope::default() };
+        let own = Lease {
+            metadata: ObjectMeta { labels: strings([(&*label, "")]), annotations, ..metadata(&part.namespace, &name) },
+            spec: Some(LeaseSpec { holder_identity: Some(holder.into()), ..LeaseSpec::default() }),
+        };
+        Ok(Self { own, leases: Mirror::follow(&part.api, scope, &Arc::default()), renewed: Mutex::default() })
     }
 
     /// `Err` says why this replica cannot count on being known to the others.
@@ -45,9 +44,9 @@ impl Presence {
         if is_known && is_fresh { Ok(()) } else { Err("this replica has no current Lease".into()) }
     }
 
-    pub fn others(&self) -> Vec<Arc<Value>> {
+    pub fn others(&self) -> Vec<Arc<Lease>> {
         let all = self.leases.objects().unwrap_or_default();
-        all.values().map(|it| it.object.clone()).filter(|it| name(it) != name(&self.own)).collect()
+        all.values().map(|it| it.object.clone()).filter(|it| name(&**it) != name(&self.own)).collect()
     }
 
     /// Keeps the Lease until the part is asked to stop, and then deletes it.
@@ -65,7 +64,7 @@ impl Presence {
                 }
                 for lease in self.leases.objects().unwrap_or_default().values() {
                     if lease.since.max(heard_since).elapsed() > ABANDONED {
-                        let _ = part.api.delete(LEASE, &lease.object).await;
+                        let _ = part.api.delete(&*lease.object).await;
                     }
                 }
                 tokio::time::sleep(if outcome.is_ok() { RENEWAL } else { RENEWAL / 5 }).await;
@@ -75,16 +74,16 @@ impl Presence {
             () = renew => {}
             () = part.stop.asked() => {}
         }
-        let leave = async { part.api.delete(LEASE, &part.api.get(&LEASE.path_of(&self.own)).await.ok()??).await.ok() };
+        let leave = async { part.api.delete(&part.api.reread(&self.own).await.ok()??).await.ok() };
         let _ = tokio::time::timeout(LEAVING, leave).await;
     }
 
-    async fn renew(&self, part: &Part) -> Result<Value, Error> {
+    async fn renew(&self, part: &Part) -> Result<Lease, Error> {
         let mut lease = self.own.clone();
-        lease["spec"]["renewTime"] = format!("{:.6}", jiff::Timestamp::now()).into();
-        match part.api.get(&LEASE.path_of(&lease)).await? {
-            Some(seen) => part.api.patch(LEASE, &seen, "", lease).await,
-            None => part.api.create(LEASE, lease).await,
+        lease.spec.get_or_insert_default().renew_time = Some(MicroTime(jiff::Timestamp::now()));
+        match part.api.reread(&lease).await? {
+            Some(seen) => part.api.patch(&seen, "", Patch::Merge(json!(lease))).await,
+            None => part.api.create(&lease).await,
         }
     }
 }

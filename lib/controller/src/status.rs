@@ -1,11 +1,26 @@
-//! The status of a grid, a unit or a group, and the event that says why one is not accepted.
+//! The status of a custom object, and the event that says why one is not accepted.
 
-use serde_json::{Value, json};
+use std::borrow::Cow;
 
-use crate::api::{Api, Error, Kind, condition, of_type};
+use holdfast_kube::{Api, Error};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use kube::Resource;
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde::{Deserialize, Serialize};
+
+use crate::custom::{Checked, Custom, Opaque};
+use crate::event::{self, Severity};
 use crate::mirror::Mirror;
 
 const ACCEPTED: &str = "Accepted";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Status<T> {
+    #[serde(flatten)]
+    pub fields: T,
+    #[serde(default)]
+    conditions: Vec<Condition>,
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fault {
@@ -23,35 +38,53 @@ impl Fault {
     }
 }
 
-pub fn is_refused(object: &Value) -> bool {
-    condition(object, ACCEPTED) == "False"
+impl<T> Status<T> {
+    fn accepted(&self) -> Option<&Condition> {
+        self.conditions.iter().find(|it| it.type_ == ACCEPTED)
+    }
+
+    pub fn is_refused(&self) -> bool {
+        self.accepted().is_some_and(|it| it.status == "False")
+    }
 }
 
-/// Writes `status`, with the condition added, unless the object has it already.
-pub async fn show(
+/// A release that adds a field then needs no new definition.
+impl<T> JsonSchema for Status<T> {
+    fn schema_name() -> Cow<'static, str> {
+        Opaque::schema_name()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        Opaque::json_schema(generator)
+    }
+}
+
+/// Writes the status, unless the object has it already. With no `fields`, those stay as they are.
+pub async fn show<K: Custom<Status = Status<T>>, T: Clone + Default + PartialEq>(
     api: &Api,
-    (kind, mirror): (Kind, &Mirror),
-    object: &Value,
-    mut status: Value,
+    mirror: &Mirror<Checked<K>>,
+    object: &Checked<K>,
+    fields: Option<T>,
     fault: Option<&Fault>,
 ) -> Result<(), Error> {
-    let old = of_type(&object["status"]["conditions"], ACCEPTED);
+    let old = object.status.as_ref().and_then(Status::accepted);
     let (word, reason, message) = fault.map_or(("True", ACCEPTED, ""), |it| ("False", it.reason, &it.message));
-    let message = &message[..message.floor_char_boundary(1024)];
-    let since = match old["status"] == word {
-        true => old["lastTransitionTime"].clone(),
-        false => format!("{:.0}", jiff::Timestamp::now()).into(),
+    let message = event::clipped(message);
+    let since = old.filter(|it| it.status == word).map(|it| it.last_transition_time.clone());
+    let condition = Condition {
+        type_: ACCEPTED.into(),
+        status: word.into(),
+        reason: reason.into(),
+        message: message.into(),
+        last_transition_time: since.unwrap_or_else(|| Time(jiff::Timestamp::now())),
+        observed_generation: object.metadata.generation,
     };
-    status["conditions"] = json!([{
-        "type": ACCEPTED, "status": word, "reason": reason, "message": message,
-        "lastTransitionTime": since, "observedGeneration": object["metadata"]["generation"],
-    }]);
-    if status != object["status"] {
-        let mut changed = object.clone();
-        changed["status"] = status;
-        mirror.note(api.replace_status(kind, changed).await?);
-        if fault.is_some() && old["message"] != message {
-            api.tell(kind, object, true, reason, message).await;
+    let fields = fields.or_else(|| Some(object.status.as_ref()?.fields.clone())).unwrap_or_default();
+    let status = Some(Status { fields, conditions: vec![condition] });
+    if status != object.status {
+        mirror.note(api.replace_status(&Checked { status, ..object.clone() }).await?);
+        if fault.is_some() && old.is_none_or(|it| it.message != message) {
+            event::tell(api, object.object_ref(&()), Severity::Warning, reason, message).await;
         }
     }
     Ok(())

@@ -4,29 +4,17 @@ use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
 use holdfast_http::explain;
-use kube::api::{ApiResource, DynamicObject};
+use holdfast_kube::{Api, Object, Selection, title};
 use kube_runtime::watcher::{self, Config, Event, watcher};
-use serde_json::{Value, json};
 
-use crate::api::{Api, Kind, title};
 use crate::part::Complaints;
 
-/// A page is held whole, and JSON in memory is many times its text.
-const PAGE: u32 = 100;
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(8);
 /// After an answer that only an operator can change.
 const LONGEST_PAUSE_IF_REFUSED: Duration = Duration::from_secs(30);
 /// Failures that are this far apart are not one trouble.
 const CALM: Duration = Duration::from_secs(90);
-
-/// Each may be empty.
-#[derive(Clone, Default)]
-pub struct Selection {
-    pub namespace: String,
-    pub labels: String,
-    pub fields: String,
-}
 
 /// Objects go by their [`title`].
 pub enum Change<T> {
@@ -60,22 +48,14 @@ fn status_of(error: &watcher::Error) -> Option<&kube::core::Status> {
 }
 
 /// Never returns. `read` makes what is kept of an object.
-pub async fn follow<T>(
+pub async fn follow<K: Object, T>(
     api: Api,
-    kind: Kind,
     selection: Selection,
-    read: impl Fn(Value) -> T,
+    read: impl Fn(K) -> T,
     mut on: impl FnMut(Change<T>),
 ) {
-    let (group, version) = kind.api_version.split_once('/').unwrap_or(("", kind.api_version));
-    let [group, version, api_version, name, plural] =
-        [group, version, kind.api_version, kind.name, kind.plural].map(String::from);
-    let resource = ApiResource { group, version, api_version, kind: name, plural };
-    let collection = match selection.namespace.as_str() {
-        "" => kube::Api::<DynamicObject>::all_with(api.0, &resource),
-        namespace => kube::Api::namespaced_with(api.0, namespace, &resource),
-    };
-    let config = Config::default().labels(&selection.labels).fields(&selection.fields).page_size(PAGE);
+    let collection = api.collection::<K>(&selection.namespace);
+    let config = Config::default().labels(&selection.labels).fields(&selection.fields).page_size(Selection::PAGE);
     let start = || watcher(collection.clone(), config.clone()).boxed();
     let mut events = start();
     let mut listed = Vec::new();
@@ -83,10 +63,7 @@ pub async fn follow<T>(
     let mut pause = FIRST_PAUSE;
     let mut last_failure = Instant::now();
     while let Some(event) = events.next().await {
-        let read = |object: DynamicObject| {
-            let object = json!(object);
-            (title(&object), read(object))
-        };
+        let read = |object: K| (title(&object), read(object));
         match event {
             Ok(Event::Init) => listed.clear(),
             Ok(Event::InitApply(one)) => listed.push(read(one)),
@@ -98,7 +75,7 @@ pub async fn follow<T>(
                 let (title, one) = read(one);
                 on(Change::Put(title, one));
             }
-            Ok(Event::Delete(one)) => on(Change::Deleted(title(&json!(one)))),
+            Ok(Event::Delete(one)) => on(Change::Deleted(title(&one))),
             Err(error) => {
                 let status = status_of(&error);
                 let failure = match status.map(|it| it.code) {
@@ -106,7 +83,7 @@ pub async fn follow<T>(
                     Some(403) => Failure::Forbidden,
                     _ => Failure::Other,
                 };
-                let why = format!("cannot follow the {}: {}", kind.plural, explain(&error));
+                let why = format!("cannot follow the {}: {}", K::plural(&()), explain(&error));
                 complaints.set((failure == Failure::Other).then(|| why.clone()));
                 on(Change::Failed { why, failure });
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::Invalid;
@@ -31,12 +31,20 @@ pub struct User {
 
 /// What a review asks about.
 pub enum Right<'a> {
-    /// With the API's `resourceAttributes`.
-    Resource(&'a Value),
-    Path {
-        verb: &'a str,
-        path: &'a str,
-    },
+    Resource(Attributes<'a>),
+    Path { verb: &'a str, path: &'a str },
+}
+
+/// A review's `resourceAttributes`. An empty one stands for all.
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Attributes<'a> {
+    pub verb: &'a str,
+    pub group: &'a str,
+    pub version: &'a str,
+    pub resource: &'a str,
+    pub subresource: &'a str,
+    pub namespace: &'a str,
+    pub name: &'a str,
 }
 
 impl User {
@@ -71,7 +79,7 @@ impl User {
         let Self { name, uid, groups, extra } = self;
         let mut spec = json!({"user": name, "uid": uid, "groups": groups, "extra": extra});
         match *right {
-            Right::Resource(attributes) => spec["resourceAttributes"] = attributes.clone(),
+            Right::Resource(attributes) => spec["resourceAttributes"] = json!(attributes),
             Right::Path { verb, path } => spec["nonResourceAttributes"] = json!({"verb": verb, "path": path}),
         }
         json!({"apiVersion": "authorization.k8s.io/v1", "kind": "SubjectAccessReview", "spec": spec})

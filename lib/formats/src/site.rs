@@ -37,13 +37,16 @@ pub enum Scope {
     Nodes(Arc<BTreeSet<String>>),
 }
 
+/// From the annotation [`TOPOLOGY_KEYS`]. Keys that cannot be read confine nothing, as in SuperEdge.
+pub fn topology_keys(annotation: Option<&str>) -> Vec<String> {
+    annotation.and_then(|it| serde_json::from_str(it).ok()).unwrap_or_default()
+}
+
 impl Siting {
-    /// Keys that cannot be read confine nothing, as in SuperEdge.
     pub fn of(metadata: &Value) -> Option<Box<Self>> {
-        let keys = metadata["annotations"][TOPOLOGY_KEYS].as_str().and_then(|it| serde_json::from_str(it).ok());
+        let topology_keys = topology_keys(metadata["annotations"][TOPOLOGY_KEYS].as_str());
         let grid_key =
             ["annotations", "labels"].iter().find_map(|it| metadata[it][GRID_KEY].as_str()).map(String::from);
-        let topology_keys: Vec<_> = keys.unwrap_or_default();
         (!topology_keys.is_empty() || grid_key.is_some()).then(|| Box::new(Self { topology_keys, grid_key }))
     }
 

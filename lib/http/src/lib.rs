@@ -3,6 +3,7 @@
 mod error;
 mod hop;
 pub mod pem;
+pub mod pool;
 mod splice;
 pub mod tls;
 pub mod tunnel;

@@ -1,15 +1,17 @@
 //! The connections to one server.
 
+use std::convert::Infallible;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use holdfast_http::pool::{self, Dialed, Ping, Stream, Tuning};
 use holdfast_http::{Io, explain};
 use http::header::{COOKIE, HOST};
 use http::uri::{Authority, Scheme};
 use http::{HeaderValue, Request, Response, Uri, Version};
 use hyper::client::conn::{http1, http2};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::rt::TokioIo;
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
@@ -28,10 +30,15 @@ pub enum DialError {
     Handshake(#[source] Arc<hyper::Error>),
 }
 
+impl From<hyper::Error> for DialError {
+    fn from(error: hyper::Error) -> Self {
+        Self::Handshake(error.into())
+    }
+}
+
 const DIALLING: Duration = Duration::from_secs(3);
 /// Every server that follows the advice of HTTP/2's specification takes this many. It is kube-apiserver's default.
 const STREAMS: usize = 100;
-/// What may wait for a slow reader. A connection has room for that of every stream, so none can stall another.
 const WINDOW: u32 = 256 << 10;
 /// A connection that has had no use for this long is closed by [`Pool::trim`].
 const SPARE: Duration = Duration::from_secs(30);
@@ -50,9 +57,9 @@ pub struct Place {
 pub struct Pool {
     place: Place,
     idle: Mutex<Vec<(Own, Instant)>>,
-    shared: Mutex<Vec<Shared>>,
-    /// Held while an HTTP/2 connection is made, so that a crowd makes one. It keeps the last failure for those who waited.
-    dialling: tokio::sync::Mutex<Option<(Instant, DialError)>>,
+    shared: pool::Pool<Body, ()>,
+    /// That of the last dial for `shared`, for those who waited for it.
+    failure: Mutex<Option<(Instant, DialError)>>,
     active: AtomicUsize,
 }
 
@@ -61,13 +68,6 @@ struct Own {
     sender: http1::SendRequest<Body>,
     /// The runtime that drives it. A request of another would wake that one's thread, and be woken by it.
     home: runtime::Id,
-}
-
-struct Shared {
-    sender: http2::SendRequest<Body>,
-    /// Each stream holds a copy.
-    streams: Arc<()>,
-    used: Instant,
 }
 
 pub struct Failure {
@@ -80,7 +80,7 @@ pub struct Failure {
 pub(crate) struct Lease {
     pool: Arc<Pool>,
     own: Option<Own>,
-    stream: Option<Arc<()>>,
+    stream: Option<Stream<Body, ()>>,
 }
 
 impl Drop for Lease {
@@ -123,8 +123,9 @@ fn address(request: &mut Request<Body>, host: &Authority, scheme: Option<Scheme>
 
 impl Pool {
     pub fn new(place: Place) -> Arc<Self> {
-        let (idle, shared, dialling, active) = Default::default();
-        Arc::new(Self { place, idle, shared, dialling, active })
+        let ping = place.ping.map(|after| Ping { after, patience: after * 2, when_idle: false });
+        let shared = pool::Pool::new(Tuning { streams: STREAMS, window: Some(WINDOW), ping });
+        Arc::new(Self { place, shared, idle: Mutex::default(), failure: Mutex::default(), active: 0.into() })
     }
 
     /// The requests whose answers have not yet passed.
@@ -133,13 +134,12 @@ impl Pool {
     }
 
     pub fn shared_connections(&self) -> usize {
-        lock(&self.shared).iter().filter(|it| !it.sender.is_closed()).count()
+        self.shared.connections()
     }
 
     pub fn trim(&self) {
         lock(&self.idle).retain(|(own, since)| !own.sender.is_closed() && since.elapsed() < SPARE);
-        lock(&self.shared)
-            .retain(|it| !it.sender.is_closed() && (Arc::strong_count(&it.streams) > 1 || it.used.elapsed() < SPARE));
+        self.shared.trim(SPARE);
     }
 
     fn put_back(&self, own: Own) {
@@ -178,41 +178,21 @@ impl Pool {
     async fn dial_own(&self) -> Result<Own, DialError> {
         let mut http = http1::Builder::new();
         let made = http.max_buf_size(128 << 10).handshake(TokioIo::new(self.dial(false).await?));
-        let (sender, connection) = made.await.map_err(|error| DialError::Handshake(error.into()))?;
+        let (sender, connection) = made.await?;
         tokio::spawn(connection.with_upgrades());
         Ok(Own { sender, home: Handle::current().id() })
     }
 
-    fn free_stream(&self) -> Option<(http2::SendRequest<Body>, Arc<()>)> {
-        let mut all = lock(&self.shared);
-        all.retain(|it| !it.sender.is_closed());
-        let free = all.iter_mut().find(|it| Arc::strong_count(&it.streams) <= STREAMS)?;
-        free.used = Instant::now();
-        Some((free.sender.clone(), free.streams.clone()))
-    }
-
-    async fn dial_shared(&self) -> Result<(http2::SendRequest<Body>, Arc<()>), DialError> {
+    async fn dial_shared(&self) -> Result<Stream<Body, ()>, DialError> {
         let asked = Instant::now();
-        let mut failure = self.dialling.lock().await;
-        if let Some(outcome) =
-            self.free_stream().map(Ok).or(failure.clone().filter(|it| it.0 > asked).map(|it| Err(it.1)))
-        {
-            return outcome;
-        }
-        let mut http = http2::Builder::new(TokioExecutor::new());
-        http.initial_stream_window_size(WINDOW).initial_connection_window_size(WINDOW * (STREAMS as u32 + 1));
-        http.max_send_buf_size(64 << 10).timer(TokioTimer::new()).keep_alive_interval(self.place.ping);
-        http.keep_alive_timeout(self.place.ping.unwrap_or_default() * 2);
-        let made = async {
-            http.handshake(TokioIo::new(self.dial(true).await?))
-                .await
-                .map_err(|error| DialError::Handshake(error.into()))
+        let dial = async {
+            lock(&self.failure).clone().filter(|it| it.0 > asked).map_or(Ok(()), |it| Err(it.1))?;
+            let io =
+                self.dial(true).await.inspect_err(|why| *lock(&self.failure) = Some((Instant::now(), why.clone())))?;
+            Ok::<_, DialError>(Dialed::<_, Infallible>::Http2((io, ())))
         };
-        let (sender, connection) = made.await.inspect_err(|why| *failure = Some((Instant::now(), why.clone())))?;
-        tokio::spawn(connection);
-        let streams = Arc::new(());
-        lock(&self.shared).push(Shared { sender: sender.clone(), streams: streams.clone(), used: Instant::now() });
-        Ok((sender, streams))
+        let Dialed::Http2(stream) = self.shared.stream(dial).await?;
+        Ok(stream)
     }
 
     /// A connection for one request. A kept one may turn out to have closed.
@@ -222,10 +202,9 @@ impl Pool {
         lease: &mut Lease,
     ) -> Result<Option<http2::SendRequest<Body>>, DialError> {
         if is_http2 {
-            let (sender, stream) =
-                if let Some(free) = self.free_stream() { free } else { Box::pin(self.dial_shared()).await? };
-            lease.stream = Some(stream);
-            return Ok(Some(sender));
+            let stream =
+                if let Some(free) = self.shared.free_stream() { free } else { Box::pin(self.dial_shared()).await? };
+            return Ok(Some(lease.stream.insert(stream).sender.clone()));
         }
         lease.own = self.kept();
         if lease.own.is_none() {

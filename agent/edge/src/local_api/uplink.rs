@@ -1,33 +1,25 @@
 //! Connections to the API server that carry pods' requests. They hold no credential of the node's, and are apart from
 //! the agent's own, whose credentials may have expired while pods' tokens are good.
 
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
-use holdfast_apiserver::Api;
-use holdfast_host::http_client::dial::Io;
-use holdfast_host::task::{Retry, lock, publish};
-use holdfast_server::reply::Body;
-use http::header::{AUTHORIZATION, HOST, UPGRADE};
+use holdfast_apiserver::connection::{self, Body, Connection, Fresh, Pool, Stream};
+use holdfast_apiserver::{Api, LinkError};
+use holdfast_host::task::{Retry, publish};
+use http::header::{AUTHORIZATION, UPGRADE};
 use http::request::Parts;
-use http::{HeaderValue, Method, Request, Response, Uri};
+use http::{Method, Request, Response};
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
-use hyper::client::conn::{http1, http2};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::sync::{Notify, watch};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use crate::Error;
 
-/// Below the API server's limit for one connection.
-const MAX_STREAMS: usize = 90;
-/// What may wait here for a pod that reads slowly. The connection has room for that of every stream, so no pod can
-/// stall another's.
+/// What may wait here for a pod that reads slowly.
 const WINDOW: u32 = 256 << 10;
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
-/// A silent connection is pinged after this long, and given up when the ping takes as long again.
+/// A silent connection is pinged after this long, and a request that still waits has the link tested again.
 const SILENCE: Duration = Duration::from_secs(20);
 /// A request that has waited this long has the link tested. Only a failed test makes it offline, so a slow API server
 /// is never answered for.
@@ -35,29 +27,16 @@ const DOUBT: Duration = Duration::from_secs(3);
 
 pub struct Uplink {
     api: Api,
-    shared: Mutex<Vec<Arc<Shared>>>,
-    /// Makes callers share one attempt to connect.
-    dialing: tokio::sync::Mutex<()>,
+    pool: Pool,
     down: watch::Sender<bool>,
     doubted: Notify,
-}
-
-struct Shared {
-    sender: http2::SendRequest<Body>,
-    server: Uri,
-}
-
-enum Connection {
-    Shared(Arc<Shared>),
-    Single(Io, Uri),
 }
 
 /// An answer's body, which fails when the link is found to be down.
 pub struct Download {
     body: Incoming,
     down: watch::Receiver<bool>,
-    /// Counts as one of the connection's streams.
-    _connection: Option<Arc<Shared>>,
+    _stream: Option<Stream>,
 }
 
 impl Download {
@@ -76,8 +55,7 @@ impl Uplink {
     pub fn new(api: Api) -> Self {
         Self {
             api,
-            shared: Mutex::default(),
-            dialing: Default::default(),
+            pool: connection::pool(Some(WINDOW), SILENCE, false),
             down: Default::default(),
             doubted: Notify::new(),
         }
@@ -115,10 +93,8 @@ impl Uplink {
         }
     }
 
-    async fn dial(&self, multiplex: bool) -> Result<(Io, bool, Uri), Error> {
-        let late = |_| Err(holdfast_host::http_client::Error::NoConnection(CONNECT_TIMEOUT).into());
-        let once =
-            async || timeout(CONNECT_TIMEOUT, Box::pin(self.api.dial_as_nobody(multiplex))).await.unwrap_or_else(late);
+    async fn dial(&self, multiplex: bool) -> Result<Fresh, LinkError> {
+        let once = || Box::pin(self.api.dial_as_nobody(multiplex));
         let began = Instant::now();
         let mut outcome = once().await;
         // One of a balancer's servers may be away.
@@ -128,36 +104,12 @@ impl Uplink {
         match (&outcome, publish(&self.down, outcome.is_err())) {
             (Err(why), true) => {
                 tracing::warn!("the node-local API answers from its cache: {why}");
-                lock(&self.shared).clear();
+                self.pool.retire(|_| true);
             }
             (Ok(_), true) => tracing::info!("the node-local API passes requests on again"),
             _ => {}
         }
-        Ok(outcome?)
-    }
-
-    async fn connection(&self, multiplex: bool) -> Result<Connection, Error> {
-        let roomy = || {
-            let mut shared = lock(&self.shared);
-            shared.retain(|it| !it.sender.is_closed());
-            shared.iter().find(|it| multiplex && Arc::strong_count(it) <= MAX_STREAMS).cloned()
-        };
-        let _turn = if multiplex && roomy().is_none() { Some(self.dialing.lock().await) } else { None };
-        if let Some(shared) = roomy() {
-            return Ok(Connection::Shared(shared));
-        }
-        let (io, multiplexed, server) = self.dial(multiplex).await?;
-        if !multiplexed {
-            return Ok(Connection::Single(io, server));
-        }
-        let mut builder = http2::Builder::new(TokioExecutor::new());
-        builder.initial_stream_window_size(WINDOW).initial_connection_window_size(WINDOW * MAX_STREAMS as u32);
-        builder.timer(TokioTimer::new()).keep_alive_interval(SILENCE).keep_alive_timeout(SILENCE);
-        let (sender, driver) = builder.handshake(TokioIo::new(io)).await?;
-        tokio::spawn(driver);
-        let shared = Arc::new(Shared { sender, server });
-        lock(&self.shared).push(shared.clone());
-        Ok(Connection::Shared(shared))
+        outcome
     }
 
     async fn exchange(&self, head: &Parts, body: Body) -> Result<Response<Download>, Error> {
@@ -166,23 +118,12 @@ impl Uplink {
         let mut request = Request::new(body);
         let path = head.uri.path_and_query().map_or("/", |it| it.as_str());
         (*request.method_mut(), *request.headers_mut()) = (head.method.clone(), head.headers.clone());
-        let below = |base: &str| Uri::try_from(format!("{}{path}", base.trim_end_matches('/'))).map_err(Error::setup);
-        let (response, _connection) = match self.connection(multiplex).await? {
-            Connection::Shared(shared) => {
-                *request.uri_mut() = below(&shared.server.to_string())?;
-                (shared.sender.clone().send_request(request).await, Some(shared))
-            }
-            Connection::Single(io, server) => {
-                *request.uri_mut() = below(server.path())?;
-                let host = server.authority().and_then(|it| HeaderValue::from_str(it.as_str()).ok());
-                request.headers_mut().extend(host.map(|it| (HOST, it)));
-                let (mut sender, driver) = http1::handshake(TokioIo::new(io)).await?;
-                tokio::spawn(driver.with_upgrades());
-                (sender.send_request(request).await, None)
-            }
+        let connection = match multiplex {
+            true => Connection::of(&self.pool, self.dial(true)).await?,
+            false => Connection::alone(self.dial(false).await?),
         };
-        let response = response?;
-        Ok(response.map(|body| Download { body, down: self.down.subscribe(), _connection }))
+        let (response, _stream) = connection.send(path, request).await?;
+        Ok(response.map(|body| Download { body, down: self.down.subscribe(), _stream }))
     }
 
     /// Sends a request with the headers that it has, and no others.

@@ -3,7 +3,6 @@
 //! A watch only wakes the loop, which lists again before it plans. Mounting never waits for any of this.
 
 mod act;
-mod api;
 mod plan;
 
 use std::collections::BTreeSet;
@@ -12,11 +11,13 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Context as _;
 use holdfast_formats::doubled;
+use holdfast_kube::{Api, Selection};
+use k8s_openapi::api::core::v1::PersistentVolume;
 use tokio::time::sleep;
 
-use self::act::{Actor, VOLUMES};
-use self::api::{Api, Kind};
+use self::act::Actor;
 use self::plan::Site;
 use crate::driver::Driver;
 
@@ -47,7 +48,7 @@ pub async fn run(driver: Arc<Driver>, kubeconfig: Option<&Path>) -> Infallible {
     loop {
         // The credentials are read again after each failure, as they may have been renewed.
         let Err(why) = follow(&driver, kubeconfig, &mut troubles).await;
-        troubles.replace([why.to_string()].into());
+        troubles.replace([format!("{why:#}")].into());
         sleep(troubles.pause()).await;
     }
 }
@@ -57,13 +58,15 @@ async fn follow(
     kubeconfig: Option<&Path>,
     troubles: &mut Troubles,
 ) -> anyhow::Result<Infallible> {
-    let api = Api::new(kubeconfig).await?;
+    let api = Api::new(holdfast_kube::config(kubeconfig).await?)?;
     let site = Site { driver: &driver.name, node: &driver.node };
-    let own_volumes = Kind { path: VOLUMES, labels: &format!("{}={}", site.key(), site.node) };
-    let all_claims = Kind { path: "/api/v1/persistentvolumeclaims", labels: "" };
+    let own_volumes = Selection { labels: format!("{}={}", site.key(), site.node), ..Selection::default() };
+    let all_claims = Selection::default();
     loop {
-        let (volumes, volumes_version) = api.list(&own_volumes, |_| true).await?;
-        let (claims, claims_version) = api.list(&all_claims, |it| site.concerns(it, &volumes)).await?;
+        let (volumes, volumes_version) =
+            api.list_where(&own_volumes, |_| true).await.context("cannot list the PersistentVolumes")?;
+        let (claims, claims_version) =
+            api.list_where(&all_claims, |it| site.concerns(it, &volumes)).await.context("cannot list the claims")?;
         let provisional =
             driver.run(Driver::provisional).await.map_err(|error| error.message).map_err(anyhow::Error::msg)?;
         let actor = Actor { api: &api, driver, site: &site, volumes: &volumes };
@@ -73,7 +76,7 @@ async fn follow(
         }
         troubles.replace(failures);
         tokio::select! {
-            outcome = api.await_change(&own_volumes, &volumes_version, |_| true) => outcome?,
+            outcome = api.await_change::<PersistentVolume>(&own_volumes, &volumes_version, |_| true) => outcome?,
             outcome = api.await_change(&all_claims, &claims_version, |it| site.concerns(it, &volumes)) => outcome?,
             () = sleep(troubles.pause()), if troubles.passes > 0 => {}
         }

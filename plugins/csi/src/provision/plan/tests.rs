@@ -1,25 +1,28 @@
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
 use super::*;
 
 const SITE: Site = Site { driver: "local.example", node: "till" };
 
 /// Sets the fields that dotted paths name.
-fn with(mut object: Value, changes: &[(&str, Value)]) -> Value {
+fn with<K: DeserializeOwned>(mut object: Value, changes: &[(&str, Value)]) -> K {
     for (path, value) in changes {
         *path.split('.').fold(&mut object, |at, key| &mut at[key]) = value.clone();
     }
-    object
+    serde_json::from_value(object).unwrap()
 }
 
-fn claim(changes: &[(&str, Value)]) -> Value {
+fn claim(changes: &[(&str, Value)]) -> Claim {
     let metadata = json!({"uid": "1", "annotations": {PROVISIONER: SITE.driver, SELECTED_NODE: SITE.node}});
     with(json!({"metadata": metadata, "spec": {"resources": {"requests": {"storage": "2Gi"}}}}), changes)
 }
 
-fn bound(has: &str) -> Value {
+fn bound(has: &str) -> Claim {
     claim(&[("spec.volumeName", json!("pvc-1")), ("status", json!({"phase": "Bound", "capacity": {"storage": has}}))])
 }
 
-fn volume(phase: &str, policy: &str, changes: &[(&str, Value)]) -> Value {
+fn volume(phase: &str, policy: &str, changes: &[(&str, Value)]) -> Volume {
     let metadata =
         json!({"name": "pvc-1", "annotations": {PROVISIONED_BY: SITE.driver}, "finalizers": [SITE.finalizer()]});
     let csi = json!({"driver": SITE.driver, "volumeHandle": "pvc-1"});
@@ -29,7 +32,7 @@ fn volume(phase: &str, policy: &str, changes: &[(&str, Value)]) -> Value {
 
 #[test]
 fn each_state_has_its_step_and_only_a_released_or_never_offered_volume_is_deleted() {
-    let leaving = [("metadata.deletionTimestamp", json!("now"))];
+    let leaving = [("metadata.deletionTimestamp", json!("2026-01-01T00:00:00Z"))];
     let elsewhere = [("metadata.annotations", json!({PROVISIONER: SITE.driver, SELECTED_NODE: "other"}))];
     let cases = [
         (Some(claim(&[])), None, false, "Provision"),
@@ -68,7 +71,7 @@ fn a_claim_that_cannot_be_served_is_told_why() {
         (&[], json!({"speed": "high"}), "speed"),
         (&[], json!({"csi.storage.k8s.io/fstype": "zfs"}), "zfs"),
     ] {
-        let error = order(&claim(changes), &json!({"parameters": parameters}), None).err().unwrap();
+        let error = order(&claim(changes), &with(json!({"parameters": parameters}), &[]), None).err().unwrap();
         assert!(error.message.contains(words), "{error}");
     }
     assert!(source_claim(&claim(&[("spec.dataSourceRef.kind", json!("VolumeSnapshot"))])).is_err());
@@ -78,5 +81,5 @@ fn a_claim_that_cannot_be_served_is_told_why() {
 fn naming_another_claims_volume_does_not_make_it_a_source() {
     let volumes = [volume("Bound", "Delete", &[])];
     assert_eq!(origin(&bound("1Gi"), &volumes), Ok(Origin::Volume(Handle::of_name("pvc-1"))));
-    assert!(origin(&with(bound("1Gi"), &[("metadata.uid", json!("2"))]), &volumes).is_err());
+    assert!(origin(&with(json!(bound("1Gi")), &[("metadata.uid", json!("2"))]), &volumes).is_err());
 }
