@@ -71,6 +71,6 @@ gather_programs() {
     for name in holdfast-csi "${proxies[@]}"; do
         run "$work/bin/$name" --help >/dev/null
     done
-    release=$(run "$work/bin/holdfast" --version)
+    release=$(run "$work/bin/holdfast" -V)
     release=${version:-${release#holdfast }}
 }

@@ -8,6 +8,7 @@ mod credential_plugin;
 pub mod events;
 pub mod faults;
 mod link;
+pub mod requests;
 mod route;
 pub mod start_limiter;
 mod trust;

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::blocker::{Blocker, Flaw};
-use crate::model::{Container, Key, Name, Object, Objects, Pod, PodClaim};
+use crate::model::{ClaimUse, Container, Key, Name, Object, Objects, Pod, PodClaim};
 
 /// The field names are those of the kubelet's checkpoint.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -39,6 +40,26 @@ pub struct Device {
     pub request_names: Option<Vec<String>>,
     #[serde(rename = "CDIDeviceIDs")]
     pub cdi: Option<Vec<String>>,
+}
+
+/// Adds the claim by which the scheduler has met the pod's extended resources, as if the pod had made it from a template.
+/// `status` is its `extendedResourceClaimStatus`.
+pub(crate) fn add_extended_claim(pod: &mut Pod, status: &Value) {
+    // No entry of the pod's own can have this name.
+    const NAME: &str = "extended resources";
+    let Some(claim) = status["resourceClaimName"].as_str() else { return };
+    let entry = PodClaim { name: NAME.into(), ..PodClaim::default() };
+    pod.made_claims.push(PodClaim { resource_claim_name: Some(claim.into()), ..entry.clone() });
+    pod.spec.resource_claims.push(entry);
+    for mapping in status["requestMappings"].as_array().into_iter().flatten() {
+        let [container, resource, request] =
+            ["containerName", "resourceName", "requestName"].map(|field| mapping[field].as_str().unwrap_or_default());
+        let mut all = pod.spec.init_containers.iter_mut().chain(&mut pod.spec.containers);
+        if let Some(it) = all.find(|it| it.name == container) {
+            it.claims.push(ClaimUse { name: NAME.into(), request: request.into() });
+            it.claimed_resources.push(resource.into());
+        }
+    }
 }
 
 /// Each of the pod's entries that has a claim, with that claim's key. A template may turn out to need none.

@@ -18,6 +18,7 @@ pub mod node;
 pub mod pod;
 pub mod policy;
 pub mod ranges;
+pub mod release;
 pub mod repeats;
 pub mod report;
 pub mod server;

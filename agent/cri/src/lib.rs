@@ -48,6 +48,8 @@ pub mod label {
     pub const PORTS: &str = "io.kubernetes.container.ports";
     /// Our own: it carries the crash back-off across restarts of the agent.
     pub const STREAK: &str = "holdfast.container.streak";
+    /// Our own: how often all of the pod's containers had been restarted together.
+    pub const ROUND: &str = "holdfast.container.round";
 }
 
 const MAX_MESSAGE: usize = 16 << 20;

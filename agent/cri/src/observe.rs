@@ -163,6 +163,7 @@ async fn run(runtime: &Runtime, listed: cri::Container, watched: bool) -> Result
         started_at: time(status.started_at),
         hash: note(label::HASH).cloned(),
         streak: note(label::STREAK).and_then(|it| it.parse().ok()).unwrap_or(0),
+        round: Some(note(label::ROUND).and_then(|it| it.parse().ok()).unwrap_or(0)),
         grace_seconds: note(label::GRACE).and_then(|it| it.parse().ok()),
         on_stop,
         image: status.image.unwrap_or_default().image,

@@ -136,7 +136,7 @@ async fn start(settings: Arc<Settings>, layout: Layout, name: String) -> anyhow:
         Arc::new(Policies::start(settings.clone(), memory, runtime.clone(), pods.clone(), devices.clone()).await?);
     let node = Arc::new(NodeState::new(name, settings.clone(), store.last_node.clone(), facts.subscribe()));
     let cgroups = part!(Cgroups: settings, node, events, runtime, pods, policies);
-    let images = Arc::new(Images::open(runtime.clone(), store.clone(), events.clone()));
+    let images = Arc::new(Images::open(&settings, api.clone(), runtime.clone(), store.clone(), events.clone()));
     let addresses = Arc::new(Addresses::new(&settings.own.cni, &runtime));
     let network = part!(Network: settings, node, api, events, store, runtime, pods, addresses, chain = chain);
     let local_api = LocalApi::open(

@@ -12,9 +12,6 @@ use nix::unistd::{SysconfVar, sysconf};
 
 use crate::layout::file_name;
 
-/// The Kubernetes release whose kubelet this agent stands in for, and our own version.
-pub const VERSION: &str = concat!("v1.34.3+holdfast.", env!("CARGO_PKG_VERSION"));
-
 fn read(path: &str) -> io::Result<String> {
     std::fs::read_to_string(path).map(|text| text.trim().to_owned()).at(Path::new(path))
 }
@@ -28,7 +25,7 @@ pub fn boot_id() -> &'static str {
     ID.get_or_init(|| first(&["/proc/sys/kernel/random/boot_id"]))
 }
 
-/// Everything but the runtime's version.
+/// Everything but the runtime's version and the agent's.
 pub fn system_info() -> NodeSystemInfo {
     let release = first(&["/etc/os-release", "/usr/lib/os-release"]);
     let os_image = release.lines().find_map(|line| line.strip_prefix("PRETTY_NAME=")).unwrap_or("Linux");
@@ -37,7 +34,6 @@ pub fn system_info() -> NodeSystemInfo {
         architecture: architecture(std::env::consts::ARCH).into(),
         boot_id: boot_id().into(),
         kernel_version: first(&["/proc/sys/kernel/osrelease"]),
-        kubelet_version: VERSION.into(),
         machine_id: first(&["/etc/machine-id", "/var/lib/dbus/machine-id"]),
         operating_system: "linux".into(),
         os_image: os_image.trim_matches(['"', '\'']).into(),

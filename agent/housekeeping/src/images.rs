@@ -269,6 +269,7 @@ impl Books {
                         "removed image {}",
                         image.tags.iter().chain(&image.digests).next().unwrap_or(&image.id)
                     );
+                    handles.images.records.forget(&image.id).await;
                     *removed += 1;
                 }
                 Err(why) => outcome = Err(why),

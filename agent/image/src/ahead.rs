@@ -27,8 +27,15 @@ async fn pull_until_present(images: Arc<Images>, name: String, about: Subject) {
             return;
         }
         let (sandbox, logins) = Default::default();
-        let fetch =
-            Fetch { images: images.clone(), about: about.clone(), spec: spec.clone(), sandbox, logins, always: false };
+        let fetch = Fetch {
+            images: images.clone(),
+            about: about.clone(),
+            spec: spec.clone(),
+            sandbox,
+            logins,
+            always: false,
+            pod: None,
+        };
         let Err(why) = Box::pin(fetch.run()).await else { return };
         images.events.warning(about.clone(), "FailedPinnedImage", why);
         retry.pause().await;

@@ -23,6 +23,8 @@ pub enum Error {
     Vanished,
     #[error("cannot sync images to the disk: {0}")]
     Sync(#[source] io::Error),
+    #[error("cannot keep the record of who may run the image: {0}")]
+    Record(#[source] io::Error),
     #[error("cannot read which images were imported: {0}")]
     Imports(#[from] holdfast_store::unread::Error),
     #[error("the runtime does not list {0}; is the archive for this machine's architecture?")]
@@ -42,7 +44,7 @@ impl Error {
             Self::Store(error) => error.symptom(),
             Self::Pull(_, cause) | Self::Damaged(cause) => cause.symptom(),
             Self::Tries(all) => all.iter().map(Self::symptom).max().unwrap_or(Symptom::Unknown),
-            Self::Sync(error) => Symptom::of_io(error),
+            Self::Sync(error) | Self::Record(error) => Symptom::of_io(error),
             Self::Vanished | Self::Imports(_) | Self::NotListed(_) => Symptom::Unknown,
         }
     }

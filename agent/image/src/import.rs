@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use holdfast_core::pod::entitlement::Source;
 use holdfast_proto::cri;
 use holdfast_store::disk::Shelf;
 use holdfast_store::unread;
@@ -74,7 +75,12 @@ pub async fn finish(images: &Images, names: &[String]) -> Result<Vec<cri::Image>
             }
         };
         let lost = |_| Error::NotListed(name.clone());
-        found.push(tokio::time::timeout(PATIENCE, listed).await.map_err(lost)??);
+        let image = tokio::time::timeout(PATIENCE, listed).await.map_err(lost)??;
+        // Whoever imports an image means it for the node's pods, even if one of them has pulled it too.
+        if images.records.find(&images.runtime, &image.id).await?.is_some() {
+            images.records.add(name, &image.id, Some(&Source::Node)).await?;
+        }
+        found.push(image);
         tracing::info!("imported image {name}");
     }
     images.runtime.images_changed.send_replace(());

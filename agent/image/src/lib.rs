@@ -4,13 +4,16 @@ mod ahead;
 mod error;
 mod fetch;
 pub mod import;
+mod records;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::sync::Arc;
 use std::sync::Mutex;
 
+use holdfast_apiserver::Api;
 use holdfast_apiserver::events::Events;
+use holdfast_core::settings::Settings;
 use holdfast_cri::Runtime;
 use holdfast_host::machine::boot_id;
 use holdfast_host::task::{Complaint, blocking, lock};
@@ -24,12 +27,16 @@ use serde::{Deserialize, Serialize};
 pub use self::ahead::pull_ahead;
 pub use self::error::Error;
 pub use self::fetch::Fetch;
+pub use self::records::Records;
 
 /// Finds, pulls and imports images.
 pub struct Images {
     pub events: Events,
     pub store: Arc<Store>,
     pub runtime: Arc<Runtime>,
+    pub records: Records,
+    /// `None` when standalone.
+    api: Option<Api>,
     /// The pulls that began and were not seen to reach the disk, by the image's name.
     unfinished: Mutex<BTreeMap<String, Intent>>,
     /// Whether the runtime may still keep layers of those that a power cut interrupted.
@@ -49,13 +56,21 @@ struct Intent {
 }
 
 impl Images {
-    pub fn open(runtime: Arc<Runtime>, store: Arc<Store>, events: Events) -> Self {
+    pub fn open(
+        settings: &Settings,
+        api: Option<Api>,
+        runtime: Arc<Runtime>,
+        store: Arc<Store>,
+        events: Events,
+    ) -> Self {
         let unfinished = BTreeMap::from_iter(store.disk.load::<Intent>(Shelf::Pulls).map(|it| (it.name.clone(), it)));
         let has_debris = unfinished.values().any(|it| it.boot != boot_id()).into();
         Self {
             runtime,
             store,
             events,
+            api,
+            records: Records::new(&settings.root_dir, settings.exempt_images.clone()),
             unfinished: Mutex::new(unfinished),
             has_debris,
             synced: Mutex::default(),

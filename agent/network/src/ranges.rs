@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use holdfast_core::model::RestartPolicy;
 use holdfast_core::ranges::Ranges;
 use holdfast_host::task::changed;
 use holdfast_state::pods::PodView;
@@ -33,7 +32,7 @@ pub async fn follow(network: Arc<Network>) {
             let views = network.pods.all();
             let all = Vec::from_iter(views.iter().flat_map(addresses));
             // A pod that may not restart would only fail.
-            let movable = views.iter().filter(|it| it.pod.spec.restart_policy != RestartPolicy::Never);
+            let movable = views.iter().filter(|it| it.pod.survives_interruption());
             for view in movable.filter(|_| ranges.are_served(&served.borrow(), &all)) {
                 if let Some(ip) = addresses(view).find(|ip| ranges.has_lost(ip) && given_up.insert(*ip)) {
                     network.pods.give_up_address(view.pod.uid(), ip);

@@ -7,6 +7,7 @@ mod error;
 pub mod hold;
 pub mod host;
 mod lease;
+mod release;
 mod report;
 pub mod shutdown;
 

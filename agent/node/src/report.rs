@@ -8,6 +8,7 @@ use holdfast_apiserver::{Api, Error};
 use holdfast_core::addresses;
 use holdfast_core::blocker::Blocker;
 use holdfast_core::node::{self, Node};
+use holdfast_core::release::{DECLARED_FEATURES, Release};
 use holdfast_device::registration::CsiDrivers;
 use holdfast_formats::names::is_extended_resource;
 use holdfast_host::machine;
@@ -41,6 +42,7 @@ struct Reporter {
     images: Option<Value>,
     /// The status last written to the Node with this UID, and when it must be written again regardless.
     sent: Option<(String, Value, Instant)>,
+    has_asked_release: watch::Receiver<bool>,
     pod_cidr: String,
     complaint: Complaint,
 }
@@ -60,12 +62,24 @@ pub async fn run(handles: Arc<Handles>, api: Api, drivers: CsiDrivers) {
     let mut devices = handles.devices.capacity();
     let mut in_use = handles.volumes.in_use.subscribe();
     let mut shutting_down = handles.node.shutting_down.subscribe();
+    let (asked, has_asked_release) = watch::channel(false);
+    tokio::spawn(super::release::follow(handles.clone(), api.clone(), asked));
+    let mut release = handles.node.control_plane.subscribe();
     let system = machine::system_info();
     let complaint = Complaint::default();
     let mut retry = Retry::uplink();
     let period = handles.settings.node_status_report_frequency;
-    let mut reporter =
-        Reporter { handles, api, drivers, system, images: None, sent: None, pod_cidr: String::new(), complaint };
+    let mut reporter = Reporter {
+        handles,
+        api,
+        drivers,
+        system,
+        images: None,
+        sent: None,
+        has_asked_release,
+        pod_cidr: String::new(),
+        complaint,
+    };
     let mut pod_changes = reporter.handles.pods.changes.subscribe();
     let mut seen = Sighting::Unheard;
     let mut complaint = Complaint::default();
@@ -90,6 +104,7 @@ pub async fn run(handles: Arc<Handles>, api: Api, drivers: CsiDrivers) {
             () = reporter.handles.node.outdated.notified() => {}
             () = changed(&mut pod_changes), if has_local_pods => {}
             () = changed(&mut sighting) => sighting.mark_changed(),
+            () = changed(&mut release) => {}
             () = changed(&mut facts) => {}
             () = changed(&mut network) => {}
             () = changed(&mut own_drivers) => {}
@@ -151,6 +166,8 @@ impl Reporter {
                 Err(error) => trouble = Err(error),
             }
         }
+        // Or each start of the agent would show the oldest release for a moment.
+        let _ = self.has_asked_release.wait_for(|it| *it).await;
         if let Some(status) = self.status_to_send(&node).await {
             let mut patch = status.clone();
             patch["conditions"]
@@ -249,6 +266,7 @@ impl Reporter {
         let handler = |(name, it): (&String, &holdfast_core::pod::support::Handler)| json!({"name": name, "features": {"recursiveReadOnlyMounts": it.recursive_read_only, "userNamespaces": it.user_namespaces}});
         let version =
             if runtime.name.is_empty() { "Unknown".into() } else { format!("{}://{}", runtime.name, runtime.version) };
+        let kubelet_version = Release::reported_to(*handles.node.control_plane.borrow()).kubelet_version();
         let as_held =
             conditions.iter().all(|it| node.status.conditions.contains(it)) && in_use == node.status.volumes_in_use;
         let mut conditions = json!(conditions);
@@ -262,7 +280,8 @@ impl Reporter {
             "capacity": capacity,
             "allocatable": allocatable,
             "conditions": conditions,
-            "nodeInfo": NodeSystemInfo { container_runtime_version: version, ..self.system.clone() },
+            "nodeInfo": NodeSystemInfo { container_runtime_version: version, kubelet_version, ..self.system.clone() },
+            "declaredFeatures": DECLARED_FEATURES,
             "daemonEndpoints": {"kubeletEndpoint": {"Port": handles.settings.server.https.map_or(0, |it| it.port())}},
             "volumesInUse": in_use,
             "runtimeHandlers": runtime.offer.handlers.iter().map(handler).collect::<Value>(),

@@ -67,6 +67,7 @@ impl Context<'_> {
 pub struct Attempt<'a> {
     pub number: u32,
     pub streak: u32,
+    pub round: u32,
     pub sandbox: &'a SandboxId,
     pub sandbox_attempt: u32,
     /// The running container whose processes an ephemeral one joins.
@@ -302,6 +303,7 @@ pub fn container(
         (label::MESSAGE_POLICY, message_policy.into()),
         (label::GRACE, pod.grace_seconds().to_string()),
         (label::STREAK, attempt.streak.to_string()),
+        (label::ROUND, attempt.round.to_string()),
     ];
     // With these a container is stopped as it asked to be, though its pod has gone while no agent ran.
     let on_stop = container.pre_stop().into_iter().flat_map(|hook| {

@@ -4,7 +4,9 @@ use std::error::Error;
 use std::io::{self, ErrorKind};
 use std::time::Duration;
 
-use holdfast_core::model::{Container, ContainerId, Grpc, Hook, HttpGet, Probe, Scheme, Strings};
+use holdfast_core::model::{
+    Container, ContainerId, Grpc, GrpcMode, Hook, HttpGet, HttpProtocol, Probe, Scheme, Strings,
+};
 use holdfast_core::pod::{env, probe};
 use holdfast_core::url::request_target;
 use holdfast_cri::{Runtime, exec};
@@ -89,10 +91,10 @@ impl Target<'_> {
     async fn deliver(&self, get: &HttpGet) -> Result<(), Invalid> {
         let url = self.url(get, get.scheme)?;
         let mut headers = headers(get, HOOK_AGENT)?;
-        let mut outcome = fetch::open(url.clone(), &headers, Peer::Pod).await;
+        let mut outcome = fetch::open(url.clone(), &headers, peer(get)).await;
         if matches!(outcome, Err(http_client::Error::NotTls)) {
             headers.remove(AUTHORIZATION);
-            outcome = fetch::open(self.url(get, Scheme::Http)?, &headers, Peer::Pod).await;
+            outcome = fetch::open(self.url(get, Scheme::Http)?, &headers, peer(get)).await;
         }
         // A server may stop its work when the caller hangs up.
         let _ = outcome.map_err(|why| invalid!("Get \"{url}\": {why}"))?.read(MAX_OUTPUT).await;
@@ -115,7 +117,7 @@ impl Target<'_> {
         let url = self.url(get, get.scheme)?;
         let headers = headers(get, PROBE_AGENT)?;
         look_up(&get.host, limit).await?;
-        Ok(get_within(url, &headers, limit).await)
+        Ok(get_within(url, &headers, peer(get), limit).await)
     }
 
     async fn probe_tcp(&self, host: &str, port: Result<u16, Invalid>, limit: Duration) -> Result<Outcome, Invalid> {
@@ -132,7 +134,10 @@ impl Target<'_> {
             tonic::transport::Endpoint::from_shared(format!("http://{}:{}", url_host(self.host("")?), grpc.port));
         let endpoint =
             endpoint.and_then(|it| it.user_agent(PROBE_AGENT)).map_err(|error| Invalid::of(explain(&error)))?;
-        let mut client = HealthClient::new(endpoint.connect_lazy());
+        let mut client = HealthClient::new(match grpc.mode {
+            GrpcMode::Plaintext => endpoint.connect_lazy(),
+            GrpcMode::Tls => holdfast_host::grpc::over_unverified_tls(&endpoint),
+        });
         let answer = within(limit, client.check(HealthCheckRequest { service: grpc.service.clone() })).await;
         Ok(match answer.map(|it| it.map(|it| it.into_inner().status())) {
             Some(Ok(ServingStatus::Serving)) => Outcome::Success,
@@ -159,6 +164,10 @@ impl Target<'_> {
     }
 }
 
+fn peer(get: &HttpGet) -> Peer {
+    if get.protocol == HttpProtocol::Http2 { Peer::PodOnHttp2 } else { Peer::Pod }
+}
+
 fn headers(get: &HttpGet, handles: &'static str) -> Result<HeaderMap, Invalid> {
     let mut headers = fetch::headers(Vec::from_iter(get.http_headers.iter().map(|it| (&*it.name, &*it.value))))?;
     // An empty value takes the default away.
@@ -178,11 +187,11 @@ fn complaint(done: holdfast_proto::cri::ExecSyncResponse) -> Option<String> {
 }
 
 /// As under the kubelet, an answer that begins and does not end gives no verdict.
-async fn get_within(url: Uri, headers: &HeaderMap, limit: Duration) -> Outcome {
+async fn get_within(url: Uri, headers: &HeaderMap, peer: Peer, limit: Duration) -> Outcome {
     let said = |why: &dyn std::fmt::Display| format!("Get \"{url}\": {why}");
     let mut has_begun = false;
     let get = async {
-        let answer = fetch::open(url.clone(), headers, Peer::Pod).await?;
+        let answer = fetch::open(url.clone(), headers, peer).await?;
         has_begun = true;
         answer.read(MAX_OUTPUT).await
     };

@@ -5,6 +5,7 @@ mod admit;
 mod claims;
 mod cleanup;
 mod config;
+mod env_files;
 mod goal;
 mod handler;
 mod mounts;

@@ -19,7 +19,8 @@ impl Worker {
             self.observer.interrupt();
             return None;
         }
-        let host_network = self.pod.as_ref().is_some_and(|pod| pod.spec.host_network || !pod.refusals.is_empty());
+        // A pod that could not be read has no spec, and its sandbox must not be taken for one that has lost its address.
+        let host_network = self.pod.as_ref().is_some_and(|pod| pod.spec.host_network || pod.spec.containers.is_empty());
         self.retries.is_due(&Job::Look).then_some(())?;
         let looked = self.observer.look(&runtime, &self.uid, host_network).await;
         let (mut sandboxes, mut runs) = self.settle(Job::Look, looked).ok()?;

@@ -74,6 +74,11 @@ impl Worker {
                 if may_run && !has_ended && pod.metadata.deletion_timestamp.is_none() {
                     self.handles.store.need(&pod, &self.wake);
                 }
+                if !has_ended && !pod.ignored.is_empty() && self.pod.as_ref().is_none_or(|it| it.ignored != pod.ignored)
+                {
+                    let fields = pod.ignored.join(", ");
+                    self.warn(&pod, "UnknownFields", format!("This node does not know, and leaves out: {fields}"));
+                }
                 self.pod = Some(pod);
                 (true, target)
             }

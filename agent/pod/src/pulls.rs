@@ -8,7 +8,8 @@ use holdfast_apiserver::Api;
 use holdfast_apiserver::events::Subject;
 use holdfast_core::blocker::{Blocker, HoldUp, Stage, Symptom};
 use holdfast_core::model::{Container, Key, Name, Pod, PullPolicy, Volume};
-use holdfast_core::pod::image;
+use holdfast_core::pod::image::{self, Login};
+use holdfast_core::pod::needs;
 use holdfast_core::pod::observed::Run;
 use holdfast_formats::invalid;
 use holdfast_host::task::{Retry, Task};
@@ -144,8 +145,19 @@ impl Pulls {
         }
         let policy = image::pull_policy(need.image, need.policy);
         let about = Subject::container(pod, &need.container.name);
-        if policy != PullPolicy::Always || matches!(pull.phase, Phase::Done) {
-            match handles.images.find(&spec).await {
+        let secrets = pod.spec.image_pull_secrets.iter().filter(|it| !it.name.is_empty());
+        let mut secrets = secrets.map(|it| Key::Secret(Name::new(&pod.metadata.namespace, &it.name)));
+        let logins = handles.store.read(|objects| {
+            let awaited = secrets.any(|key| objects.optional(&key).is_err_and(|it| it.is_awaited()));
+            (!awaited).then(|| image::logins(pod, &name, objects))
+        });
+        let is_done = matches!(pull.phase, Phase::Done);
+        if policy != PullPolicy::Always || is_done {
+            let found = match is_done || pod.is_static() {
+                true => handles.images.find(&spec).await,
+                false => find_allowed(handles, need, &spec, logins.as_deref().unwrap_or_default()).await,
+            };
+            match found {
                 Err(why) => return failed(Stage::ImageLookup.held_by(why), 2),
                 Ok(Some(found)) => {
                     if !matches!(std::mem::replace(&mut pull.phase, Phase::Done), Phase::Done) {
@@ -157,7 +169,7 @@ impl Pulls {
                     }
                     return Progress::Present(spec, Box::new(found));
                 }
-                Ok(None) if policy == PullPolicy::Never => {
+                Ok(None) if policy == PullPolicy::Never && logins.is_some() => {
                     return failed(
                         Stage::ImageAbsent.held_by(invalid!(
                             "Container image {:?} is not present with pull policy of Never",
@@ -191,18 +203,13 @@ impl Pulls {
             }
             _ => {}
         }
-        let secrets = pod.spec.image_pull_secrets.iter().filter(|it| !it.name.is_empty());
-        let mut secrets = secrets.map(|it| Key::Secret(Name::new(&pod.metadata.namespace, &it.name)));
-        let logins = handles.store.read(|objects| {
-            let awaited = secrets.any(|key| objects.optional(&key).is_err_and(|it| it.is_awaited()));
-            (!awaited).then(|| image::logins(pod, &name, objects))
-        });
         let Some(logins) = logins else { return Progress::UnderWay };
         let (sender, outcome) = oneshot::channel();
         let wake = wake.clone();
         let always = policy == PullPolicy::Always;
+        let pod = (!pod.is_static()).then(|| needs::token_of(pod, "", None));
         let work =
-            Fetch { images: handles.images.clone(), about, spec, sandbox: sandbox.clone(), logins, always }.run();
+            Fetch { images: handles.images.clone(), about, spec, sandbox: sandbox.clone(), logins, always, pod }.run();
         let uplink = handles.api.as_ref().map(Api::state).filter(|_| spare.is_some());
         let task = Task::spawn(async move {
             let outcome = tokio::select! {
@@ -217,6 +224,23 @@ impl Pulls {
         pull.phase = Phase::UnderWay(outcome, task);
         Progress::UnderWay
     }
+}
+
+/// The image on the node, if the pod has a right to it. One that has run it keeps that right, whatever becomes of its Secrets,
+/// since with no uplink it could not prove it again.
+async fn find_allowed(
+    handles: &Handles,
+    need: Need<'_>,
+    spec: &cri::ImageSpec,
+    logins: &[Login],
+) -> Result<Option<cri::Image>, holdfast_image::Error> {
+    let Some(found) = handles.images.find(spec).await? else { return Ok(None) };
+    let ran_it =
+        |run: &Run| need.volume.is_some() || run.image_ref == found.id || found.repo_digests.contains(&run.image_ref);
+    let sources = Vec::from_iter(logins.iter().map(|it| &it.source));
+    let is_allowed = need.earlier.is_some_and(ran_it)
+        || handles.images.records.allow(&handles.runtime, &spec.image, &found.id, &sources).await?;
+    Ok(is_allowed.then_some(found))
 }
 
 /// On a link that drops in silence, each pull in the queue would wait half a minute for its connection.

@@ -20,11 +20,11 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::config::{self, Attempt, Context};
-use super::mounts;
 use super::prerequisites::Prerequisites;
 use super::pulls::{Need, Progress};
 use super::retries::Job;
 use super::worker::Worker;
+use super::{env_files, mounts};
 
 /// A sandbox that dies at once, as from an image for another processor, is made again no sooner than this.
 const LEAST_SANDBOX_LIFE: Duration = Duration::from_secs(5);
@@ -116,6 +116,7 @@ impl Worker {
                     let attempt = Attempt {
                         number: *attempt,
                         streak: *streak,
+                        round: plan.round.number,
                         sandbox,
                         sandbox_attempt: current.attempt,
                         target,
@@ -212,9 +213,11 @@ impl Worker {
         if queued {
             return Err(Halt::Soon);
         }
+        let files = env_files::read(context, container).await;
+        let files = files.or_else(|why| self.settle(job.clone(), Err(why))).map_err(waits(Stage::Config))?;
         let variables = handles
             .store
-            .read(|objects| env::environment(pod, container, place, objects))
+            .read(|objects| env::environment(pod, container, place, objects, &files))
             .map_err(|why| if why.is_awaited() { Halt::Soon } else { waits(Stage::Config)(why) })?;
         if is_first
             && !handles.store.read(|objects| needs::keys(pod, objects).iter().all(|key| objects.0.contains_key(key)))

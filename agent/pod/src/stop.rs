@@ -110,6 +110,9 @@ impl Stops {
 
 fn grace_seconds(pod: Option<&Pod>, run: &Run, cause: StopCause) -> i64 {
     let Some(pod) = pod else { return run.grace_seconds.unwrap_or(0) };
+    if cause == StopCause::NewRound {
+        return 0;
+    }
     let probe = pod.container(&run.name).and_then(|it| match cause {
         StopCause::Unhealthy(Failure::LivenessProbe) => it.liveness_probe.as_ref(),
         StopCause::Unhealthy(Failure::StartupProbe) => it.startup_probe.as_ref(),
@@ -130,6 +133,7 @@ fn message(name: &str, cause: StopCause) -> String {
         StopCause::Unhealthy(Failure::Resize) => format!("Container {name} resize requires restart"),
         StopCause::Unhealthy(Failure::Outdated) => format!("Container {name} definition changed, will be restarted"),
         StopCause::Unhealthy(Failure::Requested) => format!("Container {name} is restarted by a command on the node"),
+        StopCause::NewRound => format!("Stopping container {name}, as a rule restarts all of the pod's containers"),
         StopCause::PodEnding | StopCause::Stray | StopCause::Unhealthy(Failure::Interrupted) => {
             format!("Stopping container {name}")
         }

@@ -5,6 +5,7 @@ mod folder;
 mod manifests;
 mod mirror;
 mod objects;
+mod pod_certificate;
 mod pods;
 mod takeover;
 mod url;

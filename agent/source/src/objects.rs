@@ -5,24 +5,24 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_apiserver::watch::{self, Change};
-use holdfast_apiserver::{Api, Error, core_path, if_found};
+use holdfast_apiserver::{Api, Error, core_path, if_found, requests};
 use holdfast_core::blocker::Blocker;
 use holdfast_core::model::{Attachment, Entry, Key, Object, TokenKey};
+use holdfast_core::release::Release;
 use holdfast_core::volume::{custody, growth};
 use holdfast_host::http_client::escape;
 use holdfast_host::task::{Complaint, Retry, Task, changed};
 use holdfast_store::Store;
 use holdfast_volume::flex;
-use k8s_openapi::api::authentication::v1::{BoundObjectReference, TokenRequest, TokenRequestSpec};
 use serde_json::Value;
 use tokio::time::Instant;
 
 use super::Handles;
-use super::declared;
+use super::{declared, pod_certificate};
 
 const STORAGE: &str = "/apis/storage.k8s.io/v1";
 /// The Node authorizer learns of a new pod a moment after the node does, so early refusals mean nothing.
-const AUTHORIZER_LAG: Duration = Duration::from_secs(1);
+pub(super) const AUTHORIZER_LAG: Duration = Duration::from_secs(1);
 /// A volume is read again after so many of `syncFrequency`.
 const MARK_PERIODS: u32 = 5;
 const LONGEST_TOKEN_AGE: Duration = Duration::from_secs(24 * 3600);
@@ -61,7 +61,7 @@ struct Fetcher {
 }
 
 impl Fetcher {
-    async fn run(self, handles: &Handles) {
+    async fn run(&self, handles: &Handles) {
         let named = |name: &str| format!("metadata.name={name}");
         let (path, selector) = match &self.key {
             Key::ConfigMap(it) => (core_path(&it.namespace, "configmaps", None), named(&it.name)),
@@ -98,6 +98,14 @@ impl Fetcher {
             }
             Key::Attachment(name) => return self.poll(&format!("{STORAGE}/volumeattachments/{name}")).await,
             Key::Token(token) => return self.renew(token).await,
+            Key::TrustBundles(selector) => {
+                let follow = |api| async move { self.follow(&format!("{api}/clustertrustbundles"), selector).await };
+                return with_certificates_api(handles, follow).await;
+            }
+            Key::PodCertificate(key) => {
+                return with_certificates_api(handles, |api| pod_certificate::renew(handles, &self.api, api, key))
+                    .await;
+            }
         };
         self.follow(&path, &selector).await;
     }
@@ -113,29 +121,19 @@ impl Fetcher {
     }
 
     async fn follow(&self, path: &str, selector: &str) {
-        let mut services = BTreeMap::new();
-        let mut apply = |entry: Entry, deleted: bool, fresh: bool| {
-            if fresh {
-                services.clear();
-            }
-            match entry {
-                Entry::Found(Object::Services(one)) => {
-                    services.retain(|name, _| !one.contains_key(name));
-                    services.extend(one.into_iter().filter(|_| !deleted));
-                    Entry::Found(Object::Services(services.clone()))
-                }
-                _ if deleted => Entry::Absent,
-                entry => entry,
-            }
-        };
+        let mut known = Entry::Absent;
         let on = |change| {
-            let entry = match change {
-                Change::Listed(all) => apply(Vec::into_iter(all).reduce(merge).unwrap_or(Entry::Absent), false, true),
-                Change::Put(entry) => apply(entry, false, false),
-                Change::Deleted(entry) => apply(entry, true, false),
-                Change::Failed(error) => return self.failed(&error),
+            let earlier = std::mem::replace(&mut known, Entry::Absent);
+            known = match change {
+                Change::Listed(all) => Vec::into_iter(all).fold(Entry::Absent, |all, one| all.after(one, false)),
+                Change::Put(entry) => earlier.after(entry, false),
+                Change::Deleted(entry) => earlier.after(entry, true),
+                Change::Failed(error) => {
+                    known = earlier;
+                    return self.failed(&error);
+                }
             };
-            self.store.put(&self.key, entry);
+            self.store.put(&self.key, known.clone());
         };
         watch::follow(&self.api, path, selector, |value| self.entry(&value), on).await;
     }
@@ -191,20 +189,10 @@ impl Fetcher {
     }
 
     async fn renew(&self, token: &TokenKey) {
-        let path = core_path(&token.pod.namespace, "serviceaccounts", Some(&token.account)) + "/token";
-        let pod = BoundObjectReference {
-            api_version: Some("v1".into()),
-            kind: Some("Pod".into()),
-            name: Some(token.pod.name.clone()),
-            uid: Some(token.uid.to_string()),
-        };
-        let audiences = [token.audience.clone()].into_iter().filter(|it| !it.is_empty()).collect();
-        let spec = TokenRequestSpec { audiences, bound_object_ref: Some(pod), expiration_seconds: Some(token.seconds) };
-        let request = TokenRequest { spec, ..Default::default() };
         let mut retry = Retry::uplink();
         let mut complaint = Complaint::default();
         loop {
-            match self.api.create(&path, &request).await {
+            match requests::token(&self.api, token).await {
                 Ok(answer) => {
                     self.store.put(&self.key, self.entry(&answer));
                     retry.reset();
@@ -224,20 +212,22 @@ impl Fetcher {
     }
 }
 
+/// Does the work with the path of that API, and begins again when an upgrade of the control plane moves it.
+async fn with_certificates_api<F: Future<Output = ()>>(handles: &Handles, work: impl Fn(&'static str) -> F) {
+    let mut release = handles.node.control_plane.subscribe();
+    loop {
+        let path = Release::certificates_api(*release.borrow_and_update());
+        tokio::select! {
+            () = Box::pin(work(path)) => return,
+            true = async { release.wait_for(|it| Release::certificates_api(*it) != path).await.is_ok() } => {}
+        }
+    }
+}
+
 /// A token is renewed a little before 80% of its life, by the monotonic clock, and at least daily.
 fn renewal_pause(life_seconds: i64, jitter: f32) -> Duration {
     let life = Duration::from_secs(life_seconds.max(1).unsigned_abs());
     (life / 5 * 4).min(LONGEST_TOKEN_AGE).mul_f32(1.0 - jitter / 50.0)
-}
-
-fn merge(all: Entry, one: Entry) -> Entry {
-    match (all, one) {
-        (Entry::Found(Object::Services(mut all)), Entry::Found(Object::Services(one))) => {
-            all.extend(one);
-            Entry::Found(Object::Services(all))
-        }
-        (_, one) => one,
-    }
 }
 
 #[cfg(test)]

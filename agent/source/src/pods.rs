@@ -6,7 +6,7 @@ use std::sync::Arc;
 use holdfast_apiserver::Api;
 use holdfast_apiserver::watch::{self, Change};
 use holdfast_core::model::{CONFIG_SOURCE, Origin, Pod};
-use holdfast_core::pod::decode::decode_from_api;
+use holdfast_core::pod::decode::decode_next;
 use holdfast_core::pod::roster::Trust;
 use holdfast_formats::names::is_uid;
 use holdfast_host::task::{Complaint, publish};
@@ -18,13 +18,15 @@ use serde_json::value::{RawValue, to_raw_value};
 /// The model, and the pod as it came, so that a later version finds fields that this one does not know.
 type Arrival = (Arc<Pod>, Option<Box<RawValue>>);
 
-fn read(mut value: Value) -> Option<Arrival> {
+fn read(mut value: Value, store: &Store) -> Option<Arrival> {
     let metadata = value.as_object_mut()?.get_mut("metadata")?.as_object_mut()?;
     metadata.remove("managedFields");
     if let Some(annotations) = metadata.entry("annotations").or_insert_with(|| serde_json::json!({})).as_object_mut() {
         annotations.entry(CONFIG_SOURCE).or_insert(Origin::Api.as_str().into());
     }
-    let pod = decode_from_api(&mut value);
+    let uid = metadata.get("uid")?.as_str()?.into();
+    let earlier = store.roster.borrow().api.get(&uid).cloned();
+    let pod = decode_next(&mut value, earlier.as_deref());
     is_uid(pod.uid().as_str()).then(|| (Arc::new(pod), to_raw_value(&value).ok()))
 }
 
@@ -69,5 +71,6 @@ pub async fn follow(api: Api, node: String, store: Arc<Store>) {
         take(change);
         confirm(is_current);
     };
+    let read = |value| read(value, &store);
     watch::follow_closely(&api, "/api/v1/pods", &format!("spec.nodeName={node}"), read, on, &confirm).await;
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use holdfast_core::model::{Amounts, Strings};
 use holdfast_core::node::{Node, Pressure, first_labels};
+use holdfast_core::release::Release;
 use holdfast_core::settings::Settings;
 use serde_json::{Value, json};
 use tokio::sync::{Notify, watch};
@@ -13,6 +14,8 @@ pub struct NodeState {
     pub name: String,
     pub facts: watch::Receiver<Facts>,
     pub registered: watch::Sender<Option<Registered>>,
+    /// The API server's release, once it has been asked.
+    pub control_plane: watch::Sender<Option<Release>>,
     /// Whether logind has announced a shutdown.
     pub shutting_down: watch::Sender<bool>,
     /// Has the Node written again, for a change that no other channel tells of.
@@ -35,6 +38,7 @@ impl NodeState {
             name,
             facts,
             registered: watch::Sender::new(None),
+            control_plane: watch::Sender::new(None),
             shutting_down: watch::Sender::new(false),
             outdated: Notify::new(),
             began: Instant::now(),

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use holdfast_core::node::architecture;
+use holdfast_core::release::Release;
 use holdfast_cri::{Error, label};
 use holdfast_formats::exposition::Page;
-use holdfast_host::machine::VERSION;
 use holdfast_host::task::blocking;
 use holdfast_proto::cri::{ContainerState, PodSandboxState};
 use holdfast_state::pods::PodView;
@@ -32,11 +32,11 @@ const CLAIMS: [(&str, &str, Figure); 6] = [
 pub async fn page(stats: &Arc<Stats>) -> Result<Page, Error> {
     let mut page = blocking(own_process).await;
     page.family("kubelet_node_name", "gauge", "The node's name.").sample(&[("node", &stats.node.name)], Some(1));
-    let mut parts = VERSION[1..].split('.');
+    let release = Release::reported_to(*stats.node.control_plane.borrow());
     let platform = format!("linux/{}", architecture(std::env::consts::ARCH));
-    let major = parts.next().unwrap_or_default();
-    let minor = parts.next().unwrap_or_default();
-    let build = [("git_version", VERSION), ("major", major), ("minor", minor), ("platform", &platform)];
+    let version = release.kubelet_version();
+    let minor = release.0.to_string();
+    let build = [("git_version", version.as_str()), ("major", "1"), ("minor", &minor), ("platform", &platform)];
     page.family("kubernetes_build_info", "gauge", "The agent's version.").sample(&build, Some(1));
     let version = if cgroup::is_unified() { 2 } else { 1 };
     page.family("kubelet_cgroup_version", "gauge", "The version of the node's cgroups.").sample(&[], Some(version));

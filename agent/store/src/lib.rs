@@ -167,7 +167,7 @@ impl Store {
         let mut records = vec![(Shelf::Pods, pod.uid().to_string()), (Shelf::Statuses, pod.uid().to_string())];
         for key in self.read(|objects| needs::keys(pod, objects)) {
             match key {
-                Key::Secret(_) | Key::Token(_) => records.push((Shelf::Node, vault::RECORD.into())),
+                _ if key.is_secret() => records.push((Shelf::Node, vault::RECORD.into())),
                 Key::Claim(_) => records.push((Shelf::Node, HISTORY.into())),
                 _ => {}
             }

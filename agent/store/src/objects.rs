@@ -1,4 +1,4 @@
-//! The records of the objects that pods need. Those of Secrets and tokens are sealed.
+//! The records of the objects that pods need. Those of Secrets, tokens and pods' keys are sealed.
 
 use std::path::Path;
 
@@ -9,7 +9,7 @@ use super::disk::{Disk, Shelf, peek};
 use super::vault::{Lock, Vault};
 
 pub(super) fn place(key: &Key) -> (Shelf, String) {
-    let shelf = if matches!(key, Key::Secret(_) | Key::Token(_)) { Shelf::Secrets } else { Shelf::Objects };
+    let shelf = if key.is_secret() { Shelf::Secrets } else { Shelf::Objects };
     (shelf, serde_json::to_string(key).unwrap_or_default())
 }
 
@@ -47,6 +47,7 @@ pub fn secrets_in(own: &Path) -> Option<Vec<Bytes>> {
         match serde_json::from_slice(&vault.as_ref()?.unseal(&place(&key).1, &sealed.0).unwrap_or_default()) {
             Ok(Some(Object::Data(data))) => all.extend(data.values.into_values()),
             Ok(Some(Object::Token(token))) => all.push(token),
+            Ok(Some(Object::PodCertificate(it))) => all.push(it.key),
             _ => {}
         }
     }

@@ -16,7 +16,7 @@ use super::files;
 /// Makes the volume or brings it up to date. One that is right is not written to, and what a
 /// container has done to an `emptyDir` stays.
 pub fn fill(folder: &Path, volume: &Local) -> io::Result<()> {
-    let mode = if volume.group.is_some() { 0o2777 } else { 0o777 };
+    let mode = volume.mode.unwrap_or(0o777) | if volume.group.is_some() { 0o2770 } else { 0 };
     if !folder.exists() {
         // It gets its name last, so that one which exists is known to have its mode and group.
         let parent = folder.parent().unwrap_or(folder);
@@ -29,7 +29,8 @@ pub fn fill(folder: &Path, volume: &Local) -> io::Result<()> {
     }
     // A folder on the same device as its parent has no memory filesystem on it.
     let device = |path: &Path| path.metadata().map(|it| std::os::unix::fs::MetadataExt::dev(&it)).at(path);
-    let owner = format!("mode={:o},gid={}", mode | 0o1000, volume.group.unwrap_or(0));
+    let sticky = if volume.mode.is_none() { 0o1000 } else { 0 };
+    let owner = format!("mode={:o},gid={}", mode | sticky, volume.group.unwrap_or(0));
     if let Some(bytes) = volume.memory
         && device(folder)? == device(&folder.join(".."))?
     {

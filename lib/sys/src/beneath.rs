@@ -1,7 +1,7 @@
 //! Working inside a folder that someone else can write to, without being led out of it.
 
 use std::ffi::OsStr;
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
@@ -52,6 +52,24 @@ impl Handle {
 /// Opens `relative` below `root`, making missing folders with the root's mode. Links are followed only
 /// where they stay below the root.
 pub fn open_or_make(root: &Path, relative: &Path) -> io::Result<Handle> {
+    descend(root, relative, true)
+}
+
+/// Reads a regular file below `root`, of at most `limit` bytes. A pipe or a device is never opened.
+pub fn read(root: &Path, relative: &Path, limit: usize) -> io::Result<Vec<u8>> {
+    let file = descend(root, relative, false)?;
+    if file.mode()?.0 != SFlag::S_IFREG {
+        return Err(io::Error::new(ErrorKind::InvalidInput, "is not a regular file"));
+    }
+    let mut bytes = Vec::new();
+    std::fs::File::open(file.path())?.take(limit as u64 + 1).read_to_end(&mut bytes)?;
+    if bytes.len() > limit {
+        return Err(io::Error::new(ErrorKind::FileTooLarge, format!("is larger than the limit of {limit} bytes")));
+    }
+    Ok(bytes)
+}
+
+fn descend(root: &Path, relative: &Path, may_make: bool) -> io::Result<Handle> {
     let outside = || io::Error::new(ErrorKind::PermissionDenied, "leads out of the volume");
     let root = root.canonicalize().at(root)?;
     let whole = root.join(relative);
@@ -62,7 +80,7 @@ pub fn open_or_make(root: &Path, relative: &Path) -> io::Result<Handle> {
     let mut at = Handle::root(&root)?;
     let (_, mode) = at.mode()?;
     for name in inside.iter().chain(missing) {
-        let made = !matches!(name.as_bytes(), b"." | b"..") && matches!(at.child(name), Err(Errno::ENOENT));
+        let made = may_make && !matches!(name.as_bytes(), b"." | b"..") && matches!(at.child(name), Err(Errno::ENOENT));
         if made {
             mkdirat(&at.0, name, Mode::from_bits_truncate(mode))
                 .or_else(|it| if it == Errno::EEXIST { Ok(()) } else { Err(it) })?;

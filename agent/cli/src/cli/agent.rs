@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use clap::{Arg, ArgMatches, Command};
+use holdfast_core::release::Release;
 use holdfast_daemon::{Ending, Start};
 use holdfast_host::logging;
-use holdfast_host::machine::VERSION;
 use holdfast_host::task;
 use holdfast_store::settings::guard::Rejected;
 use holdfast_store::settings::{self, Files, Named, last_good};
@@ -27,7 +27,7 @@ pub fn command(name: &'static str) -> Command {
 
 pub fn run(matches: ArgMatches) -> ExitCode {
     if matches.get_one::<String>("version").is_some_and(|value| value != "false") {
-        let _ = writeln!(std::io::stdout(), "Kubernetes {VERSION}");
+        let _ = writeln!(std::io::stdout(), "Kubernetes {}", Release::reported_to(None).kubelet_version());
         return ExitCode::SUCCESS;
     }
     holdfast_sys::memory::restart_without_thread_caches(as_kubelet(std::env::args_os().collect()));

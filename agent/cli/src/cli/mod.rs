@@ -26,6 +26,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use clap::{ArgMatches, Command};
+use holdfast_core::release::{NEWEST, OLDEST};
 
 /// How a command is spelt, and what it does.
 type Entry = (fn() -> Command, fn(&ArgMatches) -> exit::Outcome);
@@ -64,6 +65,7 @@ fn command() -> Command {
     Command::new("holdfast")
         .about(env!("CARGO_PKG_DESCRIPTION"))
         .version(env!("CARGO_PKG_VERSION"))
+        .long_version(format!("{}\nKubernetes {OLDEST} to {NEWEST}", env!("CARGO_PKG_VERSION")))
         .subcommand_required(true)
         .arg_required_else_help(true)
         .subcommands(COMMANDS.iter().map(|(command, _)| command()))

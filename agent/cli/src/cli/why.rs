@@ -50,6 +50,11 @@ fn page(why: &Why) -> String {
         lines("Since", &[when(it.since, why.time)]);
         lines("What to do", std::slice::from_ref(&it.advice));
     }
+    if !why.ignored.is_empty() {
+        lines("", &gap);
+        lines("Left out", &why.ignored);
+        lines("Because", &["the control plane is newer than this agent, which does not know them".into()]);
+    }
     let is_news = |it: &&Restart| {
         !why.findings.iter().any(|other| other.cause == it.cause && other.container.as_ref() == Some(&it.container))
     };

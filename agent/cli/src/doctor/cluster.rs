@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use holdfast_apiserver::{Api, Error};
 use holdfast_core::host::findings::{self, Finding, failure, ok, warning};
+use holdfast_core::release::Release;
 use holdfast_core::settings::Settings;
 use holdfast_formats::x509::{COMMON_NAME, Certificate};
 use holdfast_host::http_client::fetch::{self, Peer};
@@ -28,6 +29,7 @@ pub struct Contact {
     /// With the server's address. `None` where there is no kubeconfig to use.
     outcome: Option<(String, Result<(), Error>)>,
     time: Option<Timestamp>,
+    release: Option<Release>,
 }
 
 /// The file whose certificate the agent shows in place of the kubeconfig's.
@@ -51,10 +53,19 @@ impl Contact {
             timeout(PATIENCE, fetch::get(url, &HeaderMap::new(), Peer::Stranger, 0)).await.ok()?.ok()?.date
         };
         let (answer, hearsay) = tokio::join!(asked, hearsay);
-        let outcome = answer
-            .unwrap_or_else(|_| Err(Error::Unreachable(holdfast_host::http_client::Error::NoAnswer(PATIENCE).into())))
-            .map(drop);
-        Self { time: outcome.is_ok().then(holdfast_store::clock::surely).or(hearsay), outcome: Some((server, outcome)) }
+        let answer = answer
+            .unwrap_or_else(|_| Err(Error::Unreachable(holdfast_host::http_client::Error::NoAnswer(PATIENCE).into())));
+        Self {
+            time: answer.is_ok().then(holdfast_store::clock::surely).or(hearsay),
+            release: answer.as_ref().ok().and_then(Release::of_server),
+            outcome: Some((server, answer.map(drop))),
+        }
+    }
+
+    pub fn version(&self) -> Option<Finding> {
+        let release = self.release?;
+        let fine = || ok(&format!("the control plane is Kubernetes {release}, which is supported"));
+        Some(release.skew().map_or_else(fine, |(problem, remedy)| warning(&problem, remedy)))
     }
 
     pub fn uplink(&self) -> Option<Finding> {

@@ -100,6 +100,7 @@ impl Host {
             ("volumes", Vec::from_iter(findings::offline_volumes(volumes))),
             ("clock", vec![cluster.clock(settings)]),
             ("uplink", cluster.uplink().into_iter().collect()),
+            ("version", cluster.version().into_iter().collect()),
             ("certificates", cluster.certificates(settings)),
         ];
         areas.into_iter().flat_map(|(area, all)| all.into_iter().map(move |found| Check { area, found })).collect()

@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{anyhow, bail};
 use holdfast_apiserver::{Api, core_path, if_found};
 use holdfast_core::host::defaults;
+use holdfast_core::release::Release;
 use holdfast_core::settings;
 use holdfast_core::settings::Settings;
 use holdfast_formats::document;
@@ -60,6 +61,10 @@ pub async fn join(order: &Order, say: Say<'_>) -> anyhow::Result<()> {
     let session = cluster.session(token)?;
     let (text, config) = kubelet_config(&session.api).await?;
     refuse_namesake(&session.api, &name).await?;
+    let version = session.api.get("/version").await.unwrap_or_default();
+    if let Some((problem, remedy)) = Release::of_server(&version).and_then(Release::skew) {
+        say(&format!("Warning: {problem}; {remedy}."));
+    }
     let own = defaults::words(&defaults::unjoined(&before), defaults::VARIABLE).unwrap_or_default();
     flags.extend(host_flags(order, &config, &own).await);
 

@@ -25,8 +25,9 @@ pub fn requests(pod: &Pod) -> Vec<Request> {
     let inits = pod.spec.init_containers.iter().map(|it| (it, !it.is_sidecar()));
     let mut all = Vec::new();
     for (container, transient) in inits.chain(pod.spec.containers.iter().map(|it| (it, false))) {
+        let is_a_plugins = |name: &String| is_extended_resource(name) && !container.claimed_resources.contains(name);
         for (name, amount) in
-            container.resources.limits.iter().filter(|(name, it)| is_extended_resource(name) && it.value() > 0)
+            container.resources.limits.iter().filter(|(name, it)| is_a_plugins(name) && it.value() > 0)
         {
             let count = amount.value().try_into().unwrap_or(usize::MAX);
             all.push(Request { container: container.name.clone(), transient, resource: name.clone(), count });

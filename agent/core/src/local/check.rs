@@ -46,7 +46,11 @@ pub fn lack(pod: &Pod, place: &Place, labels: &Strings, objects: &Objects) -> Op
     let volumes = want::wishes(pod, place, labels, objects).wants.into_iter();
     let volumes = volumes.filter_map(|it| Some(it.source.err()?.within(format!("volume {:?}", it.volume))));
     let variables = pod.all_containers().filter_map(|it| {
-        Some(env::environment(pod, it, place, objects).err()?.within(format!("container {:?}", it.name)))
+        Some(
+            env::environment(pod, it, place, objects, &env::FromFiles::new())
+                .err()?
+                .within(format!("container {:?}", it.name)),
+        )
     });
     let mut all = volumes.chain(variables).chain(support::handler(pod, objects).err());
     all.find(|it| !it.is_awaited())

@@ -209,7 +209,7 @@ fn data(kind: Kind, document: &Value) -> Result<Data, Invalid> {
         only(document, &["data", "binaryData", "immutable"])?;
         (field("data", false)?, field("binaryData", true)?)
     };
-    let data = Data { values: values.into_iter().collect(), binary: binary.into_iter().collect() };
+    let data = Data { values: values.into_iter().collect(), binary: binary.into_iter().collect(), ..Data::default() };
     if let Some(key) = data.binary.keys().find(|it| data.values.contains_key(*it)) {
         return Err(invalid!("binaryData.{key}: is in data too"));
     }

@@ -57,12 +57,13 @@ impl Key {
                 is_namespace(&it.namespace)
             }
             Self::Token(it) => is_namespace(&it.pod.namespace),
+            Self::PodCertificate(it) => is_namespace(&it.pod.namespace),
             Self::Volume(name)
             | Self::Attachment(name)
             | Self::Attached(name)
             | Self::CsiDriver(name)
             | Self::RuntimeClass(name) => name.starts_with(PREFIX),
-            Self::FlexDriver(_) | Self::ApiService | Self::Services(_) => false,
+            Self::FlexDriver(_) | Self::ApiService | Self::Services(_) | Self::TrustBundles(_) => false,
         }
     }
 }

@@ -20,11 +20,15 @@ api_struct! {
         pub resources: Resources,
         pub resize_policy: Vec<ResizePolicy>,
         pub restart_policy: Option<RestartPolicy>,
+        pub restart_policy_rules: Vec<RestartRule>,
         pub volume_mounts: Vec<VolumeMount>,
         pub volume_devices: Vec<VolumeDevice>,
         /// `resources.claims`, which a resize leaves alone and a status leaves out.
         #[serde(skip)]
         pub claims: Vec<ClaimUse>,
+        /// The extended resources that it gets through a resource claim, and not from a device plugin.
+        #[serde(skip)]
+        pub claimed_resources: Vec<String>,
         pub liveness_probe: Option<Box<Probe>>,
         pub readiness_probe: Option<Box<Probe>>,
         pub startup_probe: Option<Box<Probe>>,
@@ -58,7 +62,16 @@ api_struct! {
         pub resource_field_ref: Option<ResourceRef>,
         pub config_map_key_ref: Option<KeyRef>,
         pub secret_key_ref: Option<KeyRef>,
+        pub file_key_ref: Option<FileKeyRef>,
     }
+
+    #[derive(Eq, PartialOrd, Ord)]
+    pub struct FileKeyRef { pub volume_name: String, pub path: String, pub key: String, pub optional: bool }
+
+    /// `None` stands for a value from a newer API server.
+    pub struct RestartRule { pub action: Option<RestartAction>, pub exit_codes: ExitCodes }
+
+    pub struct ExitCodes { pub operator: Option<ExitOperator>, pub values: Vec<i32> }
 
     pub struct FieldRef { pub api_version: String, pub field_path: String }
 
@@ -128,6 +141,7 @@ api_struct! {
         pub path: String,
         pub scheme: Scheme,
         pub http_headers: Vec<Header>,
+        pub protocol: HttpProtocol,
     }
 
     #[derive(Serialize)]
@@ -136,7 +150,7 @@ api_struct! {
     #[derive(Serialize)]
     pub struct TcpSocket { pub host: String, pub port: PortRef }
 
-    pub struct Grpc { pub port: u16, pub service: String }
+    pub struct Grpc { pub port: u16, pub service: String, pub mode: GrpcMode }
 }
 
 api_enum! {
@@ -148,6 +162,11 @@ api_enum! {
     pub enum Protocol { Tcp, Udp, Sctp }
     #[serde(rename_all = "UPPERCASE")]
     pub enum Scheme { Http, Https }
+    #[serde(rename_all = "UPPERCASE")]
+    pub enum HttpProtocol { Http1, Http2 }
+    pub enum GrpcMode { Plaintext, #[serde(rename = "TLS")] Tls }
+    pub enum RestartAction { Restart, RestartAllContainers }
+    pub enum ExitOperator { In, NotIn }
 }
 
 /// A port by its number, or by the name that the container gave it.
@@ -180,6 +199,19 @@ impl Container {
     /// Whether this init container runs beside the app containers.
     pub fn is_sidecar(&self) -> bool {
         self.restart_policy == Some(RestartPolicy::Always)
+    }
+
+    /// What the first restart rule that covers this exit code asks for.
+    pub fn action_on(&self, code: i32) -> Option<RestartAction> {
+        let covers = |ExitCodes { operator, values }: &ExitCodes| {
+            *operator == Some(if values.contains(&code) { ExitOperator::In } else { ExitOperator::NotIn })
+        };
+        self.restart_policy_rules.iter().find(|it| covers(&it.exit_codes))?.action
+    }
+
+    /// The variables that it takes from files.
+    pub fn file_keys(&self) -> impl Iterator<Item = &FileKeyRef> {
+        self.env.iter().filter_map(|it| it.value_from.as_ref()?.file_key_ref.as_ref())
     }
 
     pub fn port_number(&self, port: &PortRef) -> Result<u16, Invalid> {

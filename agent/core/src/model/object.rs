@@ -4,10 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use holdfast_formats::{Invalid, invalid};
+use jiff::Timestamp;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 
-use super::{Attachment, Claim, CsiDriver, FlexDriver, PersistentVolume, PodUid, Protocol, Strings, api_struct};
+use super::{
+    AccessMode, Attachment, Claim, CsiDriver, FlexDriver, FsGroupPolicy, PersistentVolume, PodUid, Strings, api_struct,
+};
 use crate::blocker::{Blocker, Flaw};
 use crate::hashed::Hashed;
 
@@ -32,6 +36,9 @@ pub enum Key {
     /// Every Service of a namespace.
     Services(String),
     Token(Box<TokenKey>),
+    /// The ClusterTrustBundles that this field selector chooses.
+    TrustBundles(String),
+    PodCertificate(Box<CertificateKey>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -50,6 +57,20 @@ pub struct TokenKey {
     pub seconds: i64,
 }
 
+/// A key and a certificate for one source of one of a pod's volumes.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct CertificateKey {
+    pub pod: Name,
+    pub uid: PodUid,
+    pub account: String,
+    pub volume: String,
+    pub source: usize,
+    pub signer: String,
+    pub key_type: String,
+    pub seconds: Option<i32>,
+    pub annotations: Strings,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Object {
     Data(Data),
@@ -62,6 +83,8 @@ pub enum Object {
     RuntimeClass(RuntimeClass),
     Services(BTreeMap<String, Service>),
     Token(Bytes),
+    TrustBundles(BTreeMap<String, TrustBundle>),
+    PodCertificate(PodCertificate),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -88,7 +111,17 @@ api_struct! {
         pub values: BTreeMap<String, Bytes>,
         /// A ConfigMap's `binaryData`, which volumes see and variables do not.
         pub binary: BTreeMap<String, Bytes>,
+        /// A Secret's, by which the records of pulled images know it.
+        #[serde(skip_serializing_if = "String::is_empty")]
+        pub uid: String,
     }
+
+    #[derive(Serialize)]
+    pub struct TrustBundle { pub labels: Strings, pub pem: String }
+
+    /// Both are in PEM.
+    #[derive(Serialize)]
+    pub struct PodCertificate { pub key: Bytes, pub chain: Bytes, pub begin_refresh_at: Timestamp }
 
     /// As one pod sees it.
     #[derive(Serialize)]
@@ -114,12 +147,19 @@ api_struct! {
     }
 
     #[derive(Serialize)]
-    pub struct ServicePort { pub name: String, pub port: u16, pub protocol: Protocol }
+    pub struct ServicePort { pub name: String, pub port: u16, pub protocol: String }
 }
 
 impl Name {
     pub fn new(namespace: &str, name: &str) -> Self {
         Self { namespace: namespace.into(), name: name.into() }
+    }
+}
+
+impl Key {
+    /// Whether its object is sealed on the disk.
+    pub fn is_secret(&self) -> bool {
+        matches!(self, Self::Secret(_) | Self::Token(_) | Self::PodCertificate(_))
     }
 }
 
@@ -139,6 +179,8 @@ impl fmt::Display for Key {
             Self::ApiService => write!(f, "service \"kubernetes\""),
             Self::Services(namespace) => write!(f, "the services of namespace {namespace:?}"),
             Self::Token(it) => write!(f, "a token for serviceaccount {:?}", it.account),
+            Self::TrustBundles(selector) => write!(f, "a clustertrustbundle with {selector}"),
+            Self::PodCertificate(it) => write!(f, "a certificate from signer {:?}", it.signer),
         }
     }
 }
@@ -159,11 +201,15 @@ impl Object {
             Key::ConfigMap(_) => {
                 let text = part::<Strings>(&value["data"])?.into_iter();
                 let values = text.map(|(key, text)| (key, Bytes::from(text.as_str()))).collect();
-                Self::Data(Data { values, binary: part(&value["binaryData"])? })
+                Self::Data(Data { values, binary: part(&value["binaryData"])?, ..Data::default() })
             }
-            Key::Secret(_) => Self::Data(Data { values: part(&value["data"])?, ..Data::default() }),
+            Key::Secret(_) => Self::Data(Data {
+                values: part(&value["data"])?,
+                uid: part(&value["metadata"]["uid"])?,
+                ..Data::default()
+            }),
             Key::Claim(_) => Self::Claim(part(value)?),
-            Key::Volume(_) => Self::Volume(part(value)?),
+            Key::Volume(_) => Self::Volume(part(&with_fallback::<AccessMode>(value, "accessModes"))?),
             Key::Attachment(_) => Self::Attachment(part(value)?),
             Key::Attached(name) => {
                 let entry = items(&value["status"]["volumesAttached"]).find(|it| it["name"] == **name);
@@ -171,7 +217,7 @@ impl Object {
                     entry.map(|it| part(&it["devicePath"])).transpose()?.map(Attachment::at).unwrap_or_default(),
                 )
             }
-            Key::CsiDriver(_) => Self::CsiDriver(part(value)?),
+            Key::CsiDriver(_) => Self::CsiDriver(part(&with_fallback::<FsGroupPolicy>(value, "fsGroupPolicy"))?),
             Key::FlexDriver(_) => Self::FlexDriver(part(&value["capabilities"])?),
             Key::ResourceClaim(_, pod) => {
                 let metadata = &value["metadata"];
@@ -190,6 +236,18 @@ impl Object {
                 Self::Services([(part(&value["metadata"]["name"])?, part(value)?)].into())
             }
             Key::Token(_) => Self::Token(part::<String>(&value["status"]["token"])?.as_str().into()),
+            Key::TrustBundles(_) => {
+                let metadata = &value["metadata"];
+                let bundle =
+                    TrustBundle { labels: part(&metadata["labels"])?, pem: part(&value["spec"]["trustBundle"])? };
+                Self::TrustBundles([(part(&metadata["name"])?, bundle)].into())
+            }
+            // The request has no key, which never leaves the node.
+            Key::PodCertificate(_) => Self::PodCertificate(PodCertificate {
+                key: Bytes::default(),
+                chain: part::<String>(&value["status"]["certificateChain"])?.as_str().into(),
+                begin_refresh_at: part(&value["status"]["beginRefreshAt"])?,
+            }),
         })
     }
 
@@ -204,10 +262,46 @@ impl Object {
     }
 }
 
+/// The object with the default, which is the careful reading, in place of each value of this field of its spec that is
+/// newer than the enum.
+fn with_fallback<T: DeserializeOwned + Serialize + Default>(object: &Value, field: &str) -> Value {
+    let mut object = object.clone();
+    let values = match object.get_mut("spec").and_then(|spec| spec.get_mut(field)) {
+        Some(Value::Array(all)) => Vec::from_iter(all),
+        one => Vec::from_iter(one),
+    };
+    for value in values.into_iter().filter(|it| T::deserialize(&**it).is_err()) {
+        *value = serde_json::json!(T::default());
+    }
+    object
+}
+
 impl Entry {
     /// For an object in the API's form.
     pub fn decode(key: &Key, value: &Value) -> Self {
         Object::decode(key, value).map_or_else(|why| Self::Unknown(why.into()), Self::Found)
+    }
+
+    /// What stands once `news` of one object has come. Under a key for a collection, the other members stay.
+    pub fn after(self, news: Self, is_deleted: bool) -> Self {
+        fn with<T>(mut all: BTreeMap<String, T>, one: BTreeMap<String, T>, is_deleted: bool) -> BTreeMap<String, T> {
+            all.retain(|name, _| !one.contains_key(name));
+            all.extend(one.into_iter().filter(|_| !is_deleted));
+            all
+        }
+        use Object::{Services, TrustBundles};
+        match (self, news) {
+            (Self::Found(Services(all)), Self::Found(Services(one))) => {
+                Self::Found(Services(with(all, one, is_deleted)))
+            }
+            (Self::Found(TrustBundles(all)), Self::Found(TrustBundles(one))) => {
+                Self::Found(TrustBundles(with(all, one, is_deleted)))
+            }
+            // One member that cannot be read must not take the others with it.
+            (all @ Self::Found(Services(_) | TrustBundles(_)), _) => all,
+            _ if is_deleted => Self::Absent,
+            (_, news) => news,
+        }
     }
 }
 
@@ -276,5 +370,72 @@ impl<'de> Deserialize<'de> for Bytes {
         // The API writes an empty value as null.
         let text = Option::<String>::deserialize(deserializer)?.unwrap_or_default();
         holdfast_formats::base64::decode(&text).map(|bytes| Self(bytes.into())).map_err(serde::de::Error::custom)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::node::Node;
+    use crate::pod::fixture::{name, novel_fields, novel_values};
+
+    #[test]
+    fn every_object_is_read_whatever_a_newer_api_server_adds_to_it() {
+        let metadata = json!({"name": "a", "uid": "u", "ownerReferences": [{"uid": "u1", "controller": true}]});
+        let source = json!({"driver": "d", "volumeHandle": "h", "nodeStageSecretRef": {"name": "s", "namespace": "n"}});
+        let allocation = json!({"devices": {"results": [{"driver": "d"}]}});
+        let samples = [
+            (Key::ConfigMap(name("a")), json!({"data": {"k": "v"}})),
+            (Key::Secret(name("a")), json!({"type": "Opaque", "data": {"k": "dg=="}})),
+            (
+                Key::Claim(name("a")),
+                json!({"spec": {"accessModes": ["ReadWriteOnce"], "resources": {}},
+                    "status": {"phase": "Bound", "conditions": [{"type": "Resizing"}]}}),
+            ),
+            (
+                Key::Volume("a".into()),
+                json!({"spec": {"csi": source, "accessModes": ["ReadOnlyMany"], "claimRef": {}}}),
+            ),
+            (Key::Attachment("a".into()), json!({"status": {"attached": true, "attachError": {}}})),
+            (
+                Key::CsiDriver("a".into()),
+                json!({"spec": {"fsGroupPolicy": "File", "volumeLifecycleModes": ["Persistent"], "tokenRequests": [{}]}}),
+            ),
+            (
+                Key::ResourceClaim(name("a"), "u1".into()),
+                json!({"status": {"allocation": allocation, "reservedFor": [{"uid": "u1"}]}}),
+            ),
+            (Key::RuntimeClass("a".into()), json!({"handler": "h", "overhead": {}})),
+            (Key::ApiService, json!({"spec": {"type": "ClusterIP", "ports": [{"port": 1, "protocol": "TCP"}]}})),
+            (Key::TrustBundles("a".into()), json!({"spec": {"trustBundle": "pem"}})),
+        ];
+        for (key, mut sample) in samples {
+            sample["metadata"] = metadata.clone();
+            let known = Object::decode(&key, &sample).unwrap();
+            for (path, value) in novel_fields(&sample) {
+                let mut read = Object::decode(&key, &value).unwrap();
+                if let Object::Volume(it) = &mut read {
+                    it.spec.rest.remove("novel");
+                }
+                assert_eq!(read, known, "{key}: {path}");
+            }
+            for (path, value) in novel_values(&sample) {
+                assert!(Object::decode(&key, &value).is_ok(), "{key}: {path}");
+            }
+        }
+        let node = json!({"metadata": metadata, "spec": {"taints": [{"key": "k", "effect": "NoExecute"}]},
+            "status": {"addresses": [{"type": "InternalIP"}], "conditions": [{"type": "Ready", "status": "True"}]}});
+        for (path, value) in novel_fields(&node).into_iter().chain(novel_values(&node)) {
+            assert!(Node::deserialize(&value).is_ok(), "{path}");
+        }
+    }
+
+    #[test]
+    fn an_unknown_access_mode_is_taken_for_a_single_writers() {
+        let volume = json!({"spec": {"accessModes": ["ReadOnlyMany", "Novel"]}});
+        let Ok(Object::Volume(it)) = Object::decode(&Key::Volume("a".into()), &volume) else { panic!() };
+        assert_eq!(it.spec.access_modes, [AccessMode::ReadOnlyMany, AccessMode::ReadWriteOnce]);
     }
 }

@@ -14,6 +14,8 @@ api_struct! {
 
     pub struct Term { pub match_expressions: Vec<Requirement>, pub match_fields: Vec<Requirement> }
 
+    pub struct LabelSelector { pub match_labels: Strings, pub match_expressions: Vec<Requirement> }
+
     pub struct Requirement { pub key: String, pub operator: String, pub values: Vec<String> }
 
     pub struct Toleration { pub key: String, pub operator: String, pub value: String, pub effect: String }
@@ -29,6 +31,13 @@ impl NodeSelector {
             let by_field = term.match_fields.iter().map(|it| it.holds((it.key == "metadata.name").then_some(name)));
             by_label.chain(by_field).reduce(|all, one| all && one).unwrap_or(false)
         })
+    }
+}
+
+impl LabelSelector {
+    pub fn matches(&self, labels: &Strings) -> bool {
+        self.match_labels.iter().all(|(key, value)| labels.get(key) == Some(value))
+            && self.match_expressions.iter().all(|it| it.holds(labels.get(&it.key).map(String::as_str)))
     }
 }
 

@@ -1,4 +1,4 @@
-//! A pod. A field that is not declared here or in the neighbouring files makes the pod refused.
+//! A pod. [`crate::pod::decode`] says what becomes of a field that is not declared here or in the neighbouring files.
 
 use jiff::Timestamp;
 
@@ -30,6 +30,9 @@ api_struct! {
         /// Why this pod must not start: one entry for each field, by its path.
         #[serde(skip)]
         pub refusals: Vec<String>,
+        /// The paths of the fields from a newer API server that it runs without.
+        #[serde(skip)]
+        pub ignored: Vec<String>,
         /// `status.resourceClaimStatuses`: what the control plane made of each template. The node never writes it.
         #[serde(skip)]
         pub made_claims: Vec<PodClaim>,
@@ -71,6 +74,7 @@ api_struct! {
         pub share_process_namespace: bool,
         pub security_context: PodSecurity,
         pub hostname: String,
+        pub hostname_override: Option<String>,
         pub subdomain: String,
         #[serde(rename = "setHostnameAsFQDN")]
         pub set_hostname_as_fqdn: bool,
@@ -181,6 +185,20 @@ impl Pod {
     /// Whether the node needs it: it is admitted under pressure, and others make room for it.
     pub fn is_critical(&self) -> bool {
         self.is_static() || self.spec.priority >= Some(CRITICAL_PRIORITY)
+    }
+
+    pub fn restart_policy_of(&self, container: &Container) -> RestartPolicy {
+        container.restart_policy.unwrap_or(self.spec.restart_policy)
+    }
+
+    /// Whether every app container would run again after the node had cut it short.
+    pub fn survives_interruption(&self) -> bool {
+        self.spec.containers.iter().all(|it| self.restart_policy_of(it) != RestartPolicy::Never)
+    }
+
+    /// Whether some app container may end for good.
+    pub fn may_finish(&self) -> bool {
+        self.spec.containers.iter().any(|it| self.restart_policy_of(it) != RestartPolicy::Always)
     }
 
     pub fn has_own_users(&self) -> bool {

@@ -15,6 +15,8 @@ api_struct! {
         pub seccomp_profile: Option<Profile>,
         pub app_armor_profile: Option<Profile>,
         pub se_linux_options: Option<SeLinux>,
+        /// Files get the same label either way, so the runtime labels them one by one under both.
+        pub se_linux_change_policy: LabelPolicy,
     }
 
     pub struct ContainerSecurity {
@@ -53,6 +55,7 @@ api_struct! {
 api_enum! {
     pub enum GroupsPolicy { Merge, Strict }
     pub enum ChangePolicy { Always, OnRootMismatch }
+    pub enum LabelPolicy { MountOption, Recursive }
     pub enum ProcMount { Default, Unmasked }
     pub enum ProfileKind { RuntimeDefault, Unconfined, Localhost }
 }

@@ -126,6 +126,7 @@ api_struct! {
         pub fs_group_policy: FsGroupPolicy,
         pub requires_republish: bool,
         pub token_requests: Vec<TokenRequest>,
+        pub service_account_token_in_secrets: bool,
         /// Empty stands for `Persistent` alone.
         pub volume_lifecycle_modes: Vec<String>,
     }

@@ -3,7 +3,7 @@
 use holdfast_formats::quantity::Quantity;
 use serde::Serialize;
 
-use super::{FieldRef, PullPolicy, Reference, ResourceRef, Strings, api_enum, api_struct};
+use super::{FieldRef, LabelSelector, PullPolicy, Reference, ResourceRef, Strings, api_enum, api_struct};
 pub use crate::pod::huge::Medium;
 
 api_struct! {
@@ -27,7 +27,7 @@ api_struct! {
         pub image: Option<Box<ImageSource>>,
     }
 
-    pub struct EmptyDir { pub medium: Medium, pub size_limit: Option<Quantity> }
+    pub struct EmptyDir { pub medium: Medium, pub size_limit: Option<Quantity>, pub mode: Option<u32> }
 
     #[derive(Serialize)]
     pub struct HostPath {
@@ -42,21 +42,23 @@ api_struct! {
         pub name: String,
         pub items: Vec<KeyFile>,
         pub default_mode: Option<u32>,
+        pub default_user: Option<u32>,
         pub optional: bool,
     }
 
-    pub struct KeyFile { pub key: String, pub path: String, pub mode: Option<u32> }
+    pub struct KeyFile { pub key: String, pub path: String, pub mode: Option<u32>, pub user: Option<u32> }
 
-    pub struct Downward { pub items: Vec<DownwardFile>, pub default_mode: Option<u32> }
+    pub struct Downward { pub items: Vec<DownwardFile>, pub default_mode: Option<u32>, pub default_user: Option<u32> }
 
     pub struct DownwardFile {
         pub path: String,
         pub field_ref: Option<FieldRef>,
         pub resource_field_ref: Option<ResourceRef>,
         pub mode: Option<u32>,
+        pub user: Option<u32>,
     }
 
-    pub struct Projected { pub sources: Vec<Projection>, pub default_mode: Option<u32> }
+    pub struct Projected { pub sources: Vec<Projection>, pub default_mode: Option<u32>, pub default_user: Option<u32> }
 
     pub struct Projection {
         pub config_map: Option<Box<KeyFiles>>,
@@ -64,9 +66,34 @@ api_struct! {
         #[serde(rename = "downwardAPI")]
         pub downward_api: Option<Downward>,
         pub service_account_token: Option<TokenFile>,
+        pub cluster_trust_bundle: Option<Box<TrustFile>>,
+        pub pod_certificate: Option<Box<CertificateFiles>>,
     }
 
-    pub struct TokenFile { pub path: String, pub audience: String, pub expiration_seconds: Option<i64> }
+    pub struct TokenFile { pub path: String, pub audience: String, pub expiration_seconds: Option<i64>, pub user: Option<u32> }
+
+    /// It names one bundle, or a signer and a selector.
+    pub struct TrustFile {
+        pub path: String,
+        pub name: Option<String>,
+        pub signer_name: Option<String>,
+        /// `None` matches nothing, and an empty one everything.
+        pub label_selector: Option<LabelSelector>,
+        pub optional: bool,
+        pub user: Option<u32>,
+    }
+
+    pub struct CertificateFiles {
+        pub signer_name: String,
+        pub key_type: String,
+        pub max_expiration_seconds: Option<i32>,
+        pub user_annotations: Strings,
+        /// The key and then the chain, in one file.
+        pub credential_bundle_path: String,
+        pub key_path: String,
+        pub certificate_chain_path: String,
+        pub user: Option<u32>,
+    }
 
     pub struct ClaimRef { pub claim_name: String, pub read_only: bool }
 

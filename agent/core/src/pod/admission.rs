@@ -74,6 +74,7 @@ fn units(name: &str, amount: Quantity) -> i64 {
 pub fn requests(pod: &Pod) -> BTreeMap<&str, i64> {
     let containers = || pod.spec.init_containers.iter().chain(&pod.spec.containers);
     let named = containers().flat_map(|it| it.resources.requests.keys().chain(it.resources.limits.keys()));
+    let named = named.filter(|name| !containers().any(|it| it.claimed_resources.contains(name)));
     let amount = |name: &str| {
         let containers = || pod.peak(|it| Some(units(name, it.resources.request(name)))).unwrap_or(0);
         let most = pod.own_request(name).map_or_else(containers, |it| units(name, it));

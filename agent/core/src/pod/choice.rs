@@ -26,16 +26,24 @@ pub fn to_restart<'a>(
     if status.phase.is_terminal() {
         return Err(invalid!("pod {title} has ended, and a pod that has ended never runs again"));
     }
-    if pod.spec.restart_policy == RestartPolicy::Never {
+    let is_done = |name: &str| status.container(name).is_some_and(|it| it.state.terminated.is_some());
+    let mut meant = pod.all_containers().filter(|it| named.is_none_or(|name| name == it.name));
+    if let Some(it) = meant.find(|it| it.restart_policy == Some(RestartPolicy::Never) && !is_done(&it.name)) {
+        return Err(invalid!("container {:?} has the restartPolicy Never, so it would not start again", it.name));
+    }
+    if pod.spec.restart_policy == RestartPolicy::Never
+        && pod.spec.containers.iter().any(|it| it.restart_policy.is_none())
+    {
         return Err(invalid!("pod {title} has the restartPolicy Never, so its containers would not start again"));
     }
     let is_ephemeral = |name: &str| pod.spec.ephemeral_containers.iter().any(|it| it.name == name);
-    let is_always = pod.spec.restart_policy == RestartPolicy::Always;
-    let serves_on = |name: &str| pod.serving_containers().any(|it| it.name == name && (is_always || it.is_sidecar()));
+    let policy = |name: &str| Some(pod.restart_policy_of(pod.serving_containers().find(|it| it.name == name)?));
+    let serves_on = |name: &str| policy(name) == Some(RestartPolicy::Always);
     let is_meant = |it: &&ContainerStatus| {
         // An ended run shows as such while its successor is being made.
         let has_finished = it.state.terminated.as_ref().is_some_and(|end| end.exit_code == 0) && !serves_on(&it.name);
-        let has_run = !it.container_id.is_empty() && !has_finished;
+        let is_over = is_done(&it.name) && policy(&it.name) == Some(RestartPolicy::Never);
+        let has_run = !it.container_id.is_empty() && !has_finished && !is_over;
         has_run && !is_ephemeral(&it.name) && named.is_none_or(|name| name == it.name)
     };
     match (status.all_containers().filter(is_meant).collect::<Vec<_>>(), named) {

@@ -1,49 +1,94 @@
-//! From a pod's JSON to the model, refusing whatever the model would drop.
+//! From a pod's JSON to the model.
+//!
+//! In a manifest, a field that the model lacks is a slip, so the pod is refused. From the API server it is a newer
+//! release's, and the pod runs without it, as under an older kubelet, unless that would be unsafe or make no sense.
+
+use std::borrow::Cow;
 
 use holdfast_formats::{Invalid, invalid};
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::unknown::{self, Path, Weight};
 use super::validate;
 use crate::model::{Origin, Pod};
 
-/// Fields that ask nothing of the node: the control plane acts on them, or they are for Windows.
-const NOT_FOR_THE_NODE: &[&str] = &[
-    "spec.affinity.nodeAffinity.preferredDuringSchedulingIgnoredDuringExecution",
-    "spec.affinity.podAffinity",
-    "spec.affinity.podAntiAffinity",
-    "spec.automountServiceAccountToken",
-    "spec.preemptionPolicy",
-    "spec.schedulerName",
-    "spec.schedulingGates",
-    "spec.securityContext.windowsOptions",
-    "spec.serviceAccount",
-    "spec.tolerations.tolerationSeconds",
-    "spec.topologySpreadConstraints",
-    "container.securityContext.windowsOptions",
-];
+/// In the metadata of a stored pod: an earlier version of it was not refused. Little of a spec can be edited, so what has
+/// appeared since is a newer API server's default, which asks for nothing new.
+const ACCEPTED: &str = "acceptedByHoldfast";
+/// The pod is read once more for each value that cannot be read.
+const MAX_UNREADABLE: usize = 200;
+const EPHEMERAL: &str = "spec.ephemeralContainers";
 
-/// Unbuilt fields that have a value which asks for nothing, as JSON. Any other value is refused, and so
-/// is any other field that the model lacks, whatever its value.
-const HARMLESS: &[(&str, &str)] =
-    &[("spec.securityContext.seLinuxChangePolicy", "\"Recursive\""), ("container.restartPolicyRules", "[]")];
-
-/// Read by [`read_claims`].
-const CLAIMS: &str = "container.resources.claims";
-
-/// Reads a pod. `Err` is a pod that cannot be read; a readable one that must not start has `refusals`.
+/// Reads a manifest. `Err` is a pod that cannot be read; a readable one that must not start has `refusals`.
 pub fn decode(value: &mut Value, origin: Origin) -> Result<Pod, Invalid> {
     drop_nulls(value);
-    let mut dropped = Vec::new();
-    let mut note = |path: serde_ignored::Path<'_>| dropped.push(segments(&path));
-    let mut pod: Pod = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(&*value, &mut note))
-        .map_err(|error| invalid!("{}: {}", error.path(), error.inner()))?;
+    let (mut pod, dropped) = read(value).map_err(|(_, why)| why)?;
     pod.origin = origin;
+    pod.refusals = unknown::fields(&dropped, value).map(|it| it.refusal).collect();
+    finish(pod, value)
+}
+
+/// Reads a pod that the API server holds. One that cannot be read is still known, and refused, so that
+/// it is never taken for a deleted one.
+pub fn decode_from_api(value: &mut Value) -> Pod {
+    drop_nulls(value);
+    tolerate(value).unwrap_or_else(|why| Pod {
+        metadata: Deserialize::deserialize(&value["metadata"]).unwrap_or_default(),
+        status: Deserialize::deserialize(&value["status"]).unwrap_or_default(),
+        refusals: vec![why.to_string()],
+        ..Pod::default()
+    })
+}
+
+/// The same for a pod of which the node may have an `earlier` version. `value` is left as it is to be stored.
+pub fn decode_next(value: &mut Value, earlier: Option<&Pod>) -> Pod {
+    let pod = decode_from_api(value);
+    let is_newly_refused = !pod.refusals.is_empty() && earlier.is_some_and(|it| it.refusals.is_empty());
+    let Some(Value::Object(metadata)) = value.get_mut("metadata").filter(|_| is_newly_refused) else { return pod };
+    metadata.insert(ACCEPTED.into(), true.into());
+    decode_from_api(value)
+}
+
+fn tolerate(value: &Value) -> Result<Pod, Invalid> {
+    let mut readable = Cow::Borrowed(value);
+    let mut all = Vec::new();
+    let (mut pod, dropped) = loop {
+        match read(&readable) {
+            Ok(read) => break read,
+            Err((path, why)) if all.len() < MAX_UNREADABLE && path.remove_from(readable.to_mut()) => {
+                all.push(unknown::value(&path, why));
+            }
+            Err((_, why)) => return Err(why),
+        }
+    };
+    let is_accepted = value["metadata"][ACCEPTED] == true;
+    for it in all.into_iter().flatten().chain(unknown::fields(&dropped, value)) {
+        match it.weight {
+            Weight::Light => pod.ignored.push(it.path),
+            // An ephemeral container may be new to a pod that is not.
+            Weight::Grave if is_accepted && !it.path.starts_with(EPHEMERAL) => pod.ignored.push(it.path),
+            Weight::Grave | Weight::Kind => pod.refusals.push(it.refusal),
+        }
+    }
+    finish(pod, value)
+}
+
+/// With the paths of the fields that the model lacks.
+fn read(value: &Value) -> Result<(Pod, Vec<Path>), (Path, Invalid)> {
+    let mut dropped = Vec::new();
+    let mut note = |path: serde_ignored::Path<'_>| dropped.push(Path::from(&path));
+    let pod = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(value, &mut note))
+        .map_err(|error| (Path::from(error.path()), invalid!("{}: {}", error.path(), error.inner())))?;
+    Ok((pod, dropped))
+}
+
+fn finish(mut pod: Pod, value: &Value) -> Result<Pod, Invalid> {
     read_claims(&mut pod, value)?;
-    pod.refusals = dropped.iter().filter_map(|path| refusal(path, value)).collect();
     pod.refusals.extend(validate::faults(&pod));
+    crate::dra::add_extended_claim(&mut pod, &value["status"]["extendedResourceClaimStatus"]);
     for (index, container) in pod.spec.ephemeral_containers.iter_mut().enumerate() {
-        let own = format!("spec.ephemeralContainers[{index}]");
+        let own = format!("{EPHEMERAL}[{index}]");
         container.refusal = pod.refusals.extract_if(.., |it| it.starts_with(&own)).reduce(|all, one| all + "; " + &one);
     }
     Ok(pod)
@@ -69,17 +114,6 @@ fn read_claims(pod: &mut Pod, value: &Value) -> Result<(), Invalid> {
     Ok(())
 }
 
-/// Reads a pod that the API server holds. One that cannot be read is still known, and refused, so that
-/// it is never taken for a deleted one.
-pub fn decode_from_api(value: &mut Value) -> Pod {
-    decode(value, Origin::Api).unwrap_or_else(|why| Pod {
-        metadata: Deserialize::deserialize(&value["metadata"]).unwrap_or_default(),
-        status: Deserialize::deserialize(&value["status"]).unwrap_or_default(),
-        refusals: vec![why.to_string()],
-        ..Pod::default()
-    })
-}
-
 /// To Kubernetes a null member is an absent one, and YAML makes them easily: `env:` with no entries.
 pub(crate) fn drop_nulls(value: &mut Value) {
     match value {
@@ -92,100 +126,5 @@ pub(crate) fn drop_nulls(value: &mut Value) {
     }
 }
 
-enum Segment {
-    Member(String),
-    Item(usize),
-}
-
-fn segments(path: &serde_ignored::Path<'_>) -> Vec<Segment> {
-    use serde_ignored::Path;
-    let (parent, last) = match path {
-        Path::Root => return Vec::new(),
-        Path::Seq { parent, index } => (parent, Some(Segment::Item(*index))),
-        Path::Map { parent, key } => (parent, Some(Segment::Member(key.clone()))),
-        Path::Some { parent } | Path::NewtypeStruct { parent } | Path::NewtypeVariant { parent } => (parent, None),
-    };
-    let mut all = segments(parent);
-    all.extend(last);
-    all
-}
-
-fn refusal(path: &[Segment], root: &Value) -> Option<String> {
-    let mut shown = String::new();
-    let mut names = Vec::new();
-    let mut value = root;
-    for segment in path {
-        match segment {
-            Segment::Member(name) => {
-                shown = if shown.is_empty() { name.clone() } else { format!("{shown}.{name}") };
-                names.push(name.as_str());
-                value = &value[name];
-            }
-            Segment::Item(index) => {
-                shown = format!("{shown}[{index}]");
-                value = &value[index];
-            }
-        }
-    }
-    let field = match names.as_slice() {
-        ["apiVersion" | "kind" | "metadata" | "status", ..] => return None,
-        ["spec", "volumes", kind] => return Some(format!("{shown}: volumes of kind {kind} are not supported")),
-        ["spec", "containers" | "initContainers" | "ephemeralContainers", rest @ ..] => {
-            format!("container.{}", rest.join("."))
-        }
-        all => all.join("."),
-    };
-    let harmless = field == CLAIMS
-        || NOT_FOR_THE_NODE.contains(&field.as_str())
-        || HARMLESS.contains(&(&field, &value.to_string()));
-    (!harmless).then(|| format!("{shown}: this field is not supported"))
-}
-
 #[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-    use crate::pod::fixture::{pod, pod_json};
-
-    #[test]
-    fn a_field_that_would_be_dropped_is_refused_by_its_path() {
-        let cases = [
-            (json!({"hostnameOverride": "a"}), "spec.hostnameOverride: this field is not supported"),
-            (json!({"fromTheFuture": false}), "spec.fromTheFuture: this field is not supported"),
-            (
-                json!({"volumes": [{"name": "v", "rbd": {"image": "i"}}]}),
-                "spec.volumes[0].rbd: volumes of kind rbd are not supported",
-            ),
-            (
-                json!({"containers": [{"name": "a", "image": "i", "securityContext": {"allowPrivilegeEscalaton": false}}]}),
-                "spec.containers[0].securityContext.allowPrivilegeEscalaton: this field is not supported",
-            ),
-        ];
-        for (spec, expected) in cases {
-            assert_eq!(pod(spec).refusals, [expected]);
-        }
-    }
-
-    #[test]
-    fn defaults_nulls_and_the_schedulers_fields_are_not_refused() {
-        let spec = json!({"hostUsers": true, "resources": {}, "schedulerName": "mine", "volumes": null,
-            "containers": [{"name": "a", "image": "i", "env": null, "securityContext": {"procMount": "Default"}}]});
-        assert_eq!(pod(spec).refusals, [""; 0]);
-    }
-
-    #[test]
-    fn an_ephemeral_container_is_refused_alone() {
-        let pod = pod(json!({"ephemeralContainers": [{"name": "debug", "image": "i", "novel": 1}]}));
-        assert_eq!(pod.refusals, [""; 0]);
-        let refusal = pod.spec.ephemeral_containers[0].refusal.as_deref();
-        assert_eq!(refusal, Some("spec.ephemeralContainers[0].novel: this field is not supported"));
-    }
-
-    #[test]
-    fn an_unreadable_pod_from_the_api_keeps_its_identity_and_names_the_field() {
-        let pod = decode_from_api(&mut pod_json(json!({"restartPolicy": "Sometimes"})));
-        assert_eq!(pod.uid().as_str(), "u1");
-        assert!(pod.refusals[0].starts_with("spec.restartPolicy: unknown variant `Sometimes`"), "{:?}", pod.refusals);
-    }
-}
+mod tests;

@@ -87,11 +87,13 @@ fn keep_first(list: &mut Vec<String>, most: usize) {
 
 /// The short host name, and the full one where the pod has a subdomain.
 fn host_names(pod: &Pod, domain: &str) -> (String, Option<String>) {
-    let name = if pod.spec.hostname.is_empty() { &pod.metadata.name } else { &pod.spec.hostname };
+    let usual = if pod.spec.hostname.is_empty() { &pod.metadata.name } else { &pod.spec.hostname };
+    let name = pod.spec.hostname_override.as_ref().unwrap_or(usual);
     let short = name.chars().take(63).collect::<String>().trim_end_matches(['-', '.']).to_owned();
     let subdomain = &pod.spec.subdomain;
     let namespace = pod.written_namespace();
-    let full = (!subdomain.is_empty()).then(|| format!("{short}.{subdomain}.{namespace}.svc.{domain}"));
+    let full = (!subdomain.is_empty() && pod.spec.hostname_override.is_none())
+        .then(|| format!("{short}.{subdomain}.{namespace}.svc.{domain}"));
     (short, full)
 }
 

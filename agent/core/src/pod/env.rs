@@ -8,15 +8,24 @@ use super::field::{self, Place};
 use super::needs;
 use crate::blocker::{Blocker, Flaw};
 use crate::model::{
-    Container, EnvSource, Key, Name, Object, Objects, Pod, Protocol, Service, Strings, not_text, texts,
+    Container, EnvSource, FileKeyRef, Key, Name, Object, Objects, Pod, Service, Strings, not_text, texts,
 };
 
 /// The most that an environment or a command line may grow to. References can double a value again and
 /// again, and the kernel would refuse far less.
 pub const MAX_BYTES: usize = 4 << 20;
 
+/// The values that were found in files.
+pub type FromFiles<'a> = BTreeMap<&'a FileKeyRef, String>;
+
 /// Resolves every variable. Later sources win: Services, then `envFrom`, then `env`.
-pub fn environment(pod: &Pod, container: &Container, place: &Place, objects: &Objects) -> Result<Strings, Blocker> {
+pub fn environment(
+    pod: &Pod,
+    container: &Container,
+    place: &Place,
+    objects: &Objects,
+    files: &FromFiles<'_>,
+) -> Result<Strings, Blocker> {
     let mut all = service_variables(pod, objects)?;
     let name = |name: &str| Name::new(&pod.metadata.namespace, name);
     for from in &container.env_from {
@@ -31,7 +40,10 @@ pub fn environment(pod: &Pod, container: &Container, place: &Place, objects: &Ob
     let mut room = MAX_BYTES;
     for variable in &container.env {
         let value = match &variable.value_from {
-            Some(source) if variable.value.is_empty() => sourced(pod, container, place, objects, source)?,
+            Some(source) if variable.value.is_empty() => match &source.file_key_ref {
+                Some(file) => files.get(file).cloned(),
+                None => sourced(pod, container, place, objects, source)?,
+            },
             _ => Some(expand(&variable.value, &all, &mut room)?),
         };
         all.extend(value.map(|value| (variable.name.clone(), value)));
@@ -93,11 +105,7 @@ fn service_variables(pod: &Pod, objects: &Objects) -> Result<Strings, Blocker> {
         let host = if ip.contains(':') { format!("[{ip}]") } else { ip.clone() };
         all.insert(format!("{name}_SERVICE_HOST"), ip.clone());
         for (index, port) in service.spec.ports.iter().enumerate() {
-            let protocol = match port.protocol {
-                Protocol::Tcp => "tcp",
-                Protocol::Udp => "udp",
-                Protocol::Sctp => "sctp",
-            };
+            let protocol = if port.protocol.is_empty() { "tcp".into() } else { port.protocol.to_lowercase() };
             let number = port.port.to_string();
             let url = format!("{protocol}://{host}:{}", port.port);
             if index == 0 {
@@ -107,8 +115,8 @@ fn service_variables(pod: &Pod, objects: &Objects) -> Result<Strings, Blocker> {
             if !port.name.is_empty() {
                 all.insert(format!("{name}_SERVICE_PORT_{}", shout(&port.name)), number.clone());
             }
-            let link = format!("{name}_PORT_{number}_{}", shout(protocol));
-            let parts = [("", url), ("_PROTO", protocol.into()), ("_PORT", number), ("_ADDR", ip.clone())];
+            let link = format!("{name}_PORT_{number}_{}", shout(&protocol));
+            let parts = [("", url), ("_PROTO", protocol), ("_PORT", number), ("_ADDR", ip.clone())];
             all.extend(parts.map(|(suffix, value)| (format!("{link}{suffix}"), value)));
         }
     }
@@ -165,7 +173,7 @@ mod tests {
             (Key::Secret(name("store")), json!({"data": {"jks": "/u3+7Q=="}})),
             (Key::Secret(name("gone")), Value::Null),
         ]);
-        environment(&pod, &pod.spec.containers[0], &Place::default(), &objects)
+        environment(&pod, &pod.spec.containers[0], &Place::default(), &objects, &FromFiles::new())
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use holdfast_formats::{Invalid, invalid};
 use serde_json::Value;
 
+use super::entitlement::{self, Holder, Source};
 use crate::model::{Key, Name, Objects, Pod, PullPolicy};
 
 const HUB: &str = "docker.io";
@@ -14,6 +15,10 @@ fn parts(image: &str) -> (&str, Option<&str>, Option<&str>) {
         Some((name, tag)) => (name, Some(tag), digest),
         None => (rest, None, digest),
     }
+}
+
+pub fn untagged(image: &str) -> &str {
+    parts(image).0
 }
 
 /// Splits a name into its registry and its path there.
@@ -64,23 +69,26 @@ pub fn pull_policy(image: &str, stated: Option<PullPolicy>) -> PullPolicy {
 pub struct Login {
     pub username: String,
     pub password: String,
+    pub source: Source,
 }
 
 /// The logins in the pod's pull secrets that fit this image, the most specific first.
 pub fn logins(pod: &Pod, image: &str, objects: &Objects) -> Vec<Login> {
-    let secrets =
-        pod.spec.image_pull_secrets.iter().map(|it| Key::Secret(Name::new(&pod.metadata.namespace, &it.name)));
-    let files = secrets.filter_map(|key| {
-        let values = &objects.data(&key, true).ok()??.values;
-        values.get(".dockerconfigjson").or(values.get(".dockercfg"))
+    let files = pod.spec.image_pull_secrets.iter().filter_map(|it| {
+        let namespace = pod.metadata.namespace.clone();
+        let data = objects.data(&Key::Secret(Name::new(&namespace, &it.name)), true).ok()??;
+        let file = data.values.get(".dockerconfigjson").or(data.values.get(".dockercfg"))?;
+        let holder = Holder { uid: data.uid.clone(), namespace, name: it.name.clone(), ..Holder::default() };
+        Some((&*file.0, Source::Secret(holder)))
     });
-    logins_in(files.map(|file| &*file.0), image)
+    logins_in(files, image)
 }
 
 /// The logins in Docker configuration files, of either format, that fit this image.
-pub fn logins_in<'a>(files: impl Iterator<Item = &'a [u8]>, image: &str) -> Vec<Login> {
+pub fn logins_in<'a>(files: impl Iterator<Item = (&'a [u8], Source)>, image: &str) -> Vec<Login> {
     let mut found = Vec::new();
-    for file in files.filter_map(|file| serde_json::from_slice::<Value>(file).ok()) {
+    for (file, source) in files.filter_map(|(file, source)| Some((serde_json::from_slice::<Value>(file).ok()?, source)))
+    {
         for (pattern, entry) in file.get("auths").unwrap_or(&file).as_object().into_iter().flatten() {
             // Go matches the names of fields whatever their case, and credential helpers print `Username`.
             let field = |name: &str| entry.as_object()?.iter().find(|it| it.0.eq_ignore_ascii_case(name))?.1.as_str();
@@ -89,7 +97,12 @@ pub fn logins_in<'a>(files: impl Iterator<Item = &'a [u8]>, image: &str) -> Vec<
             let pair = packed.as_deref().and_then(|auth| auth.split_once(':'));
             let pair = pair.or(field("username").zip(field("password")));
             if let Some((username, password)) = pair.filter(|_| fits(pattern, image)) {
-                found.push((pattern.len(), Login { username: username.into(), password: password.into() }));
+                let mut source = source.clone();
+                if let Source::Secret(it) = &mut source {
+                    it.credential_hash =
+                        entitlement::credential_hash(username, password, field("email").unwrap_or_default());
+                }
+                found.push((pattern.len(), Login { username: username.into(), password: password.into(), source }));
             }
         }
     }
@@ -160,8 +173,8 @@ mod tests {
             r#"{"Username": "till", "Password": "otter"}"#,
         ] {
             let file = format!(r#"{{"auths": {{"r.test": {entry}}}}}"#);
-            let expected = Login { username: "till".into(), password: "otter".into() };
-            assert!(logins_in([file.as_bytes()].into_iter(), "r.test/app") == [expected], "{entry}");
+            let expected = Login { username: "till".into(), password: "otter".into(), source: Source::Node };
+            assert!(logins_in([(file.as_bytes(), Source::Node)].into_iter(), "r.test/app") == [expected], "{entry}");
         }
     }
 

@@ -134,7 +134,7 @@ fn cluster_references(pod: &Pod, standalone: bool) -> Vec<String> {
         .into_iter()
         .filter(|(field, key)| match key {
             Key::RuntimeClass(_) | Key::FlexDriver(_) => false,
-            Key::Token(_) | Key::ResourceClaim(..) => true,
+            Key::Token(_) | Key::ResourceClaim(..) | Key::TrustBundles(_) | Key::PodCertificate(_) => true,
             _ if pod.is_local() => !key.is_local() || field.ends_with("ephemeral"),
             Key::Claim(_) | Key::CsiDriver(_) => !standalone || field.ends_with("ephemeral"),
             _ => true,

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::model::{Key, KeyFiles, Name, Objects, Pod, TokenFile, TokenKey};
-use crate::volume::driven;
+use crate::volume::{certificates, driven};
 
 /// Every key that must be in the store for this pod. It grows as a claim leads to its volume.
 pub fn keys(pod: &Pod, objects: &Objects) -> BTreeSet<Key> {
@@ -28,13 +28,17 @@ pub fn token_key(pod: &Pod, file: &TokenFile) -> Key {
 }
 
 pub fn token_for(pod: &Pod, audience: &str, seconds: Option<i64>) -> Key {
-    Key::Token(Box::new(TokenKey {
+    Key::Token(Box::new(token_of(pod, audience, seconds)))
+}
+
+pub fn token_of(pod: &Pod, audience: &str, seconds: Option<i64>) -> TokenKey {
+    TokenKey {
         pod: Name::new(&pod.metadata.namespace, &pod.metadata.name),
         uid: pod.uid().clone(),
         account: pod.spec.service_account_name.clone(),
         audience: audience.into(),
         seconds: seconds.unwrap_or(3600),
-    }))
+    }
 }
 
 /// The objects that the pod names, each with the field that names it.
@@ -64,10 +68,16 @@ pub fn references(pod: &Pod, objects: &Objects) -> Vec<(String, Key)> {
         let at = format!("spec.volumes[{index}]");
         add(&at, "configMap", config_map(&volume.config_map));
         add(&at, "secret", secret(&volume.secret));
-        for source in volume.projected.iter().flat_map(|it| &it.sources) {
+        for (index, source) in volume.projected.iter().flat_map(|it| &it.sources).enumerate() {
             add(&at, "projected", config_map(&source.config_map));
             add(&at, "projected", secret(&source.secret));
             add(&at, "projected", source.service_account_token.as_ref().map(|it| token_key(pod, it)));
+            add(&at, "projected", source.cluster_trust_bundle.as_deref().map(certificates::bundles_of));
+            add(
+                &at,
+                "projected",
+                source.pod_certificate.as_ref().map(|it| certificates::key_of(pod, volume, index, it)),
+            );
         }
         let (field, keys) = driven::keys(pod, volume, objects);
         keys.into_iter().for_each(|key| add(&at, field, Some(key)));

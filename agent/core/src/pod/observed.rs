@@ -40,6 +40,8 @@ pub struct Run {
     pub hash: Option<String>,
     /// How many short runs came straight before this one.
     pub streak: u32,
+    /// Its [round](super::round). `None` for one that only the status remembers, and to which no successor was due.
+    pub round: Option<u32>,
     /// The pod's grace period, for when the pod itself is gone.
     pub grace_seconds: Option<i64>,
     /// Its `preStop` hook and the ports that this may name, likewise.
@@ -144,6 +146,7 @@ impl Observed {
                 attempt: status.restart_count,
                 state: RunState::Exited(exit),
                 started_at,
+                round: failed.map(|_| 0),
                 image: status.image.clone(),
                 image_ref: status.image_id.clone(),
                 user: status.user.clone(),

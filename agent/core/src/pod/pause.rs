@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::blocker::{Ground, Resource};
-use crate::model::{Pod, RestartPolicy};
+use crate::model::Pod;
 use crate::node::Pressure;
 use crate::volume::slot::Share;
 
@@ -73,7 +73,7 @@ impl Cause {
         match self {
             // Its containers are stopped, and its restart policy decides the rest.
             Self::Reissue => Fate::Pause,
-            _ if pod.spec.restart_policy == RestartPolicy::Never => Fate::Fail,
+            _ if !pod.survives_interruption() => Fate::Fail,
             Self::Shortage(_) => Fate::FailIfOnline,
             // Nobody knows whether there will be an uplink at the next boot.
             Self::Shutdown => Fate::Pause,

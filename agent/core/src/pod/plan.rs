@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::observed::{Observed, Run, RunState};
 use super::probe::Failure;
+use super::round::{self, Round};
 use crate::model::{Container, ContainerId, Phase, Pod, RestartPolicy, SandboxId};
 
 const FIRST_BACK_OFF: Duration = Duration::from_secs(10);
@@ -39,6 +40,8 @@ pub enum Step {
 pub enum StopCause {
     PodEnding,
     Unhealthy(Failure),
+    /// A rule restarts all of the pod's containers.
+    NewRound,
     /// Its sandbox is dead, a newer run exists, the pod has no such container, or the runtime lost track.
     Stray,
 }
@@ -51,6 +54,8 @@ pub struct Plan {
     pub back_offs: BTreeMap<String, BackOff>,
     /// Nothing of the pod runs or will run, so its volumes and devices may go.
     pub release: bool,
+    /// The one that the starts belong to.
+    pub round: Round,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -89,21 +94,23 @@ pub fn plan(pod: Option<&Pod>, goal: Goal, observed: &Observed, max_back_off: Du
 
 /// How the pod ended, once none of its containers will run again.
 pub fn outcome(pod: &Pod, observed: &Observed) -> Option<Phase> {
-    let final_code = |container: &Container, role| {
+    let round = Round::of(pod, observed);
+    let final_code = |container: &Container| {
         let run = observed.latest(&container.name)?;
-        run.exit().filter(|_| !restarts(pod, role, run)).map(|exit| exit.code)
+        run.exit().filter(|_| !restarts(pod, container, run, round)).map(|exit| exit.code)
     };
     let mut inits = pod.spec.init_containers.iter().filter(|it| !it.is_sidecar());
-    if inits.any(|it| final_code(it, Role::Init).is_some_and(|code| code != 0)) {
+    if inits.any(|it| final_code(it).is_some_and(|code| code != 0)) {
         return Some(Phase::Failed);
     }
-    let codes: Vec<i32> = pod.spec.containers.iter().map(|it| final_code(it, Role::App)).collect::<Option<_>>()?;
+    let codes: Vec<i32> = pod.spec.containers.iter().map(final_code).collect::<Option<_>>()?;
     (!codes.is_empty()).then(|| if codes.iter().all(|code| *code == 0) { Phase::Succeeded } else { Phase::Failed })
 }
 
 /// The init containers that have yet to do their part in the current sandbox.
 pub fn pending_inits<'a>(pod: &'a Pod, observed: &Observed) -> &'a [Container] {
-    inits_left(pod, |container| observed.latest(&container.name).filter(|run| observed.is_current(run)))
+    let round = Round::of(pod, observed);
+    inits_left(pod, |it| observed.latest(&it.name).filter(|run| observed.is_current(run) && !round.replaces(run)))
 }
 
 /// The init containers that a pod which will get no other sandbox never finished.
@@ -129,25 +136,34 @@ fn inits_left<'a, 'b>(pod: &'a Pod, here: impl Fn(&Container) -> Option<&'b Run>
 /// Whether this container has ended and will run again.
 pub fn is_due_again(pod: &Pod, container: &Container, observed: &Observed) -> bool {
     let last = observed.latest(&container.name).filter(|run| run.exit().is_some());
-    last.is_some_and(|run| restarts(pod, Role::of(pod, container), run))
+    last.is_some_and(|run| restarts(pod, container, run, Round::of(pod, observed)))
 }
 
 /// Whether another run follows this one when it has ended.
-fn restarts(pod: &Pod, role: Role, run: &Run) -> bool {
+fn restarts(pod: &Pod, container: &Container, run: &Run, round: Round) -> bool {
     let failed = run.exit().is_some_and(|exit| exit.code != 0) || run.health.failed.is_some();
-    match (role, pod.spec.restart_policy) {
+    let has_rule = run.exit().is_some_and(|exit| container.action_on(exit.code).is_some());
+    match (Role::of(pod, container), pod.restart_policy_of(container)) {
         (Role::Ephemeral, _) => false,
+        _ if round.replaces(run) => true,
         (Role::Sidecar, _) | (Role::App, RestartPolicy::Always) => true,
-        (Role::App, _) if run.health.failed == Some(Failure::Outdated) => true,
-        (_, RestartPolicy::Never) => false,
+        (Role::App, _) if has_rule || run.health.failed == Some(Failure::Outdated) => true,
+        (_, RestartPolicy::Never) => has_rule && failed,
         (_, _) => failed,
     }
 }
 
+/// Whether a new round has replaced this run, which an ephemeral container's never is.
+fn is_replaced(pod: &Pod, run: &Run, round: Round) -> bool {
+    round.replaces(run) && pod.container(&run.name).is_some_and(|it| Role::of(pod, it) != Role::Ephemeral)
+}
+
 fn run(pod: &Pod, observed: &Observed, max_back_off: Duration) -> Plan {
-    let mut plan = Plan { steps: tidy(pod, observed), ..Plan::default() };
+    let round = Round::of(pod, observed);
+    let mut plan = Plan { steps: tidy(pod, observed, round), round, ..Plan::default() };
     // Nothing starts beside a stray, so a container never runs twice at once.
-    let strays = observed.runs.iter().any(|run| run.is_live() && !observed.is_current(run));
+    let strays =
+        observed.runs.iter().any(|run| run.is_live() && (!observed.is_current(run) || is_replaced(pod, run, round)));
     let holds_address =
         observed.sandboxes.iter().skip(usize::from(observed.current().is_some())).any(|it| !it.released);
     if strays || holds_address {
@@ -164,7 +180,7 @@ fn run(pod: &Pod, observed: &Observed, max_back_off: Duration) -> Plan {
     let is_last = |it: &Container| {
         observed
             .latest(&it.name)
-            .is_some_and(|run| (run.exit().is_some() || run.health.failed.is_some()) && !restarts(pod, Role::App, run))
+            .is_some_and(|run| (run.exit().is_some() || run.health.failed.is_some()) && !restarts(pod, it, run, round))
     };
     let winding_down = pod.spec.containers.iter().all(is_last);
     let sidecars = inits[..inits.len() - pending.len()].iter().filter(|it| it.is_sidecar() && !winding_down);
@@ -176,8 +192,10 @@ fn run(pod: &Pod, observed: &Observed, max_back_off: Duration) -> Plan {
         }
         let (attempt, streak) = match observed.latest(&container.name) {
             None => (0, 0),
-            Some(last) if restarts(pod, role, last) || (role == Role::Init && !observed.is_current(last)) => {
-                let (streak, back_off) = back_off(container, role, last, max_back_off);
+            Some(last)
+                if restarts(pod, container, last, round) || (role == Role::Init && !observed.is_current(last)) =>
+            {
+                let (streak, back_off) = back_off(container, role, last, round, max_back_off);
                 if !back_off.left.is_zero() {
                     plan.back_offs.insert(container.name.clone(), back_off);
                     continue;
@@ -192,9 +210,13 @@ fn run(pod: &Pod, observed: &Observed, max_back_off: Duration) -> Plan {
 }
 
 /// The next run's streak, and its wait: none after a first crash, then ten seconds, doubling.
-fn back_off(container: &Container, role: Role, last: &Run, most: Duration) -> (u32, BackOff) {
-    let was_replaced = last.is_outdated(container) || last.health.failed == Some(Failure::Requested);
-    let crash = last.exit().filter(|exit| !was_replaced && (role != Role::Init || exit.code != 0));
+fn back_off(container: &Container, role: Role, last: &Run, round: Round, most: Duration) -> (u32, BackOff) {
+    // Of a round's containers, the one that ended it waits. That keeps a pod from going round at full speed.
+    let is_trigger = round::is_trigger(container, last);
+    let was_replaced = last.is_outdated(container)
+        || last.health.failed == Some(Failure::Requested)
+        || (round.replaces(last) && !is_trigger);
+    let crash = last.exit().filter(|exit| !was_replaced && (role != Role::Init || exit.code != 0 || is_trigger));
     let Some((exit, ago)) = crash.and_then(|exit| Some((exit, exit.ago?))) else {
         return (0, BackOff { whole: Duration::ZERO, left: Duration::ZERO });
     };
@@ -207,7 +229,7 @@ fn back_off(container: &Container, role: Role, last: &Run, most: Duration) -> (u
 }
 
 /// Stops what must not run, and removes what nothing needs.
-fn tidy(pod: &Pod, observed: &Observed) -> Vec<Step> {
+fn tidy(pod: &Pod, observed: &Observed, round: Round) -> Vec<Step> {
     let mut steps = Vec::new();
     for run in observed.runs.iter().filter(|run| run.sandbox.is_some()) {
         let container = pod.container(&run.name);
@@ -217,6 +239,7 @@ fn tidy(pod: &Pod, observed: &Observed) -> Vec<Step> {
             // It never ran, so its successor takes its attempt number.
             (RunState::Created, _) | (RunState::Exited(_), None) => Some(Step::Remove(id)),
             (RunState::Exited(_), _) => (rank >= Some(RUNS_KEPT)).then_some(Step::Remove(id)),
+            (RunState::Running, _) if is_replaced(pod, run, round) => Some(Step::Stop(id, StopCause::NewRound)),
             (RunState::Running, Some(container)) if rank == Some(0) && observed.is_current(run) => {
                 let replaceable = matches!(Role::of(pod, container), Role::Sidecar | Role::App);
                 let changed = (replaceable && run.is_outdated(container)).then_some(Failure::Outdated);

@@ -31,7 +31,7 @@ pub fn as_granted(pod: &Pod, status: &PodStatus) -> Option<Pod> {
     let moved = |it: &Container| {
         earlier(it).is_some_and(|old| RESIZABLE.iter().any(|name| old.request(name) != it.resources.request(name)))
     };
-    if pod.is_static() || !pod.serving_containers().any(moved) {
+    if pod.is_static() || !pod.spec.init_containers.iter().chain(&pod.spec.containers).any(moved) {
         return None;
     }
     let mut granted = pod.clone();
@@ -100,7 +100,7 @@ pub fn changes<'a>(pod: &'a Pod, observed: &'a Observed) -> Vec<Change<'a>> {
             .any(moved)
             .then_some((new.limit("memory") > old.limit("memory"), Change { container, run, needs_restart }))
     };
-    let mut all: Vec<_> = pod.serving_containers().filter_map(change).collect();
+    let mut all: Vec<_> = pod.spec.init_containers.iter().chain(&pod.spec.containers).filter_map(change).collect();
     all.sort_by_key(|(grows, _)| *grows);
     all.into_iter().map(|(_, change)| change).collect()
 }

@@ -9,6 +9,7 @@ use super::field::Place;
 use super::observed::{Exit, Observed, Run, RunState};
 use super::plan::{self, Plan};
 use super::resize::{self, Pending};
+use super::round::{self, Round};
 use crate::blocker::{Blocker, Ground, HoldUp, Stage};
 use crate::model::{
     Address, Condition, Container, ContainerState, ContainerStatus, MountStatus, Phase, Pod, PodStatus,
@@ -154,12 +155,14 @@ fn container(facts: &Facts<'_>, it: &Container, is_init: bool, phase: Phase, ini
     let held_up = Waiting::new(creating, facts.hold_up.map(Blocker::to_string).unwrap_or_default());
     // An ended run that is due to restart shows what the restart waits for. It must also show as waiting
     // where the API server would take its end for final, and refuse every status after that.
-    let seems_final = match facts.pod.spec.restart_policy {
+    let is_final_under = |policy| match policy {
         RestartPolicy::Always => false,
         RestartPolicy::OnFailure => latest.and_then(Run::exit).is_some_and(|exit| exit.code == 0),
         RestartPolicy::Never => true,
     };
-    let held = facts.hold_up.is_some() || seems_final;
+    let seems_final = is_final_under(facts.pod.spec.restart_policy) || is_final_under(facts.pod.restart_policy_of(it));
+    let is_replaced = latest.is_some_and(|run| facts.plan.round.replaces(run));
+    let held = facts.hold_up.is_some() || seems_final || is_replaced;
     let stuck = held && !facts.ending && plan::is_due_again(facts.pod, it, facts.observed);
     let wait = wait.or(stuck.then(|| held_up.clone()));
     let before = facts.previous.container(&it.name);
@@ -177,7 +180,7 @@ fn container(facts: &Facts<'_>, it: &Container, is_init: bool, phase: Phase, ini
             (state_of(run), last.unwrap_or_default())
         }
     };
-    let ready = latest.is_some_and(|run| match is_init && !it.is_sidecar() {
+    let ready = latest.filter(|_| !is_replaced).is_some_and(|run| match is_init && !it.is_sidecar() {
         true => run.exit().is_some_and(|exit| exit.code == 0),
         false => run.is_ready(it) && facts.observed.is_current(run),
     });
@@ -264,9 +267,14 @@ fn conditions(facts: &Facts<'_>, status: &PodStatus) -> Vec<Condition> {
         .then(|| (if failure.is_some() { "Error" } else { "" }, failure.map(Blocker::to_string)));
     let passing = PASSING.into_iter().zip([pending.map(|it| (it.reason, Some(it.message.clone()))), resizing]);
     let passing = passing.filter_map(|(kind, cause)| Some(condition(kind, true, cause?)));
+    let restarting = round::is_possible(pod).then(|| {
+        let holds = !facts.ending && Round::of(pod, observed).is_new;
+        condition("AllContainersRestarting", holds, (if holds { "RestartAllContainersStarted" } else { "" }, None))
+    });
     all.into_iter()
         .map(|(kind, unmet)| condition(kind, unmet.is_none(), unmet.unwrap_or_default()))
         .chain(passing)
+        .chain(restarting)
         .chain(disrupted.then(|| condition("DisruptionTarget", true, ("TerminationByKubelet", status.message.clone()))))
         .collect()
 }
@@ -295,6 +303,8 @@ pub fn patch(uid: &str, status: &PodStatus) -> Value {
         let replaced = addresses.iter().map(|it| json!(it)).chain([json!({"$patch": "replace"})]);
         body[many] = if addresses.is_empty() { Value::Null } else { replaced.collect() };
     }
+    // A kubelet's figures for the pod as a whole would go stale at the next resize.
+    (body["allocatedResources"], body["resources"]) = (Value::Null, Value::Null);
     let ended = PASSING
         .iter()
         .filter(|kind| status.condition(kind).is_none())

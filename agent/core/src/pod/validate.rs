@@ -14,6 +14,7 @@ use crate::model::{
     Resources, Volume, is_pod_level,
 };
 use crate::volume::backing::Backing;
+use crate::volume::certificates::KEY_TYPES;
 
 const LABEL: &str = "must be up to 63 lower-case letters, digits and '-'";
 const INSIDE: &str = "must be a relative path with no '..'";
@@ -59,6 +60,11 @@ pub fn faults(pod: &Pod) -> Vec<String> {
     );
     all.need(!spec.containers.is_empty(), "spec", "containers", "a pod needs at least one container");
     all.need(spec.hostname.is_empty() || is_label(&spec.hostname), "spec", "hostname", LABEL);
+    if let Some(name) = &spec.hostname_override {
+        let mut need = |holds, cause| all.need(holds, "spec", "hostnameOverride", cause);
+        need(is_subdomain(name) && name.len() <= 64, "must be up to 64 lower-case letters, digits, '-' and '.'");
+        need(!spec.host_network && !spec.set_hostname_as_fqdn, "cannot stand beside hostNetwork or setHostnameAsFQDN");
+    }
     all.need(spec.subdomain.is_empty() || is_label(&spec.subdomain), "spec", "subdomain", LABEL);
     all.need(spec.active_deadline_seconds.is_none_or(|it| it > 0), "spec", "activeDeadlineSeconds", "must be positive");
     profile(&mut all, "spec.securityContext", spec.security_context.seccomp_profile.as_ref());
@@ -86,12 +92,21 @@ pub fn faults(pod: &Pod) -> Vec<String> {
         for (index, it) in containers.iter().enumerate() {
             let at = format!("spec.{list}[{index}]");
             all.need(names.insert(&it.name), &at, "name", "is used twice");
-            let own_policy = it.restart_policy.is_none() || (list == "initContainers" && it.is_sidecar());
-            all.need(own_policy, &at, "restartPolicy", "only Always, on an init container, is supported");
+            restart_rules(&mut all, &at, it, pod);
             container(&mut all, &at, it, pod);
         }
     }
     all.0
+}
+
+fn restart_rules(all: &mut Faults, at: &str, it: &Container, pod: &Pod) {
+    let has_policy = it.restart_policy.is_some() || it.restart_policy_rules.is_empty();
+    // From the API server, what is missing here had a value that is newer than this agent.
+    all.need(has_policy || !pod.is_static(), at, "restartPolicy", "is required beside restartPolicyRules");
+    for (index, rule) in it.restart_policy_rules.iter().enumerate().filter(|_| pod.is_static()) {
+        let is_whole = rule.action.is_some() && rule.exit_codes.operator.is_some();
+        all.need(is_whole, at, &format!("restartPolicyRules[{index}]"), "needs an action and exitCodes.operator");
+    }
 }
 
 fn name_resolution(all: &mut Faults, pod: &Pod) {
@@ -159,6 +174,16 @@ fn container(all: &mut Faults, at: &str, it: &Container, pod: &Pod) {
         let resource = source.resource_field_ref.as_ref();
         let wrong = resource.and_then(|from| field::of_resources(pod, Some(it), &Default::default(), from).err());
         all.note(&at, "valueFrom.resourceFieldRef", wrong);
+        if let Some(file) = &source.file_key_ref {
+            let is_meant = |it: &Volume| it.name == file.volume_name && it.empty_dir.is_some();
+            all.need(
+                pod.spec.volumes.iter().any(is_meant),
+                &at,
+                "valueFrom.fileKeyRef.volumeName",
+                "must be an emptyDir",
+            );
+            all.need(!file.path.is_empty() && is_inside(&file.path), &at, "valueFrom.fileKeyRef.path", INSIDE);
+        }
     }
     for (index, mount) in it.volume_mounts.iter().enumerate() {
         let at = format!("{at}.volumeMounts[{index}]");
@@ -245,6 +270,7 @@ fn volume(all: &mut Faults, at: &str, it: &Volume, pod: &Pod) {
             "emptyDir.sizeLimit",
             "must not be negative",
         );
+        all.need(dir.mode <= Some(0o1777), at, "emptyDir.mode", "must be from 0 to 01777");
     }
     if let Some(host) = &it.host_path {
         let sound = !host.path.is_empty() && !host.path.split('/').any(|part| part == "..");
@@ -264,6 +290,10 @@ fn volume(all: &mut Faults, at: &str, it: &Volume, pod: &Pod) {
         files(all, &at, [&source.config_map, &source.secret], source.downward_api.as_ref(), pod);
         let token = source.service_account_token.as_ref();
         all.need(token.is_none_or(|it| is_file(&it.path)), &at, "serviceAccountToken.path", INSIDE);
+        if let Some(it) = &source.pod_certificate {
+            let cause = format!("this node makes keys of the types {}", KEY_TYPES.join(", "));
+            all.need(KEY_TYPES.contains(&it.key_type.as_str()), &at, "podCertificate.keyType", &cause);
+        }
     }
 }
 

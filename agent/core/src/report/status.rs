@@ -37,6 +37,8 @@ super::report! {
         pub faults: Vec<Problem>,
         /// The hold on changes from the cluster, in words, while there is one.
         pub hold: Option<String>,
+        /// Why the control plane's release is not supported, with the remedy.
+        pub skew: Option<String>,
         /// Each is `None` where it is off.
         pub tunnel: Option<Part>,
         pub peer_health: Option<Part>,
@@ -89,6 +91,7 @@ impl Status {
         all.extend(self.manifests.iter().map(|why| ("manifests", (Health::Failing, why.clone()))));
         all.extend(self.faults.iter().map(|it| (it.name.as_str(), (Health::Failing, it.problem.clone()))));
         all.extend(self.hold.iter().map(|it| ("hold", (Health::Warning, it.clone()))));
+        all.extend(self.skew.iter().map(|it| ("version", (Health::Warning, it.clone()))));
         // Like the uplink, these are not needed for pods to run.
         for (name, part) in [("tunnel", &self.tunnel), ("peer health", &self.peer_health)] {
             all.extend(

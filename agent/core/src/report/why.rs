@@ -15,6 +15,8 @@ super::report! {
         pub pod: PodRow,
         /// Empty for a pod that is well.
         pub findings: Vec<Finding>,
+        /// The fields from a newer API server that it runs without.
+        pub ignored: Vec<String>,
         pub last_restart: Option<Restart>,
         pub timeline: Vec<Moment>,
         /// The pod ran before this agent did, so the timeline has only what the runtime knows.
@@ -125,6 +127,7 @@ pub fn explain(case: &Case, around: &Surroundings) -> Why {
         time: around.now,
         pod: PodRow { cause: findings.first().map(|it| it.cause.clone()), ..row(case.pod, case.status, worklog.goal) },
         findings,
+        ignored: case.pod.ignored.clone(),
         last_restart: restart,
         timeline: worklog.timeline().cloned().collect(),
         adopted: worklog.is_adopted,

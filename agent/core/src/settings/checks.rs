@@ -208,3 +208,14 @@ fn header(name: &str, values: &Value) -> Verdict {
     let mut values = values.as_array().into_iter().flatten().filter_map(Value::as_str);
     require(values.all(|value| !value.contains(|c: char| c.is_control() && c != '\t')), "holds a control character")
 }
+
+/// A name with no tag or digest, or the start of one that ends in `/*`.
+pub(super) fn image_pattern(text: &str) -> Result<(), Invalid> {
+    let name = text.strip_suffix("/*").map_or(text.into(), |start| format!("{start}/any"));
+    let is_sound = crate::pod::image::with_default_tag(&name).is_ok() && crate::pod::image::untagged(&name) == name;
+    if is_sound {
+        Ok(())
+    } else {
+        Err(invalid!("{text:?} is not an image's name with no tag, or a path that ends in /*"))
+    }
+}

@@ -11,8 +11,6 @@ pub(super) enum Stance {
     Honoured,
     /// Warned about when it is not at its default.
     Ignored,
-    /// Ignored, but a value that asks for protection stops the start, for the reason given.
-    Guarded(fn(&Value) -> bool, &'static str),
 }
 
 pub(super) struct Field {
@@ -40,10 +38,6 @@ pub(super) const fn ignored(key: &'static str, flag: &'static str, kind: Kind, d
 impl Field {
     pub const fn keeps_zero(self) -> Self {
         Self { keeps_zero: true, ..self }
-    }
-
-    pub const fn stops_if(self, protects: fn(&Value) -> bool, reason: &'static str) -> Self {
-        Self { stance: Stance::Guarded(protects, reason), ..self }
     }
 
     pub fn is_in_file(&self) -> bool {

@@ -1,8 +1,14 @@
-//! The feature gates of Kubernetes 1.34. holdfast behaves as with each at its default.
+//! The feature gates of Kubernetes 1.34 to 1.37, each as holdfast behaves. That is 1.37's default, but off for a feature
+//! of the node that is not built, and on for one that is.
 
 /// Gates that are read, or that only unlock a field which holdfast honours, with the gate or without.
-pub(super) const HONOURED: &[&str] =
-    &["CustomCPUCFSQuotaPeriod", "ImageVolume", "KubeletCrashLoopBackOffMax", "KubeletFineGrainedAuthz"];
+pub(super) const HONOURED: &[&str] = &[
+    "CustomCPUCFSQuotaPeriod",
+    "ImageVolume",
+    "KubeletCrashLoopBackOffMax",
+    "KubeletEnsureSecretPulledImages",
+    "KubeletFineGrainedAuthz",
+];
 
 /// A gate's default, if there is such a gate.
 pub(super) fn default(gate: &str) -> Option<bool> {
@@ -12,57 +18,82 @@ pub(super) fn default(gate: &str) -> Option<bool> {
 
 const ON: &str = "\
     APIResponseCompression APIServerIdentity APIServerTracing AggregatedDiscoveryRemoveBetaType \
-    AllowParsingUserUIDFromCertAuth AllowServiceLBStatusOnNonLB AnonymousAuthConfigurableEndpoints \
-    AnyVolumeDataSource AuthorizeNodeWithSelectors AuthorizeWithSelectors BtreeWatchCache \
-    CPUManagerPolicyBetaOptions CPUManagerPolicyOptions CRDValidationRatcheting CSIMigrationPortworx \
-    ConsistentListFromCache ContainerCheckpoint ContextualLogging CronJobsScheduledAnnotation \
-    CustomResourceFieldSelectors DRAAdminAccess DRAPrioritizedList DRAResourceClaimDeviceStatus \
-    DRASchedulerFilterTimeout DeclarativeValidation DetectCacheInconsistency DisableAllocatorDualWrite \
-    DisableCPUQuotaWithExclusiveCPUs DisableNodeKubeProxyVersion DynamicResourceAllocation ExecProbeTimeout \
-    ExternalServiceAccountTokenSigner GracefulNodeShutdown GracefulNodeShutdownBasedOnPodPriority \
-    HonorPVReclaimPolicy ImageMaximumGCAge InOrderInformers InPlacePodVerticalScaling JobBackoffLimitPerIndex \
-    JobManagedBy JobPodReplacementPolicy JobSuccessPolicy KubeletCgroupDriverFromCRI KubeletFineGrainedAuthz \
-    KubeletPSI KubeletPodResourcesDynamicResources KubeletPodResourcesGet KubeletPodResourcesListUseActivePods \
+    AllowParsingUserUIDFromCertAuth AllowServiceExternalIPs AllowServiceLBStatusOnNonLB \
+    AllowUnsafeMalformedObjectDeletion AnonymousAuthConfigurableEndpoints AnyVolumeDataSource \
+    AtomicWriteVolumeUserFields AuthorizeNodeWithSelectors AuthorizePodWebsocketUpgradeCreatePermission \
+    AuthorizeWithSelectors BtreeWatchCache CPUManagerPolicyBetaOptions CPUManagerPolicyOptions \
+    CRDObservedGenerationTracking CRDValidationRatcheting CSIMigrationPortworx CSIServiceAccountTokenSecrets \
+    ClearingNominatedNodeNameAfterBinding ClusterTrustBundle ClusterTrustBundleProjection \
+    ConcurrentWatchObjectDecode ConsistentListFromCache ConstrainedImpersonation ContainerCheckpoint \
+    ContainerRestartRules ContextualLogging CronJobsScheduledAnnotation CustomCPUCFSQuotaPeriod \
+    CustomResourceFieldSelectors DRAAdminAccess DRAConsumableCapacity DRADeviceBindingConditions DRADeviceTaintRules \
+    DRADeviceTaints DRAExtendedResource DRAFractionalCapacityRange DRAPartitionableDevices DRAPrioritizedList \
+    DRAResourceClaimDeviceStatus DRAResourceClaimGranularStatusAuthorization DRASchedulerFilterTimeout \
+    DeclarativeValidation DeclarativeValidationBeta DeploymentReplicaSetTerminatingReplicas DetectCacheInconsistency \
+    DisableAllocatorDualWrite DisableCPUQuotaWithExclusiveCPUs DisableNodeKubeProxyVersion DynamicResourceAllocation \
+    EmptyDirVolumeMode EnvFiles EtcdRangeStream ExcludeAdmissionWebhookVirtualResources ExecProbeTimeout \
+    ExternalServiceAccountTokenSigner GRPCContainerProbeTLS GracefulNodeShutdown \
+    GracefulNodeShutdownBasedOnPodPriority H2CContainerProbe HPAConfigurableTolerance HPAGeneration \
+    HPAOptimizedSelectorStore HPAScaleToZero HonorPVReclaimPolicy HostnameOverride ImageMaximumGCAge ImageVolume \
+    InOrderInformers InPlacePodVerticalScaling InPlacePodVerticalScalingInitContainers JobBackoffLimitPerIndex \
+    JobManagedBy JobPodReplacementPolicy JobSuccessPolicy KubeProxyIPVS KubeletCgroupDriverFromCRI \
+    KubeletCrashLoopBackOffMax KubeletEnsureSecretPulledImages KubeletFineGrainedAuthz KubeletPSI \
+    KubeletPodResourcesDynamicResources KubeletPodResourcesGet KubeletPodResourcesListUseActivePods \
     KubeletSeparateDiskGC KubeletServiceAccountTokenForCredentialProviders KubeletTracing ListFromCacheSnapshot \
-    LoadBalancerIPMode LogarithmicScaleDown LoggingBetaOptions MatchLabelKeysInPodAffinity \
-    MatchLabelKeysInPodTopologySpread MatchLabelKeysInPodTopologySpreadSelectorMerge MemoryManager \
-    MultiCIDRServiceAllocator NFTablesProxyMode NodeInclusionPolicyInPodTopologySpread NodeSwap OpenAPIEnums \
-    OrderedNamespaceDeletion PodDeletionCost PodIndexLabel PodLevelResources PodLifecycleSleepAction \
+    LoadBalancerIPMode LogarithmicScaleDown LoggingBetaOptions ManifestBasedAdmissionControlConfig \
+    MatchLabelKeysInPodAffinity MatchLabelKeysInPodTopologySpread MatchLabelKeysInPodTopologySpreadSelectorMerge \
+    MaxUnavailableStatefulSet MemoryManager MultiCIDRServiceAllocator MutablePodResourcesForSuspendedJobs \
+    MutableSchedulingDirectivesForSuspendedJobs MutatingAdmissionPolicy NFTablesNetlink NFTablesProxyMode \
+    NativeHistograms NodeControllerLeaseCircuitBreaker NodeDeclaredFeatures NodeInclusionPolicyInPodTopologySpread \
+    NodeSwap NominatedNodeNameForExpectation OpenAPIEnums OpportunisticBatching OrderedNamespaceDeletion \
+    PLEGOnDemandRelist PersistentVolumeClaimUnusedSinceTime PodCertificateRequest PodDeletionCost PodIndexLabel \
+    PodLevelResources PodLevelResourcesFixDefaulting PodLevelResourcesFixKubeletQOSClass PodLifecycleSleepAction \
     PodLifecycleSleepActionAllowZero PodObservedGenerationTracking PodReadyToStartContainersCondition \
-    PodSchedulingReadiness PortForwardWebsockets PreferSameTrafficDistribution PreventStaticPodAPIReferences \
-    ProbeHostPodSecurityStandards ProcMountType RecoverVolumeExpansionFailure RecursiveReadOnlyMounts \
-    RelaxedDNSSearchValidation RelaxedEnvironmentVariableValidation ReloadKubeletServerCertificateFile \
-    RemoteRequestHeaderUID ResilientWatchCacheInitialization RetryGenerateName RotateKubeletServerCertificate \
-    SELinuxChangePolicy SELinuxMountReadWriteOncePod SchedulerAsyncPreemption SchedulerPopFromBackoffQ \
-    SchedulerQueueingHints SeparateTaintEvictionController ServiceAccountNodeAudienceRestriction \
-    ServiceAccountTokenJTI ServiceAccountTokenNodeBinding ServiceAccountTokenNodeBindingValidation \
-    ServiceAccountTokenPodNodeInfo ServiceTrafficDistribution SidecarContainers SizeBasedListCostEstimate \
-    SizeMemoryBackedVolumes StatefulSetAutoDeletePVC StatefulSetSemanticRevisionComparison StorageNamespaceIndex \
-    StorageVersionHash StreamingCollectionEncodingToJSON StreamingCollectionEncodingToProtobuf \
-    StrictCostEnforcementForVAP StrictCostEnforcementForWebhooks StructuredAuthenticationConfiguration \
-    StructuredAuthenticationConfigurationEgressSelector StructuredAuthorizationConfiguration \
-    SupplementalGroupsPolicy SystemdWatchdog TokenRequestServiceAccountUIDValidation TopologyAwareHints \
-    TopologyManagerPolicyBetaOptions TopologyManagerPolicyOptions TranslateStreamCloseWebsocketRequests \
-    UnauthenticatedHTTP2DOSMitigation UserNamespacesSupport VolumeAttributesClass \
-    WatchFromStorageWithoutResourceVersion WatchList WinDSR WinOverlay WindowsGracefulNodeShutdown";
+    PodSchedulingReadiness PodTopologyLabelsAdmission PortForwardWebsockets PreferSameTrafficDistribution \
+    PreventStaticPodAPIReferences ProbeHostPodSecurityStandards ProcMountType RecoverVolumeExpansionFailure \
+    RecursiveReadOnlyMounts RelaxedDNSSearchValidation RelaxedEnvironmentVariableValidation \
+    RelaxedServiceNameValidation ReloadKubeletClientCAFile ReloadKubeletServerCertificateFile RemoteRequestHeaderUID \
+    ResilientWatchCacheInitialization RestartAllContainersOnContainerExits RetryGenerateName \
+    RotateKubeletServerCertificate SELinuxChangePolicy SELinuxMountReadWriteOncePod SchedulerAsyncPreemption \
+    SchedulerPopFromBackoffQ SchedulerQueueingHints SeparateTaintEvictionController \
+    ServiceAccountNodeAudienceRestriction ServiceAccountTokenJTI ServiceAccountTokenNodeBinding \
+    ServiceAccountTokenNodeBindingValidation ServiceAccountTokenPodNodeInfo ServiceCIDRStatusFieldWiping \
+    ServiceTrafficDistribution SidecarContainers SizeBasedListCostEstimate SizeMemoryBackedVolumes \
+    StaleControllerConsistencyDaemonSet StaleControllerConsistencyHPA StaleControllerConsistencyJob \
+    StaleControllerConsistencyReplicaSet StaleControllerConsistencyStatefulSet StatefulSetAutoDeletePVC \
+    StatefulSetSemanticRevisionComparison StorageCapacityScoring StorageNamespaceIndex StorageVersionHash \
+    StorageVersionMigrator StreamingCollectionEncodingToJSON StreamingCollectionEncodingToProtobuf \
+    StrictCostEnforcementForVAP StrictCostEnforcementForWebhooks StrictIPCIDRValidation \
+    StructuredAuthenticationConfiguration StructuredAuthenticationConfigurationEgressSelector \
+    StructuredAuthenticationConfigurationJWKSMetrics StructuredAuthorizationConfiguration SupplementalGroupsPolicy \
+    SystemdWatchdog TokenRequestServiceAccountUIDValidation TopologyAwareHints TopologyManagerPolicyBetaOptions \
+    TopologyManagerPolicyOptions TranslateStreamCloseWebsocketRequests UnauthenticatedHTTP2DOSMitigation \
+    UnknownVersionInteroperabilityProxy UserNamespacesSupport VolumeAttributesClass VolumeLimitScaling \
+    WatchCacheInitializationPostStartHook WatchFromStorageWithoutResourceVersion WatchList WatchListCompression \
+    WebhookRoundTripLoadBalancing WinDSR WinOverlay WindowsGracefulNodeShutdown";
 
 const OFF: &str = "\
-    APIServingWithRoutine AllAlpha AllBeta AllowDNSOnlyNodeCSR AllowInsecureKubeletCertificateSigningRequests \
-    AllowOverwriteTerminationGracePeriodSeconds AllowUnsafeMalformedObjectDeletion CBORServingAndStorage \
-    CPUManagerPolicyAlphaOptions CSIVolumeHealth ClearingNominatedNodeNameAfterBinding ClientsAllowCBOR \
-    ClientsPreferCBOR CloudControllerManagerWebhook ClusterTrustBundle ClusterTrustBundleProjection ComponentFlagz \
-    ComponentStatusz ConcurrentWatchObjectDecode ContainerRestartRules ContainerStopSignals \
-    CoordinatedLeaderElection CrossNamespaceVolumeDataSource CustomCPUCFSQuotaPeriod DRAConsumableCapacity \
-    DRADeviceBindingConditions DRADeviceTaints DRAExtendedResource DRAPartitionableDevices \
-    DeclarativeValidationTakeover DeploymentReplicaSetTerminatingReplicas EnvFiles EventedPLEG GitRepoVolumeDriver \
-    HPAConfigurableTolerance HPAScaleToZero HostnameOverride ImageVolume InPlacePodVerticalScalingAllocatedStatus \
-    InPlacePodVerticalScalingExclusiveCPUs InPlacePodVerticalScalingExclusiveMemory InTreePluginPortworxUnregister \
-    InformerResourceVersion KMSv1 KubeletCrashLoopBackOffMax KubeletEnsureSecretPulledImages KubeletInUserNamespace \
-    KubeletRegistrationGetOnExistsOnly LocalStorageCapacityIsolationFSQuotaMonitoring LoggingAlphaOptions \
-    MaxUnavailableStatefulSet MemoryQoS MutableCSINodeAllocatableCount MutatingAdmissionPolicy NodeLogQuery \
-    NominatedNodeNameForExpectation PodAndContainerStatsFromCRI PodCertificateRequest PodLogsQuerySplitStreams \
-    PodTopologyLabelsAdmission QOSReserved ReduceDefaultCrashLoopBackOffDecay RelaxedServiceNameValidation \
-    ResourceHealthStatus RuntimeClassInImageCriApi SELinuxMount SchedulerAsyncAPICalls SeparateCacheWatchRPC \
-    StorageCapacityScoring StorageVersionAPI StorageVersionMigrator StrictIPCIDRValidation \
-    TopologyManagerPolicyAlphaOptions UnknownVersionInteroperabilityProxy UserNamespacesPodSecurityStandards \
-    WatchCacheInitializationPostStartHook WatchListClient WindowsCPUAndMemoryAffinity WindowsHostNetwork";
+    APIServerWebhookAuthenticationToken APIServingWithRoutine AllAlpha AllBeta AllowDNSOnlyNodeCSR \
+    AllowInsecureKubeletCertificateSigningRequests AllowOverwriteTerminationGracePeriodSeconds CBORServingAndStorage \
+    CPUManagerPolicyAlphaOptions CRIListStreaming CSIVolumeHealth ChangeContainerStatusOnKubeletRestart \
+    ClientsAllowCBOR ClientsPreferCBOR CloudControllerManagerWatchBasedRoutesReconciliation \
+    CloudControllerManagerWebhook ComponentFlagz ComponentStatusz CompositePodGroup \
+    ConsistentListFromCacheSkipTimeoutFallback ContainerStopSignals ControllerManagerReleaseLeaderElectionLockOnExit \
+    CoordinatedLeaderElection CrossNamespaceVolumeDataSource DRADerivedAttributes DRADeviceCompatibilityGroups \
+    DRAListTypeAttributes DRANodeAllocatableResources DRAOptionalNodeOperations DRAPartitionableDevicesType \
+    DRAResourcePoolStatus DRAWorkloadResourceClaims DeclarativeValidationTakeover DefaultPodSysctls EventedPLEG \
+    EvictionRequestAPI ExtendWebSocketsToKubelet GenericWorkload GitRepoVolumeDriver HugepageAwareEviction \
+    ImageVolumeWithDigest InPlacePodLevelResourcesVerticalScaling InPlacePodVerticalScalingAllocatedStatus \
+    InPlacePodVerticalScalingExclusiveCPUs InPlacePodVerticalScalingExclusiveMemory \
+    InPlacePodVerticalScalingMemoryBackedVolumes InPlacePodVerticalScalingSchedulerPreemption \
+    InTreePluginPortworxUnregister InformerResourceVersion InterPodAffinityHostnameFastPath KMSv1 \
+    KubeProxyNFTablesLocalhostNodePorts KubeletAllocatedPodsEndpoint KubeletInUserNamespace \
+    KubeletRegistrationGetOnExistsOnly LocalStorageCapacityIsolationFSQuotaMonitoring LoggingAlphaOptions MemoryQoS \
+    MutableCSINodeAllocatableCount MutablePVNodeAffinity NodeLifecycleConditions NodeLogQuery \
+    PodAndContainerStatsFromCRI PodGroupPreemptionPolicy PodLevelResourceManagers PodLogsQuerySplitStreams PodsAPI \
+    QOSReserved ReduceDefaultCrashLoopBackOffDecay ResourceHealthStatus ResourceHealthStatusMessage \
+    RuntimeClassInImageCriApi SELinuxMount SchedulerAsyncAPICalls SchedulerPreQueueingHints SeparateCacheWatchRPC \
+    ShardedListAndWatch StatefulSetRecreateStrategy StorageVersionAPI TaintTolerationComparisonOperators \
+    TopologyAwareWorkloadScheduling TopologyManagerPolicyAlphaOptions UserNamespacesHostNetworkSupport \
+    UserNamespacesPodSecurityStandards VolumeBindMountOptions WatchListClient WindowsCPUAndMemoryAffinity \
+    WindowsHostNetwork WorkloadWithJob";

@@ -119,5 +119,5 @@ pub fn judge(document: &Value) -> Result<Vec<String>, Error> {
 
 fn review(values: &Values, defaults: &Values) -> Result<Vec<String>, Error> {
     checks::all(values)?;
-    neglect::review(values, defaults)
+    Ok(neglect::review(values, defaults))
 }

@@ -1,4 +1,4 @@
-//! Every flag and KubeletConfiguration field of the kubelet 1.34: field, flag, kind of value, default.
+//! The flags and KubeletConfiguration fields of the kubelets 1.34 to 1.37: field, flag, kind of value, default.
 
 use super::field::{Field, honoured, ignored};
 use super::kind::Kind::{self, *};
@@ -13,8 +13,8 @@ const TEXTS: Kind = List(|_| Ok(()));
 const SOCKET: &str = "unix:///run/containerd/containerd.sock";
 const HAIRPIN_MODES: &[&str] = &["promiscuous-bridge", "hairpin-veth", "none"];
 const TOPOLOGY_POLICIES: &[&str] = &["none", "best-effort", "restricted", "single-numa-node"];
-
-pub(super) const UNVERIFIED_IMAGES: &str = "a pod could run a private image that another pod's credentials pulled";
+const VERIFICATION_POLICIES: &[&str] =
+    &["NeverVerify", "NeverVerifyPreloadedImages", "NeverVerifyAllowlistedImages", "AlwaysVerify"];
 
 pub(super) static FIELDS: &[Field] = &[
     // Who the node is, and where it keeps things.
@@ -58,6 +58,7 @@ pub(super) static FIELDS: &[Field] = &[
     honoured("seccompDefault", "--seccomp-default", Bool, "false"),
     honoured("allowedUnsafeSysctls", "--allowed-unsafe-sysctls", List(checks::sysctl), ""),
     honoured("podPidsLimit", "--pod-max-pids", Int(i64::MIN, i64::MAX), "-1").keeps_zero(),
+    ignored("defaultPodSysctls", "", Map('='), ""),
     ignored("userNamespaces.idsPerPod", "", Int(0, u32::MAX as i64), ""),
     honoured("syncFrequency", "--sync-frequency", Period, "1m"),
     // The runtime and images.
@@ -66,9 +67,8 @@ pub(super) static FIELDS: &[Field] = &[
     honoured("runtimeRequestTimeout", "--runtime-request-timeout", Period, "2m"),
     honoured("serializeImagePulls", "--serialize-image-pulls", Bool, "true"),
     honoured("maxParallelImagePulls", "", POSITIVE, "").keeps_zero(),
-    ignored("imagePullCredentialsVerificationPolicy", "", Text, "")
-        .stops_if(|policy| policy != "NeverVerify", UNVERIFIED_IMAGES),
-    ignored("preloadedImagesVerificationAllowlist", "", TEXTS, ""),
+    honoured("imagePullCredentialsVerificationPolicy", "", OneOf(VERIFICATION_POLICIES), "NeverVerifyPreloadedImages"),
+    honoured("preloadedImagesVerificationAllowlist", "", List(checks::image_pattern), ""),
     ignored("registryPullQPS", "--registry-qps", COUNT, "5").keeps_zero(),
     ignored("registryBurst", "--registry-burst", COUNT, "10"),
     honoured("", "--image-credential-provider-config", Text, ""),
@@ -117,6 +117,7 @@ pub(super) static FIELDS: &[Field] = &[
     honoured("topologyManagerPolicyOptions", "--topology-manager-policy-options", Map('='), ""),
     honoured("memorySwap.swapBehavior", "", OneOf(&["", "NoSwap", "LimitedSwap"]), ""),
     ignored("memoryThrottlingFactor", "", Fraction, "0.9").keeps_zero(),
+    ignored("memoryReservationPolicy", "", Text, "None"),
     honoured("singleProcessOOMKill", "", Bool, ""),
     honoured("maxOpenFiles", "--max-open-files", Int(0, i64::MAX), "1000000"),
     honoured("localStorageCapacityIsolation", "--local-storage-capacity-isolation", Bool, "true"),

@@ -14,6 +14,7 @@ use serde_json::Value;
 use super::Own;
 use super::layers::Values;
 use crate::model::Amounts;
+use crate::pod::entitlement::Exempt;
 
 /// What the agent acts on. Every duration is longer than zero.
 #[derive(Clone, Debug, PartialEq)]
@@ -76,6 +77,7 @@ pub struct Settings {
     pub sync_frequency: Duration,
     pub volume_plugin_dir: PathBuf,
     pub image_volumes: bool,
+    pub exempt_images: Exempt,
 
     /// None sets no limit.
     pub max_parallel_pulls: Option<usize>,
@@ -198,7 +200,14 @@ pub(super) fn settings(values: &Values, own: Own) -> Settings {
         enable_controller_attach_detach: read(values, "enableControllerAttachDetach"),
         sync_frequency: period("syncFrequency").unwrap_or(Duration::from_secs(60)),
         volume_plugin_dir: read(values, "volumePluginDir"),
-        image_volumes: values.get("featureGates")["ImageVolume"] == true,
+        image_volumes: values.get("featureGates")["ImageVolume"] != false,
+        exempt_images: match values.text("imagePullCredentialsVerificationPolicy") {
+            _ if values.get("featureGates")["KubeletEnsureSecretPulledImages"] == false => Exempt::All,
+            "NeverVerify" => Exempt::All,
+            "NeverVerifyAllowlistedImages" => Exempt::Listed(read(values, "preloadedImagesVerificationAllowlist")),
+            "AlwaysVerify" => Exempt::Listed(Vec::new()),
+            _ => Exempt::Preloaded,
+        },
 
         max_parallel_pulls: if is_serial { Some(1) } else { read(values, "maxParallelImagePulls") },
         credential_provider_config: path("--image-credential-provider-config"),

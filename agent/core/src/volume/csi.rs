@@ -85,8 +85,12 @@ fn expiry(token: &str) -> Option<Timestamp> {
     Timestamp::from_second(claims["exp"].as_i64()?).ok()
 }
 
-fn pod_info(it: &Use<'_>, driver: &CsiDriverSpec) -> Result<Secrets, Blocker> {
-    let meta = &it.pod.metadata;
+/// Fields of the node's own that a driver is given, under the prefix that drivers know.
+fn prefixed<'a>(fields: impl IntoIterator<Item = (&'a str, &'a str)>) -> Secrets {
+    fields.into_iter().map(|(key, value)| (format!("csi.storage.k8s.io/{key}"), Bytes::from(value))).collect()
+}
+
+fn tokens(it: &Use<'_>, driver: &CsiDriverSpec) -> Result<Secrets, Blocker> {
     let mut tokens = serde_json::Map::new();
     for request in &driver.token_requests {
         let key = token_for(it.pod, &request.audience, request.expiration_seconds);
@@ -94,26 +98,34 @@ fn pod_info(it: &Use<'_>, driver: &CsiDriverSpec) -> Result<Secrets, Blocker> {
         let token = token.text().unwrap_or_default();
         tokens.insert(request.audience.clone(), json!({"expirationTimestamp": expiry(token), "token": token}));
     }
-    let identity = [
+    let tokens = (!tokens.is_empty()).then(|| Value::Object(tokens).to_string());
+    Ok(prefixed(tokens.as_deref().map(|text| ("serviceAccount.tokens", text))))
+}
+
+fn identity(it: &Use<'_>) -> Secrets {
+    let meta = &it.pod.metadata;
+    prefixed([
         ("pod.name", meta.name.as_str()),
         ("pod.namespace", &meta.namespace),
         ("pod.uid", meta.uid.as_str()),
         ("serviceAccount.name", &it.pod.spec.service_account_name),
         ("ephemeral", if it.bound.is_some() { "false" } else { "true" }),
-    ];
-    let tokens = (!tokens.is_empty()).then(|| Value::Object(tokens).to_string());
-    let all = identity.into_iter().filter(|_| driver.pod_info_on_mount);
-    let all = all.chain(tokens.as_deref().map(|text| ("serviceAccount.tokens", text)));
-    Ok(all.map(|(key, value)| (format!("csi.storage.k8s.io/{key}"), Bytes::from(value))).collect())
+    ])
 }
 
 /// What persistent and inline volumes have alike.
 fn detail(it: &Use<'_>, driver: &CsiDriverSpec, attributes: &Strings, secret: Option<Key>) -> Result<Csi, Blocker> {
+    let tokens = tokens(it, driver)?;
+    let mut pod_info = if driver.pod_info_on_mount { identity(it) } else { Secrets::new() };
+    let mut publish_secrets = it.secrets(secret)?;
+    // Drivers log the attributes, and keep secrets out of their logs.
+    let carrier = if driver.service_account_token_in_secrets { &mut publish_secrets } else { &mut pod_info };
+    carrier.extend(tokens);
     Ok(Csi {
         attributes: attributes.clone(),
-        pod_info: pod_info(it, driver)?,
+        pod_info,
         stage_secrets: Secrets::new(),
-        publish_secrets: it.secrets(secret)?,
+        publish_secrets,
         expand_secrets: Ok(Secrets::new()),
         group: it.pod.spec.security_context.fs_group,
         republish: driver.requires_republish,

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use holdfast_formats::invalid;
 use holdfast_formats::names::is_inside;
 
+use super::certificates;
 use crate::blocker::{Blocker, Flaw};
 use crate::model::{Bytes, Downward, Key, KeyFiles, Name, Object, Objects, Pod, TokenFile, Volume};
 use crate::pod::field::{self, Place};
@@ -26,6 +27,8 @@ struct Gathering<'a> {
     pod: &'a Pod,
     objects: &'a Objects,
     mode: u32,
+    /// The volume's `defaultUser`.
+    user: Option<u32>,
     files: Files,
 }
 
@@ -34,15 +37,27 @@ pub fn of(pod: &Pod, volume: &Volume, place: &Place, objects: &Objects) -> Resul
     let mode = (keyed.and_then(|it| it.default_mode))
         .or(volume.downward_api.as_ref().and_then(|it| it.default_mode))
         .or(volume.projected.as_ref().and_then(|it| it.default_mode));
-    let mut all = Gathering { pod, objects, mode: mode.unwrap_or(DEFAULT_MODE), files: Files::new() };
+    let user = (keyed.and_then(|it| it.default_user))
+        .or(volume.downward_api.as_ref().and_then(|it| it.default_user))
+        .or(volume.projected.as_ref().and_then(|it| it.default_user));
+    let mut all = Gathering { pod, objects, user, mode: mode.unwrap_or(DEFAULT_MODE), files: Files::new() };
     all.keyed(Key::ConfigMap, volume.config_map.as_deref())?;
     all.keyed(Key::Secret, volume.secret.as_deref())?;
     all.downward(volume.downward_api.as_ref(), place)?;
-    for source in volume.projected.iter().flat_map(|it| &it.sources) {
+    for (index, source) in volume.projected.iter().flat_map(|it| &it.sources).enumerate() {
         all.keyed(Key::ConfigMap, source.config_map.as_deref())?;
         all.keyed(Key::Secret, source.secret.as_deref())?;
         all.downward(source.downward_api.as_ref(), place)?;
         source.service_account_token.iter().try_for_each(|file| all.token(file))?;
+        if let Some(file) = &source.cluster_trust_bundle {
+            all.credential(&file.path, certificates::trusted(file, objects)?, file.user)?;
+        }
+        if let Some(files) = &source.pod_certificate {
+            let key = certificates::key_of(pod, volume, index, files);
+            for (path, content) in certificates::own(&key, files, objects)? {
+                all.credential(path, content, files.user)?;
+            }
+        }
     }
     Ok(all.files)
 }
@@ -56,7 +71,7 @@ impl Gathering<'_> {
         }
         let mode = mode.unwrap_or(self.mode) & 0o777;
         let group_read = if self.pod.spec.security_context.fs_group.is_some() { 0o440 } else { 0 };
-        self.files.insert(clean, File { content, mode: mode | group_read, owner });
+        self.files.insert(clean, File { content, mode: mode | group_read, owner: owner.or(self.user) });
         Ok(())
     }
 
@@ -69,7 +84,7 @@ impl Gathering<'_> {
         }
         for item in &source.items {
             match data.values.get(&item.key).or(data.binary.get(&item.key)) {
-                Some(content) => self.add(&item.path, content.clone(), item.mode, None)?,
+                Some(content) => self.add(&item.path, content.clone(), item.mode, item.user)?,
                 None if source.optional => {}
                 None => return Err(Blocker::object(&key, Flaw::NoKeyForFile(item.key.clone()))),
             }
@@ -79,23 +94,28 @@ impl Gathering<'_> {
 
     fn downward(&mut self, source: Option<&Downward>, place: &Place) -> Result<(), Blocker> {
         for item in source.iter().flat_map(|it| &it.items) {
-            self.add(&item.path, field::of_file(self.pod, place, item)?.as_str().into(), item.mode, None)?;
+            self.add(&item.path, field::of_file(self.pod, place, item)?.as_str().into(), item.mode, item.user)?;
         }
         Ok(())
     }
 
-    /// Where one user or a group is known to read the token, nobody else can.
     fn token(&mut self, file: &TokenFile) -> Result<(), Blocker> {
         let key = needs::token_key(self.pod, file);
         let Object::Token(token) = self.objects.required(&key)? else {
             return Err(Blocker::object(&key, Flaw::Damaged));
         };
+        self.credential(&file.path, token.clone(), file.user)
+    }
+
+    /// Where one user or a group is known to read it, nobody else can.
+    fn credential(&mut self, path: &str, content: Bytes, user: Option<u32>) -> Result<(), Blocker> {
         let security = &self.pod.spec.security_context;
         let containers = self.pod.spec.init_containers.iter().chain(&self.pod.spec.containers);
         let mut users =
             containers.map(|it| it.security_context.as_ref().and_then(|it| it.run_as_user).or(security.run_as_user));
-        let owner = users.next().flatten().filter(|first| users.all(|user| user == Some(*first)));
-        self.add(&file.path, token.clone(), owner.or(security.fs_group).map(|_| 0o600), owner)
+        let common = users.next().flatten().filter(|first| users.all(|user| user == Some(*first)));
+        let owner = user.or(self.user).or(common);
+        self.add(path, content, owner.or(security.fs_group).map(|_| 0o600), owner)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Every decision about volumes: what a pod wants, and the steps towards it.
 
 pub mod backing;
+pub mod certificates;
 mod claim;
 pub mod csi;
 pub mod custody;

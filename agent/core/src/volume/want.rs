@@ -75,6 +75,8 @@ pub struct Local {
     /// `None` for an `emptyDir`.
     pub files: Option<Hashed<Files>>,
     pub group: Option<u32>,
+    /// An `emptyDir`'s own.
+    pub mode: Option<u32>,
 }
 
 /// The group that must own a volume's content.
@@ -153,7 +155,8 @@ fn own(pod: &Pod, volume: &Volume, place: &Place, objects: &Objects) -> (Slot, R
         _ => None,
     };
     let files = (kind != Kind::EmptyDir).then(|| files::of(pod, volume, place, objects).map(Hashed::new)).transpose();
-    let local =
-        |files| Source::Local(Arc::new(Local { memory, huge_pages, files, group: pod.spec.security_context.fs_group }));
+    let group = pod.spec.security_context.fs_group;
+    let mode = volume.empty_dir.as_ref().and_then(|it| it.mode);
+    let local = |files| Source::Local(Arc::new(Local { memory, huge_pages, files, group, mode }));
     (Slot::folder(pod.uid(), kind, &volume.name), files.map(local))
 }

@@ -1,6 +1,7 @@
 //! The routes that only read: status, lists, and why.
 
 use holdfast_core::pod::lookup::{self, Name};
+use holdfast_core::release::Release;
 use holdfast_core::report::status::{Part, Status};
 use holdfast_core::report::words::age;
 use holdfast_core::report::{List, PodRow};
@@ -81,6 +82,12 @@ pub async fn status(handles: &Handles) -> Answer {
         manifests: manifests(handles),
         faults: handles.faults.report(),
         hold: hold(handles, time),
+        skew: handles
+            .node
+            .control_plane
+            .borrow()
+            .and_then(Release::skew)
+            .map(|(what, remedy)| format!("{what}; {remedy}")),
         tunnel: handles.tunnel.borrow().clone(),
         peer_health: handles.peer_health.borrow().clone(),
     };

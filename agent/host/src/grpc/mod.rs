@@ -1,17 +1,21 @@
-//! gRPC over unix sockets, in both directions.
+//! gRPC over unix sockets, in both directions, and to the pods that are probed.
 
 pub mod counts;
 mod listener;
 
 use std::error::Error as _;
+use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_core::blocker::{Blocker, Symptom};
 pub use holdfast_grpc::{cause, channel, once_listening};
+use hyper_util::rt::TokioIo;
 use tokio::time::{Instant, timeout};
+use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Response, Status};
 
 pub use self::listener::listen;
+use crate::http_client::{self, dial};
 
 /// Each has the name of the method.
 #[derive(Debug, thiserror::Error)]
@@ -59,6 +63,16 @@ pub async fn ask<T>(
         Ok(Err(status)) => Err(Error::Failed(method, Box::new(status))),
         Err(_) => Err(Error::TimedOut(method, limit)),
     }
+}
+
+/// A channel to a server that may show any certificate. It connects at its first call.
+pub fn over_unverified_tls(endpoint: &Endpoint) -> Channel {
+    endpoint.connect_with_connector_lazy(tower::service_fn(|url: http::Uri| async move {
+        let mut tls = Arc::unwrap_or_clone(dial::client_tls(false)?);
+        tls.alpn_protocols = vec![b"h2".to_vec()];
+        let (io, _) = dial::secure(dial::direct(&url).await?, &url, None, Arc::new(tls)).await?;
+        Ok::<_, http_client::Error>(TokioIo::new(io))
+    }))
 }
 
 #[cfg(test)]

@@ -26,6 +26,8 @@ const MAX_REDIRECTS: usize = 10;
 pub enum Peer {
     /// Reached directly, with any certificate, and never left for another host.
     Pod,
+    /// The same, in HTTP/2 even with no TLS.
+    PodOnHttp2,
     /// Reached through the environment's proxy, with a certificate that the system trusts.
     Server,
     /// Reached through the environment's proxy, with any certificate. What it says must be checked in another way.
@@ -87,7 +89,11 @@ async fn once(url: &Uri, headers: &HeaderMap, peer: Peer) -> Result<Answer, Erro
         Some(scheme @ ("http" | "https")) => scheme == "https",
         _ => return Err(invalid!("the URL must begin with http:// or https://").into()),
     };
-    let proxy = if peer == Peer::Pod { None } else { dial::proxy_for(url, None, dial::environment)? };
+    let proxy = if matches!(peer, Peer::Pod | Peer::PodOnHttp2) {
+        None
+    } else {
+        dial::proxy_for(url, None, dial::environment)?
+    };
     let mut request = request(url, headers)?;
     // A proxy takes plain HTTP as a request for the whole URL, and often allows tunnels to port 443 alone.
     let io = match &proxy {
@@ -99,7 +105,7 @@ async fn once(url: &Uri, headers: &HeaderMap, peer: Peer) -> Result<Answer, Erro
         Some(proxy) => dial::connect(url, Some(proxy)).await?,
         None => dial::direct(url).await?,
     };
-    let (io, is_http2) = if is_secure { secure(io, url, peer).await? } else { (io, false) };
+    let (io, is_http2) = if is_secure { secure(io, url, peer).await? } else { (io, peer == Peer::PodOnHttp2) };
     let io = TokioIo::new(Box::new(Lenient::new(io)) as Io);
     let sent = async {
         if is_http2 {
@@ -108,7 +114,8 @@ async fn once(url: &Uri, headers: &HeaderMap, peer: Peer) -> Result<Answer, Erro
             // HTTP/2 carries the host in the URL.
             let host = request.headers_mut().remove(HOST);
             let whole = format!(
-                "https://{}{}",
+                "{}://{}{}",
+                url.scheme_str().unwrap_or_default(),
                 host.as_ref().and_then(|it| it.to_str().ok()).unwrap_or_default(),
                 request.uri()
             );

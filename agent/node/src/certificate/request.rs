@@ -7,7 +7,7 @@ use std::{fmt, fs, io};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use holdfast_apiserver::watch::{Change, follow};
+use holdfast_apiserver::requests::settled;
 use holdfast_apiserver::{Api, Error};
 use holdfast_formats::{Invalid, renewal};
 use holdfast_host::task::{Complaint, Retry, blocking};
@@ -15,7 +15,6 @@ use holdfast_sys::file::{At, if_present, make_folder, write_durably};
 use jiff::Timestamp;
 use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair};
 use serde_json::json;
-use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use super::pair::{Pair, Purpose};
@@ -78,7 +77,10 @@ impl Request<'_> {
         let name = created["metadata"]["name"].as_str().unwrap_or_default();
         tracing::info!("waiting for the approval of {name}, the request for a {word} certificate");
         let not_issued = |why: Invalid| Failure::NotIssued(why.at(name));
-        let issued = timeout(self.patience, settled(api, name)).await.unwrap_or(Err("not approved in time".into()));
+        let selector = format!("metadata.name={name}");
+        let issued = timeout(self.patience, settled(api, REQUESTS, &selector, renewal::outcome))
+            .await
+            .unwrap_or(Err("not approved in time".into()));
         let chain = BASE64_STANDARD.decode(issued.map_err(not_issued)?).unwrap_or_default();
         let life = Pair::parse(&chain, key.as_bytes()).map_err(not_issued)?.leaf.life();
 
@@ -106,29 +108,6 @@ impl Request<'_> {
         params.distinguished_name.push(DnType::CommonName, user_name(self.node));
         let key = KeyPair::generate()?;
         Ok((params.serialize_request(&key)?.pem()?, key.serialize_pem()))
-    }
-}
-
-async fn settled(api: &Api, name: &str) -> Result<String, Invalid> {
-    let (sender, mut outcomes) = mpsc::channel(1);
-    let on = |change| {
-        let gone = Some(Err("it was deleted".into()));
-        let outcome = match change {
-            Change::Listed(mut all) => all.pop().unwrap_or(gone),
-            Change::Put(outcome) => outcome,
-            Change::Deleted(outcome) => outcome.or(gone),
-            Change::Failed(Error::Refused(status, why)) if matches!(status.as_u16(), 401 | 403) => {
-                Some(Err(why.into()))
-            }
-            Change::Failed(_) => None,
-        };
-        // Only the first counts.
-        let _ = outcome.map(|outcome| sender.try_send(outcome));
-    };
-    let selector = format!("metadata.name={name}");
-    tokio::select! {
-        Some(outcome) = outcomes.recv() => outcome,
-        never = follow(api, REQUESTS, &selector, |request| renewal::outcome(&request), on) => match never {},
     }
 }
 

@@ -20,7 +20,7 @@ async fn probed(scheme: &str, answers: &[&[u8]]) -> (Outcome, Vec<String>) {
             requests.push(String::from_utf8_lossy(&request[..length]).into_owned());
         }
     };
-    let (outcome, ()) = tokio::join!(get_within(url, &headers, Duration::from_secs(60)), serve);
+    let (outcome, ()) = tokio::join!(get_within(url, &headers, Peer::Pod, Duration::from_secs(60)), serve);
     (outcome, requests)
 }
 

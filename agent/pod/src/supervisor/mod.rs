@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use holdfast_apiserver::faults::Fault;
 use holdfast_core::blocker::Blocker;
-use holdfast_core::model::{Origin, Pod, PodUid, RestartPolicy};
+use holdfast_core::model::{Origin, Pod, PodUid};
 use holdfast_core::pod::roster::{Order, Roster, Trust};
 use holdfast_cri::Resident;
 use holdfast_formats::names::is_uid;
@@ -127,8 +127,8 @@ impl Supervisor {
         let is_namesake =
             |(uid, it): (&PodUid, &Resident)| it.is_static() && uid != pod.uid() && it.title == pod.title();
         // It may have finished, and its status may be the only record of that.
-        let may_have_ended = pod.spec.restart_policy != RestartPolicy::Always
-            && self.handles.store.disk.check_loaded(Shelf::Statuses, pod.uid().as_str()).is_err();
+        let may_have_ended =
+            pod.may_finish() && self.handles.store.disk.check_loaded(Shelf::Statuses, pod.uid().as_str()).is_err();
         (may_have_ended && !is_confirmed)
             || (pod.is_static() && self.spared.iter().chain(&self.strays).any(is_namesake))
     }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::identity::{Account, Credential};
 use super::steering::Source;
 use crate::hashed::Hashed;
-use crate::model::{Bytes, Key, Object, Objects, Pod};
+use crate::model::{Bytes, Key, Object, Objects, Pod, TrustFile};
 use crate::pod::needs;
 use crate::pod::observed::Observed;
 use crate::volume::want::{self, Want};
@@ -19,6 +19,7 @@ use crate::volume::want::{self, Want};
 /// On a pod, `"false"` leaves its traffic and its trust bundle alone.
 pub const ANNOTATION: &str = "holdfast/local-api";
 const ROOT_CA: (&str, &str) = ("kube-root-ca.crt", "ca.crt");
+const SERVING_SIGNER: &str = "kubernetes.io/kube-apiserver-serving";
 /// A client may go on with a token for long after the node has renewed it.
 const MAX_TOKENS: usize = 16;
 
@@ -45,6 +46,11 @@ pub fn bundles(pod: &Pod) -> Vec<(&str, &str)> {
             let paths = map.items.iter().filter(|it| it.key == ROOT_CA.1).map(|it| it.path.as_str());
             found.extend(paths.chain(map.items.is_empty().then_some(ROOT_CA.1)).map(|it| (volume.name.as_str(), it)));
         }
+        // A control plane may give pods its authority as a trust bundle, in the same file.
+        let files =
+            volume.projected.iter().flat_map(|it| &it.sources).filter_map(|it| it.cluster_trust_bundle.as_ref());
+        let is_the_servers = |it: &&TrustFile| has_token && it.signer_name.as_deref() == Some(SERVING_SIGNER);
+        found.extend(files.map(|it| &**it).filter(is_the_servers).map(|it| (volume.name.as_str(), it.path.as_str())));
     }
     found
 }

@@ -148,3 +148,57 @@ fn a_sidecar_does_not_restart_while_the_last_container_is_stopped_for_good() {
         assert_eq!(steps.iter().any(|it| matches!(it, Step::Start { .. })), restarted, "{policy}");
     }
 }
+
+fn rule(action: &str, operator: &str, code: i32) -> serde_json::Value {
+    json!({"action": action, "exitCodes": {"operator": operator, "values": [code]}})
+}
+
+#[test]
+fn a_containers_first_rule_that_fits_comes_before_its_own_policy_and_that_before_the_pods() {
+    let cases = [
+        ("Never", "Never", json!([rule("Restart", "In", 42)]), 42, None),
+        ("Always", "Never", json!([rule("Restart", "In", 42)]), 1, Some(Phase::Failed)),
+        ("Never", "Never", json!([rule("Restart", "NotIn", 42)]), 0, None),
+        ("Never", "Never", json!([rule("Restart", "NotIn", 42)]), 42, Some(Phase::Failed)),
+        ("Always", "OnFailure", json!([]), 0, Some(Phase::Succeeded)),
+        ("Never", "Always", json!([]), 0, None),
+    ];
+    for (policy, own, rules, code, expected) in cases {
+        let main = json!({"name": "main", "image": "app:1", "restartPolicy": own, "restartPolicyRules": rules});
+        let pod = pod(json!({"restartPolicy": policy, "containers": [main]}));
+        let seen = observed(vec![sandbox(0, true)], vec![fixture::run(&pod, "main", 0, exited(code))]);
+        assert_eq!(outcome(&pod, &seen), expected, "{policy} {own} {code}");
+        assert_eq!(started(&plan(Some(&pod), Goal::Run, &seen, MOST)).len(), usize::from(expected.is_none()));
+    }
+}
+
+#[test]
+fn a_rule_that_restarts_all_stops_the_rest_and_runs_each_once_more_from_the_first() {
+    let rules = json!([rule("RestartAllContainers", "NotIn", 0)]);
+    let named =
+        |name: &str| json!({"name": name, "image": "app:1", "restartPolicy": "Never", "restartPolicyRules": rules});
+    let containers = ["a", "b", "done"].map(named);
+    let pod = pod(json!({"restartPolicy": "Never", "initContainers": [named("first")], "containers": containers}));
+    let run = |name, round, state| Run { round: Some(round), ..fixture::run(&pod, name, round, state) };
+    let next = |runs: &[Run]| {
+        let seen = observed(vec![sandbox(0, true)], runs.to_vec());
+        assert_eq!(outcome(&pod, &seen), None);
+        plan(Some(&pod), Goal::Run, &seen, MOST)
+    };
+    let mut runs = vec![
+        run("b", 0, RunState::Running),
+        run("first", 0, exited(0)),
+        run("a", 0, exited(3)),
+        run("done", 0, exited(0)),
+    ];
+    assert_eq!(next(&runs).steps, [Step::Stop("b0".into(), StopCause::NewRound)]);
+    // Its own rule fits this exit too, which must not count as another round.
+    runs[0].state = exited(137);
+    assert_eq!((started(&next(&runs)), next(&runs).round.number), (vec![("first", 1)], 1));
+    runs.push(run("first", 1, RunState::Running));
+    assert_eq!(next(&runs).steps, []);
+    runs[4].state = exited(0);
+    assert_eq!((started(&next(&runs)), next(&runs).round.number), (vec![("a", 1), ("b", 1), ("done", 1)], 1));
+    runs.extend(["a", "b", "done"].map(|name| run(name, 1, exited(0))));
+    assert_eq!(outcome(&pod, &observed(vec![sandbox(0, true)], runs)), Some(Phase::Succeeded));
+}

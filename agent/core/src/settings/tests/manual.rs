@@ -1,7 +1,6 @@
 //! Holds docs/reference/settings.md to the code.
 
 use super::super::field::{Field, Stance};
-use super::super::neglect::GUARDS;
 use super::super::table::FIELDS;
 use super::*;
 
@@ -32,15 +31,6 @@ fn the_manual_lists_the_ignored_settings() {
     let row = |field: &Field| [if field.is_in_file() { field.key } else { "" }, field.flag];
     let ignored: Vec<_> = FIELDS.iter().filter(|field| matches!(field.stance, Stance::Ignored)).map(row).collect();
     assert_eq!(rows("Ignored").iter().map(|row| &row[..2]).collect::<Vec<_>>(), ignored);
-}
-
-#[test]
-fn the_manual_lists_the_settings_that_stop_the_start() {
-    let fields =
-        FIELDS.iter().filter(|field| matches!(field.stance, Stance::Guarded(..))).map(|field| field.key.into());
-    let stops: Vec<String> =
-        fields.chain(GUARDS.iter().map(|guard| format!("{}.{}", guard.key, guard.entry))).collect();
-    assert_eq!(rows("What stops").iter().map(|row| row[0]).collect::<Vec<_>>(), stops);
 }
 
 #[test]

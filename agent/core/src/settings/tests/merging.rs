@@ -52,7 +52,8 @@ fn the_defaults_are_the_kubelets() {
         enable_controller_attach_detach: true,
         sync_frequency: Duration::from_secs(60),
         volume_plugin_dir: "/usr/libexec/kubernetes/kubelet-plugins/volume/exec/".into(),
-        image_volumes: false,
+        image_volumes: true,
+        exempt_images: Default::default(),
         max_parallel_pulls: Some(1),
         max_container_restart_period: seconds(300),
         seccomp_default: false,
@@ -122,7 +123,9 @@ syncFrequency: 7s
 volumePluginDir: /opt/flex
 maxParallelImagePulls: 3
 crashLoopBackOff: {maxContainerRestartPeriod: 5s}
-featureGates: {KubeletCrashLoopBackOffMax: true, ImageVolume: true}
+featureGates: {KubeletCrashLoopBackOffMax: true, ImageVolume: false}
+imagePullCredentialsVerificationPolicy: NeverVerifyAllowlistedImages
+preloadedImagesVerificationAllowlist: [r.test/*]
 seccompDefault: true
 allowedUnsafeSysctls: [kernel.msg*, net/core/somaxconn]
 protectKernelDefaults: true
@@ -185,7 +188,8 @@ logging: {verbosity: 4}";
         enable_controller_attach_detach: false,
         sync_frequency: Duration::from_secs(7),
         volume_plugin_dir: "/opt/flex".into(),
-        image_volumes: true,
+        image_volumes: false,
+        exempt_images: crate::pod::entitlement::Exempt::Listed(vec!["r.test/*".into()]),
         max_parallel_pulls: Some(3),
         max_container_restart_period: seconds(5),
         seccomp_default: true,

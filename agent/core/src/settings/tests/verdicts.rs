@@ -40,7 +40,7 @@ fn an_ignored_setting_is_named_once_unless_it_is_at_its_default() {
             &["feature-gates=MemoryQoS=true,Typo=false"],
             &[
                 "--feature-gates: MemoryQoS: not honoured",
-                "--feature-gates: Typo: not a feature gate of Kubernetes 1.34",
+                "--feature-gates: Typo: not a feature gate of Kubernetes 1.34 to 1.37",
             ],
         ),
         (&["logging: {colour: 1}"], &[], &["/etc/k/0: logging.colour: not a KubeletConfiguration field"]),
@@ -52,25 +52,6 @@ fn an_ignored_setting_is_named_once_unless_it_is_at_its_default() {
         assert_eq!(resolve(&sources(bodies, given)).unwrap().1, expected);
     }
     assert!(judged("maxpods: 1").unwrap()[0].ends_with("did you mean maxPods?"));
-}
-
-#[test]
-fn a_protection_that_is_not_honoured_stops_the_start() {
-    for (body, place) in [
-        ("imagePullCredentialsVerificationPolicy: AlwaysVerify", "imagePullCredentialsVerificationPolicy"),
-        ("featureGates: {KubeletEnsureSecretPulledImages: true}", "featureGates: KubeletEnsureSecretPulledImages"),
-        ("featureGates: {AllAlpha: true}", "featureGates: AllAlpha"),
-    ] {
-        let error = judged(body).unwrap_err();
-        assert_eq!(error.place, place);
-        assert!(error.cause.starts_with("holdfast does not honour this"), "{error}");
-    }
-    for body in [
-        "featureGates: {AllAlpha: true, KubeletEnsureSecretPulledImages: false}",
-        "featureGates: {KubeletEnsureSecretPulledImages: true}\nimagePullCredentialsVerificationPolicy: NeverVerify",
-    ] {
-        assert!(judged(body).is_ok(), "{body}");
-    }
 }
 
 #[test]
@@ -101,6 +82,7 @@ fn a_bad_field_is_named_with_its_cause() {
         ("cpuCFSQuotaPeriod: 2s", "cpuCFSQuotaPeriod: must be from 1ms to 1s"),
         ("crashLoopBackOff: {maxContainerRestartPeriod: 6m}", "crashLoopBackOff.maxContainerRestartPeriod: must be"),
         ("serializeImagePulls: true\nmaxParallelImagePulls: 2", "maxParallelImagePulls: above 1 needs"),
+        ("preloadedImagesVerificationAllowlist: [a:1]", "preloadedImagesVerificationAllowlist: \"a:1\" is not"),
         ("runOnce: true", "runOnce: the kubelet no longer"),
     ] {
         let error = judged(body).unwrap_err().to_string();
