@@ -14,7 +14,7 @@ use crate::api::{items, text};
 use crate::image::{self, Image};
 use crate::node::{Node, NodeSpec};
 use crate::objects::is_ready;
-use crate::parts::tool;
+use crate::parts::{kubernetes, tool};
 use crate::scope::Scope;
 use crate::shell::{find_within, quote, sh};
 use crate::world::{self, CLOUD_IP};
@@ -118,19 +118,19 @@ impl Addon {
 
     fn image(self, name: &str) -> Image {
         let (program, path, rest) = match self {
-            Self::KubeProxy => ("k8s/bin/kube-proxy", "usr/local/bin/kube-proxy", IPTABLES),
-            Self::CoreDns => ("bin/coredns", "coredns", ""),
-            Self::MetricsServer => ("bin/metrics-server", "metrics-server", ""),
-            Self::Flannel => ("bin/flannel", "opt/bin/flanneld", IPTABLES),
+            Self::KubeProxy => (kubernetes("kube-proxy"), "usr/local/bin/kube-proxy", IPTABLES),
+            Self::CoreDns => (tool("bin/coredns"), "coredns", ""),
+            Self::MetricsServer => (tool("bin/metrics-server"), "metrics-server", ""),
+            Self::Flannel => (tool("bin/flannel"), "opt/bin/flanneld", IPTABLES),
         };
-        let layer = image::layer(&format!("install -D {} {path}\n{rest}", quote(tool(program))));
+        let layer = image::layer(&format!("install -D {} {path}\n{rest}", quote(program)));
         Image::layered(name, json!({"Entrypoint": [format!("/{path}")], "Env": ["PATH=/usr/sbin:/bin"]}), vec![layer])
     }
 }
 
 /// The command that prints one of kubeadm's addons.
 fn kubeadm(addon: &str) -> String {
-    let program = quote(tool("k8s/bin/kubeadm"));
+    let program = quote(kubernetes("kubeadm"));
     let folder = world::folder();
     let version = "kubeadm.k8s.io/v1beta4";
     let documents = [

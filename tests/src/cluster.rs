@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use crate::api::{self, Api};
-use crate::parts::tool;
+use crate::parts::{Kubernetes, kubernetes, tool};
 use crate::shell::{quote, sh, until};
 use crate::world::{self, CLOUD_IP, daemon};
 
@@ -75,7 +75,7 @@ impl Cluster {
                 "--enable-admission-plugins=NodeRestriction",
                 "--enable-bootstrap-token-auth",
                 "--etcd-servers=http://127.0.0.1:2379",
-                "--feature-gates=ImageVolume=true,MutatingAdmissionPolicy=true",
+                Kubernetes::chosen().feature_gates(),
                 "--kubelet-client-certificate=admin.crt",
                 "--kubelet-client-key=admin.key",
                 "--kubelet-preferred-address-types=InternalIP",
@@ -90,7 +90,7 @@ impl Cluster {
             ],
             own_of_server,
         );
-        daemon(&tool("k8s/bin/kube-apiserver"), &server_flags);
+        daemon(&kubernetes("kube-apiserver"), &server_flags);
         let api = Api::new(&authority(), &token);
         until("the API server", || matches!(api.request("GET", "/readyz", &Value::Null), Ok((200, _))));
 
@@ -107,8 +107,8 @@ impl Cluster {
             "--root-ca-file=ca.crt",
             "--service-account-private-key-file=tokens.key",
         ];
-        daemon(&tool("k8s/bin/kube-controller-manager"), &with_own(&[&client[..], &keys].concat(), own_of_manager));
-        daemon(&tool("k8s/bin/kube-scheduler"), &client);
+        daemon(&kubernetes("kube-controller-manager"), &with_own(&[&client[..], &keys].concat(), own_of_manager));
+        daemon(&kubernetes("kube-scheduler"), &client);
         let cluster = Self { api, admin, server_flags };
         cluster.await_namespace("default");
         cluster
@@ -116,7 +116,7 @@ impl Cluster {
 
     /// The start of a shell command that runs kubectl with every right.
     pub fn kubectl(&self) -> String {
-        let program = tool("k8s/bin/kubectl");
+        let program = kubernetes("kubectl");
         let cache = world::folder().join("kubectl-cache");
         format!("{} --kubeconfig={} --cache-dir={}", quote(program), quote(&self.admin), quote(cache))
     }

@@ -14,6 +14,7 @@ pub mod image;
 pub mod node;
 pub mod objects;
 pub mod parts;
+pub mod plane;
 pub mod runner;
 pub mod scope;
 pub mod shell;

@@ -17,14 +17,56 @@ pub fn checkout(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
 }
 
+/// The oldest and the newest release of Kubernetes that are supported.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kubernetes {
+    V1_34,
+    V1_37,
+}
+
+impl Kubernetes {
+    /// The one that `HOLDFAST_KUBERNETES` names, or else the newest.
+    pub fn chosen() -> Self {
+        match env::var("HOLDFAST_KUBERNETES").as_deref() {
+            Ok("1.34") => Self::V1_34,
+            Ok("1.37") | Err(_) => Self::V1_37,
+            Ok(other) => panic!("HOLDFAST_KUBERNETES is {other:?}; it takes 1.34 or 1.37"),
+        }
+    }
+
+    /// One of its programs.
+    #[track_caller]
+    pub fn program(self, name: &str) -> PathBuf {
+        tool(&format!("{}/bin/{name}", if self == Self::V1_34 { "k8s" } else { "kubernetes" }))
+    }
+
+    /// The API server's flag for the gates that tests need. 1.37 also gets those that 1.38 has on.
+    pub fn feature_gates(self) -> &'static str {
+        match self {
+            Self::V1_34 => "--feature-gates=ImageVolume=true,MutatingAdmissionPolicy=true",
+            Self::V1_37 => {
+                "--feature-gates=AtomicWriteVolumeUserFields=true,ContainerStopSignals=true,EmptyDirVolumeMode=true,\
+                 GRPCContainerProbeTLS=true,H2CContainerProbe=true"
+            }
+        }
+    }
+}
+
+/// A program of the run's Kubernetes.
+#[track_caller]
+pub fn kubernetes(program: &str) -> PathBuf {
+    Kubernetes::chosen().program(program)
+}
+
 /// A container runtime, with the reference CNI plugins of its time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Runtime {
     /// The machine's own, which on Debian 12 is 1.6.
     System,
     V1_7,
-    /// Its plugins speak CNI 1.1.0.
+    /// 2.3, the long-term release. Its plugins speak CNI 1.1.0.
     V2,
+    V2_4,
     /// Only `hack/cri-o` builds it. It has the plugins of [`Self::V2`].
     CriO,
 }
@@ -36,8 +78,9 @@ impl Runtime {
             Ok("1.6") => Self::System,
             Ok("1.7") => Self::V1_7,
             Ok("2") | Err(_) => Self::V2,
+            Ok("2.4") => Self::V2_4,
             Ok("cri-o") => Self::CriO,
-            Ok(other) => panic!("HOLDFAST_RUNTIME is {other:?}; it takes 1.6, 1.7, 2 or cri-o"),
+            Ok(other) => panic!("HOLDFAST_RUNTIME is {other:?}; it takes 1.6, 1.7, 2, 2.4 or cri-o"),
         }
     }
 
@@ -46,7 +89,8 @@ impl Runtime {
         match self {
             Self::System => "/usr".into(),
             Self::V1_7 => tool("containerd-1.7/usr"),
-            Self::V2 => tool("containerd-2/usr"),
+            Self::V2 => tool("containerd-2.3/usr"),
+            Self::V2_4 => tool("containerd-2.4/usr"),
             Self::CriO => tool("cri-o/usr"),
         }
     }
@@ -88,7 +132,7 @@ impl Agent {
     /// Its executable, which must exist.
     pub fn program(&self) -> PathBuf {
         match self {
-            Self::Kubelet => tool("k8s/bin/kubelet"),
+            Self::Kubelet => kubernetes("kubelet"),
             Self::Holdfast(path) => {
                 assert!(path.exists(), "{} is missing; run cargo build", path.display());
                 path.clone()

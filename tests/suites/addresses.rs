@@ -139,6 +139,8 @@ fn damaged_records_and_a_full_or_read_only_disk_stop_no_running_pod(t: &Scope) {
         node.sh(&cure);
         node.start_agent();
         until("the reservation", || node.sh(&format!("cat {STATE}/addresses/* || true")).contains(&address));
+        // The line comes after the file, and the next kill must not cut it off.
+        until("the damage to be told", || !node.logged("damaged reservation").is_empty());
     }
     assert_eq!(node.logged("damaged reservation").len(), 1);
     assert_eq!(renew_sandbox(&node, &till), address);

@@ -31,7 +31,10 @@ pub fn resize(t: &Scope, pod: &Value, resources: Value) {
     let mut resized = t.current(pod);
     resized["spec"]["containers"][0]["resources"] = resources;
     resized["metadata"]["resourceVersion"] = Value::Null;
-    let (code, answer) = t.api().request("PUT", &format!("{}/resize", path_of(pod)), &resized).unwrap();
+    // The API server judges by its own copy of the Node, which may lag.
+    let put = || t.api().request("PUT", &format!("{}/resize", path_of(pod)), &resized).unwrap();
+    let (code, answer) =
+        find("room on the Node", || Some(put()).filter(|it| it.1["details"]["causes"][0]["reason"] != "NodeCapacity"));
     assert_eq!(code, 200, "{answer}");
 }
 
@@ -81,6 +84,9 @@ fn a_resize_that_does_not_fit_waits_for_room(t: &Scope) {
     let all = cores(t, &node) * 1000;
     let pod = t.start(&node, asking("growing", 100, json!({})));
     let other = t.start(&node, asking("other", all - 100, json!({})));
+    // The API server itself refuses what the Node shows to be infeasible.
+    let more = json!({"status": {"allocatable": {"cpu": format!("{}m", all + 1)}}});
+    t.api().patch(&format!("/api/v1/nodes/{}/status", node.name), &more);
     for (millicores, reason) in [(all + 1, "Infeasible"), (200, "Deferred")] {
         resize(t, &pod, json!({"requests": {"cpu": format!("{millicores}m")}}));
         let held = t.await_that(&pod, reason, |pod| condition(pod, "PodResizePending")["reason"] == reason);

@@ -17,6 +17,7 @@ suite!(
     a_container_gets_only_the_claims_and_requests_that_it_lists,
     a_claim_from_a_template_is_prepared_until_its_pod_ends,
     a_shared_claim_is_unprepared_after_its_last_pod,
+    an_extended_resource_is_met_by_the_claim_that_the_scheduler_makes,
     a_pod_waits_for_a_driver_that_comes_late,
     the_pod_resources_socket_lists_a_claim,
     the_slices_of_a_driver_that_is_gone_are_wiped,
@@ -293,4 +294,25 @@ fn a_claim_survives_an_offline_power_cut(t: &Scope) {
     assert!(!driver.was_told_to_unprepare(&claim));
     t.delete(&pod);
     assert!(driver.was_told_to_unprepare(&claim));
+}
+
+fn an_extended_resource_is_met_by_the_claim_that_the_scheduler_makes(t: &Scope) {
+    let node = node_with_cdi(t);
+    let driver = Driver::on(t, &node);
+    let resource = format!("{}/lens", driver.name);
+    let class = format!("/apis/resource.k8s.io/v1/deviceclasses/{}", driver.name);
+    t.api().patch(&class, &json!({"spec": {"extendedResourceName": resource}}));
+    let script = format!("env | grep -c ^claim_; {IDLE}");
+    let containers = json!([
+        container("main", &script, json!({"resources": {"limits": {&resource: 1}}})),
+        container("none", &script, json!({}))
+    ]);
+    let spec = json!({"containers": containers, "resourceClaims": null});
+    let pod = t.await_ready(&t.create(merge(driver.user("camera", ""), json!({"spec": spec}))));
+    assert_eq!(["main", "none"].map(|name| find("a line", || node.output(&pod, name, 0).pop())), ["1", "0"]);
+    let name = text(&pod["status"]["extendedResourceClaimStatus"]["resourceClaimName"]);
+    let claim = t.api().get(&format!("/apis/resource.k8s.io/v1/namespaces/{}/resourceclaims/{name}", t.namespace()));
+    assert!(driver.has_prepared(&claim));
+    t.delete(&pod);
+    assert!(!driver.has_prepared(&claim));
 }

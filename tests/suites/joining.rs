@@ -3,7 +3,7 @@
 use std::sync::{Arc, Once};
 
 use holdfast_tests::node::{CONFIG_FILE, KUBECONFIG};
-use holdfast_tests::parts::{checkout, tool};
+use holdfast_tests::parts::{checkout, kubernetes, tool};
 use holdfast_tests::prelude::*;
 use holdfast_tests::shell::Output;
 use holdfast_tests::world::CLOUD_IP;
@@ -36,7 +36,7 @@ disable*) kill $(cat /run/agent.pid); flock /var/lib/kubelet true ;;
 esac"#;
 
 fn kubeadm(t: &Scope, node: &Node, arguments: &str) -> String {
-    node.sh(&format!("{} {arguments} --kubeconfig {}", quote(tool("k8s/bin/kubeadm")), quote(&t.cluster().admin)))
+    node.sh(&format!("{} {arguments} --kubeconfig {}", quote(kubernetes("kubeadm")), quote(&t.cluster().admin)))
 }
 
 /// A host with no credentials, and the arguments that kubeadm prints for it.
@@ -45,7 +45,7 @@ fn newcomer(t: &Scope) -> (Arc<Node>, String) {
     let node = t.prepare(t.spec());
     node.sh(&format!("rm -f {KUBECONFIG} {DEFAULTS}"));
     PREPARED.call_once(|| {
-        let version = node.sh(&format!("{} version --output short", quote(tool("k8s/bin/kubeadm"))));
+        let version = node.sh(&format!("{} version --output short", quote(kubernetes("kubeadm"))));
         let documents = [
             json!({"apiVersion": "kubeadm.k8s.io/v1beta4", "kind": "ClusterConfiguration", "kubernetesVersion": version}),
             json!({

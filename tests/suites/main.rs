@@ -39,20 +39,25 @@ mod logging;
 mod manual;
 mod neighbours;
 mod network;
+mod newer_fields;
 mod node;
 mod node_options;
 mod offline;
 mod offline_images;
+mod pod_certificates;
 mod pod_options;
 mod pod_spec;
 mod policies;
+mod private_images;
 mod probes;
 mod reconnection;
 mod refusal;
 mod registry;
 mod released;
+mod releases;
 mod renewal;
 mod reports;
+mod restart_rules;
 mod restore;
 mod sandbox;
 mod server;
@@ -77,6 +82,7 @@ fn main() {
         chaos::tests(),
         reconnection::tests(),
         restore::tests(),
+        releases::tests(),
         stalls::tests(),
         clocks::tests(),
         addons::tests(),
@@ -120,17 +126,21 @@ fn main() {
         local_changes::images::tests(),
         neighbours::tests(),
         network::tests(),
+        newer_fields::tests(),
         node::tests(),
         node_options::tests(),
         offline::tests(),
         offline_images::tests(),
+        pod_certificates::tests(),
         pod_options::tests(),
         pod_spec::tests(),
         policies::tests(),
+        private_images::tests(),
         probes::tests(),
         refusal::tests(),
         registry::tests(),
         released::tests(),
+        restart_rules::tests(),
         sandbox::tests(),
         reports::status::tests(),
         reports::stuck::tests(),

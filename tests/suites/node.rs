@@ -50,7 +50,7 @@ fn the_node_reports_the_facts_of_its_machine(t: &Scope) {
         assert_eq!(facts[fact], node.sh(script), "{fact}");
     }
     assert_eq!(facts["architecture"], architecture());
-    assert!(text(&facts["kubeletVersion"]).starts_with("v1.34."));
+    assert!(text(&facts["kubeletVersion"]).starts_with("v1.37."));
     let runtime = text(&facts["containerRuntimeVersion"]).strip_prefix("containerd://").unwrap();
     assert!(!runtime.is_empty() && node.sh("containerd --version").contains(runtime));
 }

@@ -214,10 +214,15 @@ fn assignments_pass_from_the_kubelet_to_holdfast_and_back(t: &Scope) {
     let mut pair = Pair::start(t, NodeSpec { agent: Agent::Kubelet, ..pinning(t) });
     let node = pair.node.clone();
     pair.assert_pinned(t);
-    let theirs = FILES.map(|it| node.read(it));
+    // A later kubelet also writes all of it a second time, as text.
+    let files = || {
+        FILES
+            .map(|it| merge(serde_json::from_str(&node.read(it)).unwrap(), json!({"data": null, "dataChecksum": null})))
+    };
+    let theirs = files();
     node.swap_agent(Agent::chosen());
     pair.assert_pinned(t);
-    assert_eq!((FILES.map(|it| node.read(it)), pair.set_aside()), (theirs, "0".into()));
+    assert_eq!((files(), pair.set_aside()), (theirs, "0".into()));
 
     // The successor arrives while the first pod still has the CPU.
     t.api().delete(&path_of(&pair.pods[1].0));

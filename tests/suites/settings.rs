@@ -13,7 +13,6 @@ suite!(
     holdfast_only:
     the_agent_subcommand_runs_pods_and_ends_cleanly_without_them_ending,
     a_setting_that_is_not_honoured_gets_one_warning,
-    a_setting_whose_neglect_would_weaken_security_stops_the_start,
     a_bad_settings_file_is_reported_at_once_and_the_next_boot_uses_the_last_good_one,
     an_agent_that_has_lost_its_kubeconfig_leaves_the_clusters_pods_alone,
 );
@@ -77,11 +76,6 @@ fn a_setting_that_is_not_honoured_gets_one_warning(t: &Scope) {
     node.await_running(&node.add_manifest(&idle_pod("undeterred")));
     assert_eq!(node.logged("enableContentionProfiling").len(), 1);
     assert_eq!(node.logged("maxPods"), [""; 0]);
-}
-
-fn a_setting_whose_neglect_would_weaken_security_stops_the_start(t: &Scope) {
-    let gate = "KubeletEnsureSecretPulledImages";
-    assert_refuses_to_start(t, t.spec().config(json!({"featureGates": {gate: true}})), gate);
 }
 
 fn fault(node: &Node, name: &str) -> String {

@@ -283,6 +283,12 @@ fn every_field_and_series_has_the_kubelets_shape(t: &Scope) {
     // The kubelet has no count of errors before the first, and gives zeros for stalls and limits that it cannot read.
     let is_our_own =
         |it: &&String| it.contains(" kubelet_runtime_operations_errors_total ") || it.contains(" holdfast_");
+    // The kubelet 1.34 has these too, and 1.37 has the last only on cgroup v2.
+    let is_of_1_34 = |it: &&String| {
+        [" container_cpu_load_average_10s ", " container_tasks_state ", " container_pressure_"]
+            .iter()
+            .any(|name| it.contains(name))
+    };
     let has_stalls = ["cpu.pressure", "unified/cpu.pressure"]
         .iter()
         .any(|file| !node.read(&format!("/sys/fs/cgroup/{file}")).is_empty());
@@ -295,7 +301,7 @@ fn every_field_and_series_has_the_kubelets_shape(t: &Scope) {
         let theirs = shapes();
         let lacking: Vec<_> = theirs.0.difference(&ours.0).filter(|it| !is_unread(it)).collect();
         let extra: Vec<_> = ours.0.difference(&theirs.0).collect();
-        let foreign: Vec<_> = ours.1.difference(&theirs.1).filter(|it| !is_our_own(it)).collect();
+        let foreign: Vec<_> = ours.1.difference(&theirs.1).filter(|it| !is_our_own(it) && !is_of_1_34(it)).collect();
         let is_alike = lacking.is_empty() && extra.is_empty() && foreign.is_empty();
         assert!(is_alike || start.elapsed().as_secs() < 70, "lacking {lacking:#?}, extra {extra:#?} and {foreign:#?}");
         is_alike

@@ -2,7 +2,7 @@
 
 use holdfast_tests::doubles::{CsiDriver, Staging};
 use holdfast_tests::node::{CONFIG_FILE, NETWORK_FILE};
-use holdfast_tests::parts::{checkout, tool};
+use holdfast_tests::parts::{checkout, kubernetes, tool};
 use holdfast_tests::prelude::*;
 use nix::sys::signal::Signal;
 
@@ -102,7 +102,7 @@ fn the_manuals_commands_move_a_node_to_holdfast_and_back(t: &Scope) {
     let manual = std::fs::read_to_string(checkout("docs/start/moving.md")).unwrap().replace("sudo ", "");
     let follow = |words: &str| {
         let block = manual.split("```sh").skip(1).flat_map(|it| it.split("```").next()).find(|it| it.contains(words));
-        let folders = format!("{}:{}", quote(program.parent().unwrap()), quote(tool("k8s/bin")));
+        let folders = format!("{}:{}", quote(program.parent().unwrap()), quote(kubernetes("")));
         let script = block.unwrap().replace("till-7", &node.name).replace("/var/lib/kubelet/config.yaml", CONFIG_FILE);
         node.sh(&format!(
             "cd /run; export HOME=/run PATH={folders}:$PATH KUBECONFIG={}; {script}",

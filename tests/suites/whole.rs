@@ -1,5 +1,7 @@
 //! One pod that needs everything, from its start through a restart of the agent to its end, on each containerd.
 
+use std::sync::Arc;
+
 use holdfast_tests::doubles::{CsiDriver, Staging};
 use holdfast_tests::parts::tool;
 use holdfast_tests::prelude::*;
@@ -7,21 +9,50 @@ use holdfast_tests::prelude::*;
 suite!(
     a_pod_runs_is_adopted_and_leaves_nothing_on_containerd_1_6,
     a_pod_runs_is_adopted_and_leaves_nothing_on_containerd_1_7,
-    a_pod_runs_is_adopted_and_leaves_nothing_on_containerd_2,
+    a_pod_runs_is_adopted_and_leaves_nothing_on_containerd_2_3,
+    a_pod_runs_is_adopted_and_leaves_nothing_on_containerd_2_4,
+    a_pod_runs_is_adopted_and_leaves_nothing_under_crun,
 );
 
 const SENSOR: &str = "devices.example/sensor";
 
 fn a_pod_runs_is_adopted_and_leaves_nothing_on_containerd_1_6(t: &Scope) {
-    live_a_whole_life(t, Runtime::System, "1.6.");
+    live_a_whole_life(t, &boot(t, Runtime::System, "1.6."));
 }
 
 fn a_pod_runs_is_adopted_and_leaves_nothing_on_containerd_1_7(t: &Scope) {
-    live_a_whole_life(t, Runtime::V1_7, "1.7.");
+    live_a_whole_life(t, &boot(t, Runtime::V1_7, "1.7."));
 }
 
-fn a_pod_runs_is_adopted_and_leaves_nothing_on_containerd_2(t: &Scope) {
-    live_a_whole_life(t, Runtime::V2, "2.");
+fn a_pod_runs_is_adopted_and_leaves_nothing_on_containerd_2_3(t: &Scope) {
+    live_a_whole_life(t, &boot(t, Runtime::V2, "2.3."));
+}
+
+fn a_pod_runs_is_adopted_and_leaves_nothing_on_containerd_2_4(t: &Scope) {
+    live_a_whole_life(t, &boot(t, Runtime::V2_4, "2.4."));
+}
+
+fn a_pod_runs_is_adopted_and_leaves_nothing_under_crun(t: &Scope) {
+    let node = t.prepare(NodeSpec { runtime: Runtime::V2, ..t.spec() });
+    let table = r#"plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc"#;
+    let program = tool("crun/bin/crun");
+    let runtime =
+        format!("[{table}]\nruntime_type = 'io.containerd.runc.v2'\n[{table}.options]\nBinaryName = {program:?}\n");
+    let config = "/etc/containerd/config.toml";
+    node.write(config, node.read(config) + &runtime);
+    node.kill_runtime();
+    node.start_runtime();
+    node.start_agent();
+    let probe = t.start(&node, idle_pod("probe"));
+    node.sh(&format!("{} --root /run/containerd/runc/k8s.io state {}", quote(program), node.await_running(&probe)));
+    live_a_whole_life(t, &node);
+}
+
+fn boot(t: &Scope, runtime: Runtime, version: &str) -> Arc<Node> {
+    let node = t.boot(NodeSpec { runtime, ..t.spec() });
+    let reported = t.node_object(&node)["status"]["nodeInfo"]["containerRuntimeVersion"].clone();
+    assert!(text(&reported).starts_with(&format!("containerd://{version}")), "{reported}");
+    node
 }
 
 fn shop(t: &Scope, claim: Value) -> Value {
@@ -41,21 +72,17 @@ fn shop(t: &Scope, claim: Value) -> Value {
     pod("shop", &serving("cat /settings/shop /ledger/starts /login/word; stat -c %t:%T /dev/sensor"), main, spec)
 }
 
-fn live_a_whole_life(t: &Scope, runtime: Runtime, version: &str) {
-    let node = t.boot(NodeSpec { runtime, ..t.spec() });
-    let reported = t.node_object(&node)["status"]["nodeInfo"]["containerRuntimeVersion"].clone();
-    assert!(text(&reported).starts_with(&format!("containerd://{version}")), "{reported}");
-
-    let driver = CsiDriver::start(&node, &format!("{}.example", t.namespace()), Staging::Stages);
+fn live_a_whole_life(t: &Scope, node: &Arc<Node>) {
+    let driver = CsiDriver::start(node, &format!("{}.example", t.namespace()), Staging::Stages);
     driver.declare(t, json!({}));
     let _registrar = driver.register_with_upstream();
     let device = json!({"name": "sensor", "groups": [{"paths": [{"path": "/dev/zero", "mountPath": "/dev/sensor"}]}]});
     let program = tool("bin/generic-device-plugin");
     let flags = ["--domain=devices.example", "--listen=127.0.0.1:8090", &format!("--device={device}")];
     let _plugin = node.spawn("device-plugin", &[&[&*program.to_string_lossy()], &flags[..]].concat());
-    t.await_node(&node, "a sensor", |node| node["status"]["allocatable"][SENSOR] == "1");
+    t.await_node(node, "a sensor", |node| node["status"]["allocatable"][SENSOR] == "1");
 
-    let pod = t.start(&node, shop(t, driver.claim(t, "ledger", json!({}))));
+    let pod = t.start(node, shop(t, driver.claim(t, "ledger", json!({}))));
     let assert_serves = || {
         for address in [text(&pod["status"]["podIP"]), &format!("{}:8080", node.ip)] {
             assert_eq!(node.fetch(address).as_deref(), Some("north+beaver1:5"), "at {address}");
@@ -67,7 +94,7 @@ fn live_a_whole_life(t: &Scope, runtime: Runtime, version: &str) {
     let container = node.await_running(&pod);
     node.kill_agent();
     node.start_agent();
-    t.start(&node, idle_pod("witness"));
+    t.start(node, idle_pod("witness"));
     throughout(5, "the container runs on", || node.running(&pod).as_ref() == Some(&container));
     assert_eq!(main_status(&t.await_ready(&pod))["restartCount"], 0);
     assert_eq!(driver.script.calls("NodeUnpublishVolume").len(), 0);

@@ -3,7 +3,7 @@
 use std::io::Read;
 
 use holdfast_tests::node::KUBECONFIG;
-use holdfast_tests::parts::tool;
+use holdfast_tests::parts::kubernetes;
 
 use super::*;
 use crate::rig::await_refusal;
@@ -19,7 +19,7 @@ fn kubectl_a_controller_manager_and_a_node_work_through_it_and_a_killed_server_f
     let tunnel = cloud(t).tunnel();
     let port = fleet::port();
     let own = [format!("--secure-port={port}"), "--endpoint-reconciler-type=none".into()];
-    let mut second = Replica::of(&tool("k8s/bin/kube-apiserver"), &[&t.cluster().server_flags[..], &own].concat());
+    let mut second = Replica::of(&kubernetes("kube-apiserver"), &[&t.cluster().server_flags[..], &own].concat());
     let gateway =
         Gateway::start(&[merge(shipped(t, &[6443, port]), json!({"spec": {"logging": {"mode": "on"}}}))], &[]);
     until("two healthy servers", || gateway.replica.metric("holdfast_gateway_server_healthy") == 2.0);
@@ -31,7 +31,7 @@ fn kubectl_a_controller_manager_and_a_node_work_through_it_and_a_killed_server_f
         "--secure-port=0",
         &format!("--kubeconfig={}", manager.display()),
     ];
-    let _manager = Replica::of(&tool("k8s/bin/kube-controller-manager"), &flags.map(String::from));
+    let _manager = Replica::of(&kubernetes("kube-controller-manager"), &flags.map(String::from));
     let node = rig::prepare(t, t.spec(), &json!({"tunnel": {"servers": [tunnel]}}));
     let identity = certified(&node.name, &format!("/O=system:nodes/CN=system:node:{}", node.name));
     node.write(KUBECONFIG, fs::read(gateway.kubeconfig(t, identity)).unwrap());

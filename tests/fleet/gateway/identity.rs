@@ -1,6 +1,7 @@
 //! Who a caller is, and what it asks for: the same as with no gateway.
 
 use super::*;
+use holdfast_tests::parts::kubernetes;
 
 suite!(; holdfast_only:
     whoami_and_can_i_are_the_same_directly_and_through_it,
@@ -213,7 +214,7 @@ fn anonymous_callers_and_revoked_tokens_get_no_further_than_at_the_api_server(t:
     let port = fleet::port();
     let own =
         [format!("--secure-port={port}"), "--endpoint-reconciler-type=none".into(), "--anonymous-auth=false".into()];
-    let program = holdfast_tests::parts::tool("k8s/bin/kube-apiserver");
+    let program = kubernetes("kube-apiserver");
     let _closed = Replica::of(&program, &[&t.cluster().server_flags[..], &own].concat());
     let [certificate, key] = ["admin.crt", "admin.key"].map(fleet::encoded);
     for client in [json!({}), json!({"bearerToken": null, "certData": certificate, "keyData": key})] {

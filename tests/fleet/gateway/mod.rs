@@ -4,6 +4,7 @@ mod clients;
 mod identity;
 mod routing;
 
+use holdfast_tests::parts::kubernetes;
 use std::fs;
 use std::path::PathBuf;
 
@@ -86,9 +87,5 @@ fn certified(name: &str, subject: &str) -> Value {
 }
 
 fn kubectl_with(kubeconfig: &std::path::Path) -> String {
-    format!(
-        "{} --cache-dir kubectl-cache --kubeconfig {}",
-        quote(holdfast_tests::parts::tool("k8s/bin/kubectl")),
-        quote(kubeconfig)
-    )
+    format!("{} --cache-dir kubectl-cache --kubeconfig {}", quote(kubernetes("kubectl")), quote(kubeconfig))
 }

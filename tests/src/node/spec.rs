@@ -88,6 +88,7 @@ impl NodeSpec {
             "kind": "KubeletConfiguration",
             "cgroupDriver": "cgroupfs",
             "containerRuntimeEndpoint": format!("unix://{}", self.runtime.socket()),
+            "failCgroupV1": false,
             "failSwapOn": false,
             // A lower score needs CAP_SYS_RESOURCE, which a sandboxed machine may lack.
             "oomScoreAdj": 0,

@@ -1,6 +1,7 @@
 //! Whose rights count, online and offline.
 
 use super::*;
+use holdfast_tests::parts::kubernetes;
 
 suite!(; holdfast_only:
     requests_pass_with_the_callers_own_rights,
@@ -43,7 +44,7 @@ fn requests_pass_with_the_callers_own_rights(t: &Scope) {
     assert_eq!(t.api().get(&path(t, "configmaps/made"))["data"]["a"], large);
     assert_eq!(inside.get(&path(t, "pods/till/log")), (200, "said\n".into()));
     for websockets in [true, false] {
-        let program = quote(tool("k8s/bin/kubectl"));
+        let program = quote(kubernetes("kubectl"));
         let namespace = t.namespace();
         let access = format!("-s {SERVICE} --certificate-authority $bundle --token $token --cache-dir /run/kubectl");
         let exec =

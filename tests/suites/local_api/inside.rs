@@ -1,6 +1,7 @@
 //! Calls from within a pod.
 
 use super::*;
+use holdfast_tests::parts::kubernetes;
 
 /// The machine's own programs, run in a pod's network and cgroup.
 pub struct Inside<'a> {
@@ -78,7 +79,7 @@ impl<'a> Inside<'a> {
     }
 
     pub fn kubectl(&self, arguments: &str) -> Output {
-        let program = quote(tool("k8s/bin/kubectl"));
+        let program = quote(kubernetes("kubectl"));
         let home = "HOME=$(mktemp -d -p /run)";
         self.run(&format!("{home} {program} -s {SERVICE} --certificate-authority $bundle --token $token {arguments}"))
     }

@@ -1,6 +1,7 @@
 //! Which connections reach it.
 
 use super::*;
+use holdfast_tests::parts::kubernetes;
 
 suite!(; holdfast_only:
     only_pods_that_trust_it_are_steered_and_only_while_it_is_on,
@@ -75,7 +76,7 @@ fn steering_wins_over_kube_proxy_in_either_mode_and_needs_no_route(t: &Scope) {
     let tokenless = pod("direct", IDLE, json!({}), json!({"automountServiceAccountToken": false}));
     let [own, hosted, direct] =
         [idle_pod("own"), host_pod("hosted"), tokenless].map(|it| Inside::of(&node, &t.start(&node, it)));
-    let program = tool("k8s/bin/kube-proxy");
+    let program = kubernetes("kube-proxy");
     let admin = t.cluster().admin.display();
     for mode in ["iptables", "nftables"] {
         until("no rule for the Service", || direct.run(&format!("curl -sk --max-time 1 {SERVICE}")).code != Some(0));

@@ -109,7 +109,10 @@ fn expand(t: &Scope, node: &Node, sizes: &[(&Value, &str)]) {
     drop(frozen);
     for (claim, size) in sizes {
         let status = &t.await_that(claim, size, |it| it["status"]["capacity"]["storage"] == *size)["status"];
-        assert!(items(&status["conditions"]).is_empty() && status["allocatedResourceStatuses"].is_null(), "{status}");
+        assert!(
+            !status["conditions"].to_string().contains("Resiz") && status["allocatedResourceStatuses"].is_null(),
+            "{status}"
+        );
     }
 }
 

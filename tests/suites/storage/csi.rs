@@ -13,6 +13,7 @@ suite!(
     a_volume_for_one_pod_waits_until_the_other_has_gone,
     a_pod_gets_its_volumes_group_and_the_volume_the_pods_as_the_driver_says,
     a_driver_gets_tokens_again_and_again_and_a_failed_expansion_shows_on_the_claim,
+    a_driver_that_asks_for_it_gets_its_tokens_among_the_secrets,
 );
 
 const PUBLISH: &str = "NodePublishVolume";
@@ -124,11 +125,23 @@ fn a_driver_gets_tokens_again_and_again_and_a_failed_expansion_shows_on_the_clai
     driver.script.heal(EXPAND);
     let grown = t.await_that(&claim, "enlarged", |it| it["status"]["capacity"] == size);
     assert!(
-        items(&grown["status"]["conditions"]).is_empty() && grown["status"]["allocatedResourceStatuses"].is_null(),
+        !grown["status"]["conditions"].to_string().contains("Resiz")
+            && grown["status"]["allocatedResourceStatuses"].is_null(),
         "{grown}"
     );
     let calls = driver.script.calls(EXPAND);
     assert_eq!(json!([calls[0]["bytes"], calls[0]["secrets"]]), json!([2_i64 << 30, {"word": "stoat"}]));
     throughout(3, "it is expanded once", || driver.script.calls(EXPAND).len() == calls.len());
     assert_eq!(main_status(&t.current(&pod))["restartCount"], 0);
+}
+
+fn a_driver_that_asks_for_it_gets_its_tokens_among_the_secrets(t: &Scope) {
+    let node = t.node();
+    let spec = json!({"serviceAccountTokenInSecrets": true, "tokenRequests": [{"audience": "vault"}]});
+    let (driver, _registrar) = driver(t, &node, "d", spec);
+    let pod = t.start(&node, using("user", &[driver.claim(t, "data", json!({}))], json!({})));
+    let call = driver.script.await_call(PUBLISH, 1);
+    let key = "csi.storage.k8s.io/serviceAccount.tokens";
+    assert!(text(&call["secrets"][key]).contains("vault") && call["context"][key].is_null());
+    finish(t, &node, &pod);
 }

@@ -10,7 +10,7 @@ suite!(
     holdfast_only:
     each_kind_keeps_its_data_through_an_offline_power_cut,
     each_kind_passes_from_the_kubelet_to_holdfast_and_back,
-    an_image_volume_needs_its_gate_and_is_there_after_an_offline_power_cut,
+    an_image_volume_is_there_after_an_offline_power_cut_unless_its_gate_is_off,
 );
 
 /// What one volume of each kind needs.
@@ -124,14 +124,14 @@ fn a_local_device_is_formatted_only_when_blank_and_used_only_on_its_node(t: &Sco
     until("the device to be unmounted", || node.mounts(&format!("{} ", disk.0)).is_empty());
 }
 
-fn an_image_volume_needs_its_gate_and_is_there_after_an_offline_power_cut(t: &Scope) {
+fn an_image_volume_is_there_after_an_offline_power_cut_unless_its_gate_is_off(t: &Scope) {
     let name = format!("registry.test/{}:latest", t.namespace());
     Image::with_file(&name, "model/entry", "weights").push();
     let spec = using("till", &[json!({"name": "whole", "image": {"reference": name}})], json!({}));
-    let node = t.boot(t.spec().recent());
+    let node = t.boot(t.spec().recent().config(json!({"featureGates": {"ImageVolume": false}})));
     let pod = t.assign(&node, spec);
     t.await_complaint(&pod, &["spec.volumes[0].image", "ImageVolume"]);
-    node.configure(|spec| spec.config["featureGates"]["ImageVolume"] = true.into());
+    node.configure(|spec| spec.config["featureGates"] = json!({}));
     node.sh("sync -f /etc");
     node.swap_agent(Agent::chosen());
     let look = || node.exec(&pod, "cat /whole/model/entry; ! touch /whole/new");

@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{env, fs};
 
 use holdfast_tests::cluster::Cluster;
-use holdfast_tests::parts::tool;
+use holdfast_tests::parts::{kubernetes, tool};
 use holdfast_tests::prelude::*;
 use holdfast_tests::shell::tail;
 use holdfast_tests::{api, world};
@@ -89,7 +89,7 @@ pub fn run(cluster: &Cluster, side: &str, agent: Agent, focus: &str, preloaded: 
         format!("--host={}", api::server()),
         format!("--bearer-token={}", tokens.split_once(',').unwrap().0),
         format!("--node-name={}", node.name),
-        format!("--kubectl-path={}", tool("k8s/bin/kubectl").display()),
+        format!("--kubectl-path={}", kubernetes("kubectl").display()),
         "--container-runtime-endpoint=unix:///run/containerd/containerd.sock".into(),
         "--prepull-images=false".into(),
         "--start-services=false".into(),
