@@ -162,8 +162,17 @@ impl Store {
         self.disk.path(Shelf::Node, vault::RECORD)
     }
 
+    /// Stores the Secrets that have been kept in memory for want of the key, as soon as that can be read.
+    async fn seal_if_mended(&self) {
+        let Some(vault) = self.vault.mended(&self.disk).await else { return };
+        let held = lock(&self.held);
+        let secrets = held.objects.0.iter().filter(|(key, _)| key.is_secret());
+        secrets.for_each(|(key, entry)| objects::save(&self.disk, &vault, key, entry));
+    }
+
     /// Returns once a power cut would leave all that this pod needs to come back.
     pub async fn flush_pod(&self, pod: &Pod) -> Result<(), Error> {
+        self.seal_if_mended().await;
         let mut records = vec![(Shelf::Pods, pod.uid().to_string()), (Shelf::Statuses, pod.uid().to_string())];
         for key in self.read(|objects| needs::keys(pod, objects)) {
             match key {

@@ -28,6 +28,8 @@ pub async fn await_mended(store: &Store, root: &Path, report: impl Fn(Option<Str
             store.disk.remove_unread(Shelf::Pods);
         }
         if has_mended(store, root).await {
+            // The next process may have no uplink to fetch them again.
+            store.seal_if_mended().await;
             return;
         }
     }

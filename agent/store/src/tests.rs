@@ -104,3 +104,26 @@ async fn a_lost_key_is_replaced_only_once_nothing_is_sealed_under_it() {
     local::commit(&store, &[(Id::typed(Kind::Secret, "only-copy", None).unwrap(), None)], &[]).await.unwrap();
     assert_eq!((start(folder.path()).await.vault.lock, key.exists()), (None, true));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_secret_that_came_while_the_key_was_unread_is_stored_by_the_next_start_of_a_pod_or_of_the_agent() {
+    for is_a_pods_start in [true, false] {
+        let folder = filled().await;
+        let key = Disk::open(folder.path()).path(Shelf::Node, vault::RECORD);
+        let whole = std::fs::read(&key).unwrap();
+        let _broken = Broken::new(&key);
+        let store = start(folder.path()).await;
+        let newer = Entry::Found(Object::Data(Data::default()));
+        store.release_pods(&["u1".into()]).await;
+        store.put(&secret(), newer.clone());
+        holdfast_sys::file::write_durably(&key, &whole, 0o600).unwrap();
+        match is_a_pods_start {
+            true => store.flush_pod(&decode_from_api(&mut pod())).await.unwrap(),
+            false => {
+                recovery::await_mended(&store, folder.path(), drop).await;
+                store.disk.flush().await.unwrap();
+            }
+        }
+        assert_eq!(start(folder.path()).await.read(|objects| objects.0.get(&secret()).cloned()), Some(newer));
+    }
+}

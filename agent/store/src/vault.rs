@@ -4,9 +4,11 @@
 //! under it, so taking up or changing to a credential rewrites one file.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use holdfast_core::model::Bytes;
 use holdfast_host::layout::RUN;
+use holdfast_host::task::blocking;
 use holdfast_seal::{CREDENTIAL, Cipher, Error, random_key};
 use holdfast_sys::file::{make_folder, write_durably};
 use serde::{Deserialize, Serialize};
@@ -21,6 +23,8 @@ pub struct Vault {
     /// Why the stored key is not in use. What it sealed must then be left as it is, and what is sealed now cannot be
     /// opened by the next process.
     pub lock: Option<Lock>,
+    /// The credentials, while the key is unread.
+    outers: Arc<[Cipher]>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
@@ -57,6 +61,18 @@ pub fn credentials(own: &Path) -> Result<Vec<Vec<u8>>, Error> {
     Ok(supplied.into_iter().chain(sealed.ok().flatten()).collect())
 }
 
+fn stored_key(disk: &Disk, outers: &[Cipher]) -> Result<Vec<u8>, Lock> {
+    match disk.load_one(Shelf::Node, RECORD) {
+        Some(StoredKey::Bare(key)) => Ok(key.0.to_vec()),
+        Some(StoredKey::UnderCredential(_)) if outers.is_empty() => Err(Lock::NoCredential),
+        Some(StoredKey::UnderCredential(sealed)) => {
+            outers.iter().find_map(|it| it.unseal(RECORD, &sealed.0)).ok_or(Lock::WrongCredential)
+        }
+        None if disk.check_loaded(Shelf::Node, RECORD).is_err() => Err(Lock::Unread),
+        None => Err(Lock::Lost),
+    }
+}
+
 impl Vault {
     /// Any of the credentials may open the key, and it is then kept under the first. `has_sealed` tells whether any
     /// record may be sealed under an earlier key. While one is, no key takes its place.
@@ -64,16 +80,7 @@ impl Vault {
         let outers = credentials.iter().map(|it| Cipher::new(it)).collect::<Result<Vec<_>, _>>()?;
         let outer = outers.first();
         let fresh = random_key()?.to_vec();
-        let stored = match (disk.load_one(Shelf::Node, RECORD), outer) {
-            (Some(StoredKey::Bare(key)), _) => Ok(key.0.to_vec()),
-            (Some(StoredKey::UnderCredential(sealed)), Some(_)) => {
-                outers.iter().find_map(|it| it.unseal(RECORD, &sealed.0)).ok_or(Lock::WrongCredential)
-            }
-            (Some(StoredKey::UnderCredential(_)), None) => Err(Lock::NoCredential),
-            (None, _) if disk.check_loaded(Shelf::Node, RECORD).is_err() => Err(Lock::Unread),
-            (None, _) => Err(Lock::Lost),
-        };
-        let key = match stored {
+        let key = match stored_key(disk, &outers) {
             Ok(key) => key,
             Err(lock) if lock.gives_way() && !has_sealed() => {
                 if lock == Lock::WrongCredential {
@@ -81,14 +88,26 @@ impl Vault {
                 }
                 fresh
             }
-            Err(lock) => return Ok(Self { cipher: Cipher::new(&fresh)?, lock: Some(lock) }),
+            Err(lock) => return Ok(Self { cipher: Cipher::new(&fresh)?, lock: Some(lock), outers: outers.into() }),
         };
         let stored = match outer {
             Some(outer) => StoredKey::UnderCredential(Bytes(outer.seal(RECORD, &key).into())),
             None => StoredKey::Bare(Bytes(key.as_slice().into())),
         };
         disk.set(Shelf::Node, RECORD, Some(&stored));
-        Ok(Self { cipher: Cipher::new(&key)?, lock: None })
+        Self::under(&key)
+    }
+
+    fn under(key: &[u8]) -> Result<Self, Error> {
+        Ok(Self { cipher: Cipher::new(key)?, lock: None, outers: Arc::new([]) })
+    }
+
+    /// The vault under the stored key, if that was unread at the start and can be read now.
+    pub(super) async fn mended(&self, disk: &Disk) -> Option<Self> {
+        self.lock.filter(|it| *it == Lock::Unread)?;
+        let disk = disk.clone();
+        let outers = self.outers.clone();
+        Self::under(&blocking(move || stored_key(&disk, &outers)).await.ok()?).ok()
     }
 
     /// Blocks. For another process than the agent. `None` where the key is missing, or is under systemd's credential.
@@ -99,7 +118,7 @@ impl Vault {
                 Cipher::new(&tpm::secret(own).ok()??).ok()?.unseal(RECORD, &sealed.0)?
             }
         };
-        Some(Self { cipher: Cipher::new(&key).ok()?, lock: None })
+        Self::under(&key).ok()
     }
 
     /// Puts a secret in memory for the ingress's pod, whose keys on disk are then as safe as the store's. It follows from
