@@ -176,6 +176,9 @@ go_build() {
         -gcflags='all=-N -l -dwarf=false' -ldflags='-s -w' "${@:3}"
 }
 
+# shellcheck disable=SC2034 # the commands use it
+go_release_flags=(-buildvcs=false -tags no_btrfs -gcflags=all=-dwarf=false)
+
 # go_source MODULE DEPENDENCY prints the folder of a pinned dependency.
 go_source() {
     go -C "hack/tools/$1" mod download "$2"

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Builds the programs for $arch, and sees that they run on Debian 12. Part of hack/package.
+# Builds the programs for $arch, and sees that they run on Debian 12. Part of hack/package and hack/vm-test.
 # shellcheck disable=SC2154 # hack/package sets the options and folders
 
 programs=(holdfast holdfast-cni holdfast-csi) proxies=()
@@ -20,6 +20,11 @@ is_native() { [ "$arch" = "$(dpkg --print-architecture)" ]; }
 # run PROGRAM ARGUMENT... runs one of $arch.
 run() {
     if is_native; then "$@"; else "qemu-${cpu[$arch]}" -L "/usr/${cpu[$arch]}-linux-gnu" "$@"; fi
+}
+
+need_cross_tools() {
+    local gnu=${cpu[$arch]}-linux-gnu
+    need "gcc-${gnu/_/-}:$gnu-gcc" "libc6-dev-$arch-cross:/usr/$gnu/include/stdio.h" "qemu-user:qemu-${cpu[$arch]}"
 }
 
 # Leaves their folder in $built.
@@ -55,7 +60,7 @@ build_programs() {
 # Puts the programs in $work/bin. Sets $glibc to the least version that they need, and $release to their version.
 gather_programs() {
     local built=$given gnu=${cpu[$arch]}-linux-gnu name found
-    is_native || need "gcc-${gnu/_/-}:$gnu-gcc" "libc6-dev-$arch-cross:/usr/$gnu/include/stdio.h" "qemu-user:qemu-${cpu[$arch]}"
+    is_native || need_cross_tools
     [ -n "$given" ] || build_programs
     mkdir "$work/bin"
     for name in "${programs[@]}" "${proxies[@]}"; do

@@ -3,12 +3,14 @@
 # shellcheck disable=SC2154 # guests.sh sets the folder
 
 plane=$work/plane-${0##*/}
-programs=$HOLDFAST_TOOLS/k8s/bin
+programs=$HOLDFAST_TOOLS/kubernetes/bin
 authority=$plane/apiserver.crt
 server_flags=()
 controller_flags=(--controllers "persistentvolume-binder,attachdetach,pvc-protection,pv-protection")
 
 kubectl() { "$programs/kubectl" --kubeconfig "$plane/admin.conf" --cache-dir "$plane/cache" "$@"; }
+
+token_of() { grep -F ",$1," "$plane/tokens.csv" | cut -d, -f1; }
 
 # credentials NAME prints a kubeconfig for a user of tokens.csv.
 credentials() {
@@ -18,7 +20,7 @@ kind: Config
 clusters:
   - name: own
     cluster: {server: "https://10.203.0.254:6443", certificate-authority-data: $(base64 -w0 "$authority")}
-users: [{name: own, user: {token: "$(grep -F ",$1," "$plane/tokens.csv" | cut -d, -f1)"}}]
+users: [{name: own, user: {token: "$(token_of "$1")"}}]
 contexts: [{name: own, context: {cluster: own, user: own}}]
 current-context: own
 YAML
@@ -80,6 +82,9 @@ apply() { kubectl apply --server-side --validate=false --filename - >/dev/null; 
 
 # is OBJECT PATH TEXT
 is() { same "$1's $2" "$(kubectl get "$1" --output "jsonpath={$2}")" "$3"; }
+
+# has_event NAME TEXT
+has_event() { kubectl get events --field-selector "involvedObject.name=$1" | grep "$2"; }
 
 # uplink on|off: whether the guests reach the API server.
 uplink() {

@@ -24,6 +24,14 @@ put() {
     cat >"$disk$1"
 }
 
+# pod_network N
+pod_network() {
+    cat <<JSON
+{"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "bridge", "bridge": "pods0", "isDefaultGateway": true,
+ "ipam": {"type": "host-local", "ranges": [[{"subnet": "10.204.$1.0/24"}]]}}]}
+JSON
+}
+
 # open_disk N makes a guest's disk and leaves it mounted, with holdfast installed and the runtime configured.
 open_disk() {
     cp --sparse=always "$HOLDFAST_TOOLS/guest/disk" "$work/$1.disk"
@@ -52,10 +60,7 @@ open_disk() {
     rm -f "$disk"/etc/systemd/system/*.wants/{nfs-*,rpcbind.service,tgt.service,open-iscsi.service,iscsid.service}
     mkdir -p "$disk/opt/cni" "$disk/etc/kubernetes/manifests"
     cp -r "$disk/usr/lib/cni" "$disk/opt/cni/bin"
-    put /etc/cni/net.d/10-pods.conflist <<JSON
-{"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "bridge", "bridge": "pods0", "isDefaultGateway": true,
- "ipam": {"type": "host-local", "ranges": [[{"subnet": "10.204.$1.0/24"}]]}}]}
-JSON
+    pod_network "$1" | put /etc/cni/net.d/10-pods.conflist
     put /etc/containerd/config.toml <<TOML
 version = 2
 [timeouts]
@@ -65,7 +70,7 @@ version = 2
   "io.containerd.timeout.task.state" = "5m"
 [plugins."io.containerd.grpc.v1.cri"]
   enable_selinux = true
-  sandbox_image = "registry.k8s.io/pause:3.10.1"
+  sandbox_image = "registry.k8s.io/pause:3.10.2"
   disable_hugetlb_controller = false
 # Debian's build looks in /usr/lib/cni.
 [plugins."io.containerd.grpc.v1.cri".cni]
@@ -80,7 +85,7 @@ TOML
     for applet in $("$busybox" --list); do ln -sf busybox "$tree/bin/$applet"; done
     install "$busybox" "$tree/bin/busybox"
     add_image localhost/busybox:1 "$tree" '["sh"]'
-    add_image registry.k8s.io/pause:3.10.1 "$tree" '["sleep", "3650d"]'
+    add_image registry.k8s.io/pause:3.10.2 "$tree" '["sleep", "3650d"]'
 }
 
 # The guest's version of containerd unpacks its images here, where that is not emulated.
@@ -93,19 +98,22 @@ open_store() {
     await test -S "$work/store.sock"
 }
 
-# add_image NAME FOLDER COMMAND, the last as JSON.
-add_image() {
+# image_archive NAME FOLDER COMMAND [ARCHITECTURE] prints one. The command is JSON.
+image_archive() {
     local folder=$work/image
     mkdir "$folder"
     tar -C "$2" -cf "$folder/layer.tar" .
-    printf '{"os": "linux", "architecture": "amd64", "config": {"Env": ["PATH=/bin"], "Cmd": %s},
+    printf '{"os": "linux", "architecture": "%s", "config": {"Env": ["PATH=/bin"], "Cmd": %s},
         "rootfs": {"type": "layers", "diff_ids": ["sha256:%s"]}}' \
-        "$3" "$(sha256sum <"$folder/layer.tar" | cut -d' ' -f1)" >"$folder/config.json"
+        "${4:-amd64}" "$3" "$(sha256sum <"$folder/layer.tar" | cut -d' ' -f1)" >"$folder/config.json"
     printf '[{"Config": "config.json", "RepoTags": ["%s"], "Layers": ["layer.tar"]}]' "$1" >"$folder/manifest.json"
-    tar -C "$folder" -c layer.tar config.json manifest.json |
-        "$runtime/ctr" --address "$work/store.sock" --namespace k8s.io images import - >>"$work/store.log"
+    tar -C "$folder" -c layer.tar config.json manifest.json
     rm -r "$folder"
 }
+
+import_image() { "$runtime/ctr" --address "$work/store.sock" --namespace k8s.io images import - >>"$work/store.log"; }
+
+add_image() { image_archive "$@" | import_image; }
 
 close_disk() {
     kill "$store"
@@ -113,11 +121,15 @@ close_disk() {
     umount "$disk"
 }
 
+plug() {
+    ip link show "tap$1" &>/dev/null || ip tuntap add "tap$1" mode tap
+    ip link set "tap$1" up master guests
+}
+
 # boot N MEBIBYTES [KERNEL-OPTIONS] starts a guest, and does not wait for it.
 boot() {
     note "booting guest-$1"
-    ip link show "tap$1" &>/dev/null || ip tuntap add "tap$1" mode tap
-    ip link set "tap$1" up master guests
+    plug "$1"
     local options="root=/dev/vda rw console=ttyS0 quiet net.ifnames=0 mitigations=off cryptomgr.notests tsc=reliable"
     options+=" systemd.service_watchdogs=0 systemd.mask=timers.target systemd.wants=systemd-networkd.service"
     # The emulator can use its translations again where code keeps its address.
@@ -158,7 +170,7 @@ power_off() {
 
 # Ends a guest with no warning. What it has not written to its disk is lost.
 cut_power() {
-    ssh -F none -q -S "$work/10.203.0.$1.ssh" -O exit guest
+    ssh -F none -q -S "$work/10.203.0.$1.ssh" -O exit guest || true
     kill -KILL "${emulator[$1]}"
     wait "${emulator[$1]}" 2>/dev/null || true
 }

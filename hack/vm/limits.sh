@@ -74,6 +74,22 @@ YAML
     passed "nothing is left of deleted pods, nor of a stray slice"
 }
 
+# protection FOLDER...
+protection() { for folder; do cat "$folder"/memory.{min,low,high}; done | numfmt --invalid=ignore --to=iec | xargs; }
+
+memory_qos() {
+    configure <<<$'memoryThrottlingFactor: 0.5\nmemoryReservationPolicy: TieredReservation'
+    add sure "touch /out/sure; $(idle)" "resources: {limits: {cpu: 500m, memory: 64Mi}}"
+    add elastic "touch /out/elastic; $(idle)" "resources: {requests: {memory: 32Mi}, limits: {memory: 64Mi}}"
+    await test -e /var/out/sure -a -e /var/out/elastic
+    systemctl daemon-reload
+    same "the Guaranteed container and pod" "$(protection "$(scope_of sure)"/{.,..})" "64M 0 max 64M 0 max"
+    same "the Burstable container, pod, class and root" "$(protection "$(scope_of elastic)"/{.,..,../..,../../..})" \
+        "0 32M 48M 0 32M max 0 32M max 96M 32M max"
+    passed "memory QoS protects requests at each level, and throttles short of the limit"
+    remove_pods
+}
+
 swap_and_huge_pages() {
     add_swap
     echo 4 >/proc/sys/vm/nr_hugepages

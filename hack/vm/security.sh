@@ -58,10 +58,14 @@ load_policy() {
 
 label_of() { stat --format %C "$1"; }
 
-se_linux() {
-    remove_pods
+enforce_se_linux() {
     load_policy
     systemctl restart containerd
+}
+
+se_linux() {
+    remove_pods
+    enforce_se_linux
     local ours="securityContext: {seLinuxOptions: {level: \"s0:c1,c2\"}}" before own
     before=$(label_of /var/out)
     volume="emptyDir: {}" add owner "echo mine >/own/file; $(trying owner "cat /own/file")" "" "$ours"

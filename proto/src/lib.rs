@@ -3,6 +3,7 @@
 // Upstream's names and shapes decide these, not us.
 #![allow(clippy::large_enum_variant, clippy::enum_variant_names)]
 
+pub mod pod;
 mod redact;
 
 /// The container runtime interface, as of Kubernetes 1.34. Clients only.
@@ -58,9 +59,22 @@ pub mod dra {
     tonic::include_proto!("k8s.io.kubelet.pkg.apis.dra.v1");
 }
 
+/// The health of those devices. Its package is called `v1`, like the next, and so they are generated together.
+pub mod dra_health {
+    pub use super::pod_resources::{
+        DeviceHealth, DeviceIdentifier, HealthStatus, NodeWatchResourcesRequest, NodeWatchResourcesResponse,
+        dra_resource_health_client, dra_resource_health_server,
+    };
+}
+
 /// The pod-resources socket.
 pub mod pod_resources {
     tonic::include_proto!("v1");
+}
+
+/// The pods socket.
+pub mod pods {
+    tonic::include_proto!("v1alpha1");
 }
 
 /// gRPC probes.

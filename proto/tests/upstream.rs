@@ -6,15 +6,20 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use holdfast_proto::pod::Schema;
 use prost::Message;
 use protox::file::{ChainFileResolver, File, FileResolver, GoogleFileResolver};
-use protox::prost_reflect::{DescriptorPool, Kind};
+use protox::prost_reflect::{DescriptorPool, DynamicMessage, Kind};
+use serde_json::json;
 
-const UPSTREAM: [&str; 9] = [
+const UPSTREAM: [&str; 12] = [
+    "k8s.io/api/core/v1/generated.proto",
     "k8s.io/cri-api/pkg/apis/runtime/v1/api.proto",
     "k8s.io/kubelet/pkg/apis/pluginregistration/v1/api.proto",
     "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1/api.proto",
     "k8s.io/kubelet/pkg/apis/dra/v1/api.proto",
+    "k8s.io/kubelet/pkg/apis/dra-health/v1/api.proto",
+    "k8s.io/kubelet/pkg/apis/pods/v1alpha1/api.proto",
     "k8s.io/kubelet/pkg/apis/podresources/v1/api.proto",
     "github.com/container-storage-interface/spec/csi.proto",
     "github.com/containerd/containerd/api/services/events/v1/events.proto",
@@ -134,5 +139,60 @@ fn a_slip_of_any_kind_is_noticed() {
         let ours = facts(&compile(folder.path()));
         let found: Vec<_> = ours.difference(&theirs).collect();
         assert!(matches!(found[..], [only] if only.contains(culprit)), "{wrong}: {found:?}");
+    }
+}
+
+const POD: &str = "k8s.io.api.core.v1.Pod";
+
+#[test]
+fn the_table_of_a_pods_fields_is_upstreams_whole() {
+    let mut ours = Schema::read().0;
+    let mut left = vec![upstream().get_message_by_name(POD).unwrap()];
+    let mut seen = BTreeSet::from(["FieldsV1", "IntOrString", "Quantity", "Time"].map(String::from));
+    while let Some(message) = left.pop() {
+        if !seen.insert(message.name().into()) {
+            continue;
+        }
+        let fields = ours.remove(message.name()).unwrap();
+        assert_eq!(fields.len(), message.fields().len(), "{}", message.name());
+        for field in fields {
+            let theirs = message.get_field(field.number).unwrap();
+            let entry = theirs.kind().as_message().filter(|_| theirs.is_map()).map(|it| it.map_entry_value_field());
+            let inner = entry.as_ref().unwrap_or(&theirs).kind().as_message().cloned();
+            let kind = inner.as_ref().map_or("", |it| it.name());
+            assert_eq!(field.kind, if theirs.is_map() { format!("{{{kind}}}") } else { kind.into() });
+            assert!(["-", theirs.name()].contains(&field.name), "{}", theirs.full_name());
+            left.extend(inner);
+        }
+    }
+    assert!(ours.is_empty());
+}
+
+#[test]
+fn upstreams_descriptor_reads_a_pod_as_it_was_meant() {
+    let container = json!({
+        "resources": {"limits": {"cpu": 2, "memory": "1Gi"}},
+        "livenessProbe": {"httpGet": {"port": "web"}},
+        "readinessProbe": {"tcpSocket": {"port": 80}},
+        "args": ["a", ""],
+        "novel": true,
+    });
+    let metadata =
+        json!({"labels": {"a": "b"}, "creationTimestamp": "1970-01-01T00:01:00Z", "deletionTimestamp": null});
+    let pod = json!({"metadata": metadata, "spec": {"containers": [container], "priority": -1, "hostPID": false}});
+    let bytes = Schema::read().encode(&pod);
+    let read = DynamicMessage::decode(upstream().get_message_by_name(POD).unwrap(), &*bytes).unwrap();
+    let expected =
+        r#"metadata{creationTimestamp{seconds:60},labels:[{key:"a",value:"b"}]},spec{containers:[{args:["a",""],"#;
+    let text = read.to_text_format();
+    assert!(text.starts_with(expected), "{text}");
+    for part in [
+        r#"{key:"cpu",value{string:"2"}}"#,
+        r#"{key:"memory",value{string:"1Gi"}}"#,
+        r#"livenessProbe{handler{httpGet{port{type:1,strVal:"web"}}}}"#,
+        "readinessProbe{handler{tcpSocket{port{type:0,intVal:80}}}}",
+        "hostPID:false,priority:-1",
+    ] {
+        assert!(text.contains(part), "{part} in {text}");
     }
 }

@@ -46,7 +46,7 @@ impl Kubernetes {
             Self::V1_34 => "--feature-gates=ImageVolume=true,MutatingAdmissionPolicy=true",
             Self::V1_37 => {
                 "--feature-gates=AtomicWriteVolumeUserFields=true,ContainerStopSignals=true,EmptyDirVolumeMode=true,\
-                 GRPCContainerProbeTLS=true,H2CContainerProbe=true"
+                 GRPCContainerProbeTLS=true,H2CContainerProbe=true,VolumeBindMountOptions=true"
             }
         }
     }

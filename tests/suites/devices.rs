@@ -14,6 +14,7 @@ suite!(
     a_container_gets_the_cdi_devices_that_allocate_names,
     the_plugins_preference_is_followed_and_no_device_is_given_twice,
     an_unhealthy_device_is_not_given_and_a_freed_one_is,
+    a_pods_status_follows_the_health_of_its_devices,
     no_container_starts_until_pre_start_succeeds,
     assignments_survive_a_restart_of_the_agent;
     holdfast_only:
@@ -134,6 +135,17 @@ fn an_unhealthy_device_is_not_given_and_a_freed_one_is(t: &Scope) {
         let pod = t.start(&node, wanting(t, name, 1));
         assert_eq!(devices_of(&node, &pod), "b");
         t.delete(&pod);
+    }
+}
+
+fn a_pods_status_follows_the_health_of_its_devices(t: &Scope) {
+    let node = t.node();
+    let plugin = registered(t, &node, Offer::of(&["a"]));
+    let pod = t.start(&node, wanting(t, "user", 1));
+    for (is_healthy, health) in [(true, "Healthy"), (false, "Unhealthy"), (true, "Healthy")] {
+        plugin.set_healthy("a", is_healthy);
+        let expected = json!([{"name": resource(t), "resources": [{"resourceID": "a", "health": health}]}]);
+        t.await_that(&pod, health, |pod| pod["status"]["containerStatuses"][0]["allocatedResourcesStatus"] == expected);
     }
 }
 

@@ -156,6 +156,14 @@ fn a_container_gets_only_the_claims_and_requests_that_it_lists(t: &Scope) {
     ] {
         assert_eq!(find("a line", || node.output(&pod, name, 0).pop()), expected, "in {name}");
     }
+    let shown = |status: &Value| {
+        let entry = |it: &Value| format!("{} {}", text(&it["name"]), items(&it["resources"]).len());
+        String::from_iter(items(&status["allocatedResourcesStatus"]).iter().map(entry))
+    };
+    let mut shown = Vec::from_iter(items(&t.current(&pod)["status"]["containerStatuses"]).iter().map(shown));
+    shown.sort();
+    assert_eq!(shown, ["", "claim:own 2", "claim:own/right 1"]);
+    assert!(driver.has_logged(&["/v1.DRAResourceHealth/NodeWatchResources"]));
     assert!(driver.has_prepared(&claim));
     t.delete(&pod);
     assert!(!driver.has_prepared(&claim), "the pod went before its claim was unprepared");

@@ -7,9 +7,11 @@ use holdfast_tests::prelude::*;
 suite!(
     a_container_takes_variables_from_a_file_that_an_init_container_wrote,
     a_pod_names_its_own_host_and_sets_the_newer_safe_sysctls,
-    a_running_init_container_is_resized;
+    a_running_init_container_is_resized,
+    a_pods_own_resources_are_resized_once_there_is_room;
     holdfast_only:
     a_file_of_variables_cannot_be_a_link_out_of_its_volume_or_a_pipe,
+    a_container_is_stopped_with_the_signal_that_it_names,
     a_volume_has_its_own_mode_and_its_files_their_users,
     a_probe_speaks_http2_in_the_clear_when_it_is_told_to,
     a_grpc_probe_speaks_tls_when_it_is_told_to,
@@ -76,6 +78,45 @@ fn a_running_init_container_is_resized(t: &Scope) {
     all[0]["resources"] = memory("48Mi");
     t.api().patch(&format!("{}/resize", path_of(&pod)), &json!({"spec": {"initContainers": all}}));
     assert_eq!(t.await_ready(&pod)["status"]["initContainerStatuses"][0]["restartCount"], 0);
+}
+
+fn a_pods_own_resources_are_resized_once_there_is_room(t: &Scope) {
+    let node = t.node();
+    let own = |cpu: &str, memory: &str| json!({"resources": {"requests": {"cpu": cpu}, "limits": {"memory": memory}}});
+    let cores = t.node_object(&node)["status"]["allocatable"]["cpu"].take();
+    let other = t.start(&node, pod("other", IDLE, json!({}), own("100m", "32Mi")));
+    let pod = t.start(&node, pod("whole", IDLE, json!({}), own("100m", "32Mi")));
+    let running = node.running(&pod);
+    let resize = |spec: Value| t.api().patch(&format!("{}/resize", path_of(&pod)), &json!({"spec": spec}));
+    let limit = || {
+        node.exec(&pod, "cat /sys/fs/cgroup/memory.max 2>/dev/null || cat /sys/fs/cgroup/memory/memory.limit_in_bytes")
+    };
+
+    resize(own(text(&cores), "48Mi"));
+    t.await_event(&pod, "ResizeDeferred");
+    node.kill_agent();
+    node.start_agent();
+    throughout(2, "it keeps what it had", || {
+        t.current(&pod)["status"]["allocatedResources"]["cpu"] == "100m" && limit() == (32 << 20).to_string()
+    });
+    t.api().delete(&path_of(&other));
+    t.await_that(&pod, "resized", |pod| pod["status"]["resources"]["limits"]["memory"] == "48Mi");
+    assert_eq!(t.current(&pod)["status"]["allocatedResources"]["cpu"], cores);
+    assert_eq!(limit(), (48 << 20).to_string());
+    t.await_event(&pod, "ResizeCompleted");
+    assert_eq!(node.running(&pod), running);
+}
+
+fn a_container_is_stopped_with_the_signal_that_it_names(t: &Scope) {
+    let node = t.node();
+    let script = "trap 'exit 12' USR2; trap 'exit 15' TERM; touch /tmp/listening; sleep 1000 & wait";
+    let main = json!({"lifecycle": {"stopSignal": "SIGUSR2"}});
+    let pod = t.start(&node, pod("told", script, main, json!({"os": {"name": "linux"}})));
+    node.exec(&pod, "until [ -e /tmp/listening ]; do sleep 0.1; done");
+    t.api().patch(&path_of(&pod), &json!({"spec": {"activeDeadlineSeconds": 1}}));
+    let ended = t.await_that(&pod, "ended", |pod| pod["status"]["phase"] == "Failed");
+    let status = &ended["status"]["containerStatuses"][0];
+    assert_eq!([&status["state"]["terminated"]["exitCode"], &status["stopSignal"]], [&json!(12), &json!("SIGUSR2")]);
 }
 
 fn a_volume_has_its_own_mode_and_its_files_their_users(t: &Scope) {

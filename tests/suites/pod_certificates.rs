@@ -9,7 +9,7 @@ suite!(
     a_volume_follows_the_trust_bundles_that_it_selects,
     a_pod_gets_a_certificate_for_a_key_of_each_type;
     holdfast_only:
-    a_denied_certificate_and_a_type_of_key_that_cannot_be_made_are_named,
+    a_denied_certificate_is_named,
     a_pod_has_its_certificate_and_its_bundle_after_an_offline_power_cut,
     the_local_apis_authority_joins_a_bundle_that_stands_for_the_clusters,
 );
@@ -103,7 +103,8 @@ fn issue(t: &Scope, pod: &Value) -> String {
 
 fn a_pod_gets_a_certificate_for_a_key_of_each_type(t: &Scope) {
     let node = t.node();
-    for (kind, shown) in [("ECDSAP256", "P-256"), ("ECDSAP384", "P-384"), ("ED25519", "ED25519")] {
+    let curves = [("ECDSAP256", "P-256"), ("ECDSAP384", "P-384"), ("ECDSAP521", "P-521"), ("ED25519", "ED25519")];
+    for (kind, shown) in curves.into_iter().chain([("RSA3072", "3072 bit"), ("RSA4096", "4096 bit")]) {
         let pod = t.assign(&node, projecting(&kind.to_lowercase(), json!([own_certificate(t, kind)])));
         let chain = issue(t, &pod);
         let both = node.exec(&t.await_ready(&pod), "cat /v/both");
@@ -114,13 +115,11 @@ fn a_pod_gets_a_certificate_for_a_key_of_each_type(t: &Scope) {
     }
 }
 
-fn a_denied_certificate_and_a_type_of_key_that_cannot_be_made_are_named(t: &Scope) {
+fn a_denied_certificate_is_named(t: &Scope) {
     let node = t.node();
     let denied = t.assign(&node, projecting("denied", json!([own_certificate(t, "ED25519")])));
     t.api().patch(&request_of(t, &denied).0, &json!({"status": {"conditions": answer("Denied")}}));
     t.await_complaint(&denied, &["denied", "by the shop's rule"]);
-    let large = t.assign(&node, projecting("large", json!([own_certificate(t, "RSA4096")])));
-    t.await_complaint(&large, &["podCertificate.keyType", "ECDSAP256"]);
 }
 
 fn a_pod_has_its_certificate_and_its_bundle_after_an_offline_power_cut(t: &Scope) {

@@ -6,6 +6,7 @@ use holdfast_tests::prelude::*;
 
 suite!(
     a_csi_driver_reaches_the_csinode_the_annotation_and_the_labels,
+    a_drivers_limit_is_read_again_as_often_as_its_object_says,
     a_driver_is_deregistered_when_its_socket_goes_and_registered_when_it_returns,
     a_socket_in_a_nested_folder_is_found,
     a_socket_from_before_the_start_is_found_and_found_again_after_a_restart,
@@ -44,6 +45,17 @@ fn a_csi_driver_reaches_the_csinode_the_annotation_and_the_labels(t: &Scope) {
     t.await_node(&node, "the id and the label", |node| {
         annotated_id(node, &driver) == id && node["metadata"]["labels"][&key] == "top"
     });
+}
+
+fn a_drivers_limit_is_read_again_as_often_as_its_object_says(t: &Scope) {
+    let node = t.node();
+    let driver = driver(t, &node);
+    let spec = json!({"nodeAllocatableUpdatePeriodSeconds": 10});
+    t.api().create(&json!({"apiVersion": "storage.k8s.io/v1", "kind": "CSIDriver", "metadata": {"name": driver.name}, "spec": spec}));
+    let _registrar = driver.register();
+    assert_eq!(await_entry(t, &node, &driver)["allocatable"]["count"], 7);
+    driver.limit.store(3, std::sync::atomic::Ordering::Relaxed);
+    until("the new limit", || entry(t, &node, &driver)["allocatable"]["count"] == 3);
 }
 
 fn a_driver_is_deregistered_when_its_socket_goes_and_registered_when_it_returns(t: &Scope) {

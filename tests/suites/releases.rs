@@ -56,9 +56,9 @@ fn pods_run_on_while_the_control_plane_goes_from_1_34_to_1_37(t: &Scope) {
 
 fn a_pod_runs_without_a_field_that_the_agent_does_not_know_and_that_is_said_once(t: &Scope) {
     let node = t.node();
-    let main = json!({"lifecycle": {"stopSignal": "SIGQUIT"}});
-    let pod = t.start(&node, pod("novel", IDLE, main, json!({"os": {"name": "linux"}})));
-    let field = "spec.containers[0].lifecycle.stopSignal";
+    let main = json!({"volumeMounts": [{"name": "v", "mountPath": "/v", "bindMountOptions": ["nosuid"]}]});
+    let pod = t.start(&node, pod("novel", IDLE, main, json!({"volumes": [{"name": "v", "emptyDir": {}}]})));
+    let field = "spec.containers[0].volumeMounts[0].bindMountOptions";
     assert!(text(&t.await_event(&pod, "UnknownFields")["message"]).contains(field));
     node.kill(&node.await_running(&pod));
     t.await_restart(&pod);

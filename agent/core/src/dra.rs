@@ -8,6 +8,9 @@ use serde_json::Value;
 use crate::blocker::{Blocker, Flaw};
 use crate::model::{ClaimUse, Container, Key, Name, Object, Objects, Pod, PodClaim};
 
+/// The name of the entry that stands for a pod's extended resources. None of the pod's own can have it.
+pub(crate) const EXTENDED: &str = "extended resources";
+
 /// The field names are those of the kubelet's checkpoint.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
@@ -45,10 +48,8 @@ pub struct Device {
 /// Adds the claim by which the scheduler has met the pod's extended resources, as if the pod had made it from a template.
 /// `status` is its `extendedResourceClaimStatus`.
 pub(crate) fn add_extended_claim(pod: &mut Pod, status: &Value) {
-    // No entry of the pod's own can have this name.
-    const NAME: &str = "extended resources";
     let Some(claim) = status["resourceClaimName"].as_str() else { return };
-    let entry = PodClaim { name: NAME.into(), ..PodClaim::default() };
+    let entry = PodClaim { name: EXTENDED.into(), ..PodClaim::default() };
     pod.made_claims.push(PodClaim { resource_claim_name: Some(claim.into()), ..entry.clone() });
     pod.spec.resource_claims.push(entry);
     for mapping in status["requestMappings"].as_array().into_iter().flatten() {
@@ -56,7 +57,7 @@ pub(crate) fn add_extended_claim(pod: &mut Pod, status: &Value) {
             ["containerName", "resourceName", "requestName"].map(|field| mapping[field].as_str().unwrap_or_default());
         let mut all = pod.spec.init_containers.iter_mut().chain(&mut pod.spec.containers);
         if let Some(it) = all.find(|it| it.name == container) {
-            it.claims.push(ClaimUse { name: NAME.into(), request: request.into() });
+            it.claims.push(ClaimUse { name: EXTENDED.into(), request: request.into() });
             it.claimed_resources.push(resource.into());
         }
     }
@@ -101,11 +102,19 @@ pub fn of_container<'a>(
     container: &Container,
     all: &'a [Claim],
 ) -> Vec<(&'a Claim, Vec<(&'a str, &'a Device)>)> {
+    of_uses(pod, &container.claims, all)
+}
+
+pub(crate) fn of_uses<'a>(
+    pod: &Pod,
+    uses: &[ClaimUse],
+    all: &'a [Claim],
+) -> Vec<(&'a Claim, Vec<(&'a str, &'a Device)>)> {
     let used = |(entry, key): (&PodClaim, Key)| {
         let Key::ResourceClaim(name, _) = key else { return None };
         let claim = all.iter().find(|it| it.claim_name == name.name && it.pods.contains_key(pod.uid().as_str()))?;
         let requests: BTreeSet<&str> =
-            container.claims.iter().filter(|it| it.name == entry.name).map(|it| it.request.as_str()).collect();
+            uses.iter().filter(|it| it.name == entry.name).map(|it| it.request.as_str()).collect();
         // A device that names no request serves all, and `request/alternative` serves its request.
         let is_meant = |device: &Device| {
             let mut names = device.request_names.iter().flatten().filter_map(|it| it.split('/').next()).peekable();

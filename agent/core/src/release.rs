@@ -10,8 +10,12 @@ pub const OLDEST: Release = Release(34);
 pub const NEWEST: Release = Release(37);
 
 /// What a control plane may ask of this node, by the names of the kubelet's gates.
-pub const DECLARED_FEATURES: [&str; 2] =
-    ["InPlacePodVerticalScalingInitContainers", "RestartAllContainersOnContainerExits"];
+pub const DECLARED_FEATURES: [&str; 4] = [
+    "ExtendWebSocketsToKubelet",
+    "InPlacePodLevelResourcesVerticalScaling",
+    "InPlacePodVerticalScalingInitContainers",
+    "RestartAllContainersOnContainerExits",
+];
 
 impl Release {
     /// From an API server's `/version`. One that emulates an older release counts as that.

@@ -149,7 +149,7 @@ async fn run(runtime: &Runtime, listed: cri::Container, watched: bool) -> Result
     let on_stop = note(label::PRE_STOP).and_then(|it| from_json(it)).map(|hook| {
         Arc::new(Container {
             name: metadata.name.clone(),
-            lifecycle: Some(Box::new(Lifecycle { post_start: None, pre_stop: Some(hook) })),
+            lifecycle: Some(Box::new(Lifecycle { pre_stop: Some(hook), ..Lifecycle::default() })),
             ports: note(label::PORTS).and_then(|it| from_json(it)).unwrap_or_default(),
             ..Container::default()
         })

@@ -2,8 +2,12 @@
 //!
 //! Runtimes speak WebSocket too, but only in a version that cannot close the standard input alone.
 
+use std::io;
+
+use holdfast_core::server::route::Channels;
 use holdfast_formats::Invalid;
 use serde_json::Value;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 pub const UPGRADE: &str = "SPDY/3.1";
 pub const PROTOCOL: &str = "v4.channel.k8s.io";
@@ -39,6 +43,12 @@ fn frame(first: u32, flags: u32, payload: &[u8]) -> Vec<u8> {
 }
 
 impl Stream {
+    /// Those of a command with these channels, in the order in which they are opened.
+    pub fn all_for(Channels { stdin, stdout, stderr, tty }: Channels) -> Vec<Self> {
+        let all = [(Self::Stdin, stdin), (Self::Stdout, stdout), (Self::Stderr, stderr), (Self::Resize, tty)];
+        [Self::Error].into_iter().chain(all.into_iter().filter_map(|(it, is_wanted)| is_wanted.then_some(it))).collect()
+    }
+
     pub fn open(self) -> Vec<u8> {
         let mut headers = 1_u32.to_be_bytes().to_vec();
         for text in ["streamtype".into(), format!("{self:?}").to_lowercase()] {
@@ -70,6 +80,31 @@ pub fn read_head([a, b, c, d, _flags, e, f, g]: [u8; HEAD]) -> (Frame, usize) {
     let stream = [Stream::Error, Stream::Stdout, Stream::Stderr].into_iter().find(|it| *it as u32 == first);
     let frame = if first == CONTROL | SYN_REPLY { Frame::Reply } else { stream.map_or(Frame::Other, Frame::Data) };
     (frame, u32::from_be_bytes([0, e, f, g]) as usize)
+}
+
+pub async fn read(from: &mut (impl AsyncRead + Unpin)) -> io::Result<(Frame, Vec<u8>)> {
+    let mut head = [0; HEAD];
+    from.read_exact(&mut head).await?;
+    let (frame, length) = read_head(head);
+    let mut payload = vec![0; length];
+    from.read_exact(&mut payload).await?;
+    Ok((frame, payload))
+}
+
+/// The runtime starts the command once it has them all.
+pub async fn open(
+    from: &mut (impl AsyncRead + Unpin),
+    to: &mut (impl AsyncWrite + Unpin),
+    streams: &[Stream],
+) -> io::Result<()> {
+    for stream in streams {
+        to.write_all(&stream.open()).await?;
+        to.flush().await?;
+        if read(from).await?.0 != Frame::Reply {
+            return Err(io::Error::other("the runtime refused one"));
+        }
+    }
+    Ok(())
 }
 
 /// The command's exit code, from all that came on [`Stream::Error`].

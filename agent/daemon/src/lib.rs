@@ -197,6 +197,9 @@ async fn start(settings: Arc<Settings>, layout: Layout, name: String) -> anyhow:
         sandbox_seccomp = Default::default()),
     ));
     holdfast_stats::pod_resources::serve(&stats);
+    if settings.server.pods_api {
+        holdfast_server::pods_api::serve(&server, &layout.root);
+    }
     tokio::spawn(sd_notify::run());
     tokio::spawn(heap_trim::run(pods.activity.subscribe()));
     Ok(Running { store, faults, local_api })

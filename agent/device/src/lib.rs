@@ -19,7 +19,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use holdfast_core::model::Pod;
+use holdfast_core::device::health;
+use holdfast_core::model::{Pod, ResourceStatus};
 use holdfast_core::policy::{DeviceStock, Earmark};
 use holdfast_core::report::Plugin;
 use holdfast_host::machine::boot_id;
@@ -151,6 +152,15 @@ impl Devices {
 
     pub fn assignments(&self) -> Vec<holdfast_core::device::Assignment> {
         self.ledger.state().assignments.clone()
+    }
+
+    /// The devices that a container holds.
+    pub fn statuses(&self, pod_uid: &str, container: &str) -> Vec<ResourceStatus> {
+        let state = self.ledger.state();
+        let held = state.assignments.iter().filter(|it| it.pod == pod_uid && it.container == container);
+        let mut all = Vec::from_iter(held.map(|it| health::of_assignment(it, state.inventory(&it.resource))));
+        all.sort_by(|a, b| a.name.cmp(&b.name));
+        all
     }
 
     /// The healthy devices of each resource, with their NUMA nodes.

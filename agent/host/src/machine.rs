@@ -70,6 +70,15 @@ fn number(file: impl AsRef<Path>) -> Option<i64> {
     std::fs::read_to_string(file).ok()?.trim().parse().ok()
 }
 
+/// The first namespace maps every id to itself.
+pub fn is_in_user_namespace() -> bool {
+    static IS_IN: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+        let map = std::fs::read_to_string("/proc/self/uid_map");
+        map.is_ok_and(|map| !map.split_whitespace().eq(["0", "0", "4294967295"]))
+    });
+    *IS_IN
+}
+
 /// Bytes by page size, for every size that the kernel offers.
 pub fn huge_pages() -> BTreeMap<i64, i64> {
     pools(Path::new("/sys/kernel/mm/hugepages"))

@@ -2,6 +2,7 @@
 
 mod address;
 pub mod certificate;
+mod csi_limits;
 mod csi_node;
 mod error;
 pub mod hold;

@@ -287,6 +287,7 @@ impl Reporter {
             "runtimeHandlers": runtime.offer.handlers.iter().map(handler).collect::<Value>(),
             "features": {"supplementalGroupsPolicy": runtime.offer.strict_groups},
         });
+        status["nodeInfo"]["runningInUserNamespace"] = holdfast_host::machine::is_in_user_namespace().into();
         if let Some(images) = &self.images {
             status["images"] = images.clone();
         }

@@ -330,6 +330,7 @@ pub fn container(
         stdin: container.stdin,
         stdin_once: container.stdin_once,
         tty: container.tty,
+        stop_signal: container.stop_signal().map(signal).transpose()?.unwrap_or_default().into(),
         linux: Some(cri::LinuxContainerConfig {
             resources: Some(holdfast_resources::policy::pinned(
                 &pins,
@@ -339,6 +340,11 @@ pub fn container(
         }),
         ..Default::default()
     })
+}
+
+fn signal(name: &str) -> Result<cri::Signal, Invalid> {
+    let found = cri::Signal::from_str_name(&name.replace('+', "PLUS").replace('-', "MINUS"));
+    found.ok_or_else(|| invalid!("lifecycle.stopSignal: {name:?} is not a signal"))
 }
 
 /// Adds what device plugins granted. The pod's own variables and our annotations win over theirs.

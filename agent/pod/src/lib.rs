@@ -21,6 +21,7 @@ mod report;
 mod resize;
 mod retries;
 pub mod sandbox_seccomp;
+mod selinux;
 mod start;
 mod stop;
 mod stop_record;

@@ -22,7 +22,6 @@ use holdfast_volume::sub_path;
 use super::config::Context;
 
 const HOSTS: &str = "/etc/hosts";
-const SELINUX: &str = "/sys/fs/selinux/enforce";
 
 /// The file that one run of a container may leave its termination message in.
 pub fn message_file(layout: &Layout, pod: &PodUid, container: &str, attempt: u32) -> PathBuf {
@@ -172,11 +171,11 @@ async fn volume(
         Propagation::Bidirectional => cri::MountPropagation::PropagationBidirectional,
     };
     let selinux_relabel = match slot {
-        // A network filesystem may have one label for all.
+        // A network filesystem may have one label for all, and so has one that was mounted with a label.
         Some(slot) if slot.kind.is_driven() => {
             let point = handles.layout.content(slot);
             spot.relabel
-                && Path::new(SELINUX).exists()
+                && super::selinux::is_on()
                 && blocking(move || Table::read().map(|it| it.is_labelled(&point))).await?
         }
         _ => spot.relabel,

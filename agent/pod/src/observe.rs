@@ -6,9 +6,11 @@ use holdfast_core::addresses;
 use holdfast_core::model::Pod;
 use holdfast_core::pod::field::Place;
 use holdfast_core::pod::observed::Observed;
+use holdfast_core::volume::selinux::has_options;
 use holdfast_host::task::Retry;
 
 use super::retries::Job;
+use super::selinux;
 use super::worker::Worker;
 
 impl Worker {
@@ -27,7 +29,8 @@ impl Worker {
         self.drop_lost_sandbox(&mut sandboxes, &runs);
         self.pod.clone().inspect(|pod| self.seed(pod, target));
         for run in &mut runs {
-            (run.health, run.resources) = (self.probes.health(&run.id), self.resizing.applied.get(&run.id).cloned());
+            run.health = self.probes.health(&run.id);
+            (run.resources, run.pod_limits) = self.resizing.applied.get(&run.id).cloned().unzip();
             run.awaits_hook = self.stop_record.hooks.contains(&run.id);
         }
         let observed = Observed::new(sandboxes, runs, &self.status);
@@ -56,6 +59,7 @@ impl Worker {
             true => host_ips.clone(),
             false => observed.current().map(|it| it.ips.clone()).unwrap_or_default(),
         };
-        Place { host_ips, pod_ips, allocatable: facts.allocatable.clone() }.in_family_order()
+        let file_context = self.pod.as_deref().filter(|pod| has_options(pod)).and_then(|_| selinux::file_context());
+        Place { host_ips, pod_ips, allocatable: facts.allocatable.clone(), file_context }.in_family_order()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use holdfast_core::blocker::{Blocker, HoldUp, Stage};
+use holdfast_core::blocker::{Blocker, Flaw, Ground, HoldUp, Ruling, Stage};
 use holdfast_core::dra;
 use holdfast_core::model::Pod;
 use holdfast_core::pod::observed::Observed;
@@ -52,6 +52,16 @@ impl Worker {
                 let is_due = self.retries.is_due(&Job::Sandbox);
                 pass.prerequisites = (is_due && pass.hold_up.is_none()).then_some(prerequisites);
                 self.told.clone().filter(|_| !is_due)
+            }
+            Err(lack)
+                if matches!(lack.blocker.root(), Blocker::Object(_, Flaw::AttachLimit(_)))
+                    && pass.observed.sandboxes.is_empty() =>
+            {
+                let ground = Ground::Other("VolumeAttachmentLimitExceeded".into());
+                self.fail(pod, Ruling { ground, message: lack.blocker.to_string() });
+                self.handles.node.recount_volumes.notify_one();
+                self.wake.notify_one();
+                None
             }
             Err(lack) => self.show(pod, pass.lack.insert(lack)),
         };

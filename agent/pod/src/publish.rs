@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use holdfast_apiserver::events::Subject;
 use holdfast_core::blocker::{Blocker, Stage};
-use holdfast_core::model::{Pod, PodStatus};
+use holdfast_core::model::{Container, Pod, PodStatus};
 use holdfast_core::pod::plan::{Goal, Plan};
 use holdfast_core::pod::status::{self, Facts};
 use holdfast_core::pod::{seed, support};
@@ -60,6 +60,10 @@ impl Worker {
         if pod.spec.active_deadline_seconds.is_some() && self.status.start_time != status.start_time {
             self.wake.notify_one();
         }
+        let is_resizing = |status: &PodStatus| status.condition("PodResizeInProgress").is_some();
+        if pass.goal == Goal::Run && is_resizing(&self.status) && !is_resizing(&status) {
+            self.handles.events.normal(Subject::pod(pod), "ResizeCompleted", "Pod resize completed");
+        }
         if status != *self.status {
             self.handles.store.store_status(&self.uid, Some(&status));
         }
@@ -76,6 +80,11 @@ impl Worker {
 
     fn status_of(&self, pod: &Pod, pass: &Pass) -> PodStatus {
         let handler = self.handles.store.read(|objects| support::handler(pod, objects)).unwrap_or_default();
+        let devices_of = |it: &Container| {
+            let mut all = self.handles.devices.statuses(self.uid.as_str(), &it.name);
+            all.extend(self.handles.claims.statuses(pod, it));
+            (!all.is_empty()).then(|| (it.name.clone(), all))
+        };
         status::status(&Facts {
             pod,
             observed: &pass.observed,
@@ -86,6 +95,8 @@ impl Worker {
             waits: &self.waits,
             admitted: self.standing.is_admitted,
             resize: (self.resizing.pending.as_ref(), self.retries.failure(&Job::Resize)),
+            cgroup_suits: self.resizing.cgroup.suits(&self.handles.cgroups, pod),
+            devices: &pod.spec.containers.iter().filter_map(devices_of).collect(),
             recursive_read_only: self.handles.runtime.state.borrow().offer.handler(&handler).recursive_read_only,
             place: &pass.place,
             runtime: &self.handles.runtime.state.borrow().name,

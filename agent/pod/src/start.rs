@@ -275,7 +275,7 @@ impl Worker {
         self.pulls.used(&container.name);
         handles.policies.recheck();
         let id = self.settle(job, created).map_err(waits(stage))?;
-        self.resizing.applied.insert(id.clone(), container.resources.clone());
+        self.resizing.note_applied(&id, pod, container);
         if Box::pin(self.post_start(pod, container, &id, place)).await { Ok(()) } else { Err(Halt::Soon) }
     }
 }

@@ -131,14 +131,15 @@ impl Worker {
                 Next::Wait => {}
             }
             let held_up = self.told.is_some();
+            let has_devices = self.status.all_containers().any(|it| !it.allocated_resources_status.is_empty());
             tokio::select! {
                 () = self.wake.notified() => {}
                 () = changed(&mut self.orders) => {}
                 () = changed(&mut runtime) => self.retries.forget_all(),
                 () = changed(&mut facts) => {}
                 () = changed(&mut network), if held_up => {}
-                () = changed(&mut devices), if held_up => self.retries.forget(&Job::Allocation),
-                () = changed(&mut dra_drivers), if held_up => self.retries.forget(&Job::Claims),
+                () = changed(&mut devices), if held_up || has_devices => self.retries.forget(&Job::Allocation),
+                () = changed(&mut dra_drivers), if held_up || has_devices => self.retries.forget(&Job::Claims),
                 () = changed(&mut registered), if held_up || self.handles.settings.cloud_provider_external => {}
                 () = changed(&mut pod_changes), if !self.standing.is_admitted || self.resizing.awaits_room() => {}
                 () = changed(&mut shutting_down), if self.standing.paused().is_some() => {}

@@ -17,8 +17,8 @@ pub enum Error {
     NoCgroup(String),
     #[error("the cgroup driver is systemd, which failed on {0}: {1}")]
     Systemd(String, #[source] holdfast_host::dbus::Error),
-    #[error("the pod uses more memory than its new limit of {0} bytes")]
-    AboveLimit(i64),
+    #[error("the pod cannot have a memory limit ({limit}) below current usage ({used})")]
+    AboveLimit { limit: i64, used: i64 },
     #[error("pod {pod}: cannot move container {container:?} to its CPUs: {source}")]
     Unmoved { pod: String, container: String, source: holdfast_host::grpc::Error },
     #[error("cannot record the CPUs and memory that pods hold: {0}")]

@@ -7,15 +7,19 @@ mod guard;
 pub mod listen;
 pub mod logs;
 pub mod pods;
+pub mod pods_api;
 pub mod reply;
 pub mod streams;
 mod tls;
+mod websocket;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use holdfast_apiserver::Api;
+use holdfast_core::release::Release;
 use holdfast_core::server::log::Options;
+use holdfast_core::server::pages::Page;
 use holdfast_core::server::route::{Miss, Path, Port, Route};
 use holdfast_core::server::{Query, accepts_gzip};
 use holdfast_core::settings::Authorization;
@@ -106,6 +110,12 @@ async fn answer(
     match path.route(method.as_str(), port).map_err(missed)? {
         Route::Health => Ok(reply::whole(TEXT, "ok")),
         Route::Config => Ok(reply::whole(JSON, json!({"kubeletconfig": handles.settings.effective}).to_string())),
+        Route::Flags => Ok(reply::page(&Page::flagz(&handles.settings.effective), request.headers())),
+        Route::Status => {
+            let version = Release::reported_to(*handles.node.control_plane.borrow()).kubelet_version();
+            let page = Page::statusz(jiff::Timestamp::now(), handles.node.began.elapsed(), &version);
+            Ok(reply::page(&page, request.headers()))
+        }
         Route::Pods => pods::wanted(&handles).await,
         Route::RunningPods => pods::running(&handles).await,
         Route::Stats => {

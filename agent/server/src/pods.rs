@@ -1,8 +1,9 @@
 //! The node's pods, as lists and by name.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use holdfast_core::model::{PodStatus, PodUid};
+use holdfast_core::model::{Pod, PodStatus, PodUid};
 use holdfast_core::server::route::PodName;
 use holdfast_cri::label;
 use holdfast_proto::cri;
@@ -27,30 +28,45 @@ pub fn find(handles: &Handles, wanted: PodName) -> Result<PodView, Refusal> {
     found.ok_or_else(|| Refusal::not_found(format!("pod {:?} does not exist", wanted.name)))
 }
 
-/// Every pod that a source lists, whole, with the status that the node sees.
-pub async fn wanted(handles: &Handles) -> Result<Reply, Refusal> {
+/// A pod that a source lists, with the status that the node sees.
+#[derive(PartialEq)]
+pub(crate) struct Listed {
+    pub pod: Arc<Pod>,
+    /// A static pod's text. The others' is on the disk.
+    manifest: Option<String>,
+    status: Option<Arc<PodStatus>>,
+}
+
+pub(crate) fn listed(handles: &Handles) -> BTreeMap<PodUid, Listed> {
     let roster = handles.store.roster.borrow().clone();
     let views: BTreeMap<_, _> = handles.pods.all().into_iter().map(|it| (it.pod.uid().clone(), it.status)).collect();
-    let mut list = List::default();
-    let mut add = |uid: &PodUid, bytes: &[u8]| {
-        let Ok(Value::Object(mut pod)) = serde_json::from_slice(bytes) else { return };
-        if let Some(status) = views.get(uid) {
+    let statics = roster.static_pods().into_iter().map(|it| (it.pod.clone(), Some(it.manifest.to_string())));
+    let others = roster.api.values().filter(|pod| pod.mirror_of().is_none()).map(|pod| (pod.clone(), None));
+    let entry = |(pod, manifest): (Arc<Pod>, _)| {
+        (pod.uid().clone(), Listed { status: views.get(pod.uid()).cloned(), pod, manifest })
+    };
+    statics.chain(others).map(entry).collect()
+}
+
+impl Listed {
+    /// `None` for one that was deleted a moment ago, and so has no record.
+    pub async fn whole(&self, handles: &Handles) -> Result<Option<Value>, holdfast_store::Error> {
+        let text = match &self.manifest {
+            Some(text) => Some(text.as_bytes().to_vec()),
+            None => handles.store.disk.get(Shelf::Pods, self.pod.uid().as_str()).await?,
+        };
+        let Some(Ok(Value::Object(mut pod))) = text.map(|it| serde_json::from_slice(&it)) else { return Ok(None) };
+        if let Some(status) = &self.status {
             pod.insert("status".into(), whole_status(status));
         }
-        list.push(&pod.into());
-    };
-    roster.static_pods().iter().for_each(|it| add(it.pod.uid(), it.manifest.as_bytes()));
-    for (uid, _) in roster.api.iter().filter(|(_, pod)| pod.mirror_of().is_none()) {
-        // One that has no record was deleted a moment ago.
-        if let Some(bytes) = handles
-            .store
-            .disk
-            .get(Shelf::Pods, uid.as_str())
-            .await
-            .map_err(|error| Refusal::internal(error.to_string()))?
-        {
-            add(uid, &bytes);
-        }
+        Ok(Some(pod.into()))
+    }
+}
+
+pub async fn wanted(handles: &Handles) -> Result<Reply, Refusal> {
+    let mut list = List::default();
+    for it in listed(handles).values() {
+        it.whole(handles).await.map_err(Refusal::internal)?.inspect(|pod| list.push(pod));
     }
     Ok(list.into_reply())
 }

@@ -5,9 +5,10 @@ use std::io::Write;
 use bytes::Bytes;
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use holdfast_core::server::pages::Page;
 use holdfast_host::task::blocking;
-use http::header::{CONTENT_ENCODING, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
-use http::{HeaderValue, Response, StatusCode};
+use http::header::{ACCEPT, CONTENT_ENCODING, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 
@@ -45,6 +46,13 @@ impl Refusal {
 
 pub fn whole(kind: &'static str, bytes: impl Into<Bytes>) -> Reply {
     streamed(kind, Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync())
+}
+
+pub fn page(page: &Page, request: &HeaderMap) -> Reply {
+    match request.get_all(ACCEPT).iter().flat_map(|it| it.to_str()).find_map(|it| page.object_for(it)) {
+        Some(object) => whole(JSON, object.to_string()),
+        None => whole(TEXT, page.text()),
+    }
 }
 
 pub async fn gzipped(kind: &'static str, bytes: Vec<u8>) -> Result<Reply, Refusal> {

@@ -1,5 +1,5 @@
-//! exec, attach and port-forward. The runtime speaks SPDY and WebSocket itself: the upgrade is relayed to the
-//! URL that it gives, and after that only bytes.
+//! exec, attach and port-forward. The runtime speaks SPDY and the older WebSocket protocols itself: the upgrade is
+//! relayed to the URL that it gives, and after that only bytes.
 
 use std::collections::BTreeMap;
 use std::pin::pin;
@@ -10,12 +10,13 @@ use bytes::Bytes;
 use holdfast_core::model::Pod;
 use holdfast_core::server::Query;
 use holdfast_core::server::route::{self, Channels, PodName, Stream};
-use holdfast_cri::{Runtime, label};
+use holdfast_cri::{Runtime, label, spdy};
 use holdfast_formats::access::TOKEN_PROTOCOL;
 use holdfast_host::http_client::{Error, dial};
 use holdfast_proto::cri;
 use http::header::{CONNECTION, HOST, ORIGIN, SEC_WEBSOCKET_PROTOCOL, UPGRADE};
-use http::{HeaderMap, Request, Response, StatusCode, Uri};
+use http::request::Builder;
+use http::{HeaderMap, Method, Request, Response, StatusCode, Uri};
 use http_body_util::{BodyExt, Empty};
 use hyper::body::Incoming;
 use hyper::upgrade::Upgraded;
@@ -28,9 +29,11 @@ use super::Handles;
 use super::listen::Caller;
 use super::pods;
 use super::reply::{Body, Refusal, Reply};
+use super::websocket::{self, Protocol};
 
 /// Closing a socket with unread input resets it, and the caller would lose the end of the output.
 const LINGER: Duration = Duration::from_secs(30);
+pub(crate) const BUFFER: usize = 16 << 10;
 
 pub fn is_websocket(headers: &HeaderMap) -> bool {
     headers.get(UPGRADE).is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"websocket"))
@@ -54,9 +57,13 @@ pub async fn answer(
     if !request.headers().contains_key(UPGRADE) {
         return Err(Refusal::bad("Upgrade request required"));
     }
-    let url = prepare(&handles.runtime, &pod, stream, query, is_websocket(request.headers())).await?;
+    let translated = Protocol::offered(request.headers(), stream);
+    let accepted = translated.map(|it| it.accept(request.headers())).transpose()?;
+    let names_ports = is_websocket(request.headers()) && translated.is_none();
+    let (url, channels) = prepare(&handles.runtime, &pod, stream, query, names_ports).await?;
     let unreachable = |why| Refusal(StatusCode::BAD_GATEWAY, format!("the runtime's streaming server: {why}"));
-    let mut response = forward(&url, &request).await.map_err(unreachable)?;
+    let upgrade = translated.map_or_else(|| repeated(&request), over_spdy);
+    let mut response = forward(&url, upgrade).await.map_err(unreachable)?;
     if response.status() != StatusCode::SWITCHING_PROTOCOLS {
         return Ok(response.map(|body| body.map_err(Into::into).boxed_unsync()));
     }
@@ -65,32 +72,43 @@ pub async fn answer(
     let idle = handles.settings.server.stream_idle_timeout.unwrap_or(Duration::MAX);
     tokio::spawn(async move {
         let _place = caller;
-        if let Ok((outer, inner)) = tokio::try_join!(outer, inner) {
-            splice(outer, inner, idle).await;
+        match tokio::try_join!(outer, inner) {
+            Ok((outer, inner)) if translated.is_some() => {
+                Box::pin(websocket::relay(outer, inner, channels, idle)).await
+            }
+            Ok((outer, inner)) => splice(outer, inner, idle).await,
+            Err(_) => {}
         }
     });
-    Ok(response.map(|_| Body::default()))
+    Ok(accepted.unwrap_or_else(|| response.map(|_| Body::default())))
 }
 
-/// Has the runtime make the stream ready, and gives its URL.
+/// Has the runtime make the stream ready, and gives its URL and a command's channels.
 async fn prepare(
     runtime: &Runtime,
     pod: &Pod,
     stream: Stream<'_>,
     query: &Query,
-    is_websocket: bool,
-) -> Result<String, Refusal> {
+    names_ports: bool,
+) -> Result<(String, Option<Channels>), Refusal> {
     let mut client = runtime.client();
     let mut selector = BTreeMap::from([(label::POD_UID.into(), pod.uid().to_string())]);
     let (Stream::Exec(name) | Stream::Attach(name)) = stream else {
-        let port = if is_websocket { route::ports(query).map_err(Refusal::bad)? } else { Vec::new() };
+        let port = if names_ports { route::ports(query).map_err(Refusal::bad)? } else { Vec::new() };
         let mut sandboxes = runtime.sandboxes(selector).await.map_err(Refusal::internal)?.into_iter();
         let sandbox = sandboxes.find(|it| it.state() == cri::PodSandboxState::SandboxReady);
         let sandbox = sandbox.ok_or_else(|| Refusal::internal(format!("pod {} is not running", pod.title())))?;
         let request = cri::PortForwardRequest { pod_sandbox_id: sandbox.id, port };
-        return Ok(runtime.ask("PortForward", client.port_forward(request)).await.map_err(Refusal::internal)?.url);
+        let answer = runtime.ask("PortForward", client.port_forward(request)).await.map_err(Refusal::internal)?;
+        return Ok((answer.url, None));
     };
-    let Channels { stdin, stdout, stderr, tty } = Channels::parse(query).map_err(Refusal::bad)?;
+    let mut channels = Channels::parse(query).map_err(Refusal::bad)?;
+    if let Stream::Attach(_) = stream {
+        // Whether there is a terminal was settled when the container was made.
+        channels.tty = pod.container(name).is_some_and(|it| it.tty);
+        channels.stderr &= !channels.tty;
+    }
+    let Channels { stdin, stdout, stderr, tty } = channels;
     selector.insert(label::CONTAINER_NAME.into(), name.into());
     let mut runs = runtime.containers(selector).await.map_err(Refusal::internal)?.into_iter();
     let run = runs.find(|it| it.state() == cri::ContainerState::ContainerRunning);
@@ -100,21 +118,20 @@ async fn prepare(
         let request = cri::ExecRequest { container_id, cmd, tty, stdin, stdout, stderr };
         runtime.ask("Exec", client.exec(request)).await.map(|it| it.url)
     } else {
-        // Whether there is a terminal was settled when the container was made.
-        let tty = pod.container(name).is_some_and(|it| it.tty);
-        let request = cri::AttachRequest { container_id, tty, stdin, stdout, stderr: stderr && !tty };
+        let request = cri::AttachRequest { container_id, tty, stdin, stdout, stderr };
         runtime.ask("Attach", client.attach(request)).await.map(|it| it.url)
     };
-    url.map_err(Refusal::internal)
+    Ok((url.map_err(Refusal::internal)?, Some(channels)))
 }
 
-/// Repeats the request to the runtime, with the headers of the upgrade and none of the caller's credentials.
-async fn forward(url: &str, request: &Request<Incoming>) -> Result<Response<Incoming>, Error> {
-    let url: Uri = url.parse().map_err(Error::setup)?;
-    let mut repeated = Request::builder()
-        .method(request.method())
-        .uri(url.path_and_query().map_or("/", |it| it.as_str()))
-        .header(HOST, url.authority().map_or("", |it| it.as_str()));
+fn over_spdy(protocol: Protocol) -> Builder {
+    let upgrade = Request::builder().method(Method::POST).header(CONNECTION, "Upgrade").header(UPGRADE, spdy::UPGRADE);
+    upgrade.header("X-Stream-Protocol-Version", protocol.over_spdy())
+}
+
+/// With the headers of the upgrade, and none of the caller's credentials.
+fn repeated(request: &Request<Incoming>) -> Builder {
+    let mut repeated = Request::builder().method(request.method());
     for (name, value) in request.headers().iter().filter(|(name, _)| **name != SEC_WEBSOCKET_PROTOCOL) {
         let is_protocols = ["sec-websocket-", "x-stream-"].iter().any(|start| name.as_str().starts_with(start));
         if is_protocols || [CONNECTION, UPGRADE, ORIGIN].contains(name) {
@@ -126,8 +143,16 @@ async fn forward(url: &str, request: &Request<Incoming>) -> Result<Response<Inco
     if !offered.is_empty() {
         repeated = repeated.header(SEC_WEBSOCKET_PROTOCOL, offered.join(","));
     }
-    let repeated = repeated.body(Empty::<Bytes>::new()).map_err(Error::setup)?;
+    repeated
+}
 
+async fn forward(url: &str, upgrade: Builder) -> Result<Response<Incoming>, Error> {
+    let url: Uri = url.parse().map_err(Error::setup)?;
+    let request = upgrade
+        .uri(url.path_and_query().map_or("/", |it| it.as_str()))
+        .header(HOST, url.authority().map_or("", |it| it.as_str()))
+        .body(Empty::<Bytes>::new())
+        .map_err(Error::setup)?;
     let mut io = dial::connect(&url, None).await?;
     if url.scheme_str() == Some("https") {
         // The runtime signs its own certificate, and named this address over its own socket.
@@ -135,16 +160,26 @@ async fn forward(url: &str, request: &Request<Incoming>) -> Result<Response<Inco
     }
     let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(io)).await?;
     tokio::spawn(connection.with_upgrades());
-    sender.send_request(repeated).await.map_err(Error::from)
+    sender.send_request(request).await.map_err(Error::from)
 }
 
 pub async fn splice(caller: Upgraded, runtime: Upgraded, idle: Duration) {
     let (from_caller, to_caller) = tokio::io::split(TokioIo::new(caller));
     let (from_runtime, to_runtime) = tokio::io::split(TokioIo::new(runtime));
     let moved = Notify::new();
+    both_ways(pump(from_caller, to_runtime, &moved), pump(from_runtime, to_caller, &moved), &moved, idle).await;
+}
+
+/// Runs both directions until the one toward the caller has ended, or nothing has `moved` for `idle`.
+pub(crate) async fn both_ways(
+    up: impl Future<Output = ()>,
+    down: impl Future<Output = ()>,
+    moved: &Notify,
+    idle: Duration,
+) {
     let both = async {
-        let mut up = pin!(pump(from_caller, to_runtime, &moved));
-        let mut down = pin!(pump(from_runtime, to_caller, &moved));
+        let mut up = pin!(up);
+        let mut down = pin!(down);
         tokio::select! {
             () = &mut up => down.await,
             () = &mut down => drop(timeout(LINGER, up).await),
@@ -157,7 +192,7 @@ pub async fn splice(caller: Upgraded, runtime: Upgraded, idle: Duration) {
 }
 
 async fn pump(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin, moved: &Notify) {
-    let mut buffer = vec![0; 16 << 10];
+    let mut buffer = vec![0; BUFFER];
     while let Ok(count @ 1..) = from.read(&mut buffer).await {
         moved.notify_one();
         if to.write_all(&buffer[..count]).await.is_err() || to.flush().await.is_err() {

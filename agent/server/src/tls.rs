@@ -53,6 +53,11 @@ impl Tls {
         #[expect(deprecated, reason = "the provider with post-quantum algorithms is far larger")]
         let mut provider = rustls::crypto::ring::default_provider();
         provider.cipher_suites.retain(|it| it.tls13().is_some() || server.tls12_suites.contains(&it.suite().into()));
+        let curves = &server.tls_curves;
+        provider.kx_groups.retain(|it| curves.is_empty() || curves.contains(&u16::from(it.name()).into()));
+        if provider.kx_groups.is_empty() {
+            return Err(invalid!("tlsCurvePreferences needs one of 23 (P-256), 24 (P-384) and 29 (X25519)"));
+        }
         let provider = Arc::new(provider);
         let authority = server.client_ca_file.as_ref().map(|path| authority(path, &provider)).transpose()?;
         let mut pair = server.tls_files.as_ref().map(|(chain, key)| Pair::read(chain, key)).transpose()?;

@@ -6,6 +6,7 @@ mod manifests;
 mod mirror;
 mod objects;
 mod pod_certificate;
+mod pod_key;
 mod pods;
 mod takeover;
 mod url;

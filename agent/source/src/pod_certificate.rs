@@ -8,14 +8,14 @@ use holdfast_core::model::{CertificateKey, Entry, Key, Object};
 use holdfast_core::volume::certificates::verdict;
 use holdfast_formats::{Invalid, base64, invalid};
 use holdfast_host::http_client::escape;
-use holdfast_host::task::{Complaint, Retry};
+use holdfast_host::task::{Complaint, Retry, blocking};
 use holdfast_store::clock;
-use rcgen::{CertificateParams, DistinguishedName, KeyPair};
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
 use super::Handles;
 use super::objects::AUTHORIZER_LAG;
+use super::pod_key::{self, PodKey};
 
 /// How long a signer has to answer before it is asked anew.
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -75,7 +75,8 @@ async fn obtain(handles: &Handles, api: &Api, base: &str, key: &Key, it: &Certif
     let account =
         api.get(&core_path(&it.pod.namespace, "serviceaccounts", Some(&it.account))).await.map_err(Invalid::of)?;
     let node = handles.node.registered.borrow().clone().ok_or_else(|| invalid!("the node is not registered"))?;
-    let (pair, stub) = new_key(&it.key_type).map_err(Invalid::of)?;
+    let kind = it.key_type.clone();
+    let PodKey { pem, stub } = blocking(move || pod_key::generate(&kind)).await?;
     let owner = json!({"apiVersion": "v1", "kind": "Pod", "name": it.pod.name, "uid": it.uid});
     let request = json!({
         "metadata": {"generateName": "req-", "ownerReferences": [owner]},
@@ -88,7 +89,7 @@ async fn obtain(handles: &Handles, api: &Api, base: &str, key: &Key, it: &Certif
             "nodeName": handles.node.name,
             "nodeUID": node.0.metadata.uid,
             "maxExpirationSeconds": it.seconds,
-            "stubPKCS10Request": stub,
+            "stubPKCS10Request": base64::encode(&stub),
             "unverifiedUserAnnotations": it.annotations,
         },
     });
@@ -103,26 +104,7 @@ async fn obtain(handles: &Handles, api: &Api, base: &str, key: &Key, it: &Certif
     let issued = issued.map_err(|why| Failure::NotIssued(why.at(name)))?;
     let mut object = Object::decode(key, &issued).map_err(Failure::NotIssued)?;
     if let Object::PodCertificate(it) = &mut object {
-        it.key = pair.serialize_pem().as_str().into();
+        it.key = pem.as_str().into();
     }
     Ok(object)
-}
-
-/// With the empty request that proves its possession, in base64.
-fn new_key(kind: &str) -> Result<(KeyPair, String), rcgen::Error> {
-    let pair = match kind {
-        "ECDSAP256" => KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?,
-        "ECDSAP384" => KeyPair::generate_for(&rcgen::PKCS_ECDSA_P384_SHA384)?,
-        "ED25519" => {
-            // ring writes version 2 of PKCS#8, which OpenSSL cannot read. Both have the seed after a head of this length.
-            const VERSION_1: &[u8; 16] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
-            let made = KeyPair::generate_for(&rcgen::PKCS_ED25519)?.serialize_der();
-            KeyPair::try_from([VERSION_1, made.get(16..48).unwrap_or_default()].concat())?
-        }
-        _ => return Err(rcgen::Error::KeyGenerationUnavailable),
-    };
-    let mut params = CertificateParams::default();
-    params.distinguished_name = DistinguishedName::new();
-    let stub = base64::encode(params.serialize_request(&pair)?.der());
-    Ok((pair, stub))
 }

@@ -20,6 +20,8 @@ pub struct NodeState {
     pub shutting_down: watch::Sender<bool>,
     /// Has the Node written again, for a change that no other channel tells of.
     pub outdated: Notify,
+    /// Has CSI drivers asked again how many volumes the node can have.
+    pub recount_volumes: Notify,
     /// When the agent started.
     pub began: Instant,
     /// The Node as the store had it at the start.
@@ -41,6 +43,7 @@ impl NodeState {
             control_plane: watch::Sender::new(None),
             shutting_down: watch::Sender::new(false),
             outdated: Notify::new(),
+            recount_volumes: Notify::new(),
             began: Instant::now(),
             stored,
             settings,

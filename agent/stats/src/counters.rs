@@ -16,8 +16,12 @@ use super::process;
 /// The kubelet's bounds, so that the buckets of a mixed fleet add up.
 const PROBE_BOUNDS: &[f64] = &[0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0];
 
-static COUNTS: Mutex<Counts> =
-    Mutex::new(Counts { probes: BTreeMap::new(), evictions: BTreeMap::new(), lookups: [0; 3] });
+static COUNTS: Mutex<Counts> = Mutex::new(Counts {
+    probes: BTreeMap::new(),
+    evictions: BTreeMap::new(),
+    lookups: [0; 3],
+    pods_calls: BTreeMap::new(),
+});
 
 struct Counts {
     /// By pod, container and kind of probe.
@@ -25,6 +29,8 @@ struct Counts {
     evictions: BTreeMap<&'static str, u64>,
     /// In the order of [`Lookup`].
     lookups: [u64; 3],
+    /// By call and gRPC code.
+    pods_calls: BTreeMap<(&'static str, String), u64>,
 }
 
 /// A call on the pod-resources socket.
@@ -66,6 +72,14 @@ pub fn probe(
 
 pub fn lookup(call: Lookup) {
     lock(&COUNTS).lookups[call as usize] += 1;
+}
+
+/// A `list`, `get` or `watch` on the pods socket.
+pub fn pods_call(call: &'static str, code: String) {
+    let calls = &mut lock(&COUNTS).pods_calls;
+    for key in [("all", code.clone()), (call, code)] {
+        *calls.entry(key).or_default() += 1;
+    }
 }
 
 pub fn eviction(signal: &'static str) {
@@ -117,6 +131,17 @@ pub(super) fn add_to(page: &mut Page) {
     ] {
         page.family(name, "counter", "Calls on the pod-resources socket.");
         page.sample(&[("server_api_version", "v1")], Some(count).filter(|count| *count > 0));
+    }
+    for (call, name) in [
+        ("all", "kubelet_pod_requests_total"),
+        ("list", "kubelet_pod_requests_list_total"),
+        ("get", "kubelet_pod_requests_get_total"),
+        ("watch", "kubelet_pod_requests_watch_total"),
+    ] {
+        page.family(name, "counter", "Calls on the pods socket.");
+        for ((_, code), count) in counts.pods_calls.iter().filter(|((it, _), _)| *it == call) {
+            page.sample(&[("server_api_version", "v1alpha1"), ("status_code", code)], Some(count));
+        }
     }
     page.family("kubelet_evictions", "counter", "Pods evicted.");
     counts.evictions.iter().for_each(|(signal, count)| page.sample(&[("eviction_signal", signal)], Some(count)));

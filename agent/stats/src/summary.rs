@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use futures_util::future::join_all;
 use holdfast_core::model::whole_seconds;
+use holdfast_core::pod::huge;
 use holdfast_core::stats::network::Interface;
 use holdfast_cri::Error;
 use holdfast_host::task::blocking;
@@ -142,12 +143,17 @@ fn node(stats: &Stats, reading: &Reading, node_swap: Option<(u64, u64)>) -> Valu
     let mut node = json!({});
     let mut system = Vec::new();
     let total = stats.node.facts.borrow().capacity.get("memory").map(|it| it.value().unsigned_abs());
+    // The machine's total includes them, and no working set does.
+    let pools =
+        stats.node.facts.borrow().capacity.clone().into_iter().filter(|(name, _)| huge::page_size(name).is_some());
+    let huge_pages = pools.map(|(_, it)| it.value().unsigned_abs()).fold(0, u64::saturating_add);
     for (name, started, it) in &reading.system {
         let mut entry = usage(stats, name, *started, Some(it));
         // The machine is the limit of these two, where no cgroup sets a lower one.
         if let Some((memory, total)) = it.memory.zip(total).filter(|_| [NODE, "pods"].contains(name)) {
             let limit = memory.limit.map_or(total, |limit| limit.min(total));
-            entry["memory"]["availableBytes"] = json!(limit.saturating_sub(memory.working_set));
+            let taken = memory.working_set.saturating_add(if *name == NODE { huge_pages } else { 0 });
+            entry["memory"]["availableBytes"] = json!(limit.saturating_sub(taken));
         }
         if *name == NODE {
             node = entry;

@@ -89,6 +89,8 @@ pub fn admit<'a>(request: &Request, standing: impl Fn(&str) -> Option<&'a Standi
 
 #[cfg(test)]
 mod tests {
+    use holdfast_formats::novel::novel_throughout;
+
     use super::*;
 
     fn standing(verdict: Verdict, unready: Option<&str>) -> Standing {
@@ -122,11 +124,12 @@ mod tests {
             let standing = standing(verdict, unready);
             let request =
                 json!({"object": pod("False", containers, gate), "oldObject": old, "userInfo": {"groups": [group]}});
-            let kept = admit(&Request::deserialize(&request).unwrap(), |_| Some(&standing)).map(|patch| {
-                let mut pod = request["object"].clone();
-                json_patch::patch(&mut pod, &json_patch::Patch::deserialize(patch).unwrap()).unwrap();
-                pod["status"]["conditions"].take()
-            });
+            let kept = admit(&Request::deserialize(novel_throughout(request.clone())).unwrap(), |_| Some(&standing))
+                .map(|patch| {
+                    let mut pod = request["object"].clone();
+                    json_patch::patch(&mut pod, &json_patch::Patch::deserialize(patch).unwrap()).unwrap();
+                    pod["status"]["conditions"].take()
+                });
             assert_eq!(kept, is_kept.then(|| old["status"]["conditions"].clone()), "{standing:?} {request}");
         }
     }

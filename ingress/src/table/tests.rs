@@ -1,5 +1,6 @@
 use std::sync::Arc;
 
+use holdfast_formats::novel::novel_throughout;
 use holdfast_kube::{Object, title};
 use serde_json::{Value, json};
 
@@ -13,8 +14,11 @@ use crate::path;
 
 const NAMESPACES: [&str; 5] = ["edge", "a", "b", "c", "d"];
 
+/// Kubernetes' own kinds get unknown fields, as from a newer API server. That adds none to a custom resource's spec.
 fn all<K: Object, T>(objects: impl IntoIterator<Item = Value>, read: fn(K) -> T) -> All<T> {
-    let typed = objects.into_iter().map(|it| serde_json::from_value::<K>(it).unwrap());
+    let is_built_in = K::group(&()).is_empty() || K::group(&()).ends_with(".k8s.io");
+    let objects = objects.into_iter().map(|it| if is_built_in { novel_throughout(it) } else { it });
+    let typed = objects.map(|it| serde_json::from_value::<K>(it).unwrap());
     Arc::new(typed.map(|it| (title(&it), Arc::new(read(it)))).collect())
 }
 

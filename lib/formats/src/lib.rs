@@ -9,6 +9,7 @@ pub mod duration;
 pub mod exposition;
 mod invalid;
 pub mod names;
+pub mod novel;
 pub mod peers;
 pub mod plugin;
 pub mod pool;

@@ -1,6 +1,7 @@
 //! A CSI node driver whose volumes are folders on the node's disk, really mounted.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering};
 
 use holdfast_proto::csi::controller_server::ControllerServer;
 use holdfast_proto::csi::identity_server::{Identity, IdentityServer};
@@ -35,6 +36,8 @@ pub enum Staging {
 pub struct CsiDriver {
     pub name: String,
     pub script: Script,
+    /// How many volumes it says that the node can have.
+    pub limit: Arc<AtomicI64>,
     node: Arc<Node>,
     _server: Server,
 }
@@ -43,13 +46,16 @@ impl CsiDriver {
     /// Listens on the driver's own socket. No agent knows of it until it has a registrar.
     pub fn start(node: &Arc<Node>, name: &str, staging: Staging) -> Self {
         let script = Script::default();
-        let service = Service { node: node.clone(), name: name.into(), staging, script: script.clone() };
+        let limit = Arc::new(AtomicI64::new(7));
+        let service =
+            Service { node: node.clone(), name: name.into(), staging, script: script.clone(), limit: limit.clone() };
         let routes = Routes::new(IdentityServer::new(service.clone())).add_service(NodeServer::new(service));
         let routes = routes.add_service(ControllerServer::new(Attacher(script.clone())));
         Self {
             _server: Server::unix(node.path(&endpoint(name)), routes),
             name: name.into(),
             script,
+            limit,
             node: node.clone(),
         }
     }
@@ -125,6 +131,7 @@ fn data(driver: &str, handle: &str) -> String {
 
 #[derive(Clone)]
 struct Service {
+    limit: Arc<AtomicI64>,
     node: Arc<Node>,
     name: String,
     staging: Staging,
@@ -157,7 +164,12 @@ impl node_server::Node for Service {
         self.script.arrive("NodeGetInfo", json!({})).await?;
         let accessible_topology = Some(Topology { segments: [(format!("{}/shelf", self.name), "top".into())].into() });
         let node_id = format!("id-of-{}", self.node.name);
-        Ok(NodeGetInfoResponse { node_id, max_volumes_per_node: 7, accessible_topology }.into())
+        Ok(NodeGetInfoResponse {
+            node_id,
+            max_volumes_per_node: self.limit.load(Ordering::Relaxed),
+            accessible_topology,
+        }
+        .into())
     }
 
     async fn node_get_capabilities(

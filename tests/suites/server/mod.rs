@@ -271,13 +271,17 @@ fn a_log_reads_as_one_across_rotations(t: &Scope) {
     assert_eq!([admin(&node, &path), admin(&node, &format!("{path}?tailLines=2"))], ["1\n2\n3\n", "2\n3\n"]);
 }
 
-/// Opens a WebSocket to the node itself, since the API server turns kubectl's into SPDY.
+/// Opens a WebSocket to the node itself, in an older protocol than kubectl's.
 fn websocket(node: &Node, path: &str) -> Beside {
+    websocket_in("v4.channel.k8s.io", node, path)
+}
+
+fn websocket_in(protocol: &str, node: &Node, path: &str) -> Beside {
     let mut socket =
         Beside::start(&format!("openssl s_client -quiet -cert admin.crt -key admin.key -connect {}:10250", node.ip));
     let head = format!(
         "GET {path} HTTP/1.1\r\nHost: node\r\nConnection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\n\
-         Sec-WebSocket-Key: MDEyMzQ1Njc4OWFiY2RlZg==\r\nSec-WebSocket-Protocol: v4.channel.k8s.io\r\n\r\n"
+         Sec-WebSocket-Key: MDEyMzQ1Njc4OWFiY2RlZg==\r\nSec-WebSocket-Protocol: {protocol}\r\n\r\n"
     );
     socket.send(head.as_bytes());
     assert!(socket.read_through("\r\n\r\n").starts_with("HTTP/1.1 101"));
@@ -297,19 +301,29 @@ fn exec_attach_and_port_forward_work_over_spdy_and_websocket(t: &Scope) {
         "mkdir /tmp/www; echo page >/tmp/www/index.html; httpd -h /tmp/www; while read -r w; do echo \"<$w>\"; done";
     let pod = t.start(&node, pod("open", script, json!({"stdin": true}), json!({})));
     until("the page", || node.page_of(&pod).is_some());
-    let done = run(&format!(
-        "printf quiet | {kubectl} exec -i open -- sh -c 'tr a-z A-Z; echo \"$0\" >&2; exit 3' 'a&b=c +%é'"
-    ));
-    assert_eq!((done.code, &*done.stdout, done.stderr.lines().next()), (Some(3), "QUIET", Some("a&b=c +%é")));
-    assert_eq!(run(&format!("{kubectl} exec open -- head -c 8000000 /dev/zero | wc -c")).stdout, "8000000\n");
+    for (switch, upgrade) in [(true, "websocket"), (false, "SPDY/3.1")] {
+        let kubectl = format!(
+            "env KUBECTL_REMOTE_COMMAND_WEBSOCKETS={switch} KUBECTL_PORT_FORWARD_WEBSOCKETS={switch} {kubectl}"
+        );
+        let done = run(&format!(
+            "printf quiet | {kubectl} exec -i open -- sh -c 'tr a-z A-Z; echo \"$0\" >&2; exit 3' 'a&b=c +%é'"
+        ));
+        assert_eq!((done.code, &*done.stdout, done.stderr.lines().next()), (Some(3), "QUIET", Some("a&b=c +%é")));
+        let echoed = run(&format!("head -c 8000000 /dev/zero | {kubectl} exec -i open -- cat | wc -c"));
+        assert_eq!(echoed.stdout, "8000000\n");
+        // kubectl falls back to SPDY, with a POST, where a WebSocket is refused.
+        let told = run(&format!("{kubectl} -v=7 exec open -- true")).stderr;
+        assert_eq!(told.contains("verb=\"POST\""), !switch, "{upgrade}: {told}");
 
-    let mut attached = Beside::start(&format!("{kubectl} attach --quiet -i open"));
-    attached.send(b"spdy\n");
-    attached.read_through("<spdy>");
-    let mut forward = Beside::start(&format!("{kubectl} port-forward --address=127.0.0.1 open :80"));
-    forward.read_through("127.0.0.1:");
-    let port = forward.read_through(" ");
-    assert_eq!(curl("", &format!("http://127.0.0.1:{}", port.trim())), (200, "page\n".into()));
+        let mut attached = Beside::start(&format!("{kubectl} attach --quiet -i open"));
+        attached.send(format!("{upgrade}\n").as_bytes());
+        attached.read_through(&format!("<{upgrade}>"));
+        let mut forward = Beside::start(&format!("{kubectl} port-forward --address=127.0.0.1 open :80"));
+        forward.read_through("127.0.0.1:");
+        let port = forward.read_through(" ");
+        assert_eq!(curl("", &format!("http://127.0.0.1:{}", port.trim())), (200, "page\n".into()));
+    }
+    websocket_in("SPDY/3.1+portforward.k8s.io", &node, &format!("/portForward/{namespace}/open"));
 
     let uid = text(&pod["metadata"]["uid"]);
     let terminal = "input=1&output=1&error=1&tty=1";
@@ -345,6 +359,8 @@ fn the_pods_are_listed_whole_with_the_nodes_status(t: &Scope) {
     assert!(admin(&node, "/runningpods/").contains(text(&pod["metadata"]["uid"])));
     let config: Value = serde_json::from_str(&admin(&node, "/configz")).unwrap();
     assert_eq!(config["kubeletconfig"]["staticPodPath"], MANIFESTS);
+    assert!(admin(&node, "/flagz").contains(&format!("{MANIFESTS}\n")));
+    assert!(admin(&node, "/statusz").contains("/configz"));
     assert_eq!(t.node_object(&node)["status"]["daemonEndpoints"]["kubeletEndpoint"]["Port"], 10250);
 
     let [name, uid] = ["name", "uid"].map(|field| text(&mirror["metadata"][field]));

@@ -3,6 +3,7 @@
 use std::io::{self, IsTerminal, Read, Write};
 
 use clap::{Arg, ArgMatches, Command};
+use holdfast_core::server::route::Channels;
 use holdfast_cri::spdy::{self, Frame, Stream};
 use holdfast_host::http_client::explain;
 use holdfast_server::reply::Body;
@@ -10,7 +11,7 @@ use holdfast_sys::terminal::{self, Raw};
 use http::Request;
 use http::header::{CONNECTION, UPGRADE};
 use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
@@ -43,8 +44,7 @@ pub fn run(matches: &ArgMatches) -> Outcome {
     if matches.get_flag("tty") && !tty && !is_quiet {
         remark("holdfast: going on without a terminal: -t needs -i, and a terminal as the standard input");
     }
-    let wanted = [(Stream::Error, true), (Stream::Stdin, stdin), (Stream::Stdout, true), (Stream::Stderr, !tty)];
-    let streams: Vec<_> = wanted.into_iter().chain([(Stream::Resize, tty)]).filter(|it| it.1).map(|it| it.0).collect();
+    let streams = Stream::all_for(Channels { stdin, stdout: true, stderr: !tty, tty });
     client::block_on(async {
         let chosen = choose(&client, matches, !is_quiet).await?;
         let channels = [("input", stdin), ("output", true), ("error", !tty), ("tty", tty)];
@@ -77,12 +77,7 @@ async fn converse(
     mut to: impl AsyncWrite + Unpin,
     streams: &[Stream],
 ) -> io::Result<Result<Vec<u8>, i32>> {
-    for stream in streams {
-        to.write_all(&stream.open()).await?;
-        if read(&mut from).await?.0 != Frame::Reply {
-            return Err(io::Error::other("the runtime refused one"));
-        }
-    }
+    spdy::open(&mut from, &mut to, streams).await?;
     let (frames, mut queue) = mpsc::channel(4);
     let is_tty = streams.contains(&Stream::Resize);
     let _raw = is_tty.then(Raw::enter).transpose()?;
@@ -129,15 +124,6 @@ async fn ending() -> io::Result<i32> {
     Ok(kind.as_raw_value())
 }
 
-async fn read(from: &mut (impl AsyncRead + Unpin)) -> io::Result<(Frame, Vec<u8>)> {
-    let mut head = [0; spdy::HEAD];
-    from.read_exact(&mut head).await?;
-    let (frame, length) = spdy::read_head(head);
-    let mut payload = vec![0; length];
-    from.read_exact(&mut payload).await?;
-    Ok((frame, payload))
-}
-
 fn pass_input(frames: &mpsc::Sender<Vec<u8>>) {
     let mut buffer = vec![0; 32 << 10];
     loop {
@@ -151,7 +137,7 @@ fn pass_input(frames: &mpsc::Sender<Vec<u8>>) {
 
 async fn pass_output(mut from: impl AsyncRead + Unpin) -> io::Result<Result<Vec<u8>, i32>> {
     let mut outcome = Vec::new();
-    while let Ok((frame, bytes)) = read(&mut from).await {
+    while let Ok((frame, bytes)) = spdy::read(&mut from).await {
         let written = match frame {
             Frame::Data(Stream::Stdout) => io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush()),
             Frame::Data(Stream::Stderr) => io::stderr().write_all(&bytes),

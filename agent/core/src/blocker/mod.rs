@@ -36,6 +36,8 @@ pub enum Blocker {
     VolumeMayHaveMoved,
     #[error("waiting for the API server to list it in volumesInUse")]
     VolumeNotAnnounced,
+    #[error("waiting for it to be unmounted, as it is mounted with a different SELinux label")]
+    VolumeHasOtherLabel,
     #[error("it is ReadWriteOncePod, and another pod has it")]
     VolumeInUse,
     #[error("driver {driver} attaches at most {most} volumes to a node")]
@@ -74,6 +76,8 @@ pub enum Flaw {
     /// With whoever is to attach the volume.
     NotAttached(String),
     AttachFailed(String),
+    /// The node has as many volumes as it can, and its driver can tell the scheduler so.
+    AttachLimit(String),
     /// With the rest of a sentence that begins with the object.
     Unfit(&'static str),
     Invalid(Invalid),
@@ -172,7 +176,7 @@ fn describe_object(key: &Key, flaw: &Flaw, f: &mut fmt::Formatter<'_>) -> fmt::R
         Flaw::NoKeyForFile(name) => write!(f, "{key} has no key {name:?}"),
         Flaw::NoKeyForVariable(name) => write!(f, "couldn't find key {name} in {key}"),
         Flaw::NotAttached(attacher) => write!(f, "waiting for {attacher} to attach it ({key})"),
-        Flaw::AttachFailed(why) => write!(f, "{key} failed: {why}"),
+        Flaw::AttachFailed(why) | Flaw::AttachLimit(why) => write!(f, "{key} failed: {why}"),
         Flaw::Unfit(why) => write!(f, "{key} {why}"),
         Flaw::Invalid(why) => write!(f, "{key}: {why}"),
         Flaw::WrongNode => write!(f, "the nodeAffinity of {key} does not match this node"),

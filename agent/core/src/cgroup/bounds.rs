@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Name;
+use super::{Name, Protection};
 use crate::model::{Amounts, Pod, Qos};
 use crate::pod::cgroup::{Limits, cpu_shares};
 use crate::pod::huge;
@@ -18,6 +18,7 @@ pub struct Bounds {
     /// The quota and its period, in microseconds.
     pub cpu_quota: Option<(i64, i64)>,
     pub memory: Option<i64>,
+    pub protection: Option<Protection>,
     pub pids: Option<i64>,
     /// Bytes by page size. Here zero allows none.
     pub huge_pages: BTreeMap<i64, i64>,
@@ -52,6 +53,7 @@ impl Bounds {
             cpu_shares: Some(if pod.qos() == Qos::BestEffort { cpu_shares(0) } else { limits.cpu_shares }),
             cpu_quota: Some((limits.cpu_quota, limits.cpu_period)),
             memory: Some(limits.memory),
+            protection: Some(Protection::of_pod(&settings.cgroups, pod)),
             pids: settings.cgroups.pod_pids_limit,
             huge_pages: page_sizes.iter().map(pages).collect(),
         }
@@ -88,17 +90,20 @@ pub fn node_tree<'a>(
         huge_pages: huge_pages.keys().map(|size| (*size, ALL_HUGE_PAGES)).collect(),
         ..Bounds::default()
     };
-    let asked = pods.filter(|pod| pod.qos() == Qos::Burstable).fold(0_i64, |sum, pod| {
+    let pods = Vec::from_iter(pods);
+    let [of_all, of_burstable] = Protection::of_classes(&settings.cgroups, &pods);
+    let asked = pods.iter().filter(|pod| pod.qos() == Qos::Burstable).fold(0_i64, |sum, pod| {
         let overhead = pod.spec.overhead.get("cpu").map_or(0, |it| it.milli());
         sum.saturating_add(pod.request("cpu").milli()).saturating_add(overhead)
     });
-    let burstable = class(asked);
+    let burstable = Bounds { protection: Some(of_burstable), ..class(asked) };
     let best_effort = class(0);
     // Where nothing is left, a limit would kill every pod; the node offers the scheduler nothing instead.
     let all = Bounds {
         cpu_shares: Some(cpu_shares(cpu)),
         cpu_quota: None,
         memory: Some(left(capacity("memory").value(), "memory").max(0)),
+        protection: Some(of_all),
         pids: Some(left(machine.pids, "pid").max(0)),
         huge_pages,
     };
@@ -114,7 +119,8 @@ pub fn reserved(settings: &Settings, driver: CgroupDriver) -> Vec<(Name, Bounds)
         let Enforce { cgroup, cpu_only } = enforce.as_ref()?;
         let hard = |name| amounts.get(name).map(|it| it.value()).filter(|it| *it > 0 && !cpu_only);
         let cpu_shares = amounts.get("cpu").map(|it| cpu_shares(it.milli()));
-        let bounds = Bounds { cpu_shares, memory: hard("memory"), pids: hard("pid"), ..Bounds::default() };
+        let protection = hard("memory").map(|min| Protection { min, ..Protection::default() });
+        let bounds = Bounds { cpu_shares, memory: hard("memory"), protection, pids: hard("pid"), ..Bounds::default() };
         Some((Name::of_setting(driver, cgroup), bounds))
     };
     both.into_iter().filter_map(held).collect()
@@ -153,6 +159,7 @@ mod tests {
             cpu_shares: Some(512),
             cpu_quota: Some((50_000, 100_000)),
             memory: Some(101 * MI),
+            protection: Some(Protection::default()),
             pids: None,
             huge_pages: [(2 * MI, 4 * MI), (1024 * MI, 0)].into(),
         };

@@ -2,8 +2,10 @@
 
 mod bounds;
 mod name;
+mod protection;
 mod spelling;
 
 pub use self::bounds::{Bounds, Machine, node_tree, reserved};
 pub use self::name::Name;
+pub use self::protection::Protection;
 pub use self::spelling::{Version, Write, properties, writes};

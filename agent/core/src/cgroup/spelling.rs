@@ -1,6 +1,6 @@
 //! Bounds as the kernel's files and as systemd's properties.
 
-use super::Bounds;
+use super::{Bounds, Protection};
 use crate::pod::huge;
 
 /// The kernel refuses a higher `pids.max`, and could never reach one.
@@ -56,6 +56,9 @@ pub fn writes(bounds: &Bounds, version: Version) -> Vec<Write> {
         (Some(bytes), Version::V2) => put("memory.max", or(bytes, "max"), bytes > 0),
         (None, _) => {}
     }
+    for (file, value) in bounds.protection.filter(|_| version == Version::V2).into_iter().flat_map(Protection::files) {
+        put(file, value, false);
+    }
     if let Some(pids) = bounds.pids {
         put("pids.max", or(pids.min(MOST_PIDS), "max"), pids > 0);
     }
@@ -89,6 +92,13 @@ pub fn properties(bounds: &Bounds, version: Version) -> Vec<(&'static str, u64)>
         None => {}
     }
     all.extend(bounds.memory.map(|bytes| (memory, or_infinity(bytes))));
+    if let Some(Protection { min, low, high }) = bounds.protection.filter(|_| version == Version::V2) {
+        all.extend([
+            ("MemoryMin", min.unsigned_abs()),
+            ("MemoryLow", low.unsigned_abs()),
+            ("MemoryHigh", or_infinity(high)),
+        ]);
+    }
     all.extend(bounds.pids.map(|pids| ("TasksMax", or_infinity(pids.min(MOST_PIDS)))));
     all
 }
@@ -100,7 +110,7 @@ mod tests {
     fn bounds(quota: i64, memory: i64) -> Bounds {
         let cpu_quota = Some((quota, 100_000));
         let memory = Some(memory);
-        Bounds { cpu_shares: Some(1024), cpu_quota, memory, pids: Some(i64::MAX), huge_pages: [].into() }
+        Bounds { cpu_shares: Some(1024), cpu_quota, memory, pids: Some(i64::MAX), ..Bounds::default() }
     }
 
     fn spelt(bounds: &Bounds, version: Version) -> String {

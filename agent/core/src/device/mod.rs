@@ -1,6 +1,7 @@
 //! Which devices a container gets.
 
 pub mod checkpoint;
+pub mod health;
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -117,7 +117,7 @@ api_struct! {
         pub termination_grace_period_seconds: Option<i64>,
     }
 
-    pub struct Lifecycle { pub post_start: Option<Hook>, pub pre_stop: Option<Hook> }
+    pub struct Lifecycle { pub post_start: Option<Hook>, pub pre_stop: Option<Hook>, pub stop_signal: Option<String> }
 
     #[derive(Serialize)]
     pub struct Hook {
@@ -225,6 +225,10 @@ impl Container {
 
     pub fn post_start(&self) -> Option<&Hook> {
         self.lifecycle.as_ref()?.post_start.as_ref()
+    }
+
+    pub fn stop_signal(&self) -> Option<&str> {
+        self.lifecycle.as_ref()?.stop_signal.as_deref()
     }
 
     pub fn pre_stop(&self) -> Option<&Hook> {

@@ -379,7 +379,8 @@ mod tests {
 
     use super::*;
     use crate::node::Node;
-    use crate::pod::fixture::{name, novel_fields, novel_values};
+    use crate::pod::fixture::name;
+    use holdfast_formats::novel::{novel_fields, novel_values};
 
     #[test]
     fn every_object_is_read_whatever_a_newer_api_server_adds_to_it() {

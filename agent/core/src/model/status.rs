@@ -20,6 +20,10 @@ api_struct! {
         pub pod_ips: Vec<Address>,
         pub start_time: Option<Timestamp>,
         pub qos_class: Option<Qos>,
+        /// For a pod with resources of its own: the requests that the node has granted, with the overhead.
+        pub allocated_resources: Option<Amounts>,
+        /// For such a pod: its own resources, as it runs with them.
+        pub resources: Option<Box<Resources>>,
         pub init_container_statuses: Vec<ContainerStatus>,
         pub container_statuses: Vec<ContainerStatus>,
         pub ephemeral_container_statuses: Vec<ContainerStatus>,
@@ -56,8 +60,24 @@ api_struct! {
         pub allocated_resources: Amounts,
         /// What it runs with. The API server allows a resize only where this is set.
         pub resources: Option<Resources>,
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub allocated_resources_status: Vec<ResourceStatus>,
         pub volume_mounts: Vec<MountStatus>,
         pub user: Option<User>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub stop_signal: Option<String>,
+    }
+
+    /// The devices that a container has of one resource, or of one claim.
+    #[derive(Serialize)]
+    pub struct ResourceStatus { pub name: String, pub resources: Vec<ResourceHealth> }
+
+    #[derive(Serialize)]
+    pub struct ResourceHealth {
+        #[serde(rename = "resourceID")]
+        pub resource_id: String,
+        pub health: String,
+        pub message: Option<String>,
     }
 
     #[derive(Serialize)]

@@ -111,10 +111,15 @@ api_struct! {
     }
 
     #[derive(Serialize)]
-    pub struct AttachmentStatus { pub attached: bool, pub attachment_metadata: Strings, pub attach_error: Message }
+    pub struct AttachmentStatus { pub attached: bool, pub attachment_metadata: Strings, pub attach_error: AttachError }
 
     #[derive(Serialize)]
-    pub struct Message { pub message: String }
+    pub struct AttachError {
+        pub message: String,
+        /// gRPC's.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub error_code: Option<i32>,
+    }
 
     #[derive(Serialize)]
     pub struct CsiDriver { pub metadata: Box<Identity>, pub spec: CsiDriverSpec }
@@ -125,8 +130,11 @@ api_struct! {
         pub pod_info_on_mount: bool,
         pub fs_group_policy: FsGroupPolicy,
         pub requires_republish: bool,
+        pub se_linux_mount: bool,
         pub token_requests: Vec<TokenRequest>,
         pub service_account_token_in_secrets: bool,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub node_allocatable_update_period_seconds: Option<i64>,
         /// Empty stands for `Persistent` alone.
         pub volume_lifecycle_modes: Vec<String>,
     }

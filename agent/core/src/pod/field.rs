@@ -13,6 +13,8 @@ pub struct Place {
     pub pod_ips: Vec<String>,
     /// Stands in for a limit that neither a container nor its pod sets.
     pub allocatable: Amounts,
+    /// The label of containers' files, where SELinux is on and the pod has options for it.
+    pub file_context: Option<String>,
 }
 
 impl Place {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::probe::{Failure, Health};
-use crate::model::{Container, ContainerId, PodStatus, Resources, SandboxId, Terminated, User};
+use crate::model::{Amounts, Container, ContainerId, PodStatus, Resources, SandboxId, Terminated, User};
 
 /// Both lists have the highest attempt first: counters give the order, since clocks can step.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -53,6 +53,8 @@ pub struct Run {
     pub health: Health,
     /// What it runs with, where known.
     pub resources: Option<Resources>,
+    /// The pod's own limits that it runs under, where known. They stand in for those that it lacks.
+    pub pod_limits: Option<Amounts>,
     pub user: Option<User>,
 }
 
@@ -126,6 +128,7 @@ impl Observed {
                     *exit = Exit::from((**end).clone());
                 }
                 run.resources = run.resources.take().or_else(|| status.resources.clone());
+                run.pod_limits = run.pod_limits.take().or_else(|| Some(previous.resources.as_ref()?.limits.clone()));
                 if status.state.running.is_some() && status.started {
                     run.health.started.get_or_insert(true);
                     run.health.ready = run.health.ready.or(status.ready.then_some(true));

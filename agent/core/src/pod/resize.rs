@@ -1,7 +1,9 @@
 //! Changing a running pod's CPU and memory.
 //!
 //! The spec says what is asked for; the status says what the node has granted (`allocatedResources`)
-//! and what each container runs with (`resources`). So the status is the only record needed.
+//! and what the pod and each container run with (`resources`). So the status is the only record needed.
+
+use holdfast_formats::quantity::Quantity;
 
 use super::admission;
 use super::observed::{Observed, Run, RunState};
@@ -9,7 +11,7 @@ use crate::blocker::Ruling;
 use crate::model::{Amounts, Container, Pod, PodStatus, Qos, Resources};
 use crate::settings::Policies;
 
-const RESIZABLE: [&str; 2] = ["cpu", "memory"];
+pub(super) const RESIZABLE: [&str; 2] = ["cpu", "memory"];
 
 /// Why a resize has not been granted.
 #[derive(Clone, Debug, PartialEq)]
@@ -31,14 +33,65 @@ pub fn as_granted(pod: &Pod, status: &PodStatus) -> Option<Pod> {
     let moved = |it: &Container| {
         earlier(it).is_some_and(|old| RESIZABLE.iter().any(|name| old.request(name) != it.resources.request(name)))
     };
-    if pod.is_static() || !pod.spec.init_containers.iter().chain(&pod.spec.containers).any(moved) {
+    let own = own_as_granted(pod, status);
+    let requests = |own: Option<&Resources>| RESIZABLE.map(|name| own.and_then(|it| it.requests.get(name).copied()));
+    let own_moved = requests(own.as_ref()) != requests(pod.spec.resources.as_deref());
+    if pod.is_static() || !(own_moved || pod.spec.init_containers.iter().chain(&pod.spec.containers).any(moved)) {
         return None;
     }
     let mut granted = pod.clone();
+    granted.spec.resources = own.map(Box::new);
     for it in granted.spec.init_containers.iter_mut().chain(&mut granted.spec.containers) {
         it.resources = earlier(it).unwrap_or_else(|| it.resources.clone());
     }
     Some(granted)
+}
+
+/// The pod's own resources as the status has them. A kubelet's status also sums up the containers', which are left out.
+fn own_as_granted(pod: &Pod, status: &PodStatus) -> Option<Resources> {
+    let mut own = pod.spec.resources.as_deref()?.clone();
+    let Some((allocated, actual)) = status.allocated_resources.as_ref().zip(status.resources.as_ref()) else {
+        // Either a resize has just added them, or the status is from an agent that did not report them.
+        let is_news = pod.metadata.generation > status.observed_generation;
+        return (!is_news && status.condition("PodResizePending").is_none()).then_some(own);
+    };
+    for name in RESIZABLE {
+        let overhead = pod.spec.overhead.get(name).map_or(0, |it| it.milli());
+        let request = allocated.get(name).map(|it| Quantity::from_milli(it.milli().saturating_sub(overhead)));
+        for (list, earlier) in [(&mut own.requests, request), (&mut own.limits, actual.limits.get(name).copied())] {
+            if list.remove(name).is_some() {
+                list.extend(earlier.map(|it| (name.into(), it)));
+            }
+        }
+    }
+    Some(own)
+}
+
+/// A status's `allocatedResources`.
+pub fn allocated(pod: &Pod) -> Option<Amounts> {
+    let own = pod.spec.resources.as_ref()?;
+    let containers = pod.spec.init_containers.iter().chain(&pod.spec.containers);
+    let names = own.requests.keys().chain(containers.flat_map(|it| it.resources.requests.keys()));
+    let amount = |name: &String| {
+        let overhead = pod.spec.overhead.get(name).map_or(0, |it| it.milli());
+        (name.clone(), Quantity::from_milli(pod.request(name).milli().saturating_add(overhead)))
+    };
+    Some(names.chain(pod.spec.overhead.keys()).map(amount).collect())
+}
+
+/// Whether the pod's own resources are other than `actual`.
+pub fn differs(pod: &Pod, actual: &Resources) -> bool {
+    let Some(own) = &pod.spec.resources else { return false };
+    RESIZABLE.into_iter().any(|name| {
+        own.requests.get(name).is_some_and(|it| *it != actual.request(name))
+            || own.limits.get(name).is_some_and(|it| !is_same_limit(name, actual.limit(name), *it))
+    })
+}
+
+/// A kubelet reports a pod's memory limit as the kernel keeps it, in whole pages.
+fn is_same_limit(resource: &str, reported: Quantity, wanted: Quantity) -> bool {
+    let is_rounded_to = |page: i64| reported.value() > 0 && reported.value() == wanted.value() / page * page;
+    reported == wanted || (resource == "memory" && [4 << 10, 64 << 10].into_iter().any(is_rounded_to))
 }
 
 /// Refuses the changes from `earlier` that the kubelet refuses whatever the room. `swaps` is whether pods get swap.
@@ -93,7 +146,14 @@ pub fn changes<'a>(pod: &'a Pod, observed: &'a Observed) -> Vec<Change<'a>> {
         let run = observed.latest(&container.name).filter(|run| run.state == RunState::Running)?;
         let old = run.resources.as_ref()?;
         let new = &container.resources;
-        let moved = |name: &str| (old.request(name), old.limit(name)) != (new.request(name), new.limit(name));
+        let pod_moved = |name: &str| {
+            let was = run.pod_limits.as_ref().map(|it| it.get(name).copied().unwrap_or_default());
+            let inherited = pod.own_limit(name).filter(|_| new.limit(name) == Quantity::default());
+            was.zip(inherited).is_some_and(|(was, now)| !is_same_limit(name, was, now))
+        };
+        let moved = |name: &str| {
+            (old.request(name), old.limit(name)) != (new.request(name), new.limit(name)) || pod_moved(name)
+        };
         let needs_restart = RESIZABLE.into_iter().any(|name| moved(name) && restarts_for(container, name));
         RESIZABLE
             .into_iter()
@@ -111,7 +171,6 @@ mod tests {
 
     use super::*;
     use crate::pod::fixture::{pod_with, run};
-    use holdfast_formats::quantity::Quantity;
 
     fn asking(cpu: &str) -> Pod {
         let policy = json!([{"resourceName": "memory", "restartPolicy": "RestartContainer"}]);
@@ -128,6 +187,49 @@ mod tests {
         let other = asking("1");
         let reason = |cpu| judge(&asking(cpu), &node, [&other].into_iter()).err().map(|it| it.reason);
         assert_eq!([reason("2"), reason("3"), reason("4")], [None, Some("Deferred"), Some("Infeasible")]);
+    }
+
+    fn sized(cpu: &str, memory: &str) -> Pod {
+        let policy = json!([{"resourceName": "memory", "restartPolicy": "RestartContainer"}]);
+        let mut pod = pod_with(json!({"resizePolicy": policy}));
+        let own = json!({"requests": {"cpu": cpu}, "limits": {"cpu": cpu, "memory": memory}});
+        pod.spec.resources = serde_json::from_value(own).unwrap();
+        pod.spec.overhead = [("cpu".into(), Quantity::from_milli(100))].into();
+        pod
+    }
+
+    fn reported(pod: &Pod) -> PodStatus {
+        PodStatus { allocated_resources: allocated(pod), resources: pod.spec.resources.clone(), ..Default::default() }
+    }
+
+    #[test]
+    fn a_pod_keeps_its_own_resources_until_the_new_ones_fit() {
+        let old = sized("1", "1Gi");
+        assert_eq!(allocated(&old), Some([("cpu".into(), Quantity::from_milli(1100))].into()));
+        assert_eq!(as_granted(&old, &reported(&old)), None);
+        assert_eq!(as_granted(&sized("1", "2Gi"), &reported(&old)), None);
+        assert_eq!(as_granted(&sized("2", "2Gi"), &reported(&old)), Some(old.clone()));
+
+        let mut added = old;
+        assert_eq!(as_granted(&added, &PodStatus::default()), None);
+        added.metadata.generation += 1;
+        assert_eq!(as_granted(&added, &PodStatus::default()).unwrap().spec.resources, None);
+    }
+
+    #[test]
+    fn a_container_without_a_limit_follows_the_pods() {
+        let pod = sized("1", "100M");
+        let restarts = |old: Pod| {
+            let running = Run {
+                resources: Some(Resources::default()),
+                pod_limits: old.spec.resources.map(|it| it.limits),
+                ..run(&pod, "main", 0, RunState::Running)
+            };
+            let observed = Observed::new(Vec::new(), vec![running], &PodStatus::default());
+            changes(&pod, &observed).first().map(|it| it.needs_restart)
+        };
+        let earlier = [sized("1", "100M"), sized("1", "99999744"), sized("2", "100M"), sized("1", "90M")];
+        assert_eq!(earlier.map(restarts), [None, None, Some(false), Some(true)]);
     }
 
     #[test]

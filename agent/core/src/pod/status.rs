@@ -13,7 +13,7 @@ use super::round::{self, Round};
 use crate::blocker::{Blocker, Ground, HoldUp, Stage};
 use crate::model::{
     Address, Condition, Container, ContainerState, ContainerStatus, MountStatus, Phase, Pod, PodStatus,
-    RecursiveReadOnly, RestartPolicy, Running, Terminated, Waiting, whole_seconds,
+    RecursiveReadOnly, ResourceStatus, Resources, RestartPolicy, Running, Terminated, Waiting, whole_seconds,
 };
 
 /// Our conditions that are there only while they hold.
@@ -45,6 +45,10 @@ pub struct Facts<'a> {
     pub waits: &'a BTreeMap<String, Box<HoldUp>>,
     /// A resize that is not granted yet, and why a granted one could not be carried out.
     pub resize: (Option<&'a Pending>, Option<&'a Blocker>),
+    /// Whether the pod's cgroup is known to have the limits of its spec.
+    pub cgroup_suits: bool,
+    /// The devices that each container holds.
+    pub devices: &'a BTreeMap<String, Vec<ResourceStatus>>,
     /// Whether the runtime can make a mount read-only all the way down.
     pub recursive_read_only: bool,
     pub place: &'a Place,
@@ -83,6 +87,8 @@ pub fn status(facts: &Facts<'_>) -> PodStatus {
         start_time: previous.start_time.or((facts.admitted || phase.is_terminal()).then(|| whole_seconds(facts.now))),
         // The API server sets it, from fields that we may not know, and lets nobody change it.
         qos_class: facts.reported.qos_class.or(Some(pod.qos())),
+        allocated_resources: resize::allocated(pod),
+        resources: unresized(facts).cloned().map(Box::new).or_else(|| pod.spec.resources.clone()),
         init_container_statuses: all(&pod.spec.init_containers, true),
         container_statuses: all(&pod.spec.containers, false),
         ephemeral_container_statuses: all(&pod.spec.ephemeral_containers, false),
@@ -90,6 +96,14 @@ pub fn status(facts: &Facts<'_>) -> PodStatus {
     status.ephemeral_container_statuses.iter_mut().for_each(|it| it.ready = false);
     status.conditions = conditions(facts, &status);
     status
+}
+
+/// The pod's earlier resources, while its cgroup or a container still has them.
+fn unresized<'a>(facts: &Facts<'a>) -> Option<&'a Resources> {
+    let Facts { pod, observed, .. } = *facts;
+    let earlier = facts.previous.resources.as_deref().filter(|it| resize::differs(pod, it))?;
+    let is_resized = facts.cgroup_suits && resize::changes(pod, observed).is_empty();
+    (!facts.ending && observed.current().is_some() && !is_resized).then_some(earlier)
 }
 
 fn inits_left<'a>(facts: &Facts<'a>) -> &'a [Container] {
@@ -206,8 +220,14 @@ fn container(facts: &Facts<'_>, it: &Container, is_init: bool, phase: Phase, ini
         resources: Some(
             latest.filter(|run| run.is_live()).and_then(|run| run.resources.as_ref()).unwrap_or(&it.resources).clone(),
         ),
+        // An ended pod has given its devices back, and their last health may tell why it ended.
+        allocated_resources_status: (facts.devices.get(&it.name))
+            .or(before.filter(|_| facts.ending).map(|it| &it.allocated_resources_status))
+            .cloned()
+            .unwrap_or_default(),
         volume_mounts: it.volume_mounts.iter().map(mount).collect(),
         user: latest.and_then(|run| run.user.clone()),
+        stop_signal: it.stop_signal().map(String::from),
     }
 }
 
@@ -263,7 +283,7 @@ fn conditions(facts: &Facts<'_>, status: &PodStatus) -> Vec<Condition> {
         .zip(status.message.as_ref())
         .is_some_and(|(reason, message)| Ground::of_status(reason, message).is_disruption());
     let (pending, failure) = facts.resize;
-    let resizing = (!facts.ending && !resize::changes(pod, observed).is_empty())
+    let resizing = (!facts.ending && (!resize::changes(pod, observed).is_empty() || unresized(facts).is_some()))
         .then(|| (if failure.is_some() { "Error" } else { "" }, failure.map(Blocker::to_string)));
     let passing = PASSING.into_iter().zip([pending.map(|it| (it.reason, Some(it.message.clone()))), resizing]);
     let passing = passing.filter_map(|(kind, cause)| Some(condition(kind, true, cause?)));
@@ -303,8 +323,14 @@ pub fn patch(uid: &str, status: &PodStatus) -> Value {
         let replaced = addresses.iter().map(|it| json!(it)).chain([json!({"$patch": "replace"})]);
         body[many] = if addresses.is_empty() { Value::Null } else { replaced.collect() };
     }
-    // A kubelet's figures for the pod as a whole would go stale at the next resize.
-    (body["allocatedResources"], body["resources"]) = (Value::Null, Value::Null);
+    // Maps merge, which would keep a kubelet's sums of the containers' amounts.
+    for pointer in ["/allocatedResources", "/resources/requests", "/resources/limits"] {
+        if let Some(Value::Object(amounts)) = body.pointer_mut(pointer) {
+            for name in resize::RESIZABLE {
+                amounts.entry(name).or_insert(Value::Null);
+            }
+        }
+    }
     let ended = PASSING
         .iter()
         .filter(|kind| status.condition(kind).is_none())

@@ -33,6 +33,9 @@ fn of_cause(pod: &Pod, cause: &Blocker, message: &str, around: &Surroundings) ->
         Blocker::VolumeMayHaveMoved => {
             said("VolumeMayHaveMoved", &format!("Restore the uplink. {}", custody::advice())).because_of(outage)
         }
+        Blocker::VolumeHasOtherLabel => {
+            said("VolumeInUse", "Give the pods that share it one SELinux level, or `seLinuxChangePolicy: Recursive`.")
+        }
         Blocker::VolumeInUse => said("VolumeInUse", "`holdfast volumes` shows which pod has it."),
         Blocker::AttachLimit { .. } | Blocker::NeedsAttacher => {
             said("NotAttached", "Check the driver's controller, and its limit for a node.")
@@ -111,7 +114,7 @@ fn of_object(pod: &Pod, key: &Key, flaw: &Flaw, message: &str, around: &Surround
         Flaw::Unreadable(cause) => of_cause(pod, cause, message, around).unwrap_or_else(unreadable),
         Flaw::NotAttached(_) if entry.is_none() => said("Starting", WAIT),
         Flaw::NotAttached(_) if !has_copy => unreadable(),
-        Flaw::NotAttached(_) | Flaw::AttachFailed(_) => {
+        Flaw::NotAttached(_) | Flaw::AttachFailed(_) | Flaw::AttachLimit(_) => {
             said("NotAttached", "Check the driver's attacher in the cluster, and that no other node has the volume.")
         }
         Flaw::Missing | Flaw::NotMade => said("ObjectMissing", &format!("Create {key} {place}.")),

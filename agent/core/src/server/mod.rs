@@ -2,6 +2,7 @@
 
 pub mod cache;
 pub mod log;
+pub mod pages;
 pub mod route;
 
 /// Whether an `Accept-Encoding` header names gzip, and does not give it a weight of zero.

@@ -30,6 +30,8 @@ pub enum Route<'a> {
     Pods,
     RunningPods,
     Config,
+    Flags,
+    Status,
     Stats,
     Logs(PodName<'a>, &'a str),
     Stream(PodName<'a>, Stream<'a>),
@@ -85,6 +87,8 @@ impl Path {
             ["pods"] => Route::Pods,
             ["runningpods"] => Route::RunningPods,
             ["configz"] => Route::Config,
+            ["flagz"] => Route::Flags,
+            ["statusz"] => Route::Status,
             ["stats" | "metrics", ..] => Route::Stats,
             ["containerLogs", space, name, container] => Route::Logs(pod(space, name, None), container),
             [kind @ ("exec" | "attach"), space, name, container] => {
@@ -100,7 +104,7 @@ impl Path {
         match (route, port) {
             (Route::Health, _) | (_, Port::Secure { debugging: true }) => {}
             (Route::Pods | Route::Stats, Port::ReadOnly | Port::Secure { .. }) => {}
-            (Route::Config, _) | (_, Port::Health) => return Err(Miss::NotFound),
+            (Route::Config | Route::Flags | Route::Status, _) | (_, Port::Health) => return Err(Miss::NotFound),
             _ => return Err(Miss::Disabled),
         }
         match (method, route) {

@@ -8,6 +8,8 @@ pub(super) const HONOURED: &[&str] = &[
     "KubeletCrashLoopBackOffMax",
     "KubeletEnsureSecretPulledImages",
     "KubeletFineGrainedAuthz",
+    "MemoryQoS",
+    "PodsAPI",
 ];
 
 /// A gate's default, if there is such a gate.
@@ -23,50 +25,52 @@ const ON: &str = "\
     AtomicWriteVolumeUserFields AuthorizeNodeWithSelectors AuthorizePodWebsocketUpgradeCreatePermission \
     AuthorizeWithSelectors BtreeWatchCache CPUManagerPolicyBetaOptions CPUManagerPolicyOptions \
     CRDObservedGenerationTracking CRDValidationRatcheting CSIMigrationPortworx CSIServiceAccountTokenSecrets \
-    ClearingNominatedNodeNameAfterBinding ClusterTrustBundle ClusterTrustBundleProjection \
-    ConcurrentWatchObjectDecode ConsistentListFromCache ConstrainedImpersonation ContainerCheckpoint \
-    ContainerRestartRules ContextualLogging CronJobsScheduledAnnotation CustomCPUCFSQuotaPeriod \
+    ClearingNominatedNodeNameAfterBinding ClusterTrustBundle ClusterTrustBundleProjection ComponentFlagz \
+    ComponentStatusz ConcurrentWatchObjectDecode ConsistentListFromCache ConstrainedImpersonation ContainerCheckpoint \
+    ContainerRestartRules ContainerStopSignals ContextualLogging CronJobsScheduledAnnotation CustomCPUCFSQuotaPeriod \
     CustomResourceFieldSelectors DRAAdminAccess DRAConsumableCapacity DRADeviceBindingConditions DRADeviceTaintRules \
     DRADeviceTaints DRAExtendedResource DRAFractionalCapacityRange DRAPartitionableDevices DRAPrioritizedList \
     DRAResourceClaimDeviceStatus DRAResourceClaimGranularStatusAuthorization DRASchedulerFilterTimeout \
     DeclarativeValidation DeclarativeValidationBeta DeploymentReplicaSetTerminatingReplicas DetectCacheInconsistency \
     DisableAllocatorDualWrite DisableCPUQuotaWithExclusiveCPUs DisableNodeKubeProxyVersion DynamicResourceAllocation \
     EmptyDirVolumeMode EnvFiles EtcdRangeStream ExcludeAdmissionWebhookVirtualResources ExecProbeTimeout \
-    ExternalServiceAccountTokenSigner GRPCContainerProbeTLS GracefulNodeShutdown \
+    ExtendWebSocketsToKubelet ExternalServiceAccountTokenSigner GRPCContainerProbeTLS GracefulNodeShutdown \
     GracefulNodeShutdownBasedOnPodPriority H2CContainerProbe HPAConfigurableTolerance HPAGeneration \
-    HPAOptimizedSelectorStore HPAScaleToZero HonorPVReclaimPolicy HostnameOverride ImageMaximumGCAge ImageVolume \
-    InOrderInformers InPlacePodVerticalScaling InPlacePodVerticalScalingInitContainers JobBackoffLimitPerIndex \
-    JobManagedBy JobPodReplacementPolicy JobSuccessPolicy KubeProxyIPVS KubeletCgroupDriverFromCRI \
-    KubeletCrashLoopBackOffMax KubeletEnsureSecretPulledImages KubeletFineGrainedAuthz KubeletPSI \
+    HPAOptimizedSelectorStore HPAScaleToZero HonorPVReclaimPolicy HostnameOverride HugepageAwareEviction \
+    ImageMaximumGCAge ImageVolume InOrderInformers InPlacePodLevelResourcesVerticalScaling InPlacePodVerticalScaling \
+    InPlacePodVerticalScalingInitContainers JobBackoffLimitPerIndex JobManagedBy JobPodReplacementPolicy \
+    JobSuccessPolicy KubeProxyIPVS KubeletCgroupDriverFromCRI KubeletCrashLoopBackOffMax \
+    KubeletEnsureSecretPulledImages KubeletFineGrainedAuthz KubeletInUserNamespace KubeletPSI \
     KubeletPodResourcesDynamicResources KubeletPodResourcesGet KubeletPodResourcesListUseActivePods \
     KubeletSeparateDiskGC KubeletServiceAccountTokenForCredentialProviders KubeletTracing ListFromCacheSnapshot \
     LoadBalancerIPMode LogarithmicScaleDown LoggingBetaOptions ManifestBasedAdmissionControlConfig \
     MatchLabelKeysInPodAffinity MatchLabelKeysInPodTopologySpread MatchLabelKeysInPodTopologySpreadSelectorMerge \
-    MaxUnavailableStatefulSet MemoryManager MultiCIDRServiceAllocator MutablePodResourcesForSuspendedJobs \
-    MutableSchedulingDirectivesForSuspendedJobs MutatingAdmissionPolicy NFTablesNetlink NFTablesProxyMode \
-    NativeHistograms NodeControllerLeaseCircuitBreaker NodeDeclaredFeatures NodeInclusionPolicyInPodTopologySpread \
-    NodeSwap NominatedNodeNameForExpectation OpenAPIEnums OpportunisticBatching OrderedNamespaceDeletion \
-    PLEGOnDemandRelist PersistentVolumeClaimUnusedSinceTime PodCertificateRequest PodDeletionCost PodIndexLabel \
-    PodLevelResources PodLevelResourcesFixDefaulting PodLevelResourcesFixKubeletQOSClass PodLifecycleSleepAction \
-    PodLifecycleSleepActionAllowZero PodObservedGenerationTracking PodReadyToStartContainersCondition \
-    PodSchedulingReadiness PodTopologyLabelsAdmission PortForwardWebsockets PreferSameTrafficDistribution \
-    PreventStaticPodAPIReferences ProbeHostPodSecurityStandards ProcMountType RecoverVolumeExpansionFailure \
-    RecursiveReadOnlyMounts RelaxedDNSSearchValidation RelaxedEnvironmentVariableValidation \
-    RelaxedServiceNameValidation ReloadKubeletClientCAFile ReloadKubeletServerCertificateFile RemoteRequestHeaderUID \
-    ResilientWatchCacheInitialization RestartAllContainersOnContainerExits RetryGenerateName \
-    RotateKubeletServerCertificate SELinuxChangePolicy SELinuxMountReadWriteOncePod SchedulerAsyncPreemption \
-    SchedulerPopFromBackoffQ SchedulerQueueingHints SeparateTaintEvictionController \
-    ServiceAccountNodeAudienceRestriction ServiceAccountTokenJTI ServiceAccountTokenNodeBinding \
-    ServiceAccountTokenNodeBindingValidation ServiceAccountTokenPodNodeInfo ServiceCIDRStatusFieldWiping \
-    ServiceTrafficDistribution SidecarContainers SizeBasedListCostEstimate SizeMemoryBackedVolumes \
-    StaleControllerConsistencyDaemonSet StaleControllerConsistencyHPA StaleControllerConsistencyJob \
-    StaleControllerConsistencyReplicaSet StaleControllerConsistencyStatefulSet StatefulSetAutoDeletePVC \
-    StatefulSetSemanticRevisionComparison StorageCapacityScoring StorageNamespaceIndex StorageVersionHash \
-    StorageVersionMigrator StreamingCollectionEncodingToJSON StreamingCollectionEncodingToProtobuf \
-    StrictCostEnforcementForVAP StrictCostEnforcementForWebhooks StrictIPCIDRValidation \
-    StructuredAuthenticationConfiguration StructuredAuthenticationConfigurationEgressSelector \
-    StructuredAuthenticationConfigurationJWKSMetrics StructuredAuthorizationConfiguration SupplementalGroupsPolicy \
-    SystemdWatchdog TokenRequestServiceAccountUIDValidation TopologyAwareHints TopologyManagerPolicyBetaOptions \
+    MaxUnavailableStatefulSet MemoryManager MemoryQoS MultiCIDRServiceAllocator MutableCSINodeAllocatableCount \
+    MutablePodResourcesForSuspendedJobs MutableSchedulingDirectivesForSuspendedJobs MutatingAdmissionPolicy \
+    NFTablesNetlink NFTablesProxyMode NativeHistograms NodeControllerLeaseCircuitBreaker NodeDeclaredFeatures \
+    NodeInclusionPolicyInPodTopologySpread NodeSwap NominatedNodeNameForExpectation OpenAPIEnums OpportunisticBatching \
+    OrderedNamespaceDeletion PLEGOnDemandRelist PersistentVolumeClaimUnusedSinceTime PodCertificateRequest \
+    PodDeletionCost PodIndexLabel PodLevelResources PodLevelResourcesFixDefaulting PodLevelResourcesFixKubeletQOSClass \
+    PodLifecycleSleepAction PodLifecycleSleepActionAllowZero PodObservedGenerationTracking \
+    PodReadyToStartContainersCondition PodSchedulingReadiness PodTopologyLabelsAdmission PodsAPI PortForwardWebsockets \
+    PreferSameTrafficDistribution PreventStaticPodAPIReferences ProbeHostPodSecurityStandards ProcMountType \
+    RecoverVolumeExpansionFailure RecursiveReadOnlyMounts RelaxedDNSSearchValidation \
+    RelaxedEnvironmentVariableValidation RelaxedServiceNameValidation ReloadKubeletClientCAFile \
+    ReloadKubeletServerCertificateFile RemoteRequestHeaderUID ResilientWatchCacheInitialization ResourceHealthStatus \
+    ResourceHealthStatusMessage RestartAllContainersOnContainerExits RetryGenerateName RotateKubeletServerCertificate \
+    SELinuxChangePolicy SELinuxMount SELinuxMountReadWriteOncePod SchedulerAsyncPreemption SchedulerPopFromBackoffQ \
+    SchedulerQueueingHints SeparateTaintEvictionController ServiceAccountNodeAudienceRestriction \
+    ServiceAccountTokenJTI ServiceAccountTokenNodeBinding ServiceAccountTokenNodeBindingValidation \
+    ServiceAccountTokenPodNodeInfo ServiceCIDRStatusFieldWiping ServiceTrafficDistribution SidecarContainers \
+    SizeBasedListCostEstimate SizeMemoryBackedVolumes StaleControllerConsistencyDaemonSet \
+    StaleControllerConsistencyHPA StaleControllerConsistencyJob StaleControllerConsistencyReplicaSet \
+    StaleControllerConsistencyStatefulSet StatefulSetAutoDeletePVC StatefulSetSemanticRevisionComparison \
+    StorageCapacityScoring StorageNamespaceIndex StorageVersionHash StorageVersionMigrator \
+    StreamingCollectionEncodingToJSON StreamingCollectionEncodingToProtobuf StrictCostEnforcementForVAP \
+    StrictCostEnforcementForWebhooks StrictIPCIDRValidation StructuredAuthenticationConfiguration \
+    StructuredAuthenticationConfigurationEgressSelector StructuredAuthenticationConfigurationJWKSMetrics \
+    StructuredAuthorizationConfiguration SupplementalGroupsPolicy SystemdWatchdog \
+    TokenRequestServiceAccountUIDValidation TopologyAwareHints TopologyManagerPolicyBetaOptions \
     TopologyManagerPolicyOptions TranslateStreamCloseWebsocketRequests UnauthenticatedHTTP2DOSMitigation \
     UnknownVersionInteroperabilityProxy UserNamespacesSupport VolumeAttributesClass VolumeLimitScaling \
     WatchCacheInitializationPostStartHook WatchFromStorageWithoutResourceVersion WatchList WatchListCompression \
@@ -77,22 +81,19 @@ const OFF: &str = "\
     AllowInsecureKubeletCertificateSigningRequests AllowOverwriteTerminationGracePeriodSeconds CBORServingAndStorage \
     CPUManagerPolicyAlphaOptions CRIListStreaming CSIVolumeHealth ChangeContainerStatusOnKubeletRestart \
     ClientsAllowCBOR ClientsPreferCBOR CloudControllerManagerWatchBasedRoutesReconciliation \
-    CloudControllerManagerWebhook ComponentFlagz ComponentStatusz CompositePodGroup \
-    ConsistentListFromCacheSkipTimeoutFallback ContainerStopSignals ControllerManagerReleaseLeaderElectionLockOnExit \
-    CoordinatedLeaderElection CrossNamespaceVolumeDataSource DRADerivedAttributes DRADeviceCompatibilityGroups \
-    DRAListTypeAttributes DRANodeAllocatableResources DRAOptionalNodeOperations DRAPartitionableDevicesType \
-    DRAResourcePoolStatus DRAWorkloadResourceClaims DeclarativeValidationTakeover DefaultPodSysctls EventedPLEG \
-    EvictionRequestAPI ExtendWebSocketsToKubelet GenericWorkload GitRepoVolumeDriver HugepageAwareEviction \
-    ImageVolumeWithDigest InPlacePodLevelResourcesVerticalScaling InPlacePodVerticalScalingAllocatedStatus \
-    InPlacePodVerticalScalingExclusiveCPUs InPlacePodVerticalScalingExclusiveMemory \
-    InPlacePodVerticalScalingMemoryBackedVolumes InPlacePodVerticalScalingSchedulerPreemption \
-    InTreePluginPortworxUnregister InformerResourceVersion InterPodAffinityHostnameFastPath KMSv1 \
-    KubeProxyNFTablesLocalhostNodePorts KubeletAllocatedPodsEndpoint KubeletInUserNamespace \
-    KubeletRegistrationGetOnExistsOnly LocalStorageCapacityIsolationFSQuotaMonitoring LoggingAlphaOptions MemoryQoS \
-    MutableCSINodeAllocatableCount MutablePVNodeAffinity NodeLifecycleConditions NodeLogQuery \
-    PodAndContainerStatsFromCRI PodGroupPreemptionPolicy PodLevelResourceManagers PodLogsQuerySplitStreams PodsAPI \
-    QOSReserved ReduceDefaultCrashLoopBackOffDecay ResourceHealthStatus ResourceHealthStatusMessage \
-    RuntimeClassInImageCriApi SELinuxMount SchedulerAsyncAPICalls SchedulerPreQueueingHints SeparateCacheWatchRPC \
+    CloudControllerManagerWebhook CompositePodGroup ConsistentListFromCacheSkipTimeoutFallback \
+    ControllerManagerReleaseLeaderElectionLockOnExit CoordinatedLeaderElection CrossNamespaceVolumeDataSource \
+    DRADerivedAttributes DRADeviceCompatibilityGroups DRAListTypeAttributes DRANodeAllocatableResources \
+    DRAOptionalNodeOperations DRAPartitionableDevicesType DRAResourcePoolStatus DRAWorkloadResourceClaims \
+    DeclarativeValidationTakeover DefaultPodSysctls EventedPLEG EvictionRequestAPI GenericWorkload GitRepoVolumeDriver \
+    ImageVolumeWithDigest InPlacePodVerticalScalingAllocatedStatus InPlacePodVerticalScalingExclusiveCPUs \
+    InPlacePodVerticalScalingExclusiveMemory InPlacePodVerticalScalingMemoryBackedVolumes \
+    InPlacePodVerticalScalingSchedulerPreemption InTreePluginPortworxUnregister InformerResourceVersion \
+    InterPodAffinityHostnameFastPath KMSv1 KubeProxyNFTablesLocalhostNodePorts KubeletAllocatedPodsEndpoint \
+    KubeletRegistrationGetOnExistsOnly LocalStorageCapacityIsolationFSQuotaMonitoring LoggingAlphaOptions \
+    MutablePVNodeAffinity NodeLifecycleConditions NodeLogQuery PodAndContainerStatsFromCRI PodGroupPreemptionPolicy \
+    PodLevelResourceManagers PodLogsQuerySplitStreams QOSReserved ReduceDefaultCrashLoopBackOffDecay \
+    RuntimeClassInImageCriApi SchedulerAsyncAPICalls SchedulerPreQueueingHints SeparateCacheWatchRPC \
     ShardedListAndWatch StatefulSetRecreateStrategy StorageVersionAPI TaintTolerationComparisonOperators \
     TopologyAwareWorkloadScheduling TopologyManagerPolicyAlphaOptions UserNamespacesHostNetworkSupport \
     UserNamespacesPodSecurityStandards VolumeBindMountOptions WatchListClient WindowsCPUAndMemoryAffinity \

@@ -24,6 +24,7 @@ pub(super) enum Kind {
     DurationOrNanos,
     Quantity,
     List(Check),
+    Numbers,
     /// Text by name. A flag puts this character between the two.
     Map(char),
     Labels,
@@ -58,7 +59,8 @@ impl Kind {
             (Self::Taints | Self::NumaMemory | Self::Modules | Self::Records, Value::Array(_)) => {
                 if all(Value::is_object) { Ok(value.clone()) } else { Err("each item must be a map".into()) }
             }
-            (Self::List(_) | Self::Taints | Self::NumaMemory | Self::Modules | Self::Records, _) => {
+            (Self::Numbers, Value::Array(_)) if !all(Value::is_u64) => Err("each item must be a whole number".into()),
+            (Self::List(_) | Self::Numbers | Self::Taints | Self::NumaMemory | Self::Modules | Self::Records, _) => {
                 expect(value.is_array(), "a list")
             }
             (_, Value::Object(entries)) => entries

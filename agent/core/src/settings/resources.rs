@@ -11,6 +11,7 @@ use crate::model::CRITICAL_PRIORITY;
 use crate::shutdown::Stage;
 
 const ENFORCE: &str = "enforceNodeAllocatable";
+const THROTTLING: &str = "memoryThrottlingFactor";
 const BY_PRIORITY: &str = "shutdownGracePeriodByPodPriority";
 /// Each word of [`ENFORCE`] that stands for a reservation, and the setting that names its cgroup.
 const RESERVATIONS: [(&str, &str); 2] =
@@ -25,6 +26,10 @@ pub struct Cgroups {
     pub pod_pids_limit: Option<i64>,
     pub limited_swap: bool,
     pub single_process_oom_kill: bool,
+    /// Whether requests of memory are kept from reclaim.
+    pub tiered_memory: bool,
+    /// How far from its request toward its limit a container gets before it is throttled.
+    pub memory_throttling_factor: Option<f64>,
 }
 
 /// An existing cgroup to hold to its reservation.
@@ -45,6 +50,7 @@ pub(super) fn cgroups(values: &Values) -> Cgroups {
         let found = words.iter().find(|it| it.starts_with(word))?;
         Some(Enforce { cgroup: values.text(key).into(), cpu_only: *found != word })
     });
+    let has_memory_qos = values.get("featureGates")["MemoryQoS"] != false;
     Cgroups {
         enforce_pods: words.contains(&"pods"),
         system,
@@ -52,6 +58,8 @@ pub(super) fn cgroups(values: &Values) -> Cgroups {
         pod_pids_limit: values.get("podPidsLimit").as_i64().filter(|limit| *limit > 0),
         limited_swap: values.text("memorySwap.swapBehavior") == "LimitedSwap",
         single_process_oom_kill: values.get("singleProcessOOMKill") == true,
+        tiered_memory: has_memory_qos && values.text("memoryReservationPolicy") == "TieredReservation",
+        memory_throttling_factor: values.get(THROTTLING).as_f64().filter(|_| has_memory_qos),
     }
 }
 
@@ -113,6 +121,9 @@ pub(super) fn check(values: &Values) -> Result<(), Error> {
         if values.text(key).split('/').any(|part| part == ".." || part.contains(char::is_control)) {
             return refuse(key, "must be a cgroup's path, with no '..' or control character".into());
         }
+    }
+    if values.get(THROTTLING).as_f64().is_some_and(|it| it <= 0.0 || it > 1.0) {
+        return refuse(THROTTLING, "must be above 0, and at most 1".into());
     }
     shutdown(values).map(drop)
 }

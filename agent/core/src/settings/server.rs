@@ -41,12 +41,15 @@ pub struct Server {
     pub tls_files: Option<(PathBuf, PathBuf)>,
     /// The numbers of the TLS 1.2 suites to offer. With none, only TLS 1.3 is spoken.
     pub tls12_suites: Vec<u16>,
+    /// The groups for the exchange of keys, by their numbers in TLS. Empty allows all.
+    pub tls_curves: Vec<u64>,
     pub client_ca_file: Option<PathBuf>,
     pub anonymous: bool,
     /// How long a token's review is remembered. `None` takes no tokens.
     pub token_ttl: Option<Duration>,
     pub authorization: Authorization,
     pub fine_grained: bool,
+    pub pods_api: bool,
     pub debugging_handlers: bool,
     /// `None` sets no limit.
     pub stream_idle_timeout: Option<Duration>,
@@ -92,11 +95,19 @@ pub(super) fn server(values: &Values) -> Server {
     let suites = SUITES.iter().filter(|(name, _)| named.is_none_or(|named| named.iter().any(|it| it == name)));
     let suites = suites.filter(|_| values.text("tlsMinVersion") != "VersionTLS13");
     let gates = values.get("featureGates");
+    let is_open = |gate: &str| gates[gate].as_bool().or(gates["AllBeta"].as_bool()).unwrap_or(true);
     Server {
         https: address("port").filter(|_| is_on("enableServer")),
         read_only: address("readOnlyPort"),
         tls_files: path(values, "tlsCertFile").zip(path(values, "tlsPrivateKeyFile")),
         tls12_suites: suites.map(|(_, number)| *number).collect(),
+        tls_curves: values
+            .get("tlsCurvePreferences")
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(|it| it.as_u64())
+            .collect(),
         client_ca_file: path(values, "authentication.x509.clientCAFile"),
         anonymous: is_on("authentication.anonymous.enabled"),
         token_ttl: is_on("authentication.webhook.enabled").then(|| span("authentication.webhook.cacheTTL")),
@@ -107,7 +118,8 @@ pub(super) fn server(values: &Values) -> Server {
                 denied: span("authorization.webhook.cacheUnauthorizedTTL"),
             },
         },
-        fine_grained: gates["KubeletFineGrainedAuthz"].as_bool().or(gates["AllBeta"].as_bool()).unwrap_or(true),
+        fine_grained: is_open("KubeletFineGrainedAuthz"),
+        pods_api: is_open("PodsAPI"),
         debugging_handlers: is_on("enableDebuggingHandlers"),
         stream_idle_timeout: Some(span("streamingConnectionIdleTimeout")).filter(|span| !span.is_zero()),
     }

@@ -8,8 +8,7 @@ use serde_json::Value;
 use crate::blocker::{Blocker, Flaw};
 use crate::model::{Bytes, CertificateFiles, CertificateKey, Key, Name, Object, Objects, Pod, TrustFile, Volume};
 
-/// Those of the API's that our cryptography library can make.
-pub const KEY_TYPES: [&str; 3] = ["ECDSAP256", "ECDSAP384", "ED25519"];
+pub const KEY_TYPES: [&str; 6] = ["ECDSAP256", "ECDSAP384", "ECDSAP521", "ED25519", "RSA3072", "RSA4096"];
 
 const END: &str = "-----END CERTIFICATE-----";
 

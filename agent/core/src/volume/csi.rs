@@ -49,10 +49,24 @@ pub(super) fn is_driver_marked(it: &Use<'_>) -> bool {
     matches!(found, Ok(Some(Object::CsiDriver(driver))) if super::custody::is_marked(&driver.metadata))
 }
 
+pub(super) fn takes_label(it: &Use<'_>) -> bool {
+    matches!(it.backing, Backing::Csi(source) if matches!(driver(it, &source.driver), Ok(Some(it)) if it.se_linux_mount))
+}
+
 /// A driver with no CSIDriver object is attached.
 fn attachment(it: &Use<'_>, source: &CsiSource) -> Result<Option<Key>, Blocker> {
     let attaches = driver(it, &source.driver)?.is_none_or(|it| it.attach_required != Some(false));
     Ok(attaches.then(|| Key::Attachment(it.pod.scoped(&id(it, source).attachment_name(&it.pod.spec.node_name)))))
+}
+
+/// Only where the driver's limit is read again can the scheduler do better with the pod's successor.
+fn past_limit(it: &Use<'_>, driver: &CsiDriverSpec, key: &Key) -> Option<Blocker> {
+    const RESOURCE_EXHAUSTED: i32 = 8;
+    driver.node_allocatable_update_period_seconds?;
+    let Ok(Some(Object::Attachment(attachment))) = it.objects.optional(key) else { return None };
+    let error = &attachment.status.attach_error;
+    let is_past = !attachment.status.attached && error.error_code == Some(RESOURCE_EXHAUSTED);
+    is_past.then(|| Blocker::object(key, Flaw::AttachLimit(error.message.clone())))
 }
 
 fn inline_secret(it: &Use<'_>, source: &InlineCsi) -> Option<Key> {
@@ -153,7 +167,10 @@ pub(super) fn persistent(it: &Use<'_>, source: &CsiSource) -> Result<Driven, Blo
         return Err(invalid!("the CSIDriver {} lacks Persistent in its volumeLifecycleModes", id.driver).into());
     }
     let attacher = format!("driver {}", id.driver);
-    let attach = attachment(it, source)?.map_or(Attach::Never, |key| it.attach(id.unique_name(), &key, &attacher));
+    let attach = attachment(it, source)?.map_or(Attach::Never, |key| match past_limit(it, &driver, &key) {
+        Some(why) => Attach::ByController(id.unique_name(), Err(why)),
+        None => it.attach(id.unique_name(), &key, &attacher),
+    });
     if attach == Attach::ByNode && source.controller_publish_secret_ref.is_some() {
         return Err(Blocker::NeedsAttacher);
     }

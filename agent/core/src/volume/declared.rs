@@ -56,6 +56,7 @@ pub struct Order {
 }
 
 #[derive(Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "it is returned, and never stored")]
 pub enum Answer {
     Known(Entry),
     Make(Box<Order>),

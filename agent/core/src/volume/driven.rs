@@ -10,6 +10,7 @@ use super::csi::{self, Csi};
 use super::custody::{self, Doubt};
 use super::flex::{self, Flex};
 use super::id::{Lun, VolumeId};
+use super::selinux;
 use super::slot::Slot;
 use super::want::Ownership;
 use crate::blocker::{Blocker, Flaw};
@@ -24,6 +25,8 @@ pub struct Driven {
     pub access: AccessMode,
     pub fs_type: String,
     pub mount_options: Vec<String>,
+    /// The SELinux label that one of those options gives all its files.
+    pub label: Option<String>,
     pub read_only: bool,
     pub is_device: bool,
     /// Where the node is to set the content's group.
@@ -167,6 +170,16 @@ impl<'a> Use<'a> {
         Some(self.by_kind()?.map(|driven| Driven { doubt, ..driven }))
     }
 
+    /// Has it mounted with the pod's SELinux label, where its kind allows and its own options give it none.
+    pub fn labelled(&self, mut driven: Driven, file_context: Option<&str>) -> Driven {
+        let is_able = matches!(self.backing, Backing::Iscsi(_)) || csi::takes_label(self);
+        let has_own = driven.mount_options.iter().any(|it| it.contains("context="));
+        let file_context = file_context.filter(|_| is_able && self.bound.is_some() && !has_own);
+        driven.label = file_context.and_then(|it| selinux::label(self.pod, &self.volume.name, it));
+        driven.mount_options.extend(driven.label.iter().map(|label| format!("context=\"{label}\"")));
+        driven
+    }
+
     fn by_kind(&self) -> Option<Result<Driven, Blocker>> {
         let name = self.name().to_owned();
         Some(match self.backing {
@@ -197,6 +210,7 @@ impl<'a> Use<'a> {
             access: self.bound.as_ref().and_then(|it| it.volume.spec.access_modes.first().copied()).unwrap_or_default(),
             fs_type: fs_type.into(),
             mount_options: self.bound.as_ref().map(Bound::mount_options).unwrap_or_default(),
+            label: None,
             read_only,
             is_device: self.is_device(),
             ownership: group.map(|group| Ownership { group, policy: security.fs_group_change_policy }),

@@ -12,5 +12,6 @@ pub mod flex;
 pub mod growth;
 pub mod id;
 pub mod plan;
+pub mod selinux;
 pub mod slot;
 pub mod want;

@@ -96,6 +96,8 @@ pub struct State {
     pub node_ids: BTreeMap<String, String>,
     /// The size that each volume is known to have on this node, for those that can grow.
     pub sizes: BTreeMap<VolumeId, Quantity>,
+    /// The SELinux label that each volume was staged with, or that it has none, where that is known.
+    pub labels: BTreeMap<VolumeId, Option<String>>,
 }
 
 impl Mount {
@@ -181,6 +183,14 @@ impl State {
         for (id, size) in self.wanted().filter_map(size).collect::<Vec<_>>() {
             self.sizes.entry(id).or_insert(size);
         }
+        // What an earlier agent staged has the label of the pods that it serves.
+        let label = |want: &Want| match &want.source {
+            Ok(Source::Driven(it)) => self.done(want).map(|_| (it.id.clone(), it.label.clone())),
+            _ => None,
+        };
+        for (id, label) in self.wants().filter_map(label).collect::<Vec<_>>() {
+            self.labels.entry(id).or_insert(label);
+        }
         true
     }
 
@@ -206,7 +216,10 @@ impl State {
     /// The steps that can start now, at most one in each lane. `allowed` holds back those that must wait.
     pub fn plan(&self, allowed: impl Fn(&Step) -> bool) -> Vec<Step> {
         let used: BTreeSet<&VolumeId> = (self.actual.mounts.values().filter_map(|mount| mount.volume.as_ref()))
-            .chain(self.wanted().map(|it| &it.id))
+            .chain(self.wants().filter_map(|want| match &want.source {
+                Ok(Source::Driven(it)) if !self.has_other_label(want, it) => Some(&it.id),
+                _ => None,
+            }))
             .collect();
         // A mount whose record is damaged may be of any volume of its kind.
         let is_sure = |id: &VolumeId| {
@@ -239,6 +252,16 @@ impl State {
         })
     }
 
+    /// A filesystem has one label until it is unstaged, and a pod with another could not read it.
+    fn has_other_label(&self, want: &Want, driven: &Driven) -> bool {
+        let is_other = match (self.actual.stages.get(&driven.id), self.labels.get(&driven.id)) {
+            (Some(_), Some(label)) => *label != driven.label,
+            (Some(Progress::Done), None) => driven.label.is_some(),
+            _ => false,
+        };
+        is_other && want.slot.as_ref().is_none_or(|slot| !self.actual.mounts.contains_key(slot))
+    }
+
     /// The next step for one want: none where it is met, and `Err` where it must wait.
     fn next(&self, want: &Want) -> Result<Option<Step>, Blocker> {
         let done = self.done(want);
@@ -252,6 +275,9 @@ impl State {
                 let is_stored = driven.doubt.as_ref().is_some_and(|it| it.has_stored_attachment);
                 if self.waits_offline(driven) && (is_stored || !self.confirmed.contains(&slot.pod)) {
                     return Err(Blocker::VolumeMayHaveMoved);
+                }
+                if self.has_other_label(want, driven) {
+                    return Err(Blocker::VolumeHasOtherLabel);
                 }
                 if let Attach::ByController(entry, context) = &driven.attach {
                     context.as_ref().map_err(Blocker::clone)?;
@@ -320,6 +346,7 @@ impl State {
                     self.actual.stages.remove(&it.id.turn());
                 }
                 self.actual.stages.insert(it.id.clone(), Progress::Uncertain);
+                self.labels.insert(it.id.clone(), it.label.clone());
             }
             Step::Unstage(id) => drop(self.actual.stages.insert(id.clone(), Progress::Uncertain)),
             Step::Republish(..) | Step::Expand(..) => {}
@@ -341,6 +368,7 @@ impl State {
             Step::Unstage(id) => {
                 self.actual.stages.remove(id);
                 self.sizes.remove(id);
+                self.labels.remove(id);
             }
         }
     }

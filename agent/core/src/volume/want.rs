@@ -113,6 +113,7 @@ pub fn wishes(pod: &Pod, place: &Place, labels: &Strings, objects: &Objects) -> 
                 let read_only = it.is_read_only();
                 match (it.check(labels).map(|()| it.resolve(labels)).transpose().map(Result::flatten), it.backing) {
                     (Some(driven), _) => {
+                        let driven = driven.map(|driven| it.labelled(driven, place.file_context.as_deref()));
                         // A claim that is only read is not the pod's to change.
                         let is_barred = |it: &Driven| matches!(&it.detail, Detail::Flex(flex) if !flex.relabel);
                         let relabel = !read_only && !driven.as_ref().is_ok_and(is_barred);

@@ -7,23 +7,11 @@ use holdfast_core::dra::{Claim, Device};
 use holdfast_host::grpc::ask;
 use holdfast_proto::dra::dra_plugin_client::DraPluginClient;
 use holdfast_proto::dra::{self, NodePrepareResourcesRequest, NodeUnprepareResourcesRequest};
-use tonic::body::Body;
-use tonic::transport::Channel;
-use tower::util::MapRequest;
 
-use crate::registration::DraDriver;
+use crate::registration::{DraDriver, Versioned};
 
-type Request = http::Request<Body>;
-
-/// Versions differ in the package's name alone.
-fn client(driver: &DraDriver) -> DraPluginClient<MapRequest<Channel, impl FnMut(Request) -> Request + use<>>> {
-    let package = format!(".{}.", driver.version);
-    DraPluginClient::new(MapRequest::new(driver.channel.clone(), move |mut request: Request| {
-        if let Ok(uri) = request.uri().path().replace(".v1.", &package).parse() {
-            *request.uri_mut() = uri;
-        }
-        request
-    }))
+fn client(driver: &DraDriver) -> DraPluginClient<Versioned> {
+    DraPluginClient::new(Versioned::new(driver.channel.clone(), driver.version))
 }
 
 fn named(claim: &Claim) -> Vec<dra::Claim> {

@@ -11,8 +11,9 @@ use std::time::Duration;
 
 use holdfast_apiserver::Api;
 use holdfast_core::blocker::Blocker;
+use holdfast_core::device::health;
 use holdfast_core::dra::{Claim, Share};
-use holdfast_core::model::PodUid;
+use holdfast_core::model::{Container, Pod, PodUid, ResourceStatus};
 use holdfast_host::confirmed;
 use holdfast_host::layout::Layout;
 use holdfast_host::task::{Turns, blocking, lock};
@@ -62,6 +63,15 @@ impl Claims {
 
     pub fn of_pod(&self, pod: &PodUid) -> Vec<Claim> {
         lock(&self.all).iter().filter(|it| it.pods.contains_key(pod.as_str())).cloned().collect()
+    }
+
+    /// The devices that a container has through its claims.
+    pub fn statuses(&self, pod: &Pod, container: &Container) -> Vec<ResourceStatus> {
+        let drivers = self.drivers.borrow();
+        health::of_claims(pod, container, &lock(&self.all), |driver, it| {
+            let key = (it.pool_name.clone(), it.device_name.clone());
+            drivers.get(driver).and_then(|driver| driver.health.get(&key)).cloned().unwrap_or_default()
+        })
     }
 
     /// The UIDs of the pods that have a claim.

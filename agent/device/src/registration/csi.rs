@@ -8,7 +8,7 @@ use holdfast_formats::plugin::admit_node_info;
 use holdfast_host::grpc::{self, ask, once_listening};
 use holdfast_proto::csi::node_client::NodeClient;
 use holdfast_proto::csi::node_service_capability::{self, rpc};
-use holdfast_proto::csi::{NodeGetCapabilitiesRequest, NodeGetInfoRequest};
+use holdfast_proto::csi::{NodeGetCapabilitiesRequest, NodeGetInfoRequest, NodeGetInfoResponse};
 use tokio::sync::watch;
 use tonic::transport::Channel;
 
@@ -36,11 +36,24 @@ pub struct CsiDriver {
 /// The drivers by name.
 pub type CsiDrivers = watch::Receiver<BTreeMap<String, CsiDriver>>;
 
+impl CsiDriver {
+    /// What `max_volumes` would be now.
+    pub async fn recount(&self) -> Result<i64, grpc::Error> {
+        let mut client = NodeClient::new(self.channel.clone());
+        Ok(max_volumes(&ask("NodeGetInfo", CALL_LIMIT, client.node_get_info(NodeGetInfoRequest {})).await?))
+    }
+}
+
+fn max_volumes(info: &NodeGetInfoResponse) -> i64 {
+    info.max_volumes_per_node.clamp(0, i32::MAX.into())
+}
+
 pub async fn describe(name: &str, endpoint: &Path) -> Result<CsiDriver, Error> {
     let channel = grpc::channel(endpoint);
     let mut client = NodeClient::new(channel.clone());
     let call = once_listening(|| async { client.clone().node_get_info(NodeGetInfoRequest {}).await });
     let info = ask("NodeGetInfo", CALL_LIMIT, call).await?;
+    let max_volumes = max_volumes(&info);
     let topology = info.accessible_topology.unwrap_or_default().segments;
     admit_node_info(&info.node_id, &topology)?;
     let call = client.node_get_capabilities(NodeGetCapabilitiesRequest {});
@@ -55,7 +68,7 @@ pub async fn describe(name: &str, endpoint: &Path) -> Result<CsiDriver, Error> {
         name: name.to_owned(),
         channel,
         node_id: info.node_id,
-        max_volumes: info.max_volumes_per_node.clamp(0, i32::MAX.into()),
+        max_volumes,
         topology,
         stages: offers(rpc::Type::StageUnstageVolume),
         mount_group: offers(rpc::Type::VolumeMountGroup),

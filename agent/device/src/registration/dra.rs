@@ -2,13 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
+use holdfast_core::device::health::Health;
+use http::Request;
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
+use tonic::body::Body;
 use tonic::transport::Channel;
+use tower::Service;
 
 use crate::Error;
 
@@ -20,6 +26,37 @@ pub struct DraDriver {
     pub channel: Channel,
     /// That of its service.
     pub version: &'static str,
+    /// By pool and device, for those of which it has spoken lately.
+    pub health: Arc<BTreeMap<(String, String), Health>>,
+}
+
+/// Calls another version of a `v1` service. Those of DRA differ in the package's name alone.
+pub struct Versioned {
+    channel: Channel,
+    version: &'static str,
+}
+
+impl Versioned {
+    pub fn new(channel: Channel, version: &'static str) -> Self {
+        Self { channel, version }
+    }
+}
+
+impl Service<Request<Body>> for Versioned {
+    type Response = <Channel as Service<Request<Body>>>::Response;
+    type Error = <Channel as Service<Request<Body>>>::Error;
+    type Future = <Channel as Service<Request<Body>>>::Future;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        self.channel.poll_ready(context)
+    }
+
+    fn call(&mut self, mut request: Request<Body>) -> Self::Future {
+        if let Ok(uri) = request.uri().path().replace("v1.", &format!("{}.", self.version)).parse() {
+            *request.uri_mut() = uri;
+        }
+        self.channel.call(request)
+    }
 }
 
 /// The drivers by name.

@@ -53,6 +53,16 @@ impl<T: Clone> Drivers<T> {
     }
 }
 
+impl<T: Clone> Listing<T> {
+    pub fn replace(&self, driver: T) {
+        self.drivers.edit(|all| {
+            if let Some((_, listed)) = all.get_mut(&self.socket) {
+                *listed = driver;
+            }
+        });
+    }
+}
+
 impl<T: Clone> Drop for Listing<T> {
     fn drop(&mut self) {
         self.drivers.edit(|all| drop(all.remove(&self.socket)));

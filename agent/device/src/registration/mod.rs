@@ -5,6 +5,7 @@
 
 mod csi;
 mod dra;
+mod dra_health;
 mod list;
 mod scan;
 mod session;
@@ -17,6 +18,7 @@ use holdfast_host::folder_watch::FolderWatch;
 use tokio::task::{AbortHandle, spawn_blocking};
 
 pub use self::csi::{CsiDriver, CsiDrivers};
+pub(crate) use self::dra::Versioned;
 pub use self::dra::{DraDriver, DraDrivers};
 use self::list::Drivers;
 use self::scan::Socket;

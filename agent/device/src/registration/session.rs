@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 use tonic::transport::Channel;
 
 use super::scan::Socket;
-use super::{DraDriver, Lists, csi, dra};
+use super::{DraDriver, Lists, csi, dra, dra_health};
 
 const CALL_LIMIT: Duration = Duration::from_secs(10);
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
@@ -89,9 +89,16 @@ async fn register(
                 .boxed(),
             Kind::Dra(version) => {
                 let stream = dra::connect(&endpoint).await.map_err(|error| Failure::Passing(error.to_string()))?;
-                let listing =
-                    lists.dra.list(socket, &info.name, DraDriver { channel: grpc::channel(&endpoint), version });
-                async move { (dra::gone(stream, &endpoint).await, listing).0 }.boxed()
+                let driver = DraDriver { channel: grpc::channel(&endpoint), version, health: Default::default() };
+                let listing = lists.dra.list(socket, &info.name, driver.clone());
+                let services = info.supported_versions.clone();
+                async move {
+                    tokio::select! {
+                        cause = dra::gone(stream, &endpoint) => cause,
+                        never = dra_health::follow(&driver, &services, &listing) => match never {},
+                    }
+                }
+                .boxed()
             }
             Kind::Csi => {
                 let driver =

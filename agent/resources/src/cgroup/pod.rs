@@ -50,7 +50,7 @@ impl PodCgroup {
         self.given = None;
         make(driver(cgroups), &name, &rises).await?;
         match too_low.filter(|_| containers_are_resized) {
-            Some(bytes) => Err(Error::AboveLimit(bytes)),
+            Some(limit) => Err(Error::AboveLimit { limit, used }),
             None => Ok(()),
         }
     }

@@ -1,6 +1,6 @@
 //! Limits in CRI's terms. The runtime makes the cgroups of sandboxes and containers.
 
-use holdfast_core::cgroup::Version;
+use holdfast_core::cgroup::{Protection, Version};
 use holdfast_core::model::{Container, Pod};
 use holdfast_core::pod::cgroup::{Limits, limited_swap, oom_score_adj};
 use holdfast_core::pod::huge;
@@ -59,6 +59,12 @@ pub fn container(cgroups: &Cgroups, pod: &Pod, container: &Container) -> cri::Li
             it.unified.insert("memory.swap.max".into(), bytes.to_string());
         }
         _ => {}
+    }
+    let settings = &cgroups.settings.cgroups;
+    if (settings.tiered_memory || settings.memory_throttling_factor.is_some()) && has("memory", "memory.high") {
+        let allocatable = cgroups.node.facts.borrow().allocatable.get("memory").map_or(0, |it| it.value());
+        let files = Protection::of_container(settings, pod, container, allocatable).files();
+        it.unified.extend(files.map(|(file, value)| (file.into(), value)));
     }
     for size in machine::huge_pages().into_keys() {
         let page_size = huge::kernel_name(size);

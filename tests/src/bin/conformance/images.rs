@@ -2,14 +2,14 @@
 
 use std::fs;
 
-use holdfast_tests::image::{REGISTRY, registry_url};
+use holdfast_tests::image::{self, REGISTRY, registry_url};
 use holdfast_tests::parts::tool;
 use holdfast_tests::prelude::*;
-use holdfast_tests::world::{self, CLOUD_IP};
+use holdfast_tests::world;
 
 const PATH: &str = "PATH=/usr/local/bin:/usr/sbin:/usr/bin:/bin";
-/// The suite expects to be refused by this one.
-const PRIVATE: &str = "gcr.io";
+/// Where the suite runs a private registry of its own, as a pod.
+const PRIVATE: &str = "localhost:5000";
 /// containerd 1.6 does not know `_default`.
 const PUBLIC: [&str; 4] = ["_default", "docker.io", "invalid.registry.k8s.io", "registry.k8s.io"];
 
@@ -45,48 +45,66 @@ echo user-defined-in-image:x:1000: >>etc/group
 echo group-defined-in-image:x:50000:user-defined-in-image >>etc/group
 ";
 
+const PAUSE: &str = "cp $built/pause .";
+
+/// The tests of image volumes read these.
+const KITTEN: &str = r#"
+printf '{\n  "image": "kitten.jpg"\n}\n' >data.json; echo 'NAME="Alpine Linux"' >etc/os-release
+"#;
+
 const NGINX: &str = "
 carry $nginx; mkdir -p usr/sbin etc/nginx var/lib/nginx var/log/nginx var/www run; mv .$nginx usr/sbin
 echo Welcome >var/www/index.html
 echo 'daemon off; events {} http { server { listen 80; root /var/www; } }' >etc/nginx/nginx.conf
 ";
 
+/// Lays out the archive `$private` as `agnhost fake-registry-server` serves it.
+const PRIVATE_REGISTRY: &str = r#"
+mkdir ../oci; tar -C ../oci -xf $private
+for blob in ../oci/blobs/sha256/*; do
+    hash=${blob##*/}
+    for kind in blobs manifests; do install -Dm 644 $blob var/registry/pause/$kind/sha256/$(printf %.2s $hash)/$hash/data; done
+done
+jq -r '.manifests[0].digest' ../oci/index.json >var/registry/pause/manifests/testing
+"#;
+
 /// One image: its name in the suite's `test/utils/image`, the script that fills its layer, and its settings.
-fn recipes() -> [(&'static str, &'static str, Value); 8] {
-    let agnhost = json!({"Entrypoint": ["/agnhost"], "Cmd": ["pause"]});
+fn recipes() -> [(&'static str, String, Value); 9] {
+    let agnhost = || json!({"Entrypoint": ["/agnhost"], "Cmd": ["pause"]});
     let nonewprivs = "install -m 6755 $built/nonewprivs usr/local/bin/nnp";
     let shell = || json!({"Cmd": ["sh"]});
+    let private = Image::layered("private/pause:testing", json!({"Entrypoint": ["/pause"]}), vec![layer(PAUSE)]);
+    let with_registry = format!("{AGNHOST}private={}{PRIVATE_REGISTRY}", quote(private.archive()));
     [
-        ("registry.k8s.io/e2e-test-images/agnhost:2.56", AGNHOST, agnhost),
-        ("registry.k8s.io/e2e-test-images/busybox:1.37.0-1", NMETER, shell()),
-        ("registry.k8s.io/e2e-test-images/ipc-utils:1.3", "carry /usr/bin/ipcmk /usr/bin/ipcs", shell()),
-        ("registry.k8s.io/e2e-test-images/nginx:1.14-4", NGINX, json!({"Cmd": ["nginx"]})),
-        ("registry.k8s.io/e2e-test-images/nonewprivs:1.3", nonewprivs, json!({"Cmd": ["nnp"]})),
-        ("registry.k8s.io/e2e-test-images/nonroot:1.4", "", json!({"Cmd": ["sh"], "User": "1234"})),
-        ("registry.k8s.io/pause:3.10.1", "cp $built/pause .", json!({"Entrypoint": ["/pause"], "User": "65535:65535"})),
-        ("gcr.io/authenticated-image-pulling/alpine:3.7", "", shell()),
+        ("e2e-test-images/agnhost:2.55", AGNHOST.into(), agnhost()),
+        ("e2e-test-images/agnhost:2.66.1", with_registry, agnhost()),
+        ("e2e-test-images/busybox:1.37.0-2", NMETER.into(), shell()),
+        ("e2e-test-images/ipc-utils:1.4", "carry /usr/bin/ipcmk /usr/bin/ipcs".into(), shell()),
+        ("e2e-test-images/nginx:1.27.0-2", NGINX.into(), json!({"Cmd": ["nginx"]})),
+        ("e2e-test-images/nonewprivs:1.4", nonewprivs.into(), json!({"Cmd": ["nnp"]})),
+        ("e2e-test-images/nonroot:1.5", String::new(), json!({"Cmd": ["sh"], "User": "1234"})),
+        ("e2e-test-images/kitten:1.8", KITTEN.into(), shell()),
+        ("pause:3.10.2", PAUSE.into(), json!({"Entrypoint": ["/pause"], "User": "65535:65535"})),
     ]
 }
 
-/// Builds every image and serves it. Returns those that a node must have before the suite starts.
+/// Builds every image and serves it. A node must have them before the suite starts.
 pub fn publish() -> Vec<Image> {
-    let mut preloaded = Vec::new();
-    for (name, script, mut settings) in recipes() {
+    let publish = |(repository, script, mut settings): (&str, String, Value)| {
         settings["Env"] = json!([PATH]);
-        let above = vec![layer(script)];
-        let (host, repository) = name.split_once('/').unwrap();
+        let above = vec![layer(&script)];
         Image::layered(&format!("{REGISTRY}/{repository}"), settings.clone(), above.clone()).push();
-        if host != PRIVATE {
-            preloaded.push(Image::layered(name, settings, above));
-        }
-    }
-    start_private_registry();
-    preloaded
+        Image::layered(&format!("registry.k8s.io/{repository}"), settings, above)
+    };
+    // The tests of image collection leave nothing on the node.
+    Image::new(image::PAUSE, json!({"Entrypoint": ["/bin/sleep", "3650d"]})).push();
+    recipes().map(publish).into()
 }
 
 /// Sends the node's pulls from any registry to those of the run.
 pub fn redirect(node: &Node) {
-    for (host, url) in PUBLIC.map(|host| (host, registry_url())).into_iter().chain([(PRIVATE, private_url())]) {
+    let private = (PRIVATE, format!("http://{PRIVATE}"));
+    for (host, url) in PUBLIC.map(|host| (host, registry_url())).into_iter().chain([private]) {
         node.write(
             &format!("/etc/containerd/certs.d/{host}/hosts.toml"),
             format!("server = {url:?}\n[host.{url:?}]\n"),
@@ -103,24 +121,4 @@ fn layer(script: &str) -> Vec<u8> {
         quote(folder.path())
     ));
     fs::read(folder.path().join("layer.tar")).unwrap()
-}
-
-fn private_url() -> String {
-    format!("http://{CLOUD_IP}:5001")
-}
-
-/// It has the same images as the public one, and no user who may pull them.
-fn start_private_registry() {
-    fs::write(world::folder().join("nobody.htpasswd"), "").unwrap();
-    let config = json!({
-        "version": "0.1",
-        "storage": {"filesystem": {"rootdirectory": world::folder().join("registry-data")}},
-        "http": {"addr": format!("{CLOUD_IP}:5001")},
-        "auth": {"htpasswd": {"realm": "private", "path": "nobody.htpasswd"}},
-    });
-    fs::write(world::folder().join("private.json"), config.to_string()).unwrap();
-    world::daemon(&tool("registry/usr/bin/docker-registry"), &["serve", "private.json"]);
-    until("the private registry", || {
-        matches!(ureq::get(private_url() + "/v2/").call(), Err(ureq::Error::StatusCode(401)))
-    });
 }

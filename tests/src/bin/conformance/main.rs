@@ -5,9 +5,10 @@
 
 mod images;
 mod results;
+mod service;
 mod suite;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::{env, fs};
 
@@ -22,6 +23,16 @@ const SIDES: [&str; 2] = ["kubelet", "holdfast"];
 
 fn main() -> ExitCode {
     let [side, focus] = [1, 2].map(|place| env::args().nth(place).unwrap_or_default());
+    // These two serve hack/vm/conformance, which runs the suite itself.
+    match side.as_str() {
+        "images" => return write_images(focus.as_ref()),
+        "compare" => {
+            let [kubelet, holdfast] = SIDES.map(|side| results::read(&Path::new(&focus).join(format!("{side}.json"))));
+            print_counts([&kubelet, &holdfast]);
+            return print_gaps(&kubelet, &holdfast);
+        }
+        _ => {}
+    }
     let chosen: Vec<_> = SIDES.into_iter().filter(|known| side == *known || side == "both").collect();
     if chosen.is_empty() {
         eprintln!("usage: holdfast-conformance kubelet|holdfast|both [FOCUS]");
@@ -34,8 +45,10 @@ fn main() -> ExitCode {
     let preloaded = images::publish();
     let mut latest = Results::new();
     // A whole run answers also for the tests that it did not reach.
-    let is_chosen =
-        |name: &str, latest: &Results| latest.contains_key(name) || (focus.is_empty() && !name.contains("[Slow]"));
+    let is_whole = focus.is_empty() && suite::labels().is_empty();
+    let is_chosen = |name: &str, latest: &Results| {
+        latest.contains_key(name) || (is_whole && !suite::LONGEST.iter().any(|it| name.contains(it)))
+    };
     for side in &chosen {
         let agent = if *side == "kubelet" { Agent::Kubelet } else { Agent::chosen() };
         latest = suite::run(&cluster, side, agent, &focus, &preloaded);
@@ -56,7 +69,19 @@ fn main() -> ExitCode {
         return ExitCode::from(2);
     }
     kubelet.retain(|name, _| is_chosen(name, &latest));
-    let gaps = results::gaps(&kubelet, &holdfast);
+    print_gaps(&kubelet, &holdfast)
+}
+
+fn write_images(folder: &Path) -> ExitCode {
+    world::enter();
+    for (number, image) in images::publish().iter().enumerate() {
+        fs::copy(image.archive(), folder.join(format!("{number}.tar"))).unwrap();
+    }
+    ExitCode::SUCCESS
+}
+
+fn print_gaps(kubelet: &Results, holdfast: &Results) -> ExitCode {
+    let gaps = results::gaps(kubelet, holdfast);
     println!("Tests of this run that the kubelet passes and holdfast does not: {}", gaps.len());
     for name in &gaps {
         let why = holdfast.get(*name).map_or("it did not run", |result| text(&result["why"]));

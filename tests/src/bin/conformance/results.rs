@@ -1,6 +1,7 @@
 //! What came of each test on one side, and how two sides compare.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use holdfast_tests::prelude::*;
 
@@ -10,8 +11,13 @@ pub const SUITES: [&str; 2] = ["test/e2e/common", "test/e2e_node"];
 /// By a test's full name: its `suite`, its `state` in Ginkgo's words, and `why` it did not pass.
 pub type Results = BTreeMap<String, Value>;
 
+pub fn read(report: &Path) -> Results {
+    let bytes = std::fs::read(report).unwrap_or_else(|why| panic!("the suite left no {}: {why}", report.display()));
+    from_report(&serde_json::from_slice(&bytes).unwrap())
+}
+
 /// The tests in a Ginkgo report, without those that the focus left out.
-pub fn from_report(report: &Value) -> Results {
+fn from_report(report: &Value) -> Results {
     let ran = |spec: &&Value| {
         spec["LeafNodeType"] == "It" && spec["State"] != "pending" && spec["NumAttempts"].as_u64() > Some(0)
     };

@@ -5,6 +5,7 @@ use std::time::Duration;
 use std::{env, fs};
 
 use holdfast_tests::cluster::Cluster;
+use holdfast_tests::node::CONFIG_FILE;
 use holdfast_tests::parts::{kubernetes, tool};
 use holdfast_tests::prelude::*;
 use holdfast_tests::shell::tail;
@@ -12,16 +13,45 @@ use holdfast_tests::{api, world};
 
 use crate::images;
 use crate::results::{self, Results};
+use crate::service::Service;
+
+/// What a whole run has besides: upstream's tests of the features that Kubernetes has turned on since 1.34.
+const WHOLE: [&str; 10] = [
+    r"\[NodeConformance\]",
+    r"\[FeatureGate:(AtomicWriteVolumeUserFields|ContainerStopSignals|EmptyDirVolumeMode)\]",
+    r"\[FeatureGate:(GRPCContainerProbeTLS|H2CContainerProbe|ResourceHealthStatus)\]",
+    r"\] Downward API .*pod.level",
+    r"\] Ensure Credential Pulled Images",
+    r"\] FileKeyRef",
+    r"\] ImageVolume ",
+    r"\] Kubelet Pods API",
+    r"\] Pod (InPlace Resize Container|Level Resources)",
+    r"\] RestartAllContainersWithKubeletRestarts",
+];
+
+/// They take half an hour, and so run only when they are named.
+pub const LONGEST: [&str; 2] = ["cap back-off at MaxContainerBackOff", "back-off timer reset on image update"];
 
 /// Tests that would spend minutes to find that a node in namespaces lacks what they need.
-const CANNOT_RUN: [&str; 4] = [
+const CANNOT_RUN: [&str; 3] = [
     // The kernel's NFS server.
     "failed termination due to volume failing to unmount",
-    // systemd, to restart the agent or the runtime.
-    "OOMKiller",
-    "POD Resources API",
+    // systemd, to stop the runtime.
     "the container runtime is temporarily down",
+    // Upstream's sample device plugin.
+    r"\[Feature:(DevicePlugin|CriProxy)\]",
 ];
+
+/// Off in 1.37, and on in 1.38.
+const GATES: [&str; 5] = [
+    "AtomicWriteVolumeUserFields",
+    "ContainerStopSignals",
+    "EmptyDirVolumeMode",
+    "GRPCContainerProbeTLS",
+    "H2CContainerProbe",
+];
+
+const FOLDER: &str = "/var/tmp/suite";
 
 /// A script that moves a process to a cgroup, as an init system would, so that its use can be reported.
 fn place(pid: &str, group: &str) -> String {
@@ -40,6 +70,7 @@ fn settings() -> Value {
         "authentication": {"anonymous": {"enabled": true}, "webhook": {"enabled": false}},
         "authorization": {"mode": "AlwaysAllow"},
         "cgroupRoot": "/",
+        "featureGates": Value::from_iter(GATES.map(|gate| (gate, true))),
         "fileCheckFrequency": "10s",
         "kubeletCgroups": "/kubelet.slice",
         "readOnlyPort": 10255,
@@ -49,8 +80,7 @@ fn settings() -> Value {
     })
 }
 
-/// Runs the `NodeConformance` tests whose names match `focus`, or with none all but the slow ones, which take half
-/// an hour. The logs are kept under the name of the side.
+/// Runs the tests whose names match `focus`, or with none those of a whole run. The logs are kept under the name of the side.
 pub fn run(cluster: &Cluster, side: &str, agent: Agent, focus: &str, preloaded: &[Image]) -> Results {
     let spec = NodeSpec { agent, ..NodeSpec::default() }.config(settings()).flag("--runtime-cgroups=/runtime.slice");
     let node = Node::prepare(spec, Some(cluster));
@@ -68,23 +98,28 @@ pub fn run(cluster: &Cluster, side: &str, agent: Agent, focus: &str, preloaded: 
     let log = node.log_path("suite");
     eprintln!("== testing {side}; the output is in {}", log.display());
     // The suite's own check of the kernel's options needs a file that many machines lack. This asks for none.
-    node.write("/var/tmp/suite/system.json", json!({"os": "Linux"}).to_string());
+    node.write(&format!("{FOLDER}/system.json"), json!({"os": "Linux"}).to_string());
+    // A test changes the agent's settings through a file of this name, beside the suite's program.
+    let program = quote(tool("conformance/bin/e2e_node.test"));
+    node.sh(&format!("cd {FOLDER}; ln -s {program} .; ln -s {CONFIG_FILE} kubelet-config"));
+    let mut service = Service::install(&node, FOLDER);
+    let skipped = CANNOT_RUN.iter().chain(LONGEST.iter().filter(|_| focus.is_empty()));
     let tokens = fs::read_to_string(world::folder().join("tokens.csv")).unwrap();
     let arguments = [
         "sh".into(),
         "-ec".into(),
-        place("$$", "system.slice") + "\nexec \"$0\" \"$@\"",
+        place("$$", "system.slice") + &format!("\nPATH={FOLDER}:$PATH exec \"$0\" \"$@\""),
         tool("conformance/bin/ginkgo").display().to_string(),
         format!("--procs={}", env::var("HOLDFAST_PROCS").as_deref().unwrap_or("16")),
-        format!("--label-filter=NodeConformance{}", if focus.is_empty() { " && !Slow" } else { "" }),
-        format!("--skip={}", CANNOT_RUN.join("|")),
-        format!("--focus={focus}"),
+        format!("--label-filter={}", labels()),
+        format!("--skip={}", Vec::from_iter(skipped.copied()).join("|")),
+        format!("--focus={}", if focus.is_empty() { WHOLE.join("|") } else { focus.into() }),
         format!("--output-dir={}", world::folder().display()),
         format!("--json-report={side}.json"),
         "--no-color".into(),
         "--silence-skips".into(),
         "--timeout=2h".into(),
-        tool("conformance/bin/e2e_node.test").display().to_string(),
+        format!("{FOLDER}/e2e_node.test"),
         "--".into(),
         format!("--host={}", api::server()),
         format!("--bearer-token={}", tokens.split_once(',').unwrap().0),
@@ -93,23 +128,30 @@ pub fn run(cluster: &Cluster, side: &str, agent: Agent, focus: &str, preloaded: 
         "--container-runtime-endpoint=unix:///run/containerd/containerd.sock".into(),
         "--prepull-images=false".into(),
         "--start-services=false".into(),
-        "--system-spec-file=/var/tmp/suite/system.json".into(),
-        "--config-dir=/var/tmp/suite".into(),
+        format!("--feature-gates={}", GATES.map(|gate| format!("{gate}=true")).join(",")),
+        format!("--system-spec-file={FOLDER}/system.json"),
+        format!("--config-dir={FOLDER}"),
     ];
     let mut ginkgo = node.spawn("suite", &arguments.each_ref().map(String::as_str));
     while ginkgo.is_running() {
-        node.assert_no_crash();
-        sleep(Duration::from_secs(1));
+        service.tend();
+        sleep(Duration::from_millis(100));
     }
 
     // The suite wants its node to be the only one.
-    node.kill_agent();
+    service.stop();
     cluster.api.delete(&object);
     for name in ["suite", "agent", "containerd"] {
         fs::copy(node.log_path(name), crate::kept(&format!("{side}.{name}.log"))).unwrap();
     }
-    let report = fs::read(report).unwrap_or_else(|_| panic!("the suite left no report:\n{}", tail(&log, 30)));
-    let results = results::from_report(&serde_json::from_slice(&report).unwrap());
+    let mut results = results::read(&report);
     assert!(!results.is_empty(), "no test ran with the focus {focus:?}:\n{}", tail(&log, 30));
+    let state = if service.crashes == 0 { "passed" } else { "failed" };
+    results.insert("The agent never ends by itself".into(), json!({"state": state, "why": "see the agent's log"}));
     results
+}
+
+/// A further filter in Ginkgo's words, such as `!Serial`.
+pub fn labels() -> String {
+    env::var("HOLDFAST_LABELS").unwrap_or_default()
 }

@@ -2,7 +2,8 @@ use serde_json::json;
 
 use super::*;
 use crate::model::RestartPolicy;
-use crate::pod::fixture::{novel_fields, novel_values, pod, pod_json};
+use crate::pod::fixture::{pod, pod_json};
+use holdfast_formats::novel::{novel_fields, novel_values};
 
 fn from_api(spec: Value) -> Pod {
     decode_from_api(&mut pod_json(spec))

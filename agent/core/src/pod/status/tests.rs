@@ -16,6 +16,8 @@ fn of(pod: &Pod, sandbox: Sandbox, runs: Vec<Run>, previous: &PodStatus) -> PodS
         hold_up: None,
         admitted: true,
         resize: (None, None),
+        cgroup_suits: true,
+        devices: &BTreeMap::new(),
         recursive_read_only: false,
         waits: &BTreeMap::new(),
         place: &Place { pod_ips: observed.current().map(|it| it.ips.clone()).unwrap_or_default(), ..Place::default() },

@@ -26,7 +26,7 @@ fn an_ignored_setting_is_named_once_unless_it_is_at_its_default() {
     let cases: &[(&[&str], &[&str], &[&str])] = &[
         (&[], &[], &[]),
         (&["syncFrequency: 60s\nreadOnlyPort: 0\ntlsCipherSuites: []\ncontainerLogMaxSize: 10485760"], &[], &[]),
-        (&["podPidsLimit: -1\nfeatureGates: {SidecarContainers: true, MemoryQoS: false}"], &[], &[]),
+        (&["podPidsLimit: -1\nfeatureGates: {SidecarContainers: true, QOSReserved: false}"], &[], &[]),
         (&["eventBurst: 1"], &["event-burst=100"], &[]),
         (&[], &["contention-profiling=false"], &[]),
         (&[""], &["contention-profiling=true"], &["--contention-profiling: not honoured"]),
@@ -37,9 +37,9 @@ fn an_ignored_setting_is_named_once_unless_it_is_at_its_default() {
         (&[], &["storage-driver-password=x"], &["--storage-driver-password: not honoured"]),
         (
             &[],
-            &["feature-gates=MemoryQoS=true,Typo=false"],
+            &["feature-gates=QOSReserved=true,Typo=false"],
             &[
-                "--feature-gates: MemoryQoS: not honoured",
+                "--feature-gates: QOSReserved: not honoured",
                 "--feature-gates: Typo: not a feature gate of Kubernetes 1.34 to 1.37",
             ],
         ),

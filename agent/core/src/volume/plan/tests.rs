@@ -33,6 +33,7 @@ fn csi(volume: usize) -> Arc<Driven> {
         access,
         fs_type,
         mount_options,
+        label: None,
         read_only,
         is_device,
         ownership,

@@ -1,3 +1,4 @@
+use holdfast_formats::novel::novel_throughout;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -5,12 +6,12 @@ use super::*;
 
 const SITE: Site = Site { driver: "local.example", node: "till" };
 
-/// Sets the fields that dotted paths name.
+/// Sets the fields that dotted paths name. Every object here has unknown fields too.
 fn with<K: DeserializeOwned>(mut object: Value, changes: &[(&str, Value)]) -> K {
     for (path, value) in changes {
         *path.split('.').fold(&mut object, |at, key| &mut at[key]) = value.clone();
     }
-    serde_json::from_value(object).unwrap()
+    serde_json::from_value(novel_throughout(object)).unwrap()
 }
 
 fn claim(changes: &[(&str, Value)]) -> Claim {
@@ -50,6 +51,8 @@ fn each_state_has_its_step_and_only_a_released_or_never_offered_volume_is_delete
         (None, Some(volume("Released", "Delete", &[])), false, "Delete"),
         (None, Some(volume("Released", "Delete", &leaving)), false, "Delete"),
         (None, Some(volume("Released", "Retain", &[])), false, ""),
+        (None, Some(volume("Released", "Novel", &[])), false, ""),
+        (None, Some(volume("Novel", "Delete", &[])), false, ""),
         (None, Some(volume("Released", "Retain", &leaving)), false, "Release"),
         (None, Some(volume("Available", "Delete", &leaving)), false, "Release"),
         (None, Some(volume("Released", "Delete", &[("metadata.annotations", json!({}))])), false, ""),
@@ -67,6 +70,8 @@ fn each_state_has_its_step_and_only_a_released_or_never_offered_volume_is_delete
 fn a_claim_that_cannot_be_served_is_told_why() {
     for (changes, parameters, words) in [
         (&[("spec.accessModes", json!(["ReadWriteMany"]))][..], json!({}), "ReadWriteMany"),
+        (&[("spec.accessModes", json!(["Novel"]))], json!({}), "Novel"),
+        (&[("spec.volumeMode", json!("Novel"))], json!({}), "Novel"),
         (&[("spec.selector", json!({}))], json!({}), "selector"),
         (&[], json!({"speed": "high"}), "speed"),
         (&[], json!({"csi.storage.k8s.io/fstype": "zfs"}), "zfs"),
