@@ -163,7 +163,7 @@ fn a_container_gets_only_the_claims_and_requests_that_it_lists(t: &Scope) {
     let mut shown = Vec::from_iter(items(&t.current(&pod)["status"]["containerStatuses"]).iter().map(shown));
     shown.sort();
     assert_eq!(shown, ["", "claim:own 2", "claim:own/right 1"]);
-    assert!(driver.has_logged(&["/v1.DRAResourceHealth/NodeWatchResources"]));
+    assert!(driver.has_logged(&[".DRAResourceHealth/NodeWatchResources"]));
     assert!(driver.has_prepared(&claim));
     t.delete(&pod);
     assert!(!driver.has_prepared(&claim), "the pod went before its claim was unprepared");

@@ -12,7 +12,7 @@ use crate::eviction::{begin, boot_with, with_scratch};
 suite!(; holdfast_only:
     a_pod_that_has_just_started_comes_back_whole_on_containerd_1_6,
     a_pod_that_has_just_started_comes_back_whole_on_containerd_1_7,
-    a_pod_that_has_just_started_comes_back_whole_on_containerd_2,
+    a_pod_that_has_just_started_comes_back_whole,
     what_finished_or_was_deleted_stays_so_and_restart_counts_rise_though_the_runtime_forgets,
     a_pod_evicted_offline_starts_again_when_the_pressure_ends,
     a_device_plugin_and_a_registrar_that_are_pods_come_back_before_those_that_need_them,
@@ -76,8 +76,8 @@ fn a_pod_that_has_just_started_comes_back_whole_on_containerd_1_7(t: &Scope) {
     come_back_whole(t, Runtime::V1_7);
 }
 
-fn a_pod_that_has_just_started_comes_back_whole_on_containerd_2(t: &Scope) {
-    come_back_whole(t, Runtime::V2);
+fn a_pod_that_has_just_started_comes_back_whole(t: &Scope) {
+    come_back_whole(t, t.spec().recent().runtime);
 }
 
 fn scale(node: &Arc<Node>) -> DevicePlugin {

@@ -58,7 +58,7 @@ pub struct Runtime {
     socket: std::path::PathBuf,
     channel: Channel,
     image_channel: Channel,
-    timeout: Duration,
+    pub timeout: Duration,
     image_volumes: bool,
     pub state: watch::Sender<State>,
     /// Asks for the runtime's status to be read again now.

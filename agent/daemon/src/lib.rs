@@ -150,7 +150,7 @@ async fn start(settings: Arc<Settings>, layout: Layout, name: String) -> anyhow:
     let hold = Arc::new(Hold::new(node.clone(), api.is_some(), events.clone(), store.clone(), pods.clone()));
     let stats = part!(Stats: settings, node, layout, faults, runtime, pods, volumes, devices, claims, policies,
         meter = Default::default(), rates = Default::default());
-    let server = part!(holdfast_server::Handles: settings, node, api, store, runtime, pods, stats);
+    let server = part!(holdfast_server::Handles: settings, node, layout, api, store, runtime, pods, stats);
     let tunnel = watch::Sender::default();
     let peer_health = watch::Sender::default();
     let votes = watch::Sender::default();
@@ -198,7 +198,7 @@ async fn start(settings: Arc<Settings>, layout: Layout, name: String) -> anyhow:
     ));
     holdfast_stats::pod_resources::serve(&stats);
     if settings.server.pods_api {
-        holdfast_server::pods_api::serve(&server, &layout.root);
+        holdfast_server::pods_api::serve(&server);
     }
     tokio::spawn(sd_notify::run());
     tokio::spawn(heap_trim::run(pods.activity.subscribe()));

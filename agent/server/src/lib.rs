@@ -2,6 +2,7 @@
 //!
 //! All run on the agent's one event loop, so an answer about health shows that loop to be turning.
 
+mod checkpoint;
 mod error;
 mod guard;
 pub mod listen;
@@ -25,6 +26,7 @@ use holdfast_core::server::{Query, accepts_gzip};
 use holdfast_core::settings::Authorization;
 use holdfast_core::settings::Settings;
 use holdfast_cri::Runtime;
+use holdfast_host::layout::Layout;
 use holdfast_host::task::blocking;
 use holdfast_state::node::NodeState;
 use holdfast_state::pods::PodRegistry;
@@ -45,6 +47,7 @@ use self::tls::Tls;
 pub struct Handles {
     pub settings: Arc<Settings>,
     pub node: Arc<NodeState>,
+    pub layout: Layout,
     /// `None` when standalone.
     pub api: Option<Api>,
     pub store: Arc<Store>,
@@ -136,6 +139,7 @@ async fn answer(
             }
             logs::answer(&handles, pod, container, &query).await
         }
+        Route::Checkpoint(pod, container) => checkpoint::answer(&handles, pod, container, &Query::parse(&query)).await,
         Route::Stream(pod, stream) => {
             caller.stay(&listen::STREAMS)?;
             streams::answer(&handles, pod, stream, &Query::parse(&query), request, Some(caller)).await

@@ -1,7 +1,6 @@
 //! `pods-api/pods-api.sock`, where programs on the node list and watch its pods with no API server.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
@@ -24,8 +23,8 @@ use super::pods::{Listed, listed};
 
 type Events = mpsc::Sender<Result<WatchPodsEvent, Status>>;
 
-pub fn serve(handles: &Arc<Handles>, root: &Path) {
-    let incoming = grpc::listen(&root.join("pods-api/pods-api.sock"));
+pub fn serve(handles: &Arc<Handles>) {
+    let incoming = grpc::listen(&handles.layout.root.join("pods-api/pods-api.sock"));
     let service = PodsServer::new(Service(handles.clone()));
     tokio::spawn(async move {
         if let Err(error) = Server::builder().serve_with_incoming(service, incoming).await {

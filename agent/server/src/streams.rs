@@ -92,9 +92,9 @@ async fn prepare(
     names_ports: bool,
 ) -> Result<(String, Option<Channels>), Refusal> {
     let mut client = runtime.client();
-    let mut selector = BTreeMap::from([(label::POD_UID.into(), pod.uid().to_string())]);
     let (Stream::Exec(name) | Stream::Attach(name)) = stream else {
         let port = if names_ports { route::ports(query).map_err(Refusal::bad)? } else { Vec::new() };
+        let selector = BTreeMap::from([(label::POD_UID.into(), pod.uid().to_string())]);
         let mut sandboxes = runtime.sandboxes(selector).await.map_err(Refusal::internal)?.into_iter();
         let sandbox = sandboxes.find(|it| it.state() == cri::PodSandboxState::SandboxReady);
         let sandbox = sandbox.ok_or_else(|| Refusal::internal(format!("pod {} is not running", pod.title())))?;
@@ -109,10 +109,7 @@ async fn prepare(
         channels.stderr &= !channels.tty;
     }
     let Channels { stdin, stdout, stderr, tty } = channels;
-    selector.insert(label::CONTAINER_NAME.into(), name.into());
-    let mut runs = runtime.containers(selector).await.map_err(Refusal::internal)?.into_iter();
-    let run = runs.find(|it| it.state() == cri::ContainerState::ContainerRunning);
-    let container_id = run.ok_or_else(|| Refusal::internal(format!("container not found ({name:?})")))?.id;
+    let container_id = running(runtime, pod, name).await?;
     let url = if let Stream::Exec(_) = stream {
         let cmd = query.all("command").map(String::from).collect();
         let request = cri::ExecRequest { container_id, cmd, tty, stdin, stdout, stderr };
@@ -122,6 +119,14 @@ async fn prepare(
         runtime.ask("Attach", client.attach(request)).await.map(|it| it.url)
     };
     Ok((url.map_err(Refusal::internal)?, Some(channels)))
+}
+
+/// The id of the container's run.
+pub(crate) async fn running(runtime: &Runtime, pod: &Pod, name: &str) -> Result<String, Refusal> {
+    let selector = [(label::POD_UID.into(), pod.uid().to_string()), (label::CONTAINER_NAME.into(), name.into())];
+    let mut runs = runtime.containers(selector.into()).await.map_err(Refusal::internal)?.into_iter();
+    let run = runs.find(|it| it.state() == cri::ContainerState::ContainerRunning);
+    Ok(run.ok_or_else(|| Refusal::internal(format!("container not found ({name:?})")))?.id)
 }
 
 fn over_spdy(protocol: Protocol) -> Builder {

@@ -19,7 +19,8 @@ use serde_json::json;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::sync::Notify;
 use tokio_tungstenite::WebSocketStream;
-use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
+use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
+use tokio_tungstenite::tungstenite::protocol::{CloseFrame, Role, WebSocketConfig};
 use tokio_tungstenite::tungstenite::{Error, Message};
 
 use super::reply::{Body, Refusal, Reply};
@@ -92,7 +93,7 @@ pub async fn relay(caller: Upgraded, runtime: Upgraded, channels: Option<Channel
         && let Err(why) = spdy::open(&mut from_runtime, &mut to_runtime, streams).await
     {
         let _ = to_caller.send(failure(&format!("cannot open the command's streams: {why}"))).await;
-        return drop(to_caller.close().await);
+        return drop(to_caller.send(farewell()).await);
     }
     let moved = Notify::new();
     let up = async {
@@ -119,7 +120,7 @@ pub async fn relay(caller: Upgraded, runtime: Upgraded, channels: Option<Channel
                 break;
             }
         }
-        let _ = to_caller.close().await;
+        let _ = to_caller.send(farewell()).await;
     };
     both_ways(up, down, &moved, idle).await;
 }
@@ -159,6 +160,11 @@ fn message_of(stream: Stream, bytes: &[u8]) -> Message {
     Message::binary([&[channel], bytes].concat())
 }
 
+/// kubectl takes any other code, or none, for a failure.
+fn farewell() -> Message {
+    Message::Close(Some(CloseFrame { code: CloseCode::Normal, reason: Default::default() }))
+}
+
 /// Without an outcome, kubectl would take a command that was cut short for one that succeeded.
 fn failure(why: &str) -> Message {
     let status = json!({"status": "Failure", "reason": "InternalError", "code": 500, "message": why});
@@ -182,7 +188,7 @@ async fn next_bytes(runtime: &mut (impl AsyncRead + Unpin)) -> (Message, bool) {
     let mut bytes = Vec::with_capacity(BUFFER);
     match runtime.read_buf(&mut bytes).await {
         Ok(1..) => (Message::binary(bytes), false),
-        _ => (Message::Close(None), true),
+        _ => (farewell(), true),
     }
 }
 

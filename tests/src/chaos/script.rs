@@ -98,7 +98,8 @@ pub struct Round {
 }
 
 pub fn runtime(seed: u64) -> Runtime {
-    [Runtime::System, Runtime::V1_7, Runtime::V2][(seed % 3) as usize]
+    let in_turn = [Runtime::System, Runtime::V1_7, Runtime::V2][(seed % 3) as usize];
+    if Runtime::chosen() == Runtime::CriO { Runtime::CriO } else { in_turn }
 }
 
 /// Any six seeds in a row have each kit on each runtime.

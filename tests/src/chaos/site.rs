@@ -76,7 +76,7 @@ impl<'a> Site<'a> {
             Change::Write(role) => self.write(role),
             Change::Crash(role) => {
                 let id = self.container(role);
-                id.inspect(|id| drop(self.node.run(&format!("ctr -n k8s.io task kill --signal KILL {id}"))));
+                id.inspect(|id| drop(self.node.run(&self.node.kill_command(id))));
             }
             Change::EditConfigMap => {
                 self.shop.edition += 1;

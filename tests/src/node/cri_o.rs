@@ -59,7 +59,7 @@ pub(super) fn import(node: &Node, archive: &Path) {
 
 /// Most sandboxes have no process to kill, and can only be stopped.
 pub(super) fn kill(node: &Node, id: &str) {
-    if node.run(&format!("runc --root /run/containers/runc kill {id} KILL")).code != Some(0) {
+    if node.run(&node.kill_command(id)).code != Some(0) {
         let request = cri::StopPodSandboxRequest { pod_sandbox_id: id.into() };
         node.cri(async |runtime| runtime.stop_pod_sandbox(request).await).unwrap();
     }

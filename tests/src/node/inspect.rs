@@ -91,7 +91,15 @@ impl Node {
     pub fn kill(&self, id: &str) {
         match self.runtime_kind() {
             Runtime::CriO => super::cri_o::kill(self, id),
-            _ => drop(self.sh(&format!("ctr -n k8s.io task kill --signal KILL {id}"))),
+            _ => drop(self.sh(&self.kill_command(id))),
+        }
+    }
+
+    /// A script that kills a container.
+    pub fn kill_command(&self, id: &str) -> String {
+        match self.runtime_kind() {
+            Runtime::CriO => format!("runc --root /run/containers/runc kill {id} KILL"),
+            _ => format!("ctr -n k8s.io task kill --signal KILL {id}"),
         }
     }
 

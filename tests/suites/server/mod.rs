@@ -360,6 +360,13 @@ fn the_pods_are_listed_whole_with_the_nodes_status(t: &Scope) {
     let config: Value = serde_json::from_str(&admin(&node, "/configz")).unwrap();
     assert_eq!(config["kubeletconfig"]["staticPodPath"], MANIFESTS);
     assert!(admin(&node, "/flagz").contains(&format!("{MANIFESTS}\n")));
+    let checkpoint = |method: &str, container: &str| {
+        let url = format!("/checkpoint/{}/listed/{container}", t.namespace());
+        ask(&node, &format!("{} -X {method}", showing("admin")), &url)
+    };
+    assert_eq!([checkpoint("GET", "main").0, checkpoint("POST", "other").0], [405, 404]);
+    let (code, why) = checkpoint("POST", "main");
+    assert!(code == 500 && why.to_lowercase().contains("criu"), "a node without CRIU said {code}: {why}");
     assert!(admin(&node, "/statusz").contains("/configz"));
     assert_eq!(t.node_object(&node)["status"]["daemonEndpoints"]["kubeletEndpoint"]["Port"], 10250);
 

@@ -34,6 +34,7 @@ pub enum Route<'a> {
     Status,
     Stats,
     Logs(PodName<'a>, &'a str),
+    Checkpoint(PodName<'a>, &'a str),
     Stream(PodName<'a>, Stream<'a>),
 }
 
@@ -97,6 +98,7 @@ impl Path {
             [kind @ ("exec" | "attach"), space, name, uid, container] => {
                 Route::Stream(pod(space, name, Some(uid)), stream(kind, container))
             }
+            ["checkpoint", space, name, container] => Route::Checkpoint(pod(space, name, None), container),
             ["portForward", space, name] => Route::Stream(pod(space, name, None), Stream::PortForward),
             ["portForward", space, name, uid] => Route::Stream(pod(space, name, Some(uid)), Stream::PortForward),
             _ => return Err(Miss::NotFound),
@@ -108,6 +110,8 @@ impl Path {
             _ => return Err(Miss::Disabled),
         }
         match (method, route) {
+            ("POST", Route::Checkpoint(..)) => Ok(route),
+            (_, Route::Checkpoint(..)) => Err(Miss::WrongMethod),
             ("GET", _) | ("HEAD", Route::Health) | ("POST", Route::Stream(..) | Route::Stats) => Ok(route),
             _ => Err(Miss::WrongMethod),
         }

@@ -69,7 +69,7 @@ jq -r '.manifests[0].digest' ../oci/index.json >var/registry/pause/manifests/tes
 "#;
 
 /// One image: its name in the suite's `test/utils/image`, the script that fills its layer, and its settings.
-fn recipes() -> [(&'static str, String, Value); 9] {
+fn recipes() -> [(&'static str, String, Value); 10] {
     let agnhost = || json!({"Entrypoint": ["/agnhost"], "Cmd": ["pause"]});
     let nonewprivs = "install -m 6755 $built/nonewprivs usr/local/bin/nnp";
     let shell = || json!({"Cmd": ["sh"]});
@@ -78,7 +78,8 @@ fn recipes() -> [(&'static str, String, Value); 9] {
     [
         ("e2e-test-images/agnhost:2.55", AGNHOST.into(), agnhost()),
         ("e2e-test-images/agnhost:2.66.1", with_registry, agnhost()),
-        ("e2e-test-images/busybox:1.37.0-2", NMETER.into(), shell()),
+        ("e2e-test-images/busybox:1.37.0-2", String::new(), shell()),
+        ("e2e-test-images/glibc-dns-testing:2.1.1", "carry /bin/hostname".into(), shell()),
         ("e2e-test-images/ipc-utils:1.4", "carry /usr/bin/ipcmk /usr/bin/ipcs".into(), shell()),
         ("e2e-test-images/nginx:1.27.0-2", NGINX.into(), json!({"Cmd": ["nginx"]})),
         ("e2e-test-images/nonewprivs:1.4", nonewprivs.into(), json!({"Cmd": ["nnp"]})),
@@ -115,7 +116,7 @@ pub fn redirect(node: &Node) {
 fn layer(script: &str) -> Vec<u8> {
     let folder = tempfile::tempdir_in(world::folder()).unwrap();
     sh(&format!(
-        "built={}; nginx={}; umask 022; cd {}; mkdir tree; cd tree\n{PRELUDE}{script}\ntar -cf ../layer.tar *",
+        "built={}; nginx={}; umask 022; cd {}; mkdir tree; cd tree\n{PRELUDE}{NMETER}{script}\ntar -cf ../layer.tar *",
         quote(tool("conformance/bin")),
         quote(tool("nginx/usr/sbin/nginx")),
         quote(folder.path())
