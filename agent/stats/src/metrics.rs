@@ -66,6 +66,7 @@ pub async fn page(stats: &Arc<Stats>) -> Result<Page, Error> {
         }
     }
     add_logs(stats, &views, &mut page).await;
+    add_resource_claims(stats, &mut page);
     counters::add_to(&mut page);
     stats.faults.add_to(&mut page);
     Ok(page)
@@ -86,6 +87,14 @@ fn own_process() -> Page {
     gauges.into_iter().for_each(|(name, help, value)| page.family(name, "gauge", help).sample(&[], value));
     counters::add_start_time(&mut page);
     page
+}
+
+fn add_resource_claims(stats: &Stats, page: &mut Page) {
+    let claims = stats.claims.in_use();
+    let mut counts = BTreeMap::from([("<any>", claims.len())]);
+    claims.iter().flatten().for_each(|driver| *counts.entry(driver).or_default() += 1);
+    page.family("dra_resource_claims_in_use", "gauge", "Resource claims that are prepared, by driver.");
+    counts.iter().for_each(|(driver, count)| page.sample(&[("driver_name", driver)], Some(count)));
 }
 
 async fn add_running(stats: &Stats, page: &mut Page) {

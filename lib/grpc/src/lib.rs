@@ -4,12 +4,14 @@ pub mod authority;
 mod incoming;
 
 use std::error::Error;
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_sys::file::At;
 use hyper_util::rt::TokioIo;
+use tokio::io::Interest;
 use tokio::net::UnixStream;
 use tokio::time::{Instant, sleep};
 use tonic::transport::{Channel, Endpoint};
@@ -25,6 +27,24 @@ pub fn channel(socket: &Path) -> Channel {
         let socket = socket.clone();
         async move { UnixStream::connect(&socket).await.at(&socket).map(TokioIo::new) }
     }))
+}
+
+/// A channel that is connected now, and a future that ends when the server closes that connection.
+pub async fn watched_channel(socket: &Path) -> io::Result<(Channel, impl Future<Output = ()> + Send + use<>)> {
+    let stream = UnixStream::connect(socket).await?.into_std()?;
+    let twin = UnixStream::from_std(stream.try_clone()?)?;
+    let mut stream = Some(UnixStream::from_std(stream)?);
+    let once = move |_| {
+        std::future::ready(stream.take().map(TokioIo::new).ok_or(io::Error::from(io::ErrorKind::NotConnected)))
+    };
+    let channel = Endpoint::from_static("http://localhost").connect_with_connector(tower::service_fn(once)).await;
+    let closed = async move {
+        // The twin reads nothing, so it takes each arrival as seen.
+        while twin.ready(Interest::READABLE).await.is_ok_and(|it| !it.is_read_closed()) {
+            let _ = twin.try_io(Interest::READABLE, || Err::<(), _>(io::ErrorKind::WouldBlock.into()));
+        }
+    };
+    Ok((channel.map_err(io::Error::other)?, closed))
 }
 
 /// Repeats a harmless call for a few seconds while nobody listens: plugins often announce a

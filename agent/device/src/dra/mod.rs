@@ -74,6 +74,13 @@ impl Claims {
         })
     }
 
+    /// The drivers of each claim that is prepared.
+    pub fn in_use(&self) -> Vec<Vec<String>> {
+        let all = lock(&self.all);
+        let prepared = all.iter().filter(|it| it.driver_state.values().all(|share| share.devices.is_some()));
+        prepared.map(|it| it.driver_state.keys().cloned().collect()).collect()
+    }
+
     /// The UIDs of the pods that have a claim.
     pub fn holders(&self) -> Vec<String> {
         lock(&self.all).iter().flat_map(|it| it.pods.keys().cloned()).collect()

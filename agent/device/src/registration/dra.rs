@@ -1,25 +1,24 @@
 //! The registered drivers of dynamically allocated devices.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use holdfast_core::device::health::Health;
+use holdfast_host::grpc::watched_channel;
 use http::Request;
-use tokio::io::AsyncWriteExt;
-use tokio::net::UnixStream;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 use tonic::body::Body;
 use tonic::transport::Channel;
 use tower::Service;
 
+use super::dra_health;
+use super::list::Listing;
 use crate::Error;
-
-/// HTTP/2's greeting and empty settings. A server drops a connection that says nothing.
-const GREETING: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
 
 #[derive(Clone, Debug)]
 pub struct DraDriver {
@@ -62,21 +61,34 @@ impl Service<Request<Body>> for Versioned {
 /// The drivers by name.
 pub type DraDrivers = watch::Receiver<BTreeMap<String, DraDriver>>;
 
-pub async fn connect(endpoint: &Path) -> Result<UnixStream, Error> {
-    UnixStream::connect(endpoint).await.map_err(|error| Error::Unreachable(endpoint.into(), error))
+/// Lists the driver. The future ends once it no longer listens: one that is killed leaves its sockets, and its devices
+/// must not stay on offer.
+pub async fn register(
+    endpoint: PathBuf,
+    version: &'static str,
+    services: Vec<String>,
+    list: impl FnOnce(DraDriver) -> Listing<DraDriver>,
+) -> Result<BoxFuture<'static, String>, Error> {
+    let (mut driver, mut closed) = connect(&endpoint, version).await?;
+    let listing = list(driver.clone());
+    Ok(Box::pin(async move {
+        loop {
+            let soonest = Instant::now() + Duration::from_secs(1);
+            tokio::select! {
+                () = closed => {}
+                never = dra_health::follow(&driver, &services, &listing) => match never {},
+            }
+            sleep_until(soonest).await;
+            (driver, closed) = match connect(&endpoint, version).await {
+                Ok(again) => again,
+                Err(why) => return why.to_string(),
+            };
+            listing.replace(driver.clone());
+        }
+    }))
 }
 
-/// Ends once the driver no longer listens. One that is killed leaves its sockets, and its devices must not stay on offer.
-pub async fn gone(mut stream: UnixStream, endpoint: &Path) -> String {
-    loop {
-        let soonest = Instant::now() + Duration::from_secs(1);
-        if stream.write_all(GREETING).await.is_ok() {
-            let _ = tokio::io::copy(&mut stream, &mut tokio::io::sink()).await;
-        }
-        sleep_until(soonest).await;
-        match connect(endpoint).await {
-            Ok(again) => stream = again,
-            Err(why) => return why.to_string(),
-        }
-    }
+async fn connect(endpoint: &Path, version: &'static str) -> Result<(DraDriver, BoxFuture<'static, ()>), Error> {
+    let (channel, closed) = watched_channel(endpoint).await.map_err(|it| Error::Unreachable(endpoint.into(), it))?;
+    Ok((DraDriver { channel, version, health: Arc::default() }, Box::pin(closed)))
 }

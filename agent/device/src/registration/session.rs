@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 use tonic::transport::Channel;
 
 use super::scan::Socket;
-use super::{DraDriver, Lists, csi, dra, dra_health};
+use super::{Lists, csi, dra};
 
 const CALL_LIMIT: Duration = Duration::from_secs(10);
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
@@ -88,17 +88,9 @@ async fn register(
                 .map_err(|error| Failure::Passing(error.to_string()))?
                 .boxed(),
             Kind::Dra(version) => {
-                let stream = dra::connect(&endpoint).await.map_err(|error| Failure::Passing(error.to_string()))?;
-                let driver = DraDriver { channel: grpc::channel(&endpoint), version, health: Default::default() };
-                let listing = lists.dra.list(socket, &info.name, driver.clone());
-                let services = info.supported_versions.clone();
-                async move {
-                    tokio::select! {
-                        cause = dra::gone(stream, &endpoint) => cause,
-                        never = dra_health::follow(&driver, &services, &listing) => match never {},
-                    }
-                }
-                .boxed()
+                let list = |driver| lists.dra.list(socket, &info.name, driver);
+                let registered = dra::register(endpoint, version, info.supported_versions.clone(), list).await;
+                registered.map_err(|error| Failure::Passing(error.to_string()))?
             }
             Kind::Csi => {
                 let driver =

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_core::blocker::{Blocker, Symptom};
-pub use holdfast_grpc::{cause, channel, once_listening};
+pub use holdfast_grpc::{cause, channel, once_listening, watched_channel};
 use hyper_util::rt::TokioIo;
 use tokio::time::{Instant, timeout};
 use tonic::transport::{Channel, Endpoint};
