@@ -70,10 +70,8 @@ pub async fn run(settings: Settings, Start { named, files, rejected }: Start) ->
     let layout = Layout { root: settings.root_dir.clone(), logs: settings.pod_logs_dir.clone() };
     let name = holdfast_node::host::name(&settings)?;
     let _alone = holdfast_node::host::prepare(&settings, &layout)?;
-    if let Some(address) = settings.healthz {
-        holdfast_server::health(address).await?;
-    }
-    let Running { store, faults, local_api } = Box::pin(start(settings, layout, name)).await?;
+    let ports = holdfast_server::open(&settings).await?;
+    let Running { store, faults, local_api } = Box::pin(start(settings, layout, name, ports)).await?;
     last_good::store(&store.disk, &named, &files);
     drop(files);
 
@@ -112,7 +110,12 @@ fn open_store(layout: &Layout, is_clustered: bool) -> anyhow::Result<Arc<Store>>
     Ok(Arc::new(store))
 }
 
-async fn start(settings: Arc<Settings>, layout: Layout, name: String) -> anyhow::Result<Running> {
+async fn start(
+    settings: Arc<Settings>,
+    layout: Layout,
+    name: String,
+    ports: holdfast_server::Ports,
+) -> anyhow::Result<Running> {
     // The edges of the process.
     let api = settings.kubeconfig.clone().map(|file| Api::new(file, settings.node_lease_duration / 2));
     let start_limiter = StartLimiter::default();
@@ -163,7 +166,7 @@ async fn start(settings: Arc<Settings>, layout: Layout, name: String) -> anyhow:
     );
     network.start();
     certificate::start(&part!(certificate::Handles: settings, node, api)).await;
-    holdfast_server::start(&server).await?;
+    holdfast_server::start(&server, ports).await?;
     holdfast_edge::tunnel::start(&part!(holdfast_edge::tunnel::Handles: settings, node, api, pods, tunnel));
     holdfast_edge::peers::start(
         &part!(holdfast_edge::peers::Handles: settings, node, api, store, pods, votes, peer_health),

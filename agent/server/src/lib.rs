@@ -36,6 +36,7 @@ use http::header::ACCEPT_ENCODING;
 use http::{Request, StatusCode};
 use hyper::body::Incoming;
 use serde_json::json;
+use tokio::net::TcpListener;
 
 pub use self::error::Error;
 use self::guard::Guard;
@@ -56,24 +57,37 @@ pub struct Handles {
     pub stats: Arc<Stats>,
 }
 
-/// Opens the health port, which needs nothing else of the agent.
-pub async fn health(address: SocketAddr) -> Result<(), Error> {
-    let listener = listen::bind(address, "health checks").await?;
-    tokio::spawn(listen::serve(listener, None, async |_, request: Request<Incoming>| {
-        Path::parse(request.uri().path()).route(request.method().as_str(), Port::Health).map_err(missed)?;
-        Ok(reply::whole(TEXT, "ok"))
-    }));
-    Ok(())
+/// The HTTPS port and the read-only one, where the settings ask for them. Callers wait there until [`start`].
+pub struct Ports {
+    https: Option<(SocketAddr, TcpListener)>,
+    read_only: Option<TcpListener>,
 }
 
-/// Opens the HTTPS port and the read-only one, where the settings ask for them.
-pub async fn start(handles: &Arc<Handles>) -> Result<(), Error> {
+/// Opens every port, so that one who hears that the agent is healthy is refused at none. Only the health port is served
+/// yet, as it needs nothing else of the agent.
+pub async fn open(settings: &Settings) -> Result<Ports, Error> {
+    let bind = async |address: Option<SocketAddr>, purpose| match address {
+        Some(address) => listen::bind(address, purpose).await.map(Some),
+        None => Ok(None),
+    };
+    let health = bind(settings.healthz, "health checks").await?;
+    let https = settings.server.https.zip(bind(settings.server.https, "HTTPS").await?);
+    let read_only = bind(settings.server.read_only, "read-only requests").await?;
+    if let Some(listener) = health {
+        tokio::spawn(listen::serve(listener, None, async |_, request: Request<Incoming>| {
+            Path::parse(request.uri().path()).route(request.method().as_str(), Port::Health).map_err(missed)?;
+            Ok(reply::whole(TEXT, "ok"))
+        }));
+    }
+    Ok(Ports { https, read_only })
+}
+
+pub async fn start(handles: &Arc<Handles>, ports: Ports) -> Result<(), Error> {
     let settings = &handles.settings.server;
-    if let Some(address) = settings.https {
+    if let Some((address, listener)) = ports.https {
         let all = handles.settings.clone();
         let name = handles.node.name.clone();
         let tls = blocking(move || Tls::open(&all, &name)).await.map_err(Error::Https)?;
-        let listener = listen::bind(address, "HTTPS").await?;
         if settings.anonymous && settings.authorization == Authorization::AlwaysAllow {
             tracing::warn!("anyone who reaches {address} may do anything there: anonymous callers are always allowed");
         }
@@ -82,9 +96,8 @@ pub async fn start(handles: &Arc<Handles>) -> Result<(), Error> {
         let answer = move |caller, request| answer(handles.clone(), Some(guard.clone()), caller, request);
         tokio::spawn(listen::serve(listener, Some(tls), answer));
     }
-    if let Some(address) = settings.read_only {
+    if let Some(listener) = ports.read_only {
         let handles = handles.clone();
-        let listener = listen::bind(address, "read-only requests").await?;
         tokio::spawn(listen::serve(listener, None, move |caller, request| {
             answer(handles.clone(), None, caller, request)
         }));

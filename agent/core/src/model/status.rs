@@ -20,9 +20,9 @@ api_struct! {
         pub pod_ips: Vec<Address>,
         pub start_time: Option<Timestamp>,
         pub qos_class: Option<Qos>,
-        /// For a pod with resources of its own: the requests that the node has granted, with the overhead.
+        /// The requests that the node has granted, with the overhead.
         pub allocated_resources: Option<Amounts>,
-        /// For such a pod: its own resources, as it runs with them.
+        /// The pod's own resources, as it runs with them.
         pub resources: Option<Box<Resources>>,
         pub init_container_statuses: Vec<ContainerStatus>,
         pub container_statuses: Vec<ContainerStatus>,

@@ -50,11 +50,9 @@ pub fn as_granted(pod: &Pod, status: &PodStatus) -> Option<Pod> {
 /// The pod's own resources as the status has them. A kubelet's status also sums up the containers', which are left out.
 fn own_as_granted(pod: &Pod, status: &PodStatus) -> Option<Resources> {
     let mut own = pod.spec.resources.as_deref()?.clone();
-    let Some((allocated, actual)) = status.allocated_resources.as_ref().zip(status.resources.as_ref()) else {
-        // Either a resize has just added them, or the status is from an agent that did not report them.
-        let is_news = pod.metadata.generation > status.observed_generation;
-        return (!is_news && status.condition("PodResizePending").is_none()).then_some(own);
-    };
+    // An earlier release's status has neither, and that of a pod which had no resources of its own only the first.
+    let Some(allocated) = &status.allocated_resources else { return Some(own) };
+    let actual = status.resources.as_ref()?;
     for name in RESIZABLE {
         let overhead = pod.spec.overhead.get(name).map_or(0, |it| it.milli());
         let request = allocated.get(name).map(|it| Quantity::from_milli(it.milli().saturating_sub(overhead)));
@@ -69,14 +67,14 @@ fn own_as_granted(pod: &Pod, status: &PodStatus) -> Option<Resources> {
 
 /// A status's `allocatedResources`.
 pub fn allocated(pod: &Pod) -> Option<Amounts> {
-    let own = pod.spec.resources.as_ref()?;
     let containers = pod.spec.init_containers.iter().chain(&pod.spec.containers);
-    let names = own.requests.keys().chain(containers.flat_map(|it| it.resources.requests.keys()));
+    let names = pod.spec.resources.as_deref().into_iter().chain(containers.map(|it| &it.resources));
+    let names = names.flat_map(|it| it.requests.keys());
     let amount = |name: &String| {
         let overhead = pod.spec.overhead.get(name).map_or(0, |it| it.milli());
         (name.clone(), Quantity::from_milli(pod.request(name).milli().saturating_add(overhead)))
     };
-    Some(names.chain(pod.spec.overhead.keys()).map(amount).collect())
+    Some(Amounts::from_iter(names.chain(pod.spec.overhead.keys()).map(amount))).filter(|it| !it.is_empty())
 }
 
 /// Whether the pod's own resources are other than `actual`.
@@ -210,10 +208,8 @@ mod tests {
         assert_eq!(as_granted(&sized("1", "2Gi"), &reported(&old)), None);
         assert_eq!(as_granted(&sized("2", "2Gi"), &reported(&old)), Some(old.clone()));
 
-        let mut added = old;
-        assert_eq!(as_granted(&added, &PodStatus::default()), None);
-        added.metadata.generation += 1;
-        assert_eq!(as_granted(&added, &PodStatus::default()).unwrap().spec.resources, None);
+        assert_eq!(as_granted(&old, &PodStatus::default()), None);
+        assert_eq!(as_granted(&old, &reported(&asking("1"))).unwrap().spec.resources, None);
     }
 
     #[test]

@@ -18,6 +18,8 @@ use crate::model::{
 
 /// Our conditions that are there only while they hold.
 const PASSING: [&str; 2] = ["PodResizePending", "PodResizeInProgress"];
+/// Tools match on how the kubelet begins it.
+const FORGOTTEN: &str = "Unable to get init container status from the runtime; this is how it was seen to end";
 const CREATING: &str = "ContainerCreating";
 const INITIALIZING: &str = "PodInitializing";
 
@@ -141,7 +143,10 @@ fn container(facts: &Facts<'_>, it: &Container, is_init: bool, phase: Phase, ini
         terminated: Some(Box::new(Terminated {
             exit_code: exit.code,
             reason: exit.reason.clone(),
-            message: exit.message.clone(),
+            message: match run {
+                Some(Run { sandbox: None, .. }) if is_init && exit.message.is_empty() => FORGOTTEN.into(),
+                _ => exit.message.clone(),
+            },
             started_at: run.and_then(|run| run.started_at).map(whole_seconds),
             finished_at: exit.finished_at.map(whole_seconds),
             container_id: run.map(id).unwrap_or_default(),
@@ -311,7 +316,12 @@ pub fn is_being_made(status: &PodStatus) -> bool {
 pub fn is_reported(status: &PodStatus, reported: &PodStatus) -> bool {
     let ours = status.conditions.iter().filter_map(|it| reported.condition(&it.kind).cloned());
     let outlived = PASSING.iter().any(|kind| status.condition(kind).is_none() && reported.condition(kind).is_some());
-    !outlived && *status == PodStatus { conditions: ours.collect(), ..reported.clone() }
+    let mut echo = PodStatus { conditions: ours.collect(), ..reported.clone() };
+    // Before 1.36 the API server drops it. Nothing turns on it where the pod has no resources of its own.
+    if echo.allocated_resources.is_none() && status.resources.is_none() {
+        echo.allocated_resources.clone_from(&status.allocated_resources);
+    }
+    !outlived && *status == echo
 }
 
 /// A strategic merge patch that sets this status on the pod with this UID, and leaves others' conditions.

@@ -9,6 +9,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use holdfast_core::device::health::Health;
 use holdfast_host::grpc::watched_channel;
+use holdfast_host::task::{Complaint, Retry};
 use http::Request;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
@@ -61,31 +62,37 @@ impl Service<Request<Body>> for Versioned {
 /// The drivers by name.
 pub type DraDrivers = watch::Receiver<BTreeMap<String, DraDriver>>;
 
-/// Lists the driver. The future ends once it no longer listens: one that is killed leaves its sockets, and its devices
-/// must not stay on offer.
-pub async fn register(
+/// Lists the driver from when it listens, which may be after its registrar does. Ends once it no longer listens: one
+/// that is killed leaves its sockets, and its devices must not stay on offer.
+pub async fn serve(
     endpoint: PathBuf,
     version: &'static str,
     services: Vec<String>,
     list: impl FnOnce(DraDriver) -> Listing<DraDriver>,
-) -> Result<BoxFuture<'static, String>, Error> {
-    let (mut driver, mut closed) = connect(&endpoint, version).await?;
-    let listing = list(driver.clone());
-    Ok(Box::pin(async move {
-        loop {
-            let soonest = Instant::now() + Duration::from_secs(1);
-            tokio::select! {
-                () = closed => {}
-                never = dra_health::follow(&driver, &services, &listing) => match never {},
-            }
-            sleep_until(soonest).await;
-            (driver, closed) = match connect(&endpoint, version).await {
-                Ok(again) => again,
-                Err(why) => return why.to_string(),
-            };
-            listing.replace(driver.clone());
+) -> String {
+    let mut retry = Retry::new(Duration::from_millis(100), Duration::from_secs(5));
+    let mut complaint = Complaint::default();
+    let (mut driver, mut closed) = loop {
+        match connect(&endpoint, version).await {
+            Ok(connected) => break connected,
+            Err(why) => complaint.raise(format!("a DRA driver is registered, and not yet of use: {why}")),
         }
-    }))
+        retry.pause().await;
+    };
+    let listing = list(driver.clone());
+    loop {
+        let soonest = Instant::now() + Duration::from_secs(1);
+        tokio::select! {
+            () = closed => {}
+            never = dra_health::follow(&driver, &services, &listing) => match never {},
+        }
+        sleep_until(soonest).await;
+        (driver, closed) = match connect(&endpoint, version).await {
+            Ok(again) => again,
+            Err(why) => return why.to_string(),
+        };
+        listing.replace(driver.clone());
+    }
 }
 
 async fn connect(endpoint: &Path, version: &'static str) -> Result<(DraDriver, BoxFuture<'static, ()>), Error> {

@@ -88,9 +88,11 @@ async fn register(
                 .map_err(|error| Failure::Passing(error.to_string()))?
                 .boxed(),
             Kind::Dra(version) => {
-                let list = |driver| lists.dra.list(socket, &info.name, driver);
-                let registered = dra::register(endpoint, version, info.supported_versions.clone(), list).await;
-                registered.map_err(|error| Failure::Passing(error.to_string()))?
+                let drivers = lists.dra.clone();
+                let socket = socket.clone();
+                let name = info.name.clone();
+                let list = move |driver| drivers.list(&socket, &name, driver);
+                dra::serve(endpoint, version, info.supported_versions.clone(), list).boxed()
             }
             Kind::Csi => {
                 let driver =

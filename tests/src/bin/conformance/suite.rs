@@ -51,6 +51,12 @@ const GATES: [&str; 5] = [
     "H2CContainerProbe",
 ];
 
+const RUNTIME_FILE: &str = "/etc/containerd/config.toml";
+/// The suite expects the second.
+const HANDLERS: &str = r#"[plugins."io.containerd.grpc.v1.cri".containerd.runtimes]
+runc = {runtime_type = "io.containerd.runc.v2"}
+test-handler = {runtime_type = "io.containerd.runc.v2"}
+"#;
 const FOLDER: &str = "/var/tmp/suite";
 
 /// A script that moves a process to a cgroup, as an init system would, so that its use can be reported.
@@ -84,6 +90,9 @@ fn settings() -> Value {
 pub fn run(cluster: &Cluster, side: &str, agent: Agent, focus: &str, preloaded: &[Image]) -> Results {
     let spec = NodeSpec { agent, ..NodeSpec::default() }.config(settings()).flag("--runtime-cgroups=/runtime.slice");
     let node = Node::prepare(spec, Some(cluster));
+    node.write(RUNTIME_FILE, node.read(RUNTIME_FILE) + "\n" + HANDLERS);
+    node.kill_runtime();
+    node.start_runtime();
     node.sh(&place("$(pidof -s containerd)", "runtime.slice"));
     images::redirect(&node);
     preloaded.iter().for_each(|image| node.import(&image.archive()));
