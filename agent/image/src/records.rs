@@ -47,6 +47,8 @@ async fn write(path: PathBuf, content: Value) -> Result<(), Error> {
 impl Records {
     pub fn new(root: &Path, exempt: Exempt) -> Self {
         let folder = root.join("image_manager");
+        // Tools look for it, as the kubelet makes it at its start. Each write tries again.
+        let _ = make_folder_durably(&folder, 0o700);
         Self {
             exempt,
             pulled: folder.join("pulled"),

@@ -131,7 +131,12 @@ fn phase(facts: &Facts<'_>) -> Phase {
         };
     }
     let begun = !pod.spec.containers.is_empty() && latest().all(|run| run.is_some());
-    if begun { Phase::Running } else { Phase::Pending }
+    // As under the kubelet, a pod is Pending again while its init containers run anew, as after a reboot.
+    let runs_here = |it: &Container| observed.latest(&it.name).is_some_and(|run| observed.is_current(run));
+    let is_initializing = !facts.ending
+        && pod.spec.init_containers.iter().any(runs_here)
+        && plan::pending_inits(pod, observed).iter().any(|it| !it.is_sidecar());
+    if begun && !is_initializing { Phase::Running } else { Phase::Pending }
 }
 
 fn container(facts: &Facts<'_>, it: &Container, is_init: bool, phase: Phase, initializing: bool) -> ContainerStatus {

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::{env, fs};
 
-use holdfast_tests::cluster::Cluster;
+use holdfast_tests::cluster::{self, Cluster};
 use holdfast_tests::parts::tool;
 use holdfast_tests::prelude::*;
 use holdfast_tests::world;
@@ -40,6 +40,8 @@ fn main() -> ExitCode {
     }
 
     world::enter();
+    // A test changes the authority of the agent's callers, so the API server calls with no certificate.
+    cluster::set_flags(["--kubelet-client-certificate=", "--kubelet-client-key="].map(String::from).into(), Vec::new());
     // As in the suite's own API server. A token's volume in every pod would fail the tests that count volumes.
     let cluster = Cluster::start_without("ServiceAccount");
     let preloaded = images::publish();
