@@ -38,7 +38,7 @@ impl Worker {
     /// Makes an event of what holds the whole pod up, unless that has been told last, and hands it back.
     pub(super) fn tell(&mut self, pod: &Pod, stage: Stage, blocker: Blocker) -> Blocker {
         if self.told.as_ref() != Some(&blocker) {
-            self.warn(pod, &stage.reason(), &blocker);
+            self.warn(pod, &stage.reason(), stage.event(&blocker));
         }
         self.told.insert(blocker).clone()
     }

@@ -145,7 +145,8 @@ async fn pre_stop(handles: &Handles, pod: Option<&Pod>, run: &Run, pod_ip: Optio
     let Some(container) = container.filter(|_| deadline > Instant::now()) else { return };
     let Some(hook) = container.pre_stop() else { return };
     let target = Target { runtime: &handles.runtime, container, id: &run.id, pod_ip: pod_ip.as_ref() };
-    let Ok(Err(why)) = timeout_at(deadline, target.hook(hook)).await else { return };
+    // As under the kubelet, a hook that overruns goes on beside the stop signal, until the kill.
+    let Ok(Err(why)) = timeout_at(deadline + LEAST_GRACE, target.hook(hook)).await else { return };
     let message = format!("PreStopHook failed: {why}");
     match pod {
         Some(pod) => handles.events.warning(Subject::container(pod, &run.name), "FailedPreStopHook", message),

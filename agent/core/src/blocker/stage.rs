@@ -41,6 +41,14 @@ impl Stage {
         Box::new(HoldUp { stage: self, blocker: blocker.into() })
     }
 
+    /// The message of the pod's event. Tools match on how the kubelet begins that of a volume.
+    pub fn event(&self, blocker: &Blocker) -> String {
+        match (self, blocker) {
+            (Self::Volumes, Blocker::Within(..)) => format!("MountVolume.SetUp failed for {blocker}"),
+            _ => blocker.to_string(),
+        }
+    }
+
     /// The kubelet's word, where it has one.
     pub fn reason(&self) -> Cow<'static, str> {
         Cow::Borrowed(match self {
