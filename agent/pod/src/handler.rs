@@ -35,6 +35,8 @@ pub struct Target<'a> {
 #[derive(Debug, PartialEq)]
 pub enum Outcome {
     Success,
+    /// It counts as a success.
+    Warning(String),
     /// The container's own answer, or its silence.
     Failure(String),
     /// The probe could not be made, which says nothing about the container.
@@ -195,9 +197,12 @@ async fn get_within(url: Uri, headers: &HeaderMap, peer: Peer, limit: Duration) 
         has_begun = true;
         answer.read(MAX_OUTPUT).await
     };
-    match within(limit, get).await.map(|it| it.map(|page| page.status.as_u16())) {
-        Some(Ok(200..400)) => Outcome::Success,
-        Some(Ok(status)) => Outcome::Failure(format!("HTTP probe failed with statuscode: {status}")),
+    match within(limit, get).await.map(|it| it.map(|page| (page.status.as_u16(), page.body))) {
+        Some(Ok((200..300, _))) => Outcome::Success,
+        Some(Ok((300..400, body))) => {
+            Outcome::Warning(format!("Probe terminated redirects, Response body: {}", String::from_utf8_lossy(&body)))
+        }
+        Some(Ok((status, _))) => Outcome::Failure(format!("HTTP probe failed with statuscode: {status}")),
         Some(Err(why)) if has_begun => Outcome::Error(said(&why)),
         Some(Err(why @ http_client::Error::NoCommonCipher)) => Outcome::NoCommonCipher(said(&why)),
         Some(Err(why)) => blame(&why, said(&why)),

@@ -127,6 +127,7 @@ impl Prober {
         let mut early = (kind == Kind::Readiness && self.health.borrow().ready != Some(true)).then_some(0);
         let mut tally = Tally::default();
         let mut lacks_cipher = false;
+        let mut has_warned = false;
         loop {
             sleep_until(due).await;
             // A pod that is being stopped is not killed for being slow about it.
@@ -139,7 +140,7 @@ impl Prober {
             let target = Target { runtime: &self.handles.runtime, container, id: &self.id, pod_ip: pod_ip.as_ref() };
             let outcome = Box::pin(target.probe(probe)).await;
             let succeeded = match outcome {
-                Outcome::Success => Some(true),
+                Outcome::Success | Outcome::Warning(_) => Some(true),
                 Outcome::Failure(_) => Some(false),
                 Outcome::Error(_) | Outcome::NoCommonCipher(_) => None,
             };
@@ -151,7 +152,7 @@ impl Prober {
                 let since = lacks_cipher.then(holdfast_store::clock::now);
                 self.handles.worklogs.write(self.pod.uid(), &mut |it| it.note_cipher(&self.id, kind, since));
             }
-            early = early.filter(|_| !matches!(outcome, Outcome::Success)).map(|count: u32| count.saturating_add(1));
+            early = early.filter(|_| succeeded != Some(true)).map(|count: u32| count.saturating_add(1));
             due = began + early.map_or(period, |count| holdfast_formats::doubled(FIRST_RETRY, count - 1, period));
             let quiet = std::mem::take(&mut forgiven) || (early.is_some() && due < began + period);
             let warn = |what: &str, why: String| {
@@ -160,6 +161,14 @@ impl Prober {
             };
             let verdict = match outcome {
                 Outcome::Success => tally.add(probe, true),
+                Outcome::Warning(why) => {
+                    // Once is enough for the uplink, as it will be the same each time.
+                    if !std::mem::replace(&mut has_warned, true) {
+                        let about = Subject::container(&self.pod, &self.name);
+                        self.handles.events.warning(about, "ProbeWarning", format!("{kind:?} probe warning: {why}"));
+                    }
+                    tally.add(probe, true)
+                }
                 _ if quiet => None,
                 Outcome::Failure(why) => {
                     warn("failed", why);

@@ -130,8 +130,9 @@ impl Files<'_> {
             rss,
             cache,
             mapped,
-            faults: stat("total_pgfault", "pgfault"),
-            major_faults: stat("total_pgmajfault", "pgmajfault"),
+            // As with cAdvisor, on v1 these leave out the cgroups below.
+            faults: keyed(&text, "pgfault"),
+            major_faults: keyed(&text, "pgmajfault"),
             limit,
             swap,
             swap_limit,
@@ -253,7 +254,7 @@ mod tests {
             (
                 "memory.stat",
                 "rss 1\ntotal_rss 300\ntotal_cache 600\ntotal_mapped_file 50\ntotal_inactive_file 200\n\
-                 total_active_file 350\ntotal_pgfault 7\ntotal_swap 8",
+                 total_active_file 350\npgfault 7\ntotal_pgfault 9\ntotal_swap 8",
             ),
             ("memory.oom_control", "oom_kill_disable 0\noom_kill 3"),
             ("blkio.throttle.io_serviced_recursive", "8:0 Read 1\n8:0 Write 2\n8:0 Total 3\nTotal 3"),

@@ -27,6 +27,7 @@ async fn probed(scheme: &str, answers: &[&[u8]]) -> (Outcome, Vec<String>) {
 fn word(outcome: &Outcome) -> &'static str {
     match outcome {
         Outcome::Success => "success",
+        Outcome::Warning(_) => "warning",
         Outcome::Failure(_) => "failure",
         Outcome::Error(_) => "error",
         Outcome::NoCommonCipher(_) => "cipher",
