@@ -46,6 +46,7 @@ pub struct Detail {
     pub reservation: Option<u64>,
     pub peak_memory: Option<u64>,
     pub limit_hits: Option<u64>,
+    pub memory_throttles: Option<u64>,
     pub oom_kills: Option<u64>,
     pub threads: Option<u64>,
     pub thread_limit: Option<u64>,
@@ -208,6 +209,7 @@ impl Files<'_> {
             throttled: nanos("throttled_usec"),
             peak_memory: self.number("memory.peak"),
             limit_hits: keyed(&events, "max"),
+            memory_throttles: keyed(&events, "high"),
             oom_kills: keyed(&events, "oom_kill"),
             disks: self.text("io.stat").lines().filter_map(disk).collect(),
             ..shared

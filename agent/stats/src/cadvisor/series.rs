@@ -21,7 +21,7 @@ pub const MEMORY: [Metric<Memory>; 8] = [
 ];
 
 /// Those with `_seconds` in their names give nanoseconds.
-pub const DETAIL: [Metric<Detail>; 20] = [
+pub const DETAIL: [Metric<Detail>; 22] = [
     ("container_spec_memory_reservation_limit_bytes", "Memory kept from reclaim.", |it| it.reservation.or(Some(0))),
     ("container_cpu_user_seconds_total", "Processor time in user mode.", |it| it.user),
     ("container_cpu_system_seconds_total", "Processor time in the kernel.", |it| it.system),
@@ -35,6 +35,8 @@ pub const DETAIL: [Metric<Detail>; 20] = [
     ("container_spec_cpu_shares", "The share of the processor.", |it| it.shares),
     ("container_memory_max_usage_bytes", "The most memory ever in use.", |it| it.peak_memory),
     ("container_memory_failcnt", "Times that memory reached its limit.", |it| it.limit_hits),
+    ("container_memory_events_max_total", "The same, as a counter.", |it| it.limit_hits),
+    ("container_memory_events_high_total", "Times that memory was throttled.", |it| it.memory_throttles.or(Some(0))),
     ("container_oom_events_total", "Processes killed for lack of memory.", |it| it.oom_kills),
     ("container_threads", "Threads.", |it| it.threads),
     ("container_threads_max", "The most threads allowed; 0 is no limit.", |it| {

@@ -79,6 +79,7 @@ fn write_images(folder: &Path) -> ExitCode {
     for (number, image) in images::publish().iter().enumerate() {
         fs::copy(image.archive(), folder.join(format!("{number}.tar"))).unwrap();
     }
+    sh(&format!("cp -rT {} {}", quote(world::folder().join("registry-data")), quote(folder.join("registry"))));
     ExitCode::SUCCESS
 }
 
