@@ -1,14 +1,19 @@
 //! The fields of a pod that Kubernetes has turned on since 1.34, but for restart rules and certificates.
 
+use holdfast_proto::pods::pods_client::PodsClient;
+use holdfast_proto::pods::{EventType, GetPodRequest, WatchPodsRequest};
+use holdfast_tests::dial;
 use holdfast_tests::doubles::HealthServer;
 use holdfast_tests::parts::tool;
 use holdfast_tests::prelude::*;
+use holdfast_tests::shell::PATIENCE;
 
 suite!(
     a_container_takes_variables_from_a_file_that_an_init_container_wrote,
     a_pod_names_its_own_host_and_sets_the_newer_safe_sysctls,
     a_running_init_container_is_resized,
-    a_pods_own_resources_are_resized_once_there_is_room;
+    a_pods_own_resources_are_resized_once_there_is_room,
+    the_pods_socket_tells_of_a_pods_life;
     holdfast_only:
     a_file_of_variables_cannot_be_a_link_out_of_its_volume_or_a_pipe,
     a_container_is_stopped_with_the_signal_that_it_names,
@@ -117,6 +122,33 @@ fn a_container_is_stopped_with_the_signal_that_it_names(t: &Scope) {
     let ended = t.await_that(&pod, "ended", |pod| pod["status"]["phase"] == "Failed");
     let status = &ended["status"]["containerStatuses"][0];
     assert_eq!([&status["state"]["terminated"]["exitCode"], &status["stopSignal"]], [&json!(12), &json!("SIGUSR2")]);
+}
+
+fn the_pods_socket_tells_of_a_pods_life(t: &Scope) {
+    let node = t.node();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let socket = node.path("/var/lib/kubelet/pods-api/pods-api.sock");
+    let mut client = PodsClient::new(find("the socket", || runtime.block_on(dial(&socket)).ok()));
+    let mut events = find("a watch", || runtime.block_on(client.watch_pods(WatchPodsRequest {})).ok()).into_inner();
+    let pod = t.start(&node, idle_pod("watched"));
+    let uid = text(&pod["metadata"]["uid"]);
+    let has = |bytes: &[u8], word: &str| String::from_utf8_lossy(bytes).contains(word);
+    let mut get =
+        || runtime.block_on(client.get_pod(GetPodRequest { pod_uid: uid.into() })).map(|it| it.into_inner().pod);
+    assert!(has(&get().unwrap(), text(&pod["status"]["podIP"])));
+    t.delete(&pod);
+    let mut kinds = Vec::new();
+    while kinds.last() != Some(&EventType::Deleted) {
+        let event = runtime
+            .block_on(async { tokio::time::timeout(PATIENCE, events.message()).await })
+            .unwrap()
+            .unwrap()
+            .unwrap();
+        kinds.extend(has(&event.pod, uid).then(|| event.r#type()));
+    }
+    kinds.dedup();
+    assert_eq!(kinds, [EventType::Added, EventType::Modified, EventType::Deleted]);
+    assert_eq!(get().unwrap_err().code(), tonic::Code::NotFound);
 }
 
 fn a_volume_has_its_own_mode_and_its_files_their_users(t: &Scope) {

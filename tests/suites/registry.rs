@@ -1,12 +1,16 @@
 //! Sockets in `plugins_registry/`, with CSI drivers as the plugins.
 
+use std::sync::atomic::Ordering;
+
 use holdfast_proto::registration::PluginInfo;
 use holdfast_tests::doubles::{CsiDriver, Fault, Registrar, Script, Staging};
+use holdfast_tests::image::sha256;
 use holdfast_tests::prelude::*;
 
 suite!(
     a_csi_driver_reaches_the_csinode_the_annotation_and_the_labels,
     a_drivers_limit_is_read_again_as_often_as_its_object_says,
+    a_pod_fails_where_its_volume_has_no_room_and_the_limit_is_read_at_once,
     a_driver_is_deregistered_when_its_socket_goes_and_registered_when_it_returns,
     a_socket_in_a_nested_folder_is_found,
     a_socket_from_before_the_start_is_found_and_found_again_after_a_restart,
@@ -50,12 +54,30 @@ fn a_csi_driver_reaches_the_csinode_the_annotation_and_the_labels(t: &Scope) {
 fn a_drivers_limit_is_read_again_as_often_as_its_object_says(t: &Scope) {
     let node = t.node();
     let driver = driver(t, &node);
-    let spec = json!({"nodeAllocatableUpdatePeriodSeconds": 10});
-    t.api().create(&json!({"apiVersion": "storage.k8s.io/v1", "kind": "CSIDriver", "metadata": {"name": driver.name}, "spec": spec}));
+    driver.declare(t, json!({"nodeAllocatableUpdatePeriodSeconds": 10}));
     let _registrar = driver.register();
     assert_eq!(await_entry(t, &node, &driver)["allocatable"]["count"], 7);
-    driver.limit.store(3, std::sync::atomic::Ordering::Relaxed);
+    driver.limit.store(3, Ordering::Relaxed);
     until("the new limit", || entry(t, &node, &driver)["allocatable"]["count"] == 3);
+}
+
+fn a_pod_fails_where_its_volume_has_no_room_and_the_limit_is_read_at_once(t: &Scope) {
+    let node = t.node();
+    let driver = driver(t, &node);
+    driver.declare(t, json!({"attachRequired": true, "nodeAllocatableUpdatePeriodSeconds": 3600}));
+    let _registrar = driver.register();
+    driver.script.await_call("NodeGetInfo", 2);
+    let volumes = json!({"volumes": [driver.claim(t, "ledger", json!({}))]});
+    let pod =
+        t.assign(&node, pod("late", IDLE, json!({"volumeMounts": [{"name": "ledger", "mountPath": "/l"}]}), volumes));
+    let name = sha256(format!("ledger{}{}", driver.name, node.name).as_bytes()).replace("sha256:", "csi-");
+    let attachment = json!({"apiVersion": "storage.k8s.io/v1", "kind": "VolumeAttachment", "metadata": {"name": name}});
+    t.await_that(&attachment, "made by the controller", Value::is_object);
+    driver.limit.store(2, Ordering::Relaxed);
+    let error = json!({"attached": false, "attachError": {"message": "no free slot", "errorCode": 8}});
+    t.api().patch(&format!("{}/status", path_of(&attachment)), &json!({"status": error}));
+    assert_eq!(t.await_phase(&pod, "Failed")["status"]["reason"], "VolumeAttachmentLimitExceeded");
+    until("the new limit", || entry(t, &node, &driver)["allocatable"]["count"] == 2);
 }
 
 fn a_driver_is_deregistered_when_its_socket_goes_and_registered_when_it_returns(t: &Scope) {

@@ -28,7 +28,7 @@ fn from_report(report: &Value) -> Results {
         let why = &spec["Failure"]["Message"];
         (name, json!({"suite": SUITES[usize::from(!is_common)], "state": spec["State"], "why": why}))
     };
-    items(&report[0]["SpecReports"]).iter().filter(ran).map(entry).collect()
+    items(report).iter().flat_map(|run| items(&run["SpecReports"])).filter(ran).map(entry).collect()
 }
 
 /// How many tests of a suite passed, failed and skipped themselves.
