@@ -2,6 +2,8 @@
 # The .deb, the RPM and the tarball, each into $work/out. Part of hack/package.
 # shellcheck disable=SC2154 # hack/package sets the options and folders
 
+for_cri_o=/etc/crio/crio.conf.d/50-holdfast.conf
+
 # lay_out FOLDER PREFIX fills the folder with what is to be installed under the prefix.
 lay_out() {
     local share=$1/share agent=$work/bin/holdfast
@@ -47,6 +49,7 @@ make_deb() {
     local root=$work/deb doc=$work/deb/usr/share/doc/holdfast size=""
     lay_out "$root/usr" /usr
     mkdir -p "$root/etc/kubernetes/manifests"
+    install -D -m 644 deploy/cri-o.conf "$root$for_cri_o"
     # Where Debian looks for these.
     mv "$root"/usr/share/zsh/{site-functions,vendor-completions}
     rm "$doc/LICENSE"
@@ -55,6 +58,7 @@ make_deb() {
     install -D -m 644 hack/packaging/debian/lintian-overrides "$root/usr/share/lintian/overrides/holdfast"
     size=$(du --summarize --apparent-size --block-size=1K "$root" | cut -f1)
     install -D -t "$root/DEBIAN" hack/packaging/debian/{postinst,prerm,postrm}
+    echo "$for_cri_o" >"$root/DEBIAN/conffiles"
     filled control >"$root/DEBIAN/control"
     (cd "$root" && find usr -type f -print0 | LC_ALL=C sort -z | xargs -0 md5sum) >"$root/DEBIAN/md5sums"
     dpkg-deb --root-owner-group -Zxz "-z$level" --build "$root" "$work/out" >/dev/null
@@ -63,6 +67,7 @@ make_deb() {
 make_rpm() {
     need rpm:rpmbuild
     lay_out "$work/rpm/usr" /usr
+    install -D -m 644 deploy/cri-o.conf "$work/rpm$for_cri_o"
     rpmbuild -bb --quiet --target "${cpu[$arch]}-linux" --define "_topdir $work/rpmbuild" --define "_rpmdir $work/out" \
         --define "tree $work/rpm" --define "package_version $(package_version)" --define "glibc $glibc" \
         --define "_binary_payload w$level.xzdio" hack/packaging/holdfast.spec >&2

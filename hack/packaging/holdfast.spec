@@ -34,6 +34,7 @@ mkdir -p "%{buildroot}/etc/kubernetes/manifests"
 /usr/share/holdfast
 %doc /usr/share/doc/holdfast
 %doc /usr/share/man/man1/holdfast*
+%config(noreplace) /etc/crio/crio.conf.d/50-holdfast.conf
 %dir /etc/kubernetes
 %dir /etc/kubernetes/manifests
 

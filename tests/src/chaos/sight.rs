@@ -111,6 +111,10 @@ pub fn holdings(node: &Node, kit: Kit) -> Holdings {
         Some(format!("{port}>{}", target.split_once(':')?.0))
     };
     let mut rules = Vec::from_iter(foreign.lines().chain(own.iter().map(String::as_str)).filter_map(rule));
+    // CRI-O maps host ports itself, in elements for TCP and UDP like `tcp . 8001 comment "X" : 10.202.1.2 . 80`.
+    let mapped = node.run("nft list map ip crio-hostports hostports").stdout;
+    let element = |it: &str| Some(format!("{}>{}", it.split(' ').next()?, it.split_once(" : ")?.1.split(' ').next()?));
+    rules.extend(mapped.split("p . ").skip(1).filter_map(element));
     rules.sort();
     let subject = |line: &String| line.split(' ').find(|it| it.starts_with("10.")).unwrap_or(line).to_owned();
     let mut masquerades = Vec::from_iter(own.iter().filter(|it| it.contains("masquerade")).map(subject));

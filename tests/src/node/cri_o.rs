@@ -9,10 +9,12 @@ use crate::image::{self, PAUSE};
 
 pub(super) const COMMAND: [&str; 2] = ["crio", "--config=/etc/crio/crio.conf"];
 
-/// What `restrict_oom_score_adj` does for containerd: a lower score needs a capability that the machine may lack.
+/// What `restrict_oom_score_adj` and `tolerate_missing_hugetlb_controller` do for containerd. A lower score needs a
+/// capability, and the kubelet's limits of huge pages a controller, that the machine may lack.
 const RUNC: &str = r#"#!/bin/sh
 for word; do
-    [ "$last" != --bundle ] || sed -Ei 's/("oomScoreAdj": *)-[0-9]+/\10/' "$word/config.json"
+    [ "$last" != --bundle ] ||
+        sed -Ezi 's/("oomScoreAdj": *)-[0-9]+/\10/; s/("hugepageLimits": *\[)[^]]*/\1/' "$word/config.json"
     last=$word
 done
 exec /usr/sbin/runc "$@"
@@ -35,6 +37,7 @@ pause_command = ""
 "#
     );
     node.write("/etc/crio/crio.conf", config);
+    node.write("/etc/crio/crio.conf.d/50-holdfast.conf", include_str!("../../../deploy/cri-o.conf"));
     node.write("/etc/crio/runc", RUNC);
     node.write("/etc/containers/policy.json", r#"{"default": [{"type": "insecureAcceptAnything"}]}"#);
     node.write("/etc/containers/registries.conf", "");

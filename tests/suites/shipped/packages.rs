@@ -63,6 +63,11 @@ fn the_three_formats_hold_the_same_and_the_tarballs_agent_runs_a_pod(t: &Scope) 
     for file in ["bin/holdfast-csi 755", "share/man/man1/holdfast.1.gz 644", "share/zsh/site-functions/_holdfast 644"] {
         assert!(packaged.contains(&format!("{file} root")), "{file}: {packaged:?}");
     }
+    for format in ["deb", "rpm"] {
+        in_folder(&format!(
+            "cmp {format}/etc/crio/crio.conf.d/50-holdfast.conf tar/usr/share/holdfast/deploy/cri-o.conf"
+        ));
+    }
     let licenses = in_folder("cat tar/usr/share/doc/holdfast/CRATE-LICENSES");
     let of_tokio = licenses.split("==== ").find(|it| it.starts_with("tokio 1")).unwrap();
     assert!(of_tokio.contains("Permission is hereby granted") && !licenses.contains("==== tempfile "), "{of_tokio}");
