@@ -23,10 +23,18 @@ fn seconds(time: &Value) -> i64 {
     sh(&format!("date +%s -d {}", text(time))).parse().unwrap()
 }
 
+fn library() -> std::path::PathBuf {
+    tool(&format!("faketime/usr/lib/{}-linux-gnu/faketime/libfaketimeMT.so.1", std::env::consts::ARCH))
+}
+
+/// The variables to put before a command, to shift its wall clock.
+pub fn with_clock(offset: &str) -> String {
+    format!("LD_PRELOAD={} FAKETIME_DONT_FAKE_MONOTONIC=1 FAKETIME_DISABLE_SHM=1 FAKETIME={offset}", quote(library()))
+}
+
 pub fn shiftable(t: &Scope) -> NodeSpec {
-    let library = tool(&format!("faketime/usr/lib/{}-linux-gnu/faketime/libfaketimeMT.so.1", std::env::consts::ARCH));
     let spec = t.spec().config(json!({"rotateCertificates": true, "nodeLeaseDurationSeconds": 4}));
-    let spec = spec.env("LD_PRELOAD", &library.to_string_lossy()).env("FAKETIME_TIMESTAMP_FILE", OFFSET);
+    let spec = spec.env("LD_PRELOAD", &library().to_string_lossy()).env("FAKETIME_TIMESTAMP_FILE", OFFSET);
     ["NO_CACHE", "DONT_FAKE_MONOTONIC", "DISABLE_SHM"]
         .iter()
         .fold(spec, |spec, it| spec.env(&format!("FAKETIME_{it}"), "1"))

@@ -3,12 +3,13 @@
 use std::sync::{Arc, Once};
 
 use holdfast_tests::node::{CONFIG_FILE, KUBECONFIG};
-use holdfast_tests::parts::{checkout, kubernetes, tool};
+use holdfast_tests::parts::{checkout, kubernetes};
 use holdfast_tests::prelude::*;
 use holdfast_tests::shell::Output;
 use holdfast_tests::world::CLOUD_IP;
 use nix::sys::signal::Signal;
 
+use crate::clocks::with_clock;
 use crate::csi_driver::rig::{POOL, Rig, program};
 
 suite!(; holdfast_only:
@@ -78,9 +79,7 @@ fn assert_fails(done: &Output, code: i32, words: &str) {
 
 /// Runs the command with its wall clock shifted.
 pub fn shifted(node: &Node, offset: &str, arguments: &str) -> Output {
-    let library = tool(&format!("faketime/usr/lib/{}-linux-gnu/faketime/libfaketimeMT.so.1", std::env::consts::ARCH));
-    let variables = format!("LD_PRELOAD={} FAKETIME_DONT_FAKE_MONOTONIC=1 FAKETIME_DISABLE_SHM=1", quote(library));
-    node.run(&format!("{variables} FAKETIME={offset} {} {arguments}", quote(node.cli_program())))
+    node.run(&format!("{} {} {arguments}", with_clock(offset), quote(node.cli_program())))
 }
 
 fn a_join_that_cannot_succeed_names_the_cause_and_writes_nothing(t: &Scope) {

@@ -1,14 +1,18 @@
 //! Trust bundles, and pods' own certificates. The test is the signer.
 
+use std::time::Duration;
+
 use holdfast_tests::prelude::*;
 use holdfast_tests::world;
 
+use crate::clocks::with_clock;
 use crate::offline::boot_offline;
 
 suite!(
     a_volume_follows_the_trust_bundles_that_it_selects,
     a_pod_gets_a_certificate_for_a_key_of_each_type;
     holdfast_only:
+    a_certificate_is_renewed_with_a_new_key_when_its_signer_says,
     a_denied_certificate_is_named,
     a_pod_has_its_certificate_and_its_bundle_after_an_offline_power_cut,
     the_local_apis_authority_joins_a_bundle_that_stands_for_the_clusters,
@@ -68,9 +72,10 @@ fn own_certificate(t: &Scope, kind: &str) -> Value {
     }})
 }
 
+/// One that has no answer yet.
 fn request_of(t: &Scope, pod: &Value) -> (String, Value) {
     let path = format!("{API}/namespaces/{}/podcertificaterequests", t.namespace());
-    let is_its = |it: &&Value| it["spec"]["podUID"] == pod["metadata"]["uid"];
+    let is_its = |it: &&Value| it["spec"]["podUID"] == pod["metadata"]["uid"] && it["status"]["conditions"].is_null();
     let request = find("its request", || items(&t.api().get(&path)["items"]).iter().find(is_its).cloned());
     (format!("{path}/{}/status", text(&request["metadata"]["name"])), request)
 }
@@ -81,11 +86,17 @@ fn answer(kind: &str) -> Value {
 
 /// Returns the chain.
 fn issue(t: &Scope, pod: &Value) -> String {
+    issue_dated(t, pod, Duration::ZERO, "12 hours")
+}
+
+/// The certificate's life began `age` ago, and its renewal is due `refresh` after that.
+fn issue_dated(t: &Scope, pod: &Value, age: Duration, refresh: &str) -> String {
     let (path, request) = request_of(t, pod);
     assert_eq!(request["spec"]["unverifiedUserAnnotations"], json!({"shop.example/till": "7"}));
     let stub = text(&request["spec"]["stubPKCS10Request"]);
     let sign = "openssl x509 -req -inform DER -days 1 -subj /CN=till -CA ca.crt -CAkey ca.key 2>/dev/null";
-    let chain = sh(&format!("cd {}; echo {stub} | base64 -d | {sign}", quote(world::folder())));
+    let dated = with_clock(&format!("-{}", age.as_secs()));
+    let chain = sh(&format!("cd {}; echo {stub} | base64 -d | {dated} {sign}", quote(world::folder())));
     let time = |which: &str, shift: &str| {
         let date = format!("echo {} | openssl x509 -noout -{which} | cut -d= -f2", quote(&chain));
         sh(&format!("date -u +%FT%TZ -d \"$({date}) {shift}\""))
@@ -94,7 +105,7 @@ fn issue(t: &Scope, pod: &Value) -> String {
         "conditions": answer("Issued"),
         "certificateChain": format!("{chain}\n"),
         "notBefore": time("startdate", ""),
-        "beginRefreshAt": time("startdate", "12 hours"),
+        "beginRefreshAt": time("startdate", refresh),
         "notAfter": time("enddate", ""),
     });
     t.api().patch(&path, &json!({"status": status}));
@@ -113,6 +124,24 @@ fn a_pod_gets_a_certificate_for_a_key_of_each_type(t: &Scope) {
         assert_eq!(openssl("pkey -pubout"), openssl("x509 -noout -pubkey"));
         assert!(openssl("pkey -noout -text_pub").contains(shown));
     }
+}
+
+/// The API server lets a certificate be five minutes old, and wants ten before a renewal. So this takes six.
+fn a_certificate_is_renewed_with_a_new_key_when_its_signer_says(t: &Scope) {
+    let node = t.boot(t.spec());
+    let pod = t.assign(&node, projecting("till", json!([own_certificate(t, "ECDSAP256")])));
+    let first = issue_dated(t, &pod, Duration::from_secs(240), "10 minutes");
+    let pod = t.await_ready(&pod);
+    let container = node.running(&pod);
+    let both = || node.exec(&pod, "cat /v/both");
+    let key = both().strip_suffix(&first).unwrap().to_owned();
+    std::thread::sleep(Duration::from_secs(330));
+    request_of(t, &pod);
+    assert_eq!(both(), format!("{key}{first}"));
+    let second = issue(t, &pod);
+    until("the new certificate", || both().ends_with(&second));
+    assert!(!both().starts_with(&key));
+    assert_eq!(node.running(&pod), container);
 }
 
 fn a_denied_certificate_is_named(t: &Scope) {
