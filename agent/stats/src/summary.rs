@@ -174,7 +174,9 @@ fn pod(stats: &Stats, it: &PodUsage) -> Value {
         entry
     };
     let meta = &it.pod.metadata;
-    let mut entry = usage(stats, meta.uid.as_str(), it.status.start_time, it.usage.as_ref());
+    // The status has the cluster's time and the runtime the host's, and no pod is younger than its containers.
+    let started = it.containers.iter().filter_map(|it| it.started).chain(it.status.start_time).min();
+    let mut entry = usage(stats, meta.uid.as_str(), started, it.usage.as_ref());
     entry["podRef"] = json!({"name": meta.name, "namespace": meta.namespace, "uid": meta.uid});
     entry["containers"] = it.containers.iter().map(container).collect();
     entry
