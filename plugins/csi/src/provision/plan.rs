@@ -213,9 +213,12 @@ pub fn order(claim: &Claim, class: &StorageClass, origin: Option<Origin>) -> Res
     }
     let parameters = class.parameters.clone().unwrap_or_default();
     check_keys(&parameters, &[])?;
-    let format = match text(&spec.volume_mode) == "Block" {
-        true => Some(Format::Block),
-        false => parameters.get("csi.storage.k8s.io/fstype").map(|it| Format::filesystem(it)).transpose()?,
+    let format = match text(&spec.volume_mode) {
+        "Block" => Some(Format::Block),
+        "" | "Filesystem" => {
+            parameters.get("csi.storage.k8s.io/fstype").map(|it| Format::filesystem(it)).transpose()?
+        }
+        other => return fail(Code::InvalidArgument, format!("volume mode {other} is not served")),
     };
     let resources = spec.resources.unwrap_or_default();
     let range = Range { least: size_in(&resources.requests)?.unwrap_or_default(), most: size_in(&resources.limits)? };
