@@ -39,7 +39,11 @@ pub fn add(
     }
 
     // A rival whose DEL was lost has rules that would stand in front of ours.
-    collect::release_ended(state_dir, Some(chain), |it| it.key != *key && it.is_rival_of(&attachment));
+    collect::release_ended(state_dir, Some(chain), |it| {
+        let other = &it.attachment;
+        let is_replaced = || other.key.container_id != key.container_id && it.is_left_by(attachment.pod());
+        other.key != *key && other.is_rival_of(&attachment) && (it.has_ended() || is_replaced())
+    });
 
     records.begin(chain, &attachment)?;
     let mut wish = Wish::new(state_dir, chain, &attachment);

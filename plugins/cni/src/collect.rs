@@ -64,13 +64,12 @@ pub fn sweep(
     ])
 }
 
-/// Runs the DELs that these attachments never got, if their sandboxes have ended: a runtime that was killed during ADD
-/// may drop one without. What fails is left for [`collect`].
-pub fn release_ended(state_dir: &Path, current: Option<&Chain>, is_meant: impl Fn(&Attachment) -> bool) {
-    let is_due = |record: &Record| is_meant(&record.attachment) && record.has_ended();
+/// Runs the DELs that these records never got: a runtime that was killed during ADD may drop a sandbox without.
+/// What fails is left for [`collect`].
+pub fn release_ended(state_dir: &Path, current: Option<&Chain>, is_due: impl Fn(&Record) -> bool) {
     for record in Records(state_dir).whole().filter(|it| is_due(it)) {
         let key = &record.attachment.key;
-        if let Err(error) = release(state_dir, key, current, DEL_PATIENCE, is_due) {
+        if let Err(error) = release(state_dir, key, current, DEL_PATIENCE, &is_due) {
             let _ = writeln!(std::io::stderr(), "holdfast-cni: cannot undo the ended sandbox {key}: {error}");
         }
     }

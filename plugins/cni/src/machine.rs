@@ -1,6 +1,7 @@
 //! What the kernel says of this boot, its processes and its namespaces.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use holdfast_sys::file::At;
@@ -31,6 +32,13 @@ pub fn process_identity(pid: u32) -> Option<String> {
     // The start time is field 22, and the name before the bracket is field 2.
     let started = stat.rsplit_once(')')?.1.split_whitespace().nth(19)?;
     Some(format!("{pid} {started} {}", now().ok()?.boot_id))
+}
+
+/// Whether a process is in this network namespace. True also where that cannot be told.
+pub fn is_inhabited(path: &str) -> bool {
+    let identity = |path: &Path| fs::metadata(path).map(|it| (it.dev(), it.ino()));
+    let (Ok(own), Ok(processes)) = (identity(path.as_ref()), fs::read_dir("/proc")) else { return true };
+    processes.flatten().any(|it| identity(&it.path().join("ns/net")).is_ok_and(|it| it == own))
 }
 
 /// False also for the plain file that an unmounted namespace leaves.

@@ -91,6 +91,11 @@ impl Record {
             || machine::now().is_ok_and(|now| now.boot_id != self.at.boot_id)
             || !machine::is_namespace(&self.attachment.netns)
     }
+
+    /// Whether it is an empty sandbox of this pod. CRI-O, killed while it starts one, forgets it but leaves its namespace.
+    pub fn is_left_by(&self, pod: Option<&str>) -> bool {
+        pod.is_some() && self.attachment.pod() == pod && !machine::is_inhabited(&self.attachment.netns)
+    }
 }
 
 pub enum Found {

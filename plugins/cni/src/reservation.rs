@@ -188,7 +188,9 @@ fn selected(layout: &Layout) -> Result<Option<Network>, Error> {
 
 /// Ends a pod's reservation, if it has one.
 pub fn release(state_dir: &Path, pod: &str) -> Result<(), Error> {
-    crate::collect::release_ended(state_dir, None, |it| it.pod() == Some(pod));
+    crate::collect::release_ended(state_dir, None, |it| {
+        it.attachment.pod() == Some(pod) && (it.has_ended() || it.is_left_by(Some(pod)))
+    });
     let reservations = Reservations(state_dir);
     // A read-only folder refuses even to remove what it does not hold.
     let Some(path) = reservations.path(pod).ok().filter(|path| path.symlink_metadata().is_ok()) else { return Ok(()) };

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::process::{Command, Stdio};
 
 use holdfast_cni::{Kept, release, reserve};
 use serde_json::{Value, json};
@@ -18,6 +19,14 @@ fn releases() -> [PathBuf; 3] {
 fn ips(result: &Value) -> Vec<IpAddr> {
     let ip = |it: &Value| it["address"].as_str().unwrap().split('/').next().unwrap().parse().unwrap();
     result["ips"].as_array().unwrap().iter().map(ip).collect()
+}
+
+/// The process ends with its input.
+fn while_in_use(id: &str, work: impl FnOnce()) {
+    let mut tenant = Command::new("ip").args(["netns", "exec", id, "cat"]).stdin(Stdio::piped()).spawn().unwrap();
+    until("a process in the sandbox", || !sh(&format!("ip netns pids {id}")).is_empty());
+    work();
+    tenant.wait().unwrap();
 }
 
 impl Host {
@@ -72,13 +81,23 @@ fn an_address_is_held_between_sandboxes_and_is_free_once_its_pod_is_released() {
 }
 
 #[test]
+fn an_empty_sandbox_that_the_runtime_forgot_gives_way_to_its_pods_next_and_one_in_use_does_not() {
+    let host = bridged(new(), "1.0.0", &[]);
+    assert_eq!(host.address("till.1"), "10.9.0.2");
+    assert_eq!(host.address("till.2"), "10.9.0.2");
+    assert_eq!(host.records(), ["till.2"]);
+    while_in_use("till.2", || drop(host.run("till.3")));
+    assert_eq!(host.records(), ["till.2", "till.3"]);
+}
+
+#[test]
 fn a_sandbox_that_the_runtime_dropped_with_no_del_gives_its_address_up_with_its_pod() {
     let host = bridged(new(), "1.0.0", &[]);
     for id in ["till.1", "other.1"] {
         sh(&format!("ip netns add {id}"));
         host.call("ADD", id).unwrap();
     }
-    release(&host.layout.state_dir, "till").unwrap();
+    while_in_use("till.1", || release(&host.layout.state_dir, "till").unwrap());
     assert_eq!(leases().len(), 2);
     sh("ip netns delete till.1; ip netns delete other.1");
     release(&host.layout.state_dir, "till").unwrap();
