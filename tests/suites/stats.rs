@@ -160,6 +160,13 @@ fn the_metrics_pages_show_what_a_pod_really_uses(t: &Scope) {
             row(&probes, "prober_probe_total", &successful, 2.0, 300.0),
             row(&own, "kubelet_node_name", &[("node", &node.name)], 1.0, 1.0),
             row(&own, "kubelet_running_pods", &[], 1.0, 110.0),
+            row(
+                &own,
+                "kubelet_working_pods",
+                &[("config", "desired"), ("lifecycle", "sync"), ("static", "")],
+                1.0,
+                110.0,
+            ),
             row(&own, "kubelet_runtime_operations_total", &[("operation_type", "start_container")], 1.0, 1e4),
             row(&own, "kubelet_container_log_filesystem_used_bytes", &main, MIB, 1.5 * MIB),
         ]

@@ -151,7 +151,7 @@ async fn start(
     // What serves callers.
     let applied = Applied::open(&store, &node.name);
     let hold = Arc::new(Hold::new(node.clone(), api.is_some(), events.clone(), store.clone(), pods.clone()));
-    let stats = part!(Stats: settings, node, layout, faults, runtime, pods, volumes, devices, claims, policies,
+    let stats = part!(Stats: settings, node, store, layout, faults, runtime, pods, volumes, devices, claims, policies,
         meter = Default::default(), rates = Default::default());
     let server = part!(holdfast_server::Handles: settings, node, layout, api, store, runtime, pods, stats);
     let tunnel = watch::Sender::default();

@@ -5,6 +5,7 @@ pub mod cgroup;
 pub mod counters;
 mod meter;
 mod metrics;
+mod pod_counts;
 pub mod pod_resources;
 pub mod pod_usage;
 pub mod process;
@@ -25,6 +26,7 @@ use holdfast_host::layout::Layout;
 use holdfast_resources::policy::Policies;
 use holdfast_state::node::NodeState;
 use holdfast_state::pods::PodRegistry;
+use holdfast_store::Store;
 use holdfast_volume::Volumes;
 
 use self::meter::Meter;
@@ -37,6 +39,7 @@ const PROMETHEUS: &str = "text/plain; version=0.0.4; charset=utf-8";
 pub struct Stats {
     pub settings: Arc<Settings>,
     pub node: Arc<NodeState>,
+    pub store: Arc<Store>,
     pub layout: Layout,
     pub faults: Arc<Faults>,
     pub runtime: Arc<Runtime>,

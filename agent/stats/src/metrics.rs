@@ -16,7 +16,7 @@ use tokio::time::timeout;
 use super::Stats;
 use super::pod_usage::RUNTIME_PATIENCE;
 use super::storage::{self, Space};
-use super::{cgroup, counters, process};
+use super::{cgroup, counters, pod_counts, process};
 
 type Figure = fn(&Space) -> Option<u64>;
 
@@ -42,17 +42,9 @@ pub async fn page(stats: &Arc<Stats>) -> Result<Page, Error> {
     page.family("kubelet_cgroup_version", "gauge", "The version of the node's cgroups.").sample(&[], Some(version));
 
     let views = stats.pods.all();
-    for (name, help, only_active) in
-        [("kubelet_desired_pods", "Pods assigned here.", false), ("kubelet_active_pods", "Those not ended.", true)]
-    {
-        page.family(name, "gauge", help);
-        for (label, is_static) in [("", false), ("true", true)] {
-            let counted = views.iter().filter(|it| it.pod.is_static() == is_static && (it.active || !only_active));
-            page.sample(&[("static", label)], Some(counted.count()));
-        }
-    }
     let claims = join_all(views.iter().map(|it| storage::driver_volumes(stats, &it.pod)));
-    let (claims, ()) = tokio::join!(claims, add_running(stats, &mut page));
+    let (claims, running) = tokio::join!(claims, add_running(stats, &mut page));
+    pod_counts::add_to(&mut page, &views, &stats.store.roster.borrow(), &running);
     // Two pods may share a claim, and a series may appear only once.
     let claims: BTreeMap<(&str, String), Space> = (views.iter().zip(claims))
         .flat_map(|(view, all)| {
@@ -97,12 +89,13 @@ fn add_resource_claims(stats: &Stats, page: &mut Page) {
     counts.iter().for_each(|(driver, count)| page.sample(&[("driver_name", driver)], Some(count)));
 }
 
-async fn add_running(stats: &Stats, page: &mut Page) {
+/// Returns the UIDs of the pods with a ready sandbox.
+async fn add_running(stats: &Stats, page: &mut Page) -> BTreeSet<String> {
     let lists =
         async { tokio::try_join!(stats.runtime.sandboxes(BTreeMap::new()), stats.runtime.containers(BTreeMap::new())) };
-    let Ok(Ok((sandboxes, containers))) = timeout(RUNTIME_PATIENCE, lists).await else { return };
+    let Ok(Ok((sandboxes, containers))) = timeout(RUNTIME_PATIENCE, lists).await else { return BTreeSet::new() };
     let ready = sandboxes.iter().filter(|it| it.state() == PodSandboxState::SandboxReady);
-    let pods: BTreeSet<&String> = ready.filter_map(|it| it.labels.get(label::POD_UID)).collect();
+    let pods: BTreeSet<String> = ready.filter_map(|it| it.labels.get(label::POD_UID).cloned()).collect();
     page.family("kubelet_running_pods", "gauge", "Pods with a running sandbox.").sample(&[], Some(pods.len()));
     page.family("kubelet_running_containers", "gauge", "Containers, by their state.");
     for (name, state) in [
@@ -113,6 +106,7 @@ async fn add_running(stats: &Stats, page: &mut Page) {
     ] {
         page.sample(&[("container_state", name)], Some(containers.iter().filter(|it| it.state() == state).count()));
     }
+    pods
 }
 
 async fn add_logs(stats: &Stats, views: &[PodView], page: &mut Page) {
