@@ -86,7 +86,7 @@ fn a_running_init_container_is_resized(t: &Scope) {
 }
 
 fn a_pods_own_resources_are_resized_once_there_is_room(t: &Scope) {
-    let node = t.node();
+    let node = t.boot(t.spec());
     let own = |cpu: &str, memory: &str| json!({"resources": {"requests": {"cpu": cpu}, "limits": {"memory": memory}}});
     let cores = t.node_object(&node)["status"]["allocatable"]["cpu"].take();
     let other = t.start(&node, pod("other", IDLE, json!({}), own("100m", "32Mi")));
