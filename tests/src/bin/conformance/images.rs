@@ -69,7 +69,7 @@ jq -r '.manifests[0].digest' ../oci/index.json >var/registry/pause/manifests/tes
 "#;
 
 /// One image: its name in the suite's `test/utils/image`, the script that fills its layer, and its settings.
-fn recipes() -> [(&'static str, String, Value); 10] {
+fn recipes() -> [(&'static str, String, Value); 11] {
     let agnhost = || json!({"Entrypoint": ["/agnhost"], "Cmd": ["pause"]});
     let nonewprivs = "install -m 6755 $built/nonewprivs usr/local/bin/nnp";
     let shell = || json!({"Cmd": ["sh"]});
@@ -78,6 +78,7 @@ fn recipes() -> [(&'static str, String, Value); 10] {
     [
         ("e2e-test-images/agnhost:2.55", AGNHOST.into(), agnhost()),
         ("e2e-test-images/agnhost:2.66.1", with_registry, agnhost()),
+        ("e2e-test-images/busybox:1.36.1-1", String::new(), shell()),
         ("e2e-test-images/busybox:1.37.0-2", String::new(), shell()),
         ("e2e-test-images/glibc-dns-testing:2.1.1", "carry /bin/hostname".into(), shell()),
         ("e2e-test-images/ipc-utils:1.4", "carry /usr/bin/ipcmk /usr/bin/ipcs".into(), shell()),
