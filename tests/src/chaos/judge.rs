@@ -86,13 +86,22 @@ pub fn content(shop: &Shop, pages: &BTreeMap<String, Pages>, ledger: &str, onlin
 }
 
 /// For a node that is up to date, and on which every wanted pod runs or has finished.
-pub fn leaks(shop: &Shop, residents: &Residents, held: &Holdings, kit: Kit) -> Vec<String> {
+pub fn leaks(
+    shop: &Shop,
+    residents: &Residents,
+    listed: &BTreeMap<String, Value>,
+    held: &Holdings,
+    kit: Kit,
+) -> Vec<String> {
     let uids = |of: fn(Role) -> bool| -> BTreeSet<String> {
         let pods = shop.wanted.iter().filter(|(role, _)| of(**role));
         pods.flat_map(|(_, pod)| residents.get(&pod.title)).map(|it| it.uid.clone()).collect()
     };
     let addresses = BTreeSet::from_iter(shop.wanted.values().flat_map(|it| it.address.clone()));
     let ports = shop.wanted.iter().flat_map(|(role, pod)| role.host_port().zip(pod.address.as_ref()));
+    // At a boot CRI-O forgets a pod that has finished, so its UID comes from the cluster.
+    let job = shop.wanted.get(&Role::Job).and_then(|it| listed.get(&it.title));
+    let job = BTreeSet::from_iter(job.map(|it| text(&it["metadata"]["uid"]).to_owned()));
     let staged = uids(Role::has_claim).len().min(1);
     let bundled = usize::from(kit == Kit::Bundled);
     // The bundled `portmap` redirects in two chains, and masquerades calls from the pod's subnet and from localhost.
@@ -112,7 +121,7 @@ pub fn leaks(shop: &Shop, residents: &Residents, held: &Holdings, kit: Kit) -> V
         differ("masquerade", &held.masquerades, &masquerades),
         differ("device", &held.devices, &uids(Role::has_device)),
         differ("cgroup", &held.cgroups, &uids(|it| it != Role::Job)),
-        differ("folder", &held.folders, &(&uids(|it| it != Role::Job) | &(&held.folders & &uids(|_| true)))),
+        differ("folder", &held.folders, &(&uids(|it| it != Role::Job) | &(&held.folders & &job))),
     ]
     .into_iter()
     .flatten()

@@ -240,7 +240,7 @@ impl<'a> Site<'a> {
             found = judge::content(&self.shop, &pages, &ledger, self.online);
         }
         if self.online && found.is_empty() {
-            found = judge::leaks(&self.shop, &residents, &sight::holdings(&self.node, self.kit), self.kit);
+            found = judge::leaks(&self.shop, &residents, &listed, &sight::holdings(&self.node, self.kit), self.kit);
         }
         if self.online && found.is_empty() {
             self.note_all_is_well(&listed);
