@@ -58,7 +58,7 @@ fn the_three_formats_hold_the_same_and_the_tarballs_agent_runs_a_pod(t: &Scope) 
     assert_eq!(files("rpm"), files("tar"));
     let packaged = files("tar");
     // A machine's dpkg may be set to leave out manuals.
-    let listed = sh(&format!("dpkg-deb --contents {deb} | grep -c '^-.* root/root '"));
+    let listed = sh(&format!("dpkg-deb --contents {deb} | grep -c '^-.* root/root .* ./usr/'"));
     assert!(files("deb").is_subset(&packaged) && listed == (packaged.len() + 2).to_string(), "{:?}", files("deb"));
     for file in ["bin/holdfast-csi 755", "share/man/man1/holdfast.1.gz 644", "share/zsh/site-functions/_holdfast 644"] {
         assert!(packaged.contains(&format!("{file} root")), "{file}: {packaged:?}");
