@@ -25,10 +25,15 @@ pub const PAUSE: &str = "registry.test/pause:1";
 const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 const NAME: &str = "io.containerd.image.name";
 
-static LAYER: LazyLock<Vec<u8>> = LazyLock::new(|| {
+/// The program that the images hold. The machine may have none of its own.
+pub fn busybox() -> PathBuf {
     // Debian 12 has it in /bin, and later releases in /usr/bin.
     let places = ["bin/busybox", "usr/bin/busybox"].map(|place| tool("busybox").join(place));
-    let busybox = places.iter().find(|path| path.exists()).expect("busybox in its package");
+    places.into_iter().find(|path| path.exists()).expect("busybox in its package")
+}
+
+static LAYER: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let busybox = &busybox();
     let mut layer = Builder::new(Vec::new());
     for (folder, mode) in [("bin", 0o755), ("etc", 0o755), ("tmp", 0o1777)] {
         layer.append_data(&mut header(EntryType::Directory, mode, 0), folder, &[][..]).unwrap();

@@ -147,7 +147,9 @@ fn why_names_what_is_wrong_with_a_container(t: &Scope) {
     holdfast_tests::image::start_registry();
     node.name_registry("far.test", "http://127.0.0.1:1");
     node.start_agent();
-    let _squatter = node.spawn("squatter", &["busybox", "httpd", "-f", "-p", "8081"]);
+    let busybox = holdfast_tests::image::busybox();
+    let _squatter = node.spawn("squatter", &[busybox.to_str().unwrap(), "httpd", "-f", "-p", "8081"]);
+    until("the port to be taken", || !node.sh("ss -Hlnt sport = 8081").is_empty());
     t.await_node(&node, "Ready", is_ready);
     let run = |name, script| pod(name, script, json!({}), json!({}));
     let hook = |script| json!({"lifecycle": {"postStart": {"exec": {"command": ["sh", "-c", script]}}}});
