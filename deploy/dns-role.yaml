@@ -1,4 +1,4 @@
-# Lets every node read what its local DNS server answers from. See docs/tasks/dns.md.
+# Lets every node read the cluster's Services, for its rules and its DNS server. See docs/tasks/services.md.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 use crate::api::{Api, items, path_of, text};
 use crate::cluster::Cluster;
 use crate::node::{Node, NodeSpec};
-use crate::objects::{is_ready, main_status, waiting};
-use crate::parts::Agent;
+use crate::objects::{is_ready, main_status, merge, waiting};
+use crate::parts::{Agent, checkout};
 use crate::shell::{find, tail, until};
 
 static CLUSTER: LazyLock<Cluster> = LazyLock::new(Cluster::start);
@@ -101,6 +101,19 @@ impl Scope {
         let mut nodes = self.nodes.borrow_mut();
         if !nodes.iter().any(|known| Arc::ptr_eq(known, node)) {
             nodes.push(node.clone());
+        }
+    }
+
+    /// Gives one node alone a role that `deploy` gives to all, since other tests need nodes that lack it.
+    pub fn grant(&self, node: &Node, role: &str) {
+        let name = format!("{role}-{}", node.name);
+        let subject = json!({"kind": "User", "name": format!("system:node:{}", node.name)});
+        for mut object in CLUSTER.objects_in(&checkout(&format!("deploy/{role}-role.yaml"))) {
+            object["metadata"]["name"] = name.as_str().into();
+            if object["kind"] == "ClusterRoleBinding" {
+                object = merge(object, json!({"roleRef": {"name": name}, "subjects": [subject]}));
+            }
+            self.api().create(&object);
         }
     }
 

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use holdfast_tests::node::NETWORK_FILE;
-use holdfast_tests::parts::checkout;
 use holdfast_tests::prelude::*;
 use holdfast_tests::world::CLOUD_IP;
 
@@ -21,7 +20,7 @@ suite!(; holdfast_only:
 const LIST: &str = "/etc/cni/net.d/00-holdfast.conflist";
 
 /// Its page `/cgi-bin/caller` is the address from which it was fetched.
-fn mirror(name: &str) -> Value {
+pub fn mirror(name: &str) -> Value {
     let script = r#"mkdir /tmp/www/cgi-bin; cd /tmp/www/cgi-bin; echo open
         printf '#!/bin/sh\necho; echo $REMOTE_ADDR' >caller; chmod +x caller"#;
     pod(name, &serving(script), json!({}), json!({}))
@@ -34,7 +33,7 @@ fn with_host_port(mut pod: Value) -> Value {
 
 /// Waits until a pod's call to a mirror at `HOST[:PORT]` is seen to come from `source`.
 #[track_caller]
-fn await_seen(node: &Node, pod: &Value, address: &str, source: &str) {
+pub fn await_seen(node: &Node, pod: &Value, address: &str, source: &str) {
     until(&format!("{address} to be called by {source}"), || {
         let seen = node.try_exec(pod, &format!("timeout 3 wget -qO- http://{address}/cgi-bin/caller")).stdout;
         seen.trim().trim_matches(['[', ']']).trim_start_matches("::ffff:") == source
@@ -47,28 +46,15 @@ fn routes(node: &Node) -> Vec<String> {
     listed.lines().map(|it| it.split(" dev ").next().unwrap().into()).collect()
 }
 
-/// The shipped role for one node alone, since another test needs a node that lacks it.
-fn grant(t: &Scope, node: &Node) {
-    let name = format!("network-{}", node.name);
-    let user = format!("system:node:{}", node.name);
-    for mut object in t.cluster().objects_in(&checkout("deploy/network-role.yaml")) {
-        object["metadata"]["name"] = name.as_str().into();
-        if object["kind"] == "ClusterRoleBinding" {
-            object = merge(object, json!({"roleRef": {"name": name}, "subjects": [{"kind": "User", "name": user}]}));
-        }
-        t.api().create(&object);
-    }
-}
-
 /// A node that follows only the Nodes of its own test. The harness has no route to the ranges that tests give it.
-fn clustered(t: &Scope) -> Arc<Node> {
+pub fn clustered(t: &Scope) -> Arc<Node> {
     let node = t.prepare(t.spec().flag(&format!("--node-labels=holdfast.local/link={}", t.namespace())));
     node.remove_network();
     node.set_built_in_network(true);
     node
 }
 
-fn give_ranges(t: &Scope, node: &Node, ranges: &[&str]) {
+pub fn give_ranges(t: &Scope, node: &Node, ranges: &[&str]) {
     let is_waiting = |it: &Value| text(&condition(it, "Ready")["message"]).contains("podCIDRs");
     let object = t.await_node(node, "to wait for its range", is_waiting);
     t.patch(&object, json!({"spec": {"podCIDR": ranges[0], "podCIDRs": ranges}}));
@@ -82,7 +68,7 @@ fn pods_of_two_nodes_meet_under_their_own_addresses_also_after_a_power_cut_with_
         let node = clustered(t);
         add_address(&node, number);
         node.configure(|spec| spec.flags.push(format!("--node-ip={},fd00:201::{number}", node.ip)));
-        grant(t, &node);
+        t.grant(&node, "network");
         node.start_agent();
         give_ranges(t, &node, &[&format!("10.205.{number}.0/24"), &format!("fd00:205:{number}::/64")]);
         node
@@ -154,7 +140,7 @@ fn routes_need_the_role_follow_the_nodes_and_leave_the_hosts_own_alone(t: &Scope
     until("the advice", || advice() == 1);
     t.start(&node, idle_pod("alone"));
     throughout(3, "it is given once", || advice() == 1 && routes(&node).is_empty());
-    grant(t, &node);
+    t.grant(&node, "network");
     until("a route", || routes(&node) == ["10.206.2.0/24 via 10.201.0.252"]);
     until("word of the route in the way", || !node.logged("a route of its own to 10.206.4.0/24").is_empty());
     assert_eq!(node.sh("ip route show 10.206.4.0/24"), foreign);

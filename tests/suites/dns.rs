@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use holdfast_tests::node::Process;
-use holdfast_tests::parts::checkout;
 use holdfast_tests::prelude::*;
 
 suite!(; holdfast_only:
@@ -71,25 +70,10 @@ fn slice(t: &Scope, service: &str, family: &str, addresses: &[String]) {
     assert_eq!(t.api().request("POST", &path, &slice).unwrap().0, 201);
 }
 
-fn kubectl(t: &Scope, arguments: &str) -> String {
-    sh(&format!("{} {arguments} -f {}", t.cluster().kubectl(), quote(checkout("deploy/dns-role.yaml"))))
-}
-
-/// The shipped role for one node alone, since another test needs a node that lacks it.
-pub fn grant(t: &Scope, node: &Node) {
-    let printed = kubectl(t, "create --dry-run=client -o json");
-    let mut objects = serde_json::Deserializer::from_str(&printed).into_iter::<Value>().map(Result::unwrap);
-    let named = json!({"metadata": {"name": node.name}});
-    t.api().create(&merge(objects.next().unwrap(), named.clone()));
-    let subjects = json!([{"kind": "User", "name": format!("system:node:{}", node.name)}]);
-    let binding = merge(objects.next().unwrap(), json!({"roleRef": {"name": node.name}, "subjects": subjects}));
-    t.api().create(&merge(binding, named));
-}
-
 fn records_follow_the_cluster_and_outlast_an_offline_power_cut(t: &Scope) {
     let node = prepared(t.prepare(spec(t, "127.0.0.3")));
     let upstream = resolver(&node, "127.0.0.2", &["--host-record=bank.example,192.0.2.7"]);
-    grant(t, &node);
+    t.grant(&node, "dns");
     node.start_agent();
     let zone = format!("{}.svc.cluster.local", t.namespace());
     let ports = json!([{"name": "web", "port": 80}]);
@@ -183,10 +167,9 @@ fn without_the_role_cluster_names_go_to_the_clusters_dns(t: &Scope) {
     await_answer(&node, name, "192.0.2.9");
     until("the advice", || !node.logged("deploy/dns-role.yaml").is_empty());
     throughout(2, "it is given once", || node.logged("deploy/dns-role.yaml").len() == 1);
-    kubectl(t, "apply");
+    t.grant(&node, "dns");
     await_answer(&node, name, "10.203.0.1");
     assert_eq!(node.logged("deploy/dns-role.yaml").len(), 1);
-    kubectl(t, "delete");
 }
 
 fn other_names_are_forwarded_with_no_loop_and_other_hosts_get_no_answer(t: &Scope) {

@@ -61,6 +61,7 @@ mod restart_rules;
 mod restore;
 mod sandbox;
 mod server;
+mod services;
 mod settings;
 mod shipped;
 mod sidecars;
@@ -147,6 +148,8 @@ fn main() {
         reports::terminal::tests(),
         server::tests(),
         server::limits::tests(),
+        services::tests(),
+        services::neighbours::tests(),
         settings::tests(),
         shipped::deploy::tests(),
         shipped::packages::tests(),

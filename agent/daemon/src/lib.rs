@@ -156,13 +156,14 @@ async fn start(
     let server = part!(holdfast_server::Handles: settings, node, layout, api, store, runtime, pods, stats);
     let tunnel = watch::Sender::default();
     let peer_health = watch::Sender::default();
+    let services = watch::Sender::default();
     let votes = watch::Sender::default();
     // A command must never find a stored hold missing.
     hold::start(&hold);
     control::start(
         &part!(control::Handles: settings, node, layout, api, events, faults, store, runtime, pods, worklogs,
         images, network, volumes, devices, claims, stats, hold, server, unregistered, tunnel, peer_health,
-        applied = applied),
+        services,        applied = applied),
     );
     network.start();
     certificate::start(&part!(certificate::Handles: settings, node, api)).await;
@@ -192,6 +193,11 @@ async fn start(
     tokio::spawn(policy::reconcile(policies.clone()));
     shutdown::start(&part!(shutdown::Handles: settings, node, api, events, store, pods, volumes));
     let feed = holdfast_edge::feed::start(&part!(holdfast_edge::feed::Handles: settings, node, api, store, local_api));
+    holdfast_edge::services::start(
+        part!(holdfast_edge::services::Handles: settings, node, events, services),
+        feed.clone(),
+    )
+    .await;
     holdfast_edge::dns::start(&part!(holdfast_edge::dns::Handles: settings, node, store, pods, local_dns), feed);
     local_api.iter().for_each(LocalApi::start);
     tokio::spawn(holdfast_pod::supervise(

@@ -5,5 +5,6 @@ mod error;
 pub mod feed;
 pub mod local_api;
 pub mod peers;
+pub mod services;
 pub mod tunnel;
 pub use self::error::Error;

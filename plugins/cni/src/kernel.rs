@@ -8,5 +8,6 @@ pub mod news;
 pub mod nftables;
 pub mod route;
 pub mod rule;
+pub mod set;
 pub mod traffic;
 pub mod vlan;

@@ -12,7 +12,7 @@ fn a_service_works_after_an_offline_power_cut_and_a_clean_offline_reboot(t: &Sco
     let node = t.prepare(t.spec().config(json!({"clusterDomain": "cluster.local"})));
     node.write(SETTINGS, "localApi: {enabled: true}\ndns: {enabled: true}");
     node.sh("sync -f /var");
-    crate::dns::grant(t, &node);
+    t.grant(&node, "dns");
     node.start_agent();
     t.await_node(&node, "Ready", is_ready);
     let proxy = Addon::KubeProxy.start(t, &node);

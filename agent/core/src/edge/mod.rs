@@ -2,4 +2,6 @@
 
 pub mod dns;
 pub mod local_api;
+pub mod services;
 pub mod tunnel;
+pub mod zone;

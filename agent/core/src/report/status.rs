@@ -40,6 +40,7 @@ super::report! {
         /// Why the control plane's release is not supported, with the remedy.
         pub skew: Option<String>,
         /// Each is `None` where it is off.
+        pub services: Option<Part>,
         pub tunnel: Option<Part>,
         pub peer_health: Option<Part>,
         pub pods: Vec<PodRow>,
@@ -86,6 +87,7 @@ impl Status {
             ("certificates", worst(self.certificates.iter().map(|it| it.verdict(self.time)).collect(), "none in use")),
             ("disk", self.of_disks()),
         ];
+        all.extend(self.services.iter().map(|it| ("services", it.verdict())));
         let others: Vec<&str> = self.pressure.iter().map(String::as_str).filter(|it| *it != "DiskPressure").collect();
         all.extend((!others.is_empty()).then(|| ("pressure", (Health::Failing, others.join(", ")))));
         all.extend(self.manifests.iter().map(|why| ("manifests", (Health::Failing, why.clone()))));

@@ -30,6 +30,7 @@ pub use self::field::{Flag, flags};
 pub use self::housekeeping::Housekeeping;
 use self::layers::Values;
 pub use self::local_api::LocalApi;
+pub(crate) use self::own::section;
 pub use self::own::{Cni, Own};
 pub use self::policies::{Alignment, CpuOptions, Policies, Topology};
 pub use self::resources::{Cgroups, Enforce};

@@ -71,11 +71,14 @@ pub struct Own {
     pub peer_health: holdfast_formats::peers::Settings,
     #[serde(deserialize_with = "section")]
     pub sites: Sites,
+    #[serde(deserialize_with = "section")]
+    pub services: crate::edge::services::settings::Services,
 }
 
 impl Own {
     /// The fields above, as the file spells them.
-    pub const SECTIONS: [&str; 8] = ["cni", "images", "sandbox", "localApi", "dns", "tunnel", "peerHealth", "sites"];
+    pub const SECTIONS: [&str; 9] =
+        ["cni", "images", "sandbox", "localApi", "dns", "tunnel", "peerHealth", "sites", "services"];
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -89,7 +92,7 @@ pub struct Sandbox {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a map")]
 pub struct Sites {
-    /// Whether the local API and DNS confine Services by their `topologyKeys`.
+    /// Whether the rules, the local API and DNS confine Services by their `topologyKeys`.
     pub enabled: bool,
 }
 
@@ -107,7 +110,7 @@ fn image_names<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>
 }
 
 /// A heading with nothing under it is as good as none.
-pub(super) fn section<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+pub(crate) fn section<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     deserializer: D,
 ) -> Result<T, D::Error> {
     Option::deserialize(deserializer).map(Option::unwrap_or_default)
@@ -137,8 +140,14 @@ pub(super) fn read(file: &File) -> Result<Own, Error> {
     if let Some((key, folder)) = folders.iter().find(|(_, folder)| !folder.is_absolute()) {
         return Err(at(key, &format!("{folder:?} is not an absolute path")));
     }
-    if own.sites.enabled && !own.local_api.enabled && !own.dns.enabled {
-        return Err(at("sites.enabled", "has no effect unless localApi.enabled or dns.enabled is true"));
+    if own.sites.enabled && !own.local_api.enabled && !own.dns.enabled && !own.services.enabled {
+        return Err(at(
+            "sites.enabled",
+            "has no effect unless services.enabled, localApi.enabled or dns.enabled is true",
+        ));
+    }
+    if !own.services.enabled && own.services.scope != Default::default() {
+        return Err(at("services.scope", "has no effect unless services.enabled is true"));
     }
     own.tunnel.server_name.take_if(|name| name.is_empty());
     own.tunnel.ca_file.take_if(|path| path.as_os_str().is_empty());

@@ -74,6 +74,7 @@ pub struct Handles {
     pub tunnel: watch::Sender<Option<Part>>,
     /// How peer health stands, where it is on.
     pub peer_health: watch::Sender<Option<Part>>,
+    pub services: watch::Sender<Option<Part>>,
 }
 
 pub fn start(handles: &Arc<Handles>) {

@@ -88,6 +88,7 @@ pub async fn status(handles: &Handles) -> Answer {
             .borrow()
             .and_then(Release::skew)
             .map(|(what, remedy)| format!("{what}; {remedy}")),
+        services: handles.services.borrow().clone(),
         tunnel: handles.tunnel.borrow().clone(),
         peer_health: handles.peer_health.borrow().clone(),
     };

@@ -29,6 +29,8 @@ fn change(feed: &Mutex<Feed>, edit: impl FnOnce(&mut Mates)) {
     if feed.zone.mates != before {
         feed.disk.set(Shelf::Node, RECORD, Some(&feed.zone.mates));
         feed.show();
+        let sited = feed.zone.services().iter().filter(|(_, it)| it.siting.is_some()).map(|it| it.0.clone()).collect();
+        feed.tell_rules(&sited);
     }
 }
 

@@ -74,7 +74,7 @@ pub async fn has_rules() -> bool {
 /// One part that cannot be removed does not keep the others.
 pub async fn clear() -> Result<(), Error> {
     urgent(|| {
-        let rules = commit(|| rules::STEER.remove_table().into());
+        let rules = commit(|| rules::STEER.table().remove().into());
         let host = Stack::here()?;
         let routes = host.remove_table(LAST_RESORT);
         let loopback = host.link(LOOPBACK)?;

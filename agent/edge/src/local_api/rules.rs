@@ -57,7 +57,7 @@ pub fn replacement(steering: &Steering, cgroups: &[Cgroup]) -> Vec<Message> {
     let filter = |number| Hook { kind: "filter", number, priority: 0 };
     let nat = |number| Hook { kind: "nat", number, priority: BEFORE_KUBE_PROXY };
     let guard = chain("guard");
-    let mut all = Vec::from_iter(guard.remove_table().into_iter().chain(guard.declare(filter(INPUT))));
+    let mut all = Vec::from_iter(guard.table().remove().into_iter().chain(guard.declare(filter(INPUT))));
     all.extend([STEER.declare_target(), CUT.declare_target(), CUT.append(&Rule::default().protocol(TCP).reset(), "")]);
     for own in steering.listeners() {
         all.push(STEER.append(&tcp_over(own.ip()).redirect(own), ""));

@@ -203,7 +203,8 @@ fn report(error: &Error) {
 pub fn close(left: &Leftovers, label: &str) -> Result<(), Error> {
     firewall::uninstall_labelled(label, places().as_flattened())?;
     left.remove_host_ports(false)?;
-    let forget = |&pod: &IpAddr| conntrack::forget_udp(family(pod), |to, sent_to| sent_to == pod && to.ip() != pod);
+    let forget =
+        |&pod: &IpAddr| conntrack::forget_udp(family(pod), |to, sent_to| sent_to.ip() == pod && to.ip() != pod);
     left.addresses.iter().try_for_each(forget).context("conntrack").unwrap_or_else(|error| report(&error));
     Ok(())
 }

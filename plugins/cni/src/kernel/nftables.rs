@@ -7,6 +7,7 @@ use nix::sys::socket::SockProtocol;
 
 use super::netlink::{APPEND, Attributes, Body, CREATE, Message, Socket, octets};
 use super::rule::Rule;
+use super::set::{self, Set};
 
 pub const INET: u8 = 1;
 pub const IPV4: u8 = 2;
@@ -16,7 +17,7 @@ pub const IPV6: u8 = 10;
 const SUBSYSTEM: u16 = 10;
 const BATCH_BEGIN: u16 = 16;
 const BATCH_END: u16 = 17;
-const NEW_TABLE: u16 = SUBSYSTEM << 8;
+pub(super) const NEW_TABLE: u16 = SUBSYSTEM << 8;
 const DELETE_TABLE: u16 = NEW_TABLE | 2;
 const NEW_CHAIN: u16 = NEW_TABLE | 3;
 const GET_CHAIN: u16 = NEW_TABLE | 4;
@@ -24,6 +25,7 @@ const DELETE_CHAIN: u16 = NEW_TABLE | 5;
 const NEW_RULE: u16 = NEW_TABLE | 6;
 const GET_RULE: u16 = NEW_TABLE | 7;
 const DELETE_RULE: u16 = NEW_TABLE | 8;
+const GET_GENERATION: u16 = NEW_TABLE | 16;
 const TABLE: u16 = 1;
 const CHAIN_NAME: u16 = 3;
 const CHAIN_HOOK: u16 = 4;
@@ -41,6 +43,12 @@ pub struct Hook {
     pub kind: &'static str,
     pub number: u32,
     pub priority: i32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Table<'a> {
+    pub family: u8,
+    pub name: &'a str,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -91,9 +99,37 @@ impl Listed {
     }
 }
 
-impl Chain<'_> {
+impl<'a> Table<'a> {
+    pub(super) fn itself(&self) -> Body {
+        Body::after(&[&[self.family, 0, 0, 0]]).text(TABLE, self.name)
+    }
+
+    pub fn chain(self, name: &'a str) -> Chain<'a> {
+        Chain { family: self.family, table: self.name, name }
+    }
+
+    pub fn set(self, name: &'a str) -> Set<'a> {
+        Set { table: self, name }
+    }
+
+    /// Deletes the rules of all its chains.
+    pub fn flush(&self) -> Message {
+        Message { kind: DELETE_RULE, flags: 0, body: self.itself() }
+    }
+
+    /// It is made first, so that it is no error if it is missing.
+    pub fn remove(&self) -> [Message; 2] {
+        [(NEW_TABLE, CREATE), (DELETE_TABLE, 0)].map(|(kind, flags)| Message { kind, flags, body: self.itself() })
+    }
+}
+
+impl<'a> Chain<'a> {
+    pub fn table(&self) -> Table<'a> {
+        Table { family: self.family, name: self.table }
+    }
+
     fn in_table(&self) -> Body {
-        Body::after(&[&[self.family, 0, 0, 0]]).text(TABLE, self.table)
+        self.table().itself()
     }
 
     fn itself(&self) -> Body {
@@ -114,11 +150,6 @@ impl Chain<'_> {
     /// Makes a chain that is only jumped to, in a table that exists.
     pub fn declare_target(&self) -> Message {
         Message { kind: NEW_CHAIN, flags: CREATE, body: self.itself() }
-    }
-
-    /// Removes its whole table. That is made first, so that it is no error if it is missing.
-    pub fn remove_table(&self) -> [Message; 2] {
-        [(NEW_TABLE, CREATE), (DELETE_TABLE, 0)].map(|(kind, flags)| Message { kind, flags, body: self.in_table() })
     }
 
     /// Puts a rule before all others.
@@ -170,15 +201,54 @@ impl Nftables {
         if self.has(chain)? { self.0.dump(GET_RULE, chain.its_rules(), Listed::read) } else { Ok(Vec::new()) }
     }
 
+    /// Grows by one with each transaction of any program.
+    pub fn generation(&self) -> nix::Result<u32> {
+        let answer = self.0.get(GET_GENERATION, Body::after(&[&[0; 4]]))?;
+        Attributes::after(4, &answer).array(1).map(u32::from_be_bytes).ok_or(Errno::EBADMSG)
+    }
+
+    pub fn chain_names(&self, table: Table) -> nix::Result<Vec<String>> {
+        self.names(GET_CHAIN, table, CHAIN_NAME)
+    }
+
+    pub fn set_names(&self, table: Table) -> nix::Result<Vec<String>> {
+        self.names(set::GET_SET, table, set::NAME)
+    }
+
+    fn names(&self, kind: u16, table: Table, field: u16) -> nix::Result<Vec<String>> {
+        // Older kernels list the chains of every table.
+        let read = |body: &[u8]| {
+            let all = Attributes::after(4, body);
+            all.text(field).filter(|_| all.text(TABLE).is_some_and(|it| it == table.name))
+        };
+        none_if_missing(self.0.dump(kind, table.itself(), read))
+    }
+
+    pub fn count_rules(&self, table: Table) -> nix::Result<usize> {
+        Ok(none_if_missing(self.0.dump(GET_RULE, table.itself(), |_| Some(())))?.len())
+    }
+
+    pub fn count_elements(&self, set: Set) -> nix::Result<usize> {
+        let counts = self.0.dump(set::GET_ELEMENTS, set.itself(), |body| Some(set::count_elements(body)));
+        Ok(none_if_missing(counts)?.iter().sum())
+    }
+
+    /// Makes all of these changes, or none.
+    pub fn apply(&self, changes: Vec<Message>) -> nix::Result<()> {
+        if changes.is_empty() {
+            return Ok(());
+        }
+        let edge = |kind| Message { kind, flags: 0, body: Body::after(&[&[0, 0], &SUBSYSTEM.to_be_bytes()]) };
+        self.0.batch(&Vec::from_iter([edge(BATCH_BEGIN)].into_iter().chain(changes).chain([edge(BATCH_END)])))
+    }
+
     /// Makes all the changes that `plan` gives, or none. It plans again where another program removed what they name.
     pub fn commit(&self, plan: impl Fn() -> nix::Result<Vec<Message>>) -> nix::Result<()> {
-        let edge = |kind| Message { kind, flags: 0, body: Body::after(&[&[0, 0], &SUBSYSTEM.to_be_bytes()]) };
-        let attempt = || match plan()? {
-            changes if changes.is_empty() => Ok(()),
-            changes => {
-                self.0.batch(&Vec::from_iter([edge(BATCH_BEGIN)].into_iter().chain(changes).chain([edge(BATCH_END)])))
-            }
-        };
+        let attempt = || self.apply(plan()?);
         (0..3).map(|_| attempt()).find(|outcome| *outcome != Err(Errno::ENOENT)).unwrap_or(Err(Errno::ENOENT))
     }
+}
+
+fn none_if_missing<T>(listed: nix::Result<Vec<T>>) -> nix::Result<Vec<T>> {
+    listed.or_else(|errno| if errno == Errno::ENOENT { Ok(Vec::new()) } else { Err(errno) })
 }

@@ -6,6 +6,7 @@ use ipnet::IpNet;
 
 use super::link::Mac;
 use super::netlink::{Body, family, octets};
+use super::nftables::IPV4;
 
 /// Bits of a connection's status.
 pub const ANSWERED: u32 = 1 << 1;
@@ -17,6 +18,9 @@ const SECOND: u32 = 2;
 const LINK_HEADER: u32 = 0;
 const NETWORK_HEADER: u32 = 1;
 const TRANSPORT_HEADER: u32 = 2;
+/// The same registers, counted in four bytes each.
+const WORDS: u32 = 8;
+const META_MARK: u32 = 3;
 const META_INPUT_NAME: u32 = 6;
 const META_FAMILY: u32 = 15;
 const META_TRANSPORT: u32 = 16;
@@ -27,19 +31,39 @@ const CT_DESTINATION_V4: u32 = 20;
 const CT_DESTINATION_V6: u32 = 22;
 const ORIGINAL: u8 = 0;
 const SOCKET_CGROUP: u32 = 3;
+const REJECT_WITH_ICMP: u32 = 0;
 const REJECT_WITH_RESET: u32 = 1;
 const FIB_ADDRESS_TYPE: u32 = 3;
+const FIB_OF_SOURCE: u32 = 1;
 const FIB_OF_DESTINATION: u32 = 2;
 const ROUTE_LOCAL: u32 = 2;
 const NAT_DESTINATION: u32 = 1;
+const NAT_FULLY_RANDOM: u32 = 1 << 4;
+const RANDOM: u32 = 1;
+const ADD_OR_RENEW: u32 = 1;
 const DROP: u32 = 0;
 const ACCEPT: u32 = 1;
 const JUMP: u32 = (-3_i32).cast_unsigned();
+const GOTO: u32 = (-4_i32).cast_unsigned();
 
 #[derive(Clone, Copy)]
 pub enum Test {
     Is = 0,
     IsNot = 1,
+}
+
+/// A part of the key that a rule looks up.
+#[derive(Clone, Copy)]
+pub enum Key {
+    Source,
+    Destination,
+    Protocol,
+    Port,
+    /// One of this many numbers, from the first on.
+    Random {
+        first: u32,
+        count: u32,
+    },
 }
 
 /// Matches, in order, and then one action. Each match loads the first register and compares it.
@@ -54,13 +78,25 @@ fn value(bytes: &[u8]) -> Body {
     fields().bytes(1, bytes)
 }
 
+pub(super) fn goto_data(chain: &str) -> Body {
+    fields().nest(2, fields().big(1, GOTO).text(2, chain))
+}
+
+fn address_words(family: u8) -> u32 {
+    if family == IPV4 { 1 } else { 4 }
+}
+
 impl Rule {
     fn then(self, name: &str, data: Body) -> Rule {
         Rule(self.0.nest(1, fields().text(1, name).nest(2, data)))
     }
 
     fn payload(self, header: u32, offset: u32, length: usize) -> Rule {
-        self.then("payload", fields().big(1, FIRST).big(2, header).big(3, offset).big(4, length as u32))
+        self.payload_into(FIRST, header, offset, length as u32)
+    }
+
+    fn payload_into(self, register: u32, header: u32, offset: u32, length: u32) -> Rule {
+        self.then("payload", fields().big(1, register).big(2, header).big(3, offset).big(4, length))
     }
 
     fn meta(self, key: u32) -> Rule {
@@ -68,8 +104,12 @@ impl Rule {
     }
 
     fn masked(self, mask: &[u8]) -> Rule {
+        self.masked_and_flipped(mask, &vec![0; mask.len()])
+    }
+
+    fn masked_and_flipped(self, mask: &[u8], flipped: &[u8]) -> Rule {
         let registers = fields().big(1, FIRST).big(2, FIRST).big(3, mask.len() as u32);
-        self.then("bitwise", registers.nest(4, value(mask)).nest(5, value(&vec![0; mask.len()])))
+        self.then("bitwise", registers.nest(4, value(mask)).nest(5, value(flipped)))
     }
 
     fn compare(self, test: Test, bytes: &[u8]) -> Rule {
@@ -146,7 +186,15 @@ impl Rule {
     }
 
     pub fn bound_for_this_host(self) -> Rule {
-        let lookup = fields().big(1, FIRST).big(2, FIB_ADDRESS_TYPE).big(3, FIB_OF_DESTINATION);
+        self.local(FIB_OF_DESTINATION)
+    }
+
+    pub fn sent_by_this_host(self) -> Rule {
+        self.local(FIB_OF_SOURCE)
+    }
+
+    fn local(self, which: u32) -> Rule {
+        let lookup = fields().big(1, FIRST).big(2, FIB_ADDRESS_TYPE).big(3, which);
         self.then("fib", lookup).compare(Test::Is, &ROUTE_LOCAL.to_ne_bytes())
     }
 
@@ -160,6 +208,70 @@ impl Rule {
         self.then("masq", fields())
     }
 
+    /// With a port drawn at random, so that two connections which begin at once do not get the same.
+    pub fn masquerade_at_random(self) -> Rule {
+        self.then("masq", fields().big(1, NAT_FULLY_RANDOM))
+    }
+
+    /// Whether the packet's mark has any of these bits.
+    pub fn marked(self, bits: u32) -> Rule {
+        self.meta(META_MARK).masked(&bits.to_ne_bytes()).compare(Test::IsNot, &[0; 4])
+    }
+
+    /// Gives these bits of the packet's mark this value.
+    pub fn mark(self, bits: u32, value: u32) -> Rule {
+        let changed = self.meta(META_MARK).masked_and_flipped(&(!bits).to_ne_bytes(), &value.to_ne_bytes());
+        changed.then("meta", fields().big(2, META_MARK).big(3, FIRST))
+    }
+
+    /// Matches one packet in this many.
+    pub fn one_in(self, count: u32) -> Rule {
+        self.key(IPV4, &[Key::Random { first: 0, count }]).compare(Test::Is, &[0; 4])
+    }
+
+    /// Loads a key for the next step, in a table of one family.
+    pub fn key(self, family: u8, parts: &[Key]) -> Rule {
+        let words = address_words(family);
+        let source = if family == IPV4 { 12 } else { 8 };
+        let load = |(rule, at): (Rule, u32), part: &Key| match *part {
+            Key::Source => (rule.payload_into(at, NETWORK_HEADER, source, 4 * words), at + words),
+            Key::Destination => (rule.payload_into(at, NETWORK_HEADER, source + 4 * words, 4 * words), at + words),
+            Key::Protocol => (rule.then("meta", fields().big(1, at).big(2, META_TRANSPORT)), at + 1),
+            Key::Port => (rule.payload_into(at, TRANSPORT_HEADER, 2, 2), at + 1),
+            Key::Random { first, count } => {
+                (rule.then("numgen", fields().big(1, at).big(2, count).big(3, RANDOM).big(4, first)), at + 1)
+            }
+        };
+        parts.iter().fold((self, WORDS), load).0
+    }
+
+    /// Whether a set has the key.
+    pub fn found_in(self, set: &str) -> Rule {
+        self.then("lookup", fields().text(1, set).big(2, FIRST))
+    }
+
+    /// Adds the key to a set, or renews it there. It does not match where the set is full.
+    pub fn remember_in(self, set: &str) -> Rule {
+        self.then("dynset", fields().text(1, set).big(3, ADD_OR_RENEW).big(4, FIRST))
+    }
+
+    /// Goes to the chain that a map has for the key.
+    pub fn goto_by(self, map: &str) -> Rule {
+        self.then("lookup", fields().text(1, map).big(2, FIRST).big(3, VERDICT))
+    }
+
+    /// Redirects to the address and port that a map has for the key.
+    pub fn redirect_by(self, family: u8, map: &str) -> Rule {
+        let nat = fields().big(1, NAT_DESTINATION).big(2, family.into()).big(3, FIRST);
+        let found = self.then("lookup", fields().text(1, map).big(2, FIRST).big(3, FIRST));
+        found.then("nat", nat.big(5, WORDS + address_words(family)))
+    }
+
+    /// Answers that the port is unreachable, in a table of one family.
+    pub fn refuse(self, family: u8) -> Rule {
+        self.then("reject", fields().big(1, REJECT_WITH_ICMP).bytes(2, &[if family == IPV4 { 3 } else { 4 }]))
+    }
+
     /// For TCP.
     pub fn reset(self) -> Rule {
         self.then("reject", fields().big(1, REJECT_WITH_RESET))
@@ -167,6 +279,11 @@ impl Rule {
 
     pub fn jump(self, chain: &str) -> Rule {
         self.load(VERDICT, fields().nest(2, fields().big(1, JUMP).text(2, chain)))
+    }
+
+    /// A jump with no return.
+    pub fn goto(self, chain: &str) -> Rule {
+        self.load(VERDICT, goto_data(chain))
     }
 
     pub fn discard(self) -> Rule {

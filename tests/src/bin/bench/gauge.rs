@@ -7,6 +7,7 @@ use holdfast_tests::prelude::*;
 use nix::unistd::Pid;
 
 pub const MIB: f64 = (1 << 20) as f64;
+const HELD: [&str; 4] = ["RssAnon", "RssShmem", "VmPTE", "VmSwap"];
 
 /// Running totals.
 pub struct Reading {
@@ -72,7 +73,12 @@ impl Reading {
 /// The MiB that the kernel cannot take back: anonymous and shared pages, and page tables.
 pub fn memory(node: &Node) -> f64 {
     node.assert_no_crash();
-    node.agent_memory(&["RssAnon", "RssShmem", "VmPTE", "VmSwap"]) as f64 / MIB
+    node.agent_memory(&HELD) as f64 / MIB
+}
+
+/// The same for one process.
+pub fn memory_of(pid: Pid) -> f64 {
+    HELD.iter().map(|it| field(pid, it)).sum()
 }
 
 /// The most MiB that have been resident, with the mapped pages of programs.

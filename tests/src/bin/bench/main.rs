@@ -17,6 +17,7 @@ mod plugins;
 mod pods;
 mod rows;
 mod samples;
+mod services;
 mod tunnel;
 
 use std::process::ExitCode;
@@ -27,7 +28,7 @@ use holdfast_tests::world;
 /// Each prints its tables, and returns whether its figures are within their bounds.
 type Part = (&'static str, fn(&Scope) -> bool);
 
-const PARTS: [Part; 10] = [
+const PARTS: [Part; 11] = [
     ("rows", rows::beside_kubelet),
     ("noise", rows::kubelet_twice),
     ("churn", churn::run),
@@ -37,6 +38,7 @@ const PARTS: [Part; 10] = [
     ("tunnel", tunnel::run),
     ("gateway", gateway::run),
     // These leave the cluster full, so they come last.
+    ("services", services::run),
     ("ingress", ingress::run),
     ("growth", growth::run),
 ];

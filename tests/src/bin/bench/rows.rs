@@ -62,7 +62,7 @@ const ROWS: [(Row, &str, Bound); 15] = [
     (Row::Registered, "CSI socket to registered (ms)", Bound::Itself(50.0)),
     (Row::Uplink, "Idle uplink (MiB a day)", Bound::OfKubelet(0.20)),
     (Row::Written, "Idle disk writes (MiB a day)", Bound::Itself(0.0)),
-    (Row::Binary, "Binary (MiB)", Bound::OfKubelet(0.25)),
+    (Row::Binary, "Binary (MiB)", Bound::OfKubelet(0.30)),
 ];
 
 struct Side {

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 pub use domain::base::iana::{Rcode, Rtype};
 
-use super::zone::{Port, Service, ServiceName, Shape, Zone};
+use crate::edge::zone::{Port, Service, ServiceName, Shape, Zone};
 
 const SPECIFICATION: &str = "1.1.0";
 /// ExternalName Services can name each other in a ring.

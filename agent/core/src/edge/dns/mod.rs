@@ -4,7 +4,6 @@ pub mod lookup;
 pub mod message;
 #[cfg(test)]
 mod tests;
-pub mod zone;
 
 use std::net::Ipv4Addr;
 

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::Dns;
 use super::lookup::{Answer, Data, Outcome, Rcode, Rtype, lookup};
 use super::message::{Query, Transport, extend};
-use super::zone::{NamedSlice, Zone, read_service, read_slice};
+use crate::edge::zone::{NamedSlice, Uses, Zone, read_service, read_slice};
 
 fn slice(name: &str, service: &str, endpoints: Value) -> NamedSlice {
     let metadata = json!({"namespace": "shop", "name": name, "labels": {"kubernetes.io/service-name": service}});
@@ -25,16 +25,23 @@ fn zone() -> Zone {
         ("old", alias("till.shop.svc.c")),
         ("ring", alias("ring.shop.svc.c")),
     ];
-    let service = |(name, spec)| read_service(json!({"metadata": {"namespace": "shop", "name": name}, "spec": spec}));
+    let service = |(name, spec)| {
+        let mut named = read_service(json!({"metadata": {"namespace": "shop", "name": name}, "spec": spec}));
+        named.1.trim(Uses { sites: false, rules: false });
+        named
+    };
     let endpoints = json!([
         {"addresses": ["10.1.0.1"], "hostname": "db-0", "conditions": {"ready": true}},
         {"addresses": ["10.1.0.2"]},
         {"addresses": ["10.1.0.3"], "hostname": "db-2", "conditions": {"ready": false}},
     ]);
     let mut zone = Zone::default();
-    zone.list_services(services.map(service).into());
+    zone.list_services(services.map(service).into(), &|_| true);
     let v6 = json!([{"addresses": ["fd01::1"], "hostname": "db-0"}]);
-    zone.list_slices(vec![slice("a", "db", endpoints.clone()), slice("b", "db", v6), slice("c", "till", endpoints)]);
+    zone.list_slices(
+        vec![slice("a", "db", endpoints.clone()), slice("b", "db", v6), slice("c", "till", endpoints)],
+        &|_| true,
+    );
     zone
 }
 
@@ -124,9 +131,9 @@ fn only_what_changes_an_answer_is_stored_again() {
     assert_eq!(put("c", "till", &["10.1.0.9"]), "");
     assert_eq!(put("a", "idle", &["10.1.0.1"]), "db idle");
     let mut all: Vec<_> = zone.services().clone().into_iter().collect();
-    assert!(zone.list_services(all.clone()).is_empty());
+    assert!(zone.list_services(all.clone(), &|_| true).is_empty());
     let (gone, _) = all.remove(0);
-    assert_eq!((zone.list_services(all), zone.stored(&gone)), ([gone].into(), None));
+    assert_eq!((zone.list_services(all, &|_| true), zone.stored(&gone)), ([gone].into(), None));
 }
 
 fn query(name: &str, edns: Option<(u8, u16)>) -> Vec<u8> {
@@ -241,13 +248,14 @@ fn a_confined_service_names_its_sites_pods_and_a_grids_pods_go_without_their_uni
     let service = |(name, spec)| read_service(json!({"metadata": metadata(name), "spec": spec}));
     live.list_services(
         [("db", json!({"clusterIP": "None"})), ("web", json!({"clusterIPs": ["10.0.0.1"]}))].map(service).into(),
+        &|_| true,
     );
     let endpoints = json!([
         {"addresses": ["10.1.0.1"], "hostname": "db-east-0", "nodeName": "here"},
         {"addresses": ["10.1.0.2"], "hostname": "db-east-1", "nodeName": "here", "conditions": {"ready": false}},
         {"addresses": ["10.2.0.1"], "hostname": "db-west-0", "nodeName": "there"},
     ]);
-    live.list_slices(vec![slice("a", "db", endpoints.clone()), slice("b", "web", endpoints)]);
+    live.list_slices(vec![slice("a", "db", endpoints.clone()), slice("b", "web", endpoints)], &|_| true);
     let stored = live.services().keys().map(|name| serde_json::to_string(&live.stored(name)).unwrap());
     let restored = Zone::restore(stored.map(|text| serde_json::from_str(&text).unwrap()));
     for mut zone in [restored, live] {

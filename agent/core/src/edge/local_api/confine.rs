@@ -14,7 +14,7 @@ use super::list::List;
 use super::offline::Failure;
 use super::request::{Request, Verb};
 use super::{Piece, proto};
-use crate::edge::dns::zone::{ServiceName, Zone};
+use crate::edge::zone::{ServiceName, Zone};
 
 const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 const VERSION: &str = "resourceVersion";

@@ -1,4 +1,4 @@
-//! The cluster's Services and their endpoints, cut down to what DNS and the confinement to a site need.
+//! The cluster's Services and their endpoints, cut down to what DNS, the rules and the confinement to a site need.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -7,6 +7,8 @@ use holdfast_formats::site::{Mates, Scope, Siting};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::services::routing::{Hints, Routing};
+
 /// A Service's namespace and name.
 pub type ServiceName = (String, String);
 
@@ -14,6 +16,8 @@ pub type ServiceName = (String, String);
 pub struct Service {
     pub shape: Shape,
     pub siting: Option<Box<Siting>>,
+    /// Only where this node has rules for it.
+    pub routing: Option<Box<Routing>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -41,13 +45,39 @@ pub struct Slice {
     /// The others that have a hostname. A StatefulSetGrid's names do not wait for readiness.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unready: Vec<Endpoint>,
+    /// Those that are terminating, and still serve.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ending: Vec<Endpoint>,
+}
+
+/// The parts that are on, and need more of a Service than DNS does.
+#[derive(Clone, Copy)]
+pub struct Uses {
+    pub sites: bool,
+    pub rules: bool,
+}
+
+impl Service {
+    /// Drops what this node has no use for.
+    pub fn trim(&mut self, uses: Uses) {
+        self.siting.take_if(|_| !uses.sites);
+        self.routing.take_if(|_| !uses.rules);
+    }
 }
 
 impl Slice {
-    /// Drops what only a node with sites on has a use for.
-    pub fn forget_sites(&mut self) {
-        self.unready = Vec::new();
-        self.endpoints.iter_mut().for_each(|it| it.node = None);
+    /// Drops what this node has no use for.
+    pub fn trim(&mut self, uses: Uses) {
+        if !uses.sites {
+            self.unready = Vec::new();
+        }
+        if !uses.rules {
+            self.ending = Vec::new();
+            for endpoint in self.endpoints.iter_mut().chain(&mut self.unready) {
+                endpoint.hints = None;
+                endpoint.node.take_if(|_| !uses.sites);
+            }
+        }
     }
 }
 
@@ -57,6 +87,8 @@ pub struct Endpoint {
     pub hostname: Option<Box<str>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub node: Option<Box<str>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hints: Option<Box<Hints>>,
 }
 
 impl Endpoint {
@@ -66,14 +98,16 @@ impl Endpoint {
     }
 }
 
-/// What is stored for one Service. Only one that is headless or confined has slices here, so other pods come and go
-/// with no write.
+/// What is stored for one Service. Only one that is headless, confined or routed has slices here, so other pods come
+/// and go with no write.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Stored {
     name: ServiceName,
     service: Shape,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     siting: Option<Box<Siting>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    routing: Option<Box<Routing>>,
     slices: BTreeMap<String, Slice>,
 }
 
@@ -88,21 +122,23 @@ pub struct Zone {
 
 /// A slice's Service, its own name, and its content.
 pub type NamedSlice = (ServiceName, String, Slice);
+/// Whether a list speaks for the Service of this name.
+pub type Covers<'a> = &'a dyn Fn(&ServiceName) -> bool;
 
 impl Zone {
     pub fn restore(records: impl IntoIterator<Item = Stored>) -> Self {
         let mut zone = Self::default();
-        for Stored { name, service, siting, slices } in records {
+        for Stored { name, service, siting, routing, slices } in records {
             zone.slices.extend((!slices.is_empty()).then(|| (name.clone(), slices)));
-            zone.services.insert(name, Service { shape: service, siting });
+            zone.services.insert(name, Service { shape: service, siting, routing });
         }
         zone
     }
 
     pub fn stored(&self, name: &ServiceName) -> Option<Stored> {
         let slices = self.slices.get(name).filter(|_| self.needs_slices(name)).cloned().unwrap_or_default();
-        let Service { shape, siting } = self.services.get(name)?.clone();
-        Some(Stored { name: name.clone(), service: shape, siting, slices })
+        let Service { shape, siting, routing } = self.services.get(name)?.clone();
+        Some(Stored { name: name.clone(), service: shape, siting, routing, slices })
     }
 
     pub fn services(&self) -> &BTreeMap<ServiceName, Service> {
@@ -113,9 +149,9 @@ impl Zone {
         self.slices.get(name).into_iter().flat_map(BTreeMap::values)
     }
 
-    pub fn list_services(&mut self, all: Vec<(ServiceName, Service)>) -> BTreeSet<ServiceName> {
-        let old = std::mem::replace(&mut self.services, all.into_iter().collect());
-        differing(&old, &self.services)
+    /// Takes these for all the Services that `covers` picks.
+    pub fn list_services(&mut self, all: Vec<(ServiceName, Service)>, covers: Covers) -> BTreeSet<ServiceName> {
+        replace(&mut self.services, all.into_iter().collect(), covers)
     }
 
     pub fn put_service(&mut self, name: ServiceName, service: Option<Service>) -> BTreeSet<ServiceName> {
@@ -125,18 +161,21 @@ impl Zone {
         changed.into_iter().collect()
     }
 
-    pub fn list_slices(&mut self, all: Vec<NamedSlice>) -> BTreeSet<ServiceName> {
-        let old = std::mem::take(&mut self.slices);
+    /// The same for their slices.
+    pub fn list_slices(&mut self, all: Vec<NamedSlice>, covers: Covers) -> BTreeSet<ServiceName> {
+        let mut listed = BTreeMap::<_, BTreeMap<_, _>>::new();
         for (service, name, slice) in all {
-            self.slices.entry(service).or_default().insert(name, slice);
+            listed.entry(service).or_default().insert(name, slice);
         }
-        differing(&old, &self.slices).into_iter().filter(|it| self.needs_slices(it)).collect()
+        replace(&mut self.slices, listed, covers).into_iter().filter(|it| self.needs_slices(it)).collect()
     }
 
     pub fn put_slice(&mut self, service: ServiceName, name: String, slice: Option<Slice>) -> BTreeSet<ServiceName> {
         let mut changed = BTreeSet::new();
-        if slice.is_some() && self.slices.get(&service).and_then(|all| all.get(&name)) == slice.as_ref() {
-            return changed;
+        let known = self.slices.get_mut(&service).and_then(|all| all.get_mut(&name));
+        if let (Some(known), Some(slice)) = (known, &slice) {
+            let is_news = std::mem::replace(known, slice.clone()) != *slice;
+            return BTreeSet::from_iter((is_news && self.needs_slices(&service)).then_some(service));
         }
         // A change of label moves a slice to another Service.
         self.slices.retain(|owner, all| {
@@ -159,12 +198,23 @@ impl Zone {
     }
 
     fn needs_slices(&self, name: &ServiceName) -> bool {
-        self.services.get(name).is_some_and(|it| it.shape == Shape::Headless || it.siting.is_some())
+        self.services
+            .get(name)
+            .is_some_and(|it| it.shape == Shape::Headless || it.siting.is_some() || it.routing.is_some())
     }
 }
 
-fn differing<T: PartialEq>(old: &BTreeMap<ServiceName, T>, new: &BTreeMap<ServiceName, T>) -> BTreeSet<ServiceName> {
-    old.keys().chain(new.keys()).filter(|name| old.get(*name) != new.get(*name)).cloned().collect()
+/// Returns the names that differ.
+fn replace<T: PartialEq>(
+    known: &mut BTreeMap<ServiceName, T>,
+    mut listed: BTreeMap<ServiceName, T>,
+    covers: Covers,
+) -> BTreeSet<ServiceName> {
+    let old = BTreeMap::from_iter(known.extract_if(.., |name, _| covers(name)));
+    let differing =
+        old.keys().chain(listed.keys()).filter(|name| old.get(*name) != listed.get(*name)).cloned().collect();
+    known.append(&mut listed);
+    differing
 }
 
 pub fn read_service(object: Value) -> (ServiceName, Service) {
@@ -175,49 +225,61 @@ pub fn read_service(object: Value) -> (ServiceName, Service) {
     } else if spec["clusterIP"] == "None" {
         Shape::Headless
     } else {
-        Shape::Addressed { addresses: addresses(&spec["clusterIPs"]).collect(), ports: ports(&spec["ports"]) }
+        Shape::Addressed { addresses: addresses(&spec["clusterIPs"]).collect(), ports: ports(&spec["ports"], "port") }
     };
-    ((text(&meta["namespace"]).into(), text(&meta["name"]).into()), Service { shape, siting: Siting::of(meta) })
+    let routing = matches!(shape, Shape::Addressed { .. }).then(|| Routing::of(&object)).flatten();
+    (
+        (text(&meta["namespace"]).into(), text(&meta["name"]).into()),
+        Service { shape, siting: Siting::of(meta), routing },
+    )
 }
 
 pub fn read_slice(object: Value) -> NamedSlice {
     let meta = &object["metadata"];
-    // An unknown readiness counts as ready. The controller applies `publishNotReadyAddresses` to this condition.
-    let of_readiness = |is_ready: bool| {
-        let all = items(&object["endpoints"]).filter(|it| (it["conditions"]["ready"] != false) == is_ready);
-        let mut all = Vec::from_iter(all.flat_map(|it| {
-            let [hostname, node] = ["hostname", "nodeName"].map(|key| it[key].as_str().filter(|it| !it.is_empty()));
-            let at =
-                move |address| Endpoint { address, hostname: hostname.map(Into::into), node: node.map(Into::into) };
-            addresses(&it["addresses"]).map(at).filter(|it| is_ready || it.hostname.is_some())
+    let those = |is_wanted: fn(&Value) -> bool| {
+        let mut all = Vec::from_iter(items(&object["endpoints"]).filter(|it| is_wanted(it)).flat_map(|it| {
+            let word = |key| it[key].as_str().filter(|it| !it.is_empty()).map(Into::into);
+            addresses(&it["addresses"]).map(move |address| Endpoint {
+                address,
+                hostname: word("hostname"),
+                node: word("nodeName"),
+                hints: Hints::of(&it["hints"]),
+            })
         }));
         // The controller shuffles them, which is no change.
         all.sort();
+        all.shrink_to_fit();
         all
     };
-    let endpoints = of_readiness(true);
-    let unready = of_readiness(false);
+    // An unknown readiness counts as ready. The controller applies `publishNotReadyAddresses` to this condition.
+    let endpoints = those(|it| it["conditions"]["ready"] != false);
+    let unready = those(|it| it["conditions"]["ready"] == false && !text(&it["hostname"]).is_empty());
+    let ending = those(|it| {
+        let is = &it["conditions"];
+        is["ready"] == false && is["serving"] != false && is["terminating"] == true
+    });
     let service = (text(&meta["namespace"]).into(), text(&meta["labels"]["kubernetes.io/service-name"]).into());
-    (service, text(&meta["name"]).into(), Slice { ports: ports(&object["ports"]), endpoints, unready })
+    (service, text(&meta["name"]).into(), Slice { ports: ports(&object["ports"], "port"), endpoints, unready, ending })
 }
 
-fn ports(list: &Value) -> Vec<Port> {
+/// Those that have a number in this field.
+pub(super) fn ports(list: &Value, field: &str) -> Vec<Port> {
     let port = |it: &Value| {
         let name = text(&it["name"]).into();
         let protocol = it["protocol"].as_str().unwrap_or("TCP").to_lowercase();
-        Some(Port { name, protocol, number: it["port"].as_u64()?.try_into().ok()? })
+        Some(Port { name, protocol, number: it[field].as_u64()?.try_into().ok()? })
     };
     items(list).filter_map(port).collect()
 }
 
-fn addresses(list: &Value) -> impl Iterator<Item = IpAddr> {
+pub(super) fn addresses(list: &Value) -> impl Iterator<Item = IpAddr> {
     items(list).filter_map(|it| text(it).parse().ok())
 }
 
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
+pub(super) fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
 
-fn text(value: &Value) -> &str {
+pub(super) fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }

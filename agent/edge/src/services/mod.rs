@@ -1,0 +1,254 @@
+//! Keeps the host's rules for Services in line with the feed, in kube-proxy's place. See `docs/tasks/services.md`.
+
+mod health;
+mod host;
+mod kernel;
+mod rival;
+mod rules;
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use holdfast_apiserver::events::{Events, Subject};
+use holdfast_core::edge::services::route::{self, Place};
+use holdfast_core::edge::services::table::{Edit, Table};
+use holdfast_core::report::status::Part;
+use holdfast_core::settings::Settings;
+use holdfast_host::layout::RUN;
+use holdfast_host::task::{changed, lock, urgent};
+use holdfast_state::node::NodeState;
+use holdfast_sys::file::make_folder;
+use tokio::sync::{oneshot, watch};
+use tokio::time::{Instant, sleep_until, timeout};
+
+use self::health::Health;
+use self::kernel::Kernel;
+use self::rival::Rival;
+use crate::Error;
+use crate::feed::{Feed, Unheard};
+
+/// How often the kernel is asked whether anyone has changed a table, and what failed is tried again.
+const CHECK: Duration = Duration::from_secs(2);
+/// A kube-proxy with the old iptables changes no table of nftables, so only a look among the processes finds it.
+const SEARCH: Duration = Duration::from_secs(60);
+/// Pods wait this long at most for the stored rules.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// The other parts that this one uses.
+pub struct Handles {
+    pub settings: Arc<Settings>,
+    pub node: Arc<NodeState>,
+    pub events: Events,
+    /// Its line in `status`.
+    pub services: watch::Sender<Option<Part>>,
+}
+
+struct Proxy {
+    handles: Arc<Handles>,
+    feed: Arc<Mutex<Feed>>,
+    kernel: Option<Arc<Mutex<Kernel>>>,
+    /// What the kernel holds. `None` has it replaced whole.
+    applied: Option<(Place, Table)>,
+    rival: Rival,
+    /// When to look for a rival, though no table has changed.
+    search_due: Instant,
+    health: Health,
+    /// Why pods on one bridge cannot reach each other's Services.
+    bridges: Option<String>,
+}
+
+/// Says that this boot has had the tables. Without it, the kernel is not asked, which would load its modules.
+fn mark() -> PathBuf {
+    Path::new(RUN).join("services")
+}
+
+/// Returns once the stored rules are in force. Where the part is off, it removes what an earlier start left.
+pub async fn start(handles: Arc<Handles>, feed: Option<Arc<Mutex<Feed>>>) {
+    let Some((news, feed)) = feed.and_then(|it| Some((lock(&it.clone()).news_for_rules()?, it))) else {
+        if handles.settings.own.services.enabled {
+            tracing::warn!("services: they stay off, as the node is standalone");
+        }
+        if let Err(why) = urgent(remove).await {
+            tracing::warn!("services: {why}");
+        }
+        return;
+    };
+    let (began, first_pass) = oneshot::channel::<()>();
+    tokio::spawn(async move {
+        let mut registered = handles.node.registered.subscribe();
+        let mut facts = handles.node.facts.clone();
+        let mut proxy = Proxy {
+            health: Health::new(handles.node.clone(), handles.settings.own.services.healthz_port),
+            bridges: host::filter_bridges().await.err().map(|it| it.to_string()),
+            handles,
+            feed,
+            kernel: None,
+            applied: None,
+            rival: Rival::Absent,
+            search_due: Instant::now(),
+        };
+        let mut began = Some(began);
+        let mut check_due = Instant::now();
+        loop {
+            let is_due = check_due <= Instant::now();
+            let outcome = proxy.pass(is_due).await;
+            if is_due {
+                check_due = Instant::now() + CHECK;
+            }
+            proxy.report(outcome);
+            began.take();
+            tokio::select! {
+                () = news.notified() => {}
+                () = changed(&mut registered) => {}
+                () = changed(&mut facts) => {}
+                () = sleep_until(check_due) => {}
+            }
+        }
+    });
+    let _ = timeout(PATIENCE, first_pass).await;
+}
+
+/// Removes the tables, if this boot has had them. It blocks.
+pub fn remove() -> Result<(), Error> {
+    if mark().exists() {
+        Kernel::open().and_then(|mut it| it.replace(&Edit::default())).map_err(Error::Services)?;
+        std::fs::remove_file(mark())?;
+    }
+    Ok(())
+}
+
+impl Proxy {
+    async fn in_kernel<T: Send + 'static>(
+        &mut self,
+        work: impl FnOnce(&mut Kernel) -> nix::Result<T> + Send + 'static,
+    ) -> Result<T, Error> {
+        let kernel = match &self.kernel {
+            Some(kernel) => kernel.clone(),
+            None => {
+                make_folder(Path::new(RUN), 0o755).and_then(|()| std::fs::write(mark(), ""))?;
+                self.kernel.insert(Arc::new(Mutex::new(Kernel::open().map_err(Error::Services)?))).clone()
+            }
+        };
+        urgent(move || work(&mut lock(&kernel))).await.map_err(Error::Services)
+    }
+
+    /// Returns how things stand, in words.
+    async fn pass(&mut self, is_check_due: bool) -> Result<String, Error> {
+        let checked = if is_check_due { self.check().await } else { Ok(()) };
+        if self.rival != Rival::Absent {
+            // It needs the same ports.
+            self.health.listen(&BTreeSet::new()).await?;
+        }
+        if let Rival::Serving(_) = self.rival {
+            return checked.map(|()| "kube-proxy serves this node, so holdfast has no rules for Services".into());
+        }
+        let place = host::place(&self.handles)?;
+        let mut addresses = place.node_port_addresses.clone();
+        let synced = self.sync(place).await;
+        self.health.set_in_force(self.applied.is_some());
+        let count = synced?;
+        if self.rival == Rival::Absent {
+            addresses.insert(std::net::Ipv4Addr::LOCALHOST.into());
+            self.health.listen(&addresses).await?;
+        }
+        checked?;
+        lock(&self.feed).refusal().map_or(Ok(()), |why| Err(Error::Unheard(Unheard::Refused(why))))?;
+        let waiting = if self.rival == Rival::Starting { ", until kube-proxy has its own" } else { "" };
+        Ok(format!("rules for {count} Service{}{waiting}", if count == 1 { "" } else { "s" }))
+    }
+
+    /// Looks for what other programs have done.
+    async fn check(&mut self) -> Result<(), Error> {
+        let has_news = || self.kernel.as_ref().is_none_or(|it| lock(it).has_news());
+        let is_quiet = match &self.rival {
+            Rival::Serving(process) => rival::is_kube_proxy(process),
+            Rival::Starting => false,
+            Rival::Absent => Instant::now() < self.search_due && !has_news(),
+        };
+        if is_quiet {
+            return Ok(());
+        }
+        self.search_due = Instant::now() + SEARCH;
+        let is_applied = self.applied.is_some();
+        let look = move |kernel: &mut Kernel| match rival::look(&kernel.nftables) {
+            // Open connections keep their translation, as its hooks stay.
+            rival @ Rival::Serving(_) => kernel.replace(&Edit::default()).map(|()| (rival, false)),
+            rival => Ok((rival, is_applied && (!kernel.has_news() || kernel.is_whole()?))),
+        };
+        let is_whole;
+        (self.rival, is_whole) = self.in_kernel(look).await?;
+        if is_applied && !is_whole && !matches!(self.rival, Rival::Serving(_)) {
+            let subject = Subject::node(&self.handles.node.name);
+            self.handles.events.warning(
+                subject,
+                "ServiceRulesLost",
+                "another program changed the rules for Services, so they are made anew",
+            );
+        }
+        self.applied.take_if(|_| !is_whole);
+        Ok(())
+    }
+
+    /// Returns how many Services have rules.
+    async fn sync(&mut self, place: Place) -> Result<usize, Error> {
+        let is_whole = self.applied.is_none();
+        let outcome = self.apply(place.clone()).await;
+        // A change fails where someone has taken away what it names.
+        if outcome.is_err() && !is_whole && self.applied.is_none() { self.apply(place).await } else { outcome }
+    }
+
+    async fn apply(&mut self, place: Place) -> Result<usize, Error> {
+        let (earlier, mut table) = self.applied.take().map(|(place, table)| (Some(place), table)).unwrap_or_default();
+        let edit = {
+            let mut feed = lock(&self.feed);
+            let (zone, mut names) = feed.changes_for_rules().map_err(Error::Unheard)?;
+            if earlier.as_ref() != Some(&place) {
+                names.extend(zone.services().keys().cloned());
+            }
+            earlier.is_none().then(|| self.health.forget_all());
+            table.update(names.into_iter().map(|name| {
+                self.health.set(&name, route::health_check(zone, &name, &place.node));
+                let routes = route::routes(zone, &name, &place);
+                (name, routes)
+            }))
+        };
+        let count = table.services();
+        let is_alone = self.rival == Rival::Absent;
+        let aftermath = match earlier {
+            Some(_) if edit == Edit::default() => Ok(()),
+            Some(_) => self.in_kernel(move |it| it.change(&edit).map(|()| kernel::forget_flows(&edit.flows))).await?,
+            None => {
+                let replace = move |kernel: &mut Kernel| {
+                    kernel.replace(&edit)?;
+                    let removed = if is_alone { rival::remove_leftovers(&kernel.nftables) } else { Ok(()) };
+                    Ok(kernel::forget_flows(&edit.flows).and(removed))
+                };
+                self.in_kernel(replace).await?
+            }
+        };
+        self.applied = Some((place, table));
+        aftermath.unwrap_or_else(|errno| {
+            tracing::warn!("services: stale UDP flows or kube-proxy's rules may remain: {errno}")
+        });
+        Ok(count)
+    }
+
+    fn report(&self, outcome: Result<String, Error>) {
+        let is_expected = matches!(outcome, Err(Error::Unheard(Unheard::NotYet)));
+        let is_serving = !matches!(self.rival, Rival::Serving(_));
+        let part = match outcome {
+            Ok(detail) => Part::new(detail, self.bridges.clone().filter(|_| is_serving)),
+            Err(why) => Part::new(String::new(), Some(why.to_string())),
+        };
+        let earlier = self.handles.services.send_replace(Some(part.clone())).unwrap_or_default();
+        match part.problem {
+            Some(why) if Some(&why) != earlier.problem.as_ref() && !is_expected => {
+                self.handles.events.warning(Subject::node(&self.handles.node.name), "ServicesFailed", why);
+            }
+            None if !is_serving && part.detail != earlier.detail => tracing::info!("services: {}", part.detail),
+            _ => {}
+        }
+    }
+}
