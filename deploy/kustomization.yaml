@@ -1,8 +1,10 @@
-# What a cluster with holdfast nodes usually wants: kubectl apply -k deploy. Nothing here can write, or read a Secret.
+# What a cluster with holdfast nodes usually wants: kubectl apply -k deploy. Nothing here can read a pod or a Secret.
 # The storage driver, re-enrolment, the tolerations and the fleet's parts are opt-in. See docs/start/install.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
   - dns-role.yaml
   - network-role.yaml
+  - pod-addresses.yaml
+  - policy-role.yaml
   - monitoring

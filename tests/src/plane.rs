@@ -68,7 +68,7 @@ impl Plane {
     }
 
     pub fn create(&self, object: &Value) {
-        sh(&format!("echo {} | {} create --validate=false -f -", quote(object.to_string()), self.kubectl));
+        sh(&format!("printf %s {} | {} create --validate=false -f -", quote(object.to_string()), self.kubectl));
     }
 
     /// Creates a pod on a node, in the namespace `default`, and waits until it runs.

@@ -39,6 +39,7 @@ mod logging;
 mod manual;
 mod neighbours;
 mod network;
+mod network_policy;
 mod newer_fields;
 mod node;
 mod node_options;
@@ -127,6 +128,7 @@ fn main() {
         local_changes::images::tests(),
         neighbours::tests(),
         network::tests(),
+        network_policy::tests(),
         newer_fields::tests(),
         node::tests(),
         node_options::tests(),

@@ -3,7 +3,7 @@
 pub mod control;
 mod heap_trim;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use holdfast_apiserver::Api;
 use holdfast_apiserver::events::{Events, Subject};
@@ -15,6 +15,7 @@ use holdfast_device::Devices;
 use holdfast_device::dra::Claims;
 use holdfast_device::registration;
 use holdfast_edge::local_api::LocalApi;
+use holdfast_edge::network_policy::Enforcer;
 use holdfast_host::layout::Layout;
 use holdfast_host::sd_notify;
 use holdfast_image::Images;
@@ -147,6 +148,9 @@ async fn start(
     )
     .await;
     let local_dns = Arc::default();
+    let enforcer =
+        Enforcer::open(part!(holdfast_edge::network_policy::Handles: settings, node, api, events, store, pods)).await;
+    let service_feed = Arc::<OnceLock<_>>::default();
 
     // What serves callers.
     let applied = Applied::open(&store, &node.name);
@@ -163,7 +167,7 @@ async fn start(
     control::start(
         &part!(control::Handles: settings, node, layout, api, events, faults, store, runtime, pods, worklogs,
         images, network, volumes, devices, claims, stats, hold, server, unregistered, tunnel, peer_health,
-        services,        applied = applied),
+        services, service_feed, enforcer,        applied = applied),
     );
     network.start();
     certificate::start(&part!(certificate::Handles: settings, node, api)).await;
@@ -193,6 +197,8 @@ async fn start(
     tokio::spawn(policy::reconcile(policies.clone()));
     shutdown::start(&part!(shutdown::Handles: settings, node, api, events, store, pods, volumes));
     let feed = holdfast_edge::feed::start(&part!(holdfast_edge::feed::Handles: settings, node, api, store, local_api));
+    feed.clone().map(|it| service_feed.set(it));
+    enforcer.iter().for_each(Enforcer::start);
     holdfast_edge::services::start(
         part!(holdfast_edge::services::Handles: settings, node, events, services),
         feed.clone(),
@@ -202,7 +208,7 @@ async fn start(
     local_api.iter().for_each(LocalApi::start);
     tokio::spawn(holdfast_pod::supervise(
         part!(holdfast_pod::Handles: settings, node, layout, api, events, faults, start_limiter, store, runtime,
-        pods, worklogs, images, network, volumes, devices, claims, policies, cgroups, local_api, local_dns,
+        pods, worklogs, images, network, volumes, devices, claims, policies, cgroups, local_api, local_dns, enforcer,
         sandbox_seccomp = Default::default()),
     ));
     holdfast_stats::pod_resources::serve(&stats);

@@ -1,4 +1,4 @@
-//! Why the tunnel, the node-local API, the rules for Services or peer health cannot do its work.
+//! Why the tunnel, the node-local API, the host's rules or peer health cannot do its work.
 
 use std::io;
 
@@ -23,13 +23,13 @@ pub enum Error {
     Tls(#[from] rustls::Error),
     #[error("cannot change the nftables table holdfast-api: {0}")]
     Rules(#[source] nix::Error),
-    #[error("cannot change the nftables table holdfast-services: {0}; it needs Linux 5.13 or later, with nftables")]
-    Services(#[source] nix::Error),
+    #[error("cannot change the nftables table {0}: {1}; it needs Linux 5.13 or later, with nftables")]
+    Table(&'static str, #[source] nix::Error),
     #[error(transparent)]
     Unheard(crate::feed::Unheard),
     #[error("cannot answer load balancers' health checks on {0}: {1}")]
     HealthPort(std::net::SocketAddr, #[source] io::Error),
-    #[error("pods on a bridge miss Services on the same node until br_netfilter is loaded: {0}")]
+    #[error("no rule applies between the pods of one bridge until br_netfilter is loaded: {0}")]
     Bridges(#[source] holdfast_host::program::Error),
     #[error("cannot make its {0}: {1}")]
     Certificate(&'static str, #[source] rcgen::Error),

@@ -79,6 +79,7 @@ pub struct Handles {
     pub policies: Arc<Policies>,
     pub cgroups: Arc<Cgroups>,
     pub local_api: Option<Arc<LocalApi>>,
+    pub enforcer: Option<Arc<holdfast_edge::network_policy::Enforcer>>,
     /// The address of the node's own DNS server, once that listens.
     pub local_dns: Arc<OnceLock<IpAddr>>,
     pub sandbox_seccomp: SandboxSeccomp,

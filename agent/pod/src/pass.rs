@@ -50,6 +50,7 @@ impl Worker {
             return Next::Again;
         }
         self.show_to_local_api(&pass).await;
+        self.show_to_enforcer(&pass);
         let is_released = self.release_if_over(&mut pass).await;
         if self.act(&pass).await {
             return Next::Again;
@@ -141,6 +142,17 @@ impl Worker {
         let seen = pass.pod.as_deref().map(|pod| (pod, &self.status));
         let starts = pass.prerequisites.as_ref().map(|_| &pass.plan);
         Box::pin(local.follow(&self.uid, seen, &pass.observed, starts)).await;
+    }
+
+    fn show_to_enforcer(&self, pass: &Pass) {
+        let Some(enforcer) = &self.handles.enforcer else { return };
+        // A sandbox that has been stopped may still show an address that is another pod's by now.
+        let addresses = pass.observed.current().filter(|it| it.ready).map(|it| &it.ips[..]).unwrap_or_default();
+        match pass.pod.as_deref() {
+            _ if pass.plan.release && pass.goal != Goal::Pause => enforcer.leave(&self.uid),
+            Some(pod) => enforcer.follow(pod, addresses),
+            None => {}
+        }
     }
 
     /// Gives back what a pod holds that will not run again, and then completes its deletion. Returns whether it holds

@@ -239,6 +239,10 @@ impl Worker {
         {
             return self.settle(job, Err(why)).map_err(waits(Stage::Creation));
         }
+        if let Some(enforcer) = &handles.enforcer {
+            let admitted = Box::pin(enforcer.admit(pod.uid(), is_first)).await;
+            admitted.or_else(|why| self.settle(job.clone(), Err(why))).map_err(waits(Stage::Creation))?;
+        }
         let mut stage = Stage::Config;
         let created = async {
             let mut config = config::container(context, container, attempt, (spec, &image), &variables)?;

@@ -43,6 +43,7 @@ pub enum Shelf {
     Manifests,
     Pulls,
     Dns,
+    NetworkPolicy,
     /// The pods of a hold, as they were.
     Held,
     LocalPods,
@@ -84,6 +85,7 @@ impl Shelf {
             Self::Manifests => "manifests",
             Self::Pulls => "pulls",
             Self::Dns => "dns",
+            Self::NetworkPolicy => "network-policy",
             Self::Held => "held",
             Self::LocalPods => "local-pods",
             Self::LocalObjects => "local-objects",

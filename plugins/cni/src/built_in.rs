@@ -17,7 +17,8 @@ pub use crate::kernel::news::route_news;
 pub const NAME: &str = "holdfast-built-in";
 /// For a standalone node with no `podCIDR`.
 pub const DEFAULT_RANGE: &str = "10.199.0.0/22";
-const BRIDGE: &str = "holdfast0";
+/// The link that its pods are on.
+pub const BRIDGE: &str = "holdfast0";
 
 /// When the built-in network is the pods'.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

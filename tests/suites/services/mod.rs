@@ -58,7 +58,7 @@ fn service_object(name: &str, spec: Value) -> Value {
 }
 
 /// Returns it and its cluster IP.
-fn service(t: &Scope, name: &str, spec: Value) -> (Value, String) {
+pub fn service(t: &Scope, name: &str, spec: Value) -> (Value, String) {
     let made = t.create(service_object(name, spec));
     let ip = text(&made["spec"]["clusterIP"]).to_owned();
     (made, ip)
@@ -79,7 +79,7 @@ fn endpoint(pod: &Value) -> Value {
     json!({"addresses": [ip(pod)], "nodeName": pod["spec"]["nodeName"]})
 }
 
-fn ip(pod: &Value) -> &str {
+pub fn ip(pod: &Value) -> &str {
     text(&pod["status"]["podIP"])
 }
 
@@ -119,6 +119,10 @@ fn rules(node: &Node) -> String {
     node.run("nft list table ip holdfast-services").stdout
 }
 
+fn is_stored(node: &Node, text: &str) -> bool {
+    node.run(&format!("grep -rF {} /var/lib/kubelet/holdfast/store/v1/dns", quote(text))).code == Some(0)
+}
+
 /// The health and the summary of its line in `status`.
 fn verdict(node: &Node) -> String {
     let status = node.cli_json("status");
@@ -139,7 +143,7 @@ fn a_service_answers_from_everywhere_and_before_any_pod_after_an_offline_power_c
         await_seen(&one, &till, &address, gateway);
         for target in [empty.clone(), format!("{address}:81")] {
             until("a refusal", || {
-                one.try_exec(&near, &format!("wget -T3 -O- http://{target}")).stderr.contains("refused")
+                one.try_exec(&near, &format!("timeout 3 wget -O- http://{target}")).stderr.contains("refused")
             });
         }
     };
@@ -156,9 +160,7 @@ fn a_service_answers_from_everywhere_and_before_any_pod_after_an_offline_power_c
     one.kill_agent();
     answers_on_one();
     one.start_agent();
-    until("the endpoint on disk", || {
-        one.run(&format!("grep -r '\"{}\"' /var/lib/kubelet/holdfast/store/v1/dns", ip(&till))).code == Some(0)
-    });
+    until("the endpoint on disk", || is_stored(&one, &format!("\"{}\"", ip(&till))));
     one.sh("sync -f /var");
     one.set_uplink(false);
     one.cut_power();
@@ -226,6 +228,7 @@ fn a_client_keeps_its_endpoint_through_other_changes_and_a_restart(t: &Scope) {
 
     t.patch(&object, json!({"spec": {"sessionAffinity": "ClientIP"}}));
     let kept = find("one endpoint", || Some(answers(&node, &address)).filter(|it| it.len() == 1)).remove(0);
+    until("the record", || is_stored(&node, "10800"));
     for _ in 0..4 {
         node.kill_agent();
         node.start_agent();
@@ -325,7 +328,7 @@ fn a_dual_stack_service_answers_in_both_families(t: &Scope) {
     await_seen(&node, &client, "[fd00:203::80]", &v6);
     await_seen(&node, &till, "[fd00:203::80]", "fd00:207:4::1");
     await_answers(&node, "[fd00:207::1]:30080", &["open"]);
-    assert!(node.try_exec(&client, "wget -T3 -O- http://[fd00:203::80]:81").stderr.contains("refused"));
+    assert!(node.try_exec(&client, "timeout 3 wget -O- http://[fd00:203::80]:81").stderr.contains("refused"));
     assert_eq!(exit_code(&node, &format!("{}:30080", node.ip)), Some(REFUSED));
     // An address that comes late, as one from a router's advertisement does.
     node.sh("ip address add fd00:207::2/64 dev eth0 nodad");

@@ -113,14 +113,17 @@ fn services_outside_the_scope_get_no_rule_and_cost_no_traffic(t: &Scope) {
     t.grant(&node, "dns");
     node.start_agent();
     t.await_node(&node, "Ready", is_ready);
-    let till = t.start(&node, merge(named("till"), json!({"metadata": {"labels": {"app": "till"}}})));
+    let till = t.start(
+        &node,
+        merge(named("till"), json!({"metadata": {"labels": {"app": "till"}}, "spec": {"enableServiceLinks": false}})),
+    );
     let (own, address) = service(t, "till", json!({"selector": {"app": "till"}}));
     t.patch(&own, json!({"metadata": {"labels": {"shop": t.namespace()}}}));
     await_answers(&node, &address, &["till"]);
     assert!(rules(&node).contains("10.203.0.1 . tcp . 443"));
 
     // Only what the API server sends counts, as the link also has other tests' broadcasts.
-    node.sh("nft 'add table ip meter; add chain ip meter in { type filter hook input priority 0; }; add rule ip meter in tcp sport 6443 counter'");
+    node.sh("nft 'add table ip gauge; add chain ip gauge uplink { type filter hook input priority 0; }; add rule ip gauge uplink tcp sport 6443 counter'");
     let padding = "x".repeat(100_000);
     for shop in 0..10 {
         let metadata = json!({"metadata": {"labels": {"shop": "other"}, "annotations": {"padding": padding}}});
@@ -130,7 +133,7 @@ fn services_outside_the_scope_get_no_rule_and_cost_no_traffic(t: &Scope) {
     }
     t.patch(&own, json!({"metadata": {"labels": {"shop": "other"}}}));
     until("the Service to leave the scope", || verdict(&node) == "ok rules for 1 Service");
-    let counted = node.sh("nft list chain ip meter in | grep -o 'bytes [0-9]*'");
+    let counted = node.sh("nft list chain ip gauge uplink | grep -o 'bytes [0-9]*'");
     assert!(counted["bytes ".len()..].parse::<usize>().unwrap() < padding.len(), "{counted}");
     sh(&format!("{} -n {} delete services,endpointslices -l shop=other", t.cluster().kubectl(), t.namespace()));
 }

@@ -13,7 +13,7 @@ use super::new_folder;
 use crate::eviction::{begin, watchful, with_scratch};
 
 suite!(; holdfast_only:
-    the_base_applies_and_its_roles_only_read,
+    the_base_applies_and_its_roles_grant_no_more_than_the_manual_says,
     each_alert_fires_for_its_own_trouble_and_no_other,
     a_prometheus_with_the_shipped_role_finds_all_that_the_rules_and_the_dashboard_name,
 );
@@ -35,10 +35,10 @@ fn apply_privately(t: &Scope) {
     let patches = json!([{"target": {"kind": "ClusterRoleBinding"}, "patch": patch}]);
     let overlay = json!({"resources": ["deploy"], "nameSuffix": format!("-{own}"), "patches": patches});
     fs::write(folder.join("kustomization.yaml"), overlay.to_string()).unwrap();
-    apply(t, &folder, "");
+    apply(t, &folder, "--server-side --force-conflicts");
 }
 
-fn the_base_applies_and_its_roles_only_read(t: &Scope) {
+fn the_base_applies_and_its_roles_grant_no_more_than_the_manual_says(t: &Scope) {
     let trial = "--server-side --force-conflicts --dry-run=server";
     let base = apply(t, &checkout("deploy"), trial);
     let mut rights = BTreeSet::new();
@@ -47,8 +47,15 @@ fn the_base_applies_and_its_roles_only_read(t: &Scope) {
             rights.insert(format!("{} {}", text(resource), rule["verbs"]).replace('"', ""));
         }
     }
-    let expected =
-        ["endpointslices [list,watch]", "nodes [list,watch]", "nodes/metrics [get]", "services [list,watch]"];
+    let expected = [
+        "endpointslices [list,watch]",
+        "namespaces [list,watch]",
+        "networkpolicies [list,watch]",
+        "nodes [list,watch]",
+        "nodes/metrics [get]",
+        "podaddresses [list,watch,create,update,delete]",
+        "services [list,watch]",
+    ];
     assert_eq!(Vec::from_iter(rights), expected);
     let dashboard = base.iter().find(|it| it["metadata"]["labels"]["grafana_dashboard"] == "1").unwrap();
     assert_eq!(dashboard["data"]["holdfast.json"], shipped("dashboard.json"));

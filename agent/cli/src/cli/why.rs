@@ -1,6 +1,7 @@
-//! `holdfast why`: what one pod waits for, or how it last started.
+//! `holdfast why`: what one pod waits for, or how it last started, or what decides one of its connections.
 
-use clap::{ArgMatches, Command};
+use clap::{Arg, ArgMatches, Command};
+use holdfast_core::report::connection::{Connection, Target};
 use holdfast_core::report::why::{Restart, Why};
 use holdfast_core::report::words::when;
 
@@ -12,7 +13,18 @@ use super::output::{self, Table, paint};
 
 pub fn command() -> Command {
     Command::new("why").about("Say what a pod waits for, since when, and what to do; or how it last started").args([
-        client::pod_arg(),
+        client::pod_arg().required(false).required_unless_present("from").conflicts_with("from"),
+        Arg::new("from")
+            .long("from")
+            .value_name("POD")
+            .requires("to")
+            .help("Say what decides a connection from this pod"),
+        Arg::new("to")
+            .long("to")
+            .value_name("TARGET:PORT")
+            .value_parser(|text: &str| text.parse::<Target>().map(|_| text.to_owned()))
+            .requires("from")
+            .help("A Service, a pod of this node or an address; add /udp or /sctp for those"),
         client::namespace_arg(),
         output::format_arg(),
         client::root_arg(),
@@ -20,9 +32,39 @@ pub fn command() -> Command {
 }
 
 pub fn run(matches: &ArgMatches) -> Outcome {
+    if matches.contains_id("from") {
+        return connection(matches);
+    }
     let why: Why = client::block_on(Client::new(matches).get(&format!("/v1/why?{}", client::pod_query(matches))))?;
     if output::wants_json(matches) { output::print_json(&why) } else { output::print(&page(&why)) }?;
     Ok(Exit::well_if(why.findings.is_empty()))
+}
+
+fn connection(matches: &ArgMatches) -> Outcome {
+    let given = |(key, id)| Some((key, matches.get_one::<String>(id)?.as_str()));
+    let query =
+        client::query([("pod", "from"), ("namespace", "namespace"), ("to", "to")].into_iter().filter_map(given));
+    let it: Connection = client::block_on(Client::new(matches).get(&format!("/v1/connection?{query}")))?;
+    let passing = it.hops.iter().filter(|it| it.passes).count();
+    let verdict = match passing {
+        0 => "does not pass",
+        all if all == it.hops.len() => "passes this node",
+        _ => "passes only to some endpoints",
+    };
+    let mut table = Table::default();
+    it.service.iter().for_each(|it| table.row(&[(Strong, "Service"), (Plain, it)]));
+    for hop in &it.hops {
+        table.row(&[(Strong, if hop.passes { "Allowed" } else { "Denied" }), (Plain, &hop.address)]);
+        hop.because.iter().for_each(|it| table.row(&[(Strong, ""), (Plain, it)]));
+    }
+    let page = format!(
+        "A connection from {} to {} {verdict}\n\n{}",
+        paint(Strong, &it.from),
+        paint(Strong, &it.to),
+        table.render()
+    );
+    if output::wants_json(matches) { output::print_json(&it) } else { output::print(&page) }?;
+    Ok(Exit::well_if(passing > 0 && passing == it.hops.len()))
 }
 
 fn page(why: &Why) -> String {

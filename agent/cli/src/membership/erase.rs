@@ -53,7 +53,7 @@ pub fn node(order: &Order, say: Say<'_>) -> io::Result<()> {
     // Without it, a standalone node's claims would not find their volumes again.
     let history = order.doomed_pool.is_none().then(|| holdfast_store::history_file(&layout.own()));
     empty(&layout.own(), history.as_deref())?;
-    holdfast_edge::services::remove().map_err(io::Error::other)?;
+    holdfast_edge::services::remove().and(holdfast_edge::network_policy::remove()).map_err(io::Error::other)?;
     [RUN, INGRESS_STATE].into_iter().try_for_each(|it| empty(Path::new(it), None))?;
     credentials(order, &layout)?;
     unjoin(say)?;

@@ -2,6 +2,7 @@
 
 pub mod dns;
 pub mod local_api;
+pub mod network_policy;
 pub mod services;
 pub mod tunnel;
 pub mod zone;

@@ -14,8 +14,10 @@ api_struct! {
 
     pub struct Term { pub match_expressions: Vec<Requirement>, pub match_fields: Vec<Requirement> }
 
+    #[derive(serde::Serialize)]
     pub struct LabelSelector { pub match_labels: Strings, pub match_expressions: Vec<Requirement> }
 
+    #[derive(serde::Serialize)]
     pub struct Requirement { pub key: String, pub operator: String, pub values: Vec<String> }
 
     pub struct Toleration { pub key: String, pub operator: String, pub value: String, pub effect: String }
@@ -35,6 +37,18 @@ impl NodeSelector {
 }
 
 impl LabelSelector {
+    /// As the API server takes it in a query. `None` where it has an operator that is not known.
+    pub fn query(&self) -> Option<String> {
+        let term = |Requirement { key, operator, values }: &Requirement| match operator.as_str() {
+            "In" | "NotIn" => Some(format!("{key} {} ({})", operator.to_lowercase(), values.join(","))),
+            "Exists" => Some(key.clone()),
+            "DoesNotExist" => Some(format!("!{key}")),
+            _ => None,
+        };
+        let equal = self.match_labels.iter().map(|(key, value)| Some(format!("{key}={value}")));
+        Some(equal.chain(self.match_expressions.iter().map(term)).collect::<Option<Vec<_>>>()?.join(","))
+    }
+
     pub fn matches(&self, labels: &Strings) -> bool {
         self.match_labels.iter().all(|(key, value)| labels.get(key) == Some(value))
             && self.match_expressions.iter().all(|it| it.holds(labels.get(&it.key).map(String::as_str)))

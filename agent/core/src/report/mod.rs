@@ -1,6 +1,7 @@
 //! What the node tells the person beside it. These types are also the JSON of the `holdfast` command.
 
 mod causes;
+pub mod connection;
 pub mod events;
 mod exits;
 pub mod plugins;

@@ -41,6 +41,7 @@ super::report! {
         pub skew: Option<String>,
         /// Each is `None` where it is off.
         pub services: Option<Part>,
+        pub network_policy: Option<Part>,
         pub tunnel: Option<Part>,
         pub peer_health: Option<Part>,
         pub pods: Vec<PodRow>,
@@ -88,6 +89,7 @@ impl Status {
             ("disk", self.of_disks()),
         ];
         all.extend(self.services.iter().map(|it| ("services", it.verdict())));
+        all.extend(self.network_policy.iter().map(|it| ("network policy", it.verdict())));
         let others: Vec<&str> = self.pressure.iter().map(String::as_str).filter(|it| *it != "DiskPressure").collect();
         all.extend((!others.is_empty()).then(|| ("pressure", (Health::Failing, others.join(", ")))));
         all.extend(self.manifests.iter().map(|why| ("manifests", (Health::Failing, why.clone()))));

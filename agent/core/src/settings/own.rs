@@ -73,12 +73,14 @@ pub struct Own {
     pub sites: Sites,
     #[serde(deserialize_with = "section")]
     pub services: crate::edge::services::settings::Services,
+    #[serde(deserialize_with = "section")]
+    pub network_policy: crate::edge::network_policy::NetworkPolicy,
 }
 
 impl Own {
     /// The fields above, as the file spells them.
-    pub const SECTIONS: [&str; 9] =
-        ["cni", "images", "sandbox", "localApi", "dns", "tunnel", "peerHealth", "sites", "services"];
+    pub const SECTIONS: [&str; 10] =
+        ["cni", "images", "sandbox", "localApi", "dns", "tunnel", "peerHealth", "sites", "services", "networkPolicy"];
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -148,6 +150,12 @@ pub(super) fn read(file: &File) -> Result<Own, Error> {
     }
     if !own.services.enabled && own.services.scope != Default::default() {
         return Err(at("services.scope", "has no effect unless services.enabled is true"));
+    }
+    if own.network_policy.enabled && own.cni.built_in != Some(true) {
+        return Err(at(
+            "networkPolicy.enabled",
+            "is enforced only on the built-in network, so cni.builtIn must be true",
+        ));
     }
     own.tunnel.server_name.take_if(|name| name.is_empty());
     own.tunnel.ca_file.take_if(|path| path.as_os_str().is_empty());

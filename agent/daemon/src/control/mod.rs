@@ -74,7 +74,11 @@ pub struct Handles {
     pub tunnel: watch::Sender<Option<Part>>,
     /// How peer health stands, where it is on.
     pub peer_health: watch::Sender<Option<Part>>,
+    /// How the rules for Services stand, where they are on.
     pub services: watch::Sender<Option<Part>>,
+    /// Set once it has started, where a part needs it.
+    pub service_feed: Arc<std::sync::OnceLock<Arc<std::sync::Mutex<holdfast_edge::feed::Feed>>>>,
+    pub enforcer: Option<Arc<holdfast_edge::network_policy::Enforcer>>,
 }
 
 pub fn start(handles: &Arc<Handles>) {
@@ -96,6 +100,7 @@ async fn answer(handles: Arc<Handles>, request: Request<Incoming>) -> Result<Rep
         ("GET", "/v1/plugins") => reports::plugins(&handles).await,
         ("GET", "/v1/events") => reports::events(&handles, &query),
         ("GET", "/v1/why") => reports::why(&handles, &query).await,
+        ("GET", "/v1/connection") => reports::connection(&handles, &query),
         ("GET", "/v1/containers") => containers::choose(&handles, &query),
         ("GET", "/v1/logs") => containers::logs(&handles, &query).await,
         ("POST", "/v1/exec") => containers::exec(&handles, &query, request).await,

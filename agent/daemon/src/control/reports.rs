@@ -89,6 +89,7 @@ pub async fn status(handles: &Handles) -> Answer {
             .and_then(Release::skew)
             .map(|(what, remedy)| format!("{what}; {remedy}")),
         services: handles.services.borrow().clone(),
+        network_policy: handles.enforcer.as_ref().and_then(|it| it.line()),
         tunnel: handles.tunnel.borrow().clone(),
         peer_health: handles.peer_health.borrow().clone(),
     };
@@ -121,6 +122,24 @@ pub fn events(handles: &Handles, query: &Query) -> Answer {
     }
     events.retain(|it| is_within(query, it.pod.as_deref().unwrap_or_default()));
     list(events)
+}
+
+pub fn connection(handles: &Handles, query: &Query) -> Answer {
+    let target = query.first("to").unwrap_or_default().parse().map_err(Refusal::bad)?;
+    let views = handles.pods.all();
+    let title =
+        meant(handles, query, &Vec::from_iter(views.iter().map(|it| it.pod.title()))).map_err(Refusal::not_found)?;
+    let view = views.iter().filter(|it| it.pod.title() == title).max_by_key(|it| it.runs());
+    let view = view.ok_or_else(|| Refusal::not_found(title))?;
+    let Handles { settings, node, pods, service_feed, enforcer, .. } = handles;
+    let parts = holdfast_edge::connection::Parts {
+        settings,
+        node,
+        pods,
+        feed: service_feed.get(),
+        enforcer: enforcer.as_ref(),
+    };
+    json(&parts.explain(&view.pod, &view.status, &target).map_err(Refusal::not_found)?)
 }
 
 pub async fn why(handles: &Handles, query: &Query) -> Answer {

@@ -1,102 +1,49 @@
-//! Our tables in the kernel: changing them, and noticing when someone else has. Every call blocks.
+//! Makes edits in the kernel. Every call blocks.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use holdfast_cni::kernel::conntrack;
 use holdfast_cni::kernel::netlink::Message;
-use holdfast_cni::kernel::nftables::Nftables;
 use holdfast_core::edge::services::table::{Edit, Family, Item};
 
-use super::rules::{self, SETS, affinity_name, table};
+use super::rules::{self, affinity_name, table};
+use crate::netfilter::Kernel;
 
-const FAMILIES: [Family; 2] = [Family::V4, Family::V6];
+type Kept = BTreeSet<(Family, String)>;
 
-pub struct Kernel {
-    /// It stays open, as closing it after a change waits for every CPU.
-    pub nftables: Nftables,
-    /// As of which transaction the tables are known to be whole.
-    generation: Option<u32>,
-    /// How many rules and elements they should have.
-    size: usize,
+pub fn change(kernel: &mut Kernel, edit: &Edit) -> nix::Result<()> {
+    kernel.change(
+        rules::changes(edit),
+        (kernel.size + rules::size(&edit.added)).saturating_sub(rules::size(&edit.removed)),
+    )
 }
 
-impl Kernel {
-    pub fn open() -> nix::Result<Self> {
-        Ok(Self { nftables: Nftables::open()?, generation: None, size: 0 })
-    }
+/// Makes the tables hold what the edit adds, and nothing else. Clients keep their endpoints, if they can.
+pub fn replace(kernel: &mut Kernel, edit: &Edit) -> nix::Result<()> {
+    let wanted = Kept::from_iter(edit.added.iter().filter_map(|item| match item {
+        Item::Affinity(family, it) => Some((*family, affinity_name(it))),
+        _ => None,
+    }));
+    let mut replace_but_for = |kept: &Kept| {
+        let mut changes = clearing(kernel, Family::V4, kept)?;
+        changes.extend(clearing(kernel, Family::V6, kept)?.into_iter().chain(rules::changes(edit)));
+        kernel.replace(changes, rules::size(&edit.added))
+    };
+    // Someone may have added a thing that only goes with its table.
+    replace_but_for(&wanted).or_else(|errno| if wanted.is_empty() { Err(errno) } else { replace_but_for(&Kept::new()) })
+}
 
-    /// Whether another program has changed any table since ours were last checked. It costs one message.
-    pub fn has_news(&self) -> bool {
-        self.generation.is_none_or(|known| self.nftables.generation() != Ok(known))
+fn clearing(kernel: &Kernel, family: Family, kept: &Kept) -> nix::Result<Vec<Message>> {
+    let table = table(family);
+    let (staying, going): (Vec<_>, Vec<_>) =
+        kernel.nftables.set_names(table)?.into_iter().partition(|it| kept.contains(&(family, it.clone())));
+    if staying.is_empty() {
+        return kernel.removal(table);
     }
-
-    pub fn is_whole(&mut self) -> nix::Result<bool> {
-        let generation = self.nftables.generation()?;
-        let mut size = 0;
-        for table in FAMILIES.map(table) {
-            size += self.nftables.count_rules(table)?;
-            for set in SETS {
-                size += self.nftables.count_elements(table.set(set))?;
-            }
-        }
-        self.generation = Some(generation);
-        Ok(size == self.size)
-    }
-
-    pub fn change(&mut self, edit: &Edit) -> nix::Result<()> {
-        let changes = rules::changes(edit);
-        let transactions = u32::from(!changes.is_empty());
-        self.nftables.apply(changes)?;
-        // If another program's came between, the numbers differ from now on.
-        self.generation = self.generation.map(|it| it.wrapping_add(transactions));
-        self.size = (self.size + rules::size(&edit.added)).saturating_sub(rules::size(&edit.removed));
-        Ok(())
-    }
-
-    /// Makes the tables hold what the edit adds, and nothing else. Clients keep their endpoints, if they can.
-    pub fn replace(&mut self, edit: &Edit) -> nix::Result<()> {
-        let wanted = BTreeSet::from_iter(edit.added.iter().filter_map(|item| match item {
-            Item::Affinity(family, it) => Some((*family, affinity_name(it))),
-            _ => None,
-        }));
-        self.replace_but_for(edit, &wanted).or_else(|errno| match wanted.is_empty() {
-            true => Err(errno),
-            // Someone may have added a thing that only goes with its table.
-            false => self.replace_but_for(edit, &BTreeSet::new()),
-        })
-    }
-
-    fn replace_but_for(&mut self, edit: &Edit, kept: &BTreeSet<(Family, String)>) -> nix::Result<()> {
-        let generation = self.nftables.generation()?;
-        let mut changes = Vec::new();
-        for family in FAMILIES {
-            changes.extend(self.clearing(family, kept)?);
-        }
-        changes.extend(rules::changes(edit));
-        let transactions = u32::from(!changes.is_empty());
-        self.nftables.apply(changes)?;
-        self.generation = Some(generation.wrapping_add(transactions));
-        self.size = rules::size(&edit.added);
-        Ok(())
-    }
-
-    fn clearing(&self, family: Family, kept: &BTreeSet<(Family, String)>) -> nix::Result<Vec<Message>> {
-        let table = table(family);
-        let chains = self.nftables.chain_names(table)?;
-        let (staying, going): (Vec<_>, Vec<_>) =
-            self.nftables.set_names(table)?.into_iter().partition(|it| kept.contains(&(family, it.clone())));
-        Ok(match staying.is_empty() {
-            // A kernel with no IPv6 could not make the table in order to remove it.
-            true if chains.is_empty() && going.is_empty() => Vec::new(),
-            true => table.remove().into(),
-            false => {
-                let sets = going.iter().flat_map(|it| [table.set(it).flush(), table.set(it).remove()]);
-                let chains = chains.iter().map(|it| table.chain(it).remove());
-                [table.flush()].into_iter().chain(sets).chain(chains).collect()
-            }
-        })
-    }
+    let sets = going.iter().flat_map(|it| [table.set(it).flush(), table.set(it).remove()]);
+    let chains = kernel.nftables.chain_names(table)?;
+    Ok([table.flush()].into_iter().chain(sets).chain(chains.iter().map(|it| table.chain(it).remove())).collect())
 }
 
 /// A UDP flow keeps the destination of its first packet for as long as packets come, also when nothing is there.

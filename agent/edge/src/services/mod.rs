@@ -1,13 +1,12 @@
 //! Keeps the host's rules for Services in line with the feed, in kube-proxy's place. See `docs/tasks/services.md`.
 
 mod health;
-mod host;
 mod kernel;
+mod place;
 mod rival;
 mod rules;
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -16,21 +15,18 @@ use holdfast_core::edge::services::route::{self, Place};
 use holdfast_core::edge::services::table::{Edit, Table};
 use holdfast_core::report::status::Part;
 use holdfast_core::settings::Settings;
-use holdfast_host::layout::RUN;
 use holdfast_host::task::{changed, lock, urgent};
 use holdfast_state::node::NodeState;
-use holdfast_sys::file::make_folder;
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, sleep_until, timeout};
 
 use self::health::Health;
-use self::kernel::Kernel;
+pub(crate) use self::place::place;
 use self::rival::Rival;
 use crate::Error;
 use crate::feed::{Feed, Unheard};
+use crate::netfilter::{self, CHECK, Kernel};
 
-/// How often the kernel is asked whether anyone has changed a table, and what failed is tried again.
-const CHECK: Duration = Duration::from_secs(2);
 /// A kube-proxy with the old iptables changes no table of nftables, so only a look among the processes finds it.
 const SEARCH: Duration = Duration::from_secs(60);
 /// Pods wait this long at most for the stored rules.
@@ -48,7 +44,7 @@ pub struct Handles {
 struct Proxy {
     handles: Arc<Handles>,
     feed: Arc<Mutex<Feed>>,
-    kernel: Option<Arc<Mutex<Kernel>>>,
+    kernel: netfilter::Handle,
     /// What the kernel holds. `None` has it replaced whole.
     applied: Option<(Place, Table)>,
     rival: Rival,
@@ -57,11 +53,6 @@ struct Proxy {
     health: Health,
     /// Why pods on one bridge cannot reach each other's Services.
     bridges: Option<String>,
-}
-
-/// Says that this boot has had the tables. Without it, the kernel is not asked, which would load its modules.
-fn mark() -> PathBuf {
-    Path::new(RUN).join("services")
 }
 
 /// Returns once the stored rules are in force. Where the part is off, it removes what an earlier start left.
@@ -81,10 +72,10 @@ pub async fn start(handles: Arc<Handles>, feed: Option<Arc<Mutex<Feed>>>) {
         let mut facts = handles.node.facts.clone();
         let mut proxy = Proxy {
             health: Health::new(handles.node.clone(), handles.settings.own.services.healthz_port),
-            bridges: host::filter_bridges().await.err().map(|it| it.to_string()),
+            bridges: netfilter::filter_bridges().await.err().map(|it| it.to_string()),
             handles,
             feed,
-            kernel: None,
+            kernel: netfilter::Handle::new(rules::TABLES),
             applied: None,
             rival: Rival::Absent,
             search_due: Instant::now(),
@@ -112,28 +103,10 @@ pub async fn start(handles: Arc<Handles>, feed: Option<Arc<Mutex<Feed>>>) {
 
 /// Removes the tables, if this boot has had them. It blocks.
 pub fn remove() -> Result<(), Error> {
-    if mark().exists() {
-        Kernel::open().and_then(|mut it| it.replace(&Edit::default())).map_err(Error::Services)?;
-        std::fs::remove_file(mark())?;
-    }
-    Ok(())
+    rules::TABLES.remove()
 }
 
 impl Proxy {
-    async fn in_kernel<T: Send + 'static>(
-        &mut self,
-        work: impl FnOnce(&mut Kernel) -> nix::Result<T> + Send + 'static,
-    ) -> Result<T, Error> {
-        let kernel = match &self.kernel {
-            Some(kernel) => kernel.clone(),
-            None => {
-                make_folder(Path::new(RUN), 0o755).and_then(|()| std::fs::write(mark(), ""))?;
-                self.kernel.insert(Arc::new(Mutex::new(Kernel::open().map_err(Error::Services)?))).clone()
-            }
-        };
-        urgent(move || work(&mut lock(&kernel))).await.map_err(Error::Services)
-    }
-
     /// Returns how things stand, in words.
     async fn pass(&mut self, is_check_due: bool) -> Result<String, Error> {
         let checked = if is_check_due { self.check().await } else { Ok(()) };
@@ -144,7 +117,7 @@ impl Proxy {
         if let Rival::Serving(_) = self.rival {
             return checked.map(|()| "kube-proxy serves this node, so holdfast has no rules for Services".into());
         }
-        let place = host::place(&self.handles)?;
+        let place = place(&self.handles.settings, &self.handles.node)?;
         let mut addresses = place.node_port_addresses.clone();
         let synced = self.sync(place).await;
         self.health.set_in_force(self.applied.is_some());
@@ -161,11 +134,10 @@ impl Proxy {
 
     /// Looks for what other programs have done.
     async fn check(&mut self) -> Result<(), Error> {
-        let has_news = || self.kernel.as_ref().is_none_or(|it| lock(it).has_news());
         let is_quiet = match &self.rival {
             Rival::Serving(process) => rival::is_kube_proxy(process),
             Rival::Starting => false,
-            Rival::Absent => Instant::now() < self.search_due && !has_news(),
+            Rival::Absent => Instant::now() < self.search_due && !self.kernel.has_news(),
         };
         if is_quiet {
             return Ok(());
@@ -174,11 +146,11 @@ impl Proxy {
         let is_applied = self.applied.is_some();
         let look = move |kernel: &mut Kernel| match rival::look(&kernel.nftables) {
             // Open connections keep their translation, as its hooks stay.
-            rival @ Rival::Serving(_) => kernel.replace(&Edit::default()).map(|()| (rival, false)),
-            rival => Ok((rival, is_applied && (!kernel.has_news() || kernel.is_whole()?))),
+            rival @ Rival::Serving(_) => kernel.clear().map(|()| (rival, false)),
+            rival => Ok((rival, is_applied && kernel.is_whole()?)),
         };
         let is_whole;
-        (self.rival, is_whole) = self.in_kernel(look).await?;
+        (self.rival, is_whole) = self.kernel.run(look).await?;
         if is_applied && !is_whole && !matches!(self.rival, Rival::Serving(_)) {
             let subject = Subject::node(&self.handles.node.name);
             self.handles.events.warning(
@@ -218,14 +190,16 @@ impl Proxy {
         let is_alone = self.rival == Rival::Absent;
         let aftermath = match earlier {
             Some(_) if edit == Edit::default() => Ok(()),
-            Some(_) => self.in_kernel(move |it| it.change(&edit).map(|()| kernel::forget_flows(&edit.flows))).await?,
+            Some(_) => {
+                self.kernel.run(move |it| kernel::change(it, &edit).map(|()| kernel::forget_flows(&edit.flows))).await?
+            }
             None => {
                 let replace = move |kernel: &mut Kernel| {
-                    kernel.replace(&edit)?;
+                    kernel::replace(kernel, &edit)?;
                     let removed = if is_alone { rival::remove_leftovers(&kernel.nftables) } else { Ok(()) };
                     Ok(kernel::forget_flows(&edit.flows).and(removed))
                 };
-                self.in_kernel(replace).await?
+                self.kernel.run(replace).await?
             }
         };
         self.applied = Some((place, table));

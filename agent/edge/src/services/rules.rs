@@ -14,12 +14,14 @@ use holdfast_core::digest;
 use holdfast_core::edge::services::route::{Action, Affinity, Frontend, Pool, Protocol, Source};
 use holdfast_core::edge::services::table::{Edit, Family, Item};
 
+use crate::netfilter::Owned;
+
+pub const TABLES: Owned =
+    Owned { name: "holdfast-services", families: &[IPV4, IPV6], is_counted: |it| !it.starts_with("affinity-") };
 const FRONTENDS: &str = "frontends";
 const ENDPOINTS: &str = "endpoints";
 const CLUSTER_IPS: &str = "cluster-ips";
 const HAIRPINS: &str = "hairpins";
-/// Those whose elements are ours to add.
-pub const SETS: [&str; 4] = [FRONTENDS, ENDPOINTS, CLUSTER_IPS, HAIRPINS];
 const FRONTEND: [Key; 3] = [Key::Destination, Key::Protocol, Key::Port];
 /// kube-proxy's bit for the same purpose, which network plugins leave alone.
 const TO_MASQUERADE: u32 = 0x4000;
@@ -29,7 +31,7 @@ const BEFORE_KUBE_PROXY: i32 = -105;
 const BEFORE_PLUGINS: i32 = 95;
 
 pub fn table(family: Family) -> Table<'static> {
-    Table { family: if family == Family::V4 { IPV4 } else { IPV6 }, name: "holdfast-services" }
+    Table { family: if family == Family::V4 { IPV4 } else { IPV6 }, name: TABLES.name }
 }
 
 /// A chain is named by all that it does, so none is ever changed.
@@ -40,7 +42,7 @@ fn chain_name(action: &Action) -> String {
         Action::Drop => "discard".into(),
         Action::Spread(Pool::Cluster, count) => format!("spread-{count}"),
         Action::Spread(Pool::Local, count) => format!("spread-local-{count}"),
-        Action::Stick(_) => hashed("stick"),
+        Action::Stick(..) => hashed("stick"),
         Action::Masquerade(next) => format!("masq-{}", chain_name(next)),
         Action::BySource(..) => hashed("by-source"),
     }
@@ -55,6 +57,10 @@ fn number(pool: Pool, number: usize) -> u32 {
     pool as u32 * 1_000_000 + number as u32
 }
 
+fn endpoint_key(first: u32, count: u32) -> Vec<Key> {
+    [&FRONTEND[..], &[Key::Random { first, count }]].concat()
+}
+
 fn refusal(family: u8, which: &Rule) -> Vec<Rule> {
     // The kernel sends ICMP only so often, and a reset always.
     vec![which.clone().protocol(Protocol::Tcp as u8).reset(), which.clone().refuse(family)]
@@ -66,10 +72,11 @@ fn rules(family: u8, action: &Action) -> Vec<Rule> {
         Action::Refuse => refusal(family, &any()),
         Action::Drop => vec![any().discard()],
         Action::Spread(pool, count) => {
-            let drawn = Key::Random { first: number(*pool, 0), count: *count as u32 };
-            vec![any().key(family, &[&FRONTEND[..], &[drawn]].concat()).redirect_by(family, ENDPOINTS)]
+            vec![any().key(family, &endpoint_key(number(*pool, 0), *count as u32)).redirect_by(family, ENDPOINTS)]
         }
-        Action::Stick(endpoints) => {
+        Action::Stick(protocol, endpoints) => {
+            // Without this match, `nft` could not load a ruleset that it has saved.
+            let any = || any().protocol(*protocol as u8);
             let client = |rule: Rule| rule.key(family, &[Key::Source]);
             let send = |rule, (to, affinity): &(SocketAddr, _)| {
                 client(rule).remember_in(&affinity_name(affinity)).redirect(*to)
@@ -121,9 +128,7 @@ fn new_table(family: Family) -> Vec<Message> {
     let mut all = Vec::from_iter(hooks.iter().flat_map(|(name, hook, _)| table.chain(name).declare(*hook)));
     all.extend([
         table.set(FRONTENDS).declare(&[ip, Field::Protocol, Field::Port], Holds::Chains),
-        table
-            .set(ENDPOINTS)
-            .declare(&[ip, Field::Protocol, Field::Port, Field::Number], Holds::Values(&[ip, Field::Port])),
+        table.set(ENDPOINTS).declare_map(&endpoint_key(0, 1), &[Key::Destination, Key::Port]),
         table.set(CLUSTER_IPS).declare(&[ip], Holds::Nothing),
         table.set(HAIRPINS).declare(&[ip, ip], Holds::Nothing),
     ]);

@@ -24,23 +24,50 @@ const PROTOCOL_NUMBER: u16 = 1;
 const SOURCE_PORT: u16 = 2;
 const DESTINATION_PORT: u16 = 3;
 
+/// One direction of a connection.
+#[derive(Clone, Copy)]
+struct Tuple<'a>(Attributes<'a>);
+
+impl Tuple<'_> {
+    fn source(self) -> Option<IpAddr> {
+        self.0.nested(TUPLE_IP).ip(V4_SOURCE).or(self.0.nested(TUPLE_IP).ip(V6_SOURCE))
+    }
+
+    fn destination(self) -> Option<IpAddr> {
+        self.0.nested(TUPLE_IP).ip(V4_DESTINATION).or(self.0.nested(TUPLE_IP).ip(V6_DESTINATION))
+    }
+
+    fn udp_port(self, which: u16) -> Option<u16> {
+        let ports = self.0.nested(TUPLE_PROTOCOL);
+        ports.array(which).filter(|_| ports.array(PROTOCOL_NUMBER) == Some([UDP])).map(u16::from_be_bytes)
+    }
+}
+
 /// Forgets the UDP flows that `is_stale` picks, by where their first packet was bound and where it was sent instead.
 pub fn forget_udp(family: u8, is_stale: impl Fn(SocketAddr, SocketAddr) -> bool) -> nix::Result<()> {
+    forget(family, |original, reply| {
+        let bound_for = SocketAddr::new(original.destination()?, original.udp_port(DESTINATION_PORT)?);
+        Some(is_stale(bound_for, SocketAddr::new(reply.source()?, reply.udp_port(SOURCE_PORT)?)))
+    })
+}
+
+/// Forgets every connection that has one of these addresses at either end.
+pub fn forget_all_of(addresses: &[IpAddr]) -> nix::Result<()> {
+    const ANY_FAMILY: u8 = 0;
+    forget(ANY_FAMILY, |original, reply| {
+        Some([original.source()?, reply.source()?].iter().any(|it| addresses.contains(it)))
+    })
+}
+
+fn forget(family: u8, is_stale: impl Fn(Tuple, Tuple) -> Option<bool>) -> nix::Result<()> {
     let socket = Socket::open(SockProtocol::NetlinkNetFilter)?;
-    let header = || Body::after(&[&[family, 0, 0, 0]]);
+    let header = |family| Body::after(&[&[family, 0, 0, 0]]);
     let removal = |body: &[u8]| {
         let all = Attributes::after(4, body);
-        let ips = all.nested(ORIGINAL).nested(TUPLE_IP);
-        let ports = all.nested(ORIGINAL).nested(TUPLE_PROTOCOL);
-        let ip: IpAddr = ips.ip(V4_DESTINATION).or(ips.ip(V6_DESTINATION))?;
-        let port = u16::from_be_bytes(ports.array(DESTINATION_PORT)?);
-        let tuple = all.bytes(ORIGINAL).filter(|_| ports.array(PROTOCOL_NUMBER) == Some([UDP]))?;
-        let named = || header().nest(ORIGINAL, Body::after(&[tuple])).with(all.bytes(ZONE), |it, z| it.bytes(ZONE, z));
-        let answers = all.nested(REPLY).nested(TUPLE_IP);
-        let other_port = u16::from_be_bytes(all.nested(REPLY).nested(TUPLE_PROTOCOL).array(SOURCE_PORT)?);
-        let sent_to = SocketAddr::new(answers.ip(V4_SOURCE).or(answers.ip(V6_SOURCE))?, other_port);
-        is_stale(SocketAddr::new(ip, port), sent_to).then(named)
+        is_stale(Tuple(all.nested(ORIGINAL)), Tuple(all.nested(REPLY)))?.then_some(())?;
+        let named = header(*body.first()?).nest(ORIGINAL, Body::after(&[all.bytes(ORIGINAL)?]));
+        Some(named.with(all.bytes(ZONE), |it, zone| it.bytes(ZONE, zone)))
     };
-    let stale = socket.dump(GET, header(), removal)?;
+    let stale = socket.dump(GET, header(family), removal)?;
     stale.into_iter().try_for_each(|flow| unless(Errno::ENOENT, socket.change(DELETE, 0, flow)))
 }

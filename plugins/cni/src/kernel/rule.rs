@@ -1,6 +1,7 @@
 //! The expressions of one nftables rule. The numbers are those of `linux/netfilter/nf_tables.h`.
 
 use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
 
@@ -22,8 +23,11 @@ const TRANSPORT_HEADER: u32 = 2;
 const WORDS: u32 = 8;
 const META_MARK: u32 = 3;
 const META_INPUT_NAME: u32 = 6;
+const META_OUTPUT_NAME: u32 = 7;
 const META_FAMILY: u32 = 15;
 const META_TRANSPORT: u32 = 16;
+const CT_STATE: u32 = 0;
+const ESTABLISHED_OR_RELATED: u32 = 0b110;
 const CT_DIRECTION: u32 = 1;
 const CT_STATUS: u32 = 2;
 const CT_DESTINATION_PORT: u32 = 12;
@@ -37,6 +41,8 @@ const FIB_ADDRESS_TYPE: u32 = 3;
 const FIB_OF_SOURCE: u32 = 1;
 const FIB_OF_DESTINATION: u32 = 2;
 const ROUTE_LOCAL: u32 = 2;
+const ROUTE_BROADCAST: u32 = 3;
+const ROUTE_MULTICAST: u32 = 5;
 const NAT_DESTINATION: u32 = 1;
 const NAT_FULLY_RANDOM: u32 = 1 << 4;
 const RANDOM: u32 = 1;
@@ -44,6 +50,7 @@ const ADD_OR_RENEW: u32 = 1;
 const DROP: u32 = 0;
 const ACCEPT: u32 = 1;
 const JUMP: u32 = (-3_i32).cast_unsigned();
+const RETURN: u32 = (-5_i32).cast_unsigned();
 const GOTO: u32 = (-4_i32).cast_unsigned();
 
 #[derive(Clone, Copy)]
@@ -146,9 +153,17 @@ impl Rule {
     }
 
     pub fn arrives_on(self, test: Test, link: &str) -> Rule {
+        self.link(META_INPUT_NAME, test, link)
+    }
+
+    pub fn leaves_on(self, link: &str) -> Rule {
+        self.link(META_OUTPUT_NAME, Test::Is, link)
+    }
+
+    fn link(self, key: u32, test: Test, link: &str) -> Rule {
         let mut name = link.as_bytes().to_vec();
         name.resize(16, 0);
-        self.meta(META_INPUT_NAME).compare(test, &name)
+        self.meta(key).compare(test, &name)
     }
 
     pub fn protocol(self, number: u8) -> Rule {
@@ -157,6 +172,24 @@ impl Rule {
 
     pub fn port(self, port: u16) -> Rule {
         self.payload(TRANSPORT_HEADER, 2, 2).compare(Test::Is, &port.to_be_bytes())
+    }
+
+    pub fn port_within(self, ports: &RangeInclusive<u16>) -> Rule {
+        self.payload(TRANSPORT_HEADER, 2, 2).within(&ports.start().to_be_bytes(), &ports.end().to_be_bytes())
+    }
+
+    pub fn icmp_type_within(self, first: u8, last: u8) -> Rule {
+        self.payload(TRANSPORT_HEADER, 0, 1).within(&[first], &[last])
+    }
+
+    fn within(self, first: &[u8], last: &[u8]) -> Rule {
+        self.then("range", fields().big(1, FIRST).big(2, Test::Is as u32).nest(3, value(first)).nest(4, value(last)))
+    }
+
+    /// Whether the packet is of a connection that has been answered, or is an error about one.
+    pub fn established(self) -> Rule {
+        let state = self.then("ct", fields().big(1, FIRST).big(2, CT_STATE));
+        state.masked(&ESTABLISHED_OR_RELATED.to_ne_bytes()).compare(Test::IsNot, &[0; 4])
     }
 
     /// The port that the connection's first packet named, before any translation.
@@ -186,16 +219,21 @@ impl Rule {
     }
 
     pub fn bound_for_this_host(self) -> Rule {
-        self.local(FIB_OF_DESTINATION)
+        self.address_type(FIB_OF_DESTINATION, ROUTE_LOCAL)
     }
 
     pub fn sent_by_this_host(self) -> Rule {
-        self.local(FIB_OF_SOURCE)
+        self.address_type(FIB_OF_SOURCE, ROUTE_LOCAL)
     }
 
-    fn local(self, which: u32) -> Rule {
+    /// One rule for broadcasts, and one for multicasts.
+    pub fn bound_for_many(self) -> [Rule; 2] {
+        [ROUTE_BROADCAST, ROUTE_MULTICAST].map(|it| self.clone().address_type(FIB_OF_DESTINATION, it))
+    }
+
+    fn address_type(self, which: u32, wanted: u32) -> Rule {
         let lookup = fields().big(1, FIRST).big(2, FIB_ADDRESS_TYPE).big(3, which);
-        self.then("fib", lookup).compare(Test::Is, &ROUTE_LOCAL.to_ne_bytes())
+        self.then("fib", lookup).compare(Test::Is, &wanted.to_ne_bytes())
     }
 
     pub fn redirect(self, to: SocketAddr) -> Rule {
@@ -229,7 +267,7 @@ impl Rule {
         self.key(IPV4, &[Key::Random { first: 0, count }]).compare(Test::Is, &[0; 4])
     }
 
-    /// Loads a key for the next step, in a table of one family.
+    /// Loads a key for the next step, from a packet that is known to be of this family.
     pub fn key(self, family: u8, parts: &[Key]) -> Rule {
         let words = address_words(family);
         let source = if family == IPV4 { 12 } else { 8 };
@@ -284,6 +322,11 @@ impl Rule {
     /// A jump with no return.
     pub fn goto(self, chain: &str) -> Rule {
         self.load(VERDICT, goto_data(chain))
+    }
+
+    /// Goes on after the last jump.
+    pub fn back(self) -> Rule {
+        self.verdict(RETURN)
     }
 
     pub fn discard(self) -> Rule {

@@ -1,8 +1,8 @@
 //! Sets and maps of nftables. The numbers are those of `linux/netfilter/nf_tables.h`.
 
 use super::netlink::{Attributes, Body, CREATE, Message};
-use super::nftables::{NEW_TABLE, Table};
-use super::rule::goto_data;
+use super::nftables::{IPV4, NEW_TABLE, Table};
+use super::rule::{Key, goto_data};
 
 const NEW_SET: u16 = NEW_TABLE | 9;
 pub(super) const GET_SET: u16 = NEW_TABLE | 10;
@@ -26,16 +26,15 @@ pub enum Field {
     Ipv6 = 8,
     Protocol = 12,
     Port = 13,
-    /// 32 bits in the host's order. `nft` calls it a mark.
-    Number = 19,
+    /// 32 bits in the host's order.
+    Number = 4,
 }
 
 /// What a set holds for each key.
 #[derive(Clone, Copy)]
-pub enum Holds<'a> {
+pub enum Holds {
     Nothing,
     Chains,
-    Values(&'a [Field]),
     /// Nothing, and rules add its keys. Each lasts this many seconds.
     Recent(u32),
 }
@@ -67,6 +66,33 @@ fn shape(fields: &[Field]) -> (u32, u32) {
     (fields.iter().fold(0, |kind, it| kind << 6 | *it as u32), length)
 }
 
+/// One entry of the notes that `nft` keeps with a set. The numbers in them are those of its `udata.h` and `expression.h`.
+fn note(kind: u8, content: &[u8]) -> Vec<u8> {
+    [&[kind, content.len() as u8], content].concat()
+}
+
+/// The field of a key's part, and the note from which `nft` learns the expression that loads it.
+fn described(family: u8, part: Key) -> (Field, Vec<u8>) {
+    const PAYLOAD: u32 = 7;
+    const META: u32 = 9;
+    const NUMGEN: u32 = 23;
+    let (field, kind, numbers): (_, _, &[u32]) = match (part, family == IPV4) {
+        (Key::Source, true) => (Field::Ipv4, PAYLOAD, &[12, 11]),
+        (Key::Destination, true) => (Field::Ipv4, PAYLOAD, &[12, 12]),
+        (Key::Source, false) => (Field::Ipv6, PAYLOAD, &[13, 8]),
+        (Key::Destination, false) => (Field::Ipv6, PAYLOAD, &[13, 9]),
+        (Key::Protocol, _) => (Field::Protocol, META, &[16]),
+        (Key::Port, _) => (Field::Port, PAYLOAD, &[11, 2]),
+        (Key::Random { .. }, _) => (Field::Number, NUMGEN, &[1, 1, 0]),
+    };
+    (field, expression(kind, numbers.iter().map(|it| it.to_ne_bytes().into())))
+}
+
+fn expression(kind: u32, parts: impl Iterator<Item = Vec<u8>>) -> Vec<u8> {
+    let parts = Vec::from_iter((0..).zip(parts).flat_map(|(place, it)| note(place, &it)));
+    [note(0, &kind.to_ne_bytes()), note(1, &parts)].concat()
+}
+
 /// How many elements one answer lists.
 pub(super) fn count_elements(body: &[u8]) -> usize {
     Attributes::after(4, body).nested(ELEMENTS).count()
@@ -85,12 +111,25 @@ impl Set<'_> {
         let body = match holds {
             Holds::Nothing => body,
             Holds::Chains => body.big(3, IS_MAP).big(6, VERDICT_TYPE),
-            Holds::Values(fields) => body.big(3, IS_MAP).big(6, shape(fields).0).big(7, shape(fields).1),
             Holds::Recent(seconds) => {
                 body.big(3, HAS_TIMEOUTS | IS_FILLED_BY_RULES).bytes(11, &(u64::from(seconds) * 1000).to_be_bytes())
             }
         };
         Message { kind: NEW_SET, flags: CREATE, body }
+    }
+
+    /// Makes a map between such parts of packets. It has `nft`'s notes, since that program has no name for a random number's
+    /// type, and could otherwise not load a ruleset that it has saved.
+    pub fn declare_map(&self, key: &[Key], value: &[Key]) -> Message {
+        const CONCATENATION: u32 = 13;
+        let [(key, key_note), (value, value_note)] = [key, value].map(|parts| {
+            let (fields, notes): (Vec<_>, Vec<_>) = parts.iter().map(|it| described(self.table.family, *it)).unzip();
+            (fields, expression(CONCATENATION, notes.into_iter()))
+        });
+        let notes = [note(0, &[0; 4]), note(1, &[0; 4]), note(3, &key_note), note(4, &value_note)].concat();
+        let (kind, length) = shape(&value);
+        let set = self.declare(&key, Holds::Nothing);
+        Message { body: set.body.big(3, IS_MAP).big(6, kind).big(7, length).bytes(13, &notes), ..set }
     }
 
     pub fn add(&self, elements: &[(Vec<u8>, Datum)]) -> Vec<Message> {

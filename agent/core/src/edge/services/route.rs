@@ -20,7 +20,8 @@ pub struct Place {
     pub pod_ranges: Vec<IpNet>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
 pub enum Protocol {
     Tcp = 6,
     Udp = 17,
@@ -72,7 +73,7 @@ pub enum Action {
     /// To any of the frontend's endpoints in a pool.
     Spread(Pool, usize),
     /// To the endpoint that knows the client, or else any.
-    Stick(Vec<(SocketAddr, Affinity)>),
+    Stick(Protocol, Vec<(SocketAddr, Affinity)>),
     /// The connection leaves with the host's address, so that its answers come back this way.
     Masquerade(Arc<Action>),
     /// The first case that fits, or else the last action.
@@ -109,9 +110,25 @@ struct ServicePort<'a> {
 }
 
 impl Protocol {
-    fn of(port: &Port) -> Option<Self> {
+    /// In either case.
+    pub fn named(word: &str) -> Option<Self> {
         let all = [("tcp", Self::Tcp), ("udp", Self::Udp), ("sctp", Self::Sctp)];
-        all.into_iter().find_map(|(name, it)| (name == port.protocol).then_some(it))
+        all.into_iter().find_map(|(name, it)| name.eq_ignore_ascii_case(word).then_some(it))
+    }
+}
+
+impl Route {
+    /// What finally becomes of a pod's connection from this address.
+    pub fn action_for(&self, pod: IpAddr) -> &Action {
+        let fits = |it: &&(Source, _)| matches!(it.0, Source::Range(range) if range.contains(&pod));
+        let mut action = &self.action;
+        loop {
+            action = match &**action {
+                Action::Masquerade(next) => next,
+                Action::BySource(cases, otherwise) => cases.iter().find(fits).map_or(otherwise, |it| &it.1),
+                last => return last,
+            };
+        }
     }
 }
 
@@ -181,7 +198,7 @@ pub fn health_check(zone: &Zone, name: &ServiceName, node: &str) -> Option<(u16,
 
 impl ServicePort<'_> {
     fn routes(&self) -> Vec<(Frontend, Route)> {
-        let Some(protocol) = Protocol::of(self.port) else { return Vec::new() };
+        let Some(protocol) = Protocol::named(&self.port.protocol) else { return Vec::new() };
         let Self { routing, port, .. } = self;
         let node_port = routing.node_ports.iter().find(|it| it.name == port.name && it.protocol == port.protocol);
         let mut frontends = vec![(Kind::ClusterIp, self.cluster_ip, port.number)];
@@ -193,7 +210,7 @@ impl ServicePort<'_> {
         frontends.retain(|it| self.is_of_family(it.1));
 
         let pools = [self.cluster_pool(), self.local_pool()];
-        let actions = [Pool::Cluster, Pool::Local].map(|it| self.choice(it, &pools[it as usize]));
+        let actions = [Pool::Cluster, Pool::Local].map(|it| self.choice(protocol, it, &pools[it as usize]));
         let may_be_here = |it: &&Backend| it.endpoint.node.as_deref().is_none_or(|it| it == self.place.node);
         let route = |(kind, ip, port)| {
             let action = match kind {
@@ -242,13 +259,13 @@ impl ServicePort<'_> {
         self.usable(|it| it.endpoint.node.as_deref() == Some(&self.place.node))
     }
 
-    fn choice(&self, pool: Pool, endpoints: &[SocketAddr]) -> Arc<Action> {
+    fn choice(&self, protocol: Protocol, pool: Pool, endpoints: &[SocketAddr]) -> Arc<Action> {
         let sticky = |seconds, to: SocketAddr| (to, Affinity { id: digest((self.name, &self.port.name, to)), seconds });
         Arc::new(match self.routing.affinity {
             _ if self.backends.is_empty() => Action::Refuse,
             // A balancer that has not yet seen the failed health check sends the client's next try elsewhere.
             _ if endpoints.is_empty() => Action::Drop,
-            Some(seconds) => Action::Stick(endpoints.iter().map(|&to| sticky(seconds, to)).collect()),
+            Some(seconds) => Action::Stick(protocol, endpoints.iter().map(|&to| sticky(seconds, to)).collect()),
             None => Action::Spread(pool, endpoints.len()),
         })
     }

@@ -150,7 +150,7 @@ fn items(frontend: Frontend, route: &Route) -> BTreeSet<Item> {
     let mut actions = vec![&route.action];
     while let Some(action) = actions.pop() {
         all.push(Item::Chain(family, action.clone()));
-        if let Action::Stick(endpoints) = &**action {
+        if let Action::Stick(_, endpoints) = &**action {
             all.extend(endpoints.iter().map(|it| Item::Affinity(family, it.1)));
         }
         let mut parts = action.parts();

@@ -68,7 +68,9 @@ fn follow(route: &Route, action: &Action, from: IpAddr) -> String {
         Action::Refuse => "refused".into(),
         Action::Drop => "dropped".into(),
         Action::Spread(pool, count) => last_parts(route.pools[*pool as usize][..*count].iter().collect()),
-        Action::Stick(all) => format!("{} for {}", last_parts(all.iter().map(|it| &it.0).collect()), all[0].1.seconds),
+        Action::Stick(_, all) => {
+            format!("{} for {}", last_parts(all.iter().map(|it| &it.0).collect()), all[0].1.seconds)
+        }
         Action::Masquerade(next) => format!("{} masqueraded", follow(route, next, from)),
         Action::BySource(cases, otherwise) => {
             follow(route, cases.iter().find(|it| fits(&it.0)).map_or(otherwise, |it| &it.1), from)
