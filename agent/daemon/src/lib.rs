@@ -161,13 +161,14 @@ async fn start(
     let tunnel = watch::Sender::default();
     let peer_health = watch::Sender::default();
     let services = watch::Sender::default();
+    let site = watch::Sender::default();
     let votes = watch::Sender::default();
     // A command must never find a stored hold missing.
     hold::start(&hold);
     control::start(
         &part!(control::Handles: settings, node, layout, api, events, faults, store, runtime, pods, worklogs,
         images, network, volumes, devices, claims, stats, hold, server, unregistered, tunnel, peer_health,
-        services, service_feed, enforcer,        applied = applied),
+        services, site, service_feed, enforcer,        applied = applied),
     );
     network.start();
     certificate::start(&part!(certificate::Handles: settings, node, api)).await;
@@ -200,7 +201,7 @@ async fn start(
     feed.clone().map(|it| service_feed.set(it));
     enforcer.iter().for_each(Enforcer::start);
     holdfast_edge::services::start(
-        part!(holdfast_edge::services::Handles: settings, node, events, services),
+        part!(holdfast_edge::services::Handles: settings, node, api, events, store, pods, site, services),
         feed.clone(),
     )
     .await;

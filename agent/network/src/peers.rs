@@ -10,7 +10,7 @@ use holdfast_apiserver::watch::{Change, follow};
 use holdfast_cni::built_in::Peer;
 use holdfast_core::node::Node;
 use holdfast_host::http_client::escape;
-use holdfast_host::task::{Complaint, Retry, changed};
+use holdfast_host::task::{Complaint, Retry, changed, publish};
 use holdfast_store::disk::Shelf;
 use http::StatusCode;
 use serde_json::Value;
@@ -27,6 +27,7 @@ const LINK_LABEL: &str = "holdfast.local/link";
 
 pub fn start(network: &Arc<Network>, api: &Api) -> watch::Receiver<Peers> {
     let (sender, peers) = watch::channel(network.store.disk.load_one(Shelf::Node, RECORD).unwrap_or_default());
+    announce(network, &peers.borrow());
     let network = network.clone();
     let api = api.clone();
     tokio::spawn(async move {
@@ -46,6 +47,12 @@ pub fn start(network: &Arc<Network>, api: &Api) -> watch::Receiver<Peers> {
         }
     });
     peers
+}
+
+fn announce(network: &Network, peers: &Peers) {
+    let has_link = network.node.object().is_some_and(|it| link_of(&it).is_some());
+    let all = peers.iter().filter(|_| has_link).filter_map(|(name, it)| Some((name.clone(), it.address()?)));
+    publish(&network.node.link_peers, all.collect());
 }
 
 fn link_of(node: &Node) -> Option<String> {
@@ -82,6 +89,7 @@ async fn sync(
                 if sender.send_if_modified(|peers| apply(peers, change)) {
                     network.store.disk.set(Shelf::Node, RECORD, Some(&*sender.borrow()));
                 }
+                announce(network, &sender.borrow());
             }
         };
         tokio::select! {

@@ -1,5 +1,7 @@
 //! What is known of this node: its name, the machine's last reading, and its Node in the cluster.
 
+use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use holdfast_core::model::{Amounts, Strings};
@@ -16,6 +18,8 @@ pub struct NodeState {
     pub registered: watch::Sender<Option<Registered>>,
     /// The API server's release, once it has been asked.
     pub control_plane: watch::Sender<Option<Release>>,
+    /// The other nodes of its link on the built-in network, with an address of each. A node with no such label has none.
+    pub link_peers: watch::Sender<BTreeMap<String, IpAddr>>,
     /// Whether logind has announced a shutdown.
     pub shutting_down: watch::Sender<bool>,
     /// Has the Node written again, for a change that no other channel tells of.
@@ -41,6 +45,7 @@ impl NodeState {
             facts,
             registered: watch::Sender::new(None),
             control_plane: watch::Sender::new(None),
+            link_peers: watch::Sender::default(),
             shutting_down: watch::Sender::new(false),
             outdated: Notify::new(),
             recount_volumes: Notify::new(),

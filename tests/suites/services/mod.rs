@@ -22,6 +22,7 @@ suite!(; holdfast_only:
     a_udp_flow_leaves_an_endpoint_that_is_gone_and_sctp_is_translated,
     a_dual_stack_service_answers_in_both_families,
     a_confined_service_stays_in_its_site,
+    with_no_cloud_a_dead_peers_pods_and_unready_ones_are_left_out_and_taken_back,
 );
 
 const REFUSED: i32 = 7;
@@ -44,7 +45,9 @@ fn boot(t: &Scope) -> Arc<Node> {
 fn pair(t: &Scope, third: u8) -> [Arc<Node>; 2] {
     [third, third + 1].map(|number| {
         let node = clustered(t);
-        node.configure(|spec| spec.own = merge(settings(t), json!({"cni": {"builtIn": true}})));
+        node.configure(|spec| {
+            spec.own = merge(settings(t), json!({"cni": {"builtIn": true}, "dns": {"enabled": true}}))
+        });
         ["dns", "network"].into_iter().for_each(|role| t.grant(&node, role));
         node.start_agent();
         give_ranges(t, &node, &[&format!("10.207.{number}.0/24")]);
@@ -353,4 +356,50 @@ fn a_confined_service_stays_in_its_site(t: &Scope) {
     t.patch(&other, json!({"metadata": {"labels": {&label: "east"}}}));
     await_answers(&node, &address, &["foreign", "own"]);
     t.delete(&other);
+}
+
+fn with_no_cloud_a_dead_peers_pods_and_unready_ones_are_left_out_and_taken_back(t: &Scope) {
+    let [one, two] = pair(t, 6);
+    let probe = json!({"exec": {"command": ["test", "!", "-e", "/tmp/sick"]}, "periodSeconds": 1, "timeoutSeconds": 10, "failureThreshold": 1});
+    let [a, b] = [(&one, "a"), (&two, "b")].map(|(node, name)| {
+        let pod = pod(name, &serving(&format!("echo {name}")), json!({"readinessProbe": probe}), json!({}));
+        t.start(node, merge(pod, json!({"metadata": {"labels": {"app": "till"}}})))
+    });
+    let (_, address) = service(t, "till", json!({"selector": {"app": "till"}}));
+    service(t, "each", json!({"selector": {"app": "till"}, "clusterIP": "None"}));
+    let await_serving = |pods: &[&Value]| {
+        await_answers(&one, &address, &Vec::from_iter(pods.iter().map(|it| text(&it["metadata"]["name"]))));
+        let ask = format!("dig @169.254.53.53 +short each.{}.svc.cluster.local | sort", t.namespace());
+        until("the same in DNS", || one.sh(&ask) == Vec::from_iter(pods.iter().map(|it| ip(it))).join("\n"));
+    };
+    let peers = || item(&one.cli_json("status")["checks"], "name", "peers").clone();
+    await_serving(&[&a, &b]);
+    until("the nodes to have met", || peers()["health"] == "ok");
+    // The cluster's last word on it is that it is not ready.
+    two.exec(&b, "touch /tmp/sick");
+    await_serving(&[&a]);
+
+    let cut_off = |node: &Node| node.sh(&format!("ip route add unreachable {CLOUD_IP}"));
+    for node in [&one, &two] {
+        cut_off(node);
+    }
+    two.exec(&b, "rm /tmp/sick");
+    await_serving(&[&a, &b]);
+    one.exec(&a, "touch /tmp/sick");
+    await_serving(&[&b]);
+    one.exec(&a, "rm /tmp/sick");
+    await_serving(&[&a, &b]);
+    // Its pods outlast its agent.
+    two.kill_agent();
+    throughout(6, "both answer", || answers(&one, &address) == ["a", "b"]);
+
+    two.sh("sync");
+    two.cut_power();
+    await_serving(&[&a]);
+    assert!(text(&peers()["summary"]).starts_with(&format!("{} cannot be reached", two.name)), "{}", peers());
+    two.power_on();
+    cut_off(&two);
+    two.start_runtime();
+    two.start_agent();
+    await_serving(&[&a, &b]);
 }

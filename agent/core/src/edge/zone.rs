@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::services::routing::{Hints, Routing};
+use super::services::sighting::Sightings;
 
 /// A Service's namespace and name.
 pub type ServiceName = (String, String);
@@ -18,6 +19,8 @@ pub struct Service {
     pub siting: Option<Box<Siting>>,
     /// Only where this node has rules for it.
     pub routing: Option<Box<Routing>>,
+    /// Its `publishNotReadyAddresses`.
+    pub ignores_readiness: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,7 +45,7 @@ pub struct Slice {
     pub ports: Vec<Port>,
     /// Those that are ready.
     pub endpoints: Vec<Endpoint>,
-    /// The others that have a hostname. A StatefulSetGrid's names do not wait for readiness.
+    /// The others. A StatefulSetGrid's names do not wait for readiness, and offline one may become ready.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unready: Vec<Endpoint>,
     /// Those that are terminating, and still serve.
@@ -68,10 +71,9 @@ impl Service {
 impl Slice {
     /// Drops what this node has no use for.
     pub fn trim(&mut self, uses: Uses) {
-        if !uses.sites {
-            self.unready = Vec::new();
-        }
         if !uses.rules {
+            self.unready.retain(|it| uses.sites && it.hostname.is_some());
+            self.unready.shrink_to_fit();
             self.ending = Vec::new();
             for endpoint in self.endpoints.iter_mut().chain(&mut self.unready) {
                 endpoint.hints = None;
@@ -108,6 +110,8 @@ pub struct Stored {
     siting: Option<Box<Siting>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     routing: Option<Box<Routing>>,
+    #[serde(default, rename = "publishNotReadyAddresses", skip_serializing_if = "std::ops::Not::not")]
+    ignores_readiness: bool,
     slices: BTreeMap<String, Slice>,
 }
 
@@ -118,6 +122,8 @@ pub struct Zone {
     services: BTreeMap<ServiceName, Service>,
     slices: BTreeMap<ServiceName, BTreeMap<String, Slice>>,
     pub mates: Mates,
+    /// They are never stored.
+    sightings: Sightings,
 }
 
 /// A slice's Service, its own name, and its content.
@@ -128,17 +134,17 @@ pub type Covers<'a> = &'a dyn Fn(&ServiceName) -> bool;
 impl Zone {
     pub fn restore(records: impl IntoIterator<Item = Stored>) -> Self {
         let mut zone = Self::default();
-        for Stored { name, service, siting, routing, slices } in records {
+        for Stored { name, service, siting, routing, ignores_readiness, slices } in records {
             zone.slices.extend((!slices.is_empty()).then(|| (name.clone(), slices)));
-            zone.services.insert(name, Service { shape: service, siting, routing });
+            zone.services.insert(name, Service { shape: service, siting, routing, ignores_readiness });
         }
         zone
     }
 
     pub fn stored(&self, name: &ServiceName) -> Option<Stored> {
         let slices = self.slices.get(name).filter(|_| self.needs_slices(name)).cloned().unwrap_or_default();
-        let Service { shape, siting, routing } = self.services.get(name)?.clone();
-        Some(Stored { name: name.clone(), service: shape, siting, routing, slices })
+        let Service { shape, siting, routing, ignores_readiness } = self.services.get(name)?.clone();
+        Some(Stored { name: name.clone(), service: shape, siting, routing, ignores_readiness, slices })
     }
 
     pub fn services(&self) -> &BTreeMap<ServiceName, Service> {
@@ -147,6 +153,31 @@ impl Zone {
 
     pub fn slices(&self, name: &ServiceName) -> impl Iterator<Item = &Slice> + use<'_> {
         self.slices.get(name).into_iter().flat_map(BTreeMap::values)
+    }
+
+    /// The endpoints of one of a Service's slices that are ready, by the cluster's word or by a later sighting.
+    pub fn ready<'a>(&'a self, name: &ServiceName, slice: &'a Slice) -> impl Iterator<Item = &'a Endpoint> + use<'a> {
+        let is_sighted =
+            !self.sightings.0.is_empty() && self.services.get(name).is_some_and(|it| !it.ignores_readiness);
+        let seen = move |it| is_sighted.then(|| self.sightings.is_ready(it)).flatten();
+        let recovered = slice.unready.iter().filter(move |it| seen(it) == Some(true) && !slice.ending.contains(it));
+        slice.endpoints.iter().filter(move |it| seen(it) != Some(false)).chain(recovered)
+    }
+
+    /// The same for those that are terminating, and still serve.
+    pub fn ending<'a>(&'a self, slice: &'a Slice) -> impl Iterator<Item = &'a Endpoint> + use<'a> {
+        slice.ending.iter().filter(|it| self.sightings.is_ready(it) != Some(false))
+    }
+
+    /// Returns the Services that have an endpoint which is now seen otherwise.
+    pub fn sight(&mut self, sightings: Sightings) -> BTreeSet<ServiceName> {
+        let earlier = std::mem::replace(&mut self.sightings, sightings);
+        let differs = |slice: &Slice| {
+            let mut all = slice.endpoints.iter().chain(&slice.unready);
+            all.any(|it| earlier.is_ready(it) != self.sightings.is_ready(it))
+        };
+        let all = self.slices.iter().filter(|_| earlier != self.sightings);
+        all.filter(|(_, slices)| slices.values().any(differs)).map(|it| it.0.clone()).collect()
     }
 
     /// Takes these for all the Services that `covers` picks.
@@ -193,7 +224,7 @@ impl Zone {
     /// Whose endpoints of a Service this node is to use.
     pub fn scope(&self, name: &ServiceName) -> Scope {
         let Some(siting) = self.services.get(name).and_then(|it| it.siting.as_ref()) else { return Scope::All };
-        let serving = self.slices(name).flat_map(|it| &it.endpoints).filter_map(|it| it.node.as_deref());
+        let serving = self.slices(name).flat_map(|it| self.ready(name, it)).filter_map(|it| it.node.as_deref());
         self.mates.scope(&siting.topology_keys, &serving.collect())
     }
 
@@ -230,7 +261,12 @@ pub fn read_service(object: Value) -> (ServiceName, Service) {
     let routing = matches!(shape, Shape::Addressed { .. }).then(|| Routing::of(&object)).flatten();
     (
         (text(&meta["namespace"]).into(), text(&meta["name"]).into()),
-        Service { shape, siting: Siting::of(meta), routing },
+        Service {
+            shape,
+            siting: Siting::of(meta),
+            routing,
+            ignores_readiness: spec["publishNotReadyAddresses"] == true,
+        },
     )
 }
 
@@ -253,7 +289,7 @@ pub fn read_slice(object: Value) -> NamedSlice {
     };
     // An unknown readiness counts as ready. The controller applies `publishNotReadyAddresses` to this condition.
     let endpoints = those(|it| it["conditions"]["ready"] != false);
-    let unready = those(|it| it["conditions"]["ready"] == false && !text(&it["hostname"]).is_empty());
+    let unready = those(|it| it["conditions"]["ready"] == false);
     let ending = those(|it| {
         let is = &it["conditions"];
         is["ready"] == false && is["serving"] != false && is["terminating"] == true

@@ -42,6 +42,7 @@ super::report! {
         /// Each is `None` where it is off.
         pub services: Option<Part>,
         pub network_policy: Option<Part>,
+        pub link_peers: Option<Part>,
         pub tunnel: Option<Part>,
         pub peer_health: Option<Part>,
         pub pods: Vec<PodRow>,
@@ -97,7 +98,8 @@ impl Status {
         all.extend(self.hold.iter().map(|it| ("hold", (Health::Warning, it.clone()))));
         all.extend(self.skew.iter().map(|it| ("version", (Health::Warning, it.clone()))));
         // Like the uplink, these are not needed for pods to run.
-        for (name, part) in [("tunnel", &self.tunnel), ("peer health", &self.peer_health)] {
+        for (name, part) in [("peers", &self.link_peers), ("tunnel", &self.tunnel), ("peer health", &self.peer_health)]
+        {
             all.extend(
                 part.iter().map(Part::verdict).map(|(health, text)| (name, (health.min(Health::Warning), text))),
             );

@@ -76,6 +76,8 @@ pub struct Handles {
     pub peer_health: watch::Sender<Option<Part>>,
     /// How the rules for Services stand, where they are on.
     pub services: watch::Sender<Option<Part>>,
+    /// How the other nodes of its link stand, likewise.
+    pub site: watch::Sender<Option<Part>>,
     /// Set once it has started, where a part needs it.
     pub service_feed: Arc<std::sync::OnceLock<Arc<std::sync::Mutex<holdfast_edge::feed::Feed>>>>,
     pub enforcer: Option<Arc<holdfast_edge::network_policy::Enforcer>>,

@@ -90,6 +90,7 @@ pub async fn status(handles: &Handles) -> Answer {
             .map(|(what, remedy)| format!("{what}; {remedy}")),
         services: handles.services.borrow().clone(),
         network_policy: handles.enforcer.as_ref().and_then(|it| it.line()),
+        link_peers: handles.site.borrow().clone(),
         tunnel: handles.tunnel.borrow().clone(),
         peer_health: handles.peer_health.borrow().clone(),
     };

@@ -10,6 +10,7 @@ use holdfast_apiserver::Error;
 use holdfast_apiserver::watch::{Change, follow};
 use holdfast_core::edge::local_api::confine::{self, View};
 use holdfast_core::edge::services::settings::Share;
+use holdfast_core::edge::services::sighting::Sightings;
 use holdfast_core::edge::zone::{Covers, ServiceName, Uses, Zone, read_service, read_slice};
 use holdfast_core::settings::Settings;
 use holdfast_host::task::{Complaint, lock};
@@ -174,6 +175,14 @@ impl Feed {
     /// Why the API server gives no news, where that is not for want of a link.
     pub fn refusal(&self) -> Option<String> {
         self.sources.iter().any(|it| matches!(it, Source::Refused { .. })).then(|| self.complaint.standing()).flatten()
+    }
+
+    /// Takes what the site's nodes see of their pods. Records from before the rules were on do not say which Services ignore that.
+    pub fn sight(&mut self, sightings: Sightings) {
+        if self.rules.as_ref().is_some_and(|it| it.awaited.is_empty()) {
+            let changed = self.zone.sight(sightings);
+            (!changed.is_empty()).then(|| self.tell_rules(&changed));
+        }
     }
 
     fn tell_rules(&mut self, changed: &BTreeSet<ServiceName>) {

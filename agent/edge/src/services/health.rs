@@ -8,11 +8,11 @@ use holdfast_core::edge::zone::ServiceName;
 use holdfast_host::task::{Task, lock};
 use holdfast_server::listen;
 use holdfast_server::reply::{JSON, Refusal, Reply, whole};
-use holdfast_state::node::NodeState;
 use http::StatusCode;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 
+use super::{Handles, site};
 use crate::Error;
 
 /// The cluster autoscaler's taint for a node that it is about to delete.
@@ -27,15 +27,16 @@ struct Answers {
 }
 
 pub struct Health {
-    node: Arc<NodeState>,
+    handles: Arc<Handles>,
     own_port: u16,
     answers: Arc<Mutex<Answers>>,
     listeners: BTreeMap<SocketAddr, Task>,
 }
 
 impl Health {
-    pub fn new(node: Arc<NodeState>, own_port: u16) -> Self {
-        Self { node, own_port, answers: Arc::default(), listeners: BTreeMap::new() }
+    pub fn new(handles: Arc<Handles>) -> Self {
+        let own_port = handles.settings.own.services.healthz_port;
+        Self { handles, own_port, answers: Arc::default(), listeners: BTreeMap::new() }
     }
 
     pub fn set(&self, name: &ServiceName, check: Option<(u16, usize)>) {
@@ -75,12 +76,12 @@ impl Health {
     }
 
     fn serve(&self, listener: TcpListener, port: u16) -> Task {
-        let node = (port == self.own_port).then(|| self.node.clone());
+        let handles = (port == self.own_port).then(|| self.handles.clone());
         let answers = self.answers.clone();
         Task::spawn(listen::serve(listener, None, move |_, request| {
             let answers = lock(&answers);
-            std::future::ready(match &node {
-                Some(node) => of_node(&answers, node, request.uri().path()),
+            std::future::ready(match &handles {
+                Some(handles) => of_node(&answers, handles, request.uri().path()),
                 None => of_service(&answers, port),
             })
         }))
@@ -93,13 +94,14 @@ fn reply(is_well: bool, body: &Value) -> Reply {
     reply
 }
 
-fn of_node(answers: &Answers, node: &NodeState, path: &str) -> Result<Reply, Refusal> {
+fn of_node(answers: &Answers, handles: &Handles, path: &str) -> Result<Reply, Refusal> {
     let healthy = answers.is_in_force;
-    let is_eligible = node.object().is_none_or(|it| it.spec.taints.iter().all(|it| it.key != LEAVING));
+    let is_eligible = handles.node.object().is_none_or(|it| it.spec.taints.iter().all(|it| it.key != LEAVING));
     match path {
         "/livez" => Ok(reply(healthy, &json!({"healthy": healthy}))),
         "/healthz" => Ok(reply(healthy && is_eligible, &json!({"healthy": healthy, "nodeEligible": is_eligible}))),
-        _ => Err(Refusal::not_found("this port has /healthz and /livez")),
+        site::ROUTE => Ok(reply(true, &json!(site::own_readiness(handles)))),
+        _ => Err(Refusal::not_found("this port has /healthz, /livez and /readiness")),
     }
 }
 

@@ -5,11 +5,13 @@ mod kernel;
 mod place;
 mod rival;
 mod rules;
+mod site;
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use holdfast_apiserver::Api;
 use holdfast_apiserver::events::{Events, Subject};
 use holdfast_core::edge::services::route::{self, Place};
 use holdfast_core::edge::services::table::{Edit, Table};
@@ -17,6 +19,8 @@ use holdfast_core::report::status::Part;
 use holdfast_core::settings::Settings;
 use holdfast_host::task::{changed, lock, urgent};
 use holdfast_state::node::NodeState;
+use holdfast_state::pods::PodRegistry;
+use holdfast_store::Store;
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, sleep_until, timeout};
 
@@ -36,7 +40,13 @@ const PATIENCE: Duration = Duration::from_secs(10);
 pub struct Handles {
     pub settings: Arc<Settings>,
     pub node: Arc<NodeState>,
+    /// `None` when standalone.
+    pub api: Option<Api>,
     pub events: Events,
+    pub store: Arc<Store>,
+    pub pods: Arc<PodRegistry>,
+    /// The line of the link's other nodes in `status`.
+    pub site: watch::Sender<Option<Part>>,
     /// Its line in `status`.
     pub services: watch::Sender<Option<Part>>,
 }
@@ -66,12 +76,13 @@ pub async fn start(handles: Arc<Handles>, feed: Option<Arc<Mutex<Feed>>>) {
         }
         return;
     };
+    handles.api.clone().map(|api| tokio::spawn(site::run(handles.clone(), api, feed.clone())));
     let (began, first_pass) = oneshot::channel::<()>();
     tokio::spawn(async move {
         let mut registered = handles.node.registered.subscribe();
         let mut facts = handles.node.facts.clone();
         let mut proxy = Proxy {
-            health: Health::new(handles.node.clone(), handles.settings.own.services.healthz_port),
+            health: Health::new(handles.clone()),
             bridges: netfilter::filter_bridges().await.err().map(|it| it.to_string()),
             handles,
             feed,

@@ -24,6 +24,11 @@ pub struct Peer {
 }
 
 impl Peer {
+    /// The first that its Node lists.
+    pub fn address(&self) -> Option<IpAddr> {
+        self.addresses.first().copied()
+    }
+
     /// Reads a Node. `None` where it has no pod range.
     pub fn of(node: &Value) -> Option<Peer> {
         let ranges = node["spec"]["podCIDRs"].as_array()?.iter().filter_map(|it| it.as_str()?.parse().ok());

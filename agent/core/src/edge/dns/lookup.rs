@@ -199,7 +199,7 @@ fn members<'a>(zone: &'a Zone, domain: &str, name: &ServiceName) -> Vec<Member<'
         }
         Some(Shape::Headless) => {
             let scope = zone.scope(name);
-            (zone.slices(name).flat_map(|slice| slice.endpoints.iter().map(|it| (it, &slice.ports))))
+            (zone.slices(name).flat_map(|slice| zone.ready(name, slice).map(|it| (it, &slice.ports))))
                 .filter(|(it, _)| scope.has(it.node.as_deref().unwrap_or_default()))
                 .map(|(it, ports)| Member { name: format!("{}.{full}", it.label()), address: it.address, ports })
                 .collect()

@@ -169,7 +169,7 @@ pub fn routes(zone: &Zone, name: &ServiceName, place: &Place) -> Vec<(Frontend, 
     let scope = zone.scope(name);
     let mut all = Vec::new();
     for (&cluster_ip, port) in addresses.iter().flat_map(|ip| ports.iter().map(move |port| (ip, port))) {
-        let mut backends = Vec::from_iter(zone.slices(name).flat_map(|slice| backends(slice, port)));
+        let mut backends = Vec::from_iter(zone.slices(name).flat_map(|slice| backends(zone, name, slice, port)));
         backends.retain(|it| it.address.is_ipv4() == cluster_ip.is_ipv4());
         backends.retain(|it| scope.has(it.endpoint.node.as_deref().unwrap_or_default()));
         // An endpoint that moves between slices is in both for a moment.
@@ -180,9 +180,14 @@ pub fn routes(zone: &Zone, name: &ServiceName, place: &Place) -> Vec<(Frontend, 
     all
 }
 
-fn backends<'a>(slice: &'a Slice, port: &'a Port) -> impl Iterator<Item = Backend<'a>> {
+fn backends<'a>(
+    zone: &'a Zone,
+    name: &ServiceName,
+    slice: &'a Slice,
+    port: &'a Port,
+) -> impl Iterator<Item = Backend<'a>> + use<'a> {
     let target = slice.ports.iter().find(|it| it.name == port.name && it.protocol == port.protocol);
-    let all = slice.endpoints.iter().map(|it| (it, true)).chain(slice.ending.iter().map(|it| (it, false)));
+    let all = zone.ready(name, slice).map(|it| (it, true)).chain(zone.ending(slice).map(|it| (it, false)));
     all.filter_map(move |(endpoint, is_ready)| {
         Some(Backend { address: SocketAddr::new(endpoint.address, target?.number), endpoint, is_ready })
     })
@@ -191,7 +196,7 @@ fn backends<'a>(slice: &'a Slice, port: &'a Port) -> impl Iterator<Item = Backen
 /// A Service's port for load balancers' checks, and how many ready endpoints it has here.
 pub fn health_check(zone: &Zone, name: &ServiceName, node: &str) -> Option<(u16, usize)> {
     let port = zone.services().get(name)?.routing.as_ref()?.health_check_port?;
-    let here = zone.slices(name).flat_map(|it| &it.endpoints).filter(|it| it.node.as_deref() == Some(node));
+    let here = zone.slices(name).flat_map(|it| zone.ready(name, it)).filter(|it| it.node.as_deref() == Some(node));
     let (v4, v6): (BTreeSet<_>, _) = here.map(|it| it.address).partition(IpAddr::is_ipv4);
     Some((port, v4.len().max(v6.len())))
 }

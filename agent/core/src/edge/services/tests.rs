@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::route::{Action, Place, Route, Source, health_check, routes};
 use super::settings::{Services, Share};
+use super::sighting::{Heard, Sighting, Sightings};
 use super::table::{Edit, Item, Table};
 use crate::edge::zone::{ServiceName, Zone, read_service, read_slice};
 
@@ -139,6 +140,41 @@ fn a_balancer_hears_only_of_ready_endpoints_here_and_another_proxys_service_has_
     assert_eq!(health_check(&zone, &name("till"), "here"), Some((30099, 2)));
     let metadata = json!({"labels": {"service.kubernetes.io/service-proxy-name": "other"}});
     assert_eq!(read_service(json!({"metadata": metadata, "spec": {"clusterIPs": ["10.0.0.1"]}})).1.routing, None);
+}
+
+#[test]
+fn offline_a_sighting_outweighs_the_clusters_last_word() {
+    // Each letter is one question to the other node: its `p`ods, its `h`ost alone, or `s`ilence.
+    for (spec, endpoints, answers, expected) in [
+        (json!({}), "1 2u 3 4h", "", "1 3 4"),
+        (json!({}), "1 2u 3 4h", "p", "2 3 4"),
+        (json!({}), "1 2u 3 4h", "pshs", "2 3 4"),
+        (json!({}), "1 2u 3 4h", "pss", "4"),
+        (json!({}), "1 2u 3 4h", "ssh", "4"),
+        (json!({}), "1 2u 3 4h", "sssp", "2 3 4"),
+        (json!({}), "2t 4h", "p", "4"),
+        (json!({}), "1t 2t", "p", "2"),
+        (json!({}), "1 2t", "ss", "refused"),
+        (json!({"publishNotReadyAddresses": true}), "1 2", "p", "1 2"),
+    ] {
+        let mut zone = Zone::default();
+        put(&mut zone, "till", &spec, endpoints);
+        let mut sighting = Sighting::default();
+        for answer in answers.chars() {
+            sighting.note(match answer {
+                'p' => Heard::Pods(
+                    serde_json::from_value(json!({"10.1.0.1": false, "10.1.0.2": true, "10.1.0.4": false})).unwrap(),
+                ),
+                'h' => Heard::Host,
+                _ => Heard::Silence,
+            });
+        }
+        let record = zone.stored(&name("till"));
+        assert_eq!(zone.sight(Sightings([("there".into(), sighting)].into())).is_empty(), answers.is_empty());
+        let route = routes(&zone, &name("till"), &place()).remove(0).1;
+        assert_eq!(follow(&route, &route.action, POD.parse().unwrap()), expected, "{endpoints} after {answers}");
+        assert_eq!(zone.stored(&name("till")), record);
+    }
 }
 
 fn update(table: &mut Table, zone: &Zone, services: &[&str]) -> Edit {
