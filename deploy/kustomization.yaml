@@ -3,6 +3,7 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
+  - autonomy.yaml
   - dns-role.yaml
   - network-role.yaml
   - pod-addresses.yaml

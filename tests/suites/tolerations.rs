@@ -3,11 +3,13 @@
 use std::fs;
 use std::time::Duration;
 
-use holdfast_tests::parts::checkout;
+use holdfast_tests::node::KUBECONFIG;
+use holdfast_tests::parts::{checkout, kubernetes};
 use holdfast_tests::prelude::*;
 
 suite!(
     tolerating_pods_outlast_an_outage_that_evicts_the_control_pod,
+    an_autonomous_node_keeps_its_pods_until_it_is_released,
     the_kustomize_patch_reaches_every_workload_and_keeps_its_other_tolerations,
 );
 
@@ -86,6 +88,29 @@ fn tolerating_pods_outlast_an_outage_that_evicts_the_control_pod(t: &Scope) {
         assert_eq!(main_status(&t.await_ready(pod))["restartCount"], 0);
         assert_eq!((node.running(pod), is_evicted(pod)), (Some(container), false));
     }
+}
+
+fn an_autonomous_node_keeps_its_pods_until_it_is_released(t: &Scope) {
+    const LABEL: &str = "holdfast.node-restriction.kubernetes.io/autonomous";
+    kubectl(t, &format!("apply -f {}", quote(checkout("deploy/autonomy.yaml"))));
+    // The controller stops evicting in a zone whose nodes are all lost.
+    let zone = format!("--node-labels=topology.kubernetes.io/zone={}", t.namespace());
+    let [node, _other] = [(); 2].map(|()| t.boot(t.spec().flag(&zone)));
+    let label = format!("label node {} {LABEL}=true", node.name);
+    let own =
+        node.run(&format!("{} --kubeconfig {KUBECONFIG} --cache-dir /run/cache {label}", quote(kubernetes("kubectl"))));
+    assert!(own.stderr.contains("is not allowed to modify labels"), "{own:?}");
+    kubectl(t, &label);
+    let pod = t.start(&node, hasty("till"));
+    let is_evicted = || t.current(&pod)["metadata"]["deletionTimestamp"].is_string();
+
+    node.set_uplink(false);
+    let is_missed = || condition(&t.node_object(&node), "Ready")["status"] == "Unknown";
+    find_within(Duration::from_secs(240), "the node to be missed", || is_missed().then_some(()));
+    // The controller taints one node of a zone in ten seconds.
+    throughout(25, "the pod stays", || !is_evicted());
+    kubectl(t, &format!("label node {} {LABEL}-", node.name));
+    until("its eviction", is_evicted);
 }
 
 fn the_kustomize_patch_reaches_every_workload_and_keeps_its_other_tolerations(t: &Scope) {
