@@ -177,6 +177,9 @@ fn a_pod_is_shut_from_its_first_packet_also_after_an_offline_power_cut_and_a_flu
     node.start_agent();
     until("the agent", || verdict(&node) == "ok policies isolate 1 of 3 pods");
     holds();
+    let filtering = "/proc/sys/net/bridge/bridge-nf-call-iptables";
+    node.sh(&format!("echo 0 >{filtering}"));
+    until("the bridge to be filtered again", || node.sh(&format!("cat {filtering}")) == "1");
     node.sh("nft flush table inet holdfast-policy");
     t.await_event(&t.node_object(&node), "PolicyRulesLost");
     until("the rules", || node.sh("nft list table inet holdfast-policy").contains("drop"));
@@ -234,7 +237,10 @@ fn a_policy_that_cannot_be_enforced_is_named_and_a_node_speaks_only_for_its_own_
     t.grant(&node, "policy");
     await_reach(&node, &other, &[ip(&till)], "+");
 
+    let published = || t.api().get(&format!("/apis/holdfast.local/v1/namespaces/{}/podaddresses", t.namespace()));
+    until("both pods to be published", || items(&published()["items"]).len() == 2);
     restart_with(false);
+    until("them to be withdrawn", || items(&published()["items"]).is_empty());
     policy(t, "till", json!({"podSelector": of_app("till")}));
     t.await_complaint(&till, &["is not enforced", "networkPolicy.enabled"]);
     assert!(verdict(&node).starts_with(&format!("failing {}/till: ", t.namespace())), "{}", verdict(&node));

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use holdfast_core::edge::network_policy::spec::Direction;
 use holdfast_core::edge::services::route::{self, Action, Frontend, Protocol};
-use holdfast_core::edge::zone::{Shape, Zone};
+use holdfast_core::edge::zone::{ServiceName, Shape, Zone};
 use holdfast_core::model::{Pod, PodStatus};
 use holdfast_core::report::connection::{Connection, Hop, Target};
 use holdfast_core::settings::Settings;
@@ -29,6 +29,18 @@ pub struct Parts<'a> {
 
 fn addresses(status: &PodStatus) -> Vec<IpAddr> {
     status.pod_ips.iter().flat_map(|it| it.ip.parse()).collect()
+}
+
+fn ready_endpoints(zone: &Zone, name: &ServiceName, shape: &Shape, to: Frontend) -> Vec<SocketAddr> {
+    let Shape::Addressed { ports, .. } = shape else { return Vec::new() };
+    let called = ports.iter().find(|it| it.number == to.port && Protocol::named(&it.protocol) == Some(to.protocol));
+    let mut all = Vec::new();
+    for slice in zone.slices(name) {
+        let port = slice.ports.iter().find(|it| Some(&it.name) == called.map(|it| &it.name));
+        let ready = zone.ready(name, slice).filter(|it| it.address.is_ipv4() == to.ip.is_ipv4());
+        all.extend(ready.filter_map(|it| Some(SocketAddr::new(it.address, port?.number))));
+    }
+    all
 }
 
 impl Parts<'_> {
@@ -81,7 +93,10 @@ impl Parts<'_> {
                 Some((name, it)) if it.routing.is_some() => {
                     (Some(format!("{}/{} has no such port", name.0, name.1)), Vec::new())
                 }
-                Some((name, _)) => (Some(format!("{}/{} is another proxy's to serve", name.0, name.1)), direct),
+                Some((name, it)) => {
+                    let said = format!("{}/{} is served by another proxy, which has these endpoints", name.0, name.1);
+                    (Some(said), ready_endpoints(zone, name, &it.shape, to))
+                }
                 None => (None, direct),
             };
         };

@@ -155,5 +155,7 @@ pub async fn filter_bridges() -> Result<(), Error> {
         let mut command = Command::new("modprobe");
         program::check(command.arg("br_netfilter"), Duration::from_secs(5), &[]).await.map_err(Error::Bridges)?;
     }
-    Ok(["iptables", "ip6tables"].iter().try_for_each(|it| set_sysctl(&format!("bridge/bridge-nf-call-{it}"), "1"))?)
+    let families = [("ipv4", "iptables"), ("ipv6", "ip6tables")].into_iter();
+    let mut present = families.filter(|it| Path::new("/proc/sys/net").join(it.0).exists());
+    Ok(present.try_for_each(|it| set_sysctl(&format!("bridge/bridge-nf-call-{}", it.1), "1"))?)
 }

@@ -399,7 +399,9 @@ fn with_no_cloud_a_dead_peers_pods_and_unready_ones_are_left_out_and_taken_back(
     assert!(text(&peers()["summary"]).starts_with(&format!("{} cannot be reached", two.name)), "{}", peers());
     two.power_on();
     cut_off(&two);
-    two.start_runtime();
     two.start_agent();
+    until("its agent to answer", || one.run(&format!("curl --silent http://{}:10256/livez", two.ip)).code == Some(0));
+    throughout(4, "it stays out while it has no runtime", || answers(&one, &address) == ["a"]);
+    two.start_runtime();
     await_serving(&[&a, &b]);
 }

@@ -107,7 +107,8 @@ pub fn start(handles: &Arc<Handles>) -> Option<Arc<Mutex<Feed>>> {
     let is_held = !zone.services().is_empty() || (handles.api.is_none() && handles.settings.cluster_dns.is_empty());
     let sources = vec![if is_held { Source::Held } else { Source::Unheard }; 2 * shares.len()];
     let rules = uses.rules.then(|| {
-        let was_on = zone.services().values().any(|it| it.routing.is_some()) && !disk.is_partial(&[Shelf::Dns]);
+        let was_on = zone.services().values().any(|it| it.routing.is_some())
+            && !(disk.is_partial(&[Shelf::Dns]) && crate::services::has_had_rules());
         let awaited = (0..sources.len()).filter(|_| !was_on).collect();
         Rules { changed: BTreeSet::new(), news: Arc::default(), awaited }
     });

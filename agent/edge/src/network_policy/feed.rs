@@ -56,6 +56,10 @@ pub async fn follow_patiently<T>(
     loop {
         let refused = Notify::new();
         let on = |change: Change<T>| {
+            // The watch goes on where it was, and may bring nothing that would show that this has passed.
+            if matches!(&change, Change::Failed(error) if error.is(StatusCode::TOO_MANY_REQUESTS)) {
+                return;
+            }
             if matches!(&change, Change::Failed(error) if matches!(error.into(), Trouble::NotDeployed(_))) {
                 refused.notify_one();
             }

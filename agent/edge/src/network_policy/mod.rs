@@ -103,6 +103,7 @@ impl Enforcer {
         } else {
             // They would be out of date by the time that it is on again.
             feed::stored(&handles.store.disk).0.keys().for_each(|it| feed::store(&handles.store.disk, it, None));
+            handles.api.clone().map(|api| tokio::spawn(publish::withdraw(handles.clone(), api)));
             urgent(remove).await.unwrap_or_else(|why| tracing::warn!("network policy: {why}"));
         }
         let (asked, done) = Default::default();

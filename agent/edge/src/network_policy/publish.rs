@@ -4,19 +4,23 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use holdfast_apiserver::Error;
 use holdfast_apiserver::watch::Change;
+use holdfast_apiserver::{Api, Error, if_found};
 use holdfast_core::edge::network_policy::known::{GROUP, PodAddress, RESOURCE};
 use holdfast_core::model::Strings;
 use holdfast_host::http_client::escape;
-use holdfast_host::task::{Retry, changed, lock};
+use holdfast_host::task::{Complaint, Retry, changed, lock};
+use holdfast_store::disk::Shelf;
 use http::StatusCode;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::sync::Notify;
 
-use super::Enforcer;
 use super::feed::{Trouble, follow_patiently};
+use super::{Enforcer, Handles};
+
+/// Says that the cluster may hold some.
+const RECORD: &str = "pod-addresses";
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
@@ -48,7 +52,36 @@ fn read(object: Value) -> Published {
     serde_json::from_value(object).unwrap_or_default()
 }
 
+/// Deletes what an earlier start has published. Left as they are, other nodes would take a later pod for the one that they name.
+pub async fn withdraw(handles: Arc<Handles>, api: Api) {
+    let disk = &handles.store.disk;
+    let all =
+        format!("/apis/{GROUP}/{RESOURCE}?fieldSelector={}", escape(&format!("spec.nodeName={}", handles.node.name)));
+    let attempt = async || {
+        let list = if_found(api.get(&all).await)?.unwrap_or_default();
+        for Published { metadata, .. } in list["items"].as_array().into_iter().flatten().cloned().map(read) {
+            api.delete(&format!("{}/{}", collection(&metadata.namespace), escape(&metadata.name)), &metadata.uid)
+                .await?;
+        }
+        Ok::<_, Error>(())
+    };
+    if disk.load_one(Shelf::Node, RECORD) == Some(true) {
+        let mut retry = Retry::new(Duration::from_secs(2), Duration::from_secs(3600));
+        let mut complaint = Complaint::default();
+        while let Err(error) = attempt().await {
+            error.complain(&mut complaint, "delete this node's PodAddresses");
+            api.pause(&mut retry).await;
+        }
+        disk.remove(Shelf::Node, RECORD);
+    }
+}
+
+fn collection(namespace: &str) -> String {
+    format!("/apis/{GROUP}/namespaces/{}/{RESOURCE}", escape(namespace))
+}
+
 pub async fn run(enforcer: Arc<Enforcer>) {
+    enforcer.handles.store.disk.set(Shelf::Node, RECORD, Some(&true));
     let published = All::default();
     let news = Notify::new();
     let set_trouble = |error: Option<&Error>| {
@@ -114,7 +147,13 @@ fn plan(enforcer: &Enforcer, published: &BTreeMap<String, Published>) -> Vec<(St
         }
     }
     for (uid, member) in state.members.iter().filter(|(_, it)| it.is_clusters() && !it.address.addresses.is_empty()) {
-        let object = || member.object(uid.as_str(), owner.clone());
+        // The cluster has no such pod where it is static, or is held here after its deletion.
+        let owner = match (enforcer.handles.store.roster.borrow().api.contains_key(uid), &owner) {
+            (true, _) => json!({"apiVersion": "v1", "kind": "Pod", "name": member.name, "uid": uid.as_str()}),
+            (false, Some(node)) => node.clone(),
+            (false, None) => continue,
+        };
+        let object = || member.object(uid.as_str(), &owner);
         let write = match published.get(uid.as_str()) {
             // The control plane has collected that of a pod which it has deleted.
             None if !listed.contains_key(uid) => continue,
@@ -138,7 +177,7 @@ async fn carry_out(
     name: &str,
     write: Write,
 ) -> Result<(), Error> {
-    let collection = format!("/apis/{GROUP}/namespaces/{}/{RESOURCE}", escape(namespace));
+    let collection = collection(namespace);
     let path = format!("{collection}/{}", escape(name));
     let written = match write {
         Write::Create(object) => Some(enforcer.api.create(&collection, &object).await?),

@@ -27,7 +27,8 @@ struct Reconciler {
     kernel: netfilter::Handle,
     /// What the table holds.
     applied: Option<Vec<Guard>>,
-    has_bridges: bool,
+    /// When a worker first told of a pod.
+    first_seen: Option<Instant>,
     /// The pods that have had an event, and what it said.
     warned: BTreeMap<PodUid, String>,
 }
@@ -37,7 +38,8 @@ pub async fn run(enforcer: Arc<Enforcer>) {
     let mut roster = enforcer.handles.store.roster.subscribe();
     let kernel = netfilter::Handle::new(rules::TABLES);
     let (watches, warned) = Default::default();
-    let mut own = Reconciler { enforcer, watches, kernel, applied: None, has_bridges: false, warned };
+    let mut own = Reconciler { enforcer, watches, kernel, applied: None, first_seen: None, warned };
+    let mut registered = own.enforcer.handles.node.registered.subscribe();
     let mut sweep_due = Instant::now() + SWEEP;
     let mut check_due = Instant::now() + CHECK;
     loop {
@@ -48,6 +50,8 @@ pub async fn run(enforcer: Arc<Enforcer>) {
             tokio::select! {
                 () = changed(&mut asked) => break,
                 () = changed(&mut roster) => break,
+                // A static pod is published only once the Node is known.
+                () = changed(&mut registered) => break,
                 () = until(Some(sweep_due)) => {
                     sweep_due = Instant::now() + SWEEP;
                     break own.sweep();
@@ -110,10 +114,7 @@ impl Reconciler {
 
     async fn enforce(&mut self, guards: &BTreeMap<PodUid, Guard>) -> Result<(), Error> {
         let guards = Vec::from_iter(guards.values().filter(|it| !it.addresses.is_empty()).cloned());
-        if !self.has_bridges {
-            netfilter::filter_bridges().await?;
-            self.has_bridges = true;
-        }
+        netfilter::filter_bridges().await?;
         if self.applied.as_ref() != Some(&guards) {
             self.applied = None;
             let (changes, size) = rules::replacement(&guards, &exempt(&self.enforcer.handles.settings));
@@ -124,11 +125,12 @@ impl Reconciler {
     }
 
     /// Whether the pods that already run have been seen, and their policies heard. A node waits only so long for that.
-    fn is_acquainted(&self, is_settled: bool) -> bool {
+    fn is_acquainted(&mut self, is_settled: bool) -> bool {
         let listed = self.enforcer.listed();
         let state = lock(&self.enforcer.state);
         let are_seen = listed.iter().all(|(uid, it)| it.spec.host_network || state.members.contains_key(uid));
-        (is_settled && are_seen) || self.enforcer.handles.node.began.elapsed() > super::PATIENCE / 2
+        self.first_seen = self.first_seen.or((!state.members.is_empty()).then(Instant::now));
+        (is_settled && are_seen) || self.first_seen.is_some_and(|it| it.elapsed() > super::PATIENCE / 2)
     }
 
     async fn is_whole(&mut self) -> bool {
@@ -145,6 +147,8 @@ impl Reconciler {
             self.applied = None;
         }
         self.applied.is_some()
+            && netfilter::filter_bridges().await.is_ok()
+            && self.enforcer.done.borrow().failure.is_none()
     }
 
     fn sweep(&mut self) {

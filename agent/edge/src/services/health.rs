@@ -100,7 +100,10 @@ fn of_node(answers: &Answers, handles: &Handles, path: &str) -> Result<Reply, Re
     match path {
         "/livez" => Ok(reply(healthy, &json!({"healthy": healthy}))),
         "/healthz" => Ok(reply(healthy && is_eligible, &json!({"healthy": healthy, "nodeEligible": is_eligible}))),
-        site::ROUTE => Ok(reply(true, &json!(site::own_readiness(handles)))),
+        site::ROUTE => {
+            let readiness = site::own_readiness(handles);
+            Ok(reply(readiness.is_some(), &json!(readiness)))
+        }
         _ => Err(Refusal::not_found("this port has /healthz, /livez and /readiness")),
     }
 }

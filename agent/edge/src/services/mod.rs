@@ -11,8 +11,8 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use holdfast_apiserver::Api;
 use holdfast_apiserver::events::{Events, Subject};
+use holdfast_apiserver::{Api, State};
 use holdfast_core::edge::services::route::{self, Place};
 use holdfast_core::edge::services::table::{Edit, Table};
 use holdfast_core::report::status::Part;
@@ -83,7 +83,7 @@ pub async fn start(handles: Arc<Handles>, feed: Option<Arc<Mutex<Feed>>>) {
         let mut facts = handles.node.facts.clone();
         let mut proxy = Proxy {
             health: Health::new(handles.clone()),
-            bridges: netfilter::filter_bridges().await.err().map(|it| it.to_string()),
+            bridges: None,
             handles,
             feed,
             kernel: netfilter::Handle::new(rules::TABLES),
@@ -110,6 +110,11 @@ pub async fn start(handles: Arc<Handles>, feed: Option<Arc<Mutex<Feed>>>) {
         }
     });
     let _ = timeout(PATIENCE, first_pass).await;
+}
+
+/// Whether this boot has had rules, which may be more complete than the store.
+pub(crate) fn has_had_rules() -> bool {
+    rules::TABLES.is_marked()
 }
 
 /// Removes the tables, if this boot has had them. It blocks.
@@ -145,6 +150,9 @@ impl Proxy {
 
     /// Looks for what other programs have done.
     async fn check(&mut self) -> Result<(), Error> {
+        if !matches!(self.rival, Rival::Serving(_)) {
+            self.bridges = netfilter::filter_bridges().await.err().map(|it| it.to_string());
+        }
         let is_quiet = match &self.rival {
             Rival::Serving(process) => rival::is_kube_proxy(process),
             Rival::Starting => false,
@@ -154,8 +162,9 @@ impl Proxy {
             return Ok(());
         }
         self.search_due = Instant::now() + SEARCH;
+        let is_online = self.handles.api.as_ref().is_some_and(|it| *it.state().borrow() == State::Up);
         let is_applied = self.applied.is_some();
-        let look = move |kernel: &mut Kernel| match rival::look(&kernel.nftables) {
+        let look = move |kernel: &mut Kernel| match rival::look(&kernel.nftables, is_online) {
             // Open connections keep their translation, as its hooks stay.
             rival @ Rival::Serving(_) => kernel.clear().map(|()| (rival, false)),
             rival => Ok((rival, is_applied && kernel.is_whole()?)),

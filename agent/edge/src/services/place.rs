@@ -14,19 +14,21 @@ use crate::Error;
 const ZONE: &str = "topology.kubernetes.io/zone";
 
 pub fn place(settings: &Settings, node: &NodeState) -> Result<Place, Error> {
-    let own = &settings.own;
-    let object = node.object();
-    let mut pod_ranges = own.services.pod_ranges.clone();
-    // Another network may take its addresses from elsewhere, and its pods would then all be masqueraded.
-    if pod_ranges.is_empty() && own.cni.built_in == Some(true) {
-        pod_ranges.extend(object.iter().flat_map(|it| &it.spec.pod_cidrs).flat_map(|it| it.parse::<IpNet>()));
-    }
+    let named = &settings.own.services.pod_ranges;
+    let pod_ranges = if named.is_empty() { own_pod_ranges(settings, node) } else { named.clone() };
     Ok(Place {
         node: node.name.clone(),
-        zone: object.and_then(|it| it.metadata.labels.get(ZONE).cloned()).unwrap_or_default(),
+        zone: node.object().and_then(|it| it.metadata.labels.get(ZONE).cloned()).unwrap_or_default(),
         node_port_addresses: node_port_addresses(settings, node)?,
         pod_ranges,
+        lacks_ipv6: !std::path::Path::new("/proc/sys/net/ipv6").exists(),
     })
+}
+
+/// None but on the built-in network, as another may take its addresses from elsewhere.
+pub fn own_pod_ranges(settings: &Settings, node: &NodeState) -> Vec<IpNet> {
+    let object = node.object().filter(|_| settings.own.cni.built_in == Some(true));
+    object.iter().flat_map(|it| &it.spec.pod_cidrs).flat_map(|it| it.parse()).collect()
 }
 
 fn node_port_addresses(settings: &Settings, node: &NodeState) -> Result<BTreeSet<IpAddr>, Error> {

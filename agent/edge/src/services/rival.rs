@@ -21,10 +21,10 @@ pub enum Rival {
 }
 
 /// Rules alone say nothing, as they outlast it.
-pub fn look(nftables: &Nftables) -> Rival {
+pub fn look(nftables: &Nftables, is_online: bool) -> Rival {
     let processes = fs::read_dir("/proc").into_iter().flatten().flatten().map(|it| it.path());
     match processes.into_iter().find(|it| is_kube_proxy(it)) {
-        Some(process) if has_rules(nftables) => Rival::Serving(process),
+        Some(process) if has_rules(nftables) || (is_online && has_legacy_nat()) => Rival::Serving(process),
         Some(_) => Rival::Starting,
         None => Rival::Absent,
     }
@@ -41,10 +41,12 @@ pub fn is_kube_proxy(process: &Path) -> bool {
 fn has_rules(nftables: &Nftables) -> bool {
     let is_filled =
         |family, (name, chain)| nftables.rules(Table { family, name }.chain(chain)).is_ok_and(|it| !it.is_empty());
-    // The rules of the old iptables cannot be read over netlink.
-    let has_legacy_nat =
-        fs::read_to_string("/proc/net/ip_tables_names").is_ok_and(|it| it.lines().any(|it| it == "nat"));
-    has_legacy_nat || [IPV4, IPV6].into_iter().any(|family| CHAINS.into_iter().any(|it| is_filled(family, it)))
+    [IPV4, IPV6].into_iter().any(|family| CHAINS.into_iter().any(|it| is_filled(family, it)))
+}
+
+/// The rules of the old iptables cannot be read over netlink. It makes that table at its start, and fills it only with an uplink.
+fn has_legacy_nat() -> bool {
+    fs::read_to_string("/proc/net/ip_tables_names").is_ok_and(|it| it.lines().any(|it| it == "nat"))
 }
 
 /// Left in place, they would refuse connections and forward them by what was true when it ended. A kube-proxy that comes back

@@ -19,6 +19,7 @@ use http::HeaderMap;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Handles;
+use super::place::own_pod_ranges;
 use crate::feed::Feed;
 
 /// On the port of `/healthz`.
@@ -34,21 +35,20 @@ const GREETING: Duration = Duration::from_secs(15);
 const AT_ONCE: usize = 64;
 const MAX_ANSWER: usize = 256 << 10;
 
-pub fn own_readiness(handles: &Handles) -> Readiness {
+/// `None` until the runtime has been read. Pods may run meanwhile, or not.
+pub fn own_readiness(handles: &Handles) -> Option<Readiness> {
     let of = |pod: &Pod, status: &PodStatus, is_ready: bool| {
         let addresses = status.pod_ips.iter().filter(|_| !pod.spec.host_network && !status.phase.is_terminal());
         Vec::from_iter(addresses.flat_map(|it| it.ip.parse::<IpAddr>()).map(|it| (it, is_ready)))
     };
     let is_ready = |it: &Condition| it.kind == "Ready" && it.status == "True";
     let views = handles.pods.all();
-    let mut all = Readiness::new();
-    // After a boot, a pod has no address until its sandbox is back. With the runtime down, pods run on unseen.
-    for pod in handles.store.roster.borrow().api.values().filter(|pod| views.iter().any(|it| it.pod.uid() == pod.uid()))
-    {
-        all.extend(of(pod, &pod.status, false));
-    }
-    all.extend(views.iter().flat_map(|it| of(&it.pod, &it.status, it.status.conditions.iter().any(is_ready))));
-    all
+    let roster = handles.store.roster.borrow();
+    (!views.is_empty() || roster.api.is_empty()).then_some(())?;
+    // After a boot, a pod has no address until its sandbox is back.
+    let mut pods = BTreeMap::from_iter(roster.api.values().flat_map(|it| of(it, &it.status, false)));
+    pods.extend(views.iter().flat_map(|it| of(&it.pod, &it.status, it.status.conditions.iter().any(is_ready))));
+    Some(Readiness { pods, ranges: own_pod_ranges(&handles.settings, &handles.node) })
 }
 
 async fn ask(address: SocketAddr) -> Heard {
@@ -86,7 +86,7 @@ pub async fn run(handles: Arc<Handles>, api: Api, feed: Arc<Mutex<Feed>>) {
         (answering != before).then(|| disk.set(Shelf::Node, RECORD, Some(&answering)));
         sightings.0.retain(|name, _| is_offline && answering.contains(name));
         if is_offline {
-            let own = (handles.node.name.clone(), Heard::Pods(own_readiness(&handles)));
+            let own = (handles.node.name.clone(), own_readiness(&handles).map_or(Heard::Host, Heard::Pods));
             for (name, heard) in answers.into_iter().filter(|it| answering.contains(&it.0)).chain([own]) {
                 sightings.0.entry(name).or_default().note(heard);
             }

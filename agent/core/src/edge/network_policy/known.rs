@@ -35,7 +35,6 @@ pub struct Member {
     pub namespace: String,
     pub name: String,
     pub labels: Strings,
-    pub is_static: bool,
     /// It has no addresses until it has a sandbox.
     pub address: PodAddress,
 }
@@ -85,7 +84,6 @@ impl Member {
             namespace: pod.metadata.namespace.clone(),
             name: pod.metadata.name.clone(),
             labels: pod.metadata.labels.clone(),
-            is_static: pod.is_static(),
             address: PodAddress { node_name: node.into(), addresses, ports },
         })
     }
@@ -100,11 +98,9 @@ impl Member {
     }
 
     /// It goes by the pod's UID, as a name may pass to a pod of another node. Its owner takes it along.
-    pub fn object(&self, uid: &str, node: Option<Value>) -> Value {
-        let pod = json!({"apiVersion": "v1", "kind": "Pod", "name": self.name, "uid": uid});
-        let owners = Vec::from_iter(if self.is_static { node } else { Some(pod) });
+    pub fn object(&self, uid: &str, owner: &Value) -> Value {
         let metadata =
-            json!({"namespace": self.namespace, "name": uid, "labels": self.labels, "ownerReferences": owners});
+            json!({"namespace": self.namespace, "name": uid, "labels": self.labels, "ownerReferences": [owner]});
         json!({"apiVersion": GROUP, "kind": "PodAddress", "metadata": metadata, "spec": self.address})
     }
 }

@@ -10,13 +10,7 @@ fn member(namespace: &str, app: &str, number: u16) -> Member {
     let ports = json!([{"name": "web", "protocol": "TCP", "port": 8000 + number}]);
     let address: PodAddress =
         serde_json::from_value(json!({"addresses": [format!("10.1.0.{number}")], "ports": ports})).unwrap();
-    Member {
-        namespace: namespace.into(),
-        name: app.into(),
-        labels: [("app".into(), app.into())].into(),
-        is_static: false,
-        address,
-    }
+    Member { namespace: namespace.into(), name: app.into(), labels: [("app".into(), app.into())].into(), address }
 }
 
 /// Answers what a node with these pods asks, until it asks nothing new. Only the namespace `bank` has a label.
@@ -34,7 +28,7 @@ fn heard(own: &[&Member], policy: &Value) -> Known {
                     namespace.as_ref().is_none_or(|own| *own == it.namespace)
                         && (labels.is_empty() || labels.contains(&it.name))
                 };
-                remote.iter().filter(fits).map(|it| it.object(&it.name, None)).collect()
+                remote.iter().filter(fits).map(|it| it.object(&it.name, &Value::Null)).collect()
             }
             _ => Vec::new(),
         };

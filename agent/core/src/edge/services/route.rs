@@ -18,6 +18,8 @@ pub struct Place {
     pub zone: String,
     pub node_port_addresses: BTreeSet<IpAddr>,
     pub pod_ranges: Vec<IpNet>,
+    /// Its kernel would refuse a table of that family, and with it the whole transaction.
+    pub lacks_ipv6: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
@@ -168,7 +170,8 @@ pub fn routes(zone: &Zone, name: &ServiceName, place: &Place) -> Vec<(Frontend, 
     };
     let scope = zone.scope(name);
     let mut all = Vec::new();
-    for (&cluster_ip, port) in addresses.iter().flat_map(|ip| ports.iter().map(move |port| (ip, port))) {
+    let addresses = addresses.iter().filter(|it| it.is_ipv4() || !place.lacks_ipv6);
+    for (&cluster_ip, port) in addresses.flat_map(|ip| ports.iter().map(move |port| (ip, port))) {
         let mut backends = Vec::from_iter(zone.slices(name).flat_map(|slice| backends(zone, name, slice, port)));
         backends.retain(|it| it.address.is_ipv4() == cluster_ip.is_ipv4());
         backends.retain(|it| scope.has(it.endpoint.node.as_deref().unwrap_or_default()));

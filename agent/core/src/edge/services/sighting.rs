@@ -3,13 +3,22 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
 use crate::edge::zone::Endpoint;
 
 /// A peer is taken for dead after this many questions in a row that meet silence.
 const SILENCES: u8 = 2;
 
-/// Whether each pod of a node is ready, by its addresses. Pods on the host's network share theirs, and are left out.
-pub type Readiness = BTreeMap<IpAddr, bool>;
+/// What a node says of its own pods. Those on the host's network share their addresses, and are left out.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Readiness {
+    /// Whether each is ready.
+    pub pods: BTreeMap<IpAddr, bool>,
+    /// Within these, an address that is not listed is that of a pod which has gone.
+    pub ranges: Vec<IpNet>,
+}
 
 /// By the nodes' names.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -24,7 +33,7 @@ pub struct Sighting {
 /// What came of one question to a peer.
 pub enum Heard {
     Pods(Readiness),
-    /// Its host answers and its agent does not, as during an upgrade. Its pods run on.
+    /// Its host answers and its agent cannot, as during an upgrade. Its pods run on.
     Host,
     Silence,
 }
@@ -49,6 +58,8 @@ impl Sightings {
     /// `None` where the cluster's last word stands.
     pub fn is_ready(&self, endpoint: &Endpoint) -> Option<bool> {
         let sighting = self.0.get(endpoint.node.as_deref()?)?;
-        if sighting.is_dead() { Some(false) } else { sighting.readiness.get(&endpoint.address).copied() }
+        let Readiness { pods, ranges } = &sighting.readiness;
+        let is_gone = || ranges.iter().any(|it| it.contains(&endpoint.address)).then_some(false);
+        if sighting.is_dead() { Some(false) } else { pods.get(&endpoint.address).copied().or_else(is_gone) }
     }
 }

@@ -22,6 +22,7 @@ fn place() -> Place {
         zone: "east".into(),
         node_port_addresses,
         pod_ranges: vec!["10.1.0.0/16".parse().unwrap()],
+        lacks_ipv6: false,
     }
 }
 
@@ -152,6 +153,7 @@ fn offline_a_sighting_outweighs_the_clusters_last_word() {
         (json!({}), "1 2u 3 4h", "pss", "4"),
         (json!({}), "1 2u 3 4h", "ssh", "4"),
         (json!({}), "1 2u 3 4h", "sssp", "2 3 4"),
+        (json!({}), "2 9", "p", "2"),
         (json!({}), "2t 4h", "p", "4"),
         (json!({}), "1t 2t", "p", "2"),
         (json!({}), "1 2t", "ss", "refused"),
@@ -163,7 +165,7 @@ fn offline_a_sighting_outweighs_the_clusters_last_word() {
         for answer in answers.chars() {
             sighting.note(match answer {
                 'p' => Heard::Pods(
-                    serde_json::from_value(json!({"10.1.0.1": false, "10.1.0.2": true, "10.1.0.4": false})).unwrap(),
+                    serde_json::from_value(json!({"pods": {"10.1.0.1": false, "10.1.0.2": true, "10.1.0.4": false}, "ranges": ["10.1.0.8/30"]})).unwrap(),
                 ),
                 'h' => Heard::Host,
                 _ => Heard::Silence,
@@ -175,6 +177,14 @@ fn offline_a_sighting_outweighs_the_clusters_last_word() {
         assert_eq!(follow(&route, &route.action, POD.parse().unwrap()), expected, "{endpoints} after {answers}");
         assert_eq!(zone.stored(&name("till")), record);
     }
+}
+
+#[test]
+fn a_kernel_with_no_ipv6_gets_the_other_half_of_a_service() {
+    let mut zone = Zone::default();
+    put(&mut zone, "till", &json!({"clusterIPs": ["fd00::1", "10.0.0.1"]}), "1");
+    let all = routes(&zone, &name("till"), &Place { lacks_ipv6: true, ..place() });
+    assert!(!all.is_empty() && all.iter().all(|it| it.0.ip.is_ipv4()));
 }
 
 fn update(table: &mut Table, zone: &Zone, services: &[&str]) -> Edit {
