@@ -11,11 +11,14 @@ const QUIET: Duration = Duration::from_secs(5);
 /// For work that changes no pod, and for a node that is never quiet.
 const PERIOD: Duration = Duration::from_secs(300);
 
-/// `changes` tells of work on pods.
-pub async fn run(mut changes: watch::Receiver<()>) {
+/// They tell of work on pods, and on many Services at once.
+pub async fn run(mut pods: watch::Receiver<()>, mut services: watch::Receiver<()>) {
     loop {
-        let _ = timeout(PERIOD, async { while timeout(QUIET, changed(&mut changes)).await.is_ok() {} }).await;
+        let _ = timeout(PERIOD, async { while timeout(QUIET, changed(&mut pods)).await.is_ok() {} }).await;
         memory::trim_heap();
-        let _ = timeout(PERIOD, changed(&mut changes)).await;
+        tokio::select! {
+            _ = timeout(PERIOD, changed(&mut pods)) => {}
+            () = changed(&mut services) => {}
+        }
     }
 }

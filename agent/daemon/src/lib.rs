@@ -161,6 +161,7 @@ async fn start(
     let tunnel = watch::Sender::default();
     let peer_health = watch::Sender::default();
     let services = watch::Sender::default();
+    let bursts = watch::Sender::default();
     let site = watch::Sender::default();
     let votes = watch::Sender::default();
     // A command must never find a stored hold missing.
@@ -201,7 +202,7 @@ async fn start(
     feed.clone().map(|it| service_feed.set(it));
     enforcer.iter().for_each(Enforcer::start);
     holdfast_edge::services::start(
-        part!(holdfast_edge::services::Handles: settings, node, api, events, store, pods, site, services),
+        part!(holdfast_edge::services::Handles: settings, node, api, events, store, pods, site, services, bursts),
         feed.clone(),
     )
     .await;
@@ -217,6 +218,6 @@ async fn start(
         holdfast_server::pods_api::serve(&server);
     }
     tokio::spawn(sd_notify::run());
-    tokio::spawn(heap_trim::run(pods.activity.subscribe()));
+    tokio::spawn(heap_trim::run(pods.activity.subscribe(), bursts.subscribe()));
     Ok(Running { store, faults, local_api })
 }

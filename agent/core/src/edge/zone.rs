@@ -120,7 +120,8 @@ pub struct Stored {
 #[derive(Debug, Default)]
 pub struct Zone {
     services: BTreeMap<ServiceName, Service>,
-    slices: BTreeMap<ServiceName, BTreeMap<String, Slice>>,
+    /// In the order of their names. Most Services have one, for which a map would take room for eleven.
+    slices: BTreeMap<ServiceName, Vec<(String, Slice)>>,
     pub mates: Mates,
     /// They are never stored.
     sightings: Sightings,
@@ -135,14 +136,14 @@ impl Zone {
     pub fn restore(records: impl IntoIterator<Item = Stored>) -> Self {
         let mut zone = Self::default();
         for Stored { name, service, siting, routing, ignores_readiness, slices } in records {
-            zone.slices.extend((!slices.is_empty()).then(|| (name.clone(), slices)));
+            zone.slices.extend((!slices.is_empty()).then(|| (name.clone(), sorted(slices))));
             zone.services.insert(name, Service { shape: service, siting, routing, ignores_readiness });
         }
         zone
     }
 
     pub fn stored(&self, name: &ServiceName) -> Option<Stored> {
-        let slices = self.slices.get(name).filter(|_| self.needs_slices(name)).cloned().unwrap_or_default();
+        let slices = self.slices.get(name).filter(|_| self.needs_slices(name)).into_iter().flatten().cloned().collect();
         let Service { shape, siting, routing, ignores_readiness } = self.services.get(name)?.clone();
         Some(Stored { name: name.clone(), service: shape, siting, routing, ignores_readiness, slices })
     }
@@ -152,7 +153,7 @@ impl Zone {
     }
 
     pub fn slices(&self, name: &ServiceName) -> impl Iterator<Item = &Slice> + use<'_> {
-        self.slices.get(name).into_iter().flat_map(BTreeMap::values)
+        self.slices.get(name).into_iter().flatten().map(|it| &it.1)
     }
 
     /// The endpoints of one of a Service's slices that are ready, by the cluster's word or by a later sighting.
@@ -177,7 +178,7 @@ impl Zone {
             all.any(|it| earlier.is_ready(it) != self.sightings.is_ready(it))
         };
         let all = self.slices.iter().filter(|_| earlier != self.sightings);
-        all.filter(|(_, slices)| slices.values().any(differs)).map(|it| it.0.clone()).collect()
+        all.filter(|(_, slices)| slices.iter().any(|it| differs(&it.1))).map(|it| it.0.clone()).collect()
     }
 
     /// Takes these for all the Services that `covers` picks.
@@ -194,27 +195,32 @@ impl Zone {
 
     /// The same for their slices.
     pub fn list_slices(&mut self, all: Vec<NamedSlice>, covers: Covers) -> BTreeSet<ServiceName> {
-        let mut listed = BTreeMap::<_, BTreeMap<_, _>>::new();
+        let mut listed = BTreeMap::<_, Vec<_>>::new();
         for (service, name, slice) in all {
-            listed.entry(service).or_default().insert(name, slice);
+            listed.entry(service).or_insert_with(|| Vec::with_capacity(1)).push((name, slice));
         }
+        listed.values_mut().for_each(|it| *it = sorted(std::mem::take(it)));
         replace(&mut self.slices, listed, covers).into_iter().filter(|it| self.needs_slices(it)).collect()
     }
 
     pub fn put_slice(&mut self, service: ServiceName, name: String, slice: Option<Slice>) -> BTreeSet<ServiceName> {
         let mut changed = BTreeSet::new();
-        let known = self.slices.get_mut(&service).and_then(|all| all.get_mut(&name));
+        let known =
+            self.slices.get_mut(&service).and_then(|all| all.iter_mut().find(|it| it.0 == name)).map(|it| &mut it.1);
         if let (Some(known), Some(slice)) = (known, &slice) {
             let is_news = std::mem::replace(known, slice.clone()) != *slice;
             return BTreeSet::from_iter((is_news && self.needs_slices(&service)).then_some(service));
         }
         // A change of label moves a slice to another Service.
         self.slices.retain(|owner, all| {
-            changed.extend((owner.0 == service.0 && all.remove(&name).is_some()).then(|| owner.clone()));
+            changed.extend(
+                (owner.0 == service.0 && all.extract_if(.., |it| it.0 == name).count() > 0).then(|| owner.clone()),
+            );
             !all.is_empty()
         });
         if let Some(slice) = slice {
-            self.slices.entry(service.clone()).or_default().insert(name, slice);
+            let all = self.slices.entry(service.clone()).or_default();
+            *all = sorted(all.drain(..).chain([(name, slice)]));
             changed.insert(service);
         }
         changed.retain(|it| self.needs_slices(it));
@@ -233,6 +239,19 @@ impl Zone {
             .get(name)
             .is_some_and(|it| it.shape == Shape::Headless || it.siting.is_some() || it.routing.is_some())
     }
+}
+
+fn sorted(slices: impl IntoIterator<Item = (String, Slice)>) -> Vec<(String, Slice)> {
+    let mut all = exact(slices);
+    all.sort_unstable_by(|one, other| one.0.cmp(&other.0));
+    all
+}
+
+/// With no room to grow, which adds up over thousands of Services.
+pub(super) fn exact<T>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut all = Vec::from_iter(items);
+    all.shrink_to_fit();
+    all
 }
 
 /// Returns the names that differ.
@@ -256,7 +275,7 @@ pub fn read_service(object: Value) -> (ServiceName, Service) {
     } else if spec["clusterIP"] == "None" {
         Shape::Headless
     } else {
-        Shape::Addressed { addresses: addresses(&spec["clusterIPs"]).collect(), ports: ports(&spec["ports"], "port") }
+        Shape::Addressed { addresses: exact(addresses(&spec["clusterIPs"])), ports: ports(&spec["ports"], "port") }
     };
     let routing = matches!(shape, Shape::Addressed { .. }).then(|| Routing::of(&object)).flatten();
     (
@@ -273,7 +292,7 @@ pub fn read_service(object: Value) -> (ServiceName, Service) {
 pub fn read_slice(object: Value) -> NamedSlice {
     let meta = &object["metadata"];
     let those = |is_wanted: fn(&Value) -> bool| {
-        let mut all = Vec::from_iter(items(&object["endpoints"]).filter(|it| is_wanted(it)).flat_map(|it| {
+        let mut all = exact(items(&object["endpoints"]).filter(|it| is_wanted(it)).flat_map(|it| {
             let word = |key| it[key].as_str().filter(|it| !it.is_empty()).map(Into::into);
             addresses(&it["addresses"]).map(move |address| Endpoint {
                 address,
@@ -284,7 +303,6 @@ pub fn read_slice(object: Value) -> NamedSlice {
         }));
         // The controller shuffles them, which is no change.
         all.sort();
-        all.shrink_to_fit();
         all
     };
     // An unknown readiness counts as ready. The controller applies `publishNotReadyAddresses` to this condition.
@@ -305,7 +323,7 @@ pub(super) fn ports(list: &Value, field: &str) -> Vec<Port> {
         let protocol = it["protocol"].as_str().unwrap_or("TCP").to_lowercase();
         Some(Port { name, protocol, number: it[field].as_u64()?.try_into().ok()? })
     };
-    items(list).filter_map(port).collect()
+    exact(items(list).filter_map(port))
 }
 
 pub(super) fn addresses(list: &Value) -> impl Iterator<Item = IpAddr> {

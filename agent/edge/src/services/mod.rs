@@ -33,6 +33,8 @@ use crate::netfilter::{self, CHECK, Kernel};
 
 /// A kube-proxy with the old iptables changes no table of nftables, so only a look among the processes finds it.
 const SEARCH: Duration = Duration::from_secs(60);
+/// Making this many things in the kernel leaves memory that is worth giving back.
+const BURST: usize = 1000;
 /// Pods wait this long at most for the stored rules.
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -49,6 +51,8 @@ pub struct Handles {
     pub site: watch::Sender<Option<Part>>,
     /// Its line in `status`.
     pub services: watch::Sender<Option<Part>>,
+    /// Told when many Services have changed at once, and their records are written.
+    pub bursts: watch::Sender<()>,
 }
 
 struct Proxy {
@@ -206,6 +210,15 @@ impl Proxy {
                 (name, routes)
             }))
         };
+        if edit.added.len() + edit.removed.len() >= BURST {
+            let handles = self.handles.clone();
+            tokio::spawn(async move {
+                // The store begins to write only after a pause.
+                tokio::time::sleep(CHECK).await;
+                let _ = handles.store.disk.flush().await;
+                handles.bursts.send_replace(());
+            });
+        }
         let count = table.services();
         let is_alone = self.rival == Rival::Absent;
         let aftermath = match earlier {

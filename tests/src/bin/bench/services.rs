@@ -29,6 +29,7 @@ const REST: Duration = Duration::from_secs(2);
 struct Side {
     node: Arc<Node>,
     is_ours: bool,
+    is_running: bool,
     proxy: Option<Process>,
 }
 
@@ -58,7 +59,7 @@ impl Side {
 
     /// Leaves it with no rules and no records.
     fn stop(&mut self) {
-        if self.is_ours {
+        if std::mem::take(&mut self.is_running) && self.is_ours {
             self.node.kill_agent();
         }
         self.proxy = None;
@@ -66,6 +67,7 @@ impl Side {
     }
 
     fn start(&mut self, t: &Scope) {
+        self.is_running = true;
         if self.is_ours {
             return self.node.start_agent();
         }
@@ -122,13 +124,14 @@ pub fn run(t: &Scope) -> bool {
     let mut sides = [true, false].map(|is_ours| {
         let node = t.boot(NodeSpec::default().own(if is_ours { own.clone() } else { Value::Null }));
         t.grant(&node, "dns");
-        Side { node, is_ours, proxy: None }
+        Side { node, is_ours, is_running: is_ours, proxy: None }
     });
     let (address, slice) = add_service(t, "called", &[CLOUD_IP.into()]);
     let mut port = PORTS[0];
     let mut made = 1;
     let mut is_within = true;
     for size in SIZES {
+        // Neither is to work through the changes meanwhile.
         sides.iter_mut().for_each(Side::stop);
         for n in std::mem::replace(&mut made, size)..size {
             let addresses =
@@ -146,6 +149,8 @@ pub fn run(t: &Scope) -> bool {
                 sleep(REST * 3);
             }
         }
+        // A call from before the rules leaves an entry, which would lead a later call from the same port astray.
+        sides.iter().for_each(|it| drop(it.node.sh("conntrack --flush")));
         for turn in 0..2 * CHANGES {
             let frozen = sides[1 - turn % 2].freeze();
             port = PORTS[usize::from(port == PORTS[0])];
@@ -165,7 +170,7 @@ pub fn run(t: &Scope) -> bool {
             inside(&sides[turn % 2].node, || {
                 for _ in 0..200 {
                     let began = Instant::now();
-                    assert_eq!(call(address, REST), Some(port));
+                    assert_eq!(call(address, REST), Some(port), "in turn {turn}");
                     samples.add(began.elapsed().as_secs_f64() * 1e6);
                 }
             });

@@ -63,7 +63,16 @@ impl Table {
     /// Takes all the routes of each of these Services.
     pub fn update(&mut self, services: impl IntoIterator<Item = (ServiceName, Vec<(Frontend, Route)>)>) -> Edit {
         let mut earlier = BTreeMap::new();
-        for (name, routes) in services {
+        let mut actions = BTreeSet::<Arc<Action>>::new();
+        for (name, mut routes) in services {
+            // Most Services do the same, and share one copy of it.
+            for (at, Route { action, .. }) in &mut routes {
+                let in_force = self.users.get_key_value(&Item::Chain(Family::of(at.ip), action.clone()));
+                match (in_force, actions.get(action)) {
+                    (Some((Item::Chain(_, same), _)), _) | (_, Some(same)) => *action = same.clone(),
+                    _ => drop(actions.insert(action.clone())),
+                }
+            }
             self.claim(name.into(), routes, &mut earlier);
         }
         let mut edit = Edit::default();
