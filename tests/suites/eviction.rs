@@ -141,6 +141,9 @@ fn page_cache_evicts_nobody_and_real_use_of_memory_does(t: &Scope) {
     throughout(3, "no pressure", || condition(&t.node_object(&node), "MemoryPressure")["status"] == "False");
     begin(&node, &hog, "dd if=/dev/zero bs=110M count=1 | sleep 1d");
     await_eviction(t, &hog, "The node was low on resource: memory.", true);
+    let told = &t.await_event(&hog, "Evicted")["metadata"]["annotations"];
+    assert_eq!([&told["starved_resource"], &told["offending_containers"]], ["memory", "main"]);
+    assert!(text(&told["offending_containers_usage"]).starts_with(|it: char| it.is_ascii_digit()), "{told}");
     t.await_event(&json!({"metadata": {"name": node.name}}), "NodeHasInsufficientMemory");
     await_pressure(t, &node, "MemoryPressure", "False");
     assert!(is_ready(&t.current(&reader)));

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use holdfast_core::digest;
-use holdfast_core::model::Pod;
+use holdfast_core::model::{Pod, Strings};
 use holdfast_core::report::events::{self as kept, Ring};
 use holdfast_host::task::{Complaint, Retry, lock};
 use http::StatusCode;
@@ -75,6 +75,7 @@ struct Report {
     warning: bool,
     reason: String,
     message: String,
+    annotations: Strings,
 }
 
 struct Series {
@@ -136,11 +137,21 @@ impl Events {
     }
 
     pub fn normal(&self, subject: Subject, reason: &str, message: impl ToString) {
-        self.add(Report { subject, warning: false, reason: reason.into(), message: message.to_string() });
+        self.add(Report {
+            subject,
+            warning: false,
+            reason: reason.into(),
+            message: message.to_string(),
+            annotations: Strings::new(),
+        });
     }
 
     pub fn warning(&self, subject: Subject, reason: &str, message: impl ToString) {
-        self.add(Report { subject, warning: true, reason: reason.into(), message: message.to_string() });
+        self.annotated_warning(subject, reason, message.to_string(), Strings::new());
+    }
+
+    pub fn annotated_warning(&self, subject: Subject, reason: &str, message: String, annotations: Strings) {
+        self.add(Report { subject, warning: true, reason: reason.into(), message, annotations });
     }
 
     fn add(&self, mut report: Report) {
@@ -249,7 +260,7 @@ async fn send(
     is_new: bool,
     at: Timestamp,
 ) -> Result<(), Error> {
-    let Report { subject, warning, reason, message } = report;
+    let Report { subject, warning, reason, message, annotations } = report;
     let name: String = subject.0.name.iter().flat_map(|name| name.chars()).take(230).collect();
     let name = format!("{}.{:x}", name.trim_end_matches(['-', '.']), series.stamp.as_nanosecond());
     let namespace = subject.0.namespace.as_deref().unwrap_or("default");
@@ -261,7 +272,11 @@ async fn send(
     }
     // Dashboards and alerts select a node's events by the component "kubelet".
     let event = Event {
-        metadata: ObjectMeta { name: Some(name), ..Default::default() },
+        metadata: ObjectMeta {
+            name: Some(name),
+            annotations: Some(annotations.clone()).filter(|it| !it.is_empty()),
+            ..Default::default()
+        },
         involved_object: subject.0.clone(),
         type_: Some(if *warning { "Warning" } else { "Normal" }.into()),
         reason: Some(reason.clone()),
@@ -290,6 +305,7 @@ mod tests {
             warning,
             reason: "R".into(),
             message: n.to_string(),
+            annotations: Strings::new(),
         };
         for n in 1..=2 * BACKLOG {
             backlog.add(report(true, 0), at);

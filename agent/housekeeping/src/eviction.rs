@@ -96,6 +96,7 @@ impl Evictor {
                 cause: Cause::Shortage(Some(breach.signal.resource())),
                 message: breach.message(),
                 grace_seconds: Some(AT_ONCE),
+                annotations: Default::default(),
             };
             self.handles.pods.evict(uid, eviction);
             (*was_soft, *give_up) = (false, Instant::now() + PATIENCE);
@@ -175,11 +176,13 @@ impl Evictor {
         let give_up = Instant::now() + Duration::from_secs(grace.unsigned_abs()) + PATIENCE;
         self.leaving = Some((pod.uid().clone(), breach.is_soft, give_up));
         let message = ranking::message(breach, victim);
+        let annotations =
+            ranking::annotations(breach.signal, pod, &usage::of_containers(&handles, pod.uid(), breach.signal).await);
         super::evict(
             &handles,
             pod,
             breach.signal.name(),
-            Eviction { cause: Cause::Shortage(Some(breach.signal.resource())), message, grace_seconds },
+            Eviction { cause: Cause::Shortage(Some(breach.signal.resource())), message, grace_seconds, annotations },
         );
     }
 }

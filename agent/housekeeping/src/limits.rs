@@ -51,8 +51,12 @@ async fn check(handles: &Handles, views: Vec<PodView>) {
             holdings.volumes.into_iter().filter(|it| it.ephemeral).filter_map(|it| Some((it.name, it.space.used?))),
         );
         if let Some(excess) = limits::excess(pod, &used) {
-            let eviction =
-                Eviction { cause: Cause::Shortage(None), message: excess.message, grace_seconds: Some(AT_ONCE) };
+            let eviction = Eviction {
+                cause: Cause::Shortage(None),
+                message: excess.message,
+                grace_seconds: Some(AT_ONCE),
+                annotations: Default::default(),
+            };
             super::evict(handles, pod, excess.signal, eviction);
         }
     }

@@ -45,6 +45,16 @@ pub async fn of(
         .collect()
 }
 
+/// Each container's share, by its name. Only memory is told apart so.
+pub async fn of_containers(handles: &Handles, uid: &PodUid, signal: Signal) -> Vec<(String, u64)> {
+    if signal.is_disk() || signal == Signal::Pids {
+        return Vec::new();
+    }
+    let pods = pod_usage::pods(&handles.stats, false).await.unwrap_or_default();
+    let containers = pods.iter().filter(|it| it.pod.uid() == uid).flat_map(|it| &it.containers);
+    containers.filter_map(|it| Some((it.name.clone(), it.usage.as_ref()?.memory?.held))).collect()
+}
+
 async fn on_disk(handles: &Handles, views: &[PodView], signal: Signal, images_apart: bool) -> BTreeMap<PodUid, u64> {
     let layers = storage::layers(&handles.stats, Space::default()).await;
     let mut all = BTreeMap::new();

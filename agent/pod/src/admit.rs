@@ -56,7 +56,15 @@ impl Worker {
             Standing::Waiting(blocker, victims) => {
                 for uid in victims {
                     let message = format!("Preempted in order to admit critical pod {}", pod.title());
-                    self.handles.pods.evict(&uid, Eviction { cause: Cause::Preemption, message, grace_seconds: None });
+                    self.handles.pods.evict(
+                        &uid,
+                        Eviction {
+                            cause: Cause::Preemption,
+                            message,
+                            grace_seconds: None,
+                            annotations: Default::default(),
+                        },
+                    );
                 }
                 blocker
             }

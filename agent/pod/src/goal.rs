@@ -141,7 +141,9 @@ impl Worker {
 
     /// Ends the pod for good, with this in its status.
     pub(super) fn fail(&mut self, pod: &Pod, Ruling { ground, message }: Ruling) {
-        self.warn(pod, &ground.reason(), message.clone());
+        let annotations = self.handles.pods.eviction(&self.uid).map(|it| it.annotations).unwrap_or_default();
+        let subject = holdfast_apiserver::events::Subject::pod(pod);
+        self.handles.events.annotated_warning(subject, &ground.reason(), message.clone(), annotations);
         self.standing.verdict = Some(Verdict::Failed { reason: ground.reason().into(), message });
         self.standing.end_pause();
     }

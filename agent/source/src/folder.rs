@@ -48,7 +48,15 @@ pub async fn follow(path: PathBuf, recheck: Duration, mut manifests: Manifests, 
                 // Operators restart a static pod this way. An editor renames, and deletes nothing.
                 for uid in before.intersection(&manifests.uids(was_deleted)) {
                     let message = "Its manifest was removed and put back.".into();
-                    handles.pods.evict(uid, Eviction { cause: Cause::Reissue, message, grace_seconds: None });
+                    handles.pods.evict(
+                        uid,
+                        Eviction {
+                            cause: Cause::Reissue,
+                            message,
+                            grace_seconds: None,
+                            annotations: Default::default(),
+                        },
+                    );
                 }
             }
             Err(why) => {

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use holdfast_formats::quantity::Quantity;
 
 use super::pressure::{Breach, Signal};
-use crate::model::Pod;
+use crate::model::{Pod, Strings};
 
 /// A pod, and how much it uses of what is short, if that could be measured.
 pub type Candidate<'a> = (&'a Pod, Option<u64>);
@@ -29,6 +29,23 @@ pub fn message(breach: &Breach, (pod, used): Candidate) -> String {
     let Some(used) = used.and_then(|it| it.try_into().ok()).map(Quantity::from_value) else { return breach.message() };
     let request = Quantity::from_value(request(pod, breach.signal));
     format!("{} The pod was using {used}, request is {request}.", breach.message())
+}
+
+/// Those that the kubelet puts on the event: what is short, and the containers that use more of it than they asked for.
+pub fn annotations(signal: Signal, pod: &Pod, containers: &[(String, u64)]) -> Strings {
+    let resource = signal.resource().name();
+    let offender = |(name, used): &(String, u64)| {
+        let request = pod.container(name)?.resources.requests.get(resource).map_or(0, |it| it.value());
+        let used = i64::try_from(*used).ok().filter(|it| *it > request)?;
+        Some((name.clone(), Quantity::from_value(used).to_string()))
+    };
+    let (names, amounts): (Vec<_>, Vec<_>) = containers.iter().filter_map(offender).unzip();
+    let all = [
+        ("starved_resource", resource.into()),
+        ("offending_containers", names.join(",")),
+        ("offending_containers_usage", amounts.join(",")),
+    ];
+    all.map(|(key, value)| (key.into(), value)).into()
 }
 
 #[cfg(test)]

@@ -108,7 +108,8 @@ mod tests {
         let pod = pod(json!({"restartPolicy": policy}));
         let status = PodStatus::default();
         let with = |state| Observed::new(vec![sandbox(0, true)], vec![run(&pod, "main", 0, state)], &status);
-        let order = |cause| Eviction { cause, message: "Go.".into(), grace_seconds: None };
+        let order =
+            |cause| Eviction { cause, message: "Go.".into(), grace_seconds: None, annotations: Default::default() };
         let others = Others {
             finished: with(exited(0)),
             nothing: Observed::new(Vec::new(), Vec::new(), &status),

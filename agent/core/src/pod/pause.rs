@@ -17,6 +17,8 @@ pub struct Eviction {
     pub message: String,
     /// Shortens the pod's own grace period.
     pub grace_seconds: Option<i64>,
+    /// For its event.
+    pub annotations: crate::model::Strings,
 }
 
 /// Why the node stops a pod.
@@ -98,7 +100,12 @@ mod tests {
 
     #[test]
     fn the_weightier_cause_and_the_shorter_grace_period_stand() {
-        let order = |(cause, grace_seconds)| Eviction { cause, message: String::new(), grace_seconds };
+        let order = |(cause, grace_seconds)| Eviction {
+            cause,
+            message: String::new(),
+            grace_seconds,
+            annotations: Default::default(),
+        };
         let memory = Cause::Shortage(Some(Resource::Memory));
         for (earlier, later, expected) in [
             ((Cause::Reissue, None), (memory, Some(9)), (memory, Some(9))),

@@ -79,7 +79,10 @@ pub async fn restart(handles: &Handles, query: &Query) -> Result<Reply, Refusal>
     handles.pods.restart(pod.uid(), runs.collect());
     if query.first("sandbox").is_some() {
         let message = "It was restarted on the node.".into();
-        handles.pods.evict(pod.uid(), Eviction { cause: Cause::Reissue, message, grace_seconds: None });
+        handles.pods.evict(
+            pod.uid(),
+            Eviction { cause: Cause::Reissue, message, grace_seconds: None, annotations: Default::default() },
+        );
     }
     let patience = Duration::from_secs(query.first("wait").and_then(|it| it.parse().ok()).unwrap_or(0));
     let mut late = String::new();

@@ -34,7 +34,15 @@ pub async fn drain(handles: &Handles) {
         let message = TERMINATED;
         let grace_seconds = Some(stage.seconds.into());
         for uid in &pods {
-            handles.pods.evict(uid, Eviction { cause: Cause::Shutdown, message: message.into(), grace_seconds });
+            handles.pods.evict(
+                uid,
+                Eviction {
+                    cause: Cause::Shutdown,
+                    message: message.into(),
+                    grace_seconds,
+                    annotations: Default::default(),
+                },
+            );
         }
         let finish = async {
             while is_running(handles, &pods) || has_mounts(handles, &pods) {
