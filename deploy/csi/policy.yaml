@@ -1,4 +1,4 @@
-# Keeps the driver on each node to that node's volumes. Its token names the node, as that of any pod does.
+# Keeps the driver on each node to that node's volumes. It has the node's own credentials, or a token that names the node.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -8,10 +8,15 @@ spec:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE, DELETE], resources: [persistentvolumes]}
   matchConditions:
-    - {name: by-the-driver, expression: "request.userInfo.username == 'system:serviceaccount:kube-system:holdfast-csi'"}
+    - name: by-the-driver
+      expression: >-
+        request.userInfo.username == 'system:serviceaccount:kube-system:holdfast-csi' ||
+        'system:nodes' in request.userInfo.?groups.orValue([])
   variables:
     - name: node
-      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([''])[0]
+      expression: >-
+        request.userInfo.username.startsWith('system:node:') ? request.userInfo.username.substring(12) :
+        request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([''])[0]
   validations:
     - message: the driver may touch only PersistentVolumes with the label of the node that its token names
       reason: Forbidden

@@ -25,13 +25,14 @@ spec:
       volumes:
         - name: state
           hostPath: {path: /var/lib/holdfast-ingress, type: DirectoryOrCreate}
-        # The node's agent puts a key here, in memory, which seals the certificates on disk.
+        # The node's agent puts a key here, in memory, which seals the certificates on disk. With no uplink it also
+        # says here which pods are ready.
         - name: key
           hostPath: {path: /run/holdfast/ingress, type: DirectoryOrCreate}
       containers:
         - name: main
           image: localhost/holdfast-ingress:0.1.0
-          args: [run, --node-name=$(NODE), --reuse-port]
+          args: [run, --node-name=$(NODE), --reuse-port, --agent-dir=/run/credentials]
           env:
             - name: NODE
               valueFrom:

@@ -11,6 +11,7 @@ pub mod cluster;
 pub mod doubles;
 pub mod fleet;
 pub mod image;
+pub mod kubeadm;
 pub mod node;
 pub mod objects;
 pub mod parts;

@@ -11,7 +11,7 @@ use crate::cluster::Cluster;
 use crate::node::{Node, NodeSpec};
 use crate::objects::{is_ready, main_status, merge, waiting};
 use crate::parts::{Agent, checkout};
-use crate::shell::{find, tail, until};
+use crate::shell::{find, quote, sh, tail, until};
 
 static CLUSTER: LazyLock<Cluster> = LazyLock::new(Cluster::start);
 static SHARED: OnceLock<Option<Arc<Node>>> = OnceLock::new();
@@ -115,6 +115,14 @@ impl Scope {
             }
             self.api().create(&object);
         }
+    }
+
+    /// Gives the cluster the resource through which nodes tell each other of their pods.
+    pub fn define_pod_addresses(&self) {
+        let file = quote(checkout("deploy/pod-addresses.yaml"));
+        sh(&format!("{} apply --server-side --force-conflicts -f {file}", CLUSTER.kubectl()));
+        let answer = || self.api().request("GET", "/apis/holdfast.local/v1/podaddresses", &Value::Null);
+        until("the definition", || matches!(answer(), Ok((200, _))));
     }
 
     /// The Node object, or null.

@@ -11,6 +11,7 @@ use crate::joining::shifted;
 suite!(; holdfast_only:
     the_doctor_names_each_fault_of_a_host_whose_agent_is_down,
     the_doctor_judges_the_clock_and_the_certificates_with_and_without_an_uplink,
+    the_doctor_names_what_would_not_come_through_an_outage,
     a_support_archive_holds_none_of_the_nodes_secrets,
 );
 
@@ -23,6 +24,23 @@ fn assert_finds(done: &Output, area: &str, verdict: &str, words: &str) {
     let is_it = |it: &Value| it["area"] == area && it["verdict"] == verdict && text(&it["finding"]).contains(words);
     let found = checks(done).into_iter().find(is_it).unwrap_or_else(|| panic!("no {words:?} in {}", done.stdout));
     assert_eq!(text(&found["fix"]).is_empty(), verdict == "ok");
+}
+
+fn the_doctor_names_what_would_not_come_through_an_outage(t: &Scope) {
+    let node = t.boot(t.spec());
+    let doctor = || node.cli("doctor -o json");
+    assert_finds(&doctor(), "outage", "ok", "would come through");
+    let staying = json!({"tolerations": [{"operator": "Exists"}], "hostNetwork": true});
+    t.start(&node, pod("staying", IDLE, json!({}), staying));
+    let absent = t.assign(&node, pod("till", IDLE, json!({"image": "registry.test/absent:1"}), json!({})));
+    t.await_complaint(&absent, &["absent"]);
+    let till = format!(": {}/till", t.namespace());
+    let found = doctor();
+    for words in ["evict these pods", "would reach no Service", "could not look up Services by name"] {
+        assert_finds(&found, "outage", "warning", &format!("{words}{till}"));
+    }
+    assert_finds(&found, "outage", "warning", "not on the node: registry.test/absent:1");
+    assert!(!found.stdout.contains("/staying") && found.code == Some(0), "{}", found.stdout);
 }
 
 fn the_doctor_names_each_fault_of_a_host_whose_agent_is_down(t: &Scope) {

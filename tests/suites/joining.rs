@@ -1,9 +1,10 @@
 //! `holdfast join` and `holdfast reset`. kubeadm itself prepares the cluster, and makes each token.
 
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 
+use holdfast_tests::kubeadm::{invite, invite_anew};
 use holdfast_tests::node::{CONFIG_FILE, KUBECONFIG};
-use holdfast_tests::parts::{checkout, kubernetes};
+use holdfast_tests::parts::checkout;
 use holdfast_tests::prelude::*;
 use holdfast_tests::shell::Output;
 use holdfast_tests::world::CLOUD_IP;
@@ -36,36 +37,11 @@ restart*) . /etc/default/holdfast; $AGENT agent $HOLDFAST_FLAGS >>/run/agent.log
 disable*) kill $(cat /run/agent.pid); flock /var/lib/kubelet true ;;
 esac"#;
 
-fn kubeadm(t: &Scope, node: &Node, arguments: &str) -> String {
-    node.sh(&format!("{} {arguments} --kubeconfig {}", quote(kubernetes("kubeadm")), quote(&t.cluster().admin)))
-}
-
 /// A host with no credentials, and the arguments that kubeadm prints for it.
 fn newcomer(t: &Scope) -> (Arc<Node>, String) {
-    static PREPARED: Once = Once::new();
     let node = t.prepare(t.spec());
-    node.sh(&format!("rm -f {KUBECONFIG} {DEFAULTS}"));
-    PREPARED.call_once(|| {
-        let version = node.sh(&format!("{} version --output short", quote(kubernetes("kubeadm"))));
-        let documents = [
-            json!({"apiVersion": "kubeadm.k8s.io/v1beta4", "kind": "ClusterConfiguration", "kubernetesVersion": version}),
-            json!({
-                "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
-                "cgroupDriver": "cgroupfs", "failSwapOn": false, "maxPods": 42,
-            }),
-        ];
-        node.write("/run/kubeadm.yaml", documents.map(|it| it.to_string()).join("\n---\n"));
-        for phase in ["upload-config kubelet", "bootstrap-token"] {
-            kubeadm(t, &node, &format!("init phase {phase} --config /run/kubeadm.yaml"));
-        }
-    });
-    let arguments = invite(t, &node);
+    let arguments = invite_anew(t, &node);
     (node, arguments)
-}
-
-fn invite(t: &Scope, node: &Node) -> String {
-    let command = kubeadm(t, node, "token create --print-join-command");
-    command.strip_prefix("kubeadm ").expect(&command).into()
 }
 
 fn after<'a>(arguments: &'a str, flag: &str) -> &'a str {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use holdfast_tests::node::KUBECONFIG;
-use holdfast_tests::parts::{checkout, kubernetes};
+use holdfast_tests::parts::kubernetes;
 use holdfast_tests::prelude::*;
 
 use crate::built_in_network::{clustered, give_ranges};
@@ -16,15 +16,6 @@ suite!(; holdfast_only:
     a_policy_that_cannot_be_enforced_is_named_and_a_node_speaks_only_for_its_own_pods,
 );
 
-fn define(t: &Scope) {
-    let kubectl = t.cluster().kubectl();
-    let file = quote(checkout("deploy/pod-addresses.yaml"));
-    sh(&format!("{kubectl} apply --server-side --force-conflicts -f {file}"));
-    let is_served =
-        || matches!(t.api().request("GET", "/apis/holdfast.local/v1/podaddresses", &Value::Null), Ok((200, _)));
-    until("the definition", is_served);
-}
-
 fn prepare(t: &Scope, own: Value) -> Arc<Node> {
     let node = clustered(t);
     let services = json!({"enabled": true, "scope": {"namespaces": [t.namespace()]}});
@@ -32,7 +23,7 @@ fn prepare(t: &Scope, own: Value) -> Arc<Node> {
     node.configure(|spec| spec.own = merge(usual, own));
     node.sh("sync");
     ["dns", "network"].into_iter().for_each(|role| t.grant(&node, role));
-    define(t);
+    t.define_pod_addresses();
     node
 }
 

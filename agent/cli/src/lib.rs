@@ -4,3 +4,4 @@ pub mod cli;
 mod doctor;
 mod membership;
 mod service;
+mod setup;

@@ -28,14 +28,20 @@ pub fn flags() -> anyhow::Result<(Vec<String>, &'static str)> {
     })
 }
 
-/// What an agent with these flags would act on, and warn of.
-pub fn settings(flags: &[String]) -> anyhow::Result<(Settings, Vec<String>)> {
+fn parse(flags: &[String]) -> anyhow::Result<clap::ArgMatches> {
     let command = clap::Command::new("agent").no_binary_name(true).args(holdfast_store::settings::flags());
     let first_line = |error: clap::Error| error.to_string().lines().next().unwrap_or_default().replace("error: ", "");
-    holdfast_store::settings::load(
-        &command.try_get_matches_from(flags).map_err(first_line).map_err(anyhow::Error::msg)?,
-    )
-    .map_err(anyhow::Error::from)
+    command.try_get_matches_from(flags).map_err(first_line).map_err(anyhow::Error::msg)
+}
+
+/// What an agent with these flags would act on, and warn of.
+pub fn settings(flags: &[String]) -> anyhow::Result<(Settings, Vec<String>)> {
+    Ok(holdfast_store::settings::load(&parse(flags)?)?)
+}
+
+/// The same with this text in the file of `holdfast setup`.
+pub fn settings_with_setup(flags: &[String], text: &str) -> anyhow::Result<Settings> {
+    Ok(holdfast_store::settings::load_with_setup(&parse(flags)?, text)?.0)
 }
 
 /// Whether systemd runs this host.

@@ -16,6 +16,7 @@ use holdfast_device::dra::Claims;
 use holdfast_device::registration;
 use holdfast_edge::local_api::LocalApi;
 use holdfast_edge::network_policy::Enforcer;
+use holdfast_edge::sockets::{Drain, Sockets};
 use holdfast_host::layout::Layout;
 use holdfast_host::sd_notify;
 use holdfast_image::Images;
@@ -72,7 +73,7 @@ pub async fn run(settings: Settings, Start { named, files, rejected }: Start) ->
     let name = holdfast_node::host::name(&settings)?;
     let _alone = holdfast_node::host::prepare(&settings, &layout)?;
     let ports = holdfast_server::open(&settings).await?;
-    let Running { store, faults, local_api } = Box::pin(start(settings, layout, name, ports)).await?;
+    let Running { store, faults, local_api, dns } = Box::pin(start(settings, layout, name, ports)).await?;
     last_good::store(&store.disk, &named, &files);
     drop(files);
 
@@ -91,6 +92,10 @@ pub async fn run(settings: Settings, Start { named, files, rejected }: Start) ->
         local.stop().await;
     }
     let outcome = store.disk.flush().await.map_err(anyhow::Error::from);
+    // Last, as queries wait from here on.
+    if let Some(dns) = &dns {
+        dns.finish().await;
+    }
     Ok(if is_restart { Ending::Restart } else { Ending::Stopped(outcome) })
 }
 
@@ -99,6 +104,7 @@ struct Running {
     store: Arc<Store>,
     faults: Arc<Faults>,
     local_api: Option<Arc<LocalApi>>,
+    dns: Option<Arc<Drain>>,
 }
 
 fn open_store(layout: &Layout, is_clustered: bool) -> anyhow::Result<Arc<Store>> {
@@ -119,6 +125,7 @@ async fn start(
 ) -> anyhow::Result<Running> {
     // The edges of the process.
     let api = settings.kubeconfig.clone().map(|file| Api::new(file, settings.node_lease_duration / 2));
+    let sockets = Arc::new(Sockets::open(&settings.own, api.is_some()));
     let start_limiter = StartLimiter::default();
     let events = Events::start(api.clone(), &name, start_limiter.clone());
     let faults = Arc::new(Faults::new(events.clone(), &name));
@@ -144,10 +151,10 @@ async fn start(
     let addresses = Arc::new(Addresses::new(&settings.own.cni, &runtime));
     let network = part!(Network: settings, node, api, events, store, runtime, pods, addresses, chain = chain);
     let local_api = LocalApi::open(
-        part!(holdfast_edge::local_api::Handles: settings, node, layout, api, events, store, runtime, pods),
+        part!(holdfast_edge::local_api::Handles: settings, node, layout, api, events, store, runtime, pods, sockets),
     )
     .await;
-    let local_dns = Arc::default();
+    let local_dns = Arc::<OnceLock<_>>::default();
     let enforcer =
         Enforcer::open(part!(holdfast_edge::network_policy::Handles: settings, node, api, events, store, pods)).await;
     let service_feed = Arc::<OnceLock<_>>::default();
@@ -163,13 +170,14 @@ async fn start(
     let services = watch::Sender::default();
     let bursts = watch::Sender::default();
     let site = watch::Sender::default();
+    let storage = watch::Sender::default();
     let votes = watch::Sender::default();
     // A command must never find a stored hold missing.
     hold::start(&hold);
     control::start(
         &part!(control::Handles: settings, node, layout, api, events, faults, store, runtime, pods, worklogs,
         images, network, volumes, devices, claims, stats, hold, server, unregistered, tunnel, peer_health,
-        services, site, service_feed, enforcer,        applied = applied),
+        services, site, service_feed, enforcer, storage, local_dns, applied = applied),
     );
     network.start();
     certificate::start(&part!(certificate::Handles: settings, node, api)).await;
@@ -184,6 +192,7 @@ async fn start(
     let mode = if api.is_some() { "" } else { ", standalone" };
     let greeting = format!("Starting holdfast {}{mode}", env!("CARGO_PKG_VERSION"));
     events.normal(Subject::node(&node.name), "Starting", greeting);
+    holdfast_edge::storage::start(part!(holdfast_edge::storage::Handles: settings, node, layout, storage));
     let housekeeping =
         part!(holdfast_housekeeping::Handles: settings, node, layout, events, store, runtime, pods, images, stats);
     holdfast_housekeeping::start(&housekeeping, facts).await;
@@ -206,7 +215,10 @@ async fn start(
         feed.clone(),
     )
     .await;
-    holdfast_edge::dns::start(&part!(holdfast_edge::dns::Handles: settings, node, store, pods, local_dns), feed);
+    let dns = holdfast_edge::dns::start(
+        &part!(holdfast_edge::dns::Handles: settings, node, store, pods, sockets, local_dns),
+        feed,
+    );
     local_api.iter().for_each(LocalApi::start);
     tokio::spawn(holdfast_pod::supervise(
         part!(holdfast_pod::Handles: settings, node, layout, api, events, faults, start_limiter, store, runtime,
@@ -219,5 +231,5 @@ async fn start(
     }
     tokio::spawn(sd_notify::run());
     tokio::spawn(heap_trim::run(pods.activity.subscribe(), bursts.subscribe()));
-    Ok(Running { store, faults, local_api })
+    Ok(Running { store, faults, local_api, dns })
 }

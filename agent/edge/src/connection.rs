@@ -35,7 +35,7 @@ fn ready_endpoints(zone: &Zone, name: &ServiceName, shape: &Shape, to: Frontend)
     let Shape::Addressed { ports, .. } = shape else { return Vec::new() };
     let called = ports.iter().find(|it| it.number == to.port && Protocol::named(&it.protocol) == Some(to.protocol));
     let mut all = Vec::new();
-    for slice in zone.slices(name) {
+    for slice in zone.routed_slices(name) {
         let port = slice.ports.iter().find(|it| Some(&it.name) == called.map(|it| &it.name));
         let ready = zone.ready(name, slice).filter(|it| it.address.is_ipv4() == to.ip.is_ipv4());
         all.extend(ready.filter_map(|it| Some(SocketAddr::new(it.address, port?.number))));

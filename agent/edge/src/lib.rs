@@ -9,5 +9,7 @@ mod netfilter;
 pub mod network_policy;
 pub mod peers;
 pub mod services;
+pub mod sockets;
+pub mod storage;
 pub mod tunnel;
 pub use self::error::Error;

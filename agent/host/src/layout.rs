@@ -11,6 +11,8 @@ use holdfast_sys::file::{At, children, if_present};
 pub const CONTAINER_LOGS: &str = "/var/log/containers";
 /// Holds what is true only until the next boot.
 pub const RUN: &str = "/run/holdfast";
+/// Holds what the agent hands to the ingress.
+pub const FOR_INGRESS: &str = "/run/holdfast/ingress";
 const MAX_FILE_NAME: usize = 255;
 
 #[derive(Clone, Debug)]

@@ -9,6 +9,7 @@ pub mod kubeadm;
 pub mod layout;
 pub mod logging;
 pub mod machine;
+pub mod process;
 pub mod program;
 pub mod sd_notify;
 pub mod task;

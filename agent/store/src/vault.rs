@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use holdfast_core::model::Bytes;
-use holdfast_host::layout::RUN;
+use holdfast_host::layout::{FOR_INGRESS, RUN};
 use holdfast_host::task::blocking;
 use holdfast_seal::{CREDENTIAL, Cipher, Error, random_key};
 use holdfast_sys::file::{make_folder, write_durably};
@@ -127,9 +127,9 @@ impl Vault {
         if self.lock.is_some() {
             return Ok(());
         }
-        let folder = Path::new(RUN).join("ingress");
+        let folder = Path::new(FOR_INGRESS);
         make_folder(Path::new(RUN), 0o755)?;
-        make_folder(&folder, 0o700)?;
+        make_folder(folder, 0o700)?;
         let secret = holdfast_formats::base64::encode(&self.seal("the ingress's credential", &[0; 32]));
         write_durably(&folder.join(CREDENTIAL), secret.as_bytes(), 0o600)
     }

@@ -3,6 +3,7 @@
 mod collection;
 mod follow;
 mod mates;
+mod readiness;
 mod report;
 mod secrets;
 pub mod store;
@@ -49,6 +50,7 @@ pub fn command() -> Command {
             address("http", "Where to serve HTTP").default_value(":80"),
             address("https", "Where to serve TLS").default_value(":443"),
             file("state-dir", "Where routes and certificates are kept [default: holdfast-ingress in /var/lib for root, or in ~/.local/state]").value_name("FOLDER"),
+            file("agent-dir", "Where the node's agent says which pods are ready, while there is no uplink").value_name("FOLDER").default_value("/run/holdfast/ingress"),
             list("root-namespaces", "The namespaces that may claim hosts [default: all]").value_name("NAME,...").value_parser(checked(is_label)),
             flag("ingress-class", "The class of the Ingresses to serve").value_name("NAME").default_value("holdfast"),
             switch("no-ingress", "Serve no standard Ingress"),
@@ -128,6 +130,7 @@ pub async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
         .cloned()
         .or_else(store::default_folder)
         .context("--state-dir is needed, as there is no home folder")?;
+    let from_agent: PathBuf = value(matches, "agent-dir")?;
     let credential = holdfast_seal::credential()?;
     let part = Part::start(matches).await?;
     let store = Store::open(&folder, credential)?;
@@ -152,6 +155,7 @@ pub async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
         biased;
         never = restoring => match never {},
         outcome = serve(matches, &proxy, &part) => outcome,
+        never = readiness::follow(&from_agent, &proxy) => match never {},
         never = follower.run(accepted) => match never {},
     };
     outcome?;

@@ -80,8 +80,16 @@ pub struct Slice {
 pub struct Endpoint {
     pub address: IpAddr,
     pub node: String,
-    /// If not, it is ending.
-    pub is_ready: bool,
+    pub state: State,
+}
+
+/// From the worst to the best.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum State {
+    Unready,
+    /// It still serves.
+    Ending,
+    Ready,
 }
 
 /// A TLSCertificateDelegation: Secrets as `NAMESPACE/NAME`, each with a namespace that may use it.
@@ -152,10 +160,13 @@ impl Slice {
         let port = |it: &EndpointPort| Some((text(&it.name).into(), it.port?.try_into().ok()?));
         let endpoint = |it: &discovery::Endpoint| {
             let conditions = it.conditions.clone().unwrap_or_default();
-            let is_ready = conditions.ready != Some(false);
-            let address =
-                it.addresses.first()?.parse().ok().filter(|_| is_ready || conditions.serving == Some(true))?;
-            Some(Endpoint { address, node: text(&it.node_name).into(), is_ready })
+            let state = match (conditions.ready, conditions.serving, conditions.terminating) {
+                (None | Some(true), ..) => State::Ready,
+                (_, Some(true), _) => State::Ending,
+                (.., Some(true)) => return None,
+                _ => State::Unready,
+            };
+            Some(Endpoint { address: it.addresses.first()?.parse().ok()?, node: text(&it.node_name).into(), state })
         };
         let service = label(&object, "kubernetes.io/service-name").unwrap_or_default();
         Self {

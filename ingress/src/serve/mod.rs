@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::anyhow;
 use holdfast_controller::part::lock;
+use holdfast_formats::readiness::Verdicts;
 use holdfast_http::tls::server_name;
 use holdfast_http::{Io, Stream, Traffic, splice};
 use holdfast_proxy::front::{Front, GREETING, Seat, host_name};
@@ -62,8 +63,19 @@ impl Proxy {
 
     /// Requests that are under way go on with what they have.
     pub fn apply(&self, accepted: Arc<Accepted>) {
-        let new = Arc::new(self.routing().unwrap_or_default().after(accepted));
-        let _old = lock(&self.routing).replace(new);
+        let old = self.routing().unwrap_or_default();
+        self.replace(old.after(accepted, old.verdicts.clone()));
+    }
+
+    /// The same for news from the node's agent. Both are called from one thread.
+    pub fn heed(&self, verdicts: Verdicts) {
+        if let Some(old) = self.routing().filter(|it| *it.verdicts != verdicts) {
+            self.replace(old.after(old.accepted.clone(), verdicts.into()));
+        }
+    }
+
+    fn replace(&self, new: Routing) {
+        let _old = lock(&self.routing).replace(new.into());
     }
 
     async fn serve(

@@ -6,6 +6,8 @@ use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use holdfast_formats::readiness::Verdicts;
+
 use super::endpoint::Endpoint;
 use super::metrics::Metrics;
 use crate::control::store::Accepted;
@@ -18,6 +20,8 @@ const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
 #[derive(Default)]
 pub struct Routing {
     pub accepted: Arc<Accepted>,
+    /// The node's agent's, which count before the table's.
+    pub verdicts: Arc<Verdicts>,
     /// One for each of the table's backends.
     balancers: Vec<Balancer>,
     /// For each of its hosts.
@@ -39,7 +43,7 @@ fn digest(parts: impl Hash) -> u64 {
 }
 
 impl Routing {
-    pub fn after(&self, accepted: Arc<Accepted>) -> Self {
+    pub fn after(&self, accepted: Arc<Accepted>, verdicts: Arc<Verdicts>) -> Self {
         let old = self.accepted.table.backends.iter().zip(&self.balancers);
         let old =
             old.flat_map(|(backend, it)| it.endpoints.iter().map(move |it| ((it.address, &backend.link), it.clone())));
@@ -51,7 +55,10 @@ impl Routing {
                 let endpoint = known.get(&key).cloned().or_else(|| Endpoint::start(*address, &backend.link).ok())?;
                 Some(known.entry(key).or_insert(endpoint).clone())
             };
-            let endpoints = backend.endpoints.iter().filter_map(endpoint).collect();
+            let said =
+                backend.endpoints.iter().map(|it| (it, true)).chain(backend.unready.iter().map(|it| (it, false)));
+            let ready = said.filter(|(address, is_ready)| *verdicts.get(&address.ip()).unwrap_or(is_ready));
+            let endpoints = ready.map(|it| it.0).filter_map(endpoint).collect();
             let [turn, spin] = [(); 2].map(|()| fastrand::u64(..1 << 62).into());
             balancers.push(Balancer { strategy: backend.strategy, endpoints, turn, spin });
         }
@@ -61,7 +68,7 @@ impl Routing {
             .keys()
             .map(|it| (it.clone(), self.metrics.get(it).cloned().unwrap_or_default()))
             .collect();
-        Self { accepted, balancers, metrics }
+        Self { accepted, verdicts, balancers, metrics }
     }
 
     pub fn trim(&self) {

@@ -8,7 +8,7 @@ use holdfast_formats::{Invalid, invalid};
 
 use super::{Backend, Link, Table};
 use crate::objects::route::Strategy;
-use crate::objects::{All, Port, Service, Slice};
+use crate::objects::{All, Endpoint, Port, Service, Slice, State};
 
 pub struct Backends<'a> {
     services: &'a All<Service>,
@@ -41,27 +41,28 @@ impl<'a> Backends<'a> {
         if let Some(index) = self.indexes.get(&key) {
             return Ok(*index);
         }
-        let endpoints = self.endpoints(title, service, port);
-        self.made.push(Backend { service: title.clone(), strategy, link: key.3.clone(), endpoints });
+        let [endpoints, unready] = self.endpoints(title, service, port);
+        self.made.push(Backend { service: title.clone(), strategy, link: key.3.clone(), endpoints, unready });
         Ok(*self.indexes.entry(key).or_insert(self.made.len() - 1))
     }
 
-    /// Those that are ending serve only where none is ready, and IPv6 only where there is no IPv4.
-    fn endpoints(&self, title: &str, service: &Service, port: &Port) -> Box<[SocketAddr]> {
+    /// Those that serve, and those that are not ready. Those that are ending serve only where none is ready, and IPv6 only
+    /// where there is no IPv4.
+    fn endpoints(&self, title: &str, service: &Service, port: &Port) -> [Box<[SocketAddr]>; 2] {
         let slices = self.slices.get(title).into_iter().flatten();
         let with_port = slices.filter_map(|slice| Some((slice, slice.ports.iter().find(|it| it.0 == port.name)?.1)));
         let mut all =
             Vec::from_iter(with_port.flat_map(|(slice, number)| slice.endpoints.iter().map(move |it| (it, number))));
-        let serving = all.iter().filter(|it| it.0.is_ready).map(|it| it.0.node.as_str()).collect();
+        let serving = all.iter().filter(|it| it.0.state == State::Ready).map(|it| it.0.node.as_str()).collect();
         let scope = self.mates.scope(&service.topology_keys, &serving);
         all.retain(|it| scope.has(&it.0.node));
-        let rank = |it: &crate::objects::Endpoint| (it.is_ready, it.address.is_ipv4());
-        let best = all.iter().map(|it| rank(it.0)).max();
-        BTreeSet::from_iter(
-            all.iter().filter(|it| Some(rank(it.0)) == best).map(|it| SocketAddr::new(it.0.address, it.1)),
-        )
-        .into_iter()
-        .collect()
+        let (unready, usable): (Vec<_>, Vec<_>) = all.into_iter().partition(|it| it.0.state == State::Unready);
+        [usable, unready].map(|all| {
+            let rank = |it: &Endpoint| (it.state, it.address.is_ipv4());
+            let best = all.iter().map(|it| rank(it.0)).max();
+            let chosen = all.iter().filter(|it| Some(rank(it.0)) == best);
+            BTreeSet::from_iter(chosen.map(|it| SocketAddr::new(it.0.address, it.1))).into_iter().collect()
+        })
     }
 
     /// Gives the table those that it uses.

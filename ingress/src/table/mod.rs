@@ -89,6 +89,9 @@ pub struct Backend {
     pub strategy: Strategy,
     pub link: Link,
     pub endpoints: Box<[SocketAddr]>,
+    /// These serve only on the word of the node's agent.
+    #[serde(default)]
+    pub unready: Box<[SocketAddr]>,
 }
 
 /// How an endpoint is spoken to.

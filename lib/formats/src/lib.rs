@@ -14,6 +14,7 @@ pub mod peers;
 pub mod plugin;
 pub mod pool;
 pub mod quantity;
+pub mod readiness;
 pub mod renewal;
 pub mod site;
 pub mod text;

@@ -12,3 +12,7 @@ pub const SHELVES: [&str; 4] = [DRAFTS, VOLUMES, INLINE, SNAPSHOTS];
 
 /// An entry's data.
 pub const IMAGE: &str = "image";
+/// The driver's name, unless it is given another.
+pub const DRIVER: &str = "csi.holdfast.local";
+/// The percentage of the disk that it leaves free, likewise.
+pub const USUAL_RESERVE: u8 = 20;

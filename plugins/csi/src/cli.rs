@@ -1,6 +1,7 @@
 //! The command line.
 
 use std::io::Write;
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -8,7 +9,9 @@ use std::sync::Arc;
 use anyhow::anyhow;
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use holdfast_formats::plugin::{admit, admit_node_info};
-use holdfast_formats::{Invalid, invalid};
+use holdfast_formats::{Invalid, invalid, pool};
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
@@ -16,6 +19,8 @@ use tracing_subscriber::prelude::*;
 
 use crate::driver::{Driver, topology};
 use crate::pool::{Limits, Pool};
+use crate::provision::Credentials;
+use crate::registrar::flags::Flags;
 use crate::terms::{Format, bytes};
 use crate::{provision, registrar, service, socket};
 
@@ -32,14 +37,12 @@ fn driver_command() -> Command {
     let size = |text: &str| bytes(text).map_err(|error| error.message);
     Command::new("driver").about("Serve local volumes").args([
         flag("node", "This node's name").required(true),
-        flag("name", "The driver's name").default_value("csi.holdfast.local"),
+        flag("name", "The driver's name").default_value(pool::DRIVER),
         flag("endpoint", "The socket [default: /var/lib/kubelet/plugins/NAME/csi.sock]").value_parser(socket::path_of),
-        flag("pool", "The folder of volumes")
-            .default_value(holdfast_formats::pool::USUAL_ROOT)
-            .value_parser(value_parser!(PathBuf)),
+        flag("pool", "The folder of volumes").default_value(pool::USUAL_ROOT).value_parser(value_parser!(PathBuf)),
         flag("capacity", "The most that the pool may hold, such as 50Gi").value_parser(size),
         flag("reserve", "The percentage of the disk to leave free")
-            .default_value("20")
+            .default_value(pool::USUAL_RESERVE.to_string())
             .value_parser(value_parser!(u8).range(..100)),
         flag("filesystem", "ext4 or xfs, for a volume that names none")
             .default_value("ext4")
@@ -49,6 +52,13 @@ fn driver_command() -> Command {
         flag("kubeconfig", "The credentials for that [default: the pod's service account]")
             .requires("provision")
             .value_parser(value_parser!(PathBuf)),
+        flag("client-certificate", "A certificate with its key, which counts before the kubeconfig's where it exists")
+            .requires("kubeconfig")
+            .value_parser(value_parser!(PathBuf)),
+        flag("register", "Register with the node's agent, in its plugins_registry folder")
+            .value_parser(value_parser!(PathBuf)),
+        // For the agent, which reads the log and puts its own time on each line.
+        flag("attended", "End when the standard input closes").action(ArgAction::SetTrue).hide(true),
     ])
 }
 
@@ -65,11 +75,24 @@ async fn run_driver(matches: &ArgMatches) -> anyhow::Result<()> {
     let inline_limit = value(matches, "inline-limit")?;
     let driver = Arc::new(Driver { name, node, pool, default_format, inline_limit });
     driver.thaw_all()?;
-    let kubeconfig = matches.get_one::<PathBuf>("kubeconfig").map(PathBuf::as_path);
+    let path = |name| matches.get_one::<PathBuf>(name).map(PathBuf::as_path);
+    let credentials = Credentials { kubeconfig: path("kubeconfig"), certificate: path("client-certificate") };
+    let introduce = async {
+        let Some(registry) = path("register") else { return std::future::pending().await };
+        registrar::run(Flags::beside(&endpoint, registry)).await
+    };
     tokio::select! {
+        biased;
         outcome = service::serve(driver.clone(), &endpoint) => outcome,
-        never = provision::run(driver, kubeconfig), if matches.get_flag("provision") => match never {},
+        outcome = introduce => outcome,
+        outcome = end_of_input(), if matches.get_flag("attended") => Ok(outcome?),
+        never = provision::run(driver, credentials), if matches.get_flag("provision") => match never {},
     }
+}
+
+async fn end_of_input() -> std::io::Result<()> {
+    let mut input = pipe::Receiver::from_owned_fd(std::io::stdin().as_fd().try_clone_to_owned()?)?;
+    input.read(&mut [0]).await.map(drop)
 }
 
 async fn run(matches: ArgMatches) -> anyhow::Result<()> {
@@ -79,7 +102,7 @@ async fn run(matches: ArgMatches) -> anyhow::Result<()> {
     let work = async {
         match matches.subcommand() {
             Some(("driver", matches)) => run_driver(matches).await,
-            Some((_, matches)) => registrar::run(matches).await,
+            Some((_, matches)) => registrar::run(Flags::of(matches)?).await,
             None => Ok(()),
         }
     };
@@ -101,6 +124,8 @@ pub fn main() -> ExitCode {
     // Only our own lines are shown: libraries' lines can quote requests, and so secrets.
     let lines =
         tracing_subscriber::fmt::layer().with_target(false).with_writer(std::io::stderr).log_internal_errors(false);
+    let is_attended = matches.subcommand_matches("driver").is_some_and(|it| it.get_flag("attended"));
+    let lines = if is_attended { lines.without_time().boxed() } else { lines.boxed() };
     let own = Targets::new().with_target("holdfast", LevelFilter::INFO);
     let _ = tracing_subscriber::registry().with(lines).with(own).try_init();
     // Dropping the runtime waits for operations under way, so a stop leaves no filesystem frozen.

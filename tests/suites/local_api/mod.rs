@@ -4,6 +4,7 @@ mod cache;
 mod clients;
 mod identity;
 pub mod inside;
+mod restarts;
 mod steering;
 
 use std::sync::Arc;
@@ -18,7 +19,10 @@ use nix::sys::signal::Signal;
 use self::inside::Inside;
 
 pub fn tests() -> Vec<holdfast_tests::runner::Test> {
-    [clients::tests(), steering::tests(), identity::tests(), cache::tests()].into_iter().flatten().collect()
+    [clients::tests(), steering::tests(), identity::tests(), cache::tests(), restarts::tests()]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 const SERVICE: &str = "https://10.203.0.1";

@@ -45,9 +45,9 @@ fn only_pods_that_trust_it_are_steered_and_only_while_it_is_on(t: &Scope) {
     node.kill(&node.await_running(&earlier[0]));
     assert!(Inside::of(&node, &t.await_restart(&earlier[0])).is_steered(SERVICE));
 
-    // While the agent is stopped pods go directly, and what they open then is cut when it is back.
+    // If the agent stays away pods go directly, and what they open then is cut when it is back.
     stop_agent(&node);
-    assert_eq!(host(), untouched);
+    until("the rules to go", || host() == untouched && node.run("pgrep holdfast-keeper").stdout.is_empty());
     let mut talks = steered.each_ref().map(|it| {
         let ask = "while printf 'GET /version HTTP/1.1\\r\\nHost: a\\r\\n\\r\\n'; do sleep 1; done";
         let script = it.script(&format!("{ask} | openssl s_client -quiet -alpn http/1.1 -connect 10.201.0.1:6443"));

@@ -22,8 +22,11 @@ fn status_follows_an_outage_and_says_what_it_can_with_no_agent(t: &Scope) {
     node.cli("apply -f /etc/drawer.yaml").checked("apply");
     node.await_running(&node.add_manifest(&idle_pod("static")));
     let status = await_report(&node, "status", |it| {
-        check(it, "pods").1 == "3 of 3 ready" && items(&it["checks"]).iter().all(|it| it["health"] == "ok")
+        let is_well = |it: &Value| it["health"] == "ok" || it["name"] == "outage";
+        check(it, "pods").1 == "3 of 3 ready" && items(&it["checks"]).iter().all(is_well)
     });
+    // A node that is only dropped in for a kubelet is told what it lacks.
+    assert!(check(&status, "outage").1.contains("(eviction, services, names)"), "{status}");
     let end = node.sh(
         "grep -A99 -m1 BEGIN.CERT /var/lib/kubelet/pki/kubelet.crt | openssl x509 -noout -enddate -dateopt iso_8601",
     );

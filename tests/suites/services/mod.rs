@@ -358,6 +358,19 @@ fn a_confined_service_stays_in_its_site(t: &Scope) {
     t.delete(&other);
 }
 
+/// It sends all that comes to the node's port 8080 to this Service.
+fn start_ingress(t: &Scope, node: &Node, service: &str) -> Process {
+    let program = quote(holdfast_tests::fleet::program("ingress"));
+    sh(&format!("{program} crds | {} apply -f -", t.cluster().kubectl()));
+    let backend = json!({"service": {"name": service, "port": {"number": 80}}});
+    let spec = json!({"ingressClassName": t.namespace(), "defaultBackend": backend});
+    t.create(
+        json!({"apiVersion": "networking.k8s.io/v1", "kind": "Ingress", "metadata": {"name": service}, "spec": spec}),
+    );
+    let flags = format!("--http :8080 --ingress-class {} --kubeconfig {}", t.namespace(), quote(&t.cluster().admin));
+    node.spawn("ingress", &["sh", "-c", &format!("exec {program} run {flags}")])
+}
+
 fn with_no_cloud_a_dead_peers_pods_and_unready_ones_are_left_out_and_taken_back(t: &Scope) {
     let [one, two] = pair(t, 6);
     let probe = json!({"exec": {"command": ["test", "!", "-e", "/tmp/sick"]}, "periodSeconds": 1, "timeoutSeconds": 10, "failureThreshold": 1});
@@ -367,8 +380,10 @@ fn with_no_cloud_a_dead_peers_pods_and_unready_ones_are_left_out_and_taken_back(
     });
     let (_, address) = service(t, "till", json!({"selector": {"app": "till"}}));
     service(t, "each", json!({"selector": {"app": "till"}, "clusterIP": "None"}));
+    let _ingress = start_ingress(t, &one, "till");
     let await_serving = |pods: &[&Value]| {
-        await_answers(&one, &address, &Vec::from_iter(pods.iter().map(|it| text(&it["metadata"]["name"]))));
+        let names = Vec::from_iter(pods.iter().map(|it| text(&it["metadata"]["name"])));
+        [address.as_str(), "127.0.0.1:8080"].into_iter().for_each(|it| await_answers(&one, it, &names));
         let ask = format!("dig @169.254.53.53 +short each.{}.svc.cluster.local | sort", t.namespace());
         until("the same in DNS", || one.sh(&ask) == Vec::from_iter(pods.iter().map(|it| ip(it))).join("\n"));
     };

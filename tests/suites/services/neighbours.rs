@@ -7,6 +7,7 @@ use super::*;
 suite!(; holdfast_only:
     moving_to_and_from_kube_proxy_drops_no_connection_in_its_nftables_mode,
     moving_to_and_from_kube_proxy_drops_no_connection_in_its_iptables_mode,
+    it_steps_aside_for_a_network_only_while_that_does_kube_proxys_job,
     rules_that_someone_changes_are_repaired_and_a_saved_ruleset_loads,
     services_outside_the_scope_get_no_rule_and_cost_no_traffic,
     a_missing_role_and_a_bad_selector_are_named_and_turning_it_off_leaves_nothing,
@@ -70,6 +71,27 @@ fn move_both_ways(t: &Scope, mode: &str) {
     node.sh("nft add table ip news");
     until("it to be noticed", || verdict(&node).ends_with("until kube-proxy has its own"));
     assert_eq!(answers(&node, &address), ["b"]);
+}
+
+/// The test machines can run none of these, so each is a process of its name, with the mark that it would leave.
+fn it_steps_aside_for_a_network_only_while_that_does_kube_proxys_job(t: &Scope) {
+    let node = boot(t);
+    node.sh("mount -t tmpfs none /sys/fs/bpf");
+    for (name, mark) in [
+        ("cilium-agent", "mkdir -p /sys/fs/bpf/cilium/socketlb/links/cgroup/cil_sock4_connect"),
+        ("calico-node", "mkdir -p /sys/fs/bpf/tc/globals/cali_v4_nat_fe3"),
+        ("kube-router", "ip link add kube-dummy-if type bridge"),
+    ] {
+        until("its own rules", || verdict(&node) == "ok rules for 1 Service");
+        node.write(&format!("/opt/{name}"), "#!/bin/sh\nsleep 1d");
+        let _rival = node.spawn(name, &[&format!("/opt/{name}")]);
+        // Any change to nftables spares the wait for the next search.
+        let is_aside =
+            || node.sh("nft 'add table ip news; delete table ip news'").is_empty() && rules(&node).is_empty();
+        throughout(3, "it serves beside a network alone", || !is_aside());
+        node.sh(mark);
+        until("it to step aside", || is_aside() && verdict(&node).starts_with(&format!("ok {name} serves this node")));
+    }
 }
 
 fn rules_that_someone_changes_are_repaired_and_a_saved_ruleset_loads(t: &Scope) {

@@ -53,8 +53,11 @@ fn the_base_applies_and_its_roles_grant_no_more_than_the_manual_says(t: &Scope) 
         "networkpolicies [list,watch]",
         "nodes [list,watch]",
         "nodes/metrics [get]",
+        "persistentvolumeclaims [get,list,watch]",
+        "persistentvolumes [list,watch,create,patch,delete]",
         "podaddresses [list,watch,create,update,delete]",
         "services [list,watch]",
+        "storageclasses [get]",
     ];
     assert_eq!(Vec::from_iter(rights), expected);
     let dashboard = base.iter().find(|it| it["metadata"]["labels"]["grafana_dashboard"] == "1").unwrap();

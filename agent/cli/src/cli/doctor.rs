@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use anyhow::anyhow;
 use clap::{Arg, ArgMatches, Command, value_parser};
 use holdfast_core::host::findings::Verdict;
-use holdfast_core::report::{List, VolumeRow};
 use holdfast_host::text::safe;
 use serde_json::{Value, json};
 
@@ -18,7 +17,7 @@ use crate::doctor::{Check, Host, bundle, flags_of_agent};
 pub fn command() -> Command {
     let bundle = Arg::new("bundle").long("bundle").value_name("FILE").num_args(0..=1).default_missing_value(".");
     Command::new("doctor")
-        .about("Check the kernel, cgroups, runtime, network, disk, clock and certificates, and say how to fix each")
+        .about("Check the kernel, cgroups, runtime, network, disk, clock, certificates and readiness for an outage, and say how to fix each")
         .arg(
             bundle
                 .value_parser(value_parser!(PathBuf))
@@ -49,8 +48,7 @@ pub fn run(matches: &ArgMatches) -> Outcome {
         let subject = Host::inspect(flags, &root).await;
         let client = Client { root: subject.settings.root_dir.clone() };
         let status = client.get::<Value>("/v1/status").await.map_err(|it| anyhow!(it.1));
-        let volumes = if status.is_ok() { client.get::<List<VolumeRow>>("/v1/volumes").await.ok() } else { None };
-        let checks = subject.examine(&status, &volumes.map(|it| it.items).unwrap_or_default()).await;
+        let checks = subject.examine(&status).await;
         let mut report = json!({"checks": checks});
         if !wants_json(matches) {
             print(&render(&checks))?;

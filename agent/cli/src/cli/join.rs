@@ -26,6 +26,7 @@ pub fn command() -> Command {
                 .action(ArgAction::Append)
                 .value_delimiter(','),
         )
+        .arg(Arg::new("setup").long("setup").action(ArgAction::SetTrue).help("Also do what `holdfast setup` does"))
         .arg(option("node-name", "NAME", "The node's name [default: the host's]"))
         .arg(option("cri-socket", "SOCKET", "The runtime's socket [default: containerd's or CRI-O's]"))
         .arg(
@@ -53,7 +54,7 @@ fn order(matches: &ArgMatches) -> anyhow::Result<Order> {
         bail!("--cri-socket: expected the absolute path of a unix socket");
     }
     let patience = parse_duration(&given("timeout").unwrap_or_default()).map_err(at("--timeout"))?;
-    Ok(Order { invitation, name, cri_socket, patience })
+    Ok(Order { invitation, name, cri_socket, patience, is_whole_node: matches.get_flag("setup") })
 }
 
 pub fn run(matches: &ArgMatches) -> Outcome {

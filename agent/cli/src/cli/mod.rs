@@ -19,6 +19,7 @@ mod manual;
 pub(crate) mod output;
 mod reset;
 mod restart;
+mod setup;
 mod status;
 mod why;
 
@@ -27,6 +28,7 @@ use std::process::ExitCode;
 
 use clap::{ArgMatches, Command};
 use holdfast_core::release::{NEWEST, OLDEST};
+use holdfast_edge::sockets::keeper;
 
 /// How a command is spelt, and what it does.
 type Entry = (fn() -> Command, fn(&ArgMatches) -> exit::Outcome);
@@ -55,6 +57,7 @@ const COMMANDS: &[Entry] = &[
     // The host.
     (doctor::command, doctor::run),
     (log_level::command, log_level::run),
+    (setup::command, setup::run),
     (join::command, join::run),
     (reset::command, reset::run),
     (manual::completions_command, manual::completions),
@@ -76,6 +79,9 @@ pub fn main() -> ExitCode {
     let called = std::env::args_os().next().unwrap_or_default();
     if Path::new(&called).file_name().is_some_and(|name| name == "kubelet") {
         return agent::run(agent::command("kubelet").get_matches());
+    }
+    if called == keeper::NAME {
+        return if keeper::run().is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
     }
     let chosen = command().get_matches().remove_subcommand();
     match chosen {

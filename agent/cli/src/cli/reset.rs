@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
-use holdfast_formats::pool::USUAL_ROOT;
 
 use super::client::block_on;
 use super::exit::{Exit, Failure, Outcome};
@@ -19,7 +18,7 @@ pub fn command() -> Command {
         .about("Leave the cluster: remove every pod and the node's credentials, and keep volumes' data")
         .arg(switch("force", "Do not ask first").short('f'))
         .arg(switch("delete-volumes", "Also delete the bundled driver's volumes and snapshots"))
-        .arg(pool.default_value(USUAL_ROOT).requires("delete-volumes").help("The bundled driver's --pool"))
+        .arg(pool.requires("delete-volumes").help("The bundled driver's --pool [default: storage.pool]"))
         .arg(flags_arg())
 }
 
@@ -30,7 +29,8 @@ pub fn run(matches: &ArgMatches) -> Outcome {
     let (settings, _) = service::settings(&flags).map_err(|why| {
         format!("cannot use the flags from {source}: {why}\nmend that, or give others: holdfast reset -- FLAGS")
     })?;
-    let doomed_pool = matches.get_one::<PathBuf>("pool").filter(|_| matches.get_flag("delete-volumes")).cloned();
+    let pool = matches.get_one::<PathBuf>("pool").unwrap_or(&settings.own.storage.pool);
+    let doomed_pool = matches.get_flag("delete-volumes").then(|| pool.clone());
     let order = Order { settings: settings.into(), doomed_pool };
     block_on(async { Ok(reset::check(&order).await?) })?;
     if !matches.get_flag("force") {

@@ -63,7 +63,8 @@ pub fn cgroups(settings: &Settings, runtime_info: Option<&RuntimeInfo>) -> Vec<F
         Some(other) => failure(
             &format!("the agent's driver is {}, and containerd's is {}", name(driver), name(other)),
             &format!(
-                "set SystemdCgroup = {} in runc's options in /etc/containerd/config.toml, or cgroupDriver to {}",
+                "set SystemdCgroup = {} in runc's options in /etc/containerd/config.toml, as `holdfast setup` does, \
+                 or cgroupDriver to {}",
                 driver == CgroupDriver::Systemd,
                 name(other)
             ),

@@ -3,7 +3,7 @@
 pub mod bundle;
 mod cluster;
 mod host;
-mod network;
+pub mod network;
 mod runtime;
 mod secrets;
 
@@ -13,13 +13,13 @@ use std::time::Duration;
 use anyhow::anyhow;
 use holdfast_core::host::defaults;
 use holdfast_core::host::findings::{self, Finding, failure, ok, warning};
-use holdfast_core::report::VolumeRow;
+use holdfast_core::report::outage::Risk;
 use holdfast_core::settings::Settings;
 use holdfast_daemon::control::socket;
 use holdfast_host::kubeadm::DEFAULTS;
 use holdfast_host::layout;
 use holdfast_host::task::blocking;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use self::runtime::RuntimeInfo;
@@ -84,11 +84,12 @@ impl Host {
         Self { flags: words, settings, about_settings, runtime_info }
     }
 
-    /// `status` is the agent's own report, or why there is none, and `volumes` are those that it has.
-    pub async fn examine(&self, status: &anyhow::Result<Value>, volumes: &[VolumeRow]) -> Vec<Check> {
+    /// `status` is the agent's own report, or why there is none.
+    pub async fn examine(&self, status: &anyhow::Result<Value>) -> Vec<Check> {
         let settings = &self.settings;
         let runtime_info = self.runtime_info.as_ref().ok();
         let (cluster, disk) = tokio::join!(cluster::Contact::make(settings), host::disk(settings, runtime_info));
+        let risks = status.as_ref().ok().and_then(|it| Vec::<Risk>::deserialize(&it["outage"]).ok());
         let areas = [
             ("agent", agent(settings, status).await),
             ("settings", self.about_settings.clone()),
@@ -97,7 +98,7 @@ impl Host {
             ("runtime", runtime::judge(settings, &self.runtime_info)),
             ("network", network::judge(settings, runtime_info, status.as_ref().ok())),
             ("disk", disk),
-            ("volumes", Vec::from_iter(findings::offline_volumes(volumes))),
+            ("outage", risks.as_deref().map(findings::outage).unwrap_or_default()),
             ("clock", vec![cluster.clock(settings)]),
             ("uplink", cluster.uplink().into_iter().collect()),
             ("version", cluster.version().into_iter().collect()),

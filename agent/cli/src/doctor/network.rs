@@ -25,6 +25,11 @@ pub fn files(layout: &Layout) -> Vec<PathBuf> {
     all
 }
 
+/// Those that holdfast has not written.
+pub fn foreign_files(layout: &Layout) -> Vec<PathBuf> {
+    files(layout).into_iter().filter(|it| !holdfast_cni::OWN_LISTS.contains(&file_name(it))).collect()
+}
+
 /// Null where it cannot be read.
 pub fn content(file: &Path) -> Value {
     let documents = read_bounded(file, document::MAX_BYTES).ok().and_then(|it| document::read(&it).ok());
@@ -34,8 +39,7 @@ pub fn content(file: &Path) -> Value {
 pub fn judge(settings: &Settings, runtime_info: Option<&RuntimeInfo>, status: Option<&Value>) -> Vec<Finding> {
     let layout = layout(settings, runtime_info);
     let cni = &settings.own.cni;
-    let mut own = files(&layout);
-    own.retain(|it| !holdfast_cni::OWN_LISTS.contains(&file_name(it)));
+    let own = foreign_files(&layout);
     let chosen = own.iter().find(|it| layout.network.as_deref().is_none_or(|name| content(it)["name"] == name));
     let standing = Standing::of(cni.built_in, settings.kubeconfig.is_none()).filter(|_| cni.managed);
     let is_built_in = standing.is_some_and(|it| it == Standing::Always || (own.is_empty() && layout.network.is_none()));
@@ -44,7 +48,7 @@ pub fn judge(settings: &Settings, runtime_info: Option<&RuntimeInfo>, status: Op
         Some(file) => chain(file, &layout, cni.managed && status.is_none()),
         None => {
             let name = layout.network.as_ref().map_or(String::new(), |it| format!(" named {it}"));
-            let fix = "install a network plugin, or set cni.builtIn to true in /etc/holdfast/holdfast.yaml";
+            let fix = "install a network plugin, or run `holdfast setup`, which sets cni.builtIn";
             vec![failure(&format!("there is no network{name} in {}", layout.conf_dir.display()), fix)]
         }
     };

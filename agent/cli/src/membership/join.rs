@@ -23,6 +23,7 @@ pub use super::discovery::Invitation;
 use super::discovery::discover;
 use super::{EARLIER, Say, refuse_control_plane, vacant};
 use crate::service::{self, UNIT};
+use crate::setup;
 
 const SOCKETS: [&str; 2] = ["unix:///run/containerd/containerd.sock", "unix:///run/crio/crio.sock"];
 const RESOLVED: &str = "/run/systemd/resolve/resolv.conf";
@@ -33,6 +34,7 @@ pub struct Order {
     pub cri_socket: Option<String>,
     /// For each wait.
     pub patience: Duration,
+    pub is_whole_node: bool,
 }
 
 pub async fn join(order: &Order, say: Say<'_>) -> anyhow::Result<()> {
@@ -93,6 +95,10 @@ pub async fn join(order: &Order, say: Say<'_>) -> anyhow::Result<()> {
         }
     }
 
+    // The cluster's settings may call for another cgroup driver than an earlier setup chose.
+    if order.is_whole_node || setup::has_run() {
+        setup::prepare(&setup::Order { flags: &all, is_dry: false, say }).await?;
+    }
     if !service::is_installed().await {
         say(&format!("There is no {UNIT} to start here. Node {name} joins when you run:"));
         say(&format!("  holdfast agent {}", defaults::for_shell(&all)));

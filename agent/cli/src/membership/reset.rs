@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{anyhow, bail};
 use holdfast_apiserver::Api;
 use holdfast_core::settings::Settings;
+use holdfast_edge::sockets::keeper;
 use holdfast_formats::pool::{DRAFTS, USUAL_ROOT};
 use holdfast_host::layout::Layout;
 use holdfast_node::certificate::places::Places;
@@ -71,6 +72,9 @@ pub async fn stop(order: &Order, say: Say<'_>) -> anyhow::Result<Option<File>> {
     let lock = if_present(File::open(&layout.root)).at(&layout.root)?;
     if lock.as_ref().is_some_and(|it| it.try_lock().is_err()) {
         bail!("an agent is running on {}; stop it, and reset again", layout.root.display());
+    }
+    if !keeper::relieve().is_empty() {
+        holdfast_edge::local_api::unsteer().unwrap_or_else(|why| say(&format!("Warning: {why}")));
     }
     let name = holdfast_node::host::name(&order.settings).unwrap_or_default();
     teardown::pods(&order.settings, &layout, &name, say)

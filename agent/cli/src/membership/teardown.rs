@@ -14,6 +14,7 @@ use holdfast_core::volume::plan::Demand;
 use holdfast_core::volume::slot::Kind;
 use holdfast_cri::{Resident, Runtime, label};
 use holdfast_device::Devices;
+use holdfast_edge::storage;
 use holdfast_host::layout::{Layout, file_name};
 use holdfast_host::task::{Retry, blocking};
 use holdfast_proto::cri;
@@ -45,7 +46,12 @@ pub async fn pods(settings: &Arc<Settings>, layout: &Layout, node: &str, say: Sa
     let users: BTreeSet<PodUid> = uids.filter(|uid| has_driven(layout, uid)).collect();
     remove(&runtime, rest.extract_if(.., |uid, _| users.contains(uid)).collect()).await?;
     if layout.root.exists() {
+        // The agent's own driver has ended with it.
+        let own = settings.own.storage.enabled.then(|| storage::command(settings, layout, node).spawn().ok()).flatten();
         release_volumes(settings, layout, node, &users, say).await?;
+        if let Some(mut driver) = own {
+            driver.wait().await?;
+        }
     }
     let mut networked = Residents::new();
     for (uid, resident) in rest.clone() {

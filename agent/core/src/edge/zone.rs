@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use holdfast_formats::readiness::Verdicts;
 use holdfast_formats::site::{Mates, Scope, Siting};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -51,6 +52,9 @@ pub struct Slice {
     /// Those that are terminating, and still serve.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub ending: Vec<Endpoint>,
+    /// Its label says that it is for DNS alone, whatever its Service is.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub headless: bool,
 }
 
 /// The parts that are on, and need more of a Service than DNS does.
@@ -156,6 +160,11 @@ impl Zone {
         self.slices.get(name).into_iter().flatten().map(|it| &it.1)
     }
 
+    /// Those that its rules go by.
+    pub fn routed_slices(&self, name: &ServiceName) -> impl Iterator<Item = &Slice> + use<'_> {
+        self.slices(name).filter(|it| !it.headless)
+    }
+
     /// The endpoints of one of a Service's slices that are ready, by the cluster's word or by a later sighting.
     pub fn ready<'a>(&'a self, name: &ServiceName, slice: &'a Slice) -> impl Iterator<Item = &'a Endpoint> + use<'a> {
         let is_sighted =
@@ -179,6 +188,13 @@ impl Zone {
         };
         let all = self.slices.iter().filter(|_| earlier != self.sightings);
         all.filter(|(_, slices)| slices.iter().any(|it| differs(&it.1))).map(|it| it.0.clone()).collect()
+    }
+
+    /// What is seen of each endpoint, where anything is.
+    pub fn verdicts(&self) -> Verdicts {
+        let heeding = self.slices.iter().filter(|it| self.services.get(it.0).is_some_and(|it| !it.ignores_readiness));
+        let all = heeding.flat_map(|it| it.1).flat_map(|it| it.1.endpoints.iter().chain(&it.1.unready));
+        all.filter_map(|it| Some((it.address, self.sightings.is_ready(it)?))).collect()
     }
 
     /// Takes these for all the Services that `covers` picks.
@@ -313,7 +329,9 @@ pub fn read_slice(object: Value) -> NamedSlice {
         is["ready"] == false && is["serving"] != false && is["terminating"] == true
     });
     let service = (text(&meta["namespace"]).into(), text(&meta["labels"]["kubernetes.io/service-name"]).into());
-    (service, text(&meta["name"]).into(), Slice { ports: ports(&object["ports"], "port"), endpoints, unready, ending })
+    let headless = meta["labels"]["service.kubernetes.io/headless"].is_string();
+    let ports = ports(&object["ports"], "port");
+    (service, text(&meta["name"]).into(), Slice { ports, endpoints, unready, ending, headless })
 }
 
 /// Those that have a number in this field.

@@ -9,8 +9,7 @@ use serde::Serialize;
 use crate::cgroup::Version;
 use crate::housekeeping::pressure::{Signal, Threshold};
 use crate::node::Supply;
-use crate::report::VolumeRow;
-use crate::volume::custody;
+use crate::report::outage::Risk;
 
 /// A host's clock that is further out than this is wrong.
 pub const WRONG_CLOCK: Duration = Duration::from_secs(60);
@@ -46,12 +45,9 @@ pub fn failure(finding: &str, fix: &str) -> Finding {
     Finding { verdict: Verdict::Failure, ..warning(finding, fix) }
 }
 
-/// The pods that a boot with no uplink would not bring back, if there are any.
-pub fn offline_volumes(volumes: &[VolumeRow]) -> Option<Finding> {
-    let waiting =
-        Vec::from_iter(volumes.iter().filter(|it| it.waits_offline).map(|it| format!("{} ({})", it.pod, it.name)));
-    let finding = "after a boot with no uplink these pods wait, as their single-writer volumes may have moved";
-    (!waiting.is_empty()).then(|| warning(&format!("{finding}: {}", waiting.join(", ")), &custody::advice()))
+pub fn outage(risks: &[Risk]) -> Vec<Finding> {
+    let fine = risks.is_empty().then(|| ok("the pods would come through one, with their Services, names and volumes"));
+    risks.iter().map(|it| warning(&it.problem, &it.fix)).chain(fine).collect()
 }
 
 pub fn kernel(release: &str) -> Finding {

@@ -20,7 +20,13 @@ api_struct! {
     #[derive(serde::Serialize)]
     pub struct Requirement { pub key: String, pub operator: String, pub values: Vec<String> }
 
-    pub struct Toleration { pub key: String, pub operator: String, pub value: String, pub effect: String }
+    pub struct Toleration {
+        pub key: String,
+        pub operator: String,
+        pub value: String,
+        pub effect: String,
+        pub toleration_seconds: Option<i64>,
+    }
 
     pub struct NodeTaint { pub key: String, pub value: String, pub effect: String }
 }

@@ -18,7 +18,6 @@ const NOT_FOR_THE_NODE: &[&str] = &[
     "spec.schedulingGroup",
     "spec.securityContext.windowsOptions",
     "spec.serviceAccount",
-    "spec.tolerations.tolerationSeconds",
     "spec.topologySpreadConstraints",
     "spec.workloadRef",
     "container.securityContext.windowsOptions",

@@ -4,6 +4,7 @@ mod causes;
 pub mod connection;
 pub mod events;
 mod exits;
+pub mod outage;
 pub mod plugins;
 mod remedies;
 pub mod status;

@@ -3,6 +3,7 @@
 use holdfast_formats::renewal::Life;
 use jiff::Timestamp;
 
+use super::outage::Risk;
 use super::words::{age, when};
 use super::{Disk, Plugin, PodRow, Uplink};
 use crate::model::api_enum;
@@ -42,9 +43,12 @@ super::report! {
         /// Each is `None` where it is off.
         pub services: Option<Part>,
         pub network_policy: Option<Part>,
+        pub storage: Option<Part>,
         pub link_peers: Option<Part>,
         pub tunnel: Option<Part>,
         pub peer_health: Option<Part>,
+        /// What would not come through an outage. `None` where nobody can tell.
+        pub outage: Option<Vec<Risk>>,
         pub pods: Vec<PodRow>,
     }
 
@@ -91,6 +95,7 @@ impl Status {
         ];
         all.extend(self.services.iter().map(|it| ("services", it.verdict())));
         all.extend(self.network_policy.iter().map(|it| ("network policy", it.verdict())));
+        all.extend(self.storage.iter().map(|it| ("storage", it.verdict())));
         let others: Vec<&str> = self.pressure.iter().map(String::as_str).filter(|it| *it != "DiskPressure").collect();
         all.extend((!others.is_empty()).then(|| ("pressure", (Health::Failing, others.join(", ")))));
         all.extend(self.manifests.iter().map(|why| ("manifests", (Health::Failing, why.clone()))));
@@ -104,6 +109,7 @@ impl Status {
                 part.iter().map(Part::verdict).map(|(health, text)| (name, (health.min(Health::Warning), text))),
             );
         }
+        all.extend(self.outage.as_deref().map(|it| ("outage", of_outage(it))));
         all.push(("pods", self.of_pods()));
         self.checks =
             all.into_iter().map(|(name, (health, summary))| Check { name: name.into(), health, summary }).collect();
@@ -194,6 +200,13 @@ impl Certificate {
             None if life.until_due(0.0, now).is_zero() => (Health::Warning, format!("{left}, and is due for renewal")),
             None => (Health::Ok, left),
         }
+    }
+}
+
+fn of_outage(risks: &[Risk]) -> Verdict {
+    match Vec::from_iter(risks.iter().map(|it| it.kind.as_str())).join(", ").as_str() {
+        "" => (Health::Ok, "this node would come through one".into()),
+        kinds => (Health::Warning, format!("this node would not come through one ({kinds}); see `holdfast doctor`")),
     }
 }
 

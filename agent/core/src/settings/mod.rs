@@ -40,6 +40,8 @@ pub use self::typed::{CgroupDriver, Settings, Taint};
 
 /// Where holdfast's own settings are, unless `--holdfast-config` says otherwise.
 pub const OWN_FILE: &str = "/etc/holdfast/holdfast.yaml";
+/// What `holdfast setup` has turned on. The other file wins over it.
+pub const SETUP_FILE: &str = "/etc/holdfast/setup.yaml";
 
 /// A setting or file that stops the start.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -92,6 +94,8 @@ pub struct Sources {
     pub flags: BTreeMap<&'static str, Vec<String>>,
     /// holdfast's own file.
     pub own: Option<File>,
+    /// The one at [`SETUP_FILE`].
+    pub setup: Option<File>,
 }
 
 /// The settings in force, and a warning for each that is not honoured.
@@ -109,7 +113,7 @@ pub fn resolve(sources: &Sources) -> Result<(Settings, Vec<String>), Error> {
     values.apply_flags(&sources.flags)?;
     let defaults = if sources.config.is_some() { Values::of_empty_file() } else { Values::without_file() };
     let warnings = review(&values, &defaults)?;
-    let own = sources.own.as_ref().map(own::read).transpose()?.unwrap_or_default();
+    let own = own::read(sources.own.as_ref(), sources.setup.as_ref())?;
     Ok((typed::settings(&values, own), warnings))
 }
 

@@ -3,10 +3,13 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use holdfast_formats::duration;
+use holdfast_formats::quantity::Quantity;
+use holdfast_formats::{duration, pool};
 use serde::{Deserialize, Deserializer, de};
+use serde_json::Value;
 
 use super::{Error, File};
+use crate::host::setup;
 
 /// How the agent takes part in pod networking.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -75,12 +78,25 @@ pub struct Own {
     pub services: crate::edge::services::settings::Services,
     #[serde(deserialize_with = "section")]
     pub network_policy: crate::edge::network_policy::NetworkPolicy,
+    #[serde(deserialize_with = "section")]
+    pub storage: Storage,
 }
 
 impl Own {
     /// The fields above, as the file spells them.
-    pub const SECTIONS: [&str; 10] =
-        ["cni", "images", "sandbox", "localApi", "dns", "tunnel", "peerHealth", "sites", "services", "networkPolicy"];
+    pub const SECTIONS: [&str; 11] = [
+        "cni",
+        "images",
+        "sandbox",
+        "localApi",
+        "dns",
+        "tunnel",
+        "peerHealth",
+        "sites",
+        "services",
+        "networkPolicy",
+        "storage",
+    ];
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -106,6 +122,22 @@ pub struct Images {
     pub pinned: Vec<String>,
 }
 
+/// The bundled driver, where the agent runs it.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase", expecting = "a map")]
+pub struct Storage {
+    pub enabled: bool,
+    pub pool: PathBuf,
+    pub capacity: Option<Quantity>,
+    pub reserve_percent: u8,
+}
+
+impl Default for Storage {
+    fn default() -> Self {
+        Self { enabled: false, pool: pool::USUAL_ROOT.into(), capacity: None, reserve_percent: pool::USUAL_RESERVE }
+    }
+}
+
 fn image_names<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
     let names: Vec<String> = section(deserializer)?;
     names.iter().map(|it| crate::pod::image::with_default_tag(it).map_err(de::Error::custom)).collect()
@@ -123,9 +155,19 @@ fn period<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Err
     if period.is_zero() { Err(de::Error::custom("must be longer than zero")) } else { Ok(period) }
 }
 
-pub(super) fn read(file: &File) -> Result<Own, Error> {
+/// The operator's file over the one that `holdfast setup` writes.
+pub(super) fn read(own: Option<&File>, of_setup: Option<&File>) -> Result<Own, Error> {
+    let document = |file: Option<&File>| Ok(file.map(File::document).transpose()?.flatten().unwrap_or_default());
+    let beneath = document(of_setup)?;
+    let alone = of_setup.map_or(Ok(Own::default()), |file| judge(file, beneath.clone()))?;
+    own.map_or(Ok(alone), |file| judge(file, setup::under(document(own)?, &beneath)))
+}
+
+fn judge(file: &File, document: Value) -> Result<Own, Error> {
     let at = |key: &str, cause: &str| Error::new(format!("{}: {key}", file.path.display()), cause);
-    let Some(document) = file.document()? else { return Ok(Own::default()) };
+    if document.is_null() {
+        return Ok(Own::default());
+    }
     let mut own: Own = serde_path_to_error::deserialize(document)
         .map_err(|error| at(&error.path().to_string(), &error.inner().to_string()))?;
     let cni = &mut own.cni;
@@ -137,7 +179,8 @@ pub(super) fn read(file: &File) -> Result<Own, Error> {
         return Err(at("cni.binDirs", "must name a folder"));
     }
     // The runtime is handed these paths too, and its working folder is not ours.
-    let single = [("cni.confDir", &cni.conf_dir), ("cni.stateDir", &cni.state_dir)];
+    let single =
+        [("cni.confDir", &cni.conf_dir), ("cni.stateDir", &cni.state_dir), ("storage.pool", &own.storage.pool)];
     let folders: Vec<_> = single.into_iter().chain(cni.bin_dirs.iter().map(|folder| ("cni.binDirs", folder))).collect();
     if let Some((key, folder)) = folders.iter().find(|(_, folder)| !folder.is_absolute()) {
         return Err(at(key, &format!("{folder:?} is not an absolute path")));
@@ -156,6 +199,12 @@ pub(super) fn read(file: &File) -> Result<Own, Error> {
             "networkPolicy.enabled",
             "is enforced only on the built-in network, so cni.builtIn must be true",
         ));
+    }
+    if own.storage.reserve_percent >= 100 {
+        return Err(at("storage.reservePercent", "must be less than 100"));
+    }
+    if own.storage.capacity.as_ref().is_some_and(|it| it.value() <= 0) {
+        return Err(at("storage.capacity", "must be more than zero"));
     }
     own.tunnel.server_name.take_if(|name| name.is_empty());
     own.tunnel.ca_file.take_if(|path| path.as_os_str().is_empty());

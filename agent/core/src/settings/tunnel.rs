@@ -45,7 +45,7 @@ mod tests {
             ("caFile: ca.crt", r#"tunnel.caFile: "ca.crt" is not an absolute path"#),
         ] {
             let file = File { path: "/own".into(), bytes: format!("tunnel: {{{text}}}").into() };
-            let refusal = own::read(&file).unwrap_err().to_string();
+            let refusal = own::read(Some(&file), None).unwrap_err().to_string();
             assert!(refusal.contains(expected), "{refusal}");
         }
     }

@@ -7,6 +7,7 @@ pub mod containers;
 pub mod hold;
 pub mod images;
 mod log_level;
+mod outage;
 pub mod pods;
 mod reports;
 pub mod socket;
@@ -78,6 +79,10 @@ pub struct Handles {
     pub services: watch::Sender<Option<Part>>,
     /// How the other nodes of its link stand, likewise.
     pub site: watch::Sender<Option<Part>>,
+    /// How the bundled driver stands, where the agent runs it.
+    pub storage: watch::Sender<Option<Part>>,
+    /// Set once the node's own DNS server listens.
+    pub local_dns: Arc<std::sync::OnceLock<std::net::IpAddr>>,
     /// Set once it has started, where a part needs it.
     pub service_feed: Arc<std::sync::OnceLock<Arc<std::sync::Mutex<holdfast_edge::feed::Feed>>>>,
     pub enforcer: Option<Arc<holdfast_edge::network_policy::Enforcer>>,

@@ -14,9 +14,8 @@ use holdfast_store::clock;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::Handles;
-use super::json;
 use super::survey::{Known, Survey};
+use super::{Handles, json, outage};
 
 type Answer = Result<Reply, Refusal>;
 
@@ -55,6 +54,7 @@ fn meant<'a>(handles: &Handles, query: &Query, titles: &'a [String]) -> Result<S
 
 pub async fn status(handles: &Handles) -> Answer {
     let survey = Survey::take(handles).await;
+    let outage = Some(Box::pin(outage::risks(handles, &survey)).await);
     let places = Places::of(&handles.settings, &handles.node.name);
     let certificates = blocking(move || holdfast_node::certificate::survey(&places)).await;
     let time = clock::now();
@@ -90,6 +90,8 @@ pub async fn status(handles: &Handles) -> Answer {
             .map(|(what, remedy)| format!("{what}; {remedy}")),
         services: handles.services.borrow().clone(),
         network_policy: handles.enforcer.as_ref().and_then(|it| it.line()),
+        storage: handles.storage.borrow().clone(),
+        outage,
         link_peers: handles.site.borrow().clone(),
         tunnel: handles.tunnel.borrow().clone(),
         peer_health: handles.peer_health.borrow().clone(),

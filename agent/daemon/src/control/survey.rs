@@ -23,7 +23,7 @@ pub const RUNTIME_PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Known {
     pub pod: Arc<Pod>,
-    status: Arc<PodStatus>,
+    pub status: Arc<PodStatus>,
     /// Whether a source still lists it.
     pub is_listed: bool,
     pub volumes: Vec<VolumeRow>,

@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use holdfast_core::edge::dns::message::{MAX_DATAGRAM, Query, Transport};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket};
+use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::time::{sleep, timeout};
 
 use super::Server;
 use super::quota::Quota;
+use crate::sockets::Duty;
 
 pub const PORT: u16 = 53;
 /// In all, and of one client.
@@ -24,13 +25,7 @@ const BREATH: Duration = Duration::from_millis(100);
 /// Makes the address, which a reboot loses, and serves on it.
 pub fn open(server: &Arc<Server>) -> io::Result<()> {
     holdfast_sys::address::add_to_loopback(server.address)?;
-    let udp = std::net::UdpSocket::bind((server.address, PORT))?;
-    udp.set_nonblocking(true)?;
-    let tcp = TcpSocket::new_v4()?;
-    tcp.set_reuseaddr(true)?;
-    tcp.bind((server.address, PORT).into())?;
-    let udp = UdpSocket::from_std(udp)?;
-    let tcp = tcp.listen(128)?;
+    let (udp, tcp) = server.handles.sockets.listen_on_both((server.address, PORT).into())?;
     tokio::spawn(serve_udp(server.clone(), Arc::new(udp)));
     tokio::spawn(serve_tcp(server.clone(), tcp));
     let _ = server.handles.local_dns.set(server.address.into());
@@ -39,21 +34,22 @@ pub fn open(server: &Arc<Server>) -> io::Result<()> {
 
 async fn serve_udp(server: Arc<Server>, socket: Arc<UdpSocket>) {
     let mut buffer = vec![0; usize::from(MAX_DATAGRAM) + 1];
-    loop {
+    let mut duty = server.drain.duty();
+    while let Some(received) = duty.unless_ending(socket.recv_from(&mut buffer)).await {
         // A flood must leave the one thread to the pods' workers too.
         tokio::task::yield_now().await;
-        let Ok((length, client)) = socket.recv_from(&mut buffer).await else {
+        let Ok((length, client)) = received else {
             sleep(BREATH).await;
             continue;
         };
-        if !server.serves(client.ip()) {
+        if !server.serves(client.ip()).await {
             continue;
         }
         match Query::read(&buffer[..length], Transport::Udp).map(|query| server.respond(client.ip(), query)) {
             Ok(Ok(reply)) | Err(Some(reply)) => drop(socket.send_to(&reply, client).await),
             Ok(Err(later)) => {
-                let socket = socket.clone();
-                tokio::spawn(async move { socket.send_to(&later.await, client).await });
+                let (socket, duty) = (socket.clone(), duty.clone());
+                tokio::spawn(async move { (socket.send_to(&later.await, client).await, drop(duty)) });
             }
             Err(None) => {}
         }
@@ -62,22 +58,23 @@ async fn serve_udp(server: Arc<Server>, socket: Arc<UdpSocket>) {
 
 async fn serve_tcp(server: Arc<Server>, listener: TcpListener) {
     let connections = Quota::new("connections", MAX_CONNECTIONS);
-    loop {
-        let Ok((stream, client)) = listener.accept().await else {
+    let mut duty = server.drain.duty();
+    while let Some(accepted) = duty.unless_ending(listener.accept()).await {
+        let Ok((stream, client)) = accepted else {
             sleep(BREATH).await;
             continue;
         };
-        if let Some(place) = server.serves(client.ip()).then(|| connections.take(client.ip())).flatten() {
-            let server = server.clone();
+        if let Some(place) = server.serves(client.ip()).await.then(|| connections.take(client.ip())).flatten() {
+            let (server, duty) = (server.clone(), duty.clone());
             tokio::spawn(async move {
-                let _ = converse(&server, stream, client.ip()).await;
+                let _ = converse(&server, stream, client.ip(), duty).await;
                 drop(place);
             });
         }
     }
 }
 
-async fn converse(server: &Server, mut stream: TcpStream, client: IpAddr) -> io::Result<()> {
+async fn converse(server: &Server, mut stream: TcpStream, client: IpAddr, mut duty: Duty) -> io::Result<()> {
     stream.set_nodelay(true)?;
     loop {
         let bytes = timeout(IDLE, read_framed(&mut stream, MAX_DATAGRAM)).await??;
@@ -88,6 +85,12 @@ async fn converse(server: &Server, mut stream: TcpStream, client: IpAddr) -> io:
         };
         timeout(IDLE, write_framed(&mut stream, &reply)).await??;
         tokio::task::yield_now().await;
+        let mut first = [0];
+        tokio::select! {
+            biased;
+            more = timeout(IDLE, stream.peek(&mut first)) => drop(more??),
+            () = duty.ending() => return Ok(()),
+        }
     }
 }
 

@@ -13,19 +13,24 @@ use holdfast_core::edge::dns::lookup::{Answer, Outcome, Rcode, lookup};
 use holdfast_core::edge::dns::message::{self, Query};
 use holdfast_core::model::PodStatus;
 use holdfast_core::settings::Settings;
-use holdfast_host::task::{Complaint, Retry, lock};
+use holdfast_host::task::{Complaint, Retry, changed, lock};
 use holdfast_state::node::NodeState;
 use holdfast_state::pods::PodRegistry;
 use holdfast_store::Store;
+use tokio::time::{Instant, timeout_at};
 
 use self::forward::Resolvers;
+pub(crate) use self::listen::PORT;
 use self::quota::Quota;
-use super::feed::Feed;
+use crate::feed::Feed;
+use crate::sockets::{Drain, Sockets};
 
 /// The zone where `clusterDomain` is not set.
 const USUAL_DOMAIN: &str = "cluster.local";
 /// Queries that wait for a resolver: in all, and of one client.
 const MAX_FORWARDED: (usize, usize) = (256, 64);
+/// After its start, the agent takes a moment to learn the addresses of the pods that run.
+const ADOPTION: Duration = Duration::from_secs(3);
 
 /// The other parts that this one uses.
 pub struct Handles {
@@ -33,6 +38,7 @@ pub struct Handles {
     pub node: Arc<NodeState>,
     pub store: Arc<Store>,
     pub pods: Arc<PodRegistry>,
+    pub sockets: Arc<Sockets>,
     /// The address of the node's own DNS server, once that listens.
     pub local_dns: Arc<OnceLock<IpAddr>>,
 }
@@ -45,12 +51,15 @@ struct Server {
     node: Arc<Resolvers>,
     cluster: Arc<Resolvers>,
     forwarded: Arc<Quota>,
+    began: Instant,
+    drain: Arc<Drain>,
 }
 
 /// Comes before any pod starts. Until the server listens, new pods get the cluster's DNS.
-pub fn start(handles: &Arc<Handles>, feed: Option<Arc<Mutex<Feed>>>) {
+pub fn start(handles: &Arc<Handles>, feed: Option<Arc<Mutex<Feed>>>) -> Option<Arc<Drain>> {
     let settings = &handles.settings;
-    let Some(feed) = feed.filter(|_| settings.own.dns.enabled) else { return };
+    let feed = feed.filter(|_| settings.own.dns.enabled)?;
+    let drain = Arc::<Drain>::default();
     let address = settings.own.dns.address;
     let domain = Some(settings.cluster_domain.trim_matches('.')).filter(|it| !it.is_empty()).unwrap_or(USUAL_DOMAIN);
     let server = Arc::new(Server {
@@ -61,6 +70,8 @@ pub fn start(handles: &Arc<Handles>, feed: Option<Arc<Mutex<Feed>>>) {
         node: Resolvers::in_file(settings.resolv_conf.clone().unwrap_or("/etc/resolv.conf".into()), address),
         cluster: Resolvers::fixed(&settings.cluster_dns, address),
         forwarded: Quota::new("forwarded queries", MAX_FORWARDED),
+        began: Instant::now(),
+        drain: drain.clone(),
     });
     let mut outcome = listen::open(&server);
     tokio::spawn(async move {
@@ -73,11 +84,22 @@ pub fn start(handles: &Arc<Handles>, feed: Option<Arc<Mutex<Feed>>>) {
         }
         tracing::info!("dns: answering for {} on {address}", server.domain);
     });
+    Some(drain)
 }
 
 impl Server {
     /// The kernel delivers to a local address from any link, so the server itself leaves other hosts unanswered.
-    fn serves(&self, client: IpAddr) -> bool {
+    async fn serves(&self, client: IpAddr) -> bool {
+        let mut news = self.handles.pods.activity.subscribe();
+        while !self.knows(client) {
+            if self.began.elapsed() > ADOPTION || timeout_at(self.began + ADOPTION, changed(&mut news)).await.is_err() {
+                return false;
+            }
+        }
+        true
+    }
+
+    fn knows(&self, client: IpAddr) -> bool {
         let text = client.to_string();
         let has_it = |status: &PodStatus| status.pod_ips.iter().any(|it| it.ip == text);
         client == self.address

@@ -13,6 +13,7 @@ use holdfast_core::edge::services::settings::Share;
 use holdfast_core::edge::services::sighting::Sightings;
 use holdfast_core::edge::zone::{Covers, ServiceName, Uses, Zone, read_service, read_slice};
 use holdfast_core::settings::Settings;
+use holdfast_formats::readiness::Verdicts;
 use holdfast_host::task::{Complaint, lock};
 use holdfast_state::node::NodeState;
 use holdfast_store::Store;
@@ -184,6 +185,10 @@ impl Feed {
             let changed = self.zone.sight(sightings);
             (!changed.is_empty()).then(|| self.tell_rules(&changed));
         }
+    }
+
+    pub fn verdicts(&self) -> Verdicts {
+        self.zone.verdicts()
     }
 
     fn tell_rules(&mut self, changed: &BTreeSet<ServiceName>) {

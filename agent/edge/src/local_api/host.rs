@@ -71,16 +71,13 @@ pub async fn has_rules() -> bool {
     urgent(|| Nftables::open().and_then(|kernel| kernel.has(rules::STEER)) == Ok(true)).await
 }
 
-/// One part that cannot be removed does not keep the others.
-pub async fn clear() -> Result<(), Error> {
-    urgent(|| {
-        let rules = commit(|| rules::STEER.table().remove().into());
-        let host = Stack::here()?;
-        let routes = host.remove_table(LAST_RESORT);
-        let loopback = host.link(LOOPBACK)?;
-        // The kernel may have no IPv6.
-        OWN.into_iter().for_each(|own| drop(host.remove_address(&loopback, own.into())));
-        rules.and(routes.map_err(Error::from))
-    })
-    .await
+/// Lets pods reach the API server themselves. One part that cannot be removed does not keep the others. It blocks.
+pub fn unsteer() -> Result<(), Error> {
+    let rules = commit(|| rules::STEER.table().remove().into());
+    let host = Stack::here()?;
+    let routes = host.remove_table(LAST_RESORT);
+    let loopback = host.link(LOOPBACK)?;
+    // The kernel may have no IPv6.
+    OWN.into_iter().for_each(|own| drop(host.remove_address(&loopback, own.into())));
+    rules.and(routes.map_err(Error::from))
 }

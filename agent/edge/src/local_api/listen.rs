@@ -3,9 +3,12 @@
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::net::IpAddr;
+use std::pin::{Pin, pin};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
 use holdfast_core::edge::local_api::identity::{Credential, Identity};
 use holdfast_core::edge::local_api::offline::Failure;
 use holdfast_core::edge::local_api::request::{self, Verb};
@@ -13,7 +16,7 @@ use holdfast_host::http_client::dial::Io;
 use holdfast_server::reply::Reply;
 use http::header::{ACCEPT, AUTHORIZATION, CONNECTION, UPGRADE};
 use http::{HeaderValue, Method, Request};
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, BodyStream, StreamBody};
 use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -25,6 +28,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use super::{LocalApi, confine, offline, online};
+use crate::sockets::Duty;
 
 /// Both limits are for each calling address, so that no pod can lock another out.
 const MAX_CONNECTIONS: usize = 128;
@@ -46,8 +50,9 @@ pub struct Call {
 
 pub async fn serve(local: Arc<LocalApi>, listener: TcpListener, tls: watch::Receiver<Option<Arc<ServerConfig>>>) {
     let mut peers = BTreeMap::<IpAddr, (Weak<Arc<Semaphore>>, Arc<Semaphore>)>::new();
-    loop {
-        let Ok((stream, from)) = listener.accept().await else {
+    let mut duty = local.drain.duty();
+    while let Some(accepted) = duty.unless_ending(listener.accept()).await {
+        let Ok((stream, from)) = accepted else {
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
@@ -57,20 +62,30 @@ pub async fn serve(local: Arc<LocalApi>, listener: TcpListener, tls: watch::Rece
         let peer = known.upgrade().unwrap_or_else(|| Arc::new(Arc::new(Semaphore::new(MAX_REQUESTS))));
         *known = Arc::downgrade(&peer);
         if let (Ok(place), Some(tls)) = (connections.clone().try_acquire_owned(), tls.borrow().clone()) {
-            let local = local.clone();
-            tokio::spawn(async move { (talk(local, stream, tls, peer).await, place) });
+            let (local, duty) = (local.clone(), duty.clone());
+            tokio::spawn(async move { (talk(local, stream, tls, peer, duty).await, place) });
         }
     }
 }
 
-async fn talk(local: Arc<LocalApi>, stream: TcpStream, tls: Arc<ServerConfig>, peer: Peer) -> Option<()> {
+async fn talk(
+    local: Arc<LocalApi>,
+    stream: TcpStream,
+    tls: Arc<ServerConfig>,
+    peer: Peer,
+    mut duty: Duty,
+) -> Option<()> {
     stream.set_nodelay(true).ok()?;
     // A pod whose network is taken away never closes.
     setsockopt(&stream, sockopt::KeepAlive, &true).ok()?;
     setsockopt(&stream, sockopt::TcpKeepIdle, &60).ok()?;
     let stream = timeout(GREETING, Box::pin(TlsAcceptor::from(tls).accept(stream))).await.ok()?;
     let stream = stream.inspect_err(|error| tracing::debug!("a pod's TLS handshake failed: {error}")).ok()?;
+    let (asked, mut has_asked) = watch::channel(());
+    // A caller cannot tell that a new connection was closed before its request, so that one is waited for.
+    let ending = async move { (duty.ending().await, has_asked.changed().await, duty).2 };
     let service = hyper::service::service_fn(move |request| {
+        asked.send_replace(());
         let answer = Box::pin(answer(local.clone(), peer.clone(), request));
         async { Ok::<_, Infallible>(answer.await.unwrap_or_else(|failure| offline::reply(failure.answer(), None))) }
     });
@@ -78,11 +93,37 @@ async fn talk(local: Arc<LocalApi>, stream: TcpStream, tls: Arc<ServerConfig>, p
         let mut http = http2::Builder::new(TokioExecutor::new());
         http.max_header_list_size(MAX_HEAD as u32).max_send_buf_size(64 << 10);
         // As `Io`, it shares one copy of the HTTP/2 server with the tunnel.
-        return http.serve_connection(TokioIo::new(Box::new(stream) as Io), service).await.ok();
+        let connection = http.serve_connection(TokioIo::new(Box::new(stream) as Io), service);
+        return close_when(ending, connection, http2::Connection::graceful_shutdown).await.ok();
     }
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(MAX_HEAD);
-    http.serve_connection(TokioIo::new(stream), service).with_upgrades().await.ok()
+    let connection = http.serve_connection(TokioIo::new(stream), service).with_upgrades();
+    close_when(ending, connection, http1::UpgradeableConnection::graceful_shutdown).await.ok()
+}
+
+/// It is boxed, as the compiler cannot tell otherwise that hyper's connections may be sent.
+fn close_when<C: Future<Output = hyper::Result<()>> + Send + 'static>(
+    ending: impl Future<Output = Duty> + Send + 'static,
+    connection: C,
+    close: fn(Pin<&mut C>),
+) -> BoxFuture<'static, hyper::Result<()>> {
+    Box::pin(async move {
+        let mut connection = pin!(connection);
+        let _duty = tokio::select! {
+            outcome = &mut connection => return outcome,
+            duty = ending => duty,
+        };
+        close(connection.as_mut());
+        connection.await
+    })
+}
+
+/// A watch never ends by itself, and its caller resumes it.
+fn until_the_stop(reply: Reply, mut duty: Duty) -> Reply {
+    reply.map(|body| {
+        StreamBody::new(BodyStream::new(body).take_until(async move { duty.ending().await })).boxed_unsync()
+    })
 }
 
 async fn answer(local: Arc<LocalApi>, peer: Peer, mut http: Request<Incoming>) -> Result<Reply, Failure> {
@@ -122,10 +163,15 @@ async fn answer(local: Arc<LocalApi>, peer: Peer, mut http: Request<Incoming>) -
         Err(Failure::Broken(_)) if may_fall_back && call.local.uplink.is_down() => offline::answer(call.clone()).await,
         outcome => outcome,
     };
-    match view {
-        Some(view) => Box::pin(confine::apply(call, view, reply?)).await,
+    let duty = (call.request.verb == Verb::Watch).then(|| call.local.drain.duty());
+    let reply = match view {
+        Some(view) => Box::pin(confine::apply(call, view, reply?)).await?,
+        None => reply?,
+    };
+    Ok(match duty {
+        Some(duty) => until_the_stop(reply, duty),
         None => reply,
-    }
+    })
 }
 
 fn read(http: &Request<Incoming>) -> request::Request {

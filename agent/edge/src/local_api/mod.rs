@@ -27,7 +27,7 @@ use holdfast_core::settings::Settings;
 use holdfast_core::volume::want::Want;
 use holdfast_cri::Runtime;
 use holdfast_host::layout::{Layout, RUN};
-use holdfast_host::task::blocking;
+use holdfast_host::task::{blocking, urgent};
 use holdfast_state::node::NodeState;
 use holdfast_state::pods::PodRegistry;
 use holdfast_store::Store;
@@ -35,8 +35,10 @@ use tokio::sync::watch;
 
 use self::authority::Authority;
 use self::cache::Cache;
+pub use self::host::unsteer;
 use self::tenants::Tenants;
 use self::uplink::Uplink;
+use crate::sockets::{Drain, Sockets};
 
 const FOLDER: &str = "local-api";
 const SWEEP: Duration = Duration::from_secs(60);
@@ -52,6 +54,7 @@ pub struct Handles {
     pub store: Arc<Store>,
     pub runtime: Arc<Runtime>,
     pub pods: Arc<PodRegistry>,
+    pub sockets: Arc<Sockets>,
 }
 
 pub struct LocalApi {
@@ -61,6 +64,7 @@ pub struct LocalApi {
     cache: Cache,
     uplink: Uplink,
     steering: steer::Orders,
+    drain: Drain,
     has_sites: bool,
     /// Which endpoints pods may see, where sites are on.
     pub view: watch::Sender<Option<Arc<View>>>,
@@ -88,6 +92,7 @@ impl LocalApi {
                     cache: Cache::open(folder.join("v1"), own, store.clone()),
                     uplink: Uplink::new(api.clone()),
                     steering: steer::Orders::default(),
+                    drain: Drain::default(),
                     has_sites: settings.own.sites.enabled,
                     view: Default::default(),
                     handles: handles.clone(),
@@ -100,7 +105,7 @@ impl LocalApi {
         let left: Vec<_> = [run_folder(), folder].into_iter().filter(|it| it.exists()).collect();
         if !left.is_empty() {
             let delete = async || blocking(move || left.iter().try_for_each(std::fs::remove_dir_all)).await;
-            let rules = if run_folder().exists() { host::clear().await } else { Ok(()) };
+            let rules = if run_folder().exists() { urgent(unsteer).await } else { Ok(()) };
             if let Err(why) = rules.and(delete().await.map_err(Into::into)) {
                 tracing::warn!("cannot remove what the node-local API left: {why}");
             }
@@ -151,9 +156,12 @@ impl LocalApi {
         holdfast_core::edge::local_api::tenant::extend_bundles(pod, wants, &self.authority.certificate);
     }
 
-    /// Lets pods reach the API server themselves, since a kubelet may come next.
+    /// The rules stay for the next agent. If none comes, as before a kubelet, the keeper removes them.
     pub async fn stop(&self) {
-        if let Err(why) = self.steering.end().await.and(self.cache.flush().await) {
+        self.steering.end().await;
+        let rules = if self.handles.sockets.are_kept() { Ok(()) } else { urgent(unsteer).await };
+        self.drain.finish().await;
+        if let Err(why) = rules.and(self.cache.flush().await) {
             tracing::warn!("the node-local API did not stop cleanly: {why}");
         }
     }

@@ -9,7 +9,7 @@ use holdfast_apiserver::events::Subject;
 use holdfast_core::edge::local_api::steering::Steering;
 use holdfast_host::task::{Retry, Task, changed, publish};
 use rustls::ServerConfig;
-use tokio::net::{TcpListener, lookup_host};
+use tokio::net::lookup_host;
 use tokio::sync::{Mutex, watch};
 use tokio::time::timeout;
 
@@ -46,9 +46,9 @@ impl Orders {
         let _ = timeout(PATIENCE, self.done.subscribe().wait_for(|it| *it >= number)).await;
     }
 
-    pub async fn end(&self) -> Result<(), Error> {
+    /// The host is not changed from then on.
+    pub async fn end(&self) {
         *self.ended.lock().await = true;
-        host::clear().await
     }
 }
 
@@ -189,8 +189,7 @@ impl Applied {
             host::add_address(own.ip()).await?;
         }
         if !is_listening {
-            let listener = TcpListener::bind(own).await;
-            let listener = listener.map_err(|error| Error::Listen(own, error))?;
+            let listener = local.handles.sockets.listen(own).map_err(|error| Error::Listen(own, error))?;
             self.listeners.insert(own, Task::spawn(listen::serve(local.clone(), listener, self.tls.subscribe())));
         }
         Ok(())

@@ -31,7 +31,7 @@ use crate::Error;
 use crate::feed::{Feed, Unheard};
 use crate::netfilter::{self, CHECK, Kernel};
 
-/// A kube-proxy with the old iptables changes no table of nftables, so only a look among the processes finds it.
+/// A rival with eBPF or the old iptables changes no table of nftables, so only a look among the processes finds it.
 const SEARCH: Duration = Duration::from_secs(60);
 /// Making this many things in the kernel leaves memory that is worth giving back.
 const BURST: usize = 1000;
@@ -116,6 +116,14 @@ pub async fn start(handles: Arc<Handles>, feed: Option<Arc<Mutex<Feed>>>) {
     let _ = timeout(PATIENCE, first_pass).await;
 }
 
+/// The name of another program that serves Services here. It blocks.
+pub fn rival() -> Option<String> {
+    match rival::look(&holdfast_cni::kernel::nftables::Nftables::open().ok()?, true) {
+        Rival::Serving(process) => Some(process.name),
+        _ => None,
+    }
+}
+
 /// Whether this boot has had rules, which may be more complete than the store.
 pub(crate) fn has_had_rules() -> bool {
     rules::TABLES.is_marked()
@@ -134,8 +142,9 @@ impl Proxy {
             // It needs the same ports.
             self.health.listen(&BTreeSet::new()).await?;
         }
-        if let Rival::Serving(_) = self.rival {
-            return checked.map(|()| "kube-proxy serves this node, so holdfast has no rules for Services".into());
+        if let Rival::Serving(process) = &self.rival {
+            return checked
+                .map(|()| format!("{} serves this node, so holdfast has no rules for Services", process.name));
         }
         let place = place(&self.handles.settings, &self.handles.node)?;
         let mut addresses = place.node_port_addresses.clone();
@@ -158,7 +167,7 @@ impl Proxy {
             self.bridges = netfilter::filter_bridges().await.err().map(|it| it.to_string());
         }
         let is_quiet = match &self.rival {
-            Rival::Serving(process) => rival::is_kube_proxy(process),
+            Rival::Serving(process) => process.is_running(),
             Rival::Starting => false,
             Rival::Absent => Instant::now() < self.search_due && !self.kernel.has_news(),
         };

@@ -1,41 +1,57 @@
-//! Whether a kube-proxy serves this node.
+//! Whether a kube-proxy or another data plane serves this node.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use holdfast_cni::kernel::nftables::{IPV4, IPV6, Nftables, Table};
+use holdfast_host::layout::file_name;
+use holdfast_host::process;
+use holdfast_sys::file::children;
 
+const KUBE_PROXY: &str = "kube-proxy";
 /// Its table in the nftables mode.
 const OWN_TABLE: &str = "kube-proxy";
 /// What its first sync fills: in that mode, and in the iptables and IPVS modes.
 const CHAINS: [(&str, &str); 2] = [(OWN_TABLE, "services"), ("nat", "KUBE-SERVICES")];
+/// Networks that can do its job too. Each process does so where this folder has an entry whose name starts so.
+const OTHERS: [(&str, &str, &str); 3] = [
+    ("cilium-agent", "/sys/fs/bpf/cilium/socketlb/links/cgroup", ""),
+    ("calico-node", "/sys/fs/bpf/tc/globals", "cali_v4_nat_fe"),
+    ("kube-router", "/sys/class/net", "kube-dummy-if"),
+];
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Rival {
     Absent,
-    /// It runs and has no rules, as when it cannot reach the API server.
+    /// A kube-proxy runs and has no rules, as when it cannot reach the API server.
     Starting,
-    /// With its folder under `/proc`.
-    Serving(PathBuf),
+    Serving(Process),
 }
 
-/// Rules alone say nothing, as they outlast it.
-pub fn look(nftables: &Nftables, is_online: bool) -> Rival {
-    let processes = fs::read_dir("/proc").into_iter().flatten().flatten().map(|it| it.path());
-    match processes.into_iter().find(|it| is_kube_proxy(it)) {
-        Some(process) if has_rules(nftables) || (is_online && has_legacy_nat()) => Rival::Serving(process),
-        Some(_) => Rival::Starting,
-        None => Rival::Absent,
+#[derive(Clone, Debug, PartialEq)]
+pub struct Process {
+    pub name: String,
+    folder: PathBuf,
+}
+
+impl Process {
+    pub fn is_running(&self) -> bool {
+        process::name(&self.folder).as_ref() == Some(&self.name)
     }
 }
 
-/// Anyone can call a process anything, but only root in the host's network can serve the node.
-pub fn is_kube_proxy(process: &Path) -> bool {
-    let network = |process: &Path| fs::read_link(process.join("ns/net")).ok();
-    fs::read(process.join("comm")).is_ok_and(|it| it == b"kube-proxy\n")
-        && fs::metadata(process).is_ok_and(|it| it.uid() == 0)
-        && network(process) == network("/proc/self".as_ref())
+/// Rules alone say nothing, as they outlast their program. Only one in the host's network can serve the node.
+pub fn look(nftables: &Nftables, is_online: bool) -> Rival {
+    let is_known = |name: &str| name == KUBE_PROXY || OTHERS.iter().any(|it| it.0 == name);
+    let present = Vec::from_iter(process::all().filter(|it| is_known(&it.0) && process::shares(&it.1, "net")));
+    let serves = |name: &str| match OTHERS.iter().find(|it| it.0 == name) {
+        Some((_, folder, start)) => {
+            children(Path::new(folder)).into_iter().flatten().any(|it| file_name(&it).starts_with(start))
+        }
+        None => has_rules(nftables) || (is_online && has_legacy_nat()),
+    };
+    let idle = if present.iter().any(|it| it.0 == KUBE_PROXY) { Rival::Starting } else { Rival::Absent };
+    present.into_iter().find(|it| serves(&it.0)).map_or(idle, |(name, folder)| Rival::Serving(Process { name, folder }))
 }
 
 fn has_rules(nftables: &Nftables) -> bool {

@@ -1,20 +1,23 @@
-//! With no uplink, asks the nodes of the link which of their pods are ready, and tells the feed.
+//! With no uplink, asks the nodes of the link which of their pods are ready, and tells the feed and the ingress.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use holdfast_apiserver::Api;
-use holdfast_core::edge::services::sighting::{Heard, Readiness, Sightings};
+use holdfast_core::edge::services::sighting::{Heard, Readiness, Sightings, line};
 use holdfast_core::model::{Condition, Pod, PodStatus};
-use holdfast_core::report::status::Part;
+use holdfast_formats::readiness::{self, Verdicts};
 use holdfast_host::http_client;
 use holdfast_host::http_client::fetch::{self, Peer};
-use holdfast_host::task::{changed, lock};
+use holdfast_host::layout::FOR_INGRESS;
+use holdfast_host::task::{Complaint, changed, lock};
 use holdfast_store::disk::Shelf;
+use holdfast_sys::file::{make_folder, remove_durably, write_durably};
 use http::HeaderMap;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -71,6 +74,7 @@ pub async fn run(handles: Arc<Handles>, api: Api, feed: Arc<Mutex<Feed>>) {
     let mut link = api.state();
     let mut peers = handles.node.link_peers.subscribe();
     let mut last_down = None;
+    let mut complaint = Complaint::default();
     loop {
         last_down = api.is_down().then(Instant::now).or(last_down.filter(|it: &Instant| it.elapsed() < AFTERMATH));
         let is_offline = last_down.is_some();
@@ -92,7 +96,10 @@ pub async fn run(handles: Arc<Handles>, api: Api, feed: Arc<Mutex<Feed>>) {
             }
         }
         lock(&feed).sight(sightings.clone());
-        handles.site.send_replace(line(&all, &answering, is_offline.then_some(&sightings)));
+        if let Err(why) = tell_ingress(is_offline.then(|| lock(&feed).verdicts())) {
+            complaint.raise(format!("services: the ingress cannot be told which pods are ready: {why}"));
+        }
+        handles.site.send_replace(line(&all.keys().cloned().collect(), &answering, is_offline.then_some(&sightings)));
         if is_offline {
             sleep(ROUND).await;
             continue;
@@ -105,19 +112,10 @@ pub async fn run(handles: Arc<Handles>, api: Api, feed: Arc<Mutex<Feed>>) {
     }
 }
 
-fn line(peers: &BTreeMap<String, IpAddr>, answering: &BTreeSet<String>, sightings: Option<&Sightings>) -> Option<Part> {
-    let named = |is_so: &dyn Fn(&String) -> bool| {
-        Vec::from_iter(peers.keys().filter(|it| is_so(it)).map(String::as_str)).join(", ")
-    };
-    let dead = named(&|name| sightings.and_then(|it| it.0.get(name)).is_some_and(|it| it.is_dead()));
-    let strangers = named(&|name| !answering.contains(name));
-    let problem = match (dead.as_str(), strangers.as_str()) {
-        ("", "") => None,
-        ("", _) => Some(format!(
-            "{strangers} never answered on the port of /healthz, so offline a death there would go unnoticed"
-        )),
-        _ => Some(format!("{dead} cannot be reached, so Services leave out the pods there")),
-    };
-    let state = if sightings.is_some() { "asked which pods are ready" } else { "to be asked when the uplink is down" };
-    (!peers.is_empty()).then(|| Part::new(format!("{}: {state}", named(&|_| true)), problem))
+/// The folder is in memory, so this does not block.
+fn tell_ingress(verdicts: Option<Verdicts>) -> std::io::Result<()> {
+    let file = Path::new(FOR_INGRESS).join(readiness::FILE);
+    let Some(verdicts) = verdicts else { return remove_durably(&file) };
+    make_folder(Path::new(FOR_INGRESS), 0o700)?;
+    write_durably(&file, &serde_json::to_vec(&verdicts)?, 0o600)
 }

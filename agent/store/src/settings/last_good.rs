@@ -24,6 +24,8 @@ struct Record {
     drop_ins: Vec<Text>,
     own_flag: Option<PathBuf>,
     own: Option<Text>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    setup: Option<Text>,
 }
 
 /// Notes that the agent has started with these.
@@ -36,6 +38,7 @@ pub fn store(disk: &Disk, named: &Named, files: &Files) {
         drop_ins: files.drop_ins.iter().map(text).collect(),
         own_flag: named.own.clone(),
         own: files.own.as_ref().map(text),
+        setup: files.setup.as_ref().map(text),
     };
     // So that a damaged one is reported, like any other record.
     disk.load_one::<Record>(Shelf::Node, RECORD);
@@ -55,11 +58,12 @@ pub fn candidates(named: &Named, root: &Path) -> Vec<Result<Files, Error>> {
         if (&it.config_flag, &it.config_dir_flag) == (&named.config, &named.config_dir) {
             kubelets.push(Ok(Files { config, drop_ins, ..Files::default() }));
         }
-        owns.extend((it.own_flag == named.own).then(|| Ok(it.own.map(file))));
+        let own = Files { own: it.own.map(file), setup: it.setup.map(file), ..Files::default() };
+        owns.extend((it.own_flag == named.own).then_some(Ok(own)));
     }
     let mut all = Vec::new();
     for (kubelets, own) in kubelets.iter().flat_map(|kubelets| owns.iter().map(move |own| (kubelets, own))) {
-        let files = kubelets.clone().and_then(|it| Ok(Files { own: own.clone()?, ..it }));
+        let files = kubelets.clone().and_then(|it| Ok(it.with(own.clone()?)));
         if !all.contains(&files) {
             all.push(files);
         }

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{Arg, ArgAction, ArgMatches};
 pub use holdfast_core::settings::Error;
-use holdfast_core::settings::{self, File, Flag, OWN_FILE, Settings, Sources};
+use holdfast_core::settings::{self, File, Flag, OWN_FILE, SETUP_FILE, Settings, Sources};
 
 /// Every flag that the kubelet takes but `--help` and `--version`, and `--holdfast-config`.
 /// Help shows only those that are honoured.
@@ -30,6 +30,13 @@ pub fn load(matches: &ArgMatches) -> Result<(Settings, Vec<String>), Error> {
     named.resolve(named.read()?)
 }
 
+/// The same, as they would be with this text in the file of `holdfast setup`.
+pub fn load_with_setup(matches: &ArgMatches, text: &str) -> Result<(Settings, Vec<String>), Error> {
+    let named = Named::by(matches);
+    let setup = Some(File { path: SETUP_FILE.into(), bytes: text.into() });
+    named.resolve(Files { setup, ..named.read()? })
+}
+
 /// What the command line says.
 pub struct Named {
     config: Option<PathBuf>,
@@ -44,8 +51,16 @@ pub struct Files {
     config: Option<File>,
     drop_ins: Vec<File>,
     own: Option<File>,
+    setup: Option<File>,
     /// Warnings of files that look like drop-ins.
     passed_over: Vec<String>,
+}
+
+impl Files {
+    /// The kubelet's files of these, with holdfast's own of those.
+    fn with(self, Files { own, setup, .. }: Self) -> Self {
+        Self { own, setup, ..self }
+    }
 }
 
 impl Named {
@@ -65,33 +80,38 @@ impl Named {
 
     fn paths(&self) -> Vec<PathBuf> {
         let own = self.own.clone().unwrap_or_else(|| OWN_FILE.into());
-        self.config.iter().chain(&self.config_dir).cloned().chain([own]).collect()
+        self.config.iter().chain(&self.config_dir).cloned().chain([own, SETUP_FILE.into()]).collect()
     }
 
     fn read(&self) -> Result<Files, Error> {
-        let kubelets = self.read_kubelets()?;
-        Ok(Files { own: self.read_own()?, ..kubelets })
+        Ok(self.read_kubelets()?.with(self.read_own()?))
     }
 
     fn read_kubelets(&self) -> Result<Files, Error> {
         let (drop_ins, passed_over) = self.config_dir.as_deref().map(files::drop_ins).transpose()?.unwrap_or_default();
-        Ok(Files { config: self.config.as_deref().map(files::read).transpose()?, drop_ins, own: None, passed_over })
+        Ok(Files {
+            config: self.config.as_deref().map(files::read).transpose()?,
+            drop_ins,
+            passed_over,
+            ..Files::default()
+        })
     }
 
-    fn read_own(&self) -> Result<Option<File>, Error> {
-        match &self.own {
-            Some(named) => files::read(named).map(Some),
-            None => files::read_if_present(Path::new(OWN_FILE)),
-        }
+    fn read_own(&self) -> Result<Files, Error> {
+        let own = match &self.own {
+            Some(named) => Some(files::read(named)?),
+            None => files::read_if_present(Path::new(OWN_FILE))?,
+        };
+        Ok(Files { own, setup: files::read_if_present(Path::new(SETUP_FILE))?, ..Files::default() })
     }
 
     /// The settings that these files make, and the warnings to log.
     pub fn resolve(
         &self,
-        Files { config, drop_ins, own, passed_over }: Files,
+        Files { config, drop_ins, own, setup, passed_over }: Files,
     ) -> Result<(Settings, Vec<String>), Error> {
         let (mut settings, mut warnings) =
-            settings::resolve(&Sources { config, drop_ins, flags: self.flags.clone(), own })?;
+            settings::resolve(&Sources { config, drop_ins, flags: self.flags.clone(), own, setup })?;
         warnings.extend(passed_over);
         // The runtime and plugins are handed paths under the root, and their working folder is not ours.
         settings.root_dir = files::absolute(&settings.root_dir)?;

@@ -73,8 +73,16 @@ impl Actor<'_> {
             Ok(made) => Ok(self.api.create(&self.site.persistent_volume(claim, &class, &made)).await.map(drop)?),
             // Another node may have the room or the source, so the scheduler is asked to choose again.
             Err(error) if matches!(error.code, Code::ResourceExhausted | Code::NotFound) => {
-                self.patch(claim, "", json!({"metadata": {"annotations": {SELECTED_NODE: null}}})).await?;
-                Err(error)
+                let patch = Patch::Strategic(json!({"metadata": {"annotations": {SELECTED_NODE: null}}}));
+                match self.api.patch_any_version(claim, "", patch).await {
+                    // A node's own credentials may change no claim.
+                    Err(refusal) if refusal.code == 403 => {
+                        let advice =
+                            format!("to have another node chosen, remove the claim's annotation {SELECTED_NODE}");
+                        fail(error.code, format!("{error}; {advice}"))
+                    }
+                    outcome => unless_gone(outcome).and(Err(error)),
+                }
             }
             Err(error) => Err(error),
         }

@@ -15,6 +15,7 @@ use anyhow::Context as _;
 use holdfast_formats::doubled;
 use holdfast_kube::{Api, Selection};
 use k8s_openapi::api::core::v1::PersistentVolume;
+use kube::config::AuthInfo;
 use tokio::time::sleep;
 
 use self::act::Actor;
@@ -23,6 +24,23 @@ use crate::driver::Driver;
 
 /// Lets a burst of changes cost one list.
 const SETTLE: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Copy)]
+pub struct Credentials<'a> {
+    pub kubeconfig: Option<&'a Path>,
+    /// Where a node's agent keeps the certificate that it has renewed.
+    pub certificate: Option<&'a Path>,
+}
+
+impl Credentials<'_> {
+    async fn open(self) -> anyhow::Result<Api> {
+        let mut config = holdfast_kube::config(self.kubeconfig).await?;
+        if let Some(file) = self.certificate.filter(|it| it.exists()).map(|it| Some(it.display().to_string())) {
+            config.auth_info = AuthInfo { client_certificate: file.clone(), client_key: file, ..AuthInfo::default() };
+        }
+        Api::new(config)
+    }
+}
 
 /// The failures of one pass. Each is logged when it first appears, and the pauses double while there are any.
 #[derive(Default)]
@@ -43,11 +61,11 @@ impl Troubles {
     }
 }
 
-pub async fn run(driver: Arc<Driver>, kubeconfig: Option<&Path>) -> Infallible {
+pub async fn run(driver: Arc<Driver>, credentials: Credentials<'_>) -> Infallible {
     let mut troubles = Troubles::default();
     loop {
         // The credentials are read again after each failure, as they may have been renewed.
-        let Err(why) = follow(&driver, kubeconfig, &mut troubles).await;
+        let Err(why) = follow(&driver, credentials, &mut troubles).await;
         troubles.replace([format!("{why:#}")].into());
         sleep(troubles.pause()).await;
     }
@@ -55,10 +73,10 @@ pub async fn run(driver: Arc<Driver>, kubeconfig: Option<&Path>) -> Infallible {
 
 async fn follow(
     driver: &Arc<Driver>,
-    kubeconfig: Option<&Path>,
+    credentials: Credentials<'_>,
     troubles: &mut Troubles,
 ) -> anyhow::Result<Infallible> {
-    let api = Api::new(holdfast_kube::config(kubeconfig).await?)?;
+    let api = credentials.open().await?;
     let site = Site { driver: &driver.name, node: &driver.node };
     let own_volumes = Selection { labels: format!("{}={}", site.key(), site.node), ..Selection::default() };
     let all_claims = Selection::default();

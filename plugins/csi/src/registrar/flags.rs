@@ -1,7 +1,7 @@
 //! node-driver-registrar's flags.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{Arg, ArgMatches, Command, value_parser};
@@ -70,6 +70,18 @@ pub fn respell(mut words: Vec<OsString>) -> Vec<OsString> {
 }
 
 impl Flags {
+    /// For a driver in the same process, on the host.
+    pub fn beside(driver: &Path, registry: &Path) -> Self {
+        Self {
+            driver: driver.into(),
+            announced: driver.display().to_string(),
+            registry: registry.into(),
+            timeout: Duration::from_secs(1),
+            health: None,
+            only_probe: false,
+        }
+    }
+
     pub fn of(matches: &ArgMatches) -> Result<Self, Invalid> {
         let health = match (value::<u16>(matches, "health-port")?, value::<String>(matches, "http-endpoint")?) {
             (0, address) => Some(address).filter(|it| !it.is_empty()),

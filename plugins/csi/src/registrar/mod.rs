@@ -6,7 +6,6 @@ mod health;
 use std::time::Duration;
 
 use anyhow::{anyhow, bail};
-use clap::ArgMatches;
 use holdfast_grpc::{cause, channel, connections};
 use holdfast_proto::csi::GetPluginInfoRequest;
 use holdfast_proto::csi::identity_client::IdentityClient;
@@ -71,8 +70,7 @@ async fn driver_name(flags: &Flags) -> anyhow::Result<String> {
 }
 
 /// Ends with an error if the agent refuses the driver, so that a restart asks again.
-pub async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
-    let flags = Flags::of(matches)?;
+pub async fn run(flags: Flags) -> anyhow::Result<()> {
     if flags.only_probe {
         return Ok(());
     }

@@ -172,7 +172,7 @@ pub fn routes(zone: &Zone, name: &ServiceName, place: &Place) -> Vec<(Frontend, 
     let mut all = Vec::new();
     let addresses = addresses.iter().filter(|it| it.is_ipv4() || !place.lacks_ipv6);
     for (&cluster_ip, port) in addresses.flat_map(|ip| ports.iter().map(move |port| (ip, port))) {
-        let mut backends = Vec::from_iter(zone.slices(name).flat_map(|slice| backends(zone, name, slice, port)));
+        let mut backends = Vec::from_iter(zone.routed_slices(name).flat_map(|slice| backends(zone, name, slice, port)));
         backends.retain(|it| it.address.is_ipv4() == cluster_ip.is_ipv4());
         backends.retain(|it| scope.has(it.endpoint.node.as_deref().unwrap_or_default()));
         // An endpoint that moves between slices is in both for a moment.
@@ -199,7 +199,8 @@ fn backends<'a>(
 /// A Service's port for load balancers' checks, and how many ready endpoints it has here.
 pub fn health_check(zone: &Zone, name: &ServiceName, node: &str) -> Option<(u16, usize)> {
     let port = zone.services().get(name)?.routing.as_ref()?.health_check_port?;
-    let here = zone.slices(name).flat_map(|it| zone.ready(name, it)).filter(|it| it.node.as_deref() == Some(node));
+    let here =
+        zone.routed_slices(name).flat_map(|it| zone.ready(name, it)).filter(|it| it.node.as_deref() == Some(node));
     let (v4, v6): (BTreeSet<_>, _) = here.map(|it| it.address).partition(IpAddr::is_ipv4);
     Some((port, v4.len().max(v6.len())))
 }

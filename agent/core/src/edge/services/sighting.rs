@@ -1,12 +1,13 @@
 //! What the nodes of a site see of each other's pods, while the cluster cannot tell them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::edge::zone::Endpoint;
+use crate::report::status::Part;
 
 /// A peer is taken for dead after this many questions in a row that meet silence.
 const SILENCES: u8 = 2;
@@ -62,4 +63,22 @@ impl Sightings {
         let is_gone = || ranges.iter().any(|it| it.contains(&endpoint.address)).then_some(false);
         if sighting.is_dead() { Some(false) } else { pods.get(&endpoint.address).copied().or_else(is_gone) }
     }
+}
+
+/// The line of the link's other nodes in `status`. `sightings` are given while they are being asked.
+pub fn line(peers: &BTreeSet<String>, answering: &BTreeSet<String>, sightings: Option<&Sightings>) -> Option<Part> {
+    let named = |is_so: &dyn Fn(&String) -> bool| {
+        Vec::from_iter(peers.iter().filter(|it| is_so(it)).map(String::as_str)).join(", ")
+    };
+    let dead = named(&|name| sightings.and_then(|it| it.0.get(name)).is_some_and(|it| it.is_dead()));
+    let strangers = named(&|name| !answering.contains(name));
+    let problem = match (dead.as_str(), strangers.as_str()) {
+        ("", "") => None,
+        ("", _) => Some(format!(
+            "{strangers} never answered on the port of /healthz, so offline a death there would go unnoticed"
+        )),
+        _ => Some(format!("{dead} cannot be reached, so Services leave out the pods there")),
+    };
+    let state = if sightings.is_some() { "asked which pods are ready" } else { "to be asked when the uplink is down" };
+    (!peers.is_empty()).then(|| Part::new(format!("{}: {state}", named(&|_| true)), problem))
 }

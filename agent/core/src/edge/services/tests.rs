@@ -144,6 +144,19 @@ fn a_balancer_hears_only_of_ready_endpoints_here_and_another_proxys_service_has_
 }
 
 #[test]
+fn a_slice_that_is_labelled_headless_gets_no_connection() {
+    let mut zone = Zone::default();
+    put(&mut zone, "till", &json!({}), "1");
+    let labels = json!({"kubernetes.io/service-name": "till", "service.kubernetes.io/headless": ""});
+    let metadata = json!({"namespace": "shop", "name": "other", "labels": labels});
+    let object = json!({"metadata": metadata, "ports": [{"port": 8080}], "endpoints": [{"addresses": ["10.1.0.2"]}]});
+    let (service, title, slice) = read_slice(object);
+    zone.put_slice(service, title, Some(slice));
+    let route = routes(&zone, &name("till"), &place()).remove(0).1;
+    assert_eq!(follow(&route, &route.action, POD.parse().unwrap()), "1");
+}
+
+#[test]
 fn offline_a_sighting_outweighs_the_clusters_last_word() {
     // Each letter is one question to the other node: its `p`ods, its `h`ost alone, or `s`ilence.
     for (spec, endpoints, answers, expected) in [

@@ -36,8 +36,8 @@ fn the_manual_lists_the_ignored_settings() {
 #[test]
 fn the_manual_shows_every_own_setting_at_its_default() {
     let example = section("Own").split("```").nth(1).unwrap().strip_prefix("yaml").unwrap();
-    assert_eq!(own::read(&file("/own", example)), Ok(Own::default()));
-    let refusal = own::read(&file("/own", "cni: {other: 1}")).unwrap_err().cause;
+    assert_eq!(own::read(Some(&file("/own", example)), None), Ok(Own::default()));
+    let refusal = own::read(Some(&file("/own", "cni: {other: 1}")), None).unwrap_err().cause;
     let keys: Vec<_> = refusal.split('`').skip(3).step_by(2).collect();
     assert!(keys.contains(&"managed") && keys.iter().all(|key| example.contains(&format!("  {key}:"))), "{keys:?}");
     assert!(section("Own").contains(OWN_FILE));

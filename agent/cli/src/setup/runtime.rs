@@ -1,0 +1,144 @@
+//! containerd's configuration. The program itself says what that comes to, with its defaults and imports.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{anyhow, bail, ensure};
+use holdfast_core::host::containerd::{Config, FILE};
+use holdfast_core::settings::{CgroupDriver, Settings};
+use holdfast_host::program::{self, Command};
+use holdfast_sys::file::{At, children, if_present, make_folder_durably, remove_durably, write_durably};
+
+use super::Order;
+use crate::membership::Say;
+use crate::service;
+
+const UNIT: &str = "containerd.service";
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub struct Containerd {
+    /// Where its name leads.
+    file: PathBuf,
+    written: Config,
+    effective: Config,
+    /// From version 2 it names its driver to the agent, which then follows it.
+    names_driver: bool,
+}
+
+async fn ask(arguments: &[&std::ffi::OsStr]) -> Result<String, program::Error> {
+    Ok(program::check(Command::new("containerd").args(arguments), PATIENCE, &[]).await?.1)
+}
+
+async fn effective(file: &Path) -> anyhow::Result<Config> {
+    // Before version 2, a dump needs a file.
+    let what = if file.exists() { "dump" } else { "default" };
+    Ok(Config::read(&ask(&["--config".as_ref(), file.as_ref(), "config".as_ref(), what.as_ref()]).await?)?)
+}
+
+impl Containerd {
+    /// `None` where the node has another runtime, or one that is not the host's `containerd`.
+    pub async fn find(settings: &Settings, say: Say<'_>) -> anyhow::Result<Option<Self>> {
+        let socket = &settings.runtime_endpoint;
+        let is_usual = socket.ends_with("run/containerd/containerd.sock");
+        let version = match ask(&["--version".as_ref()]).await {
+            Ok(version) if is_usual => version,
+            Err(why) if is_usual && !socket.exists() => bail!("{why}; install containerd, and run this again"),
+            _ => {
+                say(&format!("The runtime at {} is left as it is.", socket.display()));
+                return Ok(None);
+            }
+        };
+        let file = std::fs::canonicalize(FILE).unwrap_or(FILE.into());
+        let text = if_present(std::fs::read_to_string(&file)).at(&file)?.unwrap_or_default();
+        let refusal = |why| anyhow!("{FILE}: {why}");
+        Ok(Some(Self {
+            effective: effective(FILE.as_ref()).await.map_err(refusal)?,
+            written: Config::read(&text).map_err(|why| refusal(why.into()))?,
+            names_driver: !version.split(' ').nth(2).unwrap_or_default().trim_start_matches('v').starts_with("1."),
+            file,
+        }))
+    }
+
+    pub fn network_folder(&self) -> Option<&str> {
+        self.effective.network_folder()
+    }
+
+    /// Their cgroups are named for the driver that they started under, and no container could join them under the other.
+    fn has_pods(&self) -> bool {
+        let tasks = Path::new(self.effective.state_folder()).join("io.containerd.runtime.v2.task/k8s.io");
+        children(&tasks).is_ok_and(|it| !it.is_empty())
+    }
+
+    /// Returns whether it has changed. `own` is the agent's setting.
+    pub async fn put_right(mut self, order: &Order<'_>, own: CgroupDriver) -> anyhow::Result<bool> {
+        let before = self.written.to_string();
+        let mut wants_systemd = service::is_managed() && (self.names_driver || own == CgroupDriver::Systemd);
+        let name = if wants_systemd { "systemd" } else { "cgroupfs" };
+        let mut changes = Vec::new();
+        if !self.written.serves_cri() {
+            self.written.serve_cri()?;
+            changes.push("turn CRI on".to_owned());
+        }
+        if self.effective.uses_systemd() != wants_systemd && self.has_pods() {
+            (order.say)(&format!(
+                "Warning: the cgroup driver should be {name}. Run this again when the node has no pods."
+            ));
+            wants_systemd = !wants_systemd;
+        } else if self.effective.uses_systemd() != wants_systemd {
+            self.written.use_systemd(self.effective.handler(), wants_systemd).map_err(|why| why.at(FILE))?;
+            changes.push(format!("set the cgroup driver to {name}"));
+        }
+        if changes.is_empty() {
+            return Ok(false);
+        }
+        let change = async || {
+            let after = self.rehearse().await?;
+            let is_heeded = self.written.to_string() != before && after.uses_systemd() == wants_systemd;
+            ensure!(is_heeded, "a file that it imports sets SystemdCgroup; change it there");
+            self.write()
+        };
+        order.step(&format!("{} in {FILE}", changes.join(" and ")), change).await?;
+        restart(order).await.map(|()| true)
+    }
+
+    /// Returns whether it has changed.
+    pub async fn undo(mut self, order: &Order<'_>) -> anyhow::Result<bool> {
+        if !self.written.is_changed() {
+            return Ok(false);
+        }
+        if self.has_pods() {
+            (order.say)(&format!("Pods depend on the changes in {FILE}. Run this again when the node has none."));
+            return Ok(false);
+        }
+        self.written.undo();
+        order.step(&format!("take the changes in {FILE} back"), async || self.write()).await?;
+        restart(order).await.map(|()| true)
+    }
+
+    /// What containerd would make of the new text. It must lie in the same folder, for the sake of imports.
+    async fn rehearse(&self) -> anyhow::Result<Config> {
+        let trial = Path::new(FILE).with_file_name(".holdfast-trial");
+        make_folder_durably(trial.parent().unwrap_or(&trial), 0o755)?;
+        write_durably(&trial, self.written.to_string().as_bytes(), 0o600)?;
+        let outcome = effective(&trial).await;
+        remove_durably(&trial)?;
+        outcome
+    }
+
+    fn write(&self) -> anyhow::Result<()> {
+        let mode = self.file.metadata().map_or(0o644, |it| it.permissions().mode() & 0o777);
+        Ok(match self.written.to_string() {
+            text if text.is_empty() => remove_durably(&self.file),
+            text => write_durably(&self.file, text.as_bytes(), mode),
+        }?)
+    }
+}
+
+async fn restart(order: &Order<'_>) -> anyhow::Result<()> {
+    if service::is_active(UNIT).await {
+        return order.systemctl(&["restart", UNIT]).await;
+    }
+    (order.say)("If containerd runs, restart it. Its containers run on.");
+    Ok(())
+}

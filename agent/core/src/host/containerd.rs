@@ -1,0 +1,237 @@
+//! containerd's configuration, changed in place. Each change is noted in a comment at the top, so that it can be undone
+//! whatever else has been edited since.
+
+use std::fmt;
+
+use holdfast_formats::{Invalid, invalid};
+use toml_edit::{DocumentMut, InlineTable, Item, Key, Table, TableLike, Value};
+
+pub const FILE: &str = "/etc/containerd/config.toml";
+const ADDED: &str = "# `holdfast setup` added: ";
+const CHANGED: &str = "# `holdfast setup` changed: ";
+const DISABLED: &str = "disabled_plugins";
+
+type Path = Vec<String>;
+
+pub struct Config {
+    document: DocumentMut,
+    /// Each key, with what it had. A table comes before its keys.
+    notes: Vec<(Path, Option<Value>)>,
+}
+
+fn is_cri(plugin: &Value) -> bool {
+    plugin.as_str().is_some_and(|it| it == "cri" || it.ends_with(".v1.cri") || it.starts_with("io.containerd.cri."))
+}
+
+fn note(line: &str) -> Option<(Path, Option<Value>)> {
+    let (keys, earlier) = match line.strip_prefix(CHANGED) {
+        Some(rest) => {
+            rest.split_once(" from ").and_then(|(keys, value)| Some((keys, Some(value.trim().parse().ok()?))))?
+        }
+        None => (line.strip_prefix(ADDED)?, None),
+    };
+    Some((Key::parse(keys.trim()).ok()?.iter().map(|it| it.get().into()).collect(), earlier))
+}
+
+impl Config {
+    pub fn read(text: &str) -> Result<Self, Invalid> {
+        let rest: String = text.split_inclusive('\n').filter(|it| note(it).is_none()).collect();
+        let document = rest.parse().map_err(|error: toml_edit::TomlError| invalid!("{}", error.message()))?;
+        Ok(Self { document, notes: text.lines().filter_map(note).collect() })
+    }
+
+    fn get(&self, path: &[String]) -> Option<&Item> {
+        path.iter().try_fold(self.document.as_item(), |item, key| item.get(key))
+    }
+
+    fn table(&mut self, path: &[String]) -> Option<&mut dyn TableLike> {
+        let top: &mut dyn TableLike = self.document.as_table_mut();
+        path.iter().try_fold(top, |table, key| table.get_mut(key)?.as_table_like_mut())
+    }
+
+    /// A key under the plugin that runs pods, whose name has changed with each version of the format.
+    fn of_cri(&self, keys: &[&str]) -> Path {
+        let plugin = match self.document.get("version").and_then(Item::as_integer) {
+            None | Some(..=1) => "cri",
+            Some(2) => "io.containerd.grpc.v1.cri",
+            Some(_) => "io.containerd.cri.v1.runtime",
+        };
+        ["plugins", plugin].iter().chain(keys).map(|it| (*it).into()).collect()
+    }
+
+    fn text(&self, path: &[String]) -> Option<&str> {
+        self.get(path)?.as_str().filter(|it| !it.is_empty())
+    }
+
+    /// The name of the handler that pods get by default.
+    pub fn handler(&self) -> &str {
+        self.text(&self.of_cri(&["containerd", "default_runtime_name"])).unwrap_or("runc")
+    }
+
+    pub fn network_folder(&self) -> Option<&str> {
+        self.text(&self.of_cri(&["cni", "conf_dir"]))
+    }
+
+    pub fn state_folder(&self) -> &str {
+        self.text(&["state".into()]).unwrap_or("/run/containerd")
+    }
+
+    pub fn uses_systemd(&self) -> bool {
+        let path = self.of_cri(&["containerd", "runtimes", self.handler(), "options", "SystemdCgroup"]);
+        self.get(&path).and_then(Item::as_bool) == Some(true)
+    }
+
+    pub fn serves_cri(&self) -> bool {
+        self.document.get(DISABLED).and_then(Item::as_array).is_none_or(|all| !all.iter().any(is_cri))
+    }
+
+    pub fn is_changed(&self) -> bool {
+        !self.notes.is_empty()
+    }
+
+    /// Docker's package of containerd has it off.
+    pub fn serve_cri(&mut self) -> Result<(), Invalid> {
+        let Some(mut others) = self.document.get(DISABLED).and_then(Item::as_array).cloned() else { return Ok(()) };
+        others.retain(|it| !is_cri(it));
+        others.fmt();
+        self.set(&[DISABLED.into()], others.into())
+    }
+
+    pub fn use_systemd(&mut self, handler: &str, is_wanted: bool) -> Result<(), Invalid> {
+        if self.document.is_empty() {
+            self.set(&["version".into()], 2.into())?;
+        }
+        // Before version 2, a handler that the file names has none of the defaults.
+        let kind = self.of_cri(&["containerd", "runtimes", handler, "runtime_type"]);
+        if handler == "runc" && self.get(&kind).is_none() {
+            self.set(&kind, "io.containerd.runc.v2".into())?;
+        }
+        self.set(&self.of_cri(&["containerd", "runtimes", handler, "options", "SystemdCgroup"]), is_wanted.into())
+    }
+
+    fn set(&mut self, path: &[String], value: Value) -> Result<(), Invalid> {
+        for length in 1..path.len() {
+            if self.get(&path[..length]).is_none() {
+                let is_inline = self.get(&path[..length - 1]).is_some_and(Item::is_inline_table);
+                let mut table = Table::new();
+                table.set_implicit(true);
+                self.note_and_put(&path[..length], if is_inline { InlineTable::new().into() } else { table.into() })?;
+            }
+        }
+        self.note_and_put(path, value.into())
+    }
+
+    fn note_and_put(&mut self, path: &[String], item: Item) -> Result<(), Invalid> {
+        let mut earlier = self.get(path).and_then(Item::as_value).cloned();
+        earlier.iter_mut().for_each(|it| it.decor_mut().clear());
+        // A note has one line.
+        earlier.iter_mut().filter_map(Value::as_array_mut).for_each(|it| it.fmt());
+        self.put(path, item).ok_or_else(|| invalid!("{} is not in a table", path.join(".")))?;
+        if self.notes.iter().all(|it| it.0 != path) {
+            self.notes.push((path.into(), earlier));
+        }
+        Ok(())
+    }
+
+    /// A value that is replaced keeps its place and its comments.
+    fn put(&mut self, path: &[String], mut item: Item) -> Option<()> {
+        let (key, above) = path.split_last()?;
+        let table = self.table(above)?;
+        match table.get_mut(key) {
+            Some(old) => {
+                if let (Some(new), Some(old)) = (item.as_value_mut(), old.as_value()) {
+                    *new.decor_mut() = old.decor().clone();
+                }
+                *old = item;
+            }
+            None => drop(table.insert(key, item)),
+        }
+        Some(())
+    }
+
+    /// A table stays where someone has added to it, and so does the version that its name goes by.
+    pub fn undo(&mut self) {
+        while let Some((path, earlier)) = self.notes.pop() {
+            let is_used = self.get(&path).and_then(Item::as_table_like).is_some_and(|it| !it.is_empty())
+                || (path == ["version"] && self.document.len() > 1);
+            match (earlier, path.split_last()) {
+                (Some(value), _) => _ = self.put(&path, value.into()),
+                (None, Some((key, above))) if !is_used => _ = self.table(above).map(|it| it.remove(key)),
+                _ => {}
+            }
+        }
+    }
+}
+
+impl fmt::Display for Config {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (path, earlier) in &self.notes {
+            let keys = Vec::from_iter(path.iter().map(|it| Key::new(it).to_string())).join(".");
+            match earlier {
+                Some(value) => writeln!(out, "{CHANGED}{keys} from {value}")?,
+                None => writeln!(out, "{ADDED}{keys}")?,
+            }
+        }
+        self.document.fmt(out)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FILES: [&str; 7] = [
+        "",
+        "# Docker's.\ndisabled_plugins = [\"cri\", \"opt\"] # ours\n\n#root = \"/var/lib/containerd\"\n",
+        "version = 2\n\n[plugins]\n  [plugins.\"io.containerd.grpc.v1.cri\".cni]\n    bin_dir = \"/usr/lib/cni\"\n",
+        "version = 2\n[plugins.\"io.containerd.grpc.v1.cri\"]\ncontainerd = {snapshotter = \"zfs\"}\n",
+        "version = 3\n[plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.runc.options]\n  SystemdCgroup = false  # why\n",
+        "version = 3\nplugins.'io.containerd.cri.v1.runtime'.containerd.default_runtime_name = 'crun'\n",
+        "version = 2\ndisabled_plugins = [\"io.containerd.grpc.v1.cri\"]\n",
+    ];
+
+    fn set_up(text: &str) -> String {
+        let mut config = Config::read(text).unwrap();
+        if !config.serves_cri() {
+            config.serve_cri().unwrap();
+        }
+        let handler = config.handler().to_owned();
+        config.use_systemd(&handler, true).unwrap();
+        config.to_string()
+    }
+
+    fn undone(text: &str) -> String {
+        let mut config = Config::read(text).unwrap();
+        config.undo();
+        config.to_string()
+    }
+
+    #[test]
+    fn each_form_of_the_file_gets_the_driver_once_and_is_given_back() {
+        for text in FILES {
+            let after = set_up(text);
+            let config = Config::read(&after).unwrap();
+            assert!(config.uses_systemd() && config.serves_cri(), "{after}");
+            assert_eq!(set_up(&after), after);
+            // A table within one line may get other spaces.
+            assert_eq!(undone(&after).replace(" }", "}"), text, "{after}");
+        }
+    }
+
+    #[test]
+    fn an_undo_keeps_what_was_added_since_also_with_other_line_ends() {
+        let edited = (set_up("") + "BinaryName = \"crun\"\n").replace('\n', "\r\n");
+        let table = "plugins.\"io.containerd.grpc.v1.cri\".containerd.runtimes.runc.options";
+        assert_eq!(
+            Vec::from_iter(undone(&edited).lines().filter(|it| !it.is_empty())),
+            ["version = 2", &format!("[{table}]"), "BinaryName = \"crun\""]
+        );
+    }
+
+    #[test]
+    fn a_file_that_cannot_take_the_change_is_refused() {
+        assert!(Config::read("version = ").is_err());
+        let refusal = Config::read("version = 2\nplugins = 3").unwrap().use_systemd("runc", true).unwrap_err();
+        assert_eq!(refusal.to_string(), "plugins.io.containerd.grpc.v1.cri is not in a table");
+    }
+}
