@@ -7,12 +7,14 @@ use holdfast_tests::parts::kubernetes;
 use holdfast_tests::prelude::*;
 
 use crate::built_in_network::{clustered, give_ranges};
+use crate::local_api::inside::Inside;
 use crate::services::{ip, service};
 
 suite!(; holdfast_only:
     policies_hold_on_one_node_across_two_and_through_a_service,
     a_pod_is_shut_from_its_first_packet_also_after_an_offline_power_cut_and_a_flush,
     a_reused_address_inherits_no_flow_and_ipv6_is_held_alike,
+    a_pod_cannot_pass_for_another,
     a_policy_that_cannot_be_enforced_is_named_and_a_node_speaks_only_for_its_own_pods,
 );
 
@@ -248,4 +250,34 @@ fn a_policy_that_cannot_be_enforced_is_named_and_a_node_speaks_only_for_its_own_
     );
     until("the refusal", || node.run(&forge).stderr.contains("only the PodAddresses that name it"));
     assert!(node.run(&format!("{kubectl} get --raw /api/v1/pods")).stderr.contains("Forbidden"));
+}
+
+fn a_pod_cannot_pass_for_another(t: &Scope) {
+    let node = boot(t, &["10.208.9.0/24", "fd00:208:9::/64"], json!({}));
+    policy(t, "till", json!({"podSelector": of_app("till"), "ingress": [{"from": [{"podSelector": of_app("near")}]}]}));
+    let [till, near, thief] = ["till", "near", "thief"].map(|it| t.start(&node, app(it)));
+    // A new sandbox has the same addresses, and another link.
+    let first = node.sandboxes(&thief)[0].id.clone();
+    node.kill(&first);
+    t.await_restart(&thief);
+    // What `NET_RAW` allows is done here with the host's own programs.
+    let [inside, victim] = [&thief, &near].map(|it| Inside::of(&node, it).pid);
+    let within = |pid: &str, script: &str| node.run(&format!("nsenter -t {pid} --net sh -ec {}", quote(script)));
+    let [of_till, of_near] = [&till, &near].map(|pod| [0, 1].map(|it| text(&pod["status"]["podIPs"][it]["ip"])));
+    let urls = [of_till[0].to_owned(), format!("[{}]", of_till[1])];
+    let calls_as_near = |pid: &str| {
+        let call = |it: usize| format!("curl -s --max-time 2 --interface {} http://{}", of_near[it], urls[it]);
+        [0, 1].map(|it| within(pid, &call(it)).code == Some(0))
+    };
+    until("the true caller to get in", || calls_as_near(&victim) == [true; 2]);
+    let mac = within(&victim, "ip -json link show eth0 | jq -r '.[0].address'").checked("the address");
+    let pose = format!("ip address add {}/32 dev eth0; ip address add {}/128 dev eth0 nodad", of_near[0], of_near[1]);
+    within(&inside, &pose).checked("the pose");
+    assert_eq!([&inside, &victim].map(|it| calls_as_near(it)), [[false; 2], [true; 2]]);
+    within(&inside, &format!("ip link set eth0 address {mac}")).checked("the pose");
+    assert_eq!([&inside, &victim].map(|it| calls_as_near(it)), [[false; 2], [true; 2]]);
+
+    node.kill_agent();
+    node.sh("nft delete table bridge holdfast-policy");
+    until("the pose to work with no such table", || calls_as_near(&inside) == [true; 2]);
 }

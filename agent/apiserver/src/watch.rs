@@ -15,6 +15,7 @@ use http_body_util::BodyExt;
 use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
+use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
 use super::{Api, Error, JSON, LinkError, MAX_BODY, too_large, unreadable, wait_as_told, whole_body};
@@ -65,7 +66,34 @@ pub async fn follow<T>(
     follow_closely(api, path, selector, read, on, &|_| ()).await
 }
 
-/// The same. `on_current` hears whether the changes so far are all that there have been, as far as can be told.
+/// The same, with pauses that grow to `longest` while the cluster lacks a role or a definition for it.
+pub async fn follow_patiently<T>(
+    api: &Api,
+    (path, selector): (&str, &str),
+    longest: Duration,
+    read: impl Fn(Value) -> T,
+    mut on: impl FnMut(Change<T>),
+) -> Infallible {
+    let mut retry = Retry::new(Duration::from_secs(2), longest);
+    loop {
+        let refused = Notify::new();
+        let on = |change: Change<T>| match &change {
+            // The watch goes on where it was, and may bring nothing that would show that this has passed.
+            Change::Failed(error) if error.is(StatusCode::TOO_MANY_REQUESTS) => {}
+            Change::Failed(error) if error.is(StatusCode::FORBIDDEN) || error.is(StatusCode::NOT_FOUND) => {
+                refused.notify_one();
+                on(change);
+            }
+            _ => on(change),
+        };
+        tokio::select! {
+            never = follow(api, path, selector, &read, on) => match never {},
+            () = refused.notified() => retry.pause().await,
+        }
+    }
+}
+
+/// As [`follow`]. `on_current` hears whether the changes so far are all that there have been, as far as can be told.
 pub async fn follow_closely<T>(
     api: &Api,
     path: &str,

@@ -6,15 +6,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_apiserver::Api;
-use holdfast_apiserver::watch::{Change, follow};
+use holdfast_apiserver::watch::{Change, follow_patiently};
 use holdfast_cni::built_in::Peer;
 use holdfast_core::node::Node;
 use holdfast_host::http_client::escape;
-use holdfast_host::task::{Complaint, Retry, changed, publish};
+use holdfast_host::task::{Complaint, changed, publish};
 use holdfast_store::disk::Shelf;
 use http::StatusCode;
 use serde_json::Value;
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 
 use super::Network;
 
@@ -71,33 +71,24 @@ async fn sync(
     let path = format!("/api/v1/nodes{}", labels.unwrap_or_default());
     let others = format!("metadata.name!={}", network.node.name);
     let read = |node: Value| (node["metadata"]["name"].as_str().unwrap_or_default().to_owned(), Peer::of(&node));
-    let mut retry = Retry::new(Duration::from_secs(2), Duration::from_secs(300));
-    loop {
-        let forbidden = Notify::new();
-        let on = |change: Change<(String, Option<Peer>)>| match change {
-            Change::Failed(error) if error.is(StatusCode::FORBIDDEN) => {
-                complaint.raise(
-                    "the built-in network: this node may not read other Nodes, so it learns no routes to their pods. \
+    let on = |change: Change<(String, Option<Peer>)>| match change {
+        Change::Failed(error) if error.is(StatusCode::FORBIDDEN) => {
+            complaint.raise(
+                "the built-in network: this node may not read other Nodes, so it learns no routes to their pods. \
                      Run: kubectl apply -f deploy/network-role.yaml"
-                        .into(),
-                );
-                forbidden.notify_one();
-            }
-            Change::Failed(error) => error.complain(complaint, "follow the other Nodes"),
-            change => {
-                complaint.clear();
-                if sender.send_if_modified(|peers| apply(peers, change)) {
-                    network.store.disk.set(Shelf::Node, RECORD, Some(&*sender.borrow()));
-                }
-                announce(network, &sender.borrow());
-            }
-        };
-        tokio::select! {
-            never = follow(api, &path, &others, read, on) => match never {},
-            () = forbidden.notified() => {}
+                    .into(),
+            );
         }
-        retry.pause().await;
-    }
+        Change::Failed(error) => error.complain(complaint, "follow the other Nodes"),
+        change => {
+            complaint.clear();
+            if sender.send_if_modified(|peers| apply(peers, change)) {
+                network.store.disk.set(Shelf::Node, RECORD, Some(&*sender.borrow()));
+            }
+            announce(network, &sender.borrow());
+        }
+    };
+    follow_patiently(api, (&path, &others), Duration::from_secs(300), read, on).await
 }
 
 /// Returns whether anything changed. Most of what a Node reports is of no interest here.

@@ -147,10 +147,10 @@ impl Worker {
     fn show_to_enforcer(&self, pass: &Pass) {
         let Some(enforcer) = &self.handles.enforcer else { return };
         // A sandbox that has been stopped may still show an address that is another pod's by now.
-        let addresses = pass.observed.current().filter(|it| it.ready).map(|it| &it.ips[..]).unwrap_or_default();
+        let sandbox = pass.observed.current().filter(|it| it.ready);
         match pass.pod.as_deref() {
             _ if pass.plan.release && pass.goal != Goal::Pause => enforcer.leave(&self.uid),
-            Some(pod) => enforcer.follow(pod, addresses),
+            Some(pod) => enforcer.follow(pod, sandbox),
             None => {}
         }
     }

@@ -2,12 +2,14 @@
 
 mod host;
 mod plan;
+mod port;
 
 use ipnet::IpNet;
 use serde_json::json;
 
 pub use self::host::tend;
 pub use self::plan::Peer;
+pub use self::port::Port;
 use crate::chain::Chain;
 use crate::config;
 use crate::error::{Error, TRY_LATER};

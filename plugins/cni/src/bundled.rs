@@ -27,7 +27,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 pub use self::interface::enable_forwarding;
-use self::outcome::Outcome;
+pub use self::outcome::Outcome;
 pub use self::range::first_host;
 use self::request::Request;
 use crate::config::{Network, Plugin};

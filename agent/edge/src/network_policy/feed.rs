@@ -1,17 +1,14 @@
 //! Follows what the node's pods' policies depend on, and keeps each answer on disk.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_apiserver::watch::{Change, follow};
-use holdfast_apiserver::{Api, Error};
+use holdfast_apiserver::Error;
+use holdfast_apiserver::watch::{Change, follow_patiently};
 use holdfast_core::edge::network_policy::known::{Facts, Known, Query};
-use holdfast_host::task::{Retry, lock};
+use holdfast_host::task::lock;
 use holdfast_store::disk::{Disk, Shelf};
 use http::StatusCode;
-use serde_json::Value;
-use tokio::sync::Notify;
 
 use super::Enforcer;
 
@@ -42,34 +39,6 @@ pub fn stored(disk: &Disk) -> Known {
 
 pub fn store(disk: &Disk, query: &Query, facts: Option<&Facts>) {
     disk.set(Shelf::NetworkPolicy, &query.path(), facts.map(|it| (query, it)).as_ref());
-}
-
-/// As [`follow`], with pauses that grow to `longest` while the cluster lacks what `deploy` gives it.
-pub async fn follow_patiently<T>(
-    api: &Api,
-    (path, fields): (&str, &str),
-    longest: Duration,
-    read: impl Fn(Value) -> T,
-    mut on: impl FnMut(Change<T>),
-) -> Infallible {
-    let mut retry = Retry::new(Duration::from_secs(2), longest);
-    loop {
-        let refused = Notify::new();
-        let on = |change: Change<T>| {
-            // The watch goes on where it was, and may bring nothing that would show that this has passed.
-            if matches!(&change, Change::Failed(error) if error.is(StatusCode::TOO_MANY_REQUESTS)) {
-                return;
-            }
-            if matches!(&change, Change::Failed(error) if matches!(error.into(), Trouble::NotDeployed(_))) {
-                refused.notify_one();
-            }
-            on(change);
-        };
-        tokio::select! {
-            never = follow(api, path, fields, &read, on) => match never {},
-            () = refused.notified() => retry.pause().await,
-        }
-    }
 }
 
 pub async fn run(enforcer: Arc<Enforcer>, query: Query) {

@@ -1,6 +1,7 @@
 //! Enforces NetworkPolicy on the built-in network. See `docs/tasks/network-policy.md`.
 
 mod feed;
+mod ports;
 mod publish;
 mod reconcile;
 mod rules;
@@ -18,6 +19,7 @@ use holdfast_core::blocker::Blocker;
 use holdfast_core::edge::network_policy::guard::{Guard, guard};
 use holdfast_core::edge::network_policy::known::{Known, Member, Query};
 use holdfast_core::model::{Pod, PodUid};
+use holdfast_core::pod::observed::Sandbox;
 use holdfast_core::pod::roster::Order;
 use holdfast_core::report::status::Part;
 use holdfast_core::settings::Settings;
@@ -135,13 +137,15 @@ impl Enforcer {
         pods.filter(|(_, it)| !it.status.phase.is_terminal()).collect()
     }
 
-    /// A worker calls this on each pass, with its sandbox's addresses if it has any.
-    pub fn follow(&self, pod: &Pod, addresses: &[String]) {
-        let Some(mut member) = Member::of(pod, &self.handles.node.name, addresses) else { return };
+    /// A worker calls this on each pass, with its sandbox if one is ready.
+    pub fn follow(&self, pod: &Pod, sandbox: Option<&Sandbox>) {
+        let sandbox = sandbox.filter(|it| !it.ips.is_empty());
+        let Some(mut member) = Member::of(pod, &self.handles.node.name, sandbox) else { return };
         let mut state = lock(&self.state);
         let known = state.members.get(pod.uid());
-        if addresses.is_empty() {
-            member.address.addresses = known.map(|it| it.address.addresses.clone()).unwrap_or_default();
+        if let Some(known) = known.filter(|_| sandbox.is_none()) {
+            member.address.addresses.clone_from(&known.address.addresses);
+            member.sandbox.clone_from(&known.sandbox);
         }
         if known == Some(&member) {
             return;
@@ -180,7 +184,7 @@ impl Enforcer {
     /// Returns once the pod's rules are in force, for a container that is about to start. `is_first` is whether
     /// none of the pod's has run.
     pub async fn admit(&self, uid: &PodUid, is_first: bool) -> Result<(), Blocker> {
-        let Some(guard) = self.guard(uid).filter(|_| self.is_on()) else { return Ok(()) };
+        let Some(guard) = self.is_on().then(|| self.guard(uid)).flatten() else { return Ok(()) };
         let asked = *self.asked.borrow();
         let mut done = self.done.subscribe();
         let _ = timeout(PATIENCE, done.wait_for(|it| it.asked >= asked && it.is_settled)).await;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use holdfast_apiserver::watch::Change;
+use holdfast_apiserver::watch::{Change, follow_patiently};
 use holdfast_apiserver::{Api, Error, if_found};
 use holdfast_core::edge::network_policy::known::{GROUP, PodAddress, RESOURCE};
 use holdfast_core::model::Strings;
@@ -16,7 +16,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::Notify;
 
-use super::feed::{Trouble, follow_patiently};
+use super::feed::Trouble;
 use super::{Enforcer, Handles};
 
 /// Says that the cluster may hold some.

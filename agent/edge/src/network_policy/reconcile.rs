@@ -5,16 +5,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_apiserver::events::Subject;
+use holdfast_cni::built_in::Port;
 use holdfast_core::edge::network_policy::guard::{Guard, Isolation, guard};
 use holdfast_core::edge::network_policy::known::{Member, Query};
 use holdfast_core::model::PodUid;
 use holdfast_core::report::status::Part;
-use holdfast_host::task::{Task, changed, lock, until};
+use holdfast_host::task::{Task, blocking, changed, lock, until};
 use holdfast_store::disk::Shelf;
 use tokio::time::Instant;
 
 use super::feed::{self, Trouble};
-use super::{Enforcer, Pass, State, exempt, rules};
+use super::{Enforcer, Pass, State, exempt, ports, rules};
 use crate::Error;
 use crate::netfilter::{self, CHECK};
 
@@ -27,6 +28,8 @@ struct Reconciler {
     kernel: netfilter::Handle,
     /// What the table holds.
     applied: Option<Vec<Guard>>,
+    /// Likewise, by their sandboxes.
+    ports: BTreeMap<String, Port>,
     /// When a worker first told of a pod.
     first_seen: Option<Instant>,
     /// The pods that have had an event, and what it said.
@@ -37,8 +40,8 @@ pub async fn run(enforcer: Arc<Enforcer>) {
     let mut asked = enforcer.asked.subscribe();
     let mut roster = enforcer.handles.store.roster.subscribe();
     let kernel = netfilter::Handle::new(rules::TABLES);
-    let (watches, warned) = Default::default();
-    let mut own = Reconciler { enforcer, watches, kernel, applied: None, first_seen: None, warned };
+    let (watches, ports, warned) = Default::default();
+    let mut own = Reconciler { enforcer, watches, kernel, applied: None, ports, first_seen: None, warned };
     let mut registered = own.enforcer.handles.node.registered.subscribe();
     let mut sweep_due = Instant::now() + SWEEP;
     let mut check_due = Instant::now() + CHECK;
@@ -69,7 +72,7 @@ pub async fn run(enforcer: Arc<Enforcer>) {
 
 impl Reconciler {
     fn wanted(&self) -> BTreeSet<Query> {
-        let listed = Vec::from_iter(self.enforcer.listed().values().filter_map(|it| Member::of(it, "", &[])));
+        let listed = Vec::from_iter(self.enforcer.listed().values().filter_map(|it| Member::of(it, "", None)));
         let state = lock(&self.enforcer.state);
         let mut all = state.known.wanted(state.members.values().chain(&listed));
         all.retain(|it| self.enforcer.is_on() || matches!(it, Query::Policies(_)));
@@ -115,13 +118,29 @@ impl Reconciler {
     async fn enforce(&mut self, guards: &BTreeMap<PodUid, Guard>) -> Result<(), Error> {
         let guards = Vec::from_iter(guards.values().filter(|it| !it.addresses.is_empty()).cloned());
         netfilter::filter_bridges().await?;
-        if self.applied.as_ref() != Some(&guards) {
+        if self.learn_ports().await || self.applied.as_ref() != Some(&guards) {
             self.applied = None;
-            let (changes, size) = rules::replacement(&guards, &exempt(&self.enforcer.handles.settings));
-            self.kernel.run(move |it| it.replace(changes, size)).await?;
+            let (mut changes, size) = rules::replacement(&guards, &exempt(&self.enforcer.handles.settings));
+            let (more, more_size) = ports::replacement(self.ports.values());
+            changes.extend(more);
+            self.kernel.run(move |it| it.replace(changes, size + more_size)).await?;
             self.applied = Some(guards);
         }
         Ok(())
+    }
+
+    /// Returns whether they have changed.
+    async fn learn_ports(&mut self) -> bool {
+        let mut wanted =
+            BTreeSet::from_iter(lock(&self.enforcer.state).members.values().flat_map(|it| it.sandbox.clone()));
+        let gone = self.ports.extract_if(.., |sandbox, _| !wanted.remove(sandbox)).count();
+        let folder = self.enforcer.handles.settings.own.cni.state_dir.clone();
+        let kept = self.ports.len();
+        if !wanted.is_empty() {
+            let read = move |sandbox: String| Port::of(&folder, &sandbox).map(|it| (sandbox, it));
+            self.ports.extend(blocking(|| Vec::from_iter(wanted.into_iter().filter_map(read))).await);
+        }
+        gone > 0 || self.ports.len() > kept
     }
 
     /// Whether the pods that already run have been seen, and their policies heard. A node waits only so long for that.

@@ -7,7 +7,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use holdfast_cni::built_in::BRIDGE;
 use holdfast_cni::kernel::netlink::{Message, family, octets};
-use holdfast_cni::kernel::nftables::{Hook, INET, Table};
+use holdfast_cni::kernel::nftables::{self, Hook, INET, Table};
 use holdfast_cni::kernel::rule::{Key, Rule, Test};
 use holdfast_cni::kernel::set::{Datum, Field, Holds};
 use holdfast_core::edge::network_policy::guard::{Allowance, Guard, Isolation, Peers};
@@ -17,11 +17,11 @@ use ipnet::IpNet;
 
 use crate::netfilter::Owned;
 
-pub const TABLES: Owned = Owned { name: "holdfast-policy", families: &[INET], is_counted: |_| true };
+pub const TABLES: Owned = Owned { name: "holdfast-policy", families: &[INET, nftables::BRIDGE], is_counted: |_| true };
 const TABLE: Table<'static> = Table { family: INET, name: TABLES.name };
 const INPUT: u32 = 1;
 const FORWARD: u32 = 2;
-const ICMP_V6: u8 = 58;
+pub const ICMP_V6: u8 = 58;
 const FAMILIES: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::UNSPECIFIED), IpAddr::V6(Ipv6Addr::UNSPECIFIED)];
 
 #[derive(Default)]

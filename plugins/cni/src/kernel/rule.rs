@@ -152,6 +152,17 @@ impl Rule {
         self.payload(LINK_HEADER, 6, 6).compare(test, &mac.0)
     }
 
+    /// Whether the frame carries this protocol, with no VLAN tag before it.
+    pub fn ether_type(self, number: u16) -> Rule {
+        self.payload(LINK_HEADER, 12, 2).compare(Test::Is, &number.to_be_bytes())
+    }
+
+    /// The address for which an ARP message, or an advertisement of an IPv6 neighbour, speaks.
+    pub fn announces(self, ip: IpAddr) -> Rule {
+        let (header, offset) = if ip.is_ipv4() { (NETWORK_HEADER, 14) } else { (TRANSPORT_HEADER, 8) };
+        self.payload(header, offset, octets(ip).len()).compare(Test::Is, &octets(ip))
+    }
+
     pub fn arrives_on(self, test: Test, link: &str) -> Rule {
         self.link(META_INPUT_NAME, test, link)
     }

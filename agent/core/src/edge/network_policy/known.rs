@@ -11,6 +11,7 @@ use crate::edge::services::route::Protocol;
 use crate::edge::zone::text;
 use crate::local;
 use crate::model::{self, LabelSelector, Pod, Strings, api_struct};
+use crate::pod::observed::Sandbox;
 
 /// Under this, each node tells the others of its own pods. See `deploy/pod-addresses.yaml`.
 pub const GROUP: &str = "holdfast.local/v1";
@@ -37,6 +38,8 @@ pub struct Member {
     pub labels: Strings,
     /// It has no addresses until it has a sandbox.
     pub address: PodAddress,
+    /// The id of that.
+    pub sandbox: Option<String>,
 }
 
 /// One watch. Selectors are as the API server takes them.
@@ -69,7 +72,7 @@ impl PodAddress {
 }
 
 impl Member {
-    pub fn of(pod: &Pod, node: &str, addresses: &[String]) -> Option<Self> {
+    pub fn of(pod: &Pod, node: &str, sandbox: Option<&Sandbox>) -> Option<Self> {
         let named = |it: &model::Port| {
             let protocol = match it.protocol {
                 model::Protocol::Tcp => Protocol::Tcp,
@@ -79,12 +82,13 @@ impl Member {
             (!it.name.is_empty()).then(|| NamedPort { name: it.name.clone(), protocol, port: it.container_port })
         };
         let ports = pod.serving_containers().flat_map(|it| &it.ports).filter_map(named).collect();
-        let addresses = addresses.iter().flat_map(|it| it.parse()).collect();
+        let addresses = sandbox.iter().flat_map(|it| &it.ips).flat_map(|it| it.parse()).collect();
         (!pod.spec.host_network).then(|| Self {
             namespace: pod.metadata.namespace.clone(),
             name: pod.metadata.name.clone(),
             labels: pod.metadata.labels.clone(),
             address: PodAddress { node_name: node.into(), addresses, ports },
+            sandbox: sandbox.map(|it| it.id.to_string()),
         })
     }
 

@@ -10,7 +10,13 @@ fn member(namespace: &str, app: &str, number: u16) -> Member {
     let ports = json!([{"name": "web", "protocol": "TCP", "port": 8000 + number}]);
     let address: PodAddress =
         serde_json::from_value(json!({"addresses": [format!("10.1.0.{number}")], "ports": ports})).unwrap();
-    Member { namespace: namespace.into(), name: app.into(), labels: [("app".into(), app.into())].into(), address }
+    Member {
+        namespace: namespace.into(),
+        name: app.into(),
+        labels: [("app".into(), app.into())].into(),
+        address,
+        sandbox: None,
+    }
 }
 
 /// Answers what a node with these pods asks, until it asks nothing new. Only the namespace `bank` has a label.
