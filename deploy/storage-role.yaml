@@ -1,5 +1,5 @@
 # Lets the storage driver that a node's agent runs make that node's volumes, with the node's own credentials.
-# csi/policy.yaml keeps each node to its own. See docs/tasks/bundled-driver.md.
+# Apply it only with the base, whose policy keeps each node to its own. See docs/tasks/bundled-driver.md.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

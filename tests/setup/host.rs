@@ -42,7 +42,7 @@ fn managed(node: &Node, arguments: &str) -> String {
 
 fn it_can_be_tried_repeated_and_undone_and_leaves_rivals_and_the_operators_settings_alone(t: &Scope) {
     let node = t.standalone(t.spec());
-    node.write(OWN, "\u{feff}# The shop's own.\r\nlocalApi: {enabled: false}\r\n");
+    node.write(OWN, "\u{feff}# The shop's own.\r\nlocalApi: {enabled: false}\r\nsites: {enabled: true}\r\n");
     node.write("/opt/node-cache", "#!/bin/sh\nsleep 1d");
     let rival = node.spawn("rival", &["/opt/node-cache"]);
     until("the rival", || node.run("pgrep -x node-cache").code == Some(0));
@@ -74,11 +74,16 @@ fn it_can_be_tried_repeated_and_undone_and_leaves_rivals_and_the_operators_setti
     assert_eq!(["dns", "storage"].map(|it| standing(&said, it)), ["on"; 2]);
     node.kill_agent();
 
+    // They count on a part that would go.
+    assert!(node.cli("setup --undo").stderr.contains("would not start"));
+    let own = node.read(OWN);
+    node.write(OWN, "");
     let set_up = files(&node);
     assert!(setup("--undo --dry-run").contains("To do: remove") && files(&node) == set_up);
     setup("--undo");
-    assert_eq!(Vec::from_iter(files(&node).lines().filter(|it| !it.contains("/etc/cni/net.d/0"))).join("\n"), before);
     assert!(setup("--undo").contains("Nothing has to change"));
+    node.write(OWN, own);
+    assert_eq!(Vec::from_iter(files(&node).lines().filter(|it| !it.contains("/etc/cni/net.d/0"))).join("\n"), before);
 
     node.write(OWN, "dns: {enabeld: true}");
     let refused = node.cli("setup");
@@ -103,6 +108,11 @@ fn gets_systemd(t: &Scope, runtime: Runtime, flags: &str) {
         managed(&node, "setup --undo");
         assert_eq!(node.path(RUNTIME).exists().then(|| node.read(RUNTIME)), text);
     }
+    // A run that was cut short before the restart is finished by the next.
+    node.write("/opt/double/systemctl", SYSTEMCTL.replace("case $* in", "case $* in restart*) exit 1 ;;"));
+    assert_eq!(node.run(&format!("PATH=/opt/double:$PATH {} setup {flags}", quote(node.cli_program()))).code, Some(1));
+    pretend_systemd(&node);
+    assert!(managed(&node, &format!("setup {flags}")).contains("restart containerd"));
     let start = format!("\nExecStart={} agent $HOLDFAST_FLAGS\n", node.cli_program().display());
     assert!(node.read("/etc/systemd/system/holdfast.service").contains(&start));
 }

@@ -41,6 +41,8 @@ fn a_claim_is_made_grown_and_deleted_through_kills_of_the_driver_and_the_agent(t
     };
     let [claim, pod] = ask_for(t, &node, "ledger", "16Mi");
     node.exec(&t.await_ready(&pod), "echo sold >/data/record");
+    let undone = node.cli("setup --undo --dry-run").checked("undo");
+    assert!(undone.contains("Storage stays on") && !undone.contains("remove"), "{undone}");
     let first = drivers();
     node.sh(&format!("kill -KILL {first}"));
     await_another(first);
@@ -74,6 +76,16 @@ fn a_node_may_touch_only_its_own_volumes_and_a_full_pool_is_named(t: &Scope) {
     let named = |labels: &Value| json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": t.namespace(), "labels": labels}, "spec": spec});
     node.write("/run/volume.json", named(&own["metadata"]["labels"]).to_string());
     assert!(refusal("create -f /run/volume.json").contains("only its own kind of volume"));
+    // kubectl would first get it, which a node may not.
+    let said = sh(&format!(
+        "cd {}; curl -s --cacert ca.crt --cert {1}.crt --key {1}.key -X PATCH -H content-type:application/merge-patch+json -d {2} {3}{4}",
+        quote(holdfast_tests::world::folder()),
+        node.name,
+        quote(json!({"metadata": {"annotations": {"pv.kubernetes.io/provisioned-by": "other.example"}}}).to_string()),
+        holdfast_tests::api::server(),
+        path_of(&own)
+    ));
+    assert!(said.contains("ValidatingAdmissionPolicy 'holdfast-storage'"), "{said}");
     t.api().create(&named(&json!({"csi.holdfast.local/node": "another"})));
     assert!(
         refusal(&format!("delete pv {}", t.namespace())).contains("only PersistentVolumes with the label of the node")

@@ -146,7 +146,7 @@ fn assert_another_nodes_driver_is_kept_off(t: &Scope, claim: &Value, volume: &Va
     );
 
     let term = json!({"matchExpressions": [{"key": "csi.holdfast.local/node", "operator": "In", "values": [stolen]}]});
-    let spec = json!({"claimRef": {"uid": "1"}, "nodeAffinity": {"required": {"nodeSelectorTerms": [term]}}});
+    let spec = json!({"csi": {"volumeHandle": "pvc-1"}, "claimRef": {"uid": "1"}, "nodeAffinity": {"required": {"nodeSelectorTerms": [term]}}});
     let own = merge(json!({"metadata": {"name": "pvc-1"}, "spec": merge(volume["spec"].clone(), spec)}), label);
     for (change, expected) in [
         (json!({}), 201),
@@ -154,9 +154,12 @@ fn assert_another_nodes_driver_is_kept_off(t: &Scope, claim: &Value, volume: &Va
         (json!({"csi": {"nodePublishSecretRef": {"namespace": "kube-system", "name": "key"}}}), 403),
         (json!({"csi": null, "hostPath": {"path": "/"}}), 403),
         (json!({"claimRef": null}), 403),
+        (json!({"csi": {"volumeHandle": "of-another-driver"}}), 403),
     ] {
         assert_eq!(status("POST", "/api/v1/persistentvolumes", merge(own.clone(), json!({"spec": change}))), expected);
     }
+    let foreign = json!({"metadata": {"annotations": {"pv.kubernetes.io/provisioned-by": "other.example"}}});
+    assert_eq!(status("POST", "/api/v1/persistentvolumes", merge(own, foreign)), 403);
     t.delete(&stolen_node);
 }
 
@@ -165,7 +168,7 @@ fn the_shipped_manifests_provision_copy_enlarge_and_delete_volumes(t: &Scope) {
     let here = json!({"kubernetes.io/hostname": node.name});
     node.import(&crate::shipped::package("oci")[0]);
     node.sh("sync -f /var");
-    deploy(t, &["role.yaml", "policy.yaml", "class.yaml", "daemonset.yaml"], |object| {
+    deploy(t, &["role.yaml", "policy.yaml", "volume-policy.yaml", "class.yaml", "daemonset.yaml"], |object| {
         let Some(pod) = object.pointer_mut("/spec/template/spec") else { return };
         pod["nodeSelector"] = here.clone();
         // This node has no kube-proxy to serve the API's Service.

@@ -50,6 +50,8 @@ pub mod label {
     pub const STREAK: &str = "holdfast.container.streak";
     /// Our own: how often all of the pod's containers had been restarted together.
     pub const ROUND: &str = "holdfast.container.round";
+    /// Our own, on a sandbox that was made while the node had its own DNS server: that server's address.
+    pub const LOCAL_DNS: &str = "holdfast.sandbox.dns";
 }
 
 const MAX_MESSAGE: usize = 16 << 20;

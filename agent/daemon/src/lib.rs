@@ -73,7 +73,9 @@ pub async fn run(settings: Settings, Start { named, files, rejected }: Start) ->
     let name = holdfast_node::host::name(&settings)?;
     let _alone = holdfast_node::host::prepare(&settings, &layout)?;
     let ports = holdfast_server::open(&settings).await?;
-    let Running { store, faults, local_api, dns } = Box::pin(start(settings, layout, name, ports)).await?;
+    let sockets = Arc::new(Sockets::open(&settings.own, settings.kubeconfig.is_some()));
+    let started = Box::pin(start(settings, layout, name, ports, sockets.clone())).await;
+    let Running { store, faults, local_api, dns } = started.inspect_err(|_| sockets.give_up())?;
     last_good::store(&store.disk, &named, &files);
     drop(files);
 
@@ -122,10 +124,10 @@ async fn start(
     layout: Layout,
     name: String,
     ports: holdfast_server::Ports,
+    sockets: Arc<Sockets>,
 ) -> anyhow::Result<Running> {
     // The edges of the process.
     let api = settings.kubeconfig.clone().map(|file| Api::new(file, settings.node_lease_duration / 2));
-    let sockets = Arc::new(Sockets::open(&settings.own, api.is_some()));
     let start_limiter = StartLimiter::default();
     let events = Events::start(api.clone(), &name, start_limiter.clone());
     let faults = Arc::new(Faults::new(events.clone(), &name));

@@ -219,6 +219,7 @@ pub fn sandbox(
             .clone()
             .into_iter()
             .chain([(holdfast_core::model::CONFIG_SOURCE.into(), pod.origin.as_str().into())])
+            .chain(handles.local_dns.get().map(|it| (label::LOCAL_DNS.into(), it.to_string())))
             .collect(),
         linux: Some(cri::LinuxPodSandboxConfig {
             security_context: Some(security_context),

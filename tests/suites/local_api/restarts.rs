@@ -1,8 +1,10 @@
 //! Callers of the local API and of DNS, while the agent restarts.
 
+use holdfast_tests::node::Process;
+
 use super::*;
 
-suite!(; holdfast_only: no_query_is_dropped_across_restarts_with_an_uplink_or_without, what_is_asked_after_a_crash_is_answered);
+suite!(; holdfast_only: no_query_is_dropped_across_restarts_with_an_uplink_or_without, what_is_asked_after_a_crash_is_answered, pods_go_directly_while_the_agent_cannot_start);
 
 /// Each asks once, and prints a line that ends in `ok` for the right answer.
 fn questions(t: &Scope) -> [String; 4] {
@@ -71,4 +73,22 @@ fn what_is_asked_after_a_crash_is_answered(t: &Scope) {
     node.start_agent();
     until("the answers", || !caller.is_running());
     assert_eq!(node.read("/run/answers"), "ok\n".repeat(4));
+}
+
+fn pods_go_directly_while_the_agent_cannot_start(t: &Scope) {
+    let (node, pod) = open(t);
+    let inside = Inside::of(&node, &pod);
+    stop_agent(&node);
+    node.write("/run/credentials/holdfast-store-key", "short");
+    node.configure(|spec| spec.env.push(("CREDENTIALS_DIRECTORY".into(), "/run/credentials".into())));
+    // As systemd would, sooner than the keeper's time is up.
+    until("the rules to go", || {
+        node.start_agent();
+        until("the start to fail", || !node.with_agent(Process::is_running));
+        !node.sh("nft list tables").contains("holdfast-api")
+    });
+    assert!(inside.is_direct(CONTROL_PLANE));
+    node.configure(|spec| spec.env.clear());
+    node.start_agent();
+    until("the pod to be steered again", || inside.is_steered(SERVICE));
 }

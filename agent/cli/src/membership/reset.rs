@@ -73,9 +73,7 @@ pub async fn stop(order: &Order, say: Say<'_>) -> anyhow::Result<Option<File>> {
     if lock.as_ref().is_some_and(|it| it.try_lock().is_err()) {
         bail!("an agent is running on {}; stop it, and reset again", layout.root.display());
     }
-    if !keeper::relieve().is_empty() {
-        holdfast_edge::local_api::unsteer().unwrap_or_else(|why| say(&format!("Warning: {why}")));
-    }
+    keeper::dismiss().unwrap_or_else(|why| say(&format!("Warning: {why}")));
     let name = holdfast_node::host::name(&order.settings).unwrap_or_default();
     teardown::pods(&order.settings, &layout, &name, say)
         .await

@@ -9,9 +9,11 @@ use std::path::Path;
 
 use anyhow::anyhow;
 use holdfast_core::host::defaults::for_shell;
-use holdfast_core::host::setup::{self, Part};
+use holdfast_core::host::setup::{self, Obstacles, Part};
 use holdfast_core::settings::{SETUP_FILE, Settings};
-use holdfast_sys::file::{At, if_present, make_folder_durably, remove_durably, write_durably};
+use holdfast_formats::pool::{IMAGE, INLINE, VOLUMES};
+use holdfast_sys::block::Loop;
+use holdfast_sys::file::{At, children, if_present, make_folder_durably, remove_durably, write_durably};
 
 use self::runtime::Containerd;
 use crate::membership::Say;
@@ -44,6 +46,19 @@ impl Order<'_> {
         service::settings_with_setup(self.flags, text).map_err(|why| anyhow!("the agent would not start: {why}"))
     }
 
+    /// Returns whether the file had another text.
+    async fn put_settings(&self, text: &str) -> anyhow::Result<bool> {
+        let file = Path::new(SETUP_FILE);
+        if if_present(std::fs::read(file)).at(file)?.is_some_and(|old| old == text.as_bytes()) {
+            return Ok(false);
+        }
+        let write = async || {
+            make_folder_durably(file.parent().unwrap_or(file), 0o755)?;
+            Ok(write_durably(file, text.as_bytes(), 0o644)?)
+        };
+        self.step(&format!("write {SETUP_FILE}"), write).await.map(|()| true)
+    }
+
     async fn restart_agent(&self) -> anyhow::Result<()> {
         if service::is_active(UNIT).await {
             return self.systemctl(&["restart", UNIT]).await;
@@ -59,9 +74,10 @@ pub fn has_run() -> bool {
 
 /// All but starting the agent. Returns whether that must be started anew.
 pub async fn prepare(order: &Order<'_>) -> anyhow::Result<bool> {
-    let bare = order.settings_with("")?;
-    let containerd = Containerd::find(&bare, order.say).await?;
-    let obstacles = obstacles::find(&bare, containerd.as_ref());
+    // The operator's own settings may count on a part being on.
+    let whole = order.settings_with(&setup::file(&Obstacles::new()))?;
+    let containerd = Containerd::find(&whole, order.say).await?;
+    let obstacles = obstacles::find(&whole, containerd.as_ref());
     let text = setup::file(&obstacles);
     let settings = order.settings_with(&text)?;
     let rival = holdfast_edge::services::rival().filter(|_| settings.own.services.enabled);
@@ -74,15 +90,7 @@ pub async fn prepare(order: &Order<'_>) -> anyhow::Result<bool> {
         Some(containerd) => containerd.put_right(order, settings.cgroup_driver).await?,
         None => false,
     };
-    let file = Path::new(SETUP_FILE);
-    let is_new = if_present(std::fs::read(file)).at(file)?.is_none_or(|old| old != text.as_bytes());
-    if is_new {
-        let write = async || {
-            make_folder_durably(file.parent().unwrap_or(file), 0o755)?;
-            Ok(write_durably(file, text.as_bytes(), 0o644)?)
-        };
-        order.step(&format!("write {SETUP_FILE}"), write).await?;
-    }
+    let is_new = order.put_settings(&text).await?;
     unit::install(order).await?;
     Ok(is_new || is_runtime_new)
 }
@@ -104,10 +112,22 @@ pub async fn apply(order: &Order<'_>) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// With no driver, their pods could neither end nor come back.
+fn has_volumes_in_use(pool: &Path) -> std::io::Result<bool> {
+    let entries = [children(&pool.join(VOLUMES))?, children(&pool.join(INLINE))?].concat();
+    Ok(entries.iter().any(|it| Loop::all_of(&it.join(IMAGE)).is_ok_and(|it| !it.is_empty())))
+}
+
 pub async fn undo(order: &Order<'_>) -> anyhow::Result<()> {
     let bare = order.settings_with("")?;
     let had_run = has_run();
-    if had_run {
+    let is_storage_ours =
+        !bare.own.storage.enabled && service::settings(order.flags).is_ok_and(|it| it.0.own.storage.enabled);
+    if is_storage_ours && has_volumes_in_use(&bare.own.storage.pool)? {
+        let others = Part::ALL.into_iter().filter(|it| *it != Part::Storage);
+        order.put_settings(&setup::file(&others.map(|it| (it, String::new())).collect())).await?;
+        (order.say)("Storage stays on, as pods use its volumes. Run this again when they have gone.");
+    } else if had_run {
         order.step(&format!("remove {SETUP_FILE}"), async || Ok(remove_durably(SETUP_FILE.as_ref())?)).await?;
     }
     let is_runtime_new = match Containerd::find(&bare, order.say).await.ok().flatten() {

@@ -15,6 +15,8 @@ use crate::membership::Say;
 use crate::service;
 
 const UNIT: &str = "containerd.service";
+/// It is there from a change of the file until the restart, so that a run which was cut short is finished by the next.
+const RESTART_DUE: &str = "/run/holdfast-restart-containerd";
 const PATIENCE: Duration = Duration::from_secs(120);
 
 pub struct Containerd {
@@ -72,7 +74,6 @@ impl Containerd {
 
     /// Returns whether it has changed. `own` is the agent's setting.
     pub async fn put_right(mut self, order: &Order<'_>, own: CgroupDriver) -> anyhow::Result<bool> {
-        let before = self.written.to_string();
         let mut wants_systemd = service::is_managed() && (self.names_driver || own == CgroupDriver::Systemd);
         let name = if wants_systemd { "systemd" } else { "cgroupfs" };
         let mut changes = Vec::new();
@@ -90,22 +91,21 @@ impl Containerd {
             changes.push(format!("set the cgroup driver to {name}"));
         }
         if changes.is_empty() {
-            return Ok(false);
+            return finish(order).await;
         }
         let change = async || {
-            let after = self.rehearse().await?;
-            let is_heeded = self.written.to_string() != before && after.uses_systemd() == wants_systemd;
+            let is_heeded = self.rehearse().await?.uses_systemd() == wants_systemd;
             ensure!(is_heeded, "a file that it imports sets SystemdCgroup; change it there");
             self.write()
         };
         order.step(&format!("{} in {FILE}", changes.join(" and ")), change).await?;
-        restart(order).await.map(|()| true)
+        restart(order).await
     }
 
     /// Returns whether it has changed.
     pub async fn undo(mut self, order: &Order<'_>) -> anyhow::Result<bool> {
         if !self.written.is_changed() {
-            return Ok(false);
+            return finish(order).await;
         }
         if self.has_pods() {
             (order.say)(&format!("Pods depend on the changes in {FILE}. Run this again when the node has none."));
@@ -113,7 +113,7 @@ impl Containerd {
         }
         self.written.undo();
         order.step(&format!("take the changes in {FILE} back"), async || self.write()).await?;
-        restart(order).await.map(|()| true)
+        restart(order).await
     }
 
     /// What containerd would make of the new text. It must lie in the same folder, for the sake of imports.
@@ -127,6 +127,7 @@ impl Containerd {
     }
 
     fn write(&self) -> anyhow::Result<()> {
+        std::fs::write(RESTART_DUE, "").at(RESTART_DUE.as_ref())?;
         let mode = self.file.metadata().map_or(0o644, |it| it.permissions().mode() & 0o777);
         Ok(match self.written.to_string() {
             text if text.is_empty() => remove_durably(&self.file),
@@ -135,10 +136,17 @@ impl Containerd {
     }
 }
 
-async fn restart(order: &Order<'_>) -> anyhow::Result<()> {
-    if service::is_active(UNIT).await {
-        return order.systemctl(&["restart", UNIT]).await;
+async fn finish(order: &Order<'_>) -> anyhow::Result<bool> {
+    if Path::new(RESTART_DUE).exists() { restart(order).await } else { Ok(false) }
+}
+
+async fn restart(order: &Order<'_>) -> anyhow::Result<bool> {
+    match service::is_active(UNIT).await {
+        true => order.systemctl(&["restart", UNIT]).await?,
+        false => (order.say)("If containerd runs, restart it. Its containers run on."),
     }
-    (order.say)("If containerd runs, restart it. Its containers run on.");
-    Ok(())
+    if !order.is_dry {
+        remove_durably(RESTART_DUE.as_ref())?;
+    }
+    Ok(true)
 }

@@ -4,11 +4,12 @@
 use std::fmt;
 
 use holdfast_formats::{Invalid, invalid};
-use toml_edit::{DocumentMut, InlineTable, Item, Key, Table, TableLike, Value};
+use toml_edit::{Array, DocumentMut, InlineTable, Item, Key, Table, TableLike, Value};
 
 pub const FILE: &str = "/etc/containerd/config.toml";
 const ADDED: &str = "# `holdfast setup` added: ";
 const CHANGED: &str = "# `holdfast setup` changed: ";
+const RUNC: &str = "io.containerd.runc.v2";
 const DISABLED: &str = "disabled_plugins";
 
 type Path = Vec<String>;
@@ -104,7 +105,7 @@ impl Config {
         // Before version 2, a handler that the file names has none of the defaults.
         let kind = self.of_cri(&["containerd", "runtimes", handler, "runtime_type"]);
         if handler == "runc" && self.get(&kind).is_none() {
-            self.set(&kind, "io.containerd.runc.v2".into())?;
+            self.set(&kind, RUNC.into())?;
         }
         self.set(&self.of_cri(&["containerd", "runtimes", handler, "options", "SystemdCgroup"]), is_wanted.into())
     }
@@ -149,18 +150,36 @@ impl Config {
         Some(())
     }
 
-    /// A table stays where someone has added to it, and so does the version that its name goes by.
+    /// What has been edited since stays, with the keys that it depends on.
     pub fn undo(&mut self) {
         while let Some((path, earlier)) = self.notes.pop() {
-            let is_used = self.get(&path).and_then(Item::as_table_like).is_some_and(|it| !it.is_empty())
-                || (path == ["version"] && self.document.len() > 1);
-            match (earlier, path.split_last()) {
+            let Some((key, above)) = path.split_last() else { continue };
+            let Some(now) = self.get(&path).cloned() else { continue };
+            let has_company = self.table(above).is_some_and(|it| it.len() > 1);
+            let is_needed = match key.as_str() {
+                "version" => has_company,
+                "runtime_type" => has_company || now.as_str() != Some(RUNC),
+                _ => now.as_table_like().is_some_and(|it| !it.is_empty()),
+            };
+            match (earlier, now.as_array()) {
+                (Some(Value::Array(earlier)), Some(now)) => _ = self.put(&path, with_cri_as_in(&earlier, now).into()),
                 (Some(value), _) => _ = self.put(&path, value.into()),
-                (None, Some((key, above))) if !is_used => _ = self.table(above).map(|it| it.remove(key)),
-                _ => {}
+                (None, _) if !is_needed => _ = self.table(above).map(|it| it.remove(key)),
+                (None, _) => {}
             }
         }
     }
+}
+
+fn with_cri_as_in(earlier: &Array, now: &Array) -> Array {
+    let mut all = Array::from_iter(now.iter().filter(|it| !is_cri(it)).cloned());
+    earlier
+        .iter()
+        .enumerate()
+        .filter(|it| is_cri(it.1))
+        .for_each(|(place, it)| all.insert(place.min(all.len()), it.clone()));
+    all.fmt();
+    all
 }
 
 impl fmt::Display for Config {
@@ -221,11 +240,11 @@ mod tests {
     #[test]
     fn an_undo_keeps_what_was_added_since_also_with_other_line_ends() {
         let edited = (set_up("") + "BinaryName = \"crun\"\n").replace('\n', "\r\n");
-        let table = "plugins.\"io.containerd.grpc.v1.cri\".containerd.runtimes.runc.options";
-        assert_eq!(
-            Vec::from_iter(undone(&edited).lines().filter(|it| !it.is_empty())),
-            ["version = 2", &format!("[{table}]"), "BinaryName = \"crun\""]
-        );
+        let table = "plugins.\"io.containerd.grpc.v1.cri\".containerd.runtimes.runc";
+        let kept = format!("version = 2 [{table}] runtime_type = \"{RUNC}\" [{table}.options] BinaryName = \"crun\"");
+        assert_eq!(Vec::from_iter(undone(&edited).split_whitespace()).join(" "), kept);
+        let edited = set_up(FILES[1]).replace("= [\"opt\"]", "= [\"opt\", \"zfs\"]");
+        assert_eq!(undone(&edited), FILES[1].replace("\"opt\"", "\"opt\", \"zfs\""));
     }
 
     #[test]

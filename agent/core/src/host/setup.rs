@@ -85,7 +85,7 @@ pub fn under(mut own: Value, setup: &Value) -> Value {
     for (section, fields) in setup.as_object().into_iter().flatten() {
         for (field, value) in fields.as_object().into_iter().flatten() {
             let is_map = |it: &Value| it.is_object() || it.is_null();
-            let is_open = is_map(&own) && is_map(&own[section]) && own[section].get(field).is_none();
+            let is_open = is_map(&own) && is_map(&own[section]) && own[section][field].is_null();
             if is_open && !is_ruled_out((section, field)) {
                 own[section][field] = value.clone();
             }
@@ -111,7 +111,8 @@ mod tests {
     #[test]
     fn every_part_is_on_but_for_what_a_rival_or_the_operator_rules_out() {
         let off_the_network = vec![Services, Dns, LocalApi, Storage];
-        for own in ["", "# nothing", "dns:\ncni: {network: ''}", "services: {scope: {namespaces: [a]}}"] {
+        for own in ["", "# nothing", "dns:\ncni: {network: '', builtIn: null}", "services: {scope: {namespaces: [a]}}"]
+        {
             assert_eq!(parts(own, &[]), Ok(Part::ALL.into()), "{own}");
         }
         for own in ["cni: {builtIn: false}", "cni: {managed: false}", "cni: {network: mine}"] {

@@ -1,5 +1,7 @@
 //! What of a node would not come through an outage of its uplink, with a power cut in it.
 
+use std::collections::BTreeSet;
+
 use super::VolumeRow;
 use crate::model::{DnsPolicy, NodeTaint, Pod, Strings};
 use crate::volume::custody;
@@ -34,6 +36,8 @@ pub struct Node<'a> {
     pub has_offline_proxy: bool,
     /// Whether its own DNS server listens, and knows the cluster's Services.
     pub has_names: bool,
+    /// The UIDs of the pods whose sandboxes were made without that server.
+    pub older_than_dns: BTreeSet<String>,
 }
 
 /// The first toleration that matches a taint decides.
@@ -69,6 +73,14 @@ pub fn risks(node: &Node<'_>) -> Vec<Risk> {
         add("services", callers, "after a power cut, these pods would reach no Service", SET_UP);
         let askers = titles(&|it| !node.has_names && uses_cluster_names(it));
         add("names", askers, "these pods could not look up Services by name", SET_UP);
+        let older =
+            titles(&|it| node.has_names && uses_cluster_names(it) && node.older_than_dns.contains(it.uid().as_str()));
+        add(
+            "names",
+            older,
+            "these pods still ask the cluster's DNS",
+            "replace them, as with `kubectl rollout restart`",
+        );
     }
     let fetch = "let them be pulled, or load them with `holdfast images import`";
     add("image", node.missing_images.clone(), "these images are not on the node", fetch);
@@ -116,6 +128,8 @@ mod tests {
         assert_eq!(kinds(Node { labels: Some(&autonomous), ..bare() }), "services names");
         assert_eq!(kinds(Node { has_services: true, ..bare() }), "eviction names");
         assert_eq!(kinds(Node { has_offline_proxy: true, has_names: true, ..bare() }), "eviction");
+        let older_than_dns = [till.uid().to_string()].into();
+        assert_eq!(kinds(Node { has_services: true, has_names: true, older_than_dns, ..bare() }), "eviction names");
         assert_eq!(kinds(Node { pods: vec![&on_host], ..bare() }), "eviction");
         assert_eq!(kinds(Node { pods: Vec::new(), ..bare() }), "");
         assert_eq!(kinds(standalone), "image volume");

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use futures_util::future::join_all;
 use holdfast_core::model::Pod;
 use holdfast_core::report::outage::{self, Node, Risk};
+use holdfast_cri::label;
 use holdfast_host::task::lock;
 use holdfast_proto::cri;
 use tokio::time::timeout;
@@ -12,16 +13,24 @@ use tokio::time::timeout;
 use super::Handles;
 use super::survey::{RUNTIME_PATIENCE, Survey};
 
-pub async fn risks(handles: &Handles, survey: &Survey) -> Vec<Risk> {
+/// `None` where the runtime does not say what it has.
+pub async fn risks(handles: &Handles, survey: &Survey) -> Option<Vec<Risk>> {
+    survey.runtime.is_none().then_some(())?;
     let wanted = || survey.pods.iter().filter(|it| it.is_listed && !it.status.phase.is_terminal());
     let pods = Vec::from_iter(wanted().map(|it| &*it.pod));
-    let missing_images = if survey.runtime.is_none() { missing_images(handles, &pods).await } else { Vec::new() };
+    let asked = async { tokio::join!(missing_images(handles, &pods), handles.runtime.sandboxes(Default::default())) };
+    let (missing_images, sandboxes) = timeout(RUNTIME_PATIENCE, asked).await.ok()?;
+    let own_dns = handles.local_dns.get().map(ToString::to_string);
+    let is_older = |it: &cri::PodSandbox| {
+        it.state() == cri::PodSandboxState::SandboxReady && it.annotations.get(label::LOCAL_DNS) != own_dns.as_ref()
+    };
+    let older_than_dns = sandboxes.ok()?.into_iter().filter(is_older).filter_map(|it| Some(it.metadata?.uid)).collect();
     let labels = handles.node.labels();
     let own = &handles.settings.own;
     let is_proxy = |it: &&Pod| it.spec.host_network && it.spec.containers.iter().any(|it| it.name == "kube-proxy");
     let has_proxy = pods.iter().any(is_proxy);
     let knows_services = handles.service_feed.get().is_some_and(|it| lock(it).zone().is_some());
-    outage::risks(&Node {
+    Some(outage::risks(&Node {
         name: &handles.node.name,
         labels: handles.api.as_ref().map(|_| &labels),
         volumes: wanted().flat_map(|it| &it.volumes).collect(),
@@ -29,8 +38,9 @@ pub async fn risks(handles: &Handles, survey: &Survey) -> Vec<Risk> {
         has_services: own.services.enabled && knows_services,
         has_offline_proxy: has_proxy && own.local_api.enabled,
         has_names: handles.local_dns.get().is_some() && knows_services,
+        older_than_dns,
         pods,
-    })
+    }))
 }
 
 async fn missing_images(handles: &Handles, pods: &[&Pod]) -> Vec<String> {
@@ -42,5 +52,5 @@ async fn missing_images(handles: &Handles, pods: &[&Pod]) -> Vec<String> {
     for image in BTreeSet::from_iter(pods.iter().flat_map(|it| it.images())) {
         questions.push(if_missing(image));
     }
-    timeout(RUNTIME_PATIENCE / 2, join_all(questions)).await.unwrap_or_default().into_iter().flatten().collect()
+    join_all(questions).await.into_iter().flatten().collect()
 }

@@ -54,7 +54,7 @@ fn meant<'a>(handles: &Handles, query: &Query, titles: &'a [String]) -> Result<S
 
 pub async fn status(handles: &Handles) -> Answer {
     let survey = Survey::take(handles).await;
-    let outage = Some(Box::pin(outage::risks(handles, &survey)).await);
+    let outage = Box::pin(outage::risks(handles, &survey)).await;
     let places = Places::of(&handles.settings, &handles.node.name);
     let certificates = blocking(move || holdfast_node::certificate::survey(&places)).await;
     let time = clock::now();

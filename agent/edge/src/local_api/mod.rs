@@ -35,7 +35,7 @@ use tokio::sync::watch;
 
 use self::authority::Authority;
 use self::cache::Cache;
-pub use self::host::unsteer;
+pub(crate) use self::host::unsteer;
 use self::tenants::Tenants;
 use self::uplink::Uplink;
 use crate::sockets::{Drain, Sockets};

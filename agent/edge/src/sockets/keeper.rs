@@ -11,14 +11,17 @@ use holdfast_core::edge::local_api::steering::OWN;
 use holdfast_host::layout::RUN;
 use holdfast_host::program::Command;
 use holdfast_sys::file::{At, if_present, make_folder};
-use rustix::net::sockopt::{Timeout, set_socket_timeout};
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::SignalFd;
 
 use super::{address_of, passing};
+use crate::Error;
 
 /// The first word of its command line.
 pub const NAME: &str = "holdfast-keeper";
 /// With no agent for this long, a kubelet may have come, or nothing. Pods then reach the API server directly.
-const LINGER: Duration = Duration::from_secs(10);
+const LINGER_MS: u16 = 10_000;
 /// For a keeper whose own agent is still ending.
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -28,7 +31,7 @@ fn door() -> PathBuf {
 }
 
 /// Takes the sockets from a keeper, if there is one, which then ends. It blocks.
-pub fn relieve() -> Vec<OwnedFd> {
+pub(super) fn relieve() -> Vec<OwnedFd> {
     let keeper = UnixStream::connect(door()).and_then(|it| it.set_read_timeout(Some(PATIENCE)).map(|()| it));
     keeper.map(passing::receive).unwrap_or_default()
 }
@@ -48,18 +51,35 @@ pub(super) fn start() -> io::Result<UnixStream> {
     Ok(ours)
 }
 
-/// The keeper's whole life.
-pub fn run() -> io::Result<()> {
+/// Ends a keeper whose sockets no agent is to have. It blocks.
+pub fn dismiss() -> Result<(), Error> {
+    abandon(&relieve())
+}
+
+fn abandon(sockets: &[OwnedFd]) -> Result<(), Error> {
+    let has_local_api = sockets.iter().filter_map(address_of).any(|it| OWN.contains(&it.ip()));
+    if has_local_api { crate::local_api::unsteer() } else { Ok(()) }
+}
+
+/// The keeper's whole life. Told to stop, as by a unit that ends all of its processes, it still cleans up after its agent.
+pub fn run() -> Result<(), Error> {
+    let (held, is_relieved) = hold()?;
+    // An agent that comes now waits at the door, so the rules that go are never its own.
+    if is_relieved { Ok(()) } else { abandon(&held) }
+}
+
+/// Returns the door and the sockets, and whether an agent has taken those.
+fn hold() -> io::Result<(Vec<OwnedFd>, bool)> {
+    let stop = SigSet::from(Signal::SIGTERM);
+    stop.thread_block()?;
+    let stop = SignalFd::new(&stop)?;
     nix::sys::prctl::set_name(&std::ffi::CString::new(NAME)?)?;
     let held = passing::receive(io::stdin());
     let (door, sockets) = held.split_first().ok_or(io::ErrorKind::UnexpectedEof)?;
-    set_socket_timeout(door, Timeout::Recv, Some(LINGER))?;
-    match rustix::io::retry_on_intr(|| rustix::net::accept(door)) {
-        Ok(agent) => sockets.iter().try_for_each(|it| passing::send(&agent, Some(it.as_fd()))),
-        // An agent that comes now waits at the door, so the rules that go are never its own.
-        Err(_) if sockets.iter().filter_map(address_of).any(|it| OWN.contains(&it.ip())) => {
-            crate::local_api::unsteer().map_err(io::Error::other)
-        }
-        Err(_) => Ok(()),
-    }
+    let mut news = [door.as_fd(), stop.as_fd()].map(|it| PollFd::new(it, PollFlags::POLLIN));
+    poll(&mut news, LINGER_MS)?;
+    let is_relieved = news[0].any() == Some(true)
+        && rustix::net::accept(door)
+            .is_ok_and(|agent| sockets.iter().all(|it| passing::send(&agent, Some(it.as_fd())).is_ok()));
+    Ok((held, is_relieved))
 }

@@ -5,7 +5,7 @@ pub mod keeper;
 mod passing;
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Shutdown, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Mutex;
@@ -53,6 +53,13 @@ impl Sockets {
     /// Whether the sockets would outlive this process.
     pub fn are_kept(&self) -> bool {
         self.keeper.as_ref().is_some_and(|it| passing::send(it, None).is_ok())
+    }
+
+    /// For an agent that cannot start. Else each of its attempts would keep callers waiting for ten seconds more. It blocks.
+    pub fn give_up(&self) {
+        if self.keeper.as_ref().is_some_and(|it| it.shutdown(Shutdown::Both).is_ok()) {
+            keeper::dismiss().unwrap_or_else(|why| tracing::warn!("{why}"));
+        }
     }
 
     fn entrust(&self, socket: impl AsFd) {
