@@ -67,8 +67,6 @@ fn assert_named(t: &Scope, kit: Kit, own: Vec<Plant>) -> Site<'_> {
     let mut site = Site::open(t, t.spec(), kit);
     assert_eq!(settle(&mut site, PATIENCE), [""; 0]);
     site.change(Change::Write(Role::Ledger));
-    // The agent would put some of these right.
-    site.node.kill_agent();
     let ledger = site.ledger();
     let job = site.shop.wanted[&Role::Job].name.clone();
     let folder = "/var/lib/kubelet/pods/stray";
@@ -85,9 +83,12 @@ fn assert_named(t: &Scope, kit: Kit, own: Vec<Plant>) -> Site<'_> {
         ("missing device", format!("sed -i~ 's/PodUID\":\"/&x/' {devices}"), format!("mv {devices}~ {devices}")),
     ];
     for (kind, plant, mend) in any.into_iter().chain(own) {
+        // It would put some of these right, and must be back before the cluster misses it.
+        site.node.kill_agent();
         site.node.sh(&plant);
         until(kind, || site.violations().iter().any(|it| it.contains(kind)));
         site.node.sh(&mend);
+        site.node.start_agent();
         assert_eq!(settle(&mut site, PATIENCE), [""; 0]);
     }
     site
@@ -109,11 +110,17 @@ fn they_are_named_on_the_bundled_network_and_driver_too(t: &Scope) {
         rule("missing masquerade", "ip saddr 10.0.0.1 masquerade"),
         ("missing queue", "ip link add bwpstray type ifb".into(), "ip link delete bwpstray".into()),
         ("missing loop device", attach, "umount /run/stray".into()),
+        // With no agent, no name is answered.
+        ("Service not answering", ":".into(), ":".into()),
+        (
+            "policy breached",
+            "echo 0 >/proc/sys/net/bridge/bridge-nf-call-iptables".into(),
+            format!("echo 1 >/proc/sys/net/bridge/bridge-nf-call-iptables; sleep 1; rm {MARKS}/breached"),
+        ),
     ];
     let mut site = assert_named(t, Kit::Bundled, plants);
 
     // With no pod on the claim, its lines are read from the image.
-    site.node.start_agent();
     [Role::Ledger, Role::Camera].into_iter().for_each(|role| site.change(Change::Delete(role)));
     assert_eq!(settle(&mut site, PATIENCE), [""; 0]);
     site.node.sh(&format!("debugfs -w -R 'rm record' {IMAGE}"));

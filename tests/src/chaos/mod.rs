@@ -7,6 +7,7 @@ pub mod script;
 pub mod shop;
 mod sight;
 mod site;
+mod traffic;
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};

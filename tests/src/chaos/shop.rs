@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
+use super::traffic::{GUARDED, PROWLING};
 use crate::objects::{IDLE, container, merge, pod};
 
 pub const SENSOR: &str = "devices.example/sensor";
@@ -45,6 +46,10 @@ impl Role {
         matches!(self, Self::Scale | Self::Sign)
     }
 
+    pub fn labels(self) -> Value {
+        json!({"role": format!("{self:?}").to_lowercase()})
+    }
+
     pub fn host_port(self) -> Option<(u16, &'static str)> {
         match self {
             Self::Till => Some((8001, "TCP")),
@@ -60,11 +65,16 @@ impl Role {
             "cd /marks; [ -p {name} ] || mkfifo {name}; (: >{name} && : >{name}.twice) & sleep 0.1; kill -9 $!; wait
              exec 9<>{name}"
         );
+        let beside = match self {
+            Self::Camera => GUARDED,
+            Self::Scale => PROWLING,
+            _ => "",
+        };
         let work = match self {
             Self::Job => format!("printf + >>{name}.runs; sync {name}.runs"),
             _ => format!(
                 "mkdir /www; cd /www; ln -s /word /config/edition /data/record .; stat -c %t:%T /dev/sensor >sensor
-                 httpd -h /www; {IDLE}"
+                 httpd -h /www; ({beside}:) 9>&-; {IDLE}"
             ),
         };
         let data = if self.has_claim() {
@@ -93,6 +103,7 @@ impl Role {
             _ => json!({}),
         };
         let mut pod = pod(name, &format!("{alone}\n{work}"), main, merge(spec, json!({"volumes": volumes})));
+        pod["metadata"]["labels"] = self.labels();
         if self.is_limited() {
             pod["metadata"]["annotations"] = json!({"kubernetes.io/egress-bandwidth": "10M"});
         }
@@ -126,4 +137,6 @@ pub struct Shop {
     pub ledger: Vec<String>,
     /// The ConfigMap's.
     pub edition: u32,
+    /// The till and the camera that were last seen to meet through the Service. They must do so with no uplink too.
+    pub met: Option<[String; 2]>,
 }

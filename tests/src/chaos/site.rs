@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::driver::{self, Driver};
 use super::script::{Change, Fault, Kit, PARTS, Part};
 use super::shop::{Role, SENSOR, Shop, WORD, Wanted};
-use super::{disk, judge, sight};
+use super::{disk, judge, sight, traffic};
 use crate::api::{items, text};
 use crate::node::{MANIFESTS, Node, NodeSpec, Process};
 use crate::objects::{config_map, main_status, secret};
@@ -42,7 +42,9 @@ impl<'a> Site<'a> {
         let down = PARTS.into();
         if kit == Kit::Bundled {
             node.remove_network();
-            node.set_built_in_network(true);
+            node.configure(|spec| spec.own = traffic::settings(t));
+            node.sh("sync -f /var");
+            traffic::declare(t, &node);
         }
         let mut site = Self { t, driver: None, device_plugin: None, node, shop, kit, online: true, down, count: 0 };
         site.down.retain(|it| *it != Part::Runtime);
@@ -227,6 +229,7 @@ impl<'a> Site<'a> {
             found
                 .extend((sight::runs_of(&self.node, name) != *runs).then(|| format!("finished pod ran again: {name}")));
         }
+        found.extend(traffic::breach(&self.node).filter(|_| self.kit == Kit::Bundled));
         let mut listed = BTreeMap::new();
         if self.online && found.is_empty() {
             let list = self.t.api().get(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{}", self.node.name));
@@ -242,6 +245,12 @@ impl<'a> Site<'a> {
         if self.online && found.is_empty() {
             found = judge::leaks(&self.shop, &residents, &listed, &sight::holdings(&self.node, self.kit), self.kit);
         }
+        if self.kit == Kit::Bundled {
+            let due = traffic::pair(&self.shop).filter(|it| self.online || self.shop.met.as_ref() == Some(it));
+            if let Some([till, _]) = due.filter(|_| found.is_empty()) {
+                found.extend(traffic::call(self.t, &self.node, &residents[&till]));
+            }
+        }
         if self.online && found.is_empty() {
             self.note_all_is_well(&listed);
         }
@@ -250,6 +259,7 @@ impl<'a> Site<'a> {
 
     fn note_all_is_well(&mut self, listed: &BTreeMap<String, Value>) {
         self.shop.leaving.clear();
+        self.shop.met = traffic::pair(&self.shop);
         for (role, pod) in &mut self.shop.wanted {
             pod.restarts = main_status(&listed[&pod.title])["restartCount"].as_u64().unwrap();
             pod.runs = (*role == Role::Job).then(|| sight::runs_of(&self.node, &pod.name));
