@@ -1,4 +1,5 @@
-// CoreDNS with the plugins that kubeadm's Corefile names. The rest would bring several clouds' SDKs into the build.
+// CoreDNS with the plugins that kubeadm's Corefile and upstream's tests name. The rest would bring several clouds' SDKs
+// into the build.
 package main
 
 import (
@@ -7,8 +8,10 @@ import (
 	_ "github.com/coredns/coredns/plugin/errors"
 	_ "github.com/coredns/coredns/plugin/forward"
 	_ "github.com/coredns/coredns/plugin/health"
+	_ "github.com/coredns/coredns/plugin/hosts"
 	_ "github.com/coredns/coredns/plugin/kubernetes"
 	_ "github.com/coredns/coredns/plugin/loadbalance"
+	_ "github.com/coredns/coredns/plugin/log"
 	_ "github.com/coredns/coredns/plugin/loop"
 	_ "github.com/coredns/coredns/plugin/metrics"
 	_ "github.com/coredns/coredns/plugin/ready"

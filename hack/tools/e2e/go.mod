@@ -1,4 +1,4 @@
-// Upstream's node suite, which includes test/e2e/common, and the programs in its images. hack/conformance builds them.
+// Upstream's node suite and its end-to-end suite, and the programs in their images. hack/conformance builds them.
 module holdfast/hack/tools/e2e
 
 go 1.26.0

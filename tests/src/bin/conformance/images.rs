@@ -68,14 +68,45 @@ done
 jq -r '.manifests[0].digest' ../oci/index.json >var/registry/pause/manifests/testing
 "#;
 
+/// Busybox's `wget` crashes when it is given a time limit.
+const CLIENTS: &str = "carry /usr/bin/dig /usr/bin/getent /usr/bin/wget /usr/bin/ss; ln -sf bash bin/sh\n";
+
 /// One image: its name in the suite's `test/utils/image`, the script that fills its layer, and its settings.
-fn recipes() -> [(&'static str, String, Value); 11] {
-    let agnhost = || json!({"Entrypoint": ["/agnhost"], "Cmd": ["pause"]});
+type Recipe = (&'static str, String, Value);
+
+fn agnhost() -> Value {
+    json!({"Entrypoint": ["/agnhost"], "Cmd": ["pause"]})
+}
+
+fn shell() -> Value {
+    json!({"Cmd": ["sh"]})
+}
+
+fn pause() -> Recipe {
+    ("pause:3.10.2", PAUSE.into(), json!({"Entrypoint": ["/pause"], "User": "65535:65535"}))
+}
+
+pub fn for_network() -> Vec<Image> {
+    let coredns = quote(tool("bin/coredns"));
+    let server = "regression-issue-74839";
+    publish(vec![
+        ("e2e-test-images/agnhost:2.66.1", format!("{AGNHOST}{CLIENTS}cp {coredns} ."), agnhost()),
+        ("e2e-test-images/busybox:1.37.0-2", String::new(), shell()),
+        ("e2e-test-images/glibc-dns-testing:2.1.1", CLIENTS.into(), shell()),
+        (
+            "e2e-test-images/regression-issue-74839:1.5",
+            format!("cp $built/{server} ."),
+            json!({"Cmd": [format!("/{server}")]}),
+        ),
+        pause(),
+    ])
+}
+
+pub fn for_node() -> Vec<Image> {
     let nonewprivs = "install -m 6755 $built/nonewprivs usr/local/bin/nnp";
-    let shell = || json!({"Cmd": ["sh"]});
     let private = Image::layered("private/pause:testing", json!({"Entrypoint": ["/pause"]}), vec![layer(PAUSE)]);
     let with_registry = format!("{AGNHOST}private={}{PRIVATE_REGISTRY}", quote(private.archive()));
-    [
+    publish(vec![
         ("e2e-test-images/agnhost:2.55", AGNHOST.into(), agnhost()),
         ("e2e-test-images/agnhost:2.66.1", with_registry, agnhost()),
         ("e2e-test-images/busybox:1.36.1-1", String::new(), shell()),
@@ -86,13 +117,13 @@ fn recipes() -> [(&'static str, String, Value); 11] {
         ("e2e-test-images/nonewprivs:1.4", nonewprivs.into(), json!({"Cmd": ["nnp"]})),
         ("e2e-test-images/nonroot:1.5", String::new(), json!({"Cmd": ["sh"], "User": "1234"})),
         ("e2e-test-images/kitten:1.8", KITTEN.into(), shell()),
-        ("pause:3.10.2", PAUSE.into(), json!({"Entrypoint": ["/pause"], "User": "65535:65535"})),
-    ]
+        pause(),
+    ])
 }
 
-/// Builds every image and serves it. A node must have them before the suite starts.
-pub fn publish() -> Vec<Image> {
-    let publish = |(repository, script, mut settings): (&str, String, Value)| {
+/// Builds each image and serves it. A node must have them before the suite starts.
+fn publish(recipes: Vec<Recipe>) -> Vec<Image> {
+    let publish = |(repository, script, mut settings): Recipe| {
         settings["Env"] = json!([PATH]);
         let above = vec![layer(&script)];
         Image::layered(&format!("{REGISTRY}/{repository}"), settings.clone(), above.clone()).push();
@@ -100,7 +131,7 @@ pub fn publish() -> Vec<Image> {
     };
     // The tests of image collection leave nothing on the node.
     Image::new(image::PAUSE, json!({"Entrypoint": ["/bin/sleep", "3650d"]})).push();
-    recipes().map(publish).into()
+    recipes.into_iter().map(publish).collect()
 }
 
 /// Sends the node's pulls from any registry to those of the run.

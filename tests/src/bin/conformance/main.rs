@@ -1,9 +1,10 @@
-//! What `hack/conformance` runs: upstream's `NodeConformance` tests on the kubelet and on holdfast.
+//! What `hack/conformance` runs: upstream's tests, on holdfast and on the program that it stands in for.
 
 // A panic is how a run that cannot go on ends, as in the harness.
 #![allow(clippy::unwrap_used, clippy::panic)]
 
 mod images;
+mod network;
 mod results;
 mod service;
 mod suite;
@@ -12,39 +13,44 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::{env, fs};
 
-use holdfast_tests::cluster::{self, Cluster};
+use holdfast_tests::cluster::Cluster;
 use holdfast_tests::parts::tool;
 use holdfast_tests::prelude::*;
 use holdfast_tests::world;
 
 use self::results::{Results, SUITES};
 
-const SIDES: [&str; 2] = ["kubelet", "holdfast"];
+const KUBELET: &str = "kubelet";
+const HOLDFAST: &str = "holdfast";
 
 fn main() -> ExitCode {
-    let [side, focus] = [1, 2].map(|place| env::args().nth(place).unwrap_or_default());
+    let mut arguments = env::args().skip(1).peekable();
+    let is_network = arguments.next_if_eq("network").is_some();
+    let [side, focus] = [(); 2].map(|()| arguments.next().unwrap_or_default());
+    let peer = if is_network { network::PEER } else { KUBELET };
+    let sides = [peer, HOLDFAST];
     // These two serve hack/vm/conformance, which runs the suite itself.
     match side.as_str() {
         "images" => return write_images(focus.as_ref()),
         "compare" => {
-            let [kubelet, holdfast] = SIDES.map(|side| results::read(&Path::new(&focus).join(format!("{side}.json"))));
-            print_counts([&kubelet, &holdfast]);
-            return print_gaps(&kubelet, &holdfast);
+            let [theirs, ours] = sides.map(|side| results::read(&Path::new(&focus).join(format!("{side}.json"))));
+            print_counts([(peer, &theirs), (HOLDFAST, &ours)]);
+            return print_gaps(peer, &theirs, &ours);
         }
         _ => {}
     }
-    let chosen: Vec<_> = SIDES.into_iter().filter(|known| side == *known || side == "both").collect();
+    let chosen: Vec<_> = sides.into_iter().filter(|known| side == *known || side == "both").collect();
     if chosen.is_empty() {
-        eprintln!("usage: holdfast-conformance kubelet|holdfast|both [FOCUS]");
+        eprintln!("usage: holdfast-conformance [network] {peer}|holdfast|both [FOCUS]");
         return ExitCode::from(2);
     }
 
     world::enter();
-    // A test changes the authority of the agent's callers, so the API server calls with no certificate.
-    cluster::set_flags(["--kubelet-client-certificate=", "--kubelet-client-key="].map(String::from).into(), Vec::new());
-    // As in the suite's own API server. A token's volume in every pod would fail the tests that count volumes.
-    let cluster = Cluster::start_without("ServiceAccount");
-    let preloaded = images::publish();
+    let (cluster, preloaded) =
+        if is_network { (Cluster::start(), images::for_network()) } else { (suite::cluster(), images::for_node()) };
+    let folder = kept(if is_network { "network" } else { "" });
+    fs::create_dir_all(&folder).unwrap();
+    let file = |side: &str| folder.join(format!("{side}.json"));
     let mut latest = Results::new();
     // A whole run answers also for the tests that it did not reach.
     let is_whole = focus.is_empty() && suite::labels().is_empty();
@@ -52,40 +58,44 @@ fn main() -> ExitCode {
         latest.contains_key(name) || (is_whole && !suite::LONGEST.iter().any(|it| name.contains(it)))
     };
     for side in &chosen {
-        let agent = if *side == "kubelet" { Agent::Kubelet } else { Agent::chosen() };
-        latest = suite::run(&cluster, side, agent, &focus, &preloaded);
-        let mut all = load(side);
+        latest = match *side {
+            _ if is_network => network::run(&cluster, side, &focus, &preloaded),
+            KUBELET => suite::run(&cluster, side, Agent::Kubelet, &focus, &preloaded),
+            _ => suite::run(&cluster, side, Agent::chosen(), &focus, &preloaded),
+        };
+        let mut all = load(&file(side));
         all.retain(|name, _| !is_chosen(name, &latest));
         all.extend(latest.clone());
-        fs::write(kept(&format!("{side}.json")), format!("{:#}\n", json!(all))).unwrap();
+        fs::write(file(side), format!("{:#}\n", json!(all))).unwrap();
     }
 
-    let [mut kubelet, holdfast] = SIDES.map(load);
-    print_counts([&kubelet, &holdfast]);
-    println!("\nEach test's result and the logs are in {}", kept("").display());
-    if side == "kubelet" {
+    let [mut theirs, mut ours] = sides.map(|side| load(&file(side)));
+    print_counts([(peer, &theirs), (HOLDFAST, &ours)]);
+    println!("\nEach test's result and the logs are in {}", folder.display());
+    if side == peer {
         return ExitCode::SUCCESS;
     }
-    if let Some(name) = latest.keys().find(|name| !kubelet.contains_key(*name)) {
-        eprintln!("The kubelet has no result for {name:?}; run hack/conformance kubelet");
+    let is_rivalled = |it: &Value| !results::UNRIVALLED.contains(&text(&it["suite"]));
+    if let Some((name, _)) = latest.iter().find(|(name, result)| is_rivalled(result) && !theirs.contains_key(*name)) {
+        eprintln!("There is no result of {peer} for {name:?}; run that side");
         return ExitCode::from(2);
     }
-    kubelet.retain(|name, _| is_chosen(name, &latest));
-    print_gaps(&kubelet, &holdfast)
+    [&mut theirs, &mut ours].into_iter().for_each(|it| it.retain(|name, _| is_chosen(name, &latest)));
+    print_gaps(peer, &theirs, &ours)
 }
 
 fn write_images(folder: &Path) -> ExitCode {
     world::enter();
-    for (number, image) in images::publish().iter().enumerate() {
+    for (number, image) in images::for_node().iter().enumerate() {
         fs::copy(image.archive(), folder.join(format!("{number}.tar"))).unwrap();
     }
     sh(&format!("cp -rT {} {}", quote(world::folder().join("registry-data")), quote(folder.join("registry"))));
     ExitCode::SUCCESS
 }
 
-fn print_gaps(kubelet: &Results, holdfast: &Results) -> ExitCode {
-    let gaps = results::gaps(kubelet, holdfast);
-    println!("Tests of this run that the kubelet passes and holdfast does not: {}", gaps.len());
+fn print_gaps(peer: &str, theirs: &Results, holdfast: &Results) -> ExitCode {
+    let gaps = results::gaps(theirs, holdfast);
+    println!("Tests of this run that holdfast should pass, beside {peer}, and does not: {}", gaps.len());
     for name in &gaps {
         let why = holdfast.get(*name).map_or("it did not run", |result| text(&result["why"]));
         println!("\n{name}\n    {:.300}", why.split_whitespace().collect::<Vec<_>>().join(" "));
@@ -93,11 +103,11 @@ fn print_gaps(kubelet: &Results, holdfast: &Results) -> ExitCode {
     ExitCode::from(u8::from(!gaps.is_empty()))
 }
 
-fn print_counts(sides: [&Results; 2]) {
-    println!("| Suite | Agent | Passed | Failed | Skipped |\n|---|---|---|---|---|");
-    for suite in SUITES {
-        for (side, results) in SIDES.iter().zip(sides).filter(|(_, results)| !results.is_empty()) {
-            let [passed, failed, skipped] = results::counts(results, suite);
+fn print_counts(sides: [(&str, &Results); 2]) {
+    println!("| Suite | Side | Passed | Failed | Skipped |\n|---|---|---|---|---|");
+    for (suite, _) in SUITES {
+        let counts = sides.map(|(side, results)| (side, results::counts(results, suite)));
+        for (side, [passed, failed, skipped]) in counts.into_iter().filter(|it| it.1 != [0; 3]) {
             println!("| `{suite}` | {side} | {passed} | {failed} | {skipped} |");
         }
     }
@@ -108,8 +118,7 @@ fn kept(name: &str) -> PathBuf {
     tool("conformance/results").join(name)
 }
 
-fn load(side: &str) -> Results {
-    let path = kept(&format!("{side}.json"));
-    let Ok(bytes) = fs::read(&path) else { return Results::new() };
+fn load(path: &Path) -> Results {
+    let Ok(bytes) = fs::read(path) else { return Results::new() };
     serde_json::from_slice(&bytes).unwrap_or_else(|error| panic!("{}: {error}; remove it", path.display()))
 }

@@ -5,8 +5,16 @@ use std::path::Path;
 
 use holdfast_tests::prelude::*;
 
-/// The folders of Kubernetes that hold the tests.
-pub const SUITES: [&str; 2] = ["test/e2e/common", "test/e2e_node"];
+/// Those that need no peer to say that they can pass here.
+pub const UNRIVALLED: [&str; 2] = ["DNS", "NetworkPolicy"];
+/// Each with the start of its files' paths in Kubernetes. The first that fits counts.
+pub const SUITES: [(&str, &str); 5] = [
+    ("test/e2e/common", "test/e2e/common"),
+    ("test/e2e_node", "test/e2e_node"),
+    (UNRIVALLED[0], "test/e2e/network/dns"),
+    (UNRIVALLED[1], "test/e2e/network/netpol"),
+    ("Services", "test/e2e/network"),
+];
 
 /// By a test's full name: its `suite`, its `state` in Ginkgo's words, and `why` it did not pass.
 pub type Results = BTreeMap<String, Value>;
@@ -24,9 +32,9 @@ fn from_report(report: &Value) -> Results {
     let entry = |spec: &Value| {
         let words = items(&spec["ContainerHierarchyTexts"]).iter().chain([&spec["LeafNodeText"]]);
         let name = words.map(text).filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ");
-        let is_common = text(&spec["LeafNodeLocation"]["FileName"]).contains(SUITES[0]);
+        let suite = SUITES.iter().find(|it| text(&spec["LeafNodeLocation"]["FileName"]).contains(it.1));
         let why = &spec["Failure"]["Message"];
-        (name, json!({"suite": SUITES[usize::from(!is_common)], "state": spec["State"], "why": why}))
+        (name, json!({"suite": suite.unwrap_or(&SUITES[1]).0, "state": spec["State"], "why": why}))
     };
     items(report).iter().flat_map(|run| items(&run["SpecReports"])).filter(ran).map(entry).collect()
 }
@@ -44,10 +52,13 @@ pub fn counts(results: &Results, suite: &str) -> [usize; 3] {
     counts
 }
 
-/// The tests that the kubelet passed, and that holdfast failed, skipped or never reached.
-pub fn gaps<'a>(kubelet: &'a Results, holdfast: &Results) -> Vec<&'a str> {
+/// The tests that the peer passed and holdfast failed, skipped or never reached, and those with no peer that it failed.
+pub fn gaps<'a>(peer: &'a Results, holdfast: &'a Results) -> Vec<&'a str> {
     let passed = |results: &Results, name: &str| results.get(name).is_some_and(|result| result["state"] == "passed");
-    kubelet.keys().map(String::as_str).filter(|name| passed(kubelet, name) && !passed(holdfast, name)).collect()
+    let is_due = |it: &Value| UNRIVALLED.contains(&text(&it["suite"])) && it["state"] != "skipped";
+    let due = holdfast.iter().filter(|(name, result)| is_due(result) && !passed(peer, name)).map(|it| it.0);
+    let due = peer.keys().filter(|name| passed(peer, name)).chain(due);
+    due.map(String::as_str).filter(|name| !passed(holdfast, name)).collect()
 }
 
 #[cfg(test)]
@@ -72,7 +83,7 @@ mod tests {
         let specs = [spec("a", "passed", 1, file), spec("b", "skipped", 1, file), spec("c", "skipped", 0, file)];
         let results = from_report(&json!([{"SpecReports": specs}]));
         assert_eq!(results.keys().collect::<Vec<_>>(), ["Pods a", "Pods b"]);
-        assert_eq!(SUITES.map(|suite| counts(&results, suite)), [[1, 0, 1], [0, 0, 0]]);
+        assert_eq!([0, 1].map(|it| counts(&results, SUITES[it].0)), [[1, 0, 1], [0, 0, 0]]);
     }
 
     #[test]
@@ -80,5 +91,11 @@ mod tests {
         let kubelet = side(&[("a", "passed"), ("b", "passed"), ("c", "passed"), ("d", "passed"), ("e", "failed")]);
         let holdfast = side(&[("a", "passed"), ("b", "timedout"), ("c", "skipped"), ("e", "failed")]);
         assert_eq!(gaps(&kubelet, &holdfast), ["Pods b", "Pods c", "Pods d"]);
+    }
+
+    #[test]
+    fn a_failed_test_of_policy_is_a_gap_by_itself() {
+        let specs = ["passed", "failed", "skipped"].map(|it| spec(it, it, 1, "test/e2e/network/netpol/a.go"));
+        assert_eq!(gaps(&Results::new(), &from_report(&json!([{"SpecReports": specs}]))), ["Pods failed"]);
     }
 }

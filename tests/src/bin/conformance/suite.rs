@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::Duration;
 use std::{env, fs};
 
-use holdfast_tests::cluster::Cluster;
+use holdfast_tests::cluster::{self, Cluster};
 use holdfast_tests::node::CONFIG_FILE;
 use holdfast_tests::parts::{kubernetes, tool};
 use holdfast_tests::prelude::*;
@@ -86,6 +86,13 @@ fn settings() -> Value {
     })
 }
 
+pub fn cluster() -> Cluster {
+    // A test changes the authority of the agent's callers, so the API server calls with no certificate.
+    cluster::set_flags(["--kubelet-client-certificate=", "--kubelet-client-key="].map(String::from).into(), Vec::new());
+    // As in the suite's own API server. A token's volume in every pod would fail the tests that count volumes.
+    Cluster::start_without("ServiceAccount")
+}
+
 /// Runs the tests whose names match `focus`, or with none those of a whole run. The logs are kept under the name of the side.
 pub fn run(cluster: &Cluster, side: &str, agent: Agent, focus: &str, preloaded: &[Image]) -> Results {
     let spec = NodeSpec { agent, ..NodeSpec::default() }.config(settings()).flag("--runtime-cgroups=/runtime.slice");
@@ -114,20 +121,15 @@ pub fn run(cluster: &Cluster, side: &str, agent: Agent, focus: &str, preloaded: 
     let mut service = Service::install(&node, FOLDER);
     let skipped = CANNOT_RUN.iter().chain(LONGEST.iter().filter(|_| focus.is_empty()));
     let tokens = fs::read_to_string(world::folder().join("tokens.csv")).unwrap();
-    let arguments = [
+    let start = [
         "sh".into(),
         "-ec".into(),
         place("$$", "system.slice") + &format!("\nPATH={FOLDER}:$PATH exec \"$0\" \"$@\""),
         tool("conformance/bin/ginkgo").display().to_string(),
-        format!("--procs={}", env::var("HOLDFAST_PROCS").as_deref().unwrap_or("16")),
-        format!("--label-filter={}", labels()),
-        format!("--skip={}", Vec::from_iter(skipped.copied()).join("|")),
-        format!("--focus={}", if focus.is_empty() { WHOLE.join("|") } else { focus.into() }),
-        format!("--output-dir={}", world::folder().display()),
-        format!("--json-report={side}.json"),
-        "--no-color".into(),
-        "--silence-skips".into(),
-        "--timeout=2h".into(),
+    ];
+    let focused = if focus.is_empty() { WHOLE.join("|") } else { focus.into() };
+    let flags = ginkgo_flags(side, &focused, &Vec::from_iter(skipped.copied()).join("|"), "16");
+    let own = [
         format!("{FOLDER}/e2e_node.test"),
         "--".into(),
         format!("--host={}", api::server()),
@@ -141,7 +143,7 @@ pub fn run(cluster: &Cluster, side: &str, agent: Agent, focus: &str, preloaded: 
         format!("--system-spec-file={FOLDER}/system.json"),
         format!("--config-dir={FOLDER}"),
     ];
-    let mut ginkgo = node.spawn("suite", &arguments.each_ref().map(String::as_str));
+    let mut ginkgo = node.spawn("suite", &Vec::from_iter(start.iter().chain(&flags).chain(&own).map(String::as_str)));
     while ginkgo.is_running() {
         service.tend();
         sleep(Duration::from_millis(100));
@@ -163,4 +165,19 @@ pub fn run(cluster: &Cluster, side: &str, agent: Agent, focus: &str, preloaded: 
 /// A further filter in Ginkgo's words, such as `!Serial`.
 pub fn labels() -> String {
     env::var("HOLDFAST_LABELS").unwrap_or_default()
+}
+
+/// The report is `SIDE.json` in the run's folder. `at_once` holds unless the environment has another number.
+pub fn ginkgo_flags(side: &str, focus: &str, skipped: &str, at_once: &str) -> [String; 9] {
+    [
+        format!("--procs={}", env::var("HOLDFAST_PROCS").as_deref().unwrap_or(at_once)),
+        format!("--label-filter={}", labels()),
+        format!("--skip={skipped}"),
+        format!("--focus={focus}"),
+        format!("--output-dir={}", world::folder().display()),
+        format!("--json-report={side}.json"),
+        "--no-color".into(),
+        "--silence-skips".into(),
+        "--timeout=2h".into(),
+    ]
 }
