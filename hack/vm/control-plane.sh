@@ -45,7 +45,8 @@ start_control_plane() {
         "${controller_flags[@]}" &>"$plane/controllers.log" &
 }
 
-# One that nodes can join: kubeadm makes its certificates, its roles for tokens, and the nodes' configuration.
+# start_joinable_control_plane [CONTROLLER...]: kubeadm makes its certificates, its roles for tokens, and the nodes'
+# configuration.
 start_joinable_control_plane() {
     local init=("$programs/kubeadm" init phase) phase
     mkdir "$plane"
@@ -70,7 +71,8 @@ YAML
     for phase in ca apiserver; do "${init[@]}" certs $phase --config "$plane/kubeadm.yaml" &>>"$plane/kubeadm.log"; done
     authority=$plane/ca.crt
     server_flags=(--client-ca-file "$authority" --enable-bootstrap-token-auth)
-    controller_flags=(--controllers "bootstrapsigner,csrapproving,csrsigning,nodeipam" --allocate-node-cidrs
+    controller_flags=(--controllers "$(printf '%s,' "$@" | sed 's/^,//')bootstrapsigner,csrapproving,csrsigning,nodeipam"
+        --node-monitor-grace-period 1h --allocate-node-cidrs
         --cluster-cidr 10.204.0.0/16 --cluster-signing-cert-file "$authority" --cluster-signing-key-file "$plane/ca.key")
     start_control_plane
     local given=(--config "$plane/kubeadm.yaml" --kubeconfig "$plane/admin.conf")
