@@ -80,7 +80,12 @@ impl Plane {
     }
 
     pub fn get(&self, path: &str) -> Value {
-        serde_json::from_str(&sh(&format!("{} get --raw {}", self.kubectl, quote(path)))).unwrap()
+        serde_json::from_str(&self.kubectl(&format!("get --raw {}", quote(path)))).unwrap()
+    }
+
+    #[track_caller]
+    pub fn kubectl(&self, arguments: &str) -> String {
+        sh(&format!("{} {arguments}", self.kubectl))
     }
 }
 

@@ -1,6 +1,6 @@
 //! Control planes that are older or newer than the agent, and one that is upgraded under it.
 
-use holdfast_tests::parts::Kubernetes;
+use holdfast_tests::parts::{Kubernetes, checkout};
 use holdfast_tests::plane::Plane;
 use holdfast_tests::prelude::*;
 
@@ -36,6 +36,8 @@ fn pods_run_on_while_the_control_plane_goes_from_1_34_to_1_37(t: &Scope) {
     let plane = Plane::start(t, 17443, Kubernetes::V1_34, &[]);
     let node = t.prepare(t.spec());
     plane.adopt(&node);
+    let apply_base = format!("apply -k {}", quote(checkout("deploy")));
+    plane.kubectl(&apply_base);
     node.start_agent();
     let [steady, tried] = ["steady", "tried"].map(|name| plane.run(&node, web(name)));
     let container = node.running(&steady);
@@ -45,6 +47,7 @@ fn pods_run_on_while_the_control_plane_goes_from_1_34_to_1_37(t: &Scope) {
 
     drop(plane);
     let plane = Plane::start(t, 17443, Kubernetes::V1_37, &[]);
+    plane.kubectl(&apply_base);
     until("the new release", || reported(&plane, &node).starts_with("v1.37."));
     assert_eq!(probe(&plane)["httpGet"]["protocol"], "HTTP1");
     assert_probed_and_restarted(&plane, &node, &tried);
