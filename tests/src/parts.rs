@@ -58,6 +58,11 @@ pub fn kubernetes(program: &str) -> PathBuf {
     Kubernetes::chosen().program(program)
 }
 
+/// holdfast's shim, which is beside the agent.
+pub fn shim() -> PathBuf {
+    Agent::Holdfast(Agent::chosen().program().with_file_name("containerd-shim-holdfast-v2")).program()
+}
+
 /// A container runtime, with the reference CNI plugins of its time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Runtime {

@@ -64,6 +64,7 @@ mod sandbox;
 mod server;
 mod services;
 mod settings;
+mod shim;
 mod shipped;
 mod sidecars;
 mod sources;
@@ -153,6 +154,7 @@ fn main() {
         services::tests(),
         services::neighbours::tests(),
         settings::tests(),
+        shim::tests(),
         shipped::deploy::tests(),
         shipped::packages::tests(),
         sources::tests(),

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use holdfast_tests::doubles::{CsiDriver, Staging};
+use holdfast_tests::node::HANDLER;
 use holdfast_tests::parts::tool;
 use holdfast_tests::prelude::*;
 
@@ -33,19 +34,22 @@ fn a_pod_runs_is_adopted_and_leaves_nothing_on_containerd_2_4(t: &Scope) {
 }
 
 fn a_pod_runs_is_adopted_and_leaves_nothing_under_crun(t: &Scope) {
-    let node = t.prepare(NodeSpec { runtime: Runtime::V2, ..t.spec() });
-    let table = r#"plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc"#;
+    live_a_whole_life(t, &boot_with_crun(t, t.spec()));
+}
+
+pub fn boot_with_crun(t: &Scope, spec: NodeSpec) -> Arc<Node> {
+    let handler = (!spec.has_own_shim).then(|| format!("[{HANDLER}]\nruntime_type = 'io.containerd.runc.v2'\n"));
+    let node = t.prepare(NodeSpec { runtime: Runtime::V2, ..spec });
     let program = tool("crun/bin/crun");
-    let runtime =
-        format!("[{table}]\nruntime_type = 'io.containerd.runc.v2'\n[{table}.options]\nBinaryName = {program:?}\n");
+    let options = format!("[{HANDLER}.options]\nBinaryName = {program:?}\n");
     let config = "/etc/containerd/config.toml";
-    node.write(config, node.read(config) + &runtime);
+    node.write(config, node.read(config) + &handler.unwrap_or_default() + &options);
     node.kill_runtime();
     node.start_runtime();
     node.start_agent();
     let probe = t.start(&node, idle_pod("probe"));
     node.sh(&format!("{} --root /run/containerd/runc/k8s.io state {}", quote(program), node.await_running(&probe)));
-    live_a_whole_life(t, &node);
+    node
 }
 
 fn boot(t: &Scope, runtime: Runtime, version: &str) -> Arc<Node> {
@@ -72,7 +76,7 @@ fn shop(t: &Scope, claim: Value) -> Value {
     pod("shop", &serving("cat /settings/shop /ledger/starts /login/word; stat -c %t:%T /dev/sensor"), main, spec)
 }
 
-fn live_a_whole_life(t: &Scope, node: &Arc<Node>) {
+pub fn live_a_whole_life(t: &Scope, node: &Arc<Node>) {
     let driver = CsiDriver::start(node, &format!("{}.example", t.namespace()), Staging::Stages);
     driver.declare(t, json!({}));
     let _registrar = driver.register_with_upstream();

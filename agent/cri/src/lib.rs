@@ -52,6 +52,8 @@ pub mod label {
     pub const ROUND: &str = "holdfast.container.round";
     /// Our own, on a sandbox that was made while the node had its own DNS server: that server's address.
     pub const LOCAL_DNS: &str = "holdfast.sandbox.dns";
+    /// Our own, on a critical pod's sandbox, which then shares a shim only with its like.
+    pub const APART: &str = "holdfast.sandbox.apart";
 }
 
 const MAX_MESSAGE: usize = 16 << 20;

@@ -213,11 +213,13 @@ pub fn sandbox(
         dns_config: Some(cri::DnsConfig { servers, searches, options }),
         port_mappings: pod.serving_containers().flat_map(|it| &it.ports).map(mapping).collect(),
         labels: meta.labels.clone().into_iter().chain(identity(pod)).collect(),
-        // Which source may remove the pod is not the pod's own to say.
+        // Which source may remove the pod, and which shim serves it, are not the pod's own to say.
         annotations: meta
             .annotations
             .clone()
             .into_iter()
+            .filter(|it| it.0 != label::APART)
+            .chain(pod.is_critical().then(|| (label::APART.into(), "true".into())))
             .chain([(holdfast_core::model::CONFIG_SOURCE.into(), pod.origin.as_str().into())])
             .chain(handles.local_dns.get().map(|it| (label::LOCAL_DNS.into(), it.to_string())))
             .collect(),

@@ -3,9 +3,11 @@
 pub mod address;
 pub mod beneath;
 pub mod block;
+pub mod child;
 pub mod file;
 pub mod memory;
 pub mod mount;
+pub mod passing;
 pub mod program;
 pub mod terminal;
 pub mod tree;

@@ -17,7 +17,7 @@ use serde_json::Value;
 
 use self::machine::Machine;
 pub use self::machine::{Frozen, Process};
-pub use self::spec::{CONFIG_FILE, KUBECONFIG, MANIFESTS, NETWORK_FILE, NodeSpec};
+pub use self::spec::{CONFIG_FILE, HANDLER, KUBECONFIG, MANIFESTS, NETWORK_FILE, NodeSpec};
 use crate::parts::{Agent, Runtime};
 use crate::shell::{Output, PATIENCE, quote, sh, until};
 use crate::world::{self, BRIDGE, CLOUD_IP};
@@ -70,7 +70,8 @@ impl Node {
              mkdir -p /opt/cni/bin {MANIFESTS}; ln -s {}/* /opt/cni/bin",
             quote(plugins)
         ));
-        for (path, content) in spec::system_files(&node.name, number) {
+        let has_own_shim = lock(&node.spec).has_own_shim;
+        for (path, content) in spec::system_files(&node.name, number, has_own_shim) {
             node.write(&path, content);
         }
         if node.runtime_kind() == Runtime::CriO {

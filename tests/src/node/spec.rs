@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::image::PAUSE;
 use crate::objects::merge;
-use crate::parts::{Agent, Runtime};
+use crate::parts::{Agent, Runtime, shim};
 use crate::world::CLOUD_IP;
 
 /// The folder of static pods.
@@ -16,11 +16,16 @@ pub const CONFIG_FILE: &str = "/etc/kubernetes/kubelet.json";
 /// The node's credentials.
 pub const KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
 
-/// Start from `NodeSpec::default()`, which follows `HOLDFAST_AGENT` and `HOLDFAST_RUNTIME`.
+/// The table of containerd's default handler.
+pub const HANDLER: &str = r#"plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc"#;
+
+/// Start from `NodeSpec::default()`, which follows `HOLDFAST_AGENT`, `HOLDFAST_RUNTIME` and `HOLDFAST_SHIM`.
 #[derive(Clone)]
 pub struct NodeSpec {
     pub agent: Agent,
     pub runtime: Runtime,
+    /// Whether containerd runs its pods under holdfast's shim.
+    pub has_own_shim: bool,
     /// Further flags of the agent.
     pub flags: Vec<String>,
     /// A merge patch for the agent's `KubeletConfiguration`.
@@ -40,6 +45,7 @@ impl Default for NodeSpec {
         Self {
             agent,
             runtime,
+            has_own_shim: std::env::var_os("HOLDFAST_SHIM").is_some(),
             flags: Vec::new(),
             config: json!({}),
             own: Value::Null,
@@ -125,8 +131,8 @@ pub(super) fn pod_subnet(number: u8) -> String {
 }
 
 /// The files of a new machine, other than the agent's.
-pub(super) fn system_files(name: &str, number: u8) -> Vec<(String, String)> {
-    let runtime = format!(
+pub(super) fn system_files(name: &str, number: u8, has_own_shim: bool) -> Vec<(String, String)> {
+    let mut runtime = format!(
         r#"version = 2
 [plugins."io.containerd.grpc.v1.cri"]
   sandbox_image = "{PAUSE}"
@@ -140,6 +146,10 @@ pub(super) fn system_files(name: &str, number: u8) -> Vec<(String, String)> {
   config_path = "/etc/containerd/certs.d"
 "#
     );
+    if has_own_shim {
+        runtime += &format!("[{HANDLER}]\nruntime_type = 'io.containerd.runc.v2'\nruntime_path = {:?}\n", shim());
+        runtime += "pod_annotations = ['holdfast.sandbox.apart']\n";
+    }
     vec![
         ("/etc/containerd/config.toml".into(), runtime),
         ("/etc/hosts".into(), format!("127.0.0.1 localhost\n127.0.1.1 {name}\n")),

@@ -11,11 +11,12 @@ use holdfast_core::edge::local_api::steering::OWN;
 use holdfast_host::layout::RUN;
 use holdfast_host::program::Command;
 use holdfast_sys::file::{At, if_present, make_folder};
+use holdfast_sys::passing;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::SignalFd;
 
-use super::{address_of, passing};
+use super::address_of;
 use crate::Error;
 
 /// The first word of its command line.

@@ -2,7 +2,6 @@
 
 mod drain;
 pub mod keeper;
-mod passing;
 
 use std::io;
 use std::net::{Shutdown, SocketAddr};
@@ -13,6 +12,7 @@ use std::sync::Mutex;
 use holdfast_core::edge::local_api::steering::OWN;
 use holdfast_core::settings::Own;
 use holdfast_host::task::lock;
+use holdfast_sys::passing;
 use rustix::net::{SocketType, getsockname, sockopt};
 use tokio::net::{TcpListener, TcpSocket, UdpSocket};
 

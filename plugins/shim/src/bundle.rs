@@ -1,0 +1,98 @@
+//! A task's folder, which containerd makes and removes.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use holdfast_sys::file::At;
+use serde::Deserialize;
+
+use crate::error::Result;
+
+/// The agent puts it on a critical pod's sandbox, and takes it from any other.
+const APART: &str = "holdfast.sandbox.apart";
+const SANDBOX: &str = "io.kubernetes.cri.sandbox-id";
+/// Ours alone, so it also says whose task this is.
+const ADDRESS: &str = "holdfast-address";
+
+#[derive(Clone)]
+pub struct Bundle(pub PathBuf);
+
+/// The little of `config.json` that matters here.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Spec {
+    annotations: BTreeMap<String, String>,
+    linux: Linux,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Linux {
+    namespaces: Vec<Namespace>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Namespace {
+    r#type: String,
+    path: String,
+}
+
+impl Spec {
+    /// `None` for a task that is no pod's.
+    pub fn sandbox(&self) -> Option<&str> {
+        self.annotations.get(SANDBOX).map(String::as_str)
+    }
+
+    pub fn is_apart(&self) -> bool {
+        self.annotations.get(APART).is_some_and(|it| it == "true")
+    }
+
+    pub fn has_own_users(&self) -> bool {
+        self.linux.namespaces.iter().any(|it| it.r#type == "user")
+    }
+
+    /// If not, the kernel does not end its other processes with the first.
+    pub fn has_own_processes(&self) -> bool {
+        self.linux.namespaces.iter().any(|it| it.r#type == "pid" && it.path.is_empty())
+    }
+}
+
+impl Bundle {
+    pub fn spec(&self) -> Result<Spec> {
+        let file = self.0.join("config.json");
+        Ok(serde_json::from_slice(&std::fs::read(&file).at(&file)?)?)
+    }
+
+    /// That of another task of the same namespace.
+    pub fn beside(&self, id: &str) -> Self {
+        Self(self.0.with_file_name(id))
+    }
+
+    pub fn rootfs(&self) -> PathBuf {
+        self.0.join("rootfs")
+    }
+
+    pub fn pid_file(&self) -> PathBuf {
+        self.0.join("init.pid")
+    }
+
+    pub fn pid(&self) -> io::Result<u32> {
+        read_pid(&self.pid_file())
+    }
+
+    pub fn address(&self) -> io::Result<String> {
+        let file = self.0.join(ADDRESS);
+        std::fs::read_to_string(&file).at(&file)
+    }
+
+    /// After its own restart, containerd 1 finds the shim by the second file.
+    pub fn note_address(&self, address: &str) -> io::Result<()> {
+        [ADDRESS, "address"].iter().map(|it| self.0.join(it)).try_for_each(|it| std::fs::write(&it, address).at(&it))
+    }
+}
+
+pub fn read_pid(file: &Path) -> io::Result<u32> {
+    std::fs::read_to_string(file).and_then(|it| it.trim().parse().map_err(io::Error::other)).at(file)
+}
