@@ -223,6 +223,7 @@ mod tests {
         // A host with no TLS was served in the clear, whatever its routes said.
         written["table"]["hosts"]["b.example"]["routes"][0]["permits_insecure"] = true.into();
         written["table"]["claims"] = json!([]);
+        written["table"]["backends"][0]["unready"] = json!([]);
         for host in written["table"]["hosts"].as_object_mut().unwrap().values_mut() {
             (host["default_route"], host["wider"]) = (Value::Null, json!([]));
         }

@@ -102,9 +102,9 @@ impl Config {
         if self.document.is_empty() {
             self.set(&["version".into()], 2.into())?;
         }
-        // Before version 2, a handler that the file names has none of the defaults.
+        // Before version 2, a handler that the file names has none of the defaults. One that it names already stays as it is.
         let kind = self.of_cri(&["containerd", "runtimes", handler, "runtime_type"]);
-        if handler == "runc" && self.get(&kind).is_none() {
+        if handler == "runc" && self.get(&self.of_cri(&["containerd", "runtimes", handler])).is_none() {
             self.set(&kind, RUNC.into())?;
         }
         self.set(&self.of_cri(&["containerd", "runtimes", handler, "options", "SystemdCgroup"]), is_wanted.into())
