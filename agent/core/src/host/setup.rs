@@ -98,13 +98,13 @@ pub fn under(mut own: Value, setup: &Value) -> Value {
 mod tests {
     use super::Part::*;
     use super::*;
-    use crate::settings::{File, Sources, resolve};
+    use crate::settings::{Error, File, Sources, resolve};
 
-    fn parts(own: &str, obstacles: &[Part]) -> Result<Vec<Part>, String> {
+    fn parts(own: &str, obstacles: &[Part]) -> Result<Vec<Part>, Error> {
         let named = |path: &str, text: &str| Some(File { path: path.into(), bytes: text.into() });
         let text = file(&obstacles.iter().map(|it| (*it, String::new())).collect());
         let sources = Sources { own: named("/own", own), setup: named("/setup", &text), ..Sources::default() };
-        let (settings, _) = resolve(&sources).map_err(|it| it.to_string())?;
+        let (settings, _) = resolve(&sources)?;
         Ok(Part::ALL.into_iter().filter(|it| it.is_on(&settings.own)).collect())
     }
 
@@ -126,7 +126,7 @@ mod tests {
     #[test]
     fn a_fault_in_the_operators_file_is_named_there() {
         for own in ["[1]", "dns: 3", "dns: {enabled: 3}", "storage: {pool: here}", "storage: {reservePercent: 100}"] {
-            assert!(parts(own, &[]).unwrap_err().starts_with("/own: "), "{own}");
+            assert!(parts(own, &[]).unwrap_err().to_string().starts_with("/own: "), "{own}");
         }
     }
 }
