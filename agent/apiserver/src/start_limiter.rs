@@ -1,4 +1,4 @@
-//! Limits how many sandboxes are made at once. While starts are queued, status updates and normal events are delayed.
+//! Limits how many sandboxes are made at once. While starts are queued, status updates, normal events and clean-ups are delayed.
 //!
 //! Starts are bound by the processor. All at once, they cost more and every pod is ready last.
 
@@ -67,6 +67,11 @@ impl StartLimiter {
             outcome = start => Some(outcome),
             never = lapse => never,
         }
+    }
+
+    pub fn has_queue(&self) -> bool {
+        let state = self.0.1.borrow();
+        state.has_queued && state.starts > 0
     }
 
     /// Returns at once unless pods have had to queue, and else when they have all started.

@@ -21,8 +21,6 @@ pub enum Error {
     Network(#[from] holdfast_cni::Error),
     #[error(transparent)]
     Tls(#[from] rustls::Error),
-    #[error("cannot change the nftables table holdfast-api: {0}")]
-    Rules(#[source] nix::Error),
     #[error("cannot change the nftables table {0}: {1}; it needs Linux 5.13 or later, with nftables")]
     Table(&'static str, #[source] nix::Error),
     #[error(transparent)]

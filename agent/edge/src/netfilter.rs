@@ -1,4 +1,4 @@
-//! What the rules for Services and those for NetworkPolicy both need: tables that are watched for other programs' changes.
+//! What the rules for Services, NetworkPolicy and the local API all need: tables that are watched for other programs' changes.
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -10,7 +10,7 @@ use holdfast_cni::kernel::nftables::{Nftables, Table};
 use holdfast_host::layout::RUN;
 use holdfast_host::program::{self, Command};
 use holdfast_host::task::{lock, urgent};
-use holdfast_sys::file::make_folder;
+use holdfast_sys::file::{if_present, make_folder};
 
 use crate::Error;
 
@@ -59,11 +59,13 @@ impl Owned {
 
     /// Removes the tables, if this boot has had them. It blocks.
     pub fn remove(self) -> Result<(), Error> {
-        if self.is_marked() {
-            Kernel::open(self).and_then(|mut it| it.clear()).map_err(|errno| Error::Table(self.name, errno))?;
-            std::fs::remove_file(self.mark())?;
-        }
-        Ok(())
+        if self.is_marked() { self.clear() } else { Ok(()) }
+    }
+
+    /// The same, for a caller that knows better than the mark.
+    pub fn clear(self) -> Result<(), Error> {
+        Kernel::open(self).and_then(|mut it| it.clear()).map_err(|errno| Error::Table(self.name, errno))?;
+        Ok(if_present(std::fs::remove_file(self.mark())).map(drop)?)
     }
 }
 

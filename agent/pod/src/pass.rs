@@ -1,6 +1,7 @@
 //! One pass of a worker: it observes, plans, tells what it found, and acts.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use holdfast_core::blocker::{Blocker, HoldUp};
 use holdfast_core::model::Pod;
@@ -193,6 +194,14 @@ impl Worker {
                 _ => continue,
             };
             if !self.retries.is_due(&job) {
+                continue;
+            }
+            let is_litter = match step {
+                Step::Remove(id) => observed.runs.iter().any(|it| it.id == *id && it.exit().is_some()),
+                _ => matches!(step, Step::RemoveSandbox(_)),
+            };
+            if is_litter && pass.goal == Goal::Run && self.handles.start_limiter.has_queue() {
+                self.retries.ring_in(Duration::from_secs(2));
                 continue;
             }
             if matches!(step, Step::StopSandbox(id) if observed.sandboxes.iter().any(|it| it.id == *id && it.ready)) {

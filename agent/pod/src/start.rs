@@ -1,8 +1,10 @@
 //! Starting a sandbox and containers.
 
+use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use holdfast_apiserver::events::Subject;
 use holdfast_core::blocker::{Blocker, HoldUp, Stage};
 use holdfast_core::model::{Container, Pod};
@@ -164,7 +166,13 @@ impl Worker {
             security.seccomp = self.sandbox.seccomp.begin(context).await.or(security.seccomp.take());
         }
         self.observer.expect_sandbox();
-        let outcome = self.handles.runtime.run_sandbox(config, context.handler.into()).await.map_err(Blocker::from);
+        // The first container waits for the pod's records, and most can be written meanwhile.
+        let flush = self.handles.store.flush_pod(context.pod).then(|_| pending());
+        let outcome = tokio::select! {
+            biased;
+            outcome = self.handles.runtime.run_sandbox(config, context.handler.into()) => outcome.map_err(Blocker::from),
+            never = flush => never,
+        };
         self.sandbox.seccomp.note(context, &outcome);
         outcome
     }

@@ -6,13 +6,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use holdfast_cni::kernel::link::Stack;
-use holdfast_cni::kernel::netlink::Message;
-use holdfast_cni::kernel::nftables::Nftables;
 use holdfast_core::edge::local_api::steering::{OWN, Source, Steering};
 use holdfast_host::task::urgent;
 
 use super::rules::{self, Cgroup};
 use crate::Error;
+use crate::netfilter::Handle;
 
 const LOOPBACK: &str = "lo";
 const HIERARCHIES: [&str; 2] = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"];
@@ -41,39 +40,36 @@ pub async fn route(targets: &BTreeSet<SocketAddr>) -> Result<(), Error> {
     Ok(urgent(replace).await?)
 }
 
-fn commit(changes: impl Fn() -> Vec<Message>) -> Result<(), Error> {
-    Nftables::open().and_then(|kernel| kernel.commit(|| Ok(changes()))).map_err(Error::Rules)
-}
-
 /// Replaces the rules. `Ok` may hold why pods on the host's network are left out.
-pub async fn steer(steering: Steering) -> Result<Option<&'static str>, Error> {
-    urgent(move || {
-        let hierarchy = HIERARCHIES.into_iter().find(|it| Path::new(it).join("cgroup.controllers").exists());
-        let paths = Vec::from_iter(steering.sources.iter().filter_map(|source| match source {
-            Source::Cgroup { path, .. } => Some(path),
-            Source::Address(_) => None,
-        }));
-        // A pod that has just ended may have lost its cgroup.
-        let find = |path: &&String| {
-            let id = std::fs::metadata(format!("{}{path}", hierarchy?)).ok()?.ino();
-            Some(Cgroup { id, level: path.matches('/').count().try_into().ok()? })
-        };
-        let cgroups = Vec::from_iter(paths.iter().filter_map(find));
-        commit(|| rules::replacement(&steering, &cgroups))?;
-        let are_left_out = hierarchy.is_none() && !paths.is_empty();
-        Ok(are_left_out.then_some("no cgroup v2 hierarchy is mounted at /sys/fs/cgroup or /sys/fs/cgroup/unified"))
-    })
-    .await
+pub async fn steer(kernel: &mut Handle, steering: Steering) -> Result<Option<&'static str>, Error> {
+    kernel
+        .run(move |kernel| {
+            let hierarchy = HIERARCHIES.into_iter().find(|it| Path::new(it).join("cgroup.controllers").exists());
+            let paths = Vec::from_iter(steering.sources.iter().filter_map(|source| match source {
+                Source::Cgroup { path, .. } => Some(path),
+                Source::Address(_) => None,
+            }));
+            // A pod that has just ended may have lost its cgroup.
+            let find = |path: &&String| {
+                let id = std::fs::metadata(format!("{}{path}", hierarchy?)).ok()?.ino();
+                Some(Cgroup { id, level: path.matches('/').count().try_into().ok()? })
+            };
+            let cgroups = Vec::from_iter(paths.iter().filter_map(find));
+            kernel.nftables.commit(|| Ok(rules::replacement(&steering, &cgroups)))?;
+            let are_left_out = hierarchy.is_none() && !paths.is_empty();
+            Ok(are_left_out.then_some("no cgroup v2 hierarchy is mounted at /sys/fs/cgroup or /sys/fs/cgroup/unified"))
+        })
+        .await
 }
 
 /// A firewall's reload may flush every table.
-pub async fn has_rules() -> bool {
-    urgent(|| Nftables::open().and_then(|kernel| kernel.has(rules::STEER)) == Ok(true)).await
+pub async fn has_rules(kernel: &mut Handle) -> bool {
+    matches!(kernel.run(|it| it.nftables.has(rules::STEER)).await, Ok(true))
 }
 
 /// Lets pods reach the API server themselves. One part that cannot be removed does not keep the others. It blocks.
 pub fn unsteer() -> Result<(), Error> {
-    let rules = commit(|| rules::STEER.table().remove().into());
+    let rules = rules::TABLES.clear();
     let host = Stack::here()?;
     let routes = host.remove_table(LAST_RESORT);
     let loopback = host.link(LOOPBACK)?;

@@ -7,6 +7,8 @@ use holdfast_cni::kernel::nftables::{Chain, Hook, INET};
 use holdfast_cni::kernel::rule::{REDIRECTED, Rule, Test};
 use holdfast_core::edge::local_api::steering::{OWN, Source, Steering};
 
+use crate::netfilter::Owned;
+
 pub const STEER: Chain<'static> = chain("steer");
 const CUT: Chain<'static> = chain("cut");
 const TCP: u8 = 6;
@@ -19,6 +21,8 @@ const BEFORE_KUBE_PROXY: i32 = -110;
 /// Older kernels count a cgroup's level from the machine's root, which may be this far above the agent's.
 const HIDDEN_LEVELS: u32 = 6;
 
+pub const TABLES: Owned = Owned { name: "holdfast-api", families: &[INET], is_counted: |_| false };
+
 /// The cgroup of a pod on the host's network.
 pub struct Cgroup {
     pub id: u64,
@@ -27,7 +31,7 @@ pub struct Cgroup {
 }
 
 const fn chain(name: &str) -> Chain<'_> {
-    Chain { family: INET, table: "holdfast-api", name }
+    Chain { family: INET, table: TABLES.name, name }
 }
 
 fn tcp_over(ip: IpAddr) -> Rule {

@@ -14,8 +14,9 @@ use tokio::sync::{Mutex, watch};
 use tokio::time::timeout;
 
 use super::Handles;
-use super::{LocalApi, host, listen};
+use super::{LocalApi, host, listen, rules};
 use crate::Error;
+use crate::netfilter::Handle;
 
 /// How often names are resolved again, and the rules looked for.
 const RESYNC: Duration = Duration::from_secs(60);
@@ -103,6 +104,7 @@ pub async fn reconcile(local: Arc<LocalApi>, handles: Arc<Handles>) {
     let _ = timeout(PATIENCE / 2, control_plane.changed()).await;
     let orders = &local.steering;
     let mut applied = Applied::default();
+    let mut kernel = Handle::new(rules::TABLES);
     let mut told = None;
     let mut asked = orders.asked.subscribe();
     let mut retry = Retry::new(Duration::from_secs(1), RESYNC);
@@ -113,7 +115,7 @@ pub async fn reconcile(local: Arc<LocalApi>, handles: Arc<Handles>) {
         if *ended {
             return;
         }
-        let outcome = Box::pin(applied.bring_in_line(&local, &handles, control)).await;
+        let outcome = Box::pin(applied.bring_in_line(&local, &handles, &mut kernel, control)).await;
         drop(ended);
         orders.done.send_replace(number);
         let pause = if outcome.is_ok() { RESYNC } else { retry.next_pause() };
@@ -131,7 +133,7 @@ pub async fn reconcile(local: Arc<LocalApi>, handles: Arc<Handles>) {
         tokio::select! {
             () = changed(&mut asked) => {}
             () = changed(&mut control_plane) => {}
-            () = tokio::time::sleep(pause) => if !host::has_rules().await {
+            () = tokio::time::sleep(pause) => if !host::has_rules(&mut kernel).await {
                 (applied.rules, applied.routed) = (None, None);
             },
         }
@@ -143,6 +145,7 @@ impl Applied {
         &mut self,
         local: &Arc<LocalApi>,
         handles: &Handles,
+        kernel: &mut Handle,
         control: ControlPlane,
     ) -> Result<(), Error> {
         let service = local.steering.service.borrow().clone();
@@ -172,7 +175,7 @@ impl Applied {
         }
         if self.rules.as_ref() != Some(&steering) {
             self.rules = None;
-            self.lack = host::steer(steering.clone()).await?;
+            self.lack = host::steer(kernel, steering.clone()).await?;
             self.rules = Some(steering.clone());
         }
         if self.routed.as_ref() != Some(&steering.targets) {

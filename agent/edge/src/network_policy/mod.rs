@@ -76,6 +76,8 @@ struct Pass {
     asked: u64,
     /// Each query has an answer, or has failed.
     is_settled: bool,
+    /// Whether no pod of the node is isolated.
+    is_all_open: bool,
     /// Why the rules are not in force.
     failure: Option<String>,
     line: Option<Part>,
@@ -194,9 +196,13 @@ impl Enforcer {
             return Err(Blocker::failed(why).within("its NetworkPolicy cannot be enforced"));
         }
         if is_first && !lock(&self.state).cleared.contains(uid) {
-            let forgotten = urgent(move || conntrack::forget_all_of(&guard.addresses)).await;
-            forgotten
-                .map_err(|why| Blocker::failed(why).within("cannot end the connections of its address's last pod"))?;
+            // That takes the kernel ten milliseconds, and an old connection gives nothing where a new one would pass.
+            if !pass.is_all_open || pass.asked < asked {
+                let forgotten = urgent(move || conntrack::forget_all_of(&guard.addresses)).await;
+                forgotten.map_err(|why| {
+                    Blocker::failed(why).within("cannot end the connections of its address's last pod")
+                })?;
+            }
             lock(&self.state).cleared.insert(uid.clone());
             // After a power cut with no uplink, it would be shut in.
             self.handles.store.disk.flush_briefly().await;

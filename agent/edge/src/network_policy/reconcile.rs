@@ -103,6 +103,7 @@ impl Reconciler {
             return Pass {
                 asked,
                 is_settled: false,
+                is_all_open: false,
                 failure: Some(why.into()),
                 line: Some(Part::new(why.into(), None)),
             };
@@ -112,7 +113,7 @@ impl Reconciler {
             false => Some("networkPolicy.enabled is not set on this node".into()),
         };
         let line = self.report(&guards, &wanted, failure.as_deref());
-        Pass { asked, is_settled, failure, line }
+        Pass { asked, is_settled, is_all_open: guards.values().all(Guard::is_open), failure, line }
     }
 
     async fn enforce(&mut self, guards: &BTreeMap<PodUid, Guard>) -> Result<(), Error> {
