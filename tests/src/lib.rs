@@ -31,7 +31,7 @@ pub mod prelude {
     pub use crate::image::{BUSYBOX, Image};
     pub use crate::node::{MANIFESTS, Node, NodeSpec};
     pub use crate::objects::*;
-    pub use crate::parts::{Agent, Runtime};
+    pub use crate::parts::{Agent, Runtime, Shim};
     pub use crate::scope::Scope;
     pub use crate::shell::{find, find_within, quote, sh, throughout, until};
     pub use crate::suite;

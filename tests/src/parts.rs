@@ -58,9 +58,31 @@ pub fn kubernetes(program: &str) -> PathBuf {
     Kubernetes::chosen().program(program)
 }
 
-/// holdfast's shim, which is beside the agent.
-pub fn shim() -> PathBuf {
-    Agent::Holdfast(Agent::chosen().program().with_file_name("containerd-shim-holdfast-v2")).program()
+/// What runs a node's pods under containerd.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shim {
+    Stock,
+    /// holdfast's, with runc.
+    Runc,
+    /// holdfast's, with crun.
+    Crun,
+}
+
+impl Shim {
+    /// The one that `HOLDFAST_SHIM` names.
+    pub fn chosen() -> Option<Self> {
+        std::env::var("HOLDFAST_SHIM").ok().map(|name| match &*name {
+            "stock" => Self::Stock,
+            "runc" => Self::Runc,
+            "crun" => Self::Crun,
+            other => panic!("HOLDFAST_SHIM is {other:?}; it takes stock, runc or crun"),
+        })
+    }
+
+    /// holdfast's, which is beside the agent.
+    pub fn program() -> PathBuf {
+        Agent::Holdfast(Agent::chosen().program().with_file_name("containerd-shim-holdfast-v2")).program()
+    }
 }
 
 /// A container runtime, with the reference CNI plugins of its time.

@@ -12,7 +12,7 @@ suite!(; holdfast_only:
     a_seed_on_containerd_1_6_is_clean,
     a_seed_on_containerd_1_7_is_clean,
     a_seed_on_containerd_2_is_clean,
-    a_seed_on_the_bundled_network_and_driver_is_clean,
+    a_seed_on_the_bundled_network_driver_and_shim_is_clean,
     an_agent_that_never_syncs_is_caught,
     each_kind_of_planted_leak_or_loss_is_named,
     they_are_named_on_the_bundled_network_and_driver_too,
@@ -21,7 +21,8 @@ suite!(; holdfast_only:
 const SHORT: Size = Size { cuts: 2, kills: 4, disk_faults: 2 };
 
 fn assert_clean(t: &Scope, seed: u64, kit: Kit) {
-    let spec = NodeSpec { runtime: script::runtime(seed), ..t.spec() };
+    let shim = if kit == Kit::Bundled { Shim::Crun } else { t.spec().shim };
+    let spec = NodeSpec { runtime: script::runtime(seed), shim, ..t.spec() };
     let outcome = play(t, spec, kit, &script::rounds(seed, SHORT), PATIENCE);
     assert_eq!((outcome.violations, outcome.done), (vec![], SHORT));
 }
@@ -38,11 +39,11 @@ fn a_seed_on_containerd_2_is_clean(t: &Scope) {
     assert_clean(t, 2, Kit::Foreign);
 }
 
-fn a_seed_on_the_bundled_network_and_driver_is_clean(t: &Scope) {
-    let kills = [Fault::Kill(script::Part::CsiDriver), Fault::KillCniPlugin];
-    let has_both =
+fn a_seed_on_the_bundled_network_driver_and_shim_is_clean(t: &Scope) {
+    let kills = [Fault::Kill(script::Part::CsiDriver), Fault::KillCniPlugin, Fault::KillShim];
+    let has_all =
         |seed: &u64| kills.iter().all(|kill| script::rounds(*seed, SHORT).iter().any(|it| it.fault.1 == *kill));
-    assert_clean(t, (0..).find(has_both).unwrap(), Kit::Bundled);
+    assert_clean(t, (0..).find(has_all).unwrap(), Kit::Bundled);
 }
 
 fn an_agent_that_never_syncs_is_caught(t: &Scope) {

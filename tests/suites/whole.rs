@@ -34,22 +34,26 @@ fn a_pod_runs_is_adopted_and_leaves_nothing_on_containerd_2_4(t: &Scope) {
 }
 
 fn a_pod_runs_is_adopted_and_leaves_nothing_under_crun(t: &Scope) {
-    live_a_whole_life(t, &boot_with_crun(t, t.spec()));
-}
-
-pub fn boot_with_crun(t: &Scope, spec: NodeSpec) -> Arc<Node> {
-    let handler = (!spec.has_own_shim).then(|| format!("[{HANDLER}]\nruntime_type = 'io.containerd.runc.v2'\n"));
-    let node = t.prepare(NodeSpec { runtime: Runtime::V2, ..spec });
+    let node = t.prepare(NodeSpec { runtime: Runtime::V2, shim: Shim::Stock, ..t.spec() });
     let program = tool("crun/bin/crun");
-    let options = format!("[{HANDLER}.options]\nBinaryName = {program:?}\n");
+    let handler = format!(
+        "[{HANDLER}]
+runtime_type = 'io.containerd.runc.v2'
+options.BinaryName = {program:?}
+"
+    );
     let config = "/etc/containerd/config.toml";
-    node.write(config, node.read(config) + &handler.unwrap_or_default() + &options);
+    node.write(config, node.read(config) + &handler);
     node.kill_runtime();
     node.start_runtime();
     node.start_agent();
-    let probe = t.start(&node, idle_pod("probe"));
-    node.sh(&format!("{} --root /run/containerd/runc/k8s.io state {}", quote(program), node.await_running(&probe)));
-    node
+    assert_made_by_crun(&node, &t.start(&node, idle_pod("probe")));
+    live_a_whole_life(t, &node);
+}
+
+pub fn assert_made_by_crun(node: &Node, pod: &Value) {
+    let crun = quote(tool("crun/bin/crun"));
+    node.sh(&format!("{crun} --root /run/containerd/runc/k8s.io state {}", node.await_running(pod)));
 }
 
 fn boot(t: &Scope, runtime: Runtime, version: &str) -> Arc<Node> {

@@ -52,8 +52,6 @@ pub mod label {
     pub const ROUND: &str = "holdfast.container.round";
     /// Our own, on a sandbox that was made while the node had its own DNS server: that server's address.
     pub const LOCAL_DNS: &str = "holdfast.sandbox.dns";
-    /// Our own, on a critical pod's sandbox, which then shares a shim only with its like.
-    pub const APART: &str = "holdfast.sandbox.apart";
 }
 
 const MAX_MESSAGE: usize = 16 << 20;
@@ -160,6 +158,15 @@ impl Runtime {
             .ask("ListPodSandbox", self.client().list_pod_sandbox(cri::ListPodSandboxRequest { filter }))
             .await?
             .items)
+    }
+
+    /// A process or thread in the namespaces of the pod's sandbox, as containerd names it.
+    pub async fn sandbox_pid(&self, uid: &PodUid) -> Option<u64> {
+        let all = self.sandboxes([(label::POD_UID.to_owned(), uid.to_string())].into()).await.ok()?;
+        let ready = all.into_iter().find(|it| it.state() == cri::PodSandboxState::SandboxReady)?;
+        let request = cri::PodSandboxStatusRequest { pod_sandbox_id: ready.id, verbose: true };
+        let answer = self.ask("PodSandboxStatus", self.client().pod_sandbox_status(request)).await.ok()?;
+        serde_json::from_str::<serde_json::Value>(answer.info.get("info")?).ok()?["pid"].as_u64()
     }
 
     pub async fn containers(&self, label_selector: BTreeMap<String, String>) -> Result<Vec<cri::Container>, Error> {

@@ -1,9 +1,10 @@
 //! Tasks, retries and blocking work.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+pub use holdfast_sys::sync::lock;
 use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::Instant;
@@ -64,11 +65,6 @@ pub async fn urgent<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static
 /// Whether work on the disk has to wait for a thread.
 pub fn is_disk_backed_up() -> bool {
     DISK_THREADS.available_permits() == 0
-}
-
-/// A panic ends the process, so a lock is never found poisoned.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// One holder at a time for each name.

@@ -16,7 +16,7 @@ use holdfast_core::pod::{env, support};
 use holdfast_core::volume::want::Spots;
 use holdfast_cri::label;
 use holdfast_device::Grant;
-use holdfast_formats::{Invalid, invalid};
+use holdfast_formats::{Invalid, invalid, shim};
 use holdfast_proto::cri;
 use holdfast_proto::cri::NamespaceMode;
 use holdfast_proto::cri::security_profile::ProfileType;
@@ -218,8 +218,9 @@ pub fn sandbox(
             .annotations
             .clone()
             .into_iter()
-            .filter(|it| it.0 != label::APART)
-            .chain(pod.is_critical().then(|| (label::APART.into(), "true".into())))
+            .filter(|it| !shim::ANNOTATIONS.contains(&&*it.0))
+            .chain(pod.is_critical().then(|| (shim::APART.into(), "true".into())))
+            .chain((!pod.spec.share_process_namespace).then(|| (shim::BARE.into(), "true".into())))
             .chain([(holdfast_core::model::CONFIG_SOURCE.into(), pod.origin.as_str().into())])
             .chain(handles.local_dns.get().map(|it| (label::LOCAL_DNS.into(), it.to_string())))
             .collect(),

@@ -63,10 +63,16 @@ pub async fn pods(stats: &Arc<Stats>, detailed: bool) -> Result<Vec<PodUsage>, E
         stats.pods.all().into_iter().filter(runs).map(|it| (pod_cgroup(stats, &it.pod, it.pod.qos()), it)).collect();
     let read = move || places.iter().map(|(path, view)| read(Group(path), view, detailed)).collect();
     let mut pods: Vec<PodUsage> = blocking(read).await;
+    let end = tokio::time::Instant::now() + RUNTIME_PATIENCE;
     let unseen: Vec<_> = pods.iter_mut().flat_map(|it| &mut it.containers).filter(|it| it.usage.is_none()).collect();
     if !unseen.is_empty() {
         let stats = runtime_stats(stats).await;
         unseen.into_iter().for_each(|it| it.usage = stats.get(&it.id).and_then(from_runtime));
+    }
+    // With no pause container, a pod has no process while its containers wait to start again.
+    for pod in pods.iter_mut().filter(|it| detailed && it.processes.is_none() && it.usage.is_some()) {
+        let Ok(pid) = tokio::time::timeout_at(end, stats.runtime.sandbox_pid(pod.pod.uid())).await else { break };
+        pod.network = pid.map(|it| network(&it.to_string())).unwrap_or_default();
     }
     Ok(pods)
 }

@@ -16,6 +16,7 @@ pub mod pool;
 pub mod quantity;
 pub mod readiness;
 pub mod renewal;
+pub mod shim;
 pub mod site;
 pub mod text;
 pub mod tunnel;

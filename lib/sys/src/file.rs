@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -153,6 +153,36 @@ pub fn read_bounded(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
 pub fn sync_parent(path: &Path) -> io::Result<()> {
     let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
     File::open(parent).and_then(|folder| folder.sync_all()).at(parent)
+}
+
+/// Durably, with its folder, unless the copy is the same already.
+pub fn copy_program(original: &Path, copy: &Path) -> io::Result<()> {
+    if is_executable_copy(original, copy).unwrap_or(false) {
+        return Ok(());
+    }
+    let bytes = fs::read(original).at(original)?;
+    make_folder_durably(copy.parent().unwrap_or(copy), 0o755)?;
+    write_durably(copy, &bytes, 0o755)
+}
+
+/// Compares in pieces, so that the agent's memory does not grow by two programs on each call.
+pub fn is_executable_copy(original: &Path, copy: &Path) -> io::Result<bool> {
+    let metadata = copy.metadata()?;
+    if metadata.len() != original.metadata()?.len() || metadata.permissions().mode() & 0o100 == 0 {
+        return Ok(false);
+    }
+    let mut original = BufReader::new(File::open(original)?);
+    let mut copy = File::open(copy)?;
+    let mut theirs = Vec::new();
+    loop {
+        let ours = original.fill_buf()?;
+        theirs.resize(ours.len(), 0);
+        copy.read_exact(&mut theirs)?;
+        if ours.is_empty() || ours != theirs {
+            return Ok(ours.is_empty());
+        }
+        original.consume(theirs.len());
+    }
 }
 
 #[cfg(test)]

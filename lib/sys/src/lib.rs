@@ -9,6 +9,7 @@ pub mod memory;
 pub mod mount;
 pub mod passing;
 pub mod program;
+pub mod sync;
 pub mod terminal;
 pub mod tree;
 pub mod writer;

@@ -1,12 +1,10 @@
 //! Puts the binary and its list in place, and says whether pods can get a network.
 
-use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Read};
-use std::os::unix::fs::PermissionsExt;
+use std::io;
 use std::path::Path;
 use std::time::Duration;
 
-use holdfast_sys::file::{At, make_folder, write_durably};
+use holdfast_sys::file::{copy_program, make_folder};
 
 use crate::built_in::{Offer, Standing};
 use crate::bundled::stubs;
@@ -137,38 +135,9 @@ fn negotiate(config: &Config, layout: &Layout) -> Result<Chain, Error> {
 
 fn install_binary(layout: &Layout, companion: &Path) -> Result<(), Error> {
     let folder = layout.bin_dirs.first().ok_or_else(|| Error::new(BAD_CONFIG, "no plugin folder is configured"))?;
-    let target = folder.join(PROGRAM);
-    if is_executable_copy(companion, &target).unwrap_or(false) {
-        return Ok(());
-    }
-    let install = || {
-        let bytes = fs::read(companion).at(companion)?;
-        make_folder(folder, 0o755)?;
-        write_durably(&target, &bytes, 0o755)
-    };
-    match install() {
+    match copy_program(companion, &folder.join(PROGRAM)) {
         // Another release's binary gives pods a network, and no binary gives them none.
         Err(error) if is_unwritable(&error) && exec::find(PROGRAM, std::slice::from_ref(folder)).is_ok() => Ok(()),
         outcome => outcome.map_err(|error| Error::from(error).within(format!("installing {PROGRAM}"))),
-    }
-}
-
-/// Compares in pieces, so that the agent's memory does not grow by two binaries on each call.
-fn is_executable_copy(original: &Path, copy: &Path) -> io::Result<bool> {
-    let metadata = copy.metadata()?;
-    if metadata.len() != original.metadata()?.len() || metadata.permissions().mode() & 0o100 == 0 {
-        return Ok(false);
-    }
-    let mut original = BufReader::new(File::open(original)?);
-    let mut copy = File::open(copy)?;
-    let mut theirs = Vec::new();
-    loop {
-        let ours = original.fill_buf()?;
-        theirs.resize(ours.len(), 0);
-        copy.read_exact(&mut theirs)?;
-        if ours.is_empty() || ours != theirs {
-            return Ok(ours.is_empty());
-        }
-        original.consume(theirs.len());
     }
 }

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use holdfast_formats::shim::{APART, BARE};
 use holdfast_sys::file::At;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use crate::error::Result;
 
-/// The agent puts it on a critical pod's sandbox, and takes it from any other.
-const APART: &str = "holdfast.sandbox.apart";
 const SANDBOX: &str = "io.kubernetes.cri.sandbox-id";
 /// Ours alone, so it also says whose task this is.
 const ADDRESS: &str = "holdfast-address";
@@ -23,39 +23,47 @@ pub struct Bundle(pub PathBuf);
 #[serde(default)]
 pub struct Spec {
     annotations: BTreeMap<String, String>,
-    linux: Linux,
+    pub hostname: String,
+    pub hooks: BTreeMap<String, Vec<IgnoredAny>>,
+    pub linux: Linux,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Linux {
-    namespaces: Vec<Namespace>,
+pub struct Linux {
+    pub namespaces: Vec<Namespace>,
+    pub sysctl: BTreeMap<String, String>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Namespace {
-    r#type: String,
-    path: String,
+pub struct Namespace {
+    pub r#type: String,
+    /// Empty for a new one.
+    pub path: String,
 }
 
 impl Spec {
-    /// `None` for a task that is no pod's.
+    /// `None` for a task that is no pod's. Another client than CRI may name streams of other kinds.
     pub fn sandbox(&self) -> Option<&str> {
         self.annotations.get(SANDBOX).map(String::as_str)
     }
 
+    fn says(&self, annotation: &str) -> bool {
+        self.annotations.get(annotation).is_some_and(|it| it == "true")
+    }
+
     pub fn is_apart(&self) -> bool {
-        self.annotations.get(APART).is_some_and(|it| it == "true")
+        self.says(APART)
     }
 
-    pub fn has_own_users(&self) -> bool {
-        self.linux.namespaces.iter().any(|it| it.r#type == "user")
+    pub fn is_bare(&self) -> bool {
+        self.says(BARE)
     }
 
-    /// If not, the kernel does not end its other processes with the first.
-    pub fn has_own_processes(&self) -> bool {
-        self.linux.namespaces.iter().any(|it| it.r#type == "pid" && it.path.is_empty())
+    /// Its path, unless it is the host's.
+    pub fn namespace(&self, kind: &str) -> Option<&str> {
+        self.linux.namespaces.iter().find(|it| it.r#type == kind).map(|it| &*it.path)
     }
 }
 

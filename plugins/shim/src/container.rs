@@ -13,14 +13,16 @@ use containerd_shim_protos::events::task as event;
 use containerd_shim_protos::protobuf::Message;
 use containerd_shim_protos::shim::oci::Options;
 use containerd_shim_protos::topics;
+use holdfast_sys::sync::lock;
 use nix::libc::SIGKILL;
 use tokio::sync::oneshot;
 
-use crate::bundle::{Bundle, read_pid};
+use crate::bundle::{Bundle, Spec, read_pid};
 use crate::cgroup::Cgroup;
 use crate::error::{Error, Result};
+use crate::holder::{Holder, Plan};
 use crate::process::Process;
-use crate::reaper::{Exit, lock};
+use crate::reaper::Exit;
 use crate::runtime::{Call, Runtime};
 use crate::service::Shim;
 use crate::streams::{Names, Streams};
@@ -36,6 +38,9 @@ pub struct Container {
     shim: Arc<Shim>,
     runtime: Runtime,
     execs: Mutex<BTreeMap<String, Arc<Process>>>,
+    /// For a sandbox of which the runtime knows nothing.
+    holder: OnceLock<Holder>,
+    /// If not, the kernel does not end its other processes with the first.
     has_own_processes: bool,
     is_paused: AtomicBool,
 }
@@ -45,7 +50,7 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + 
 }
 
 impl Container {
-    pub fn new(shim: &Arc<Shim>, request: &CreateTaskRequest) -> Result<Arc<Self>> {
+    pub fn new(shim: &Arc<Shim>, request: &CreateTaskRequest, spec: &Spec) -> Result<Arc<Self>> {
         if !request.checkpoint.is_empty() {
             return Err(Error::Untimely("this shim restores no checkpoint"));
         }
@@ -59,7 +64,8 @@ impl Container {
             shim: shim.clone(),
             runtime: Runtime::new(options, &bundle, &shim.namespace),
             execs: Mutex::default(),
-            has_own_processes: bundle.spec()?.has_own_processes(),
+            holder: OnceLock::new(),
+            has_own_processes: spec.namespace("pid") == Some(""),
             is_paused: false.into(),
             bundle,
         }))
@@ -82,7 +88,18 @@ impl Container {
     }
 
     async fn ask(&self, name: &'static str, arguments: &[&str]) -> Result<()> {
-        self.runtime.call(name).with(arguments).run(&self.shim.reaper).await
+        match self.holder.get() {
+            Some(_) => Ok(()),
+            None => self.runtime.call(name).with(arguments).run(&self.shim.reaper).await,
+        }
+    }
+
+    /// For a sandbox. The agent never asks for what this refuses, but under a kubelet a pod writes its own annotations.
+    pub fn admit(&self, container: &Spec) -> Result<()> {
+        match self.holder.get().filter(|it| self.has_own_processes && it.is_asked_for_processes(container)) {
+            Some(holder) => (holder.end(SIGKILL.unsigned_abs()), Err(Error::NoProcesses)).1,
+            None => Ok(()),
+        }
     }
 
     /// Has the runtime make a process, which becomes our child. Returns what tells of its end.
@@ -99,9 +116,14 @@ impl Container {
         Ok(ended)
     }
 
+    async fn hold(&self, plan: Plan) -> Result<oneshot::Receiver<Exit>> {
+        let (holder, ended) = Holder::start(plan).await?;
+        self.init.set_pid(self.holder.get_or_init(|| holder).thread);
+        Ok(ended)
+    }
+
     /// It leaves nothing behind if it fails.
-    pub async fn create(self: &Arc<Self>, request: CreateTaskRequest) -> Result<()> {
-        let _turn = self.init.turn.lock().await;
+    async fn make(&self, request: &CreateTaskRequest) -> Result<oneshot::Receiver<Exit>> {
         let make = async {
             let (mounts, target) = (request.rootfs.clone(), self.bundle.rootfs());
             blocking(move || rootfs::mount_all(&mounts, &target)).await?;
@@ -112,11 +134,19 @@ impl Container {
                 self.runtime.call("create").with(["--bundle", &request.bundle]).with(switches.into_iter().flatten());
             self.launch(&self.init, call, &self.bundle.pid_file()).await
         };
-        let ended = match make.await {
-            Ok(ended) => ended,
-            Err(why) => return (self.remove().await, Err(why)).1,
+        match make.await {
+            Err(why) => (self.remove().await, Err(why)).1,
+            ended => ended,
+        }
+    }
+
+    pub async fn create(self: &Arc<Self>, request: CreateTaskRequest, spec: Spec) -> Result<()> {
+        let _turn = self.init.turn.lock().await;
+        let may_be_held = spec.sandbox() == Some(self.id()) && self.runtime.is_plain();
+        let (ended, cgroup) = match Plan::of(&spec).filter(|_| may_be_held) {
+            Some(plan) => (self.hold(plan).await?, None),
+            None => (self.make(&request).await?, Cgroup::of(self.init.pid()).ok()),
         };
-        let cgroup = Cgroup::of(self.init.pid()).ok();
         let memory = cgroup.as_ref().and_then(|it| oom::Watch::start(it).ok());
         cgroup.map(|it| self.cgroup.set(it));
         let CreateTaskRequest { id, bundle, rootfs, stdin, stdout, stderr, terminal, .. } = request;
@@ -218,6 +248,7 @@ impl Container {
         match process.pid() {
             0 => Err(Error::Untimely("the process has not been made")),
             _ if process.ended().is_some() => Err(Error::Finished),
+            _ if self.holder.get().is_some_and(|it| signal == 0 || it.end(signal)) => Ok(()),
             // The runtime knows its other processes, and how to reach one that is frozen. The first one's end is that of all.
             _ if exec.is_empty()
                 && (self.is_paused.load(Relaxed) || (is_for_all && signal != SIGKILL.unsigned_abs())) =>
@@ -249,13 +280,13 @@ impl Container {
     pub async fn update(&self, resources: &[u8]) -> Result<()> {
         let file = self.runtime.scratch("json");
         fs::write(&file.0, resources)?;
-        self.runtime.call("update").with(["--resources"]).with([&file.0]).with([self.id()]).run(&self.shim.reaper).await
+        self.ask("update", &["--resources", &file.0.to_string_lossy(), self.id()]).await
     }
 
     /// Each of its processes, with the id of the exec that it is.
     pub async fn processes(&self) -> Result<Vec<(u32, Option<String>)>> {
         // When it starts, containerd deletes a task that lists none, and the exit's status is lost with that.
-        if self.init.ended().is_some() {
+        if self.init.ended().is_some() || self.holder.get().is_some() {
             return Ok(vec![(self.init.pid(), None)]);
         }
         let list = self.runtime.scratch("json");
@@ -268,6 +299,9 @@ impl Container {
     }
 
     async fn remove(&self) -> Result<()> {
+        if self.holder.get().map(|it| it.end(SIGKILL.unsigned_abs())).is_some() {
+            return Ok(());
+        }
         let removed = self.runtime.remove(&self.shim.reaper, self.id()).await;
         let target = self.bundle.rootfs();
         removed.and(blocking(move || rootfs::unmount(&target)).await)
@@ -276,6 +310,7 @@ impl Container {
     /// For one that containerd has given up while it was being made. Its bundle may have gone.
     pub async fn abandon(&self) -> Result<()> {
         let _turn = self.init.turn.lock().await;
+        self.holder.get().map(|it| it.end(SIGKILL.unsigned_abs()));
         let _ = self.shim.reaper.spawn(self.runtime.forced_removal(self.id()))?.await;
         let target = self.bundle.rootfs();
         blocking(move || rootfs::unmount(&target)).await

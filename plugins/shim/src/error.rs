@@ -19,6 +19,8 @@ pub enum Error {
     Untimely(&'static str),
     #[error("the container has {0} execs already")]
     TooManyExecs(usize),
+    #[error("a pod that shares its processes cannot have the annotation {}", holdfast_formats::shim::BARE)]
+    NoProcesses,
     #[error("OCI runtime {command} failed: {said}")]
     Runtime { command: &'static str, said: String },
     #[error(transparent)]

@@ -11,6 +11,7 @@ pub enum Action {
     Delete,
     /// Our own.
     Serve,
+    Version,
     /// Such as `-info`.
     #[default]
     Other,
@@ -36,6 +37,7 @@ impl Flags {
             Some("start") => Action::Start,
             Some("delete") => Action::Delete,
             Some(SERVE) => Action::Serve,
+            Some("--version") => Action::Version,
             _ => Action::Other,
         };
         let bundle = after("-bundle").filter(|it| !it.is_empty()).map(PathBuf::from);

@@ -14,8 +14,7 @@ use std::process::{Command, Stdio};
 
 use holdfast_sys::file::{At, children, if_present, make_folder};
 
-use crate::bundle::{Bundle, Spec};
-use crate::error::Result;
+use crate::bundle::Bundle;
 use crate::flags::{Flags, SERVE};
 
 const ROOT: &str = "/run/holdfast-shim";
@@ -30,16 +29,6 @@ fn lock() -> io::Result<File> {
     File::open(root).and_then(|it| it.lock().map(|()| it)).at(root)
 }
 
-/// Returns the address of the task's shim, which is started if need be.
-pub fn join(flags: &Flags, bundle: &Bundle, spec: &Spec) -> Result<String> {
-    let address = match spec.sandbox().filter(|it| *it != flags.id) {
-        Some(sandbox) => bundle.beside(sandbox).address()?,
-        None => format!("unix://{}", admit(flags, bundle, spec.is_apart())?.socket().display()),
-    };
-    bundle.note_address(&address)?;
-    Ok(address)
-}
-
 /// A new build of this program takes no pod to the shims of an old one, which so end with their pods.
 fn family(flags: &Flags, is_apart: bool) -> io::Result<String> {
     let own = fs::metadata("/proc/self/exe")?;
@@ -48,7 +37,8 @@ fn family(flags: &Flags, is_apart: bool) -> io::Result<String> {
     Ok(format!("{:016x}-{}", hasher.finish(), if is_apart { "apart" } else { "plain" }))
 }
 
-fn admit(flags: &Flags, bundle: &Bundle, is_apart: bool) -> io::Result<Group> {
+/// Returns the address of a new pod's shim, which is started if need be.
+pub fn admit(flags: &Flags, bundle: &Bundle, is_apart: bool) -> io::Result<String> {
     let family = family(flags, is_apart)?;
     let _alone = lock()?;
     for number in 0_u32.. {
@@ -61,7 +51,7 @@ fn admit(flags: &Flags, bundle: &Bundle, is_apart: bool) -> io::Result<Group> {
             return if_present(fs::remove_file(&link))
                 .and_then(|_| symlink(&bundle.0, &link))
                 .at(&link)
-                .map(|()| group);
+                .map(|()| format!("unix://{}", group.socket().display()));
         }
     }
     Err(io::ErrorKind::QuotaExceeded.into())

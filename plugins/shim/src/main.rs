@@ -7,6 +7,7 @@ mod error;
 mod events;
 mod flags;
 mod group;
+mod holder;
 mod metrics;
 mod oom;
 mod process;
@@ -23,6 +24,7 @@ use std::process::ExitCode;
 
 use containerd_shim_protos::api::DeleteResponse;
 use containerd_shim_protos::protobuf::Message;
+use holdfast_formats::shim::PROGRAM;
 
 use self::bundle::Bundle;
 use self::error::Result;
@@ -46,16 +48,25 @@ fn clean_up(flags: &Flags, bundle: &Bundle) -> Result<()> {
     answer(&response.write_to_bytes()?)
 }
 
+/// Answers with the address of the task's shim. A pod's containers all go where their sandbox has gone.
+fn start(flags: &Flags, bundle: &Bundle) -> Result<()> {
+    let spec = bundle.spec()?;
+    let address = match spec.sandbox() {
+        Some(sandbox) if sandbox != flags.id => bundle.beside(sandbox).address().ok(),
+        Some(_) if stock::is_spared(&spec) => Some(group::admit(flags, bundle, spec.is_apart())?),
+        _ => None,
+    };
+    let address = address.ok_or_else(stock::hand_over)?;
+    bundle.note_address(&address)?;
+    answer(address.as_bytes())
+}
+
 fn run(flags: &Flags) -> Result<()> {
     let bundle = || Ok::<_, error::Error>(Bundle(flags.bundle.clone().map_or_else(std::env::current_dir, Ok)?));
     match flags.action {
         Action::Serve => server::run(flags),
-        Action::Start => match bundle().and_then(|it| Ok((it.spec()?, it)))? {
-            (spec, bundle) if stock::is_spared(&flags.id, &bundle, &spec) => {
-                answer(group::join(flags, &bundle, &spec)?.as_bytes())
-            }
-            _ => Err(stock::hand_over()),
-        },
+        Action::Version => answer(format!("{PROGRAM} {}\n", env!("CARGO_PKG_VERSION")).as_bytes()),
+        Action::Start => start(flags, &bundle()?),
         Action::Delete if bundle()?.address().is_ok() => clean_up(flags, &bundle()?),
         Action::Delete | Action::Other => Err(stock::hand_over()),
     }
@@ -65,7 +76,7 @@ fn main() -> ExitCode {
     match run(&Flags::read(std::env::args_os().skip(1))) {
         Ok(()) => ExitCode::SUCCESS,
         Err(why) => {
-            let _ = writeln!(std::io::stderr(), "containerd-shim-holdfast-v2: {why}");
+            let _ = writeln!(std::io::stderr(), "{PROGRAM}: {why}");
             ExitCode::FAILURE
         }
     }

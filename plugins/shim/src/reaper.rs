@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::process::Command;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::SystemTime;
 
 use holdfast_sys::child::OpenFiles;
+use holdfast_sys::sync::lock;
 use nix::libc;
 use rustix::process::{Pid, WaitOptions, wait};
 use tokio::signal::unix::{SignalKind, signal};
@@ -30,11 +31,6 @@ pub struct Reaper {
 
 /// It lasts from before a runtime starts a process until that one's id is known, as the process may end meanwhile.
 pub struct Launch<'a>(&'a Reaper, Arc<Unclaimed>);
-
-/// A panic ends the process, so a lock is never found poisoned.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 impl Exit {
     pub fn killed() -> Self {

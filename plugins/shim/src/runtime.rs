@@ -65,6 +65,11 @@ impl Runtime {
         Ok(fs::write(&file, self.options.write_to_bytes()?).at(&file)?)
     }
 
+    /// Any other may count on a sandbox's container, as gVisor does.
+    pub fn is_plain(&self) -> bool {
+        matches!(self.options.binary_name.rsplit('/').next(), Some("" | "runc" | "crun"))
+    }
+
     pub fn scratch(&self, kind: &str) -> Scratch {
         Scratch::new(&self.bundle.0, kind)
     }

@@ -9,14 +9,16 @@ use containerd_shim_protos::shim::oci::ProcessDetails;
 use containerd_shim_protos::shim_async::Task;
 use containerd_shim_protos::ttrpc::Result as Answer;
 use containerd_shim_protos::ttrpc::asynchronous::TtrpcContext as Context;
+use holdfast_sys::sync::lock;
 use tokio::sync::Notify;
 
+use crate::bundle::Bundle;
 use crate::container::{Container, blocking};
 use crate::error::{Error, Result};
 use crate::events::{Events, any};
 use crate::group::Group;
 use crate::metrics;
-use crate::reaper::{Reaper, lock};
+use crate::reaper::Reaper;
 
 pub struct Shim {
     pub group: Group,
@@ -36,8 +38,13 @@ impl Shim {
 }
 
 impl Service {
+    fn begun(&self, id: &str) -> Option<Arc<Container>> {
+        lock(&self.0.containers).get(id).cloned()
+    }
+
+    /// One that is still being made does not count. A containerd that has restarted would wait for it, and serve nothing.
     fn container(&self, id: &str) -> Result<Arc<Container>> {
-        lock(&self.0.containers).get(id).cloned().ok_or_else(|| Error::Unknown(format!("container {id}")))
+        self.begun(id).filter(|it| it.init.pid() != 0).ok_or_else(|| Error::Unknown(format!("container {id}")))
     }
 }
 
@@ -50,13 +57,15 @@ async fn whole<T: Send + 'static>(work: impl Future<Output = Result<T>> + Send +
 impl Task for Service {
     async fn create(&self, _: &Context, request: CreateTaskRequest) -> Answer<CreateTaskResponse> {
         let (shim, id) = (self.0.clone(), request.id.clone());
-        if self.container(&id).is_ok() {
+        if self.begun(&id).is_some() {
             return Err(Error::Taken(format!("container {id}")).into());
         }
-        let container = Container::new(&shim, &request)?;
+        let spec = Bundle(request.bundle.clone().into()).spec()?;
+        spec.sandbox().and_then(|it| self.container(it).ok()).map_or(Ok(()), |it| it.admit(&spec))?;
+        let container = Container::new(&shim, &request, &spec)?;
         lock(&shim.containers).insert(id.clone(), container.clone());
         let create = async move {
-            container.create(request).await.inspect_err(|_| {
+            container.create(request, spec).await.inspect_err(|_| {
                 container.init.exit.send_replace(Some(crate::reaper::Exit::killed()));
                 lock(&shim.containers).remove(&id);
             })?;
@@ -178,9 +187,9 @@ impl Task for Service {
 
     /// containerd asks after each task that it has deleted, or has failed to make.
     async fn shutdown(&self, _: &Context, request: ShutdownRequest) -> Answer<Empty> {
-        let (shim, left) = (self.0.clone(), self.container(&request.id));
+        let (shim, left) = (self.0.clone(), self.begun(&request.id));
         let release = async move {
-            if let Ok(container) = left {
+            if let Some(container) = left {
                 let _ = container.abandon().await;
                 lock(&shim.containers).remove(&request.id);
             }

@@ -1,17 +1,19 @@
 //! What is left to containerd's own shim, which then serves it from start to end.
 
 use std::os::unix::process::{CommandExt, parent_id};
+use std::path::Path;
 use std::process::Command;
 
-use crate::bundle::{Bundle, Spec};
+use holdfast_formats::shim;
+
+use crate::bundle::Spec;
 use crate::error::Error;
 
 const PROGRAM: &str = "containerd-shim-runc-v2";
 
-/// Whether a task can do without it. A user namespace needs mounts with mapped ids, and another client than CRI may name
-/// streams of other kinds. A pod's containers all fall on their sandbox's side.
-pub fn is_spared(id: &str, bundle: &Bundle, spec: &Spec) -> bool {
-    spec.sandbox().is_some_and(|it| if it == id { !spec.has_own_users() } else { bundle.beside(it).address().is_ok() })
+/// Whether a new pod can do without it. A user namespace needs mounts with mapped ids.
+pub fn is_spared(sandbox: &Spec) -> bool {
+    sandbox.namespace("user").is_none() && !Path::new(shim::OFF).exists()
 }
 
 /// Becomes that program, with the same arguments and input. It returns only if that fails.

@@ -58,7 +58,8 @@ fn run(seed: u64, plant: bool) -> Outcome {
     let t = Scope::default();
     let began = Instant::now();
     let runtime = script::runtime(seed);
-    let spec = NodeSpec { runtime, ..t.spec() };
+    let shim = if runtime == Runtime::CriO { Shim::Stock } else { script::shim(seed) };
+    let spec = NodeSpec { runtime, shim, ..t.spec() };
     let kit = script::kit(seed);
     let spec = if plant { chaos::without_syncs(spec) } else { spec };
     let outcome =
@@ -68,7 +69,7 @@ fn run(seed: u64, plant: bool) -> Outcome {
     let script::Size { cuts, kills, disk_faults } = done;
     let seconds = began.elapsed().as_secs();
     let mut report = format!(
-        "seed {seed} on {runtime:?}, {kit:?}: {cuts} power cuts, {kills} kills and {disk_faults} disk faults in {seconds} s\n"
+        "seed {seed} on {runtime:?}, {shim:?}, {kit:?}: {cuts} power cuts, {kills} kills and {disk_faults} disk faults in {seconds} s\n"
     );
     if !violations.is_empty() {
         report += &format!("  {}\n{}\n", violations.join("\n  "), t.evidence());

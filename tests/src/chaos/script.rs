@@ -5,7 +5,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::shop::Role;
-use crate::parts::Runtime;
+use crate::parts::{Runtime, Shim};
 
 /// What a seed of `hack/chaos` has.
 pub const FULL: Size = Size { cuts: 5, kills: 25, disk_faults: 4 };
@@ -22,7 +22,7 @@ impl Size {
     pub fn count(&mut self, fault: Fault) {
         *match fault {
             Fault::PowerCut => &mut self.cuts,
-            Fault::Kill(_) | Fault::KillCniPlugin => &mut self.kills,
+            Fault::Kill(_) | Fault::KillCniPlugin | Fault::KillShim => &mut self.kills,
             Fault::StalledDisk | Fault::ReadErrors { .. } => &mut self.disk_faults,
         } += 1;
     }
@@ -66,6 +66,8 @@ pub enum Fault {
     Kill(Part),
     /// Whichever CNI plugin is at work.
     KillCniPlugin,
+    /// One of holdfast's, with its pods. On a node that has none, the runtime.
+    KillShim,
     /// No write returns, while pods change and the uplink's connection drops.
     StalledDisk,
     /// The agent starts while a part of the store, which `choice` picks, cannot be read.
@@ -107,14 +109,20 @@ pub fn kit(seed: u64) -> Kit {
     if seed.is_multiple_of(2) { Kit::Bundled } else { Kit::Foreign }
 }
 
+/// Any twelve seeds in a row have each kit on each runtime with both.
+pub fn shim(seed: u64) -> Shim {
+    Shim::chosen().unwrap_or(if seed % 4 < 2 { Shim::Crun } else { Shim::Runc })
+}
+
 pub fn rounds(seed: u64, size: Size) -> Vec<Round> {
     let mut dice = Rng::with_seed(seed);
     let mut faults = vec![Fault::PowerCut; size.cuts];
     faults.extend((0..size.kills).map(|_| match dice.u8(..20) {
-        0..9 => Fault::Kill(Part::Agent),
-        9..14 => Fault::Kill(Part::Runtime),
-        14..16 => Fault::Kill(Part::CsiDriver),
-        16 => Fault::Kill(Part::DevicePlugin),
+        0..7 => Fault::Kill(Part::Agent),
+        7..11 => Fault::Kill(Part::Runtime),
+        11..15 => Fault::KillShim,
+        15..17 => Fault::Kill(Part::CsiDriver),
+        17 => Fault::Kill(Part::DevicePlugin),
         _ => Fault::KillCniPlugin,
     }));
     faults.extend((0..size.disk_faults).map(|number| match number % 2 {

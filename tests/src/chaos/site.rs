@@ -16,7 +16,7 @@ use super::{disk, judge, sight, traffic};
 use crate::api::{items, text};
 use crate::node::{MANIFESTS, Node, NodeSpec, Process};
 use crate::objects::{config_map, main_status, secret};
-use crate::parts::tool;
+use crate::parts::{Shim, tool};
 use crate::scope::Scope;
 use crate::shell::until;
 
@@ -151,6 +151,12 @@ impl<'a> Site<'a> {
                 self.down.push(part);
             }
             Fault::KillCniPlugin => until("a CNI plugin to kill", || self.kill_cni_plugin()),
+            Fault::KillShim if self.node.shim() == Shim::Stock => return self.strike(Fault::Kill(Part::Runtime)),
+            Fault::KillShim => {
+                let which = if self.count.is_multiple_of(3) { "--newest" } else { "--oldest" };
+                let kill = format!("kill -KILL $(pgrep {which} --full '^[^ ]*shim-holdfast-v2 .* serve$')");
+                until("a shim to kill", || self.node.run(&kill).code == Some(0));
+            }
             Fault::StalledDisk => {
                 let node = self.node.clone();
                 let _stalled = node.stall_disk();

@@ -18,7 +18,7 @@ use serde_json::Value;
 use self::machine::Machine;
 pub use self::machine::{Frozen, Process};
 pub use self::spec::{CONFIG_FILE, HANDLER, KUBECONFIG, MANIFESTS, NETWORK_FILE, NodeSpec};
-use crate::parts::{Agent, Runtime};
+use crate::parts::{Agent, Runtime, Shim};
 use crate::shell::{Output, PATIENCE, quote, sh, until};
 use crate::world::{self, BRIDGE, CLOUD_IP};
 use crate::{cluster, image, lock};
@@ -70,8 +70,8 @@ impl Node {
              mkdir -p /opt/cni/bin {MANIFESTS}; ln -s {}/* /opt/cni/bin",
             quote(plugins)
         ));
-        let has_own_shim = lock(&node.spec).has_own_shim;
-        for (path, content) in spec::system_files(&node.name, number, has_own_shim) {
+        let shim = node.shim();
+        for (path, content) in spec::system_files(&node.name, number, shim) {
             node.write(&path, content);
         }
         if node.runtime_kind() == Runtime::CriO {
@@ -137,6 +137,11 @@ impl Node {
                 format!("server = {url:?}\n[host.{url:?}]\n"),
             ),
         }
+    }
+
+    /// The one that it was prepared with.
+    pub fn shim(&self) -> Shim {
+        lock(&self.spec).shim
     }
 
     fn runtime_kind(&self) -> Runtime {

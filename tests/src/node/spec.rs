@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::image::PAUSE;
 use crate::objects::merge;
-use crate::parts::{Agent, Runtime, shim};
+use crate::parts::{Agent, Runtime, Shim, tool};
 use crate::world::CLOUD_IP;
 
 /// The folder of static pods.
@@ -24,8 +24,7 @@ pub const HANDLER: &str = r#"plugins."io.containerd.grpc.v1.cri".containerd.runt
 pub struct NodeSpec {
     pub agent: Agent,
     pub runtime: Runtime,
-    /// Whether containerd runs its pods under holdfast's shim.
-    pub has_own_shim: bool,
+    pub shim: Shim,
     /// Further flags of the agent.
     pub flags: Vec<String>,
     /// A merge patch for the agent's `KubeletConfiguration`.
@@ -45,7 +44,7 @@ impl Default for NodeSpec {
         Self {
             agent,
             runtime,
-            has_own_shim: std::env::var_os("HOLDFAST_SHIM").is_some(),
+            shim: Shim::chosen().unwrap_or(Shim::Stock),
             flags: Vec::new(),
             config: json!({}),
             own: Value::Null,
@@ -131,7 +130,7 @@ pub(super) fn pod_subnet(number: u8) -> String {
 }
 
 /// The files of a new machine, other than the agent's.
-pub(super) fn system_files(name: &str, number: u8, has_own_shim: bool) -> Vec<(String, String)> {
+pub(super) fn system_files(name: &str, number: u8, shim: Shim) -> Vec<(String, String)> {
     let mut runtime = format!(
         r#"version = 2
 [plugins."io.containerd.grpc.v1.cri"]
@@ -146,9 +145,13 @@ pub(super) fn system_files(name: &str, number: u8, has_own_shim: bool) -> Vec<(S
   config_path = "/etc/containerd/certs.d"
 "#
     );
-    if has_own_shim {
-        runtime += &format!("[{HANDLER}]\nruntime_type = 'io.containerd.runc.v2'\nruntime_path = {:?}\n", shim());
-        runtime += "pod_annotations = ['holdfast.sandbox.apart']\n";
+    if shim != Shim::Stock {
+        runtime +=
+            &format!("[{HANDLER}]\nruntime_type = 'io.containerd.runc.v2'\nruntime_path = {:?}\n", Shim::program());
+        runtime += "pod_annotations = ['holdfast.sandbox.apart', 'holdfast.sandbox.bare']\n";
+    }
+    if shim == Shim::Crun {
+        runtime += &format!("options.BinaryName = {:?}\n", tool("crun/bin/crun"));
     }
     vec![
         ("/etc/containerd/config.toml".into(), runtime),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{env, fs};
 
 use holdfast_tests::cluster::{self, Cluster};
-use holdfast_tests::node::CONFIG_FILE;
+use holdfast_tests::node::{CONFIG_FILE, HANDLER};
 use holdfast_tests::parts::{kubernetes, tool};
 use holdfast_tests::prelude::*;
 use holdfast_tests::shell::tail;
@@ -52,10 +52,9 @@ const GATES: [&str; 5] = [
 ];
 
 const RUNTIME_FILE: &str = "/etc/containerd/config.toml";
-/// The suite expects the second.
-const HANDLERS: &str = r#"[plugins."io.containerd.grpc.v1.cri".containerd.runtimes]
-runc = {runtime_type = "io.containerd.runc.v2"}
-test-handler = {runtime_type = "io.containerd.runc.v2"}
+/// The suite expects it.
+const TEST_HANDLER: &str = r#"[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.test-handler]
+runtime_type = "io.containerd.runc.v2"
 "#;
 const FOLDER: &str = "/var/tmp/suite";
 
@@ -97,7 +96,9 @@ pub fn cluster() -> Cluster {
 pub fn run(cluster: &Cluster, side: &str, agent: Agent, focus: &str, preloaded: &[Image]) -> Results {
     let spec = NodeSpec { agent, ..NodeSpec::default() }.config(settings()).flag("--runtime-cgroups=/runtime.slice");
     let node = Node::prepare(spec, Some(cluster));
-    node.write(RUNTIME_FILE, node.read(RUNTIME_FILE) + "\n" + HANDLERS);
+    // containerd 1 has no default handler once the file names another.
+    let usual = (node.shim() == Shim::Stock).then(|| format!("[{HANDLER}]\nruntime_type = 'io.containerd.runc.v2'\n"));
+    node.write(RUNTIME_FILE, node.read(RUNTIME_FILE) + &usual.unwrap_or_default() + TEST_HANDLER);
     node.kill_runtime();
     node.start_runtime();
     node.sh(&place("$(pidof -s containerd)", "runtime.slice"));
