@@ -7,7 +7,7 @@ for_cri_o=/etc/crio/crio.conf.d/50-holdfast.conf
 # lay_out FOLDER PREFIX fills the folder with what is to be installed under the prefix.
 lay_out() {
     local share=$1/share agent=$work/bin/holdfast
-    install -D -t "$1/bin" "$work"/bin/holdfast{,-cni,-csi}
+    install -D -t "$1/bin" "${programs[@]/#/$work/bin/}"
     mkdir -p "$1/lib/systemd/system" "$share"/{man/man1,doc/holdfast,holdfast} \
         "$share"/{bash-completion/completions,zsh/site-functions,fish/vendor_completions.d}
     sed -e '1,/^$/d' -e "s|/usr/local/bin/|$2/bin/|" deploy/holdfast.service >"$1/lib/systemd/system/holdfast.service"
@@ -17,7 +17,7 @@ lay_out() {
     run "$agent" completions zsh >"$share/zsh/site-functions/_holdfast"
     run "$agent" completions fish >"$share/fish/vendor_completions.d/holdfast.fish"
     cp -r --no-preserve=mode README.md CHANGELOG.md CONTRIBUTING.md SECURITY.md LICENSE docs "$share/doc/holdfast"
-    crate_licenses holdfast holdfast-cni holdfast-csi >"$share/doc/holdfast/CRATE-LICENSES"
+    crate_licenses holdfast holdfast-cni holdfast-csi holdfast-shim >"$share/doc/holdfast/CRATE-LICENSES"
     cp -r --no-preserve=mode deploy "$share/holdfast"
     sed -i "s|\(image: localhost/holdfast-[a-z]*\):.*|\1:$release|" "$share"/holdfast/deploy/*/*.yaml
 }

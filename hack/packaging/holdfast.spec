@@ -16,6 +16,7 @@ AutoReqProv: no
 Requires: libc.so.6(GLIBC_%{glibc})(64bit)
 Requires: libgcc_s.so.1()(64bit)
 Recommends: (containerd or containerd.io or cri-o)
+Recommends: crun >= 1.14.3
 
 %description
 holdfast takes the kubelet's place, with the kubelet's flags and configuration.
@@ -27,6 +28,7 @@ mkdir -p "%{buildroot}/etc/kubernetes/manifests"
 
 %files
 /usr/bin/holdfast*
+/usr/bin/containerd-shim-holdfast-v2
 /usr/lib/systemd/system/holdfast.service
 /usr/share/bash-completion/completions/holdfast
 /usr/share/fish/vendor_completions.d/holdfast.fish

@@ -2,7 +2,7 @@
 # Builds the programs for $arch, and sees that they run on Debian 12. Part of hack/package and hack/vm-test.
 # shellcheck disable=SC2154 # hack/package sets the options and folders
 
-programs=(holdfast holdfast-cni holdfast-csi) proxies=()
+programs=(holdfast holdfast-cni holdfast-csi containerd-shim-holdfast-v2) proxies=()
 declare -A cpu=([amd64]=x86_64 [arm64]=aarch64)
 debian_12_glibc=2.36
 
@@ -73,6 +73,7 @@ gather_programs() {
         die "the programs need glibc $glibc, and Debian 12 has $debian_12_glibc; build them there"
     # The plugin says what it is when no runtime has called it.
     run "$work/bin/holdfast-cni" 2>&1 | grep -q '^holdfast-cni ' || die "$built/holdfast-cni does not run"
+    run "$work/bin/containerd-shim-holdfast-v2" --version >/dev/null
     for name in holdfast-csi "${proxies[@]}"; do
         run "$work/bin/$name" --help >/dev/null
     done

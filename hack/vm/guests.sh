@@ -79,6 +79,13 @@ version = 2
   runtime_type = "io.containerd.runc.v2"
   options = {SystemdCgroup = true}
 TOML
+    if [ "${HOLDFAST_SHIM:-}" != stock ]; then
+        install "$built/containerd-shim-holdfast-v2" "$disk/usr/local/sbin"
+        cat >>"$disk/etc/containerd/config.toml" <<TOML
+  runtime_path = "/usr/local/sbin/containerd-shim-holdfast-v2"
+  pod_annotations = ["holdfast.sandbox.apart", "holdfast.sandbox.bare"]
+TOML
+    fi
     open_store
     local tree=$work/busybox busybox=$HOLDFAST_TOOLS/busybox/bin/busybox applet
     mkdir -p "$tree/bin"

@@ -11,7 +11,7 @@ suite!(; holdfast_only:
     it_turns_cri_on_before_the_runtimes_first_start_and_keeps_the_driver_under_pods,
 );
 
-const RUNTIME: &str = "/etc/containerd/config.toml";
+pub const RUNTIME: &str = "/etc/containerd/config.toml";
 const OWN: &str = "/etc/holdfast/holdfast.yaml";
 /// Stands in for systemd, which `hack/vm-test` has.
 const SYSTEMCTL: &str = r#"#!/bin/sh
@@ -27,7 +27,7 @@ fn files(node: &Node) -> String {
 }
 
 #[track_caller]
-fn standing<'a>(said: &'a str, part: &str) -> &'a str {
+pub fn standing<'a>(said: &'a str, part: &str) -> &'a str {
     said.lines().find_map(|it| it.strip_prefix(&format!("{part}  "))).expect(said).trim()
 }
 

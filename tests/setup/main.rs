@@ -5,6 +5,7 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod host;
+mod shim;
 mod shop;
 mod storage;
 
@@ -14,5 +15,5 @@ fn main() {
     // As `kubeadm init --pod-network-cidr` does.
     let ranges = ["--allocate-node-cidrs", "--cluster-cidr=10.208.0.0/16"];
     cluster::set_flags(Vec::new(), ranges.map(String::from).into());
-    runner::main([shop::tests(), storage::tests(), host::tests()].into_iter().flatten())
+    runner::main([shop::tests(), storage::tests(), host::tests(), shim::tests()].into_iter().flatten())
 }

@@ -194,6 +194,10 @@ async fn start(
     let mode = if api.is_some() { "" } else { ", standalone" };
     let greeting = format!("Starting holdfast {}{mode}", env!("CARGO_PKG_VERSION"));
     events.normal(Subject::node(&node.name), "Starting", greeting);
+    let has_shim = settings.own.shim.enabled;
+    if let Err(why) = holdfast_host::task::blocking(move || holdfast_host::shim::keep_up(has_shim)).await {
+        tracing::warn!("the shim stays as it was installed: {why}");
+    }
     holdfast_edge::storage::start(part!(holdfast_edge::storage::Handles: settings, node, layout, storage));
     let housekeeping =
         part!(holdfast_housekeeping::Handles: settings, node, layout, events, store, runtime, pods, images, stats);

@@ -12,5 +12,6 @@ pub mod machine;
 pub mod process;
 pub mod program;
 pub mod sd_notify;
+pub mod shim;
 pub mod task;
 pub mod text;

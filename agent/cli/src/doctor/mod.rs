@@ -4,8 +4,9 @@ pub mod bundle;
 mod cluster;
 mod host;
 pub mod network;
-mod runtime;
+pub mod runtime;
 mod secrets;
+mod shim;
 
 use std::path::Path;
 use std::time::Duration;
@@ -96,6 +97,7 @@ impl Host {
             ("kernel", host::kernel(settings)),
             ("cgroups", host::cgroups(settings, runtime_info)),
             ("runtime", runtime::judge(settings, &self.runtime_info)),
+            ("shim", runtime_info.map(shim::judge).unwrap_or_default()),
             ("network", network::judge(settings, runtime_info, status.as_ref().ok())),
             ("disk", disk),
             ("outage", risks.as_deref().map(findings::outage).unwrap_or_default()),

@@ -21,6 +21,8 @@ pub struct RuntimeInfo {
     pub named_driver: Option<CgroupDriver>,
     /// The driver in containerd's own configuration.
     pub configured_driver: Option<CgroupDriver>,
+    /// The shim and the OCI runtime that containerd's default handler names.
+    pub programs: Vec<String>,
     pub networks: holdfast_cni::Layout,
     pub image_folder: anyhow::Result<Option<PathBuf>>,
     missing_pause: Option<String>,
@@ -55,6 +57,10 @@ impl RuntimeInfo {
                 .and_then(|it| it.linux)
                 .map(|it| driver(it.cgroup_driver() == cri::CgroupDriver::Systemd)),
             configured_driver: usual.is_object().then(|| driver(usual["options"]["SystemdCgroup"] == true)),
+            programs: [&usual["runtimePath"], &usual["options"]["BinaryName"]]
+                .into_iter()
+                .filter_map(|it| it.as_str().filter(|it| !it.is_empty()).map(String::from))
+                .collect(),
             networks: holdfast_network::layout_from(&settings.own.cni, status.info.get("cniconfig")),
             conditions: status.status.unwrap_or_default().conditions,
             image_folder: images.map(folder).map_err(Into::into),

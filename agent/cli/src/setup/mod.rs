@@ -1,13 +1,15 @@
 //! Makes a host with containerd into a whole node. It runs in the `holdfast` command, and needs neither a running
 //! runtime nor systemd. See `docs/start/setup.md`.
 
+mod crun;
 mod obstacles;
 mod runtime;
+mod shim;
 mod unit;
 
 use std::path::Path;
 
-use anyhow::anyhow;
+use anyhow::{anyhow, bail};
 use holdfast_core::host::defaults::for_shell;
 use holdfast_core::host::setup::{self, Obstacles, Part};
 use holdfast_core::settings::{SETUP_FILE, Settings};
@@ -77,17 +79,21 @@ pub async fn prepare(order: &Order<'_>) -> anyhow::Result<bool> {
     // The operator's own settings may count on a part being on.
     let whole = order.settings_with(&setup::file(&Obstacles::new()))?;
     let containerd = Containerd::find(&whole, order.say).await?;
-    let obstacles = obstacles::find(&whole, containerd.as_ref());
+    let obstacles = obstacles::find(&whole, containerd.as_ref()).await;
     let text = setup::file(&obstacles);
     let settings = order.settings_with(&text)?;
+    if let Some(why) = obstacles.get(&Part::Shim).filter(|_| settings.own.shim.enabled) {
+        bail!("your own settings have shim.enabled, but {why}");
+    }
     let rival = holdfast_edge::services::rival().filter(|_| settings.own.services.enabled);
     for part in Part::ALL {
         let aside = rival.as_ref().filter(|_| part == Part::Services).map(|it| format!(", and idle while {it} serves"));
         let standing = part.standing(&settings.own, &obstacles);
         (order.say)(&format!("{:<16}{standing}{}", part.name(), aside.unwrap_or_default()));
     }
+    shim::provide(order, settings.own.shim.enabled).await?;
     let is_runtime_new = match containerd {
-        Some(containerd) => containerd.put_right(order, settings.cgroup_driver).await?,
+        Some(containerd) => containerd.put_right(order, &settings).await?,
         None => false,
     };
     let is_new = order.put_settings(&text).await?;
@@ -130,11 +136,13 @@ pub async fn undo(order: &Order<'_>) -> anyhow::Result<()> {
     } else if had_run {
         order.step(&format!("remove {SETUP_FILE}"), async || Ok(remove_durably(SETUP_FILE.as_ref())?)).await?;
     }
+    shim::provide(order, false).await?;
     let is_runtime_new = match Containerd::find(&bare, order.say).await.ok().flatten() {
         Some(containerd) => containerd.undo(order).await?,
         None => false,
     };
-    if !had_run && !is_runtime_new {
+    let is_shim_gone = shim::remove_if_unused(order, &bare).await?;
+    if !had_run && !is_runtime_new && !is_shim_gone {
         (order.say)("Nothing has to change.");
         return Ok(());
     }

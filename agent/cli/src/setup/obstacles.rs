@@ -12,7 +12,7 @@ use crate::doctor::network::foreign_files;
 const RIVALS: [(Part, &str); 3] =
     [(Part::Dns, "node-cache"), (Part::LocalApi, "yurthub"), (Part::LocalApi, "lite-apiserver")];
 
-pub fn find(settings: &Settings, containerd: Option<&Containerd>) -> Obstacles {
+pub async fn find(settings: &Settings, containerd: Option<&Containerd>) -> Obstacles {
     let mut found = Obstacles::new();
     let mut layout = holdfast_network::layout_from(&settings.own.cni, None);
     if let Some(folder) = containerd.and_then(Containerd::network_folder) {
@@ -21,6 +21,13 @@ pub fn find(settings: &Settings, containerd: Option<&Containerd>) -> Obstacles {
     found.extend(foreign_files(&layout).first().map(|it| (Part::Network, format!("left to {}", it.display()))));
     let program = storage::program();
     found.extend((!program.exists()).then(|| (Part::Storage, format!("there is no {}", program.display()))));
+    let program = holdfast_host::shim::original();
+    let against_shim = match containerd {
+        _ if !program.exists() => Some(format!("there is no {}", program.display())),
+        Some(containerd) => containerd.against_shim().await,
+        None => Some("it needs the host's containerd".into()),
+    };
+    found.extend(against_shim.map(|it| (Part::Shim, it)));
     for (name, folder) in process::all() {
         let rival = RIVALS.iter().find(|it| it.1 == name && process::shares(&folder, "net"));
         found.extend(rival.map(|it| (it.0, format!("left to {name}"))));

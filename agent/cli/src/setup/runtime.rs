@@ -10,7 +10,7 @@ use holdfast_core::settings::{CgroupDriver, Settings};
 use holdfast_host::program::{self, Command};
 use holdfast_sys::file::{At, children, if_present, make_folder_durably, remove_durably, write_durably};
 
-use super::Order;
+use super::{Order, crun};
 use crate::membership::Say;
 use crate::service;
 
@@ -36,6 +36,16 @@ async fn effective(file: &Path) -> anyhow::Result<Config> {
     // Before version 2, a dump needs a file.
     let what = if file.exists() { "dump" } else { "default" };
     Ok(Config::read(&ask(&["--config".as_ref(), file.as_ref(), "config".as_ref(), what.as_ref()]).await?)?)
+}
+
+/// What containerd would make of a new text. It must lie in the same folder, for the sake of imports.
+async fn rehearse(config: &Config) -> anyhow::Result<Config> {
+    let trial = Path::new(FILE).with_file_name(".holdfast-trial");
+    make_folder_durably(trial.parent().unwrap_or(&trial), 0o755)?;
+    write_durably(&trial, config.to_string().as_bytes(), 0o600)?;
+    let outcome = effective(&trial).await;
+    remove_durably(&trial)?;
+    outcome
 }
 
 impl Containerd {
@@ -72,34 +82,92 @@ impl Containerd {
         children(&tasks).is_ok_and(|it| !it.is_empty())
     }
 
-    /// Returns whether it has changed. `own` is the agent's setting.
-    pub async fn put_right(mut self, order: &Order<'_>, own: CgroupDriver) -> anyhow::Result<bool> {
-        let mut wants_systemd = service::is_managed() && (self.names_driver || own == CgroupDriver::Systemd);
+    /// Why its pods cannot go to holdfast's shim.
+    pub async fn against_shim(&self) -> Option<String> {
+        if let Some(why) = self.effective.against_shim() {
+            return Some(why);
+        }
+        let mut trial = self.written.clone();
+        let is_heeded = self.effective.uses_shim()
+            || !Path::new(FILE).exists()
+            || trial.use_shim(&self.effective).is_ok() && rehearse(&trial).await.is_ok_and(|it| it.uses_shim());
+        (!is_heeded).then(|| format!("containerd would not heed it in {FILE}; see the files that it imports"))
+    }
+
+    /// Returns whether it will be systemd's, and the change.
+    fn choose_driver(&mut self, order: &Order<'_>, own: CgroupDriver) -> anyhow::Result<(bool, Option<String>)> {
+        let wants_systemd = service::is_managed() && (self.names_driver || own == CgroupDriver::Systemd);
         let name = if wants_systemd { "systemd" } else { "cgroupfs" };
+        if self.effective.uses_systemd() == wants_systemd {
+            return Ok((wants_systemd, None));
+        }
+        if self.has_pods() {
+            (order.say)(&format!(
+                "Warning: the cgroup driver should be {name}. Run this again when the node has no pods."
+            ));
+            return Ok((!wants_systemd, None));
+        }
+        self.written.use_systemd(self.effective.handler(), wants_systemd).map_err(|why| why.at(FILE))?;
+        Ok((wants_systemd, Some(format!("set the cgroup driver to {name}"))))
+    }
+
+    /// A program that the operator has named stays. Returns the change.
+    async fn choose_oci_runtime(
+        &mut self,
+        order: &Order<'_>,
+        has_shim: bool,
+        uses_systemd: bool,
+    ) -> anyhow::Result<Option<String>> {
+        let named = self.effective.oci_runtime();
+        if named.is_some() && !self.written.has_set_oci_runtime() {
+            return Ok(None);
+        }
+        let mut found = crun::find().filter(|_| has_shim);
+        if let Some(program) = &found
+            && let Err(why) = crun::try_out(program, uses_systemd).await
+        {
+            (order.say)(&format!("runc makes the containers, as a trial of crun failed: {why}"));
+            found = None;
+        }
+        match found.as_deref().and_then(Path::to_str) {
+            same if same == named => Ok(None),
+            Some(program) => {
+                self.written.use_oci_runtime(self.effective.handler(), program).map_err(|why| why.at(FILE))?;
+                Ok(Some("name crun".into()))
+            }
+            None => (self.written.undo_oci_runtime(), Ok(Some("go back to runc".into()))).1,
+        }
+    }
+
+    /// Returns whether it has changed. The shim, where wanted, is installed already.
+    pub async fn put_right(mut self, order: &Order<'_>, settings: &Settings) -> anyhow::Result<bool> {
         let mut changes = Vec::new();
         if !self.written.serves_cri() {
             self.written.serve_cri()?;
             changes.push("turn CRI on".to_owned());
         }
-        if self.effective.uses_systemd() != wants_systemd && self.has_pods() {
-            (order.say)(&format!(
-                "Warning: the cgroup driver should be {name}. Run this again when the node has no pods."
-            ));
-            wants_systemd = !wants_systemd;
-        } else if self.effective.uses_systemd() != wants_systemd {
-            self.written.use_systemd(self.effective.handler(), wants_systemd).map_err(|why| why.at(FILE))?;
-            changes.push(format!("set the cgroup driver to {name}"));
+        let (uses_systemd, change) = self.choose_driver(order, settings.cgroup_driver)?;
+        changes.extend(change);
+        let has_shim = settings.own.shim.enabled;
+        if has_shim && !self.effective.uses_shim() {
+            self.written.use_shim(&self.effective).map_err(|why| why.at(FILE))?;
+            changes.push("name the shim".into());
         }
+        changes.extend(self.choose_oci_runtime(order, has_shim, uses_systemd).await?);
         if changes.is_empty() {
             return finish(order).await;
         }
         let change = async || {
-            let is_heeded = self.rehearse().await?.uses_systemd() == wants_systemd;
+            let is_heeded = rehearse(&self.written).await?.uses_systemd() == uses_systemd;
             ensure!(is_heeded, "a file that it imports sets SystemdCgroup; change it there");
             self.write()
         };
         order.step(&format!("{} in {FILE}", changes.join(" and ")), change).await?;
         restart(order).await
+    }
+
+    pub fn needs_shim(&self) -> bool {
+        self.effective.uses_shim() || self.has_pods()
     }
 
     /// Returns whether it has changed.
@@ -114,16 +182,6 @@ impl Containerd {
         self.written.undo();
         order.step(&format!("take the changes in {FILE} back"), async || self.write()).await?;
         restart(order).await
-    }
-
-    /// What containerd would make of the new text. It must lie in the same folder, for the sake of imports.
-    async fn rehearse(&self) -> anyhow::Result<Config> {
-        let trial = Path::new(FILE).with_file_name(".holdfast-trial");
-        make_folder_durably(trial.parent().unwrap_or(&trial), 0o755)?;
-        write_durably(&trial, self.written.to_string().as_bytes(), 0o600)?;
-        let outcome = effective(&trial).await;
-        remove_durably(&trial)?;
-        outcome
     }
 
     fn write(&self) -> anyhow::Result<()> {

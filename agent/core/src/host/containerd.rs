@@ -3,7 +3,7 @@
 
 use std::fmt;
 
-use holdfast_formats::{Invalid, invalid};
+use holdfast_formats::{Invalid, invalid, shim};
 use toml_edit::{Array, DocumentMut, InlineTable, Item, Key, Table, TableLike, Value};
 
 pub const FILE: &str = "/etc/containerd/config.toml";
@@ -11,9 +11,13 @@ const ADDED: &str = "# `holdfast setup` added: ";
 const CHANGED: &str = "# `holdfast setup` changed: ";
 const RUNC: &str = "io.containerd.runc.v2";
 const DISABLED: &str = "disabled_plugins";
+const SHIM: &str = "runtime_path";
+const PASSED: &str = "pod_annotations";
+const PROGRAM: &str = "BinaryName";
 
 type Path = Vec<String>;
 
+#[derive(Clone)]
 pub struct Config {
     document: DocumentMut,
     /// Each key, with what it had. A table comes before its keys.
@@ -22,6 +26,10 @@ pub struct Config {
 
 fn is_cri(plugin: &Value) -> bool {
     plugin.as_str().is_some_and(|it| it == "cri" || it.ends_with(".v1.cri") || it.starts_with("io.containerd.cri."))
+}
+
+fn is_for_shim(annotation: &Value) -> bool {
+    annotation.as_str().is_some_and(|it| shim::ANNOTATIONS.contains(&it))
 }
 
 fn note(line: &str) -> Option<(Path, Option<Value>)> {
@@ -77,9 +85,50 @@ impl Config {
         self.text(&["state".into()]).unwrap_or("/run/containerd")
     }
 
+    fn of_handler(&self, handler: &str, keys: &[&str]) -> Path {
+        self.of_cri(&[&["containerd", "runtimes", handler], keys].concat())
+    }
+
+    /// A key of the default handler.
+    fn usual(&self, keys: &[&str]) -> Path {
+        self.of_handler(self.handler(), keys)
+    }
+
     pub fn uses_systemd(&self) -> bool {
-        let path = self.of_cri(&["containerd", "runtimes", self.handler(), "options", "SystemdCgroup"]);
-        self.get(&path).and_then(Item::as_bool) == Some(true)
+        self.get(&self.usual(&["options", "SystemdCgroup"])).and_then(Item::as_bool) == Some(true)
+    }
+
+    fn passed_annotations(&self) -> Array {
+        self.get(&self.usual(&[PASSED])).and_then(Item::as_array).cloned().unwrap_or_default()
+    }
+
+    pub fn uses_shim(&self) -> bool {
+        let passed = self.passed_annotations().iter().filter(|it| is_for_shim(it)).count();
+        self.text(&self.usual(&[SHIM])) == Some(shim::INSTALLED) && passed >= shim::ANNOTATIONS.len()
+    }
+
+    /// Why holdfast's shim cannot stand in for the default handler's.
+    pub fn against_shim(&self) -> Option<String> {
+        let rules: [(&[&str], &str); 5] = [
+            (&["runtime_type"], RUNC),
+            (&[SHIM], shim::INSTALLED),
+            (&["sandboxer"], "podsandbox"),
+            (&["sandbox_mode"], "podsandbox"),
+            (&["options", "ShimCgroup"], ""),
+        ];
+        rules.into_iter().find_map(|(keys, usual)| {
+            let value = self.text(&self.usual(keys)).filter(|it| *it != usual)?;
+            Some(format!("containerd's handler {} has {} = {value:?}", self.handler(), keys.join(".")))
+        })
+    }
+
+    /// The program that makes the default handler's containers, if one is named.
+    pub fn oci_runtime(&self) -> Option<&str> {
+        self.text(&self.usual(&["options", PROGRAM]))
+    }
+
+    pub fn has_set_oci_runtime(&self) -> bool {
+        self.notes.iter().any(|it| it.0.last().is_some_and(|key| key == PROGRAM))
     }
 
     pub fn serves_cri(&self) -> bool {
@@ -92,22 +141,36 @@ impl Config {
 
     /// Docker's package of containerd has it off.
     pub fn serve_cri(&mut self) -> Result<(), Invalid> {
-        let Some(mut others) = self.document.get(DISABLED).and_then(Item::as_array).cloned() else { return Ok(()) };
-        others.retain(|it| !is_cri(it));
-        others.fmt();
-        self.set(&[DISABLED.into()], others.into())
+        let Some(all) = self.document.get(DISABLED).and_then(Item::as_array) else { return Ok(()) };
+        self.set(&[DISABLED.into()], without(all, is_cri).into())
     }
 
-    pub fn use_systemd(&mut self, handler: &str, is_wanted: bool) -> Result<(), Invalid> {
+    fn set_in_handler(&mut self, handler: &str, keys: &[&str], value: Value) -> Result<(), Invalid> {
         if self.document.is_empty() {
             self.set(&["version".into()], 2.into())?;
         }
         // Before version 2, a handler that the file names has none of the defaults. One that it names already stays as it is.
-        let kind = self.of_cri(&["containerd", "runtimes", handler, "runtime_type"]);
-        if handler == "runc" && self.get(&self.of_cri(&["containerd", "runtimes", handler])).is_none() {
-            self.set(&kind, RUNC.into())?;
+        if handler == "runc" && self.get(&self.of_handler(handler, &[])).is_none() {
+            self.set(&self.of_handler(handler, &["runtime_type"]), RUNC.into())?;
         }
-        self.set(&self.of_cri(&["containerd", "runtimes", handler, "options", "SystemdCgroup"]), is_wanted.into())
+        self.set(&self.of_handler(handler, keys), value)
+    }
+
+    pub fn use_systemd(&mut self, handler: &str, is_wanted: bool) -> Result<(), Invalid> {
+        self.set_in_handler(handler, &["options", "SystemdCgroup"], is_wanted.into())
+    }
+
+    /// `effective` is what containerd makes of this file.
+    pub fn use_shim(&mut self, effective: &Self) -> Result<(), Invalid> {
+        let mut passed = without(&effective.passed_annotations(), is_for_shim);
+        passed.extend(shim::ANNOTATIONS);
+        passed.fmt();
+        self.set_in_handler(effective.handler(), &[SHIM], shim::INSTALLED.into())?;
+        self.set_in_handler(effective.handler(), &[PASSED], passed.into())
+    }
+
+    pub fn use_oci_runtime(&mut self, handler: &str, program: &str) -> Result<(), Invalid> {
+        self.set_in_handler(handler, &["options", PROGRAM], program.into())
     }
 
     fn set(&mut self, path: &[String], value: Value) -> Result<(), Invalid> {
@@ -150,9 +213,18 @@ impl Config {
         Some(())
     }
 
-    /// What has been edited since stays, with the keys that it depends on.
     pub fn undo(&mut self) {
-        while let Some((path, earlier)) = self.notes.pop() {
+        self.take_back(|_| true);
+    }
+
+    pub fn undo_oci_runtime(&mut self) {
+        self.take_back(|key| key == PROGRAM);
+    }
+
+    /// What has been edited since stays, with the keys that it depends on.
+    fn take_back(&mut self, is_chosen: fn(&str) -> bool) {
+        let chosen = Vec::from_iter(self.notes.extract_if(.., |it| it.0.last().is_some_and(|key| is_chosen(key))));
+        for (path, earlier) in chosen.into_iter().rev() {
             let Some((key, above)) = path.split_last() else { continue };
             let Some(now) = self.get(&path).cloned() else { continue };
             let has_company = self.table(above).is_some_and(|it| it.len() > 1);
@@ -161,18 +233,30 @@ impl Config {
                 "runtime_type" => has_company || now.as_str() != Some(RUNC),
                 _ => now.as_table_like().is_some_and(|it| !it.is_empty()),
             };
-            match (earlier, now.as_array()) {
-                (Some(Value::Array(earlier)), Some(now)) => _ = self.put(&path, with_cri_as_in(&earlier, now).into()),
-                (Some(value), _) => _ = self.put(&path, value.into()),
-                (None, _) if !is_needed => _ = self.table(above).map(|it| it.remove(key)),
-                (None, _) => {}
+            let value = match (key.as_str(), earlier, now.as_array()) {
+                (DISABLED, Some(Value::Array(earlier)), Some(now)) => Some(with_cri_as_in(&earlier, now).into()),
+                (PASSED, earlier, Some(now)) => {
+                    Some(without(now, is_for_shim)).filter(|it| !it.is_empty()).map(Value::from).or(earlier)
+                }
+                (_, earlier, _) => earlier,
+            };
+            match value {
+                Some(value) => _ = self.put(&path, value.into()),
+                None if !is_needed => _ = self.table(above).map(|it| it.remove(key)),
+                None => {}
             }
         }
     }
 }
 
+fn without(all: &Array, is_unwanted: fn(&Value) -> bool) -> Array {
+    let mut others = Array::from_iter(all.iter().filter(|it| !is_unwanted(it)).cloned());
+    others.fmt();
+    others
+}
+
 fn with_cri_as_in(earlier: &Array, now: &Array) -> Array {
-    let mut all = Array::from_iter(now.iter().filter(|it| !is_cri(it)).cloned());
+    let mut all = without(now, is_cri);
     earlier
         .iter()
         .enumerate()
@@ -199,13 +283,14 @@ impl fmt::Display for Config {
 mod tests {
     use super::*;
 
-    const FILES: [&str; 7] = [
+    const FILES: [&str; 8] = [
         "",
         "# Docker's.\ndisabled_plugins = [\"cri\", \"opt\"] # ours\n\n#root = \"/var/lib/containerd\"\n",
         "version = 2\n\n[plugins]\n  [plugins.\"io.containerd.grpc.v1.cri\".cni]\n    bin_dir = \"/usr/lib/cni\"\n",
         "version = 2\n[plugins.\"io.containerd.grpc.v1.cri\"]\ncontainerd = {snapshotter = \"zfs\"}\n",
         "version = 3\n[plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.runc.options]\n  SystemdCgroup = false  # why\n",
         "version = 3\nplugins.'io.containerd.cri.v1.runtime'.containerd.default_runtime_name = 'crun'\n",
+        "version = 2\n[plugins.\"io.containerd.grpc.v1.cri\".containerd.runtimes.runc]\npod_annotations = ['a.*']\n",
         "version = 2\ndisabled_plugins = [\"io.containerd.grpc.v1.cri\"]\n",
     ];
 
@@ -215,6 +300,7 @@ mod tests {
             config.serve_cri().unwrap();
         }
         let handler = config.handler().to_owned();
+        config.use_shim(&Config::read(text).unwrap()).unwrap();
         config.use_systemd(&handler, true).unwrap();
         config.to_string()
     }
@@ -230,7 +316,7 @@ mod tests {
         for text in FILES {
             let after = set_up(text);
             let config = Config::read(&after).unwrap();
-            assert!(config.uses_systemd() && config.serves_cri(), "{after}");
+            assert!(config.uses_systemd() && config.uses_shim() && config.serves_cri(), "{after}");
             assert_eq!(set_up(&after), after);
             // A table within one line may get other spaces.
             assert_eq!(undone(&after).replace(" }", "}"), text, "{after}");
@@ -245,6 +331,25 @@ mod tests {
         assert_eq!(Vec::from_iter(undone(&edited).split_whitespace()).join(" "), kept);
         let edited = set_up(FILES[1]).replace("= [\"opt\"]", "= [\"opt\", \"zfs\"]");
         assert_eq!(undone(&edited), FILES[1].replace("\"opt\"", "\"opt\", \"zfs\""));
+    }
+
+    #[test]
+    fn a_handler_of_another_kind_keeps_its_shim() {
+        let against = |line: &str| {
+            let table = "[plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.runc]";
+            Config::read(&format!("version = 3\n{table}\n{line}")).unwrap().against_shim()
+        };
+        assert_eq!(
+            against("runtime_type = 'io.containerd.runc.v2'\nruntime_path = ''\nsandboxer = 'podsandbox'"),
+            None
+        );
+        assert_eq!(
+            against("options.ShimCgroup = '/a'").unwrap(),
+            "containerd's handler runc has options.ShimCgroup = \"/a\""
+        );
+        for line in ["runtime_type = 'io.containerd.kata.v2'", "runtime_path = '/own'", "sandboxer = 'shim'"] {
+            assert!(against(line).is_some(), "{line}");
+        }
     }
 
     #[test]

@@ -50,6 +50,22 @@ pub fn outage(risks: &[Risk]) -> Vec<Finding> {
     risks.iter().map(|it| warning(&it.problem, &it.fix)).chain(fine).collect()
 }
 
+/// `stock` has the KiB that each of the pods' stock shims holds.
+pub fn shims(is_ours: bool, stock: &[u64]) -> Finding {
+    /// What a pod takes in holdfast's shim, by `hack/bench node`, rounded up.
+    const OWN_KIB: u64 = 200;
+    let saved = stock.iter().map(|it| it.saturating_sub(OWN_KIB)).sum::<u64>().div_ceil(1024);
+    let pods = if stock.len() == 1 { "1 pod has".into() } else { format!("{} pods have", stock.len()) };
+    ok(&match (is_ours, stock.is_empty()) {
+        (true, true) => "pods share holdfast's shim".into(),
+        (true, false) => format!("new pods share holdfast's shim; {pods} a stock one, at about {saved} MiB more"),
+        (false, true) => "each pod gets a stock shim; after `holdfast setup` they would share a small one".into(),
+        (false, false) => {
+            format!("{pods} a stock shim; the one that `holdfast setup` installs would save about {saved} MiB")
+        }
+    })
+}
+
 pub fn kernel(release: &str) -> Finding {
     let mut numbers = release.split(['.', '-']).map(|it| it.parse::<u32>().unwrap_or(0));
     match (numbers.next(), numbers.next()) < (Some(5), Some(13)) {

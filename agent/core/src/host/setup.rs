@@ -14,13 +14,15 @@ pub enum Part {
     Dns,
     LocalApi,
     Storage,
+    Shim,
 }
 
 /// Why each of these is to stay off.
 pub type Obstacles = BTreeMap<Part, String>;
 
 impl Part {
-    pub const ALL: [Self; 6] = [Self::Network, Self::Services, Self::Policy, Self::Dns, Self::LocalApi, Self::Storage];
+    pub const ALL: [Self; 7] =
+        [Self::Network, Self::Services, Self::Policy, Self::Dns, Self::LocalApi, Self::Storage, Self::Shim];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -30,6 +32,7 @@ impl Part {
             Self::Dns => "dns",
             Self::LocalApi => "local API",
             Self::Storage => "storage",
+            Self::Shim => "shim",
         }
     }
 
@@ -42,6 +45,7 @@ impl Part {
             Self::Dns => ("dns", "enabled"),
             Self::LocalApi => ("localApi", "enabled"),
             Self::Storage => ("storage", "enabled"),
+            Self::Shim => ("shim", "enabled"),
         }
     }
 
@@ -53,6 +57,7 @@ impl Part {
             Self::Dns => own.dns.enabled,
             Self::LocalApi => own.local_api.enabled,
             Self::Storage => own.storage.enabled,
+            Self::Shim => own.shim.enabled,
         }
     }
 
@@ -110,7 +115,7 @@ mod tests {
 
     #[test]
     fn every_part_is_on_but_for_what_a_rival_or_the_operator_rules_out() {
-        let off_the_network = vec![Services, Dns, LocalApi, Storage];
+        let off_the_network = vec![Services, Dns, LocalApi, Storage, Shim];
         for own in ["", "# nothing", "dns:\ncni: {network: '', builtIn: null}", "services: {scope: {namespaces: [a]}}"]
         {
             assert_eq!(parts(own, &[]), Ok(Part::ALL.into()), "{own}");
@@ -119,7 +124,7 @@ mod tests {
             assert_eq!(parts(own, &[]).as_ref(), Ok(&off_the_network), "{own}");
         }
         assert_eq!(parts("", &[Network]), Ok(off_the_network));
-        assert_eq!(parts("dns: {enabled: false}", &[Storage, Services]), Ok(vec![Network, Policy, LocalApi]));
+        assert_eq!(parts("dns: {enabled: false}", &[Storage, Services, Shim]), Ok(vec![Network, Policy, LocalApi]));
         assert_eq!(parts("dns: {enabled: true}", &Part::ALL), Ok(vec![Dns]));
     }
 

@@ -80,11 +80,13 @@ pub struct Own {
     pub network_policy: crate::edge::network_policy::NetworkPolicy,
     #[serde(deserialize_with = "section")]
     pub storage: Storage,
+    #[serde(deserialize_with = "section")]
+    pub shim: Shim,
 }
 
 impl Own {
     /// The fields above, as the file spells them.
-    pub const SECTIONS: [&str; 11] = [
+    pub const SECTIONS: [&str; 12] = [
         "cni",
         "images",
         "sandbox",
@@ -96,6 +98,7 @@ impl Own {
         "services",
         "networkPolicy",
         "storage",
+        "shim",
     ];
 }
 
@@ -105,6 +108,13 @@ pub struct Sandbox {
     /// Whether its own process gets [our profile](crate::pod::seccomp), and not the runtime's default. It is off unless
     /// asked for, as a sandbox image that dies of it takes its pod's containers along.
     pub tight_seccomp: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a map")]
+pub struct Shim {
+    /// Whether it takes new pods, once `holdfast setup` has installed it.
+    pub enabled: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
