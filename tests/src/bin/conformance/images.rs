@@ -121,6 +121,40 @@ pub fn for_node() -> Vec<Image> {
     ])
 }
 
+pub fn for_cri() -> Vec<Image> {
+    let nginx = |port: u16| {
+        let script = NGINX
+            .replace("listen 80", &format!("listen {port}"))
+            .replace("daemon off;", "daemon off; pid /run/nginx.pid;");
+        script + "ln -s /run var/run"
+    };
+    let start = || json!({"Cmd": ["nginx"]});
+    let httpd = json!({"Cmd": ["sh", "-c", "echo httpd; echo Welcome >/tmp/index.html; exec httpd -f -h /tmp"]});
+    let nonewprivs = "install -m 6755 $built/nonewprivs usr/local/bin/nnp";
+    let users = "echo www-data:x:33:33::/:/bin/sh >>etc/passwd; echo default-user:x:1000:1000::/:/bin/sh >>etc/passwd
+                 printf 'www-data:x:33:\\ndefault-user:x:1000:\\ngroup-defined-in-image:x:50000:default-user\\n' >>etc/group";
+    let as_user = |name, user: &str| (name, users.into(), json!({"Cmd": ["sh"], "User": user}));
+    let marked = |name, mark: &str| (name, String::new(), json!({"Cmd": ["sh"], "Labels": {"mark": mark}}));
+    publish(vec![
+        ("e2e-test-images/busybox:1.29-2", "carry /usr/bin/ipcs /usr/sbin/sysctl".into(), shell()),
+        ("e2e-test-images/httpd:2.4.39-4", String::new(), httpd),
+        ("e2e-test-images/nginx:1.14-2", nginx(80), start()),
+        ("e2e-test-images/nonewprivs:1.3", nonewprivs.into(), json!({"Cmd": ["nnp"]})),
+        ("k8s-staging-cri-tools/hostnet-nginx-amd64:latest", nginx(12003), start()),
+        as_user("k8s-staging-cri-tools/test-image-predefined-group:latest", "1000"),
+        as_user("k8s-staging-cri-tools/test-image-user-uid:latest", "1002"),
+        as_user("k8s-staging-cri-tools/test-image-user-uid-group:latest", "1003:1003"),
+        as_user("k8s-staging-cri-tools/test-image-user-username:latest", "www-data"),
+        as_user("k8s-staging-cri-tools/test-image-user-username-group:latest", "www-data:1004"),
+        marked("k8s-staging-cri-tools/test-image-1:latest", "1"),
+        marked("k8s-staging-cri-tools/test-image-2:latest", "2"),
+        marked("k8s-staging-cri-tools/test-image-3:latest", "3"),
+        marked("k8s-staging-cri-tools/test-image-latest:latest", "latest"),
+        marked("k8s-staging-cri-tools/test-image-tag:all", "all"),
+        marked("k8s-staging-cri-tools/test-image-tag:test", "test"),
+    ])
+}
+
 /// Builds each image and serves it. A node must have them before the suite starts.
 fn publish(recipes: Vec<Recipe>) -> Vec<Image> {
     let publish = |(repository, script, mut settings): Recipe| {

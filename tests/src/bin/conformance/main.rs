@@ -3,6 +3,7 @@
 // A panic is how a run that cannot go on ends, as in the harness.
 #![allow(clippy::unwrap_used, clippy::panic)]
 
+mod cri;
 mod images;
 mod network;
 mod results;
@@ -25,9 +26,13 @@ const HOLDFAST: &str = "holdfast";
 
 fn main() -> ExitCode {
     let mut arguments = env::args().skip(1).peekable();
-    let is_network = arguments.next_if_eq("network").is_some();
+    let kind = arguments.next_if(|it| it == "network" || it == "cri").unwrap_or_default();
     let [side, focus] = [(); 2].map(|()| arguments.next().unwrap_or_default());
-    let peer = if is_network { network::PEER } else { KUBELET };
+    let peer = match &*kind {
+        "network" => network::PEER,
+        "cri" => cri::PEER,
+        _ => KUBELET,
+    };
     let sides = [peer, HOLDFAST];
     // These two serve hack/vm/conformance, which runs the suite itself.
     match side.as_str() {
@@ -41,14 +46,17 @@ fn main() -> ExitCode {
     }
     let chosen: Vec<_> = sides.into_iter().filter(|known| side == *known || side == "both").collect();
     if chosen.is_empty() {
-        eprintln!("usage: holdfast-conformance [network] {peer}|holdfast|both [FOCUS]");
+        eprintln!("usage: holdfast-conformance [network|cri] {peer}|holdfast|both [FOCUS]");
         return ExitCode::from(2);
     }
 
     world::enter();
-    let (cluster, preloaded) =
-        if is_network { (Cluster::start(), images::for_network()) } else { (suite::cluster(), images::for_node()) };
-    let folder = kept(if is_network { "network" } else { "" });
+    let (cluster, preloaded) = match &*kind {
+        "network" => (Some(Cluster::start()), images::for_network()),
+        "cri" => (None, images::for_cri()),
+        _ => (Some(suite::cluster()), images::for_node()),
+    };
+    let folder = kept(&kind);
     fs::create_dir_all(&folder).unwrap();
     let file = |side: &str| folder.join(format!("{side}.json"));
     let mut latest = Results::new();
@@ -58,10 +66,11 @@ fn main() -> ExitCode {
         latest.contains_key(name) || (is_whole && !suite::LONGEST.iter().any(|it| name.contains(it)))
     };
     for side in &chosen {
-        latest = match *side {
-            _ if is_network => network::run(&cluster, side, &focus, &preloaded),
-            KUBELET => suite::run(&cluster, side, Agent::Kubelet, &focus, &preloaded),
-            _ => suite::run(&cluster, side, Agent::chosen(), &focus, &preloaded),
+        latest = match (&cluster, *side) {
+            (None, _) => cri::run(side, &focus),
+            (Some(cluster), _) if kind == "network" => network::run(cluster, side, &focus, &preloaded),
+            (Some(cluster), KUBELET) => suite::run(cluster, side, Agent::Kubelet, &focus, &preloaded),
+            (Some(cluster), _) => suite::run(cluster, side, Agent::chosen(), &focus, &preloaded),
         };
         let mut all = load(&file(side));
         all.retain(|name, _| !is_chosen(name, &latest));

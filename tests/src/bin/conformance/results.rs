@@ -8,12 +8,13 @@ use holdfast_tests::prelude::*;
 /// Those that need no peer to say that they can pass here.
 pub const UNRIVALLED: [&str; 2] = ["DNS", "NetworkPolicy"];
 /// Each with the start of its files' paths in Kubernetes. The first that fits counts.
-pub const SUITES: [(&str, &str); 5] = [
+pub const SUITES: [(&str, &str); 6] = [
     ("test/e2e/common", "test/e2e/common"),
     ("test/e2e_node", "test/e2e_node"),
     (UNRIVALLED[0], "test/e2e/network/dns"),
     (UNRIVALLED[1], "test/e2e/network/netpol"),
     ("Services", "test/e2e/network"),
+    ("critest", "cri-tools"),
 ];
 
 /// By a test's full name: its `suite`, its `state` in Ginkgo's words, and `why` it did not pass.
