@@ -1,5 +1,6 @@
 //! What a node's agent costs, as the kernel counts it.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::time::Instant;
 
@@ -79,6 +80,28 @@ pub fn memory(node: &Node) -> f64 {
 /// The same for one process.
 pub fn memory_of(pid: Pid) -> f64 {
     HELD.iter().map(|it| field(pid, it)).sum()
+}
+
+/// The same by program, with kernel stacks, for every process of the node but the pods' own and the machine's first.
+pub fn memory_by_program(node: &Node) -> BTreeMap<String, f64> {
+    let mut all = BTreeMap::new();
+    for process in fs::read_dir(node.path("/proc")).unwrap().flatten().filter(|it| it.file_name() != "self") {
+        let read = |name| fs::read_to_string(process.path().join(name)).unwrap_or_default();
+        let (status, line) = (read("status"), read("cmdline"));
+        let word = |name: &str| {
+            status.lines().find_map(|it| it.strip_prefix(name)?.strip_prefix(':')?.split_whitespace().next())
+        };
+        let name = match word("Name") {
+            _ if line.ends_with("3650d\0") => "pause",
+            None | Some("tini" | "sleep") => continue,
+            _ if read("cgroup").contains("/pod") => continue,
+            Some(name) => name,
+        };
+        let number = |name| word(name).map_or(0.0, |it| it.parse::<f64>().unwrap());
+        *all.entry(name.into()).or_default() +=
+            (HELD.map(number).iter().sum::<f64>() + 16.0 * number("Threads")) / 1024.0;
+    }
+    all
 }
 
 /// The most MiB that have been resident, with the mapped pages of programs.

@@ -19,6 +19,7 @@ mod rows;
 mod samples;
 mod services;
 mod tunnel;
+mod whole;
 
 use std::process::ExitCode;
 
@@ -28,9 +29,10 @@ use holdfast_tests::world;
 /// Each prints its tables, and returns whether its figures are within their bounds.
 type Part = (&'static str, fn(&Scope) -> bool);
 
-const PARTS: [Part; 11] = [
+const PARTS: [Part; 12] = [
     ("rows", rows::beside_kubelet),
     ("noise", rows::kubelet_twice),
+    ("node", whole::run),
     ("churn", churn::run),
     ("costs", costs::run),
     ("boot", boot::run),

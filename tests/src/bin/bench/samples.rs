@@ -26,6 +26,9 @@ impl Samples {
 
     /// The median, with the 99th percentile and the distance between the quartiles where there are several readings.
     pub fn summary(&self) -> String {
+        if self.0.is_empty() {
+            return String::new();
+        }
         let [median, p99, spread] =
             [self.median(), self.percentile(99), self.percentile(75) - self.percentile(25)].map(short);
         if self.0.len() > 1 { format!("{median} ({p99}, {spread})") } else { median }

@@ -33,8 +33,16 @@ struct Side {
     proxy: Option<Process>,
 }
 
+pub fn kube_proxy(t: &Scope, node: &Node) -> Process {
+    let program = kubernetes("kube-proxy");
+    let kubeconfig = format!("--kubeconfig={}", t.cluster().admin.display());
+    let flags =
+        ["--proxy-mode=nftables", "--cluster-cidr=10.202.0.0/16", "--conntrack-max-per-core=0", "--oom-score-adj=0"];
+    node.spawn("kube-proxy", &[&[program.to_str().unwrap(), &kubeconfig], &flags[..]].concat())
+}
+
 /// Runs it in a node's network.
-fn inside<T: Send>(node: &Node, work: impl FnOnce() -> T + Send) -> T {
+pub fn inside<T: Send>(node: &Node, work: impl FnOnce() -> T + Send) -> T {
     let network = std::fs::File::open(format!("/proc/{}/ns/net", node.runtime_pid())).unwrap();
     std::thread::scope(|scope| {
         scope.spawn(|| setns(network, CloneFlags::CLONE_NEWNET).map(|()| work())).join().unwrap().unwrap()
@@ -71,16 +79,7 @@ impl Side {
         if self.is_ours {
             return self.node.start_agent();
         }
-        let program = kubernetes("kube-proxy");
-        let kubeconfig = format!("--kubeconfig={}", t.cluster().admin.display());
-        let flags = [
-            "--proxy-mode=nftables",
-            "--cluster-cidr=10.202.0.0/16",
-            "--conntrack-max-per-core=0",
-            "--oom-score-adj=0",
-        ];
-        self.proxy =
-            Some(self.node.spawn("kube-proxy", &[&[program.to_str().unwrap(), &kubeconfig], &flags[..]].concat()));
+        self.proxy = Some(kube_proxy(t, &self.node));
     }
 
     /// From the start of `cause` until a new connection reaches this port.
