@@ -17,7 +17,7 @@ suite!(
     a_busy_root_only_puts_off_the_end,
     a_sandbox_needs_a_pause_container_only_for_shared_processes_or_other_sysctls,
     under_the_kubelet_pods_run_on_and_a_forged_annotation_gains_nothing,
-    a_flood_a_hung_start_and_many_execs_hold_up_no_other_pod,
+    a_flood_a_locked_pipe_a_hung_start_and_many_execs_hold_up_no_other_pod,
 );
 
 const BUNDLES: &str = "/run/containerd/io.containerd.runtime.v2.task/k8s.io";
@@ -221,7 +221,7 @@ fn a_sandbox_needs_a_pause_container_only_for_shared_processes_or_other_sysctls(
     assert_eq!(host(), before);
 
     let resting = t.assign(&node, pod("resting", "exit 1", json!({}), json!({})));
-    t.await_restart(&resting);
+    t.await_that(&resting, "backing off", |it| main_status(it)["state"]["waiting"]["reason"] == "CrashLoopBackOff");
     until("the network's figures of a pod with no process", || {
         let summary = t.api().get(&format!("/api/v1/nodes/{}/proxy/stats/summary", node.name));
         let is_it = |it: &&Value| it["podRef"]["name"] == "resting" && it["process_stats"].is_null();
@@ -248,7 +248,7 @@ fn under_the_kubelet_pods_run_on_and_a_forged_annotation_gains_nothing(t: &Scope
     assert_eq!(node.running(&forger), None);
 }
 
-fn a_flood_a_hung_start_and_many_execs_hold_up_no_other_pod(t: &Scope) {
+fn a_flood_a_locked_pipe_a_hung_start_and_many_execs_hold_up_no_other_pod(t: &Scope) {
     let node = t.prepare(spec(t).recent());
     // It hangs for a pod of that name, as on a dead mount.
     let hang = "case $* in *create*) while grep -qs hung-pod $(echo \"$*\" | sed 's/.*--bundle //; s/ .*//')/config.json && \
@@ -267,8 +267,18 @@ fn a_flood_a_hung_start_and_many_execs_hold_up_no_other_pod(t: &Scope) {
     let _crowd = node.spawn("crowd", &["sh", "-c", &crowd]);
     until("the execs", || node.run("pgrep -cxf 'yes|sleep 600'").stdout.trim() == "22");
 
+    // As the container could itself: it keeps its pipe's lock, with a byte in it that the shim has yet to read.
+    let jam =
+        "import os, socket, sys; ends = socket.socketpair(); os.write(1, b'.'); os.splice(ends[0].fileno(), 1, 1)";
+    let (shim, id) = (shim_of(&node, &loud), node.await_running(&loud));
+    node.sh(&format!("kill -STOP {shim}"));
+    let jam = format!("exec /usr/bin/python3 -c {} >/proc/$(cat {BUNDLES}/{id}/init.pid)/fd/1", quote(jam));
+    let _jam = node.spawn("jam", &["sh", "-c", &jam]);
+    until("the jam", || node.run("cat /proc/$(pgrep -x python3)/wchan").stdout.starts_with("unix_stream"));
+    node.sh(&format!("kill -CONT {shim}"));
+
     let quiet = t.start(&node, idle_pod("quiet"));
-    assert_eq!(shim_of(&node, &quiet), shim_of(&node, &loud));
+    assert_eq!(shim_of(&node, &quiet), shim);
     assert_eq!(node.exec(&quiet, "echo heard"), "heard");
     t.delete(&quiet);
     node.await_no_remains(&quiet);

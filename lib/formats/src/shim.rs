@@ -1,4 +1,4 @@
-//! What the agent and its shim for containerd tell each other. See `docs/internals/shim.md`.
+//! What the agent and its shim for containerd tell each other. See `docs/reference/shim.md`.
 
 pub const PROGRAM: &str = "containerd-shim-holdfast-v2";
 /// containerd runs this copy, so that pods still start and end when the package has gone.

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -17,6 +16,7 @@ use holdfast_sys::sync::lock;
 use nix::libc::SIGKILL;
 use tokio::sync::oneshot;
 
+use crate::aside::aside;
 use crate::bundle::{Bundle, Spec, read_pid};
 use crate::cgroup::Cgroup;
 use crate::error::{Error, Result};
@@ -43,10 +43,6 @@ pub struct Container {
     /// If not, the kernel does not end its other processes with the first.
     has_own_processes: bool,
     is_paused: AtomicBool,
-}
-
-pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> Result<T> {
-    Ok(tokio::task::spawn_blocking(work).await.map_err(io::Error::other)??)
 }
 
 impl Container {
@@ -126,7 +122,7 @@ impl Container {
     async fn make(&self, request: &CreateTaskRequest) -> Result<oneshot::Receiver<Exit>> {
         let make = async {
             let (mounts, target) = (request.rootfs.clone(), self.bundle.rootfs());
-            blocking(move || rootfs::mount_all(&mounts, &target)).await?;
+            aside(move || rootfs::mount_all(&mounts, &target)).await?;
             self.runtime.record()?;
             let Options { no_pivot_root, no_new_keyring, .. } = self.runtime.options;
             let switches = [no_pivot_root.then_some("--no-pivot"), no_new_keyring.then_some("--no-new-keyring")];
@@ -304,7 +300,7 @@ impl Container {
         }
         let removed = self.runtime.remove(&self.shim.reaper, self.id()).await;
         let target = self.bundle.rootfs();
-        removed.and(blocking(move || rootfs::unmount(&target)).await)
+        removed.and(aside(move || rootfs::unmount(&target)).await.map_err(Error::Io))
     }
 
     /// For one that containerd has given up while it was being made. Its bundle may have gone.
@@ -313,7 +309,7 @@ impl Container {
         self.holder.get().map(|it| it.end(SIGKILL.unsigned_abs()));
         let _ = self.shim.reaper.spawn(self.runtime.forced_removal(self.id()))?.await;
         let target = self.bundle.rootfs();
-        blocking(move || rootfs::unmount(&target)).await
+        Ok(aside(move || rootfs::unmount(&target)).await?)
     }
 
     /// Returns the process's id and its end.

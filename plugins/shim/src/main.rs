@@ -1,5 +1,6 @@
-//! `containerd-shim-holdfast-v2`: one process for many pods, under containerd. See `docs/internals/shim.md`.
+//! `containerd-shim-holdfast-v2`: one process for many pods, under containerd. See `docs/reference/shim.md`.
 
+mod aside;
 mod bundle;
 mod cgroup;
 mod container;
@@ -11,6 +12,7 @@ mod holder;
 mod metrics;
 mod oom;
 mod process;
+mod pump;
 mod reaper;
 mod rootfs;
 mod runtime;

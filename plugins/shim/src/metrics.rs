@@ -12,13 +12,18 @@ use crate::events::any;
 /// `cpuacct.stat` counts in hundredths of a second.
 const TICK_NANOS: u64 = 10_000_000;
 
+fn letters(name: &str) -> impl Iterator<Item = u8> {
+    name.bytes().filter(|it| *it != b'_')
+}
+
 /// A message of counts, with each field that has one of these names. Underscores do not count.
 fn filled<'a, M: MessageFull>(counts: impl IntoIterator<Item = (&'a str, u64)>) -> M {
     let mut message = M::new();
     let descriptor = M::descriptor();
-    let letters = |name: &str| name.replace('_', "");
     for (name, count) in counts {
-        let field = descriptor.fields().find(|it| letters(it.name()) == letters(name));
+        let field = descriptor
+            .field_by_name(name)
+            .or_else(|| descriptor.fields().find(|it| letters(it.name()).eq(letters(name))));
         let is_count = |it: &_| matches!(it, ReflectValueBox::U64(_));
         if let Some(field) = field.filter(|it| is_count(&it.get_singular_field_or_default(&message).to_box())) {
             field.set_singular_field(&mut message, ReflectValueBox::U64(count));

@@ -22,16 +22,12 @@ use crate::service::{Service, Shim};
 /// The messages are those of version 3. Only under this name does containerd 1 call, and does a later one clean up after
 /// each container of a shim that has died.
 const SERVICE: &str = "containerd.task.v2.Task";
-/// Each mount that hangs holds one.
-const THREADS: usize = 64;
 /// For the last answers and events to be sent.
 const FAREWELL: Duration = Duration::from_secs(5);
 
 pub fn run(flags: &Flags) -> Result<()> {
     holdfast_sys::memory::use_one_heap();
-    let mut builder = tokio::runtime::Builder::new_current_thread();
-    builder.enable_all().max_blocking_threads(THREADS).thread_keep_alive(Duration::from_secs(1));
-    let runtime = builder.build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(serve(flags));
     runtime.shutdown_background();
     outcome

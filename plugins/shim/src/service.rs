@@ -12,8 +12,9 @@ use containerd_shim_protos::ttrpc::asynchronous::TtrpcContext as Context;
 use holdfast_sys::sync::lock;
 use tokio::sync::Notify;
 
+use crate::aside::aside;
 use crate::bundle::Bundle;
-use crate::container::{Container, blocking};
+use crate::container::Container;
 use crate::error::{Error, Result};
 use crate::events::{Events, any};
 use crate::group::Group;
@@ -194,8 +195,8 @@ impl Task for Service {
                 lock(&shim.containers).remove(&request.id);
             }
             let is_idle = lock(&shim.containers).is_empty();
-            blocking(move || shim.group.release(&request.id, is_idle).map(|it| it.then(|| shim.ended.notify_one())))
-                .await
+            Ok(aside(move || shim.group.release(&request.id, is_idle).map(|it| it.then(|| shim.ended.notify_one())))
+                .await?)
         };
         whole(release).await?;
         Ok(Empty::new())

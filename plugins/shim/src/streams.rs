@@ -1,4 +1,4 @@
-//! Carries a process's streams to and from containerd's named pipes. One that nobody reads holds up only its own writer.
+//! Joins a process's streams to containerd's named pipes.
 
 use std::fs::{File, OpenOptions};
 use std::io;
@@ -7,29 +7,24 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::process::Command;
-use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_sys::file::At;
 use holdfast_sys::passing;
 use nix::libc::{ENXIO, O_NONBLOCK};
 use rustix::termios::{Winsize, tcsetwinsize};
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 use tokio::sync::watch;
-use tokio::task::JoinSet;
+use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::pump::Pump;
 use crate::runtime::Scratch;
 
-/// Of one read. Nothing is held for a stream that is silent.
-const CHUNK: usize = 32 << 10;
 /// For containerd to open its end.
 const PATIENCE: Duration = Duration::from_secs(30);
-/// For the last output of a process that has ended. A child that it has left may keep the stream open for ever.
-const LINGER: Duration = Duration::from_secs(2);
-
-type End = Arc<AsyncFd<OwnedFd>>;
+/// For containerd to take the last output of a process that has ended.
+const LINGER: Duration = Duration::from_secs(10);
+const LAST_WORD: Duration = Duration::from_secs(2);
 
 /// The paths of the named pipes. Each may be empty.
 #[derive(Clone)]
@@ -43,32 +38,27 @@ pub struct Names {
 /// Dropping it closes them all.
 #[derive(Default)]
 pub struct Streams {
-    inputs: JoinSet<()>,
-    outputs: JoinSet<()>,
+    input: Option<JoinHandle<()>>,
+    outputs: Vec<JoinHandle<()>>,
+    is_over: watch::Sender<bool>,
+    /// Never set: containerd drops a terminal's last output once it cannot write the input.
+    is_input_over: watch::Sender<bool>,
     /// Until containerd closes the input, a caller that leaves does not end it.
     writer: Option<File>,
-    terminal: Option<End>,
-    /// A terminal's output ends with its process, though a child of that may keep it open.
-    life: Option<watch::Sender<()>>,
+    terminal: Option<OwnedFd>,
     /// Until the runtime has handed the terminal over.
-    console: Option<(UnixListener, Scratch, [Option<Fifo>; 2])>,
+    console: Option<(UnixListener, Scratch, Option<File>, Option<Output>)>,
 }
 
-/// One of containerd's. An output is also held open for reading, so that writes wait while containerd restarts.
-struct Fifo(End, #[expect(dead_code, reason = "it is only held")] Option<File>);
-
-fn watched(descriptor: impl Into<OwnedFd>) -> io::Result<End> {
-    let descriptor = descriptor.into();
-    rustix::io::ioctl_fionbio(&descriptor, true)?;
-    holdfast_sys::child::watch(descriptor, Interest::READABLE | Interest::WRITABLE)
-}
+/// One of containerd's pipes. It is also held open for reading, so that writes wait while containerd restarts.
+struct Output(File, File);
 
 fn open(path: &str, is_written: bool) -> io::Result<File> {
     OpenOptions::new().read(!is_written).write(is_written).custom_flags(O_NONBLOCK).open(path)
 }
 
 /// It waits for containerd, which would else open a pipe that has been closed, and wait for ever.
-async fn open_output(path: &str) -> io::Result<Option<Fifo>> {
+async fn open_output(path: &str) -> io::Result<Option<Output>> {
     let end = Instant::now() + PATIENCE;
     while !path.is_empty() {
         match open(path, true) {
@@ -76,49 +66,11 @@ async fn open_output(path: &str) -> io::Result<Option<Fifo>> {
                 sleep(Duration::from_millis(1)).await
             }
             opened => {
-                return opened.and_then(|it| Ok(Some(Fifo(watched(it)?, Some(open(path, false)?))))).at(path.as_ref());
+                return opened.and_then(|it| Ok(Some(Output(it, open(path, false)?)))).at(path.as_ref());
             }
         }
     }
     Ok(None)
-}
-
-/// tokio never forgets that an end was hung up, so its own `async_io` would spin on a full terminal that has been.
-async fn when_ready<T>(end: &End, interest: Interest, act: impl Fn(&OwnedFd) -> io::Result<T>) -> io::Result<T> {
-    loop {
-        let mut guard = end.ready(interest).await?;
-        let is_closed = guard.ready().is_read_closed() || guard.ready().is_write_closed();
-        match guard.try_io(|it| act(it.get_ref())) {
-            Ok(outcome) => return outcome,
-            Err(_) if is_closed => return Err(io::ErrorKind::BrokenPipe.into()),
-            Err(_) => {}
-        }
-    }
-}
-
-/// Ends at the end of the source, or when either side fails. A terminal's end is an error. Once the sender of `life` has
-/// gone, it takes only what is there.
-async fn pump(from: &End, to: &End, mut life: Option<watch::Receiver<()>>) -> io::Result<()> {
-    loop {
-        let read = |it: &OwnedFd| {
-            let mut chunk = Vec::with_capacity(CHUNK);
-            rustix::io::read(it, rustix::buffer::spare_capacity(&mut chunk))?;
-            Ok(chunk)
-        };
-        let chunk = tokio::select! {
-            chunk = when_ready(from, Interest::READABLE, read) => chunk?,
-            Some(_) = async { Some(life.as_mut()?.changed().await) } => read(from.get_ref())?,
-        };
-        let mut rest = &chunk[..];
-        if rest.is_empty() {
-            return Ok(());
-        }
-        while !rest.is_empty() {
-            rest = &rest[when_ready(to, Interest::WRITABLE, |it| Ok(rustix::io::write(it, rest)?)).await?..];
-        }
-        // A flood must leave the one thread to the other pods too.
-        tokio::task::yield_now().await;
-    }
 }
 
 impl Streams {
@@ -127,7 +79,7 @@ impl Streams {
         let mut own = Self::default();
         let mut input = None;
         if !names.stdin.is_empty() {
-            input = Some(Fifo(open(&names.stdin, false).and_then(watched).at(names.stdin.as_ref())?, None));
+            input = Some(open(&names.stdin, false).at(names.stdin.as_ref())?);
             own.writer = Some(open(&names.stdin, true)?);
         }
         let output = open_output(&names.stdout).await?;
@@ -136,70 +88,81 @@ impl Streams {
             let listener = UnixListener::bind(&socket.0).at(&socket.0)?;
             listener.set_nonblocking(true)?;
             command.arg("--console-socket").arg(&socket.0);
-            own.console = Some((listener, socket, [input, output]));
+            own.console = Some((listener, socket, input, output));
             return Ok(own);
         }
         if let Some(fifo) = input {
             let (reader, writer) = io::pipe()?;
-            own.feed(fifo, watched(writer)?);
+            own.feed(fifo, writer.into())?;
             command.stdin(reader);
         }
         for (fifo, is_errors) in [(output, false), (open_output(&names.stderr).await?, true)] {
             let Some(fifo) = fifo else { continue };
             let (reader, writer) = io::pipe()?;
-            own.drain(watched(reader)?, fifo);
+            own.drain(reader.into(), fifo)?;
             _ = if is_errors { command.stderr(writer) } else { command.stdout(writer) };
         }
         Ok(own)
     }
 
-    fn feed(&mut self, fifo: Fifo, to: End) {
-        self.inputs.spawn(async move { drop((pump(&fifo.0, &to, None).await, fifo)) });
+    fn feed(&mut self, fifo: File, to: OwnedFd) -> io::Result<()> {
+        self.input = Some(Pump::new(fifo, to, None)?.start(self.is_input_over.subscribe()));
+        Ok(())
     }
 
-    fn drain(&mut self, from: End, fifo: Fifo) {
-        let life = self.life.as_ref().map(watch::Sender::subscribe);
-        self.outputs.spawn(async move { drop((pump(&from, &fifo.0, life).await, fifo)) });
+    fn drain(&mut self, from: OwnedFd, Output(fifo, held): Output) -> io::Result<()> {
+        self.outputs.push(Pump::new(from, fifo, Some(held))?.start(self.is_over.subscribe()));
+        Ok(())
     }
 
     /// For when the runtime has ended.
     pub fn take_terminal(&mut self) -> io::Result<()> {
-        let Some((listener, _socket, [input, output])) = self.console.take() else { return Ok(()) };
+        let Some((listener, _socket, input, output)) = self.console.take() else { return Ok(()) };
         let (caller, _) = listener.accept()?;
         caller.set_nonblocking(true)?;
         let terminal = passing::receive(caller).pop().ok_or(io::Error::other("the runtime has given no terminal"))?;
-        let terminal = watched(terminal)?;
-        self.life = Some(watch::Sender::default());
-        input.into_iter().for_each(|it| self.feed(it, terminal.clone()));
-        output.into_iter().for_each(|it| self.drain(terminal.clone(), it));
+        input.into_iter().try_for_each(|it| self.feed(it, terminal.try_clone()?))?;
+        output.into_iter().try_for_each(|it| self.drain(terminal.try_clone()?, it))?;
         self.terminal = Some(terminal);
         Ok(())
     }
 
-    pub fn note_exit(&mut self) {
-        self.life = None;
+    /// A terminal's output ends with its process, though a child of that may keep it open.
+    pub fn note_exit(&self) {
+        self.terminal.iter().for_each(|_| _ = self.is_over.send_replace(true));
     }
 
     pub fn resize(&self, columns: u32, rows: u32) -> io::Result<()> {
         let [ws_col, ws_row] = [columns, rows].map(|it| u16::try_from(it).unwrap_or(u16::MAX));
         let size = Winsize { ws_col, ws_row, ws_xpixel: 0, ws_ypixel: 0 };
-        Ok(self.terminal.iter().try_for_each(|it| tcsetwinsize(it.get_ref(), size))?)
+        Ok(self.terminal.iter().try_for_each(|it| tcsetwinsize(it, size))?)
     }
 
     /// A terminal has no end of its input, so it is hung up once all of that has been passed on.
     pub fn close_input(&mut self) {
-        if self.writer.take().is_some()
-            && let Some(terminal) = self.terminal.take()
-        {
+        if self.writer.take().is_some() && self.terminal.is_some() {
             let mut rest = std::mem::take(self);
-            self.outputs.spawn(async move {
-                while rest.inputs.join_next().await.is_some() {}
-                drop((rest.finish().await, terminal));
-            });
+            self.outputs.push(tokio::spawn(async move {
+                if let Some(input) = rest.input.take() {
+                    let _ = timeout(LINGER, input).await;
+                }
+                // The process has a moment to answer the last of it.
+                let _ = timeout(LAST_WORD, rest.drained()).await;
+                rest.finish().await;
+            }));
         }
     }
 
+    async fn drained(&mut self) {
+        while let Some(output) = self.outputs.last_mut() {
+            let _ = output.await;
+            self.outputs.pop();
+        }
+    }
+
+    /// Passes on what the process has left in its pipes.
     pub async fn finish(mut self) {
-        let _ = timeout(LINGER, async { while self.outputs.join_next().await.is_some() {} }).await;
+        self.is_over.send_replace(true);
+        let _ = timeout(LINGER, self.drained()).await;
     }
 }
