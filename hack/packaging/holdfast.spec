@@ -16,7 +16,8 @@ AutoReqProv: no
 Requires: libc.so.6(GLIBC_%{glibc})(64bit)
 Requires: libgcc_s.so.1()(64bit)
 Recommends: (containerd or containerd.io or cri-o)
-Recommends: crun >= 1.14.3
+# Were it recommended, it would be removed with this package, while containerd still names it.
+Suggests: crun
 
 %description
 holdfast takes the kubelet's place, with the kubelet's flags and configuration.
@@ -50,6 +51,9 @@ fi
 if [ "$1" = 0 ] && command -v systemctl >/dev/null; then
     [ ! -d /run/systemd/system ] || systemctl stop holdfast.service || true
     systemctl --no-reload --quiet disable holdfast.service || true
+fi
+if [ "$1" = 0 ] && [ -d /opt/holdfast/bin ]; then
+    touch /opt/holdfast/bin/shim-is-off || true
 fi
 
 %postun

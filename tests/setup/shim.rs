@@ -59,6 +59,7 @@ fn comes_and_goes(t: &Scope, runtime: Runtime) {
 
     let said = set_up(&node, &crun, "");
     assert!(standing(&said, "shim") == "on" && said.contains("name the shim and name crun"), "{said}");
+    assert_eq!(said.contains("once a minute"), runtime != Runtime::V1_7, "{said}");
     assert!(!set_up(&node, &crun, "").contains("Done:"));
     restart_runtime(&node);
     let first = start("first");
@@ -127,6 +128,9 @@ fn a_runtime_that_cannot_have_it_or_crun_is_told_so(t: &Scope) {
     }
 
     node.write(RUNTIME, &usual);
+    node.sh("mount --mkdir -t tmpfs -o noexec none /opt/holdfast");
+    assert_eq!(standing(&set_up(&node, &crun, ""), "shim"), "off: /opt/holdfast is mounted with noexec");
+    node.sh("umount /opt/holdfast");
     set_up(&node, &crun, "");
     assert!(node.read(RUNTIME).contains("BinaryName"));
     node.write("/opt/old/crun", "#!/bin/sh\necho unknown version specified >&2; exit 1");

@@ -21,10 +21,8 @@ pub async fn find(settings: &Settings, containerd: Option<&Containerd>) -> Obsta
     found.extend(foreign_files(&layout).first().map(|it| (Part::Network, format!("left to {}", it.display()))));
     let program = storage::program();
     found.extend((!program.exists()).then(|| (Part::Storage, format!("there is no {}", program.display()))));
-    let program = holdfast_host::shim::original();
     let against_shim = match containerd {
-        _ if !program.exists() => Some(format!("there is no {}", program.display())),
-        Some(containerd) => containerd.against_shim().await,
+        Some(containerd) => super::shim::obstacle().or(containerd.against_shim().await),
         None => Some("it needs the host's containerd".into()),
     };
     found.extend(against_shim.map(|it| (Part::Shim, it)));

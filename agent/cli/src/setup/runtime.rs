@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{anyhow, bail, ensure};
 use holdfast_core::host::containerd::{Config, FILE};
 use holdfast_core::settings::{CgroupDriver, Settings};
+use holdfast_formats::shim::INSTALLED;
 use holdfast_host::program::{self, Command};
 use holdfast_sys::file::{At, children, if_present, make_folder_durably, remove_durably, write_durably};
 
@@ -119,7 +120,7 @@ impl Containerd {
         uses_systemd: bool,
     ) -> anyhow::Result<Option<String>> {
         let named = self.effective.oci_runtime();
-        if named.is_some() && !self.written.has_set_oci_runtime() {
+        if named.is_some() && !self.written.has_set_oci_runtime(self.effective.handler()) {
             return Ok(None);
         }
         let mut found = crun::find().filter(|_| has_shim);
@@ -154,6 +155,10 @@ impl Containerd {
             changes.push("name the shim".into());
         }
         changes.extend(self.choose_oci_runtime(order, has_shim, uses_systemd).await?);
+        if has_shim && self.effective.samples_all_the_time() {
+            self.written.sample_seldom().map_err(|why| why.at(FILE))?;
+            changes.push("have figures sampled once a minute".into());
+        }
         if changes.is_empty() {
             return finish(order).await;
         }
@@ -166,8 +171,9 @@ impl Containerd {
         restart(order).await
     }
 
+    /// Another handler may have been copied from the default one.
     pub fn needs_shim(&self) -> bool {
-        self.effective.uses_shim() || self.has_pods()
+        self.effective.to_string().contains(INSTALLED) || self.has_pods()
     }
 
     /// Returns whether it has changed.

@@ -14,6 +14,9 @@ const DISABLED: &str = "disabled_plugins";
 const SHIM: &str = "runtime_path";
 const PASSED: &str = "pod_annotations";
 const PROGRAM: &str = "BinaryName";
+const SAMPLING: [&str; 3] = ["plugins", "io.containerd.cri.v1.runtime", "stats_collect_period"];
+/// Those whose mounts need no loop device and no helper.
+const SNAPSHOTTERS: [&str; 5] = ["overlayfs", "native", "btrfs", "zfs", "devmapper"];
 
 type Path = Vec<String>;
 
@@ -30,6 +33,10 @@ fn is_cri(plugin: &Value) -> bool {
 
 fn is_for_shim(annotation: &Value) -> bool {
     annotation.as_str().is_some_and(|it| shim::ANNOTATIONS.contains(&it))
+}
+
+fn is_crun(program: &Item) -> bool {
+    program.as_str().is_some_and(|it| it.ends_with("/crun"))
 }
 
 fn note(line: &str) -> Option<(Path, Option<Value>)> {
@@ -116,6 +123,11 @@ impl Config {
             (&["sandbox_mode"], "podsandbox"),
             (&["options", "ShimCgroup"], ""),
         ];
+        let of_images = ["plugins", "io.containerd.cri.v1.images", "snapshotter"].map(String::from).into();
+        let places = [self.usual(&["snapshotter"]), self.of_cri(&["containerd", "snapshotter"]), of_images];
+        if let Some(name) = places.iter().find_map(|it| self.text(it)).filter(|it| !SNAPSHOTTERS.contains(it)) {
+            return Some(format!("it cannot mount what the snapshotter {name} gives"));
+        }
         rules.into_iter().find_map(|(keys, usual)| {
             let value = self.text(&self.usual(keys)).filter(|it| *it != usual)?;
             Some(format!("containerd's handler {} has {} = {value:?}", self.handler(), keys.join(".")))
@@ -127,8 +139,20 @@ impl Config {
         self.text(&self.usual(&["options", PROGRAM]))
     }
 
-    pub fn has_set_oci_runtime(&self) -> bool {
-        self.notes.iter().any(|it| it.0.last().is_some_and(|key| key == PROGRAM))
+    /// Whether that is a crun which `setup` has named.
+    pub fn has_set_oci_runtime(&self, handler: &str) -> bool {
+        let path = self.of_handler(handler, &["options", PROGRAM]);
+        self.notes.iter().any(|it| it.0 == path) && self.get(&path).is_some_and(is_crun)
+    }
+
+    /// From 2.3, and unless told otherwise, it reads each container's cgroup every second, for a rate that the agent
+    /// works out itself.
+    pub fn samples_all_the_time(&self) -> bool {
+        self.get(&SAMPLING.map(String::from)).and_then(Item::as_str) == Some("")
+    }
+
+    pub fn sample_seldom(&mut self) -> Result<(), Invalid> {
+        self.set(&SAMPLING.map(String::from), "1m".into())
     }
 
     pub fn serves_cri(&self) -> bool {
@@ -235,6 +259,8 @@ impl Config {
             };
             let value = match (key.as_str(), earlier, now.as_array()) {
                 (DISABLED, Some(Value::Array(earlier)), Some(now)) => Some(with_cri_as_in(&earlier, now).into()),
+                (PROGRAM, ..) if !is_crun(&now) => continue,
+                (SHIM, ..) if now.as_str() != Some(shim::INSTALLED) => continue,
                 (PASSED, earlier, Some(now)) => {
                     Some(without(now, is_for_shim)).filter(|it| !it.is_empty()).map(Value::from).or(earlier)
                 }
@@ -334,6 +360,16 @@ mod tests {
     }
 
     #[test]
+    fn a_program_that_the_operator_has_named_since_is_theirs() {
+        let mut config = Config::read("").unwrap();
+        config.use_oci_runtime("runc", "/usr/bin/crun").unwrap();
+        assert!(config.has_set_oci_runtime("runc") && !config.has_set_oci_runtime("nvidia"));
+        let edited = config.to_string().replace("/crun", "/nvidia-container-runtime");
+        assert!(!Config::read(&edited).unwrap().has_set_oci_runtime("runc"));
+        assert!(undone(&edited).contains("BinaryName = \"/usr/bin/nvidia-container-runtime\""));
+    }
+
+    #[test]
     fn a_handler_of_another_kind_keeps_its_shim() {
         let against = |line: &str| {
             let table = "[plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.runc]";
@@ -347,7 +383,12 @@ mod tests {
             against("options.ShimCgroup = '/a'").unwrap(),
             "containerd's handler runc has options.ShimCgroup = \"/a\""
         );
-        for line in ["runtime_type = 'io.containerd.kata.v2'", "runtime_path = '/own'", "sandboxer = 'shim'"] {
+        for line in [
+            "runtime_type = 'io.containerd.kata.v2'",
+            "runtime_path = '/own'",
+            "sandboxer = 'shim'",
+            "snapshotter = 'blockfile'",
+        ] {
             assert!(against(line).is_some(), "{line}");
         }
     }
