@@ -56,7 +56,13 @@ impl Api {
 
     /// The events of a watch, for as long as the server keeps it open.
     pub fn watch(&self, path: &str) -> impl Iterator<Item = Value> + use<> {
-        let request = self.http.get(format!("{}{path}?watch=1&timeoutSeconds=86400", server()));
+        self.watch_from(path, "")
+    }
+
+    /// The same from a resource version on.
+    pub fn watch_from(&self, path: &str, version: &str) -> impl Iterator<Item = Value> + use<> {
+        let request =
+            self.http.get(format!("{}{path}?watch=1&timeoutSeconds=86400&resourceVersion={version}", server()));
         let request = request.header("authorization", format!("Bearer {}", self.token));
         let body = request.config().timeout_global(None).build().call().unwrap().into_body().into_reader();
         serde_json::Deserializer::from_reader(std::io::BufReader::new(body)).into_iter().map_while(Result::ok)

@@ -43,10 +43,17 @@ pub fn server(name: &str, volume: Value, main: Value) -> Value {
 impl<'a> Pods<'a> {
     pub fn follow(t: &'a Scope) -> Self {
         let seen = Arc::<Mutex<History>>::default();
-        let events = t.api().watch(&format!("/api/v1/namespaces/{}/pods", t.namespace()));
+        let (api, path) = (t.api(), format!("/api/v1/namespaces/{}/pods", t.namespace()));
+        let (mut events, mut version) = (api.watch_from(&path, ""), String::new());
         let shared = seen.clone();
         std::thread::spawn(move || {
-            for event in events {
+            loop {
+                // The API server ends a watch that has fallen behind.
+                let Some(event) = events.next() else {
+                    events = api.watch_from(&path, &version);
+                    continue;
+                };
+                version = text(&event["object"]["metadata"]["resourceVersion"]).into();
                 let state = match is_ready(&event["object"]) {
                     _ if event["type"] == "DELETED" => State::Gone,
                     true => State::Ready,

@@ -37,7 +37,10 @@ impl Side {
         node.kill_runtime();
         node.start_runtime();
         node.start_agent();
-        t.patch(&t.await_node(&node, "its Node", |_| true), json!({"spec": {"podCIDR": node.pod_subnet()}}));
+        t.patch(
+            &t.await_node(&node, "its Node", |it| it["kind"] == "Node"),
+            json!({"spec": {"podCIDR": node.pod_subnet()}}),
+        );
         t.await_node(&node, "Ready", is_ready);
         let spec = json!({"selector": {"app": node.name}, "ports": [{"port": 80}]});
         t.create(json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": node.name}, "spec": spec}));

@@ -136,7 +136,7 @@ pub fn for_cri() -> Vec<Image> {
     let as_user = |name, user: &str| (name, users.into(), json!({"Cmd": ["sh"], "User": user}));
     let marked = |name, mark: &str| (name, String::new(), json!({"Cmd": ["sh"], "Labels": {"mark": mark}}));
     publish(vec![
-        ("e2e-test-images/busybox:1.29-2", "carry /usr/bin/ipcs /usr/sbin/sysctl".into(), shell()),
+        ("e2e-test-images/busybox:1.29-2", "carry /usr/bin/ipcs /usr/bin/pgrep /usr/sbin/sysctl".into(), shell()),
         ("e2e-test-images/httpd:2.4.39-4", String::new(), httpd),
         ("e2e-test-images/nginx:1.14-2", nginx(80), start()),
         ("e2e-test-images/nonewprivs:1.3", nonewprivs.into(), json!({"Cmd": ["nnp"]})),
@@ -152,6 +152,10 @@ pub fn for_cri() -> Vec<Image> {
         marked("k8s-staging-cri-tools/test-image-latest:latest", "latest"),
         marked("k8s-staging-cri-tools/test-image-tag:all", "all"),
         marked("k8s-staging-cri-tools/test-image-tag:test", "test"),
+        marked("k8s-staging-cri-tools/test-image-tags:1", "tags"),
+        marked("k8s-staging-cri-tools/test-image-tags:2", "tags"),
+        marked("k8s-staging-cri-tools/test-image-tags:3", "tags"),
+        marked("pause:3.9", "pause"),
     ])
 }
 
