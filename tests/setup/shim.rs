@@ -106,6 +106,9 @@ fn it_comes_is_upgraded_and_goes_under_running_pods_on_containerd_2_4(t: &Scope)
 }
 
 fn a_runtime_that_cannot_have_it_or_crun_is_told_so(t: &Scope) {
+    let said = set_up(&prepare(t, Runtime::System), "/none", "");
+    assert_eq!(standing(&said, "shim"), "off: it needs containerd 1.7.1 or later");
+
     let node = prepare(t, Runtime::V1_7);
     let usual = node.read(RUNTIME);
     let crun = quote(tool("crun/bin"));

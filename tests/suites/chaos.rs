@@ -21,7 +21,7 @@ suite!(; holdfast_only:
 const SHORT: Size = Size { cuts: 2, kills: 4, disk_faults: 2 };
 
 fn assert_clean(t: &Scope, seed: u64, kit: Kit) {
-    let shim = if kit == Kit::Bundled { Shim::Crun } else { t.spec().shim };
+    let shim = if kit == Kit::Bundled { script::shim(seed) } else { Shim::Stock };
     let spec = NodeSpec { runtime: script::runtime(seed), shim, ..t.spec() };
     let outcome = play(t, spec, kit, &script::rounds(seed, SHORT), PATIENCE);
     assert_eq!((outcome.violations, outcome.done), (vec![], SHORT));
@@ -43,7 +43,7 @@ fn a_seed_on_the_bundled_network_driver_and_shim_is_clean(t: &Scope) {
     let kills = [Fault::Kill(script::Part::CsiDriver), Fault::KillCniPlugin, Fault::KillShim];
     let has_all =
         |seed: &u64| kills.iter().all(|kill| script::rounds(*seed, SHORT).iter().any(|it| it.fault.1 == *kill));
-    assert_clean(t, (0..).find(has_all).unwrap(), Kit::Bundled);
+    assert_clean(t, (0..).filter(|it| script::runtime(*it) != Runtime::System).find(has_all).unwrap(), Kit::Bundled);
 }
 
 fn an_agent_that_never_syncs_is_caught(t: &Scope) {

@@ -58,7 +58,7 @@ fn run(seed: u64, plant: bool) -> Outcome {
     let t = Scope::default();
     let began = Instant::now();
     let runtime = script::runtime(seed);
-    let shim = if runtime == Runtime::CriO { Shim::Stock } else { script::shim(seed) };
+    let shim = script::shim(seed);
     let spec = NodeSpec { runtime, shim, ..t.spec() };
     let kit = script::kit(seed);
     let spec = if plant { chaos::without_syncs(spec) } else { spec };

@@ -109,9 +109,12 @@ pub fn kit(seed: u64) -> Kit {
     if seed.is_multiple_of(2) { Kit::Bundled } else { Kit::Foreign }
 }
 
-/// Any twelve seeds in a row have each kit on each runtime with both.
+/// Any twelve seeds in a row have each kit with runc and with crun, on each runtime that can have holdfast's.
 pub fn shim(seed: u64) -> Shim {
-    Shim::chosen().unwrap_or(if seed % 4 < 2 { Shim::Crun } else { Shim::Runc })
+    match runtime(seed) {
+        Runtime::System | Runtime::CriO => Shim::Stock,
+        _ => Shim::chosen().unwrap_or(if seed % 4 < 2 { Shim::Crun } else { Shim::Runc }),
+    }
 }
 
 pub fn rounds(seed: u64, size: Size) -> Vec<Round> {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{anyhow, bail, ensure};
-use holdfast_core::host::containerd::{Config, FILE};
+use holdfast_core::host::containerd::{self, Config, FILE};
 use holdfast_core::settings::{CgroupDriver, Settings};
 use holdfast_formats::shim::INSTALLED;
 use holdfast_host::program::{self, Command};
@@ -25,8 +25,7 @@ pub struct Containerd {
     file: PathBuf,
     written: Config,
     effective: Config,
-    /// From version 2 it names its driver to the agent, which then follows it.
-    names_driver: bool,
+    release: Vec<u32>,
 }
 
 async fn ask(arguments: &[&std::ffi::OsStr]) -> Result<String, program::Error> {
@@ -68,7 +67,7 @@ impl Containerd {
         Ok(Some(Self {
             effective: effective(FILE.as_ref()).await.map_err(refusal)?,
             written: Config::read(&text).map_err(|why| refusal(why.into()))?,
-            names_driver: !version.split(' ').nth(2).unwrap_or_default().trim_start_matches('v').starts_with("1."),
+            release: containerd::release(&version),
             file,
         }))
     }
@@ -85,6 +84,9 @@ impl Containerd {
 
     /// Why its pods cannot go to holdfast's shim.
     pub async fn against_shim(&self) -> Option<String> {
+        if self.release.first() == Some(&1) && self.release < vec![1, 7, 1] {
+            return Some("it needs containerd 1.7.1 or later".into());
+        }
         if let Some(why) = self.effective.against_shim() {
             return Some(why);
         }
@@ -97,7 +99,8 @@ impl Containerd {
 
     /// Returns whether it will be systemd's, and the change.
     fn choose_driver(&mut self, order: &Order<'_>, own: CgroupDriver) -> anyhow::Result<(bool, Option<String>)> {
-        let wants_systemd = service::is_managed() && (self.names_driver || own == CgroupDriver::Systemd);
+        // From version 2 it names its driver to the agent, which then follows it.
+        let wants_systemd = service::is_managed() && (self.release.first() != Some(&1) || own == CgroupDriver::Systemd);
         let name = if wants_systemd { "systemd" } else { "cgroupfs" };
         if self.effective.uses_systemd() == wants_systemd {
             return Ok((wants_systemd, None));

@@ -27,6 +27,12 @@ pub struct Config {
     notes: Vec<(Path, Option<Value>)>,
 }
 
+/// The first numbers in what `containerd --version` prints.
+pub fn release(said: &str) -> Vec<u32> {
+    let word = said.split(' ').nth(2).unwrap_or_default().trim_start_matches('v');
+    word.split(|it: char| !it.is_ascii_digit()).map_while(|it| it.parse().ok()).take(3).collect()
+}
+
 fn is_cri(plugin: &Value) -> bool {
     plugin.as_str().is_some_and(|it| it == "cri" || it.ends_with(".v1.cri") || it.starts_with("io.containerd.cri."))
 }
@@ -367,6 +373,12 @@ mod tests {
         let edited = config.to_string().replace("/crun", "/nvidia-container-runtime");
         assert!(!Config::read(&edited).unwrap().has_set_oci_runtime("runc"));
         assert!(undone(&edited).contains("BinaryName = \"/usr/bin/nvidia-container-runtime\""));
+    }
+
+    #[test]
+    fn a_release_is_read_as_each_packager_writes_it() {
+        assert_eq!(release("containerd github.com/containerd/containerd 1.6.20~ds1 1.6.20~ds1-1+deb12u1"), [1, 6, 20]);
+        assert_eq!(release("containerd containerd.io v2.1.5-rc.1 fcd43222"), [2, 1, 5]);
     }
 
     #[test]

@@ -59,7 +59,7 @@ pub fn shims(is_ours: bool, stock: &[u64]) -> Finding {
     ok(&match (is_ours, stock.is_empty()) {
         (true, true) => "pods share holdfast's shim".into(),
         (true, false) => format!("new pods share holdfast's shim; {pods} a stock one, at about {saved} MiB more"),
-        (false, true) => "each pod gets a stock shim; after `holdfast setup` they would share a small one".into(),
+        (false, true) => "each pod gets a stock shim; `holdfast setup` installs a small shared one where it can".into(),
         (false, false) => {
             format!("{pods} a stock shim; the one that `holdfast setup` installs would save about {saved} MiB")
         }
