@@ -16,7 +16,7 @@ AutoReqProv: no
 Requires: libc.so.6(GLIBC_%{glibc})(64bit)
 Requires: libgcc_s.so.1()(64bit)
 Recommends: (containerd or containerd.io or cri-o)
-# Were it recommended, it would be removed with this package, while containerd still names it.
+# Were it recommended, it would be removed with this package, while its containers run on.
 Suggests: crun
 
 %description

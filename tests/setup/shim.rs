@@ -16,6 +16,7 @@ suite!(; holdfast_only:
 );
 
 const INSTALLED: &str = "/opt/holdfast/bin/containerd-shim-holdfast-v2";
+const CRUN: &str = "/opt/holdfast/bin/crun";
 
 fn prepare(t: &Scope, runtime: Runtime) -> Arc<Node> {
     t.standalone(NodeSpec { runtime, shim: Shim::Stock, ..t.spec() })
@@ -58,7 +59,7 @@ fn comes_and_goes(t: &Scope, runtime: Runtime) {
     assert!(finding(&node).starts_with("1 pod has a stock shim; the one that `holdfast setup` installs would save"));
 
     let said = set_up(&node, &crun, "");
-    assert!(standing(&said, "shim") == "on" && said.contains("name the shim and name crun"), "{said}");
+    assert!(standing(&said, "shim") == "on" && said.contains("name the shim") && said.contains("bin/crun"), "{said}");
     assert_eq!(said.contains("once a minute"), runtime != Runtime::V1_7, "{said}");
     assert!(!set_up(&node, &crun, "").contains("Done:"));
     restart_runtime(&node);
@@ -135,11 +136,11 @@ fn a_runtime_that_cannot_have_it_or_crun_is_told_so(t: &Scope) {
     assert_eq!(standing(&set_up(&node, &crun, ""), "shim"), "off: /opt/holdfast is mounted with noexec");
     node.sh("umount /opt/holdfast");
     set_up(&node, &crun, "");
-    assert!(node.read(RUNTIME).contains("BinaryName"));
+    assert!(node.path(CRUN).is_symlink());
     node.write("/opt/old/crun", "#!/bin/sh\necho unknown version specified >&2; exit 1");
     let said = set_up(&node, "/opt/old", "");
-    assert!(said.contains("unknown version specified") && said.contains("go back to runc"), "{said}");
-    assert!(!node.read(RUNTIME).contains("BinaryName") && node.read(RUNTIME).contains(INSTALLED));
+    assert!(said.contains("unknown version specified") && said.contains("have the shim use runc"), "{said}");
+    assert!(!node.path(CRUN).is_symlink() && node.read(RUNTIME).contains(INSTALLED));
     assert_eq!(node.sh("find /run /sys/fs/cgroup -name '*crun-trial*'"), "");
 
     node.write(RUNTIME, usual + &handler("runtime_type = 'io.containerd.runc.v2'\noptions.BinaryName = 'runc'"));

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use crate::shell::quote;
+use crate::shell::{quote, until};
 
 const ROOT: &str = "/sys/fs/cgroup";
 /// Under v2 a group that hands controllers down may hold no process, so its processes go here.
@@ -65,9 +65,12 @@ impl Group {
         for (_, folder) in self.0.iter().filter(|(controllers, _)| controllers.is_empty()) {
             let read = |file| fs::read_to_string(folder.join(file)).unwrap();
             fs::create_dir_all(folder.join(LEAF)).unwrap();
-            for process in read("cgroup.procs").lines() {
-                fs::write(folder.join(LEAF).join("cgroup.procs"), process).unwrap();
-            }
+            // One may fork or end meanwhile.
+            until("the group to be empty", || {
+                let left = read("cgroup.procs");
+                left.lines().for_each(|it| _ = fs::write(folder.join(LEAF).join("cgroup.procs"), it));
+                left.is_empty()
+            });
             for controller in read("cgroup.controllers").split_whitespace() {
                 fs::write(folder.join("cgroup.subtree_control"), format!("+{controller}")).unwrap();
             }

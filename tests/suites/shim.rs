@@ -62,6 +62,10 @@ fn a_pod_lives_a_whole_life_on_containerd_2_4(t: &Scope) {
 fn a_pod_lives_a_whole_life_under_crun(t: &Scope) {
     let node = t.boot(NodeSpec { shim: Shim::Crun, ..t.spec().recent() });
     assert_made_by_crun(&node, &t.start(&node, idle_pod("probe")));
+    let mounts = json!([{"name": "host", "mountPath": "/host", "readOnly": true, "recursiveReadOnly": "Enabled"}]);
+    let volumes = json!({"volumes": [{"name": "host", "hostPath": {"path": "/dev"}}]});
+    let strict = t.start(&node, pod("strict", IDLE, json!({"volumeMounts": mounts}), volumes));
+    assert!(node.try_exec(&strict, "touch /host/shm/any").stderr.contains("Read-only"));
     live(t, &node);
 }
 

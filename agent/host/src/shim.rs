@@ -3,8 +3,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use holdfast_formats::shim::{INSTALLED, OFF, PROGRAM};
-use holdfast_sys::file::{copy_program, is_executable_copy, remove_durably, write_durably};
+use holdfast_formats::shim::{CRUN, INSTALLED, OFF, PROGRAM};
+use holdfast_sys::file::{At, copy_program, is_executable_copy, remove_durably, sync_parent, write_durably};
 
 /// It comes beside the agent.
 pub fn original() -> PathBuf {
@@ -36,6 +36,17 @@ pub fn turn(on: bool) -> io::Result<()> {
     }
 }
 
+pub fn crun() -> Option<PathBuf> {
+    std::fs::read_link(CRUN).ok()
+}
+
+/// With none, runc makes the containers.
+pub fn use_crun(program: Option<&Path>) -> io::Result<()> {
+    let link = Path::new(CRUN);
+    remove_durably(link)?;
+    program.map_or(Ok(()), |it| std::os::unix::fs::symlink(it, link).at(link).and_then(|()| sync_parent(link)))
+}
+
 /// For the agent's start, which so carries an upgrade or a change of its settings over.
 pub fn keep_up(is_enabled: bool) -> io::Result<()> {
     turn(is_enabled)?;
@@ -43,7 +54,7 @@ pub fn keep_up(is_enabled: bool) -> io::Result<()> {
 }
 
 pub fn remove() -> io::Result<()> {
-    [INSTALLED, OFF].iter().try_for_each(|it| remove_durably(it.as_ref()))?;
+    [INSTALLED, OFF, CRUN].iter().try_for_each(|it| remove_durably(it.as_ref()))?;
     // Either may hold something else.
     Path::new(INSTALLED).ancestors().skip(1).take(2).for_each(|it| _ = std::fs::remove_dir(it));
     Ok(())

@@ -5,6 +5,8 @@ pub const PROGRAM: &str = "containerd-shim-holdfast-v2";
 pub const INSTALLED: &str = "/opt/holdfast/bin/containerd-shim-holdfast-v2";
 /// While it is there, new pods go to the stock shim.
 pub const OFF: &str = "/opt/holdfast/bin/shim-is-off";
+/// A link to a crun that has passed its trial. It makes the containers of a handler that names no program.
+pub const CRUN: &str = "/opt/holdfast/bin/crun";
 
 /// A sandbox's annotations, each `true` or absent. The agent takes a pod's own out.
 pub const ANNOTATIONS: [&str; 2] = [APART, BARE];

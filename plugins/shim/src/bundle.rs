@@ -26,6 +26,13 @@ pub struct Spec {
     pub hostname: String,
     pub hooks: BTreeMap<String, Vec<IgnoredAny>>,
     pub linux: Linux,
+    mounts: Vec<Mount>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Mount {
+    options: Vec<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -59,6 +66,11 @@ impl Spec {
 
     pub fn is_bare(&self) -> bool {
         self.says(BARE)
+    }
+
+    /// A crun that was built for an old kernel claims to make those, and cannot.
+    pub fn has_recursive_read_only_mount(&self) -> bool {
+        self.mounts.iter().flat_map(|it| &it.options).any(|it| it == "rro")
     }
 
     /// Its path, unless it is the host's.

@@ -23,7 +23,7 @@ use crate::error::{Error, Result};
 use crate::holder::{Holder, Plan};
 use crate::process::Process;
 use crate::reaper::Exit;
-use crate::runtime::{Call, Runtime};
+use crate::runtime::{self, Call, Runtime};
 use crate::service::Shim;
 use crate::streams::{Names, Streams};
 use crate::{oom, rootfs};
@@ -52,7 +52,10 @@ impl Container {
         }
         let bundle = Bundle(request.bundle.clone().into());
         let is_ours = request.options.type_url.ends_with("containerd.runc.v1.Options");
-        let options = if is_ours { Options::parse_from_bytes(&request.options.value)? } else { Options::new() };
+        let mut options = if is_ours { Options::parse_from_bytes(&request.options.value)? } else { Options::new() };
+        if options.binary_name.is_empty() && !spec.has_recursive_read_only_mount() {
+            options.binary_name = runtime::crun().unwrap_or_default();
+        }
         let CreateTaskRequest { id, stdin, stdout, stderr, terminal, .. } = request.clone();
         Ok(Arc::new(Self {
             init: Process::new(id, Names { stdin, stdout, stderr, is_terminal: terminal }, Vec::new()).into(),

@@ -49,6 +49,11 @@ impl Drop for Scratch {
     }
 }
 
+/// The one that `holdfast setup` has tried, while it is installed.
+pub fn crun() -> Option<String> {
+    fs::read_link(holdfast_formats::shim::CRUN).ok().filter(|it| it.exists())?.into_os_string().into_string().ok()
+}
+
 impl Runtime {
     pub fn new(options: Options, bundle: &Bundle, namespace: &str) -> Self {
         let root = Path::new(if options.root.is_empty() { USUAL_ROOT } else { &options.root }).join(namespace);

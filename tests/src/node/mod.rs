@@ -18,7 +18,7 @@ use serde_json::Value;
 use self::machine::Machine;
 pub use self::machine::{Frozen, Process};
 pub use self::spec::{CONFIG_FILE, HANDLER, KUBECONFIG, MANIFESTS, NETWORK_FILE, NodeSpec};
-use crate::parts::{Agent, Runtime, Shim};
+use crate::parts::{Agent, Runtime, Shim, tool};
 use crate::shell::{Output, PATIENCE, quote, sh, until};
 use crate::world::{self, BRIDGE, CLOUD_IP};
 use crate::{cluster, image, lock};
@@ -66,13 +66,16 @@ impl Node {
         node.power_on();
         // These are overlays, so this only hides whatever the host keeps there.
         node.sh(&format!(
-            "cd /etc; rm -rf cdi cni containerd containers crio holdfast kubernetes hosts machine-id resolv.conf /opt/cni
+            "cd /etc; rm -rf cdi cni containerd containers crio holdfast kubernetes hosts machine-id resolv.conf /opt/cni /opt/holdfast
              mkdir -p /opt/cni/bin {MANIFESTS}; ln -s {}/* /opt/cni/bin",
             quote(plugins)
         ));
         let shim = node.shim();
         for (path, content) in spec::system_files(&node.name, number, shim) {
             node.write(&path, content);
+        }
+        if shim == Shim::Crun {
+            node.sh(&format!("mkdir -p /opt/holdfast/bin; ln -s {} /opt/holdfast/bin", quote(tool("crun/bin/crun"))));
         }
         if node.runtime_kind() == Runtime::CriO {
             cri_o::configure(&node);

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::image::PAUSE;
 use crate::objects::merge;
-use crate::parts::{Agent, Runtime, Shim, tool};
+use crate::parts::{Agent, Runtime, Shim};
 use crate::world::CLOUD_IP;
 
 /// The folder of static pods.
@@ -149,9 +149,6 @@ pub(super) fn system_files(name: &str, number: u8, shim: Shim) -> Vec<(String, S
         runtime +=
             &format!("[{HANDLER}]\nruntime_type = 'io.containerd.runc.v2'\nruntime_path = {:?}\n", Shim::program());
         runtime += "pod_annotations = ['holdfast.sandbox.apart', 'holdfast.sandbox.bare']\n";
-    }
-    if shim == Shim::Crun {
-        runtime += &format!("options.BinaryName = {:?}\n", tool("crun/bin/crun"));
     }
     vec![
         ("/etc/containerd/config.toml".into(), runtime),

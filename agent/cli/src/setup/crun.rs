@@ -6,13 +6,16 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use holdfast_host::program::{self, Command};
+use holdfast_host::shim;
 use holdfast_sys::file::{At, children, make_folder};
 use serde_json::{Value, json};
+
+use super::Order;
 
 const NAME: &str = "holdfast-crun-trial";
 const PATIENCE: Duration = Duration::from_secs(60);
 
-pub fn find() -> Option<PathBuf> {
+fn find() -> Option<PathBuf> {
     let folders = Vec::from_iter(std::env::split_paths(&std::env::var_os("PATH")?));
     folders.into_iter().map(|it| it.join("crun")).find(|it| it.is_absolute() && it.is_file())
 }
@@ -39,7 +42,7 @@ fn spec(uses_systemd: bool) -> Value {
     })
 }
 
-pub async fn try_out(crun: &Path, uses_systemd: bool) -> anyhow::Result<()> {
+async fn try_out(crun: &Path, uses_systemd: bool) -> anyhow::Result<()> {
     let bundle = Path::new("/run").join(NAME);
     make_folder(&bundle.join("rootfs"), 0o700)?;
     fs::write(bundle.join("config.json"), spec(uses_systemd).to_string()).at(&bundle)?;
@@ -54,4 +57,20 @@ pub async fn try_out(crun: &Path, uses_systemd: bool) -> anyhow::Result<()> {
     children(&bundle.join("rootfs"))?.iter().try_for_each(|it| fs::remove_dir(it).at(it))?;
     fs::remove_dir_all(&bundle).at(&bundle)?;
     Ok(outcome.map(drop)?)
+}
+
+/// containerd's file does not name it, so pods of the stock shim stay with runc, and so do all once crun has gone.
+pub async fn choose(order: &Order<'_>, uses_systemd: bool) -> anyhow::Result<()> {
+    let mut found = find();
+    if let Some(program) = &found
+        && let Err(why) = try_out(program, uses_systemd).await
+    {
+        (order.say)(&format!("runc makes the containers, as a trial of crun failed: {why}"));
+        found = None;
+    }
+    if found == shim::crun() {
+        return Ok(());
+    }
+    let what = format!("have the shim use {}", found.as_deref().unwrap_or("runc".as_ref()).display());
+    order.step(&what, async || Ok(shim::use_crun(found.as_deref())?)).await
 }

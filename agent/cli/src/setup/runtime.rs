@@ -115,34 +115,6 @@ impl Containerd {
         Ok((wants_systemd, Some(format!("set the cgroup driver to {name}"))))
     }
 
-    /// A program that the operator has named stays. Returns the change.
-    async fn choose_oci_runtime(
-        &mut self,
-        order: &Order<'_>,
-        has_shim: bool,
-        uses_systemd: bool,
-    ) -> anyhow::Result<Option<String>> {
-        let named = self.effective.oci_runtime();
-        if named.is_some() && !self.written.has_set_oci_runtime(self.effective.handler()) {
-            return Ok(None);
-        }
-        let mut found = crun::find().filter(|_| has_shim);
-        if let Some(program) = &found
-            && let Err(why) = crun::try_out(program, uses_systemd).await
-        {
-            (order.say)(&format!("runc makes the containers, as a trial of crun failed: {why}"));
-            found = None;
-        }
-        match found.as_deref().and_then(Path::to_str) {
-            same if same == named => Ok(None),
-            Some(program) => {
-                self.written.use_oci_runtime(self.effective.handler(), program).map_err(|why| why.at(FILE))?;
-                Ok(Some("name crun".into()))
-            }
-            None => (self.written.undo_oci_runtime(), Ok(Some("go back to runc".into()))).1,
-        }
-    }
-
     /// Returns whether it has changed. The shim, where wanted, is installed already.
     pub async fn put_right(mut self, order: &Order<'_>, settings: &Settings) -> anyhow::Result<bool> {
         let mut changes = Vec::new();
@@ -157,7 +129,9 @@ impl Containerd {
             self.written.use_shim(&self.effective).map_err(|why| why.at(FILE))?;
             changes.push("name the shim".into());
         }
-        changes.extend(self.choose_oci_runtime(order, has_shim, uses_systemd).await?);
+        if has_shim && !self.effective.names_oci_runtime() {
+            crun::choose(order, uses_systemd).await?;
+        }
         if has_shim && self.effective.samples_all_the_time() {
             self.written.sample_seldom().map_err(|why| why.at(FILE))?;
             changes.push("have figures sampled once a minute".into());

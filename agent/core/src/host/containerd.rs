@@ -13,7 +13,6 @@ const RUNC: &str = "io.containerd.runc.v2";
 const DISABLED: &str = "disabled_plugins";
 const SHIM: &str = "runtime_path";
 const PASSED: &str = "pod_annotations";
-const PROGRAM: &str = "BinaryName";
 const SAMPLING: [&str; 3] = ["plugins", "io.containerd.cri.v1.runtime", "stats_collect_period"];
 /// Those whose mounts need no loop device and no helper.
 const SNAPSHOTTERS: [&str; 5] = ["overlayfs", "native", "btrfs", "zfs", "devmapper"];
@@ -39,10 +38,6 @@ fn is_cri(plugin: &Value) -> bool {
 
 fn is_for_shim(annotation: &Value) -> bool {
     annotation.as_str().is_some_and(|it| shim::ANNOTATIONS.contains(&it))
-}
-
-fn is_crun(program: &Item) -> bool {
-    program.as_str().is_some_and(|it| it.ends_with("/crun"))
 }
 
 fn note(line: &str) -> Option<(Path, Option<Value>)> {
@@ -140,15 +135,8 @@ impl Config {
         })
     }
 
-    /// The program that makes the default handler's containers, if one is named.
-    pub fn oci_runtime(&self) -> Option<&str> {
-        self.text(&self.usual(&["options", PROGRAM]))
-    }
-
-    /// Whether that is a crun which `setup` has named.
-    pub fn has_set_oci_runtime(&self, handler: &str) -> bool {
-        let path = self.of_handler(handler, &["options", PROGRAM]);
-        self.notes.iter().any(|it| it.0 == path) && self.get(&path).is_some_and(is_crun)
+    pub fn names_oci_runtime(&self) -> bool {
+        self.text(&self.usual(&["options", "BinaryName"])).is_some()
     }
 
     /// From 2.3, and unless told otherwise, it reads each container's cgroup every second, for a rate that the agent
@@ -199,10 +187,6 @@ impl Config {
         self.set_in_handler(effective.handler(), &[PASSED], passed.into())
     }
 
-    pub fn use_oci_runtime(&mut self, handler: &str, program: &str) -> Result<(), Invalid> {
-        self.set_in_handler(handler, &["options", PROGRAM], program.into())
-    }
-
     fn set(&mut self, path: &[String], value: Value) -> Result<(), Invalid> {
         for length in 1..path.len() {
             if self.get(&path[..length]).is_none() {
@@ -243,18 +227,9 @@ impl Config {
         Some(())
     }
 
-    pub fn undo(&mut self) {
-        self.take_back(|_| true);
-    }
-
-    pub fn undo_oci_runtime(&mut self) {
-        self.take_back(|key| key == PROGRAM);
-    }
-
     /// What has been edited since stays, with the keys that it depends on.
-    fn take_back(&mut self, is_chosen: fn(&str) -> bool) {
-        let chosen = Vec::from_iter(self.notes.extract_if(.., |it| it.0.last().is_some_and(|key| is_chosen(key))));
-        for (path, earlier) in chosen.into_iter().rev() {
+    pub fn undo(&mut self) {
+        while let Some((path, earlier)) = self.notes.pop() {
             let Some((key, above)) = path.split_last() else { continue };
             let Some(now) = self.get(&path).cloned() else { continue };
             let has_company = self.table(above).is_some_and(|it| it.len() > 1);
@@ -265,7 +240,6 @@ impl Config {
             };
             let value = match (key.as_str(), earlier, now.as_array()) {
                 (DISABLED, Some(Value::Array(earlier)), Some(now)) => Some(with_cri_as_in(&earlier, now).into()),
-                (PROGRAM, ..) if !is_crun(&now) => continue,
                 (SHIM, ..) if now.as_str() != Some(shim::INSTALLED) => continue,
                 (PASSED, earlier, Some(now)) => {
                     Some(without(now, is_for_shim)).filter(|it| !it.is_empty()).map(Value::from).or(earlier)
@@ -363,16 +337,6 @@ mod tests {
         assert_eq!(Vec::from_iter(undone(&edited).split_whitespace()).join(" "), kept);
         let edited = set_up(FILES[1]).replace("= [\"opt\"]", "= [\"opt\", \"zfs\"]");
         assert_eq!(undone(&edited), FILES[1].replace("\"opt\"", "\"opt\", \"zfs\""));
-    }
-
-    #[test]
-    fn a_program_that_the_operator_has_named_since_is_theirs() {
-        let mut config = Config::read("").unwrap();
-        config.use_oci_runtime("runc", "/usr/bin/crun").unwrap();
-        assert!(config.has_set_oci_runtime("runc") && !config.has_set_oci_runtime("nvidia"));
-        let edited = config.to_string().replace("/crun", "/nvidia-container-runtime");
-        assert!(!Config::read(&edited).unwrap().has_set_oci_runtime("runc"));
-        assert!(undone(&edited).contains("BinaryName = \"/usr/bin/nvidia-container-runtime\""));
     }
 
     #[test]
