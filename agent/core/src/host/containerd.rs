@@ -196,6 +196,12 @@ impl Config {
                 self.note_and_put(&path[..length], if is_inline { InlineTable::new().into() } else { table.into() })?;
             }
         }
+        // A table that the file names only through those below it gets a heading.
+        let above = &path[..path.len() - 1];
+        let is_unnamed = self.get(above).and_then(Item::as_table).is_some_and(|it| it.is_implicit() && !it.is_dotted());
+        if is_unnamed && !above.is_empty() && self.notes.iter().all(|it| it.0 != above) {
+            self.notes.push((above.into(), None));
+        }
         self.note_and_put(path, value.into())
     }
 
@@ -249,7 +255,9 @@ impl Config {
             match value {
                 Some(value) => _ = self.put(&path, value.into()),
                 None if !is_needed => _ = self.table(above).map(|it| it.remove(key)),
-                None => {}
+                None => {
+                    _ = self.table(above).and_then(|it| it.get_mut(key)?.as_table_mut()).map(|it| it.set_implicit(true))
+                }
             }
         }
     }
