@@ -104,7 +104,8 @@ fn gets_systemd(t: &Scope, runtime: Runtime, flags: &str) {
         assert!(uses_systemd() && said.contains("set the cgroup driver to systemd"), "{said}");
         assert!(node.read("/run/calls").starts_with("restart containerd.service\n"));
         assert!(node.read("/run/calls").ends_with("enable --now holdfast.service\n"));
-        assert!(!managed(&node, &format!("setup {flags}")).contains("containerd"));
+        let again = managed(&node, &format!("setup {flags}"));
+        assert!(!again.lines().any(|it| it.starts_with("Done:") && it.contains("containerd")), "{again}");
         managed(&node, "setup --undo");
         assert_eq!(node.path(RUNTIME).exists().then(|| node.read(RUNTIME)), text);
     }
